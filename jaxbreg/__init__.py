@@ -1,0 +1,14 @@
+"""Density differences, density ratios and distances between samples, by Bregman scores in JAX."""
+
+from jaxbreg.core.batch.driver import fit_batch
+from jaxbreg.core.fit import fit
+from jaxbreg.core.models.base import Model
+from jaxbreg.core.models.normal import Gaussian, GaussianDifference
+from jaxbreg.core.models.ratio import ExpQuadraticRatio
+from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.objective import objective
+from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.scores import *
+from jaxbreg.core.solvers import BFGS, Newton, Optax
+from jaxbreg.core.status import Status

@@ -1,0 +1,122 @@
+"""Host-side preparation of one-column replicates, in NumPy, which selects and bins faster than XLA.
+
+Every array has a row for each replicate. A summary is a weighted sample of about a hundred points
+on which a smooth function has very nearly the mean that it has on the full sample.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbreg.core.frame import HALF, SD_PER_MAD, SD_PER_MEAN_DEVIATION
+
+# The summary interpolates on panels of Chebyshev nodes around the median. Points reach the
+# nodes through the first three moments of narrow bins. Points beyond the panels are kept.
+PANELS = 7
+PANEL_WIDTH = 1.6  # robust standard deviations
+NODES = 16
+BINS = 128
+
+
+class Replicates(NamedTuple):
+    """Finite points (R, n), and weights (R, n) that sum to 1, or None for equal ones."""
+
+    points: np.ndarray
+    weights: np.ndarray | None
+
+
+def cleaned(points: np.ndarray, weights: np.ndarray | None) -> tuple[Replicates, np.ndarray]:
+    """The host's version of `Rows.of`, and whether each replicate was finite. Others become 0."""
+    finite = np.ones(len(points), bool)
+    if weights is not None:
+        stand_in = np.take_along_axis(points, weights.argmax(1, keepdims=True), 1)
+        points = np.where(weights != 0, points, stand_in)
+        total = weights.sum(1, keepdims=True, dtype=float)
+        finite = np.isfinite(total[:, 0]) & (total[:, 0] > 0)
+        weights = np.where(finite[:, None], weights / total, 1 / points.shape[1])
+    finite &= np.isfinite(points).all(1)
+    if not finite.all():
+        points = np.where(finite[:, None], points, 0)
+    return Replicates(points, weights), finite
+
+
+def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
+    """The host's version of `Margins.of`: medians and spreads, each (R, 1)."""
+    points, weights = sample
+    if weights is not None:
+        weights = np.maximum(weights, 0)
+        weights /= weights.sum(1, keepdims=True)
+    centre = _median(points, weights)
+    deviations = np.abs(points - centre)
+    spread = SD_PER_MAD * _median(deviations, weights)
+    if not spread.all():
+        mean = np.average(deviations, 1, weights, keepdims=True)
+        spread = np.where(spread > 0, spread, SD_PER_MEAN_DEVIATION * mean)
+    return centre, spread.astype(centre.dtype)
+
+
+def _median(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    if weights is None:
+        middle = values.shape[1] // 2
+        return np.partition(values, middle)[:, middle, None]
+    order = values.argsort(1)
+    middle = (np.take_along_axis(weights, order, 1).cumsum(1) <= HALF).sum(1, keepdims=True)
+    return np.take_along_axis(values, np.take_along_axis(order, middle, 1), 1)
+
+
+def summarise(
+    sample: Replicates, centre: np.ndarray, spread: np.ndarray
+) -> tuple[Replicates, np.ndarray]:
+    """Each replicate's summary, padded to a common length, and the lengths without padding."""
+    points, weights = sample
+    count, n = points.shape
+    bins = PANELS * BINS
+    width = PANEL_WIDTH * np.where(spread > 0, spread, np.nan).astype(float)
+
+    # Bin 0 and the last one catch the points to keep. So does NaN, from a constant sample.
+    position = (points - centre) * (BINS / width)
+    position += bins / 2 + 1
+    np.fmin(np.fmax(position, 0, out=position), bins + 1, out=position)
+    cell = position.astype(np.intp)
+    offset = np.subtract(position, cell, out=position).ravel()
+    kept_at = np.flatnonzero((cell == 0) | (cell > bins))
+    cell += (bins + 2) * np.arange(count)[:, None]
+
+    mass = None if weights is None else weights.ravel()
+    first = offset if mass is None else mass * offset
+    moments = np.stack(
+        [
+            np.bincount(cell.ravel(), amount, count * (bins + 2)).reshape(count, -1)[:, 1:-1]
+            for amount in (mass, first, first * offset)
+        ],
+        axis=1,
+    )
+    nodes, shares = _interpolation()
+    node_weights = (moments.reshape(count, 3, PANELS, BINS) @ shares).sum(1).reshape(count, -1)
+
+    row = kept_at // n
+    kept = np.bincount(row, minlength=count)
+    column = len(nodes) + np.arange(len(row)) - (kept.cumsum() - kept)[row]
+    padding = (0, 0), (0, kept.max())
+    summary_points = np.pad(centre + np.nan_to_num(width) * nodes, padding, mode="edge")
+    summary_weights = np.pad(node_weights, padding)
+    summary_points[row, column] = points[row, kept_at % n]
+    summary_weights[row, column] = 1 if mass is None else mass[kept_at]
+    if mass is None:
+        summary_weights /= n
+    return Replicates(summary_points, summary_weights), len(nodes) + kept
+
+
+@functools.cache
+def _interpolation() -> tuple[np.ndarray, np.ndarray]:
+    """All nodes, in panel widths; and (3, BINS, NODES), a node's share of each bin's moments."""
+    chebyshev = np.polynomial.chebyshev
+    nodes = chebyshev.chebpts1(NODES)
+    # Within a bin, stand in for each Lagrange polynomial with a quadratic in the offset.
+    offsets = (chebyshev.chebpts1(3) + 1) / 2
+    probes = 2 * (np.arange(BINS) + offsets[:, None]) / BINS - 1
+    to_lagrange = np.linalg.inv(chebyshev.chebvander(nodes, NODES - 1))
+    values = chebyshev.chebvander(probes, NODES - 1) @ to_lagrange
+    shares = np.tensordot(np.linalg.inv(np.vander(offsets, increasing=True)), values, 1)
+    return np.add.outer(np.arange(PANELS) - (PANELS - 1) / 2, nodes / 2).ravel(), shares

@@ -1,0 +1,107 @@
+"""The one stopping rule, shared by every solver and by the fast batch path."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbreg.core.linalg import matvec
+from jaxbreg.core.models.base import Theta
+from jaxbreg.core.problem import Expansion, Problem
+from jaxbreg.core.status import Status, first_of, succeeded
+
+
+class Solution(NamedTuple):
+    """A solver's state and result. It is OUT_OF_STEPS until it is anything else."""
+
+    theta: Theta
+    status: Array
+    steps: Array
+
+    @classmethod
+    def at(cls, theta: Theta) -> "Solution":
+        return cls(theta, jnp.asarray(Status.OUT_OF_STEPS, jnp.int32), jnp.zeros((), jnp.int32))
+
+    @property
+    def unfinished(self) -> Array:
+        return self.status == Status.OUT_OF_STEPS.value
+
+
+class Bowl(NamedTuple):
+    """An expansion along the Hessian's principal axes."""
+
+    value: Array
+    gradient: Array
+    axes: Array  # columns are steps
+    slopes: Array
+    curvatures: Array  # ascending
+    scale: Array  # a typical change of the loss over a unit step
+
+    @classmethod
+    def of(cls, expansion: Expansion) -> "Bowl":
+        value, gradient, hessian = expansion
+        stiffness = jnp.abs(jnp.diagonal(hessian))
+        scale = jnp.maximum(jnp.abs(value), stiffness.min())
+        # Shorten the stiff coordinates, or one outlier's curvature would round the rest away.
+        units = jnp.where((stiffness > scale) & (scale > 0), jnp.sqrt(scale / stiffness), 1)
+        balanced = hessian * units[:, None] * units[None]
+        finite = jnp.isfinite(balanced).all() & jnp.isfinite(gradient).all()
+        curvatures, vectors = jnp.linalg.eigh(jnp.where(finite, balanced, 0))
+        axes = units[:, None] * vectors
+        value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
+        return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
+
+    @property
+    def noise(self) -> Array:
+        """Slopes and curvatures below this are rounding error."""
+        return 8 * jnp.finfo(self.value.dtype).eps * (self.scale + self.curvatures[-1])
+
+    def descend(self, radius: Array | float) -> tuple[Array, Array]:
+        """The best move along each axis within `radius`, and the total gain predicted."""
+        slopes, curvatures = self.slopes, self.curvatures
+        downhill = jnp.where(slopes > 0, -radius, radius).astype(slopes.dtype)
+        moves = jnp.where(jnp.abs(slopes) < radius * curvatures, -slopes / curvatures, downhill)
+        level = (jnp.abs(slopes) <= self.noise) & (jnp.abs(curvatures) <= self.noise)
+        moves = jnp.where(level, 0, moves)
+        return moves, -(moves * (slopes + moves * curvatures / 2)).sum()
+
+
+def default_tolerance(dtype: Any) -> float:
+    return 1e-6 if jnp.finfo(dtype).bits == 64 else 1e-3
+
+
+def judge(
+    problem: Problem, theta: Theta, bowl: Bowl, first: Bowl, tolerance: float | None
+) -> Array:
+    """The status of θ, whose expansion is `bowl`, in a search that set out from `first`."""
+    eps = float(jnp.finfo(bowl.value.dtype).eps)
+    tolerance = default_tolerance(bowl.value.dtype) if tolerance is None else tolerance
+    region = problem.model.diagnose(theta, problem.start)
+    moves, gain = bowl.descend(1.0)
+
+    # A small gradient alone is weak evidence, and so is a small step under huge curvature.
+    short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(bowl.slopes) <= bowl.noise)).all()
+    stationary = short_step & (jnp.abs(bowl.gradient).max() <= tolerance * bowl.scale)
+    # The gain measures how far g has yet to move, however far θ has.
+    settled = gain <= tolerance * (jnp.abs(bowl.value) / 10 + tolerance * first.scale)
+    flat = stationary & (jnp.abs(bowl.curvatures[0]) <= bowl.noise)
+    # Redundant parameters are flat from the start. Flatness that sets in is an escape to infinity.
+    redundant = jnp.abs(first.curvatures).min() <= 100 * first.noise
+    faded = bowl.scale + bowl.curvatures[-1] <= eps * first.scale
+    return first_of(
+        (~(jnp.abs(bowl.value) < jnp.inf), Status.DIVERGED),
+        (~succeeded(region), region),
+        ((region == Status.RIDGE.value) & settled | problem.model.vanishes(theta), Status.RIDGE),
+        (faded | (bowl.value < -first.scale / eps), Status.DIVERGED),
+        (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
+        (stationary & (bowl.curvatures[0] > 0), Status.CONVERGED),
+        otherwise=Status.OUT_OF_STEPS,
+    )
+
+
+def polished(problem: Problem, solution: Solution, bowl: Bowl) -> Solution:
+    """A finished solution after its last Newton step, which costs nothing and squares the error."""
+    moves, _ = bowl.descend(1.0)
+    short = (jnp.abs(moves) <= 10 * default_tolerance(moves.dtype)) & succeeded(solution.status)
+    step = matvec(bowl.axes, jnp.where(short, moves, 0))
+    return solution._replace(theta=problem.move(solution.theta, step))

@@ -1,0 +1,112 @@
+"""One fit, as a differentiable function of its samples."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxbreg.core.frame import Margins
+from jaxbreg.core.linalg import matvec
+from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.objective import (
+    Penalty,
+    as_function,
+    check_pairing,
+    checked_theta,
+    samples_for,
+    theta_template,
+)
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.scores import Score
+from jaxbreg.core.solvers import Solver, as_solver, minimise
+
+MAX_PARAMETERS = 5000
+
+
+def fit(
+    score: Score,
+    model: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    solver: Solver | optax.GradientTransformation | None = None,
+    init: Theta = None,
+    penalty: Penalty = None,
+) -> Fit:
+    """Minimise `objective(score, model)` locally, from a start that outliers do not move.
+
+    Works under `jit`, `vmap` and `grad`. A numerical failure is a status, not an exception.
+
+    Args:
+        x: draws from p, as an array of shape (n,) or (n, d), or a `Sample`.
+        y: draws from q, of shape (m,) or (m, d). A density model takes none.
+        solver: `Newton()` by default, `BFGS()`, or an optax optimiser.
+        init: a θ to start from, in natural units.
+        penalty: as for `objective`.
+
+    >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y)
+    >>> print(f"{fit.l1:.1f}")
+    0.8
+    """
+    check_pairing(score, model)
+    samples = samples_for(model, x, y)
+    check_size(model, samples)
+    init = None if init is None else checked_theta(model, init, samples, "init")
+    return fit_checked(score, model, as_function(penalty), as_solver(solver), samples, init)
+
+
+def check_size(model: Model, samples: Sequence[Sample]) -> None:
+    """Catch, above all, replicates or transposed data taken for columns."""
+    hint = "Rows are observations; for many replicates use fit_batch."
+    for name, sample in zip("xy", samples, strict=False):
+        *_, n, d = sample.points.shape
+        if n <= d:
+            raise ValueError(f"{name} has {n} rows of {d} columns and needs {d + 1} rows. {hint}")
+    count = model.freedom(theta_template(model, samples))
+    if count > MAX_PARAMETERS:
+        raise ValueError(
+            f"{model} has {count} parameters on {d} columns; the limit is {MAX_PARAMETERS}. {hint}"
+        )
+
+
+@jax.jit
+def fit_checked(
+    score: Score, model: Model, penalty: Any, solver: Solver, samples: Sequence[Sample], init: Theta
+) -> Fit:
+    problem, finite = pose(score, model, penalty, samples)
+    solution, pinned = lax.stop_gradient(minimise(solver.solve, *lax.stop_gradient((problem, init))))
+    problem = problem._replace(pinned=pinned)
+    solution = solution._replace(theta=follow_minimum(problem, solution.theta))
+    return Fit.of(problem, solution, finite)
+
+
+def pose(
+    score: Score, model: Model, penalty: Any, samples: Sequence[Sample]
+) -> tuple[Problem, Array]:
+    """The problem for checked samples, and whether they are finite."""
+    rows = [Rows.of(sample) for sample in samples]
+    margins = [Margins.of(lax.stop_gradient(sample)) for sample in rows]
+    finite = rows[0].is_finite() & rows[-1].is_finite()
+    return Problem.of(score, model, penalty, rows, margins), finite
+
+
+def follow_minimum(problem: Problem, theta: Theta) -> Theta:
+    """θ, a stationary point, with the derivatives that the implicit function theorem gives it."""
+    loss, origin = problem.around(theta)
+
+    def tangent_solve(hessian_times: Callable[[Array], Array], vector: Array) -> Array:
+        hessian = jax.jacfwd(hessian_times)(origin)
+        stiffness = lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)))
+        units = jnp.where(stiffness > 0, stiffness**-0.5, 1)
+        # The pseudo-inverse holds θ still along a ridge, where L1 does not care.
+        cutoff = 4 * jnp.finfo(hessian.dtype).eps
+        inverse = jnp.linalg.pinv(hessian * jnp.outer(units, units), cutoff, hermitian=True)
+        return units * matvec(inverse, units * vector)
+
+    step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, tangent_solve)
+    return problem.move(theta, step)

@@ -1,0 +1,1 @@
+"""Models of a density difference, a density ratio or a single density."""

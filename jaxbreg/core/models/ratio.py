@@ -1,0 +1,65 @@
+"""The exp-quadratic density ratio."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbreg.core.frame import Frame
+from jaxbreg.core.linalg import matmul, matvec
+from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.values import Positive
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class ExpQuadraticRatio(Model):
+    """r(x) = exp(t0 + t1·x + xᵀ t2 x), which covers the ratio of any two normals.
+
+    θ holds the scalars `t0`, `t1` and `t2`, or in d > 1 dimensions `t1` (d,) and `t2` (d, d).
+
+    >>> sorted(jb.fit(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y).theta)
+    ['t0', 't1', 't2']
+    """
+
+    target = Target.RATIO
+    has_scale = True
+
+    def evaluate(self, theta: Theta, points: Array) -> Positive:
+        t0, t1, t2 = _unpack(theta)
+        return Positive(t0 + ((t1[None] + matmul(points, t2)) * points).sum(1))
+
+    def start(self, bulks: Sequence[Frame]) -> Theta:
+        # r = 1 is the one start that no outlier can overflow.
+        centre, factor = jax.tree.map(jnp.zeros_like, bulks[0])
+        return _pack(centre[0], centre, factor)
+
+    def transform(self, theta: Theta, frame: Frame) -> Theta:
+        _, t1, t2 = _unpack(theta)
+        origin, factor = frame.inverse()
+        return _pack(
+            self.evaluate(theta, origin[None]).log[0],
+            matvec(factor.T, t1 + matvec(t2 + t2.T, origin)),
+            matmul(factor.T, t2, factor),
+        )
+
+    def freedom(self, theta: Theta) -> int:
+        d = jnp.size(theta["t1"])
+        return (d + 1) * (d + 2) // 2
+
+    def move(self, theta: Theta, step: Array) -> Theta:
+        t0, t1, t2 = _unpack(theta)
+        d = len(t1)
+        lower = jnp.zeros_like(t2).at[np.tril_indices(d)].set(step[1 + d :])
+        return _pack(t0 + step[0], t1 + step[1 : 1 + d], t2 + (lower + lower.T) / 2)
+
+
+def _unpack(theta: Theta) -> tuple[Array, Array, Array]:
+    return theta["t0"], jnp.atleast_1d(theta["t1"]), jnp.atleast_2d(theta["t2"])
+
+
+def _pack(t0: Array, t1: Array, t2: Array) -> Theta:
+    return {"t0": t0, "t1": t1.squeeze(), "t2": t2.squeeze()}

@@ -1,0 +1,158 @@
+"""A score and a model, joined into a function of θ and the samples."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbreg.core.frame import Frame
+from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.sample import Measure, Rows, Sample, checked_samples
+from jaxbreg.core.scores import Score
+from jaxbreg.core.values import Positive, Signed, Values
+
+#: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
+Penalty = Callable[[Theta], Array] | float | Array | None
+
+
+def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callable[..., Array]:
+    """The pure, jitted function `loss(theta, x, y)` whose local minimum `fit` finds.
+
+    `x` and `y` are arrays of shape (n,) or (n, d), or `Sample`s; a density takes no `y`.
+    `penalty` is a function of θ, or a number λ for the ridge (λ/2)‖θ‖², added to the score.
+
+    >>> loss = jb.objective(jb.DensityPower(1), jb.GaussianDifference())
+    >>> theta = {"mu1": 0.0, "mu2": 1.0, "sigma1": 1.0, "sigma2": 1.0}
+    >>> print(f"{loss(theta, [0.0], [1.0]):.4f}")
+    -0.5031
+    """
+    check_pairing(score, model)
+    penalise = as_function(penalty)
+
+    def loss(theta: Theta, x: Any, y: Any = None) -> Array:
+        samples = samples_for(model, x, y)
+        return _loss(score, model, penalise, checked_theta(model, theta, samples), samples)
+
+    return loss
+
+
+@jax.jit
+def _loss(
+    score: Score, model: Model, penalty: Any, theta: Theta, samples: Sequence[Sample]
+) -> Array:
+    rows = [Rows.of(sample) for sample in samples]
+    value = score.combine(*integrals(score, model, theta, rows))
+    return value if penalty is None else value + penalty(theta)
+
+
+def integrals(
+    score: Score,
+    model: Model,
+    theta: Theta,
+    samples: Sequence[Measure],
+    frame: Frame | None = None,
+) -> tuple[Array, Array]:
+    """The score's A and N. With a frame, θ is in its coordinates and the samples are not."""
+    # A score without a degree changes its minimiser with the units, so it gets g in natural ones.
+    in_natural_units = frame is not None and score.degree is None
+    log_volume = frame.log_volume if frame and in_natural_units else None
+
+    def term(fn: Callable[[Values], Array]) -> Callable[[Values], Array]:
+        if log_volume is None or model.target is Target.RATIO:
+            return fn
+        return lambda g: fn(g.times(jnp.exp(-log_volume)))
+
+    def mean(fn: Callable[[Values], Array], sample: Measure) -> Array:
+        return sample.expect(lambda points: fn(values_at(model, theta, points, frame)))
+
+    data_term, base_term = term(score.data_term), term(score.base_term)
+    data = mean(data_term, samples[0])
+    if model.target is Target.RATIO:
+        return data, mean(base_term, samples[1])
+    if model.target is Target.DIFFERENCE:
+        data -= mean(data_term, samples[1])
+    if score.base_power is not None:
+        return data, model.power_integral(theta, score.base_power)
+    nothing = jnp.zeros_like(data)
+    zero = Signed(nothing) if model.target is Target.DIFFERENCE else Positive(jnp.log(nothing))
+    base = model.integrate(theta, lambda g: base_term(g) - score.base_term(zero))
+    return data, base if log_volume is None else base * jnp.exp(log_volume)
+
+
+def values_at(model: Model, theta: Theta, points: Array, frame: Frame | None) -> Values:
+    if frame is None:
+        return model.evaluate(theta, points)
+    limit = float(jnp.finfo(points.dtype).max) ** 0.75  # leaves room to divide by a small width
+    return model.evaluate(theta, jnp.clip(frame.standardise(points), -limit, limit))
+
+
+def check_pairing(score: Score, model: Model) -> None:
+    if not isinstance(score, Score):
+        raise TypeError(f"Expected a score such as jb.DensityPower(1), not {score!r}.")
+    if not isinstance(model, Model):
+        raise TypeError(f"Expected a model such as jb.GaussianDifference(), not {model!r}.")
+    if model.target is Target.DIFFERENCE:
+        score.require_signed()
+    if model.has_scale and not score.sees_scale:
+        raise ValueError(
+            f"{type(score).__name__} gives g and c·g the same score, so it cannot fit the free "
+            f"scale of {model}. Use DensityPower, which finds the same shape and the scale too."
+        )
+
+
+def samples_for(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Sample, ...]:
+    if model.target is Target.DENSITY:
+        if y is not None:
+            raise ValueError(f"{model} is a model of one density: give it x and no y.")
+        return checked_samples(x, batched=batched)
+    if y is None:
+        raise ValueError(f"A {model.target.value} compares two samples: give both x and y.")
+    return checked_samples(x, y, batched=batched)
+
+
+def theta_template(model: Model, samples: Sequence[Sample]) -> Theta:
+    """The shapes and dtype of θ for these samples."""
+    d, dtype = samples[0].points.shape[-1], samples[0].points.dtype
+    bulk = jax.ShapeDtypeStruct((d,), dtype), jax.ShapeDtypeStruct((d, d), dtype)
+    return _start.eval_shape(model, len(samples) * [Frame._make(bulk)])
+
+
+@jax.jit
+def _start(model: Model, bulks: Sequence[Frame]) -> Theta:
+    return model.start(bulks)
+
+
+def checked_theta(
+    model: Model, theta: Theta, samples: Sequence[Sample], name: str = "theta", lead: tuple[int, ...] = ()
+) -> Theta:
+    """θ in the samples' dtype, or an error that shows the keys and shapes it should have."""
+    template = theta_template(model, samples)
+    expected = jax.tree.map(lambda like: lead + like.shape, template)
+    try:
+        arrays = jax.tree.map(lambda like, leaf: jnp.asarray(leaf, like.dtype), template, theta)
+    except (TypeError, ValueError):
+        given = repr(theta)
+    else:
+        given = jax.tree.map(jnp.shape, arrays)
+        if given == expected:
+            return arrays
+    d = samples[0].points.shape[-1]
+    raise ValueError(f"For {d}-column data, {name} needs the shapes {expected}; got {given}.")
+
+
+def as_function(penalty: Penalty) -> jax.tree_util.Partial | None:
+    """The penalty as a function that can cross `jit`, with a ridge's weight left traceable."""
+    if penalty is None or isinstance(penalty, jax.tree_util.Partial):
+        return penalty
+    if callable(penalty):
+        return jax.tree_util.Partial(penalty)
+    if jnp.ndim(penalty) != 0 or (not isinstance(penalty, jax.core.Tracer) and not penalty >= 0):
+        raise ValueError(f"penalty must be a function of theta or a number ≥ 0, not {penalty}.")
+    return jax.tree_util.Partial(_ridge, penalty)
+
+
+def _ridge(weight: Array, theta: Theta) -> Array:
+    squares = jnp.asarray(sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(theta)))
+    return jnp.asarray(weight, squares.dtype) / 2 * squares

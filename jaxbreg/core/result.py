@@ -1,0 +1,85 @@
+"""The result of a fit."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbreg.core.convergence import Solution
+from jaxbreg.core.frame import Frame
+from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.objective import values_at
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.status import Status, first_of, succeeded
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Fit:
+    """A fitted model. From `fit_batch`, every array has a leading replicate axis.
+
+    Attributes:
+        theta: the parameters in natural units; NaN unless `converged`.
+        l1: the estimate of ∫|p − q|, from 0 to 2; NaN unless `converged`, and for one density.
+        status: a `Status` code.
+        steps: the solver's step count.
+        model, frame, standard_theta: the fit in standardised coordinates, used by `predict`.
+
+    >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y)
+    >>> fit.predict([-1.0, 0.5, 2.0]).shape
+    (3,)
+    """
+
+    theta: Theta
+    l1: Array
+    status: Array
+    steps: Array
+    model: Model
+    frame: Frame
+    standard_theta: Theta
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution, finite: Array) -> "Fit":
+        status = first_of((~finite, Status.NON_FINITE), otherwise=solution.status)
+        # A factor rather than a choice, so that a failure's derivatives are NaN too.
+        validity = jnp.where(succeeded(status), 1, jnp.nan).astype(problem.frame.centre.dtype)
+        theta = jax.tree.map(lambda leaf: leaf * validity, solution.theta)
+        natural = problem.model.transform(theta, problem.frame)
+        l1 = problem.l1(theta) * validity
+        return cls(natural, l1, status, solution.steps, problem.model, problem.frame, theta)
+
+    @property
+    def converged(self) -> Array:
+        """Whether the fit is an estimate: its status is CONVERGED or RIDGE."""
+        return succeeded(self.status)
+
+    def predict(self, points: Any) -> Array:
+        """The fitted difference, ratio or density at points (m,) or (m, d). Returns (..., m)."""
+        if jnp.ndim(self.status):
+            return jax.vmap(lambda fit: fit.predict(points))(self)
+        d = len(self.frame.centre)
+        rows = jnp.asarray(Sample(points).points, self.frame.centre.dtype)
+        if rows.shape[1:] != (d,) and (d > 1 or rows.ndim != 1):
+            raise ValueError(f"points must have shape (m, {d}) like the data, not {rows.shape}.")
+        g = values_at(self.model, self.standard_theta, rows.reshape(-1, d), self.frame)
+        if self.model.target is Target.RATIO:
+            return g.value
+        return g.times(jnp.exp(-self.frame.log_volume)).value
+
+    def __repr__(self) -> str:
+        if isinstance(self.status, jax.core.Tracer) or not hasattr(self.status, "shape"):
+            return f"Fit({self.model}, status={self.status})"
+        if jnp.ndim(self.status):
+            counts = zip(*np.unique(self.status, return_counts=True), strict=True)
+            tally = ", ".join(f"{count} {Status(code).name}" for code, count in counts)
+            return f"Fit({self.model}, {tally})"
+        status = Status(int(self.status))
+        if not self.converged:
+            return f"Fit({self.model}, {status.name}: {status.message})"
+        theta = jax.tree.map(lambda leaf: np.array2string(np.asarray(leaf), precision=4), self.theta)
+        l1 = "" if self.model.target is Target.DENSITY else f"l1={self.l1:.4g}, "
+        return f"Fit({self.model}, {status.name}, {l1}theta={theta})".replace("'", "")

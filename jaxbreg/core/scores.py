@@ -1,0 +1,286 @@
+"""Bregman scores. Lower is better.
+
+Against a target f with base measure λ, every score here is `combine(A, N)` of two integrals,
+A = ∫ data_term(g) f dλ and N = ∫ base_term(g) dλ. docs/maths.md lists them.
+"""
+
+import abc
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxbreg.core.values import Positive, Signed, Values
+
+
+class Score(abc.ABC):
+    """The base of all scores. A separable one needs only `data_term` and `base_term`."""
+
+    #: Whether the score can tell g from a multiple of g.
+    sees_scale: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def data_term(self, g: Any) -> Array:
+        """U′(g) for the potential U, up to a factor that `combine` supplies."""
+
+    @abc.abstractmethod
+    def base_term(self, g: Any) -> Array:
+        """g U′(g) − U(g), up to a factor that `combine` supplies."""
+
+    def combine(self, data: Array, base: Array) -> Array:
+        return base - data
+
+    @property
+    def base_power(self) -> Any:
+        """k if `base_term` is g^k, which models integrate in closed form; else None."""
+        return None
+
+    @property
+    def degree(self) -> Any:
+        """k if stretching the data's volume by v multiplies the score by v^-k, up to a constant.
+
+        None if no such k exists, so that the minimiser depends on the data's units.
+        """
+        return None
+
+    def require_signed(self) -> None:
+        """Raise unless the score is defined on a density difference."""
+        raise ValueError(
+            f"{type(self).__name__} takes the logarithm of the model, and a density difference "
+            "is negative in places. Use DensityPower on it, or use a ratio model."
+        )
+
+
+class _PowerScore(Score):
+    """Scores of A = ∫ g^α f and N = ∫ g^(1+α), with one parameter, which may be traced."""
+
+    alpha: Any
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def __post_init__(self) -> None:
+        ((name, value),) = vars(self).items()
+        if jnp.ndim(value) != 0:
+            raise ValueError(f"{name} must be a scalar; use jax.vmap for several values.")
+        if isinstance(value, jax.core.Tracer):
+            return
+        if not 0 < self.alpha < float("inf"):
+            bound = value - self.alpha if value == value else 0
+            raise ValueError(f"{name} must be finite and above {bound:g}, not {value}.")
+        object.__setattr__(self, name, int(value) if self.alpha % 2 == 1 else float(value))
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        # An odd α stays static, as a difference's closed form needs. Others trace.
+        (value,) = vars(self).values()
+        return ((), value) if self._is_odd else ((value,), None)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: tuple[Any, ...]) -> Self:
+        score = object.__new__(cls)
+        (name,) = cls.__match_args__  # type: ignore[attr-defined]
+        object.__setattr__(score, name, leaves[0] if leaves else static)
+        return score
+
+    @property
+    def _is_odd(self) -> bool:
+        (value,) = vars(self).values()
+        return isinstance(value, numbers.Integral) and self.alpha % 2 == 1
+
+    def data_term(self, g: Values) -> Array:
+        return g.power(self.alpha)
+
+    def base_term(self, g: Values) -> Array:
+        return g.power(self.base_power)
+
+    def combine(self, data: Array, base: Array) -> Array:
+        alpha = jnp.asarray(self.alpha, data.dtype)
+        return alpha * base - (1 + alpha) * data
+
+    @property
+    def base_power(self) -> Any:
+        return 1 + self.alpha
+
+    @property
+    def degree(self) -> Any:
+        return self.alpha
+
+    def require_signed(self) -> None:
+        if not self._is_odd:
+            raise ValueError(
+                f"On a density difference alpha must be an odd integer that is not traced "
+                f"(for Tsallis, gamma an even one), so that g^alpha keeps g's sign. Got {self}."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class DensityPower(_PowerScore):
+    """αN − (1+α)A. Least squares at α = 1; more robust and less efficient as α grows.
+
+    Args:
+        alpha: a positive scalar, which must be an odd integer for a density difference.
+
+    >>> jb.DensityPower(alpha=1)
+    DensityPower(alpha=1)
+    """
+
+    alpha: Any = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Tsallis(_PowerScore):
+    """The density-power score under its other name, with α = gamma − 1.
+
+    >>> jb.Tsallis(gamma=2).alpha
+    1
+    """
+
+    gamma: Any = 2
+
+    @property
+    def alpha(self) -> Any:
+        return self.gamma - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class PseudoSpherical(_PowerScore):
+    """−A / N^(α/(1+α)). Ignores far outliers entirely, and the model's scale with them.
+
+    >>> jb.PseudoSpherical(alpha=3)
+    PseudoSpherical(alpha=3)
+    """
+
+    alpha: Any = 1
+    sees_scale: ClassVar[bool] = False
+
+    def combine(self, data: Array, base: Array) -> Array:
+        return -data * base ** -jnp.asarray(self.degree, base.dtype)
+
+    @property
+    def degree(self) -> Any:
+        return self.alpha / (1 + self.alpha)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gamma(_PowerScore):
+    """The γ-score, −log(−S) of the pseudo-spherical score S, with which it shares its minima.
+
+    >>> jb.Gamma(alpha=0.5)
+    Gamma(alpha=0.5)
+    """
+
+    alpha: Any = 1
+    sees_scale: ClassVar[bool] = False
+
+    def combine(self, data: Array, base: Array) -> Array:
+        alpha = jnp.asarray(self.alpha, data.dtype)
+        return alpha / (1 + alpha) * jnp.log(base) - jnp.log(data)
+
+    @property
+    def degree(self) -> int:
+        return 0
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class KullbackLeibler(Score):
+    """The log score: maximum likelihood for a density, KLIEP for a ratio. Not robust.
+
+    >>> fit = jb.fit(jb.KullbackLeibler(), jb.Gaussian(), [1.0, 2.0, 6.0])
+    >>> print(f"{fit.theta['mu']:.3f}")
+    3.000
+    """
+
+    def data_term(self, g: Positive) -> Array:
+        return g.log + 1
+
+    def base_term(self, g: Positive) -> Array:
+        return g.value
+
+    @property
+    def base_power(self) -> int:
+        return 1
+
+    @property
+    def degree(self) -> int:
+        return 0
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Logistic(Score):
+    """For a ratio, logistic regression of x against y with both samples weighted equally.
+
+    >>> jb.fit(jb.Logistic(), jb.ExpQuadraticRatio(), x, y).converged.item()
+    True
+    """
+
+    def data_term(self, g: Positive) -> Array:
+        return -jax.nn.softplus(-g.log)
+
+    def base_term(self, g: Positive) -> Array:
+        return jax.nn.softplus(g.log)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Bregman(Score):
+    """The separable score of a convex potential.
+
+    Args:
+        potential: a JAX function from scalar to scalar, strictly convex over the model's values.
+
+    >>> quartic = jb.Bregman(lambda g: g**4)  # the same as DensityPower(3)
+    >>> jb.fit(quartic, jb.GaussianDifference(), x, y).converged.item()
+    True
+    """
+
+    potential: Callable[[Array], Array]
+
+    def data_term(self, g: Values) -> Array:
+        slope = jax.grad(self.potential)
+        inside = jnp.vectorize(slope)(_off_zero(g))
+        return inside if isinstance(g, Signed) else inside + _change_below_floor(slope, g.log)
+
+    def base_term(self, g: Values) -> Array:
+        value = _off_zero(g)
+        potential, slope = jnp.vectorize(jax.value_and_grad(self.potential))(value)
+        return value * slope - potential
+
+    def require_signed(self) -> None:
+        with jax.ensure_compile_time_eval():
+            at_negative = self.potential(jnp.asarray(-1e-3))
+        if not isinstance(at_negative, jax.core.Tracer) and not jnp.isfinite(at_negative):
+            raise ValueError(
+                "This potential is not defined for negative values, and a density difference "
+                "is negative in places."
+            )
+
+
+def _floor(like: Array) -> float:
+    """The least |g| at which three derivatives of a potential like g log g stay finite."""
+    return float(jnp.finfo(like.dtype).tiny) ** (1 / 3.1)
+
+
+def _off_zero(g: Values) -> Array:
+    value = g.value
+    return jnp.where(jnp.abs(value) < _floor(value), _floor(value), value)
+
+
+def _change_below_floor(slope: Callable[[Array], Array], log_g: Array) -> Array:
+    """U′(g) − U′(floor) where g is below the floor, continuing U″ as a power of g.
+
+    Exact for power and entropy potentials. Without it, g log g would ignore far outliers.
+    """
+    log_floor = jnp.log(jnp.asarray(_floor(log_g), log_g.dtype))
+    rate, bend = jax.value_and_grad(jax.grad(lambda log: slope(jnp.exp(log))))(log_floor)
+    exponent = bend / jnp.where(rate == 0, 1, rate)
+    logarithmic = jnp.abs(exponent) < 1e-4
+    exponent = jnp.where(logarithmic, 1, exponent)
+    depth = jnp.where(log_g < log_floor, log_g - log_floor, 0)
+    power_law = (Positive(depth).power(exponent) - 1) / exponent
+    return rate * jnp.where(logarithmic, depth, power_law)

@@ -1,0 +1,255 @@
+"""Solvers. Each takes one evaluation a step, with no inner line search for a batch to wait on."""
+
+import abc
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxbreg.core import linalg
+from jaxbreg.core.convergence import Bowl, Solution, judge, polished
+from jaxbreg.core.linalg import matvec
+from jaxbreg.core.models.base import Theta
+from jaxbreg.core.problem import Expansion, Problem, select
+
+FIRST_RADIUS = 0.25
+
+
+class Solver(abc.ABC):
+    max_steps: int
+    tolerance: float | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_steps, numbers.Integral) or self.max_steps < 0:
+            raise ValueError(f"max_steps must be a whole number, not {self.max_steps!r}.")
+        if self.tolerance is not None and not self.tolerance > 0:
+            raise ValueError(f"tolerance must be positive, not {self.tolerance!r}.")
+
+    @abc.abstractmethod
+    def solve(self, problem: Problem, theta: Theta) -> Solution:
+        """Descend from θ to a local minimum."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Newton(Solver):
+    """Newton's method in a trust region, which keeps it near the start. The default.
+
+    Args:
+        max_steps: the most steps to try.
+        tolerance: the largest Newton step, in standard deviations, and relative gradient that
+            count as converged. The default is 1e-6 in float64 and 1e-3 in float32.
+
+    >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y, solver=jb.Newton(1))
+    >>> jb.Status(fit.status.item()).name
+    'OUT_OF_STEPS'
+    """
+
+    max_steps: int = 200
+    tolerance: float | None = None
+
+    def solve(self, problem: Problem, theta: Theta) -> Solution:
+        return self.solve_with(problem.expand, problem, theta, self.max_steps)
+
+    def solve_with(
+        self,
+        expand: Callable[[Theta], Expansion],
+        problem: Problem,
+        theta: Theta,
+        max_steps: Array | int,
+    ) -> Solution:
+        """As `solve`, with the derivatives from `expand`."""
+
+        def advance(state: _NewtonState) -> _NewtonState:
+            solution, bowl, first, radius = state
+            fresh = solution.steps < 0
+            moves, predicted = bowl.descend(radius)
+            step = matvec(bowl.axes, moves)
+            trial = problem.move(solution.theta, step)
+            there = Bowl.of(expand(trial))
+            ratio = _gain(bowl[:2], there[:2], step, bowl.scale) / predicted
+            accept = fresh | (ratio > 0.01)
+            theta, bowl = select(accept, (trial, there), (solution.theta, bowl))
+            first = select(fresh, there, first)
+            length = jnp.abs(moves).max()
+            resized = jnp.where(ratio > 0.25, radius, length / 3)
+            resized = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), resized)
+            status = judge(problem, theta, bowl, first, self.tolerance)
+            solution = Solution(theta, status, solution.steps + 1)
+            return _NewtonState(solution, bowl, first, jnp.where(fresh, radius, resized))
+
+        # A level bowl makes the first pass evaluate the start, so the loss compiles once.
+        _, origin = problem.around(theta)
+        zero = origin[0]
+        level = Bowl(zero, origin, jnp.diag(origin), origin, origin, zero)
+        solution = Solution.at(theta)._replace(steps=jnp.asarray(-1, jnp.int32))
+        state = lax.while_loop(
+            lambda state: state.solution.unfinished & (state.solution.steps < max_steps),
+            advance,
+            _NewtonState(solution, level, level, zero + FIRST_RADIUS),
+        )
+        return polished(problem, state.solution, state.bowl)
+
+
+class _NewtonState(NamedTuple):
+    solution: Solution
+    bowl: Bowl
+    first: Bowl
+    radius: Array
+
+
+def _gain(here: Any, there: Any, step: Array, scale: Array) -> Array:
+    """The fall in the loss between two (value, gradient) pairs.
+
+    Once rounding swamps the values, the gradients still measure it, by the trapezoid rule.
+    """
+    gain = here[0] - there[0]
+    blurred = jnp.abs(gain) < 256 * jnp.finfo(gain.dtype).eps * scale
+    return jnp.where(blurred, -((here[1] + there[1]) * step).sum() / 2, gain)
+
+
+class _GradientSolver(Solver):
+    """Steps on gradients alone, but stops by Newton's rule, applied once a round."""
+
+    round_length = 20
+
+    @abc.abstractmethod
+    def _init(self, theta: Theta, bowl: Bowl) -> Any: ...
+
+    @abc.abstractmethod
+    def _step(self, problem: Problem, theta: Theta, state: Any) -> tuple[Theta, Any]: ...
+
+    def solve(self, problem: Problem, theta: Theta) -> Solution:
+        first = Bowl.of(problem.expand(theta))
+
+        def run_round(carry: tuple[Solution, Bowl, Any]) -> tuple[Solution, Bowl, Any]:
+            (theta, _, steps), _, state = carry
+            end = jnp.minimum(steps + self.round_length, self.max_steps)
+            theta, state = lax.fori_loop(
+                steps, end, lambda _, at: self._step(problem, *at), (theta, state)
+            )
+            bowl = Bowl.of(problem.expand(theta))
+            status = judge(problem, theta, bowl, first, self.tolerance)
+            return Solution(theta, status, end), bowl, state
+
+        status = judge(problem, theta, first, first, self.tolerance)
+        solution, bowl, _ = lax.while_loop(
+            lambda carry: carry[0].unfinished & (carry[0].steps < self.max_steps),
+            run_round,
+            (Solution.at(theta)._replace(status=status), first, self._init(theta, first)),
+        )
+        return polished(problem, solution, bowl)
+
+
+class _BFGSState(NamedTuple):
+    value: Array
+    gradient: Array
+    inverse_hessian: Array
+    radius: Array
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class BFGS(_GradientSolver):
+    """Quasi-Newton steps of limited length. The arguments are as for `Newton`.
+
+    >>> jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y, solver=jb.BFGS()).converged.item()
+    True
+    """
+
+    max_steps: int = 1000
+    tolerance: float | None = None
+
+    def _init(self, theta: Theta, bowl: Bowl) -> _BFGSState:
+        guess = linalg.matmul(bowl.axes, bowl.axes.T) / bowl.scale
+        return _BFGSState(bowl.value, bowl.gradient, guess, jnp.full_like(bowl.value, FIRST_RADIUS))
+
+    def _step(self, problem: Problem, theta: Theta, state: _BFGSState) -> tuple[Theta, _BFGSState]:
+        step = -matvec(state.inverse_hessian, state.gradient)
+        step *= jnp.minimum(1, state.radius / jnp.abs(step).max())
+        length, promised = jnp.abs(step).max(), -(state.gradient * step).sum()
+        trial = problem.move(theta, step)
+        value, gradient = problem.slope(trial)
+        gain = _gain(state[:2], (value, gradient), step, jnp.abs(state.value))
+        accept = (gain > 1e-4 * promised) & jnp.isfinite(gradient).all()
+
+        change = gradient - state.gradient
+        bend = (step * change).sum()
+        project = linalg.identity(step) - jnp.outer(step, change) / bend
+        updated = linalg.matmul(project, state.inverse_hessian, project.T)
+        updated += jnp.outer(step, step) / bend
+        # Where the loss bends downwards there is no curvature to learn: lengthen the steps.
+        updated = jnp.where(bend > 0, updated, 2 * state.inverse_hessian)
+        moved = _BFGSState(value, gradient, updated, jnp.maximum(state.radius, 2 * length))
+        accept &= jnp.isfinite(updated).all()
+        return select(accept, (trial, moved), (theta, state._replace(radius=length / 3)))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Optax(_GradientSolver):
+    """An optax optimiser with a step limit. `solver=optax.adam(0.05)` is short for the defaults.
+
+    The optimiser sees one flat vector: the sum of its steps, in standardised units.
+
+    >>> solver = jb.Optax(optax.adam(0.05), max_steps=2000)
+    >>> jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y, solver=solver).converged.item()
+    True
+    """
+
+    optimiser: optax.GradientTransformation
+    max_steps: int = 20_000
+    tolerance: float | None = None
+
+    def _init(self, theta: Theta, bowl: Bowl) -> tuple[Array, optax.OptState]:
+        origin = jnp.zeros_like(bowl.gradient)
+        return origin, self.optimiser.init(origin)
+
+    def _step(self, problem: Problem, theta: Theta, state: Any) -> tuple[Theta, Any]:
+        position, inner = state
+        value, gradient = problem.slope(theta)
+        loss, _ = problem.around(theta)
+        step, inner = optax.with_extra_args_support(self.optimiser).update(
+            gradient,
+            inner,
+            position,
+            value=value,
+            grad=gradient,
+            value_fn=lambda other: loss(other - position),
+        )
+        step = step.astype(position.dtype)
+        return problem.move(theta, step), (position + step, inner)
+
+
+def as_solver(solver: Solver | optax.GradientTransformation | None) -> Solver:
+    if solver is None:
+        return Newton()
+    if isinstance(solver, optax.GradientTransformation):
+        return Optax(solver)
+    if not isinstance(solver, Solver):
+        raise TypeError(f"solver must be jb.Newton(), jb.BFGS() or an optax optimiser: {solver!r}")
+    return solver
+
+
+def minimise(
+    solve: Callable[[Problem, Theta], Solution], problem: Problem, init: Theta
+) -> tuple[Solution, Array]:
+    """Solve, and again with the placement pinned if that chased noise. Says whether it did."""
+    first = problem.first_theta(init)
+
+    def attempt(carry: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
+        earlier, _, attempts = carry
+        posed = problem._replace(pinned=attempts > 0)
+        theta, status, steps = solve(posed, select(posed.pinned, problem.start, first))
+        again = posed.chased_noise(theta, status)
+        return Solution(theta, status, earlier.steps + steps), again, attempts + 1
+
+    # A loop, so that the solver compiles once.
+    carry = Solution.at(first), jnp.asarray(True), jnp.zeros((), jnp.int32)
+    solution, _, attempts = lax.while_loop(lambda carry: carry[1], attempt, carry)
+    return solution, attempts > 1

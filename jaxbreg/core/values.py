@@ -1,0 +1,45 @@
+"""A model's values g, in the form that keeps a score's terms stable."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def exp(log: Array) -> Array:
+    """exp, with derivatives of 0 rather than 0 * inf at the far outliers where it underflows."""
+    underflow = 2 * jnp.finfo(log.dtype).minexp
+    return jnp.exp(jnp.where(log < underflow, underflow, log))
+
+
+class Signed(NamedTuple):
+    """Values of a density difference."""
+
+    value: Array
+
+    def power(self, exponent: ArrayLike) -> Array:
+        """sign(g) |g|^exponent for an odd exponent, |g|^exponent for an even one."""
+        return self.value**exponent
+
+    def times(self, factor: Array) -> "Signed":
+        return Signed(self.value * factor)
+
+
+class Positive(NamedTuple):
+    """Values of a density or a ratio, held as logarithms."""
+
+    log: Array
+
+    @property
+    def value(self) -> Array:
+        return exp(self.log)
+
+    def power(self, exponent: ArrayLike) -> Array:
+        return exp(jnp.asarray(exponent, self.log.dtype) * self.log)
+
+    def times(self, factor: Array) -> "Positive":
+        return Positive(self.log + jnp.log(factor))
+
+
+Values = Signed | Positive
