@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.problem import Expansion, Problem
+from jaxbreg.core.problem import Expansion, Setting
 from jaxbreg.core.status import Status, first_of, succeeded
 
 
@@ -25,6 +25,9 @@ class Solution(NamedTuple):
     @property
     def unfinished(self) -> Array:
         return self.status == Status.OUT_OF_STEPS.value
+
+    def given_input(self, finite: Array) -> "Solution":
+        return self._replace(status=first_of((~finite, Status.NON_FINITE), otherwise=self.status))
 
 
 class Bowl(NamedTuple):
@@ -71,12 +74,12 @@ def default_tolerance(dtype: Any) -> float:
 
 
 def judge(
-    problem: Problem, theta: Theta, bowl: Bowl, first: Bowl, tolerance: float | None
+    setting: Setting, theta: Theta, bowl: Bowl, first: Bowl, tolerance: float | None
 ) -> Array:
     """The status of θ, whose expansion is `bowl`, in a search that set out from `first`."""
     eps = float(jnp.finfo(bowl.value.dtype).eps)
     tolerance = default_tolerance(bowl.value.dtype) if tolerance is None else tolerance
-    region = problem.model.diagnose(theta, problem.start)
+    region = setting.model.diagnose(theta, setting.start)
     moves, gain = bowl.descend(1.0)
 
     # A small gradient alone is weak evidence, and so is a small step under huge curvature.
@@ -91,7 +94,7 @@ def judge(
     return first_of(
         (~(jnp.abs(bowl.value) < jnp.inf), Status.DIVERGED),
         (~succeeded(region), region),
-        ((region == Status.RIDGE.value) & settled | problem.model.vanishes(theta), Status.RIDGE),
+        ((region == Status.RIDGE.value) & settled | setting.model.vanishes(theta), Status.RIDGE),
         (faded | (bowl.value < -first.scale / eps), Status.DIVERGED),
         (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
         (stationary & (bowl.curvatures[0] > 0), Status.CONVERGED),
@@ -99,9 +102,9 @@ def judge(
     )
 
 
-def polished(problem: Problem, solution: Solution, bowl: Bowl) -> Solution:
+def polished(setting: Setting, solution: Solution, bowl: Bowl) -> Solution:
     """A finished solution after its last Newton step, which costs nothing and squares the error."""
     moves, _ = bowl.descend(1.0)
     short = (jnp.abs(moves) <= 10 * default_tolerance(moves.dtype)) & succeeded(solution.status)
     step = matvec(bowl.axes, jnp.where(short, moves, 0))
-    return solution._replace(theta=problem.move(solution.theta, step))
+    return solution._replace(theta=setting.move(solution.theta, step))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import Margins
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Model, Theta
@@ -19,11 +20,11 @@ from jaxbreg.core.objective import (
     samples_for,
     theta_template,
 )
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.problem import Problem, Setting, select
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Solver, as_solver, minimise
+from jaxbreg.core.solvers import Solver, as_solver
 
 MAX_PARAMETERS = 5000
 
@@ -78,21 +79,36 @@ def check_size(model: Model, samples: Sequence[Sample]) -> None:
 def fit_checked(
     score: Score, model: Model, penalty: Any, solver: Solver, samples: Sequence[Sample], init: Theta
 ) -> Fit:
-    problem, finite = pose(score, model, penalty, samples)
-    solution, pinned = lax.stop_gradient(minimise(solver.solve, *lax.stop_gradient((problem, init))))
-    problem = problem._replace(pinned=pinned)
-    solution = solution._replace(theta=follow_minimum(problem, solution.theta))
-    return Fit.of(problem, solution, finite)
-
-
-def pose(
-    score: Score, model: Model, penalty: Any, samples: Sequence[Sample]
-) -> tuple[Problem, Array]:
-    """The problem for checked samples, and whether they are finite."""
     rows = [Rows.of(sample) for sample in samples]
-    margins = [Margins.of(lax.stop_gradient(sample)) for sample in rows]
-    finite = rows[0].is_finite() & rows[-1].is_finite()
-    return Problem.of(score, model, penalty, rows, margins), finite
+    setting = setting_for(model, rows)
+    *fixed, init = lax.stop_gradient((score, penalty, rows, setting, init))
+    solution, pinned = lax.stop_gradient(_solve(solver, Problem.of(*fixed), init))
+    problem = Problem.of(score, penalty, rows, setting._replace(pinned=pinned))
+    theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
+    return Fit.of(model, setting.frame, follow_minimum(problem, theta), status, steps, rows)
+
+
+def setting_for(model: Model, rows: Sequence[Rows]) -> Setting:
+    # The minimum does not depend on the frame or the start, so neither do its derivatives.
+    rows = lax.stop_gradient(rows)
+    return Setting.of(model, rows, [Margins.of(sample) for sample in rows])
+
+
+def _solve(solver: Solver, problem: Problem, init: Theta) -> tuple[Solution, Array]:
+    """Solve, and again with the placement pinned if that chased noise. Says whether it did."""
+    first_theta = problem.setting.first_theta(init)
+
+    def attempt(carry: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
+        _, pinned, _ = carry
+        setting = problem.setting._replace(pinned=pinned)
+        theta = select(pinned, setting.start, first_theta)
+        solution = solver.solve(problem._replace(setting=setting), theta)
+        again = setting.chased_noise(solution.theta, solution.status) & problem.score.sees_scale
+        return solution, pinned | again, again
+
+    # A loop, so that the solver compiles once.
+    carry = Solution.at(first_theta), jnp.asarray(False), jnp.asarray(True)
+    return lax.while_loop(lambda carry: carry[2], attempt, carry)[:2]
 
 
 def follow_minimum(problem: Problem, theta: Theta) -> Theta:
@@ -109,4 +125,4 @@ def follow_minimum(problem: Problem, theta: Theta) -> Theta:
         return units * matvec(inverse, units * vector)
 
     step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, tangent_solve)
-    return problem.move(theta, step)
+    return problem.setting.move(theta, step)

@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
@@ -20,6 +21,41 @@ def matvec(matrix: Array, vector: Array) -> Array:
     return (matrix * vector[None, :]).sum(1)
 
 
+# JAX's own derivatives of these two divide again at every order, and XLA compiles and launches
+# each division as a kernel of its own. These share one.
+
+
+@jax.custom_jvp
+def reciprocal(x: Array) -> Array:
+    return 1 / x
+
+
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    return jnp.log(x)
+
+
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    return jnp.log1p(x)
+
+
+@reciprocal.defjvp
+def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = reciprocal(*primals)
+    return inverse, -tangents[0] * inverse * inverse
+
+
+@log.defjvp
+def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log(*primals), tangents[0] * reciprocal(*primals)
+
+
+@log1p.defjvp
+def _log1p_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log1p(*primals), tangents[0] * reciprocal(1 + primals[0])
+
+
 def identity(like: Array) -> Array:
     return jnp.eye(len(like), dtype=like.dtype)
 
@@ -30,12 +66,12 @@ def cholesky(matrix: Array) -> Array:
 
 def invert_lower(factor: Array) -> Array:
     if len(factor) == 1:
-        return 1 / factor
+        return reciprocal(factor)
     return solve_triangular(factor, identity(factor), lower=True)
 
 
 def log_det_lower(factor: Array) -> Array:
-    return jnp.log(jnp.diagonal(factor)).sum()
+    return log(factor if len(factor) == 1 else jnp.diagonal(factor)).sum()
 
 
 def is_positive_definite(matrix: Array) -> Array:
@@ -49,7 +85,7 @@ def invert_identity_plus(offset: Array) -> tuple[Array, Array]:
     the branch of the logarithm. LAPACK gives neither.
     """
     if len(offset) == 1:
-        return 1 / (1 + offset), jnp.log1p(offset[0, 0])
+        return reciprocal(1 + offset), log1p(offset)[0, 0]
 
     def sweep(matrix: Array, unit: Array) -> tuple[Array, Array]:
         column, rest = matvec(matrix, unit), 1 - unit

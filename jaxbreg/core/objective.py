@@ -1,7 +1,8 @@
 """A score and a model, joined into a function of θ and the samples."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.sample import Measure, Rows, Sample, checked_samples
 from jaxbreg.core.scores import Score
-from jaxbreg.core.values import Positive, Signed, Values
+from jaxbreg.core.values import Values
 
 #: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
 Penalty = Callable[[Theta], Array] | float | Array | None
@@ -42,43 +43,54 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
 def _loss(
     score: Score, model: Model, penalty: Any, theta: Theta, samples: Sequence[Sample]
 ) -> Array:
-    rows = [Rows.of(sample) for sample in samples]
-    value = score.combine(*integrals(score, model, theta, rows))
+    data, base = Integrals.of(score, model, [Rows.of(sample) for sample in samples])
+    value = score.combine(data(theta), base(theta))
     return value if penalty is None else value + penalty(theta)
 
 
-def integrals(
-    score: Score,
-    model: Model,
-    theta: Theta,
-    samples: Sequence[Measure],
-    frame: Frame | None = None,
-) -> tuple[Array, Array]:
-    """The score's A and N. With a frame, θ is in its coordinates and the samples are not."""
-    # A score without a degree changes its minimiser with the units, so it gets g in natural ones.
-    in_natural_units = frame is not None and score.degree is None
-    log_volume = frame.log_volume if frame and in_natural_units else None
+class Mean(NamedTuple):
+    """The mean of `term(theta, points)` on one sample, less its mean on a second if there is one."""
 
-    def term(fn: Callable[[Values], Array]) -> Callable[[Values], Array]:
-        if log_volume is None or model.target is Target.RATIO:
-            return fn
-        return lambda g: fn(g.times(jnp.exp(-log_volume)))
+    term: Callable[[Theta, Array], Array]
+    samples: Sequence[Measure]
 
-    def mean(fn: Callable[[Values], Array], sample: Measure) -> Array:
-        return sample.expect(lambda points: fn(values_at(model, theta, points, frame)))
+    def __call__(self, theta: Theta) -> Array:
+        return self.samples[0].expect(partial(self.term, theta), *self.samples[1:])
 
-    data_term, base_term = term(score.data_term), term(score.base_term)
-    data = mean(data_term, samples[0])
-    if model.target is Target.RATIO:
-        return data, mean(base_term, samples[1])
-    if model.target is Target.DIFFERENCE:
-        data -= mean(data_term, samples[1])
-    if score.base_power is not None:
-        return data, model.power_integral(theta, score.base_power)
-    nothing = jnp.zeros_like(data)
-    zero = Signed(nothing) if model.target is Target.DIFFERENCE else Positive(jnp.log(nothing))
-    base = model.integrate(theta, lambda g: base_term(g) - score.base_term(zero))
-    return data, base if log_volume is None else base * jnp.exp(log_volume)
+
+class Integrals(NamedTuple):
+    """A score's A and N, as functions of θ."""
+
+    data: Callable[[Theta], Array]
+    base: Callable[[Theta], Array]
+
+    @classmethod
+    def of(
+        cls, score: Score, model: Model, samples: Sequence[Measure], frame: Frame | None = None
+    ) -> "Integrals":
+        """With a frame, θ is in its coordinates and the samples are not."""
+        # A score without a degree changes its minimum with g's units, so it gets natural ones.
+        natural = frame is not None and score.degree is None and model.target is not Target.RATIO
+        volume = jnp.exp(frame.log_volume) if frame and natural else None
+
+        def in_units(g: Values) -> Values:
+            return g if volume is None else g.times(1 / volume)
+
+        def mean(term: Callable[[Values], Array], samples: Sequence[Measure]) -> Mean:
+            return Mean(lambda theta, at: term(in_units(values_at(model, theta, at, frame))), samples)
+
+        def by_quadrature(theta: Theta) -> Array:
+            def above_zero(g: Values) -> Array:
+                return score.base_term(in_units(g)) - score.base_term(g.zeros())
+
+            return model.integrate(theta, above_zero) * (1 if volume is None else volume)
+
+        if model.target is Target.RATIO:
+            return cls(mean(score.data_term, samples[:1]), mean(score.base_term, samples[1:]))
+        data = mean(score.data_term, samples)
+        if score.base_power is None:
+            return cls(data, by_quadrature)
+        return cls(data, lambda theta: model.power_integral(theta, score.base_power))
 
 
 def values_at(model: Model, theta: Theta, points: Array, frame: Frame | None) -> Values:

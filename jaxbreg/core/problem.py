@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxbreg.core.frame import Frame, Margins, find_bulks
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.objective import integrals, values_at
+from jaxbreg.core.objective import Integrals
 from jaxbreg.core.sample import Measure
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
@@ -27,37 +27,29 @@ class Expansion(NamedTuple):
     hessian: Array
 
 
-class Problem(NamedTuple):
-    """Every θ here is in the coordinates of `frame`. The samples stay in natural units."""
+class Setting(NamedTuple):
+    """A model and the coordinates it is solved in. Every θ in this module is in `frame`."""
 
-    score: Score
     model: Model
-    penalty: Callable[[Theta], Array] | None
-    samples: Sequence[Measure]
     frame: Frame
     start: Theta  # from the data; collapse is judged against it
     pinned: Array  # whether the model's placement is held still
 
     @classmethod
-    def of(
-        cls,
-        score: Score,
-        model: Model,
-        penalty: Any,
-        samples: Sequence[Measure],
-        margins: Sequence[Margins],
-    ) -> "Problem":
-        # The minimiser does not depend on the frame or the start, so neither do its derivatives.
-        bulks = find_bulks(*jax.lax.stop_gradient((samples, margins)))
+    def of(cls, model: Model, samples: Sequence[Measure], margins: Sequence[Margins]) -> "Setting":
+        bulks = find_bulks(samples, margins)
         frame = model.frame(bulks)
         start = model.start([bulk.seen_from(frame) for bulk in bulks])
-        return cls(score, model, penalty, samples, frame, start, jnp.asarray(False))
+        return cls(model, frame, start, jnp.asarray(False))
 
     def first_theta(self, init: Theta) -> Theta:
         if init is None:
             return self.start
         theta = self.model.transform(init, self.frame.inverse())
         return select(self.model.vanishes(theta), self.start, theta)
+
+    def no_step(self) -> Array:
+        return jnp.zeros(self.model.freedom(self.start), self.frame.centre.dtype)
 
     def move(self, theta: Theta, step: Array) -> Theta:
         return self.model.move(theta, jnp.where(self.pinned & self.model.placement(theta), 0, step))
@@ -68,28 +60,43 @@ class Problem(NamedTuple):
         Between samples of one law nothing says where the difference lies, and it drifts onto
         a few points. Such a fit is run again with its placement pinned.
         """
-        if not (self.score.sees_scale and self.model.placement(theta).any()):
+        if not self.model.placement(theta).any():
             return jnp.asarray(False)
         both = jax.tree.map(lambda *leaves: jnp.stack(leaves), self.start, theta)
         small = (jax.vmap(self.model.l1)(both) < NOISE_L1).all()
         return (status == Status.COLLAPSED.value) & small & ~self.pinned
 
+
+class Problem(NamedTuple):
+    """What a solver minimises."""
+
+    score: Score
+    penalty: Callable[[Theta], Array] | None
+    integrals: Integrals
+    setting: Setting
+
+    @classmethod
+    def of(
+        cls, score: Score, penalty: Any, samples: Sequence[Measure], setting: Setting
+    ) -> "Problem":
+        integrals = Integrals.of(score, setting.model, samples, setting.frame)
+        return cls(score, penalty, integrals, setting)
+
     def loss(self, theta: Theta) -> Array:
         """The objective, up to a positive factor and a constant."""
-        terms = integrals(self.score, self.model, theta, self.samples, self.frame)
-        value = self.score.combine(*terms)
+        model, frame, *_ = self.setting
+        value = self.score.combine(self.integrals.data(theta), self.integrals.base(theta))
         if self.penalty is None:
             return value
-        penalty = self.penalty(self.model.transform(theta, self.frame))
-        if self.model.target is Target.RATIO or self.score.degree is None:
+        penalty = self.penalty(model.transform(theta, frame))
+        if model.target is Target.RATIO or self.score.degree is None:
             return value + penalty
         degree = jnp.asarray(self.score.degree, value.dtype)
-        return value + penalty * jnp.exp(degree * self.frame.log_volume)
+        return value + penalty * jnp.exp(degree * frame.log_volume)
 
     def around(self, theta: Theta) -> tuple[Callable[[Array], Array], Array]:
         """The loss as a function of the step from θ, and the zero step."""
-        origin = jnp.zeros(self.model.freedom(theta), self.frame.centre.dtype)
-        return lambda step: self.loss(self.move(theta, step)), origin
+        return lambda step: self.loss(self.setting.move(theta, step)), self.setting.no_step()
 
     def slope(self, theta: Theta) -> tuple[Array, Array]:
         """The value and the gradient."""
@@ -100,18 +107,6 @@ class Problem(NamedTuple):
         loss, origin = self.around(theta)
         (value, gradient), (_, hessian) = with_jacobian(_with_gradient(loss, len(origin)))(origin)
         return Expansion(value, gradient, hessian)
-
-    def l1(self, theta: Theta) -> Array:
-        """The L1 distance that θ implies, held to at most 2; NaN for a single density."""
-        if self.model.target is Target.DENSITY:
-            return jnp.full_like(self.frame.centre[0], jnp.nan)
-        if self.model.target is Target.DIFFERENCE:
-            return jnp.minimum(self.model.l1(theta), 2)
-
-        def departure(points: Array) -> Array:
-            return jnp.abs(1 - values_at(self.model, theta, points, self.frame).value)
-
-        return jnp.minimum(self.samples[1].expect(departure), 2)
 
 
 def _with_gradient(loss: Callable[[Array], Array], size: int) -> Callable[[Array], Any]:

@@ -1,6 +1,7 @@
 """The result of a fit."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,13 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import values_at
-from jaxbreg.core.problem import Problem
-from jaxbreg.core.sample import Sample
-from jaxbreg.core.status import Status, first_of, succeeded
+from jaxbreg.core.sample import Measure, Sample
+from jaxbreg.core.status import Status, succeeded
 
 
 @jax.tree_util.register_dataclass
@@ -43,14 +42,21 @@ class Fit:
     standard_theta: Theta
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, finite: Array) -> "Fit":
-        status = first_of((~finite, Status.NON_FINITE), otherwise=solution.status)
+    def of(
+        cls,
+        model: Model,
+        frame: Frame,
+        theta: Theta,
+        status: Array,
+        steps: Array,
+        samples: Sequence[Measure],
+    ) -> "Fit":
+        """The result for a θ in `frame`."""
         # A factor rather than a choice, so that a failure's derivatives are NaN too.
-        validity = jnp.where(succeeded(status), 1, jnp.nan).astype(problem.frame.centre.dtype)
-        theta = jax.tree.map(lambda leaf: leaf * validity, solution.theta)
-        natural = problem.model.transform(theta, problem.frame)
-        l1 = problem.l1(theta) * validity
-        return cls(natural, l1, status, solution.steps, problem.model, problem.frame, theta)
+        validity = jnp.where(succeeded(status), 1, jnp.nan).astype(frame.centre.dtype)
+        theta = jax.tree.map(lambda leaf: leaf * validity, theta)
+        l1 = implied_l1(model, frame, theta, samples) * validity
+        return cls(model.transform(theta, frame), l1, status, steps, model, frame, theta)
 
     @property
     def converged(self) -> Array:
@@ -83,3 +89,13 @@ class Fit:
         theta = jax.tree.map(lambda leaf: np.array2string(np.asarray(leaf), precision=4), self.theta)
         l1 = "" if self.model.target is Target.DENSITY else f"l1={self.l1:.4g}, "
         return f"Fit({self.model}, {status.name}, {l1}theta={theta})".replace("'", "")
+
+
+def implied_l1(model: Model, frame: Frame, theta: Theta, samples: Sequence[Measure]) -> Array:
+    """The L1 distance for a θ in `frame`, held to at most 2; NaN for a single density."""
+    if model.target is Target.DENSITY:
+        return jnp.full_like(frame.centre[0], jnp.nan)
+    if model.target is Target.DIFFERENCE:
+        return jnp.minimum(model.l1(theta), 2)
+    departure = samples[1].expect(lambda at: jnp.abs(1 - values_at(model, theta, at, frame).value))
+    return jnp.minimum(departure, 2)

@@ -1,7 +1,7 @@
 """Weighted samples, and the checks that turn user input into them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +57,8 @@ class Sample:
 class Measure(Protocol):
     """All that a score asks of a sample."""
 
-    def expect(self, fn: Callable[[Array], Array]) -> Array:
-        """The weighted mean of `fn`, which maps points (n, d) to values (..., n)."""
+    def expect(self, fn: Callable[[Array], Array], minus: Self | None = None) -> Array:
+        """The weighted mean of `fn`, less its mean on `minus`. It maps (n, d) to (..., n)."""
 
 
 class Rows(NamedTuple):
@@ -83,9 +83,13 @@ class Rows(NamedTuple):
             weights / jnp.where(total > 0, total, jnp.nan),
         )
 
-    def expect(self, fn: Callable[[Array], Array]) -> Array:
-        values = fn(self.points)
-        return (values * jnp.broadcast_to(self.weights, values.shape)).sum(-1)
+    def expect(self, fn: Callable[[Array], Array], minus: Self | None = None) -> Array:
+        points, weights = self
+        if minus is not None:  # one pass over both compiles faster than two
+            points = jnp.concatenate([points, minus.points])
+            weights = jnp.concatenate([weights, -minus.weights])
+        values = fn(points)
+        return (values * jnp.broadcast_to(weights, values.shape)).sum(-1)
 
     def is_finite(self) -> Array:
         return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()

@@ -15,7 +15,7 @@ from jaxbreg.core import linalg
 from jaxbreg.core.convergence import Bowl, Solution, judge, polished
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.problem import Expansion, Problem, select
+from jaxbreg.core.problem import Expansion, Problem, Setting, select
 
 FIRST_RADIUS = 0.25
 
@@ -54,12 +54,12 @@ class Newton(Solver):
     tolerance: float | None = None
 
     def solve(self, problem: Problem, theta: Theta) -> Solution:
-        return self.solve_with(problem.expand, problem, theta, self.max_steps)
+        return self.solve_with(problem.expand, problem.setting, theta, self.max_steps)
 
     def solve_with(
         self,
         expand: Callable[[Theta], Expansion],
-        problem: Problem,
+        setting: Setting,
         theta: Theta,
         max_steps: Array | int,
     ) -> Solution:
@@ -70,7 +70,7 @@ class Newton(Solver):
             fresh = solution.steps < 0
             moves, predicted = bowl.descend(radius)
             step = matvec(bowl.axes, moves)
-            trial = problem.move(solution.theta, step)
+            trial = setting.move(solution.theta, step)
             there = Bowl.of(expand(trial))
             ratio = _gain(bowl[:2], there[:2], step, bowl.scale) / predicted
             accept = fresh | (ratio > 0.01)
@@ -79,12 +79,12 @@ class Newton(Solver):
             length = jnp.abs(moves).max()
             resized = jnp.where(ratio > 0.25, radius, length / 3)
             resized = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), resized)
-            status = judge(problem, theta, bowl, first, self.tolerance)
+            status = judge(setting, theta, bowl, first, self.tolerance)
             solution = Solution(theta, status, solution.steps + 1)
             return _NewtonState(solution, bowl, first, jnp.where(fresh, radius, resized))
 
         # A level bowl makes the first pass evaluate the start, so the loss compiles once.
-        _, origin = problem.around(theta)
+        origin = setting.no_step()
         zero = origin[0]
         level = Bowl(zero, origin, jnp.diag(origin), origin, origin, zero)
         solution = Solution.at(theta)._replace(steps=jnp.asarray(-1, jnp.int32))
@@ -93,7 +93,7 @@ class Newton(Solver):
             advance,
             _NewtonState(solution, level, level, zero + FIRST_RADIUS),
         )
-        return polished(problem, state.solution, state.bowl)
+        return polished(setting, state.solution, state.bowl)
 
 
 class _NewtonState(NamedTuple):
@@ -134,16 +134,16 @@ class _GradientSolver(Solver):
                 steps, end, lambda _, at: self._step(problem, *at), (theta, state)
             )
             bowl = Bowl.of(problem.expand(theta))
-            status = judge(problem, theta, bowl, first, self.tolerance)
+            status = judge(problem.setting, theta, bowl, first, self.tolerance)
             return Solution(theta, status, end), bowl, state
 
-        status = judge(problem, theta, first, first, self.tolerance)
+        status = judge(problem.setting, theta, first, first, self.tolerance)
         solution, bowl, _ = lax.while_loop(
             lambda carry: carry[0].unfinished & (carry[0].steps < self.max_steps),
             run_round,
             (Solution.at(theta)._replace(status=status), first, self._init(theta, first)),
         )
-        return polished(problem, solution, bowl)
+        return polished(problem.setting, solution, bowl)
 
 
 class _BFGSState(NamedTuple):
@@ -173,7 +173,7 @@ class BFGS(_GradientSolver):
         step = -matvec(state.inverse_hessian, state.gradient)
         step *= jnp.minimum(1, state.radius / jnp.abs(step).max())
         length, promised = jnp.abs(step).max(), -(state.gradient * step).sum()
-        trial = problem.move(theta, step)
+        trial = problem.setting.move(theta, step)
         value, gradient = problem.slope(trial)
         gain = _gain(state[:2], (value, gradient), step, jnp.abs(state.value))
         accept = (gain > 1e-4 * promised) & jnp.isfinite(gradient).all()
@@ -223,7 +223,7 @@ class Optax(_GradientSolver):
             value_fn=lambda other: loss(other - position),
         )
         step = step.astype(position.dtype)
-        return problem.move(theta, step), (position + step, inner)
+        return problem.setting.move(theta, step), (position + step, inner)
 
 
 def as_solver(solver: Solver | optax.GradientTransformation | None) -> Solver:
@@ -234,22 +234,3 @@ def as_solver(solver: Solver | optax.GradientTransformation | None) -> Solver:
     if not isinstance(solver, Solver):
         raise TypeError(f"solver must be jb.Newton(), jb.BFGS() or an optax optimiser: {solver!r}")
     return solver
-
-
-def minimise(
-    solve: Callable[[Problem, Theta], Solution], problem: Problem, init: Theta
-) -> tuple[Solution, Array]:
-    """Solve, and again with the placement pinned if that chased noise. Says whether it did."""
-    first = problem.first_theta(init)
-
-    def attempt(carry: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
-        earlier, _, attempts = carry
-        posed = problem._replace(pinned=attempts > 0)
-        theta, status, steps = solve(posed, select(posed.pinned, problem.start, first))
-        again = posed.chased_noise(theta, status)
-        return Solution(theta, status, earlier.steps + steps), again, attempts + 1
-
-    # A loop, so that the solver compiles once.
-    carry = Solution.at(first), jnp.asarray(True), jnp.zeros((), jnp.int32)
-    solution, _, attempts = lax.while_loop(lambda carry: carry[1], attempt, carry)
-    return solution, attempts > 1

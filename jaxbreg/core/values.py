@@ -25,6 +25,9 @@ class Signed(NamedTuple):
     def times(self, factor: Array) -> "Signed":
         return Signed(self.value * factor)
 
+    def zeros(self) -> "Signed":
+        return Signed(jnp.zeros_like(self.value))
+
 
 class Positive(NamedTuple):
     """Values of a density or a ratio, held as logarithms."""
@@ -40,6 +43,9 @@ class Positive(NamedTuple):
 
     def times(self, factor: Array) -> "Positive":
         return Positive(self.log + jnp.log(factor))
+
+    def zeros(self) -> "Positive":
+        return Positive(jnp.full_like(self.log, -jnp.inf))
 
 
 Values = Signed | Positive

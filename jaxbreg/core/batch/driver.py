@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -100,15 +101,15 @@ def _suits_fast_path(model: Model, solver: Solver, samples: Sequence[Sample]) ->
 def _fit_plain_chunk(
     score: Score, model: Model, penalty: Any, solver: Solver, samples: Sequence[Sample], init: Theta
 ) -> Fit:
+    def fit_one(samples: Sequence[Sample], init: Theta) -> Fit:
+        return fit_checked(score, model, penalty, solver, samples, init)
+
     count = len(samples[0].points)
-    each = jax.tree.map(lambda part: part[np.arange(PLAIN_CHUNK) % count], (samples, init))
-    return _fit_each((score, model, penalty, solver), each, count)
-
-
-@jax.jit
-def _fit_each(settings: Any, each: Any, count: jax.Array) -> Fit:
+    if jax.default_backend() != "cpu":
+        return jax.vmap(fit_one)(samples, init)
     # One at a time: under vmap, every replicate would wait for the slowest.
-    return fast.map_first(count, lambda *one: fit_checked(*settings, *one), each)
+    fits = [fit_one(*jax.tree.map(itemgetter(index), (samples, init))) for index in range(count)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *fits)
 
 
 def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,11 @@
-"""The fast path: Newton's method on a summary of each sample, confirmed on the full data."""
+"""The fast path: Newton's method on a summary of each sample, confirmed on the full data.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Setting up and finishing do not depend on the score, so they compile apart from the solver.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,42 +13,78 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.batch import summary
-from jaxbreg.core.batch.tiles import Tiles, pack, tile_count
+from jaxbreg.core.batch.taylor import quadratic_about
+from jaxbreg.core.batch.tiles import NARROW, WIDE, Tiles, pack, padded_length
 from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import Margins
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.problem import Expansion, Problem, select
+from jaxbreg.core.objective import Integrals, Mean
+from jaxbreg.core.problem import Expansion, Problem, Setting, select
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Newton, minimise
+from jaxbreg.core.solvers import Newton
 from jaxbreg.core.status import succeeded
 
-MAX_REPLICATES = 25
-MIN_CAPACITY = 4096  # tiles
+SLOTS = 50  # replicates in a chunk
+MIN_CAPACITY = 2**20  # points in a chunk
 MAX_CONFIRMING_STEPS = 4
 
-# Where a stage takes its gradient and its Hessian from.
-ON_SUMMARY, CONFIRMING, ON_DATA, DONE = range(4)
+# Each stage is Newton's method. CONFIRMING takes the gradient from the data and the Hessian from
+# the summary. ON_DATA is the plain path, from the start, for whatever has not converged by then.
+ON_SUMMARY, CONFIRMING, ON_DATA = range(3)
+
+# Misled by the size of the buffers, the first of these XLA passes spreads each tile over threads
+# and halves the speed. The second takes a fifth of the compile time and gains nothing here.
+_SKIPPED_PASSES = "cpu-parallel-task-assigner,while-loop-invariant-code-motion"
+_compile = functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": _SKIPPED_PASSES})
+
+
+class Chunk(NamedTuple):
+    points: Array
+    weights: Array
+    spans: Array  # (slot, summary or data, sample, 2); empty in unused slots
+
+    def tiles(self, spans: Array, width: int) -> list[Tiles]:
+        return [Tiles(self.points, self.weights, span, width) for span in spans]
 
 
 def chunk_size(samples: Sequence[Sample]) -> int:
-    return min(MAX_REPLICATES, _capacity(samples) // _tiles_needed(samples))
+    return min(SLOTS, _capacity(samples) // _room_needed(samples))
 
 
-def _tiles_needed(samples: Sequence[Sample]) -> int:
+def _room_needed(samples: Sequence[Sample]) -> int:
     """For one replicate's data and summaries, if the summaries keep every point."""
-    return sum(2 * tile_count(sample.points.shape[1]) + 1 for sample in samples)
+    return sum(2 * padded_length(sample.points.shape[1]) + WIDE for sample in samples)
 
 
 def _capacity(samples: Sequence[Sample]) -> int:
-    return max(MIN_CAPACITY, 1 << _tiles_needed(samples).bit_length())
+    return max(MIN_CAPACITY, 1 << _room_needed(samples).bit_length())
 
 
 def fit_chunk(
     score: Score, model: Model, penalty: Any, solver: Newton, samples: Sequence[Sample], init: Theta
 ) -> Fit:
     """Fits for at most `chunk_size` replicates on the host, followed by unused slots."""
+    chunk, margins, finite = _prepare(samples)
+    settings, unsolved = _set_up(model, chunk, margins, _in_slots(init))
+
+    def solve(settings: Setting, due: np.ndarray, solutions: Solution) -> Solution:
+        for stage in ON_SUMMARY, CONFIRMING, ON_DATA:
+            solutions = _run_stage(
+                score, penalty, solver, stage, chunk, settings, due, unsolved.theta, solutions
+            )
+        return solutions
+
+    solutions = solve(settings, finite, unsolved)
+    fits, chased_noise = _finish(chunk, settings, solutions, finite)
+    if score.sees_scale and np.any(again := np.asarray(chased_noise)):
+        settings = settings._replace(pinned=chased_noise)
+        fits, _ = _finish(chunk, settings, solve(settings, again, solutions), finite)
+    return fits
+
+
+def _prepare(samples: Sequence[Sample]) -> tuple[Chunk, list[Margins], np.ndarray]:
     summaries, data, margins, finite = [], [], [], []
     with np.errstate(all="ignore"):
         for sample in samples:
@@ -55,77 +95,66 @@ def fit_chunk(
             margins.append(Margins(centre, spread))
             finite.append(is_finite)
     points, weights, spans = pack(summaries + data, _capacity(samples), samples[0].points.dtype)
-    slots = np.arange(MAX_REPLICATES) % len(spans)
-    each = jax.tree.map(lambda part: part[slots], (spans, margins, np.all(finite, 0), init))
-    return _fit_tiles(score, model, penalty, solver, points, weights, each, len(spans))
+    spans = spans.reshape(-1, 2, len(samples), 2)
+    chunk = jax.device_put(Chunk(points, weights, _in_slots(spans)), may_alias=True)
+    return chunk, _in_slots(margins), _in_slots(np.all(finite, 0))
 
 
-@jax.jit
-def _fit_tiles(
-    score: Score,
-    model: Model,
-    penalty: Any,
-    solver: Newton,
-    points: Array,
-    weights: Array,
-    each: Any,
-    count: Array,
-) -> Fit:
-    def fit_one(spans: Array, margins: Sequence[Margins], finite: Array, init: Theta) -> Fit:
-        tiles = [Tiles(points, weights, span) for span in spans]
-        summaries, data = tiles[: len(margins)], tiles[len(margins) :]
-        problem = Problem.of(score, model, penalty, summaries, margins)._replace(samples=data)
-        solution, _ = minimise(
-            lambda problem, theta: _solve_in_stages(solver, problem, summaries, theta),
-            problem,
-            init,
-        )
-        return Fit.of(problem, solution, finite)
+def _in_slots(tree: Any) -> Any:
+    def padded(part: np.ndarray) -> np.ndarray:
+        return np.concatenate([part, np.zeros((SLOTS - len(part), *part.shape[1:]), part.dtype)])
 
-    return map_first(count, fit_one, each)
+    return jax.tree.map(padded, tree)
 
 
-def _solve_in_stages(
-    solver: Newton, problem: Problem, summaries: Sequence[Tiles], start: Theta
+@_compile
+def _set_up(
+    model: Model, chunk: Chunk, margins: Sequence[Margins], inits: Theta
+) -> tuple[Setting, Solution]:
+    def one(slot: Any) -> tuple[Setting, Solution]:
+        (summaries, _), margins, init = slot
+        setting = Setting.of(model, chunk.tiles(summaries, NARROW), margins)
+        return setting, Solution.at(setting.first_theta(init))
+
+    return lax.map(one, (chunk.spans, margins, inits))
+
+
+@_compile
+def _run_stage(
+    score: Score, penalty: Any, solver: Newton, stage: Array, chunk: Chunk, *slots: Any
 ) -> Solution:
-    """Only the last two stages can finish, and both judge the exact gradient on the full data."""
+    confirming = stage == CONFIRMING
 
-    def run_stage(carry: tuple[Array, Solution]) -> tuple[Array, Solution]:
-        stage, earlier = carry
-        spans = select(stage == ON_DATA, *([t.span for t in ts] for ts in (problem.samples, summaries)))
-        source = [tiles._replace(span=span) for tiles, span in zip(summaries, spans, strict=True)]
+    def one(slot: Any) -> Solution:
+        (summaries, data), setting, due, first_theta, earlier = slot
+        source = jnp.where(stage == ON_DATA, data, summaries)
+        rough = Problem.of(score, penalty, chunk.tiles(source, NARROW), setting)
+        exact = Problem.of(score, penalty, chunk.tiles(data, WIDE), setting)
 
         def expand(theta: Theta) -> Expansion:
-            value, gradient, hessian = problem._replace(samples=source).expand(theta)
-            value, gradient = lax.cond(
-                stage == CONFIRMING, lambda: problem.slope(theta), lambda: (value, gradient)
-            )
-            return Expansion(value, gradient, hessian)
+            local = [
+                quadratic_about(theta, *pair, confirming) if isinstance(pair[0], Mean) else pair[0]
+                for pair in zip(rough.integrals, exact.integrals, strict=True)
+            ]
+            return rough._replace(integrals=Integrals(*local)).expand(theta)
 
-        theta, _, spent = select(stage == CONFIRMING, earlier, Solution.at(start))
+        due &= (stage == ON_SUMMARY) | (succeeded(earlier.status) == confirming)
+        afresh = Solution.at(select(setting.pinned, setting.start, first_theta))
+        theta, _, spent = select(confirming, earlier, afresh)
         allowed = solver.max_steps - spent
-        allowed = select(stage == CONFIRMING, jnp.minimum(allowed, MAX_CONFIRMING_STEPS), allowed)
-        theta, status, steps = solver.solve_with(expand, problem, theta, allowed)
-        onward = jnp.where(stage == ON_SUMMARY, CONFIRMING, DONE)
-        stage = jnp.where(succeeded(status) | (stage == ON_DATA), onward, ON_DATA)
-        return stage.astype(jnp.int32), Solution(theta, status, spent + steps)
+        allowed = jnp.where(confirming, jnp.minimum(allowed, MAX_CONFIRMING_STEPS), allowed)
+        solution = solver.solve_with(expand, setting, theta, jnp.where(due, allowed, -1))
+        return select(due, solution._replace(steps=spent + solution.steps), earlier)
 
-    # One loop over the stages, so that the solver compiles once.
-    carry = jnp.asarray(ON_SUMMARY, jnp.int32), Solution.at(start)
-    return lax.while_loop(lambda carry: carry[0] != DONE, run_stage, carry)[1]
+    return lax.map(one, (chunk.spans, *slots))
 
 
-def map_first(count: Array, fn: Callable[..., Any], arguments: Any) -> Any:
-    """`lax.map` over the first `count` slots only, leaving zeros in the rest."""
-    fn = jax.jit(fn)  # traced once, for its shapes and for the loop
+@_compile
+def _finish(chunk: Chunk, *slots: Any) -> tuple[Fit, Array]:
+    def one(slot: Any) -> tuple[Fit, Array]:
+        (_, data), setting, solution, finite = slot
+        solution = solution.given_input(finite)
+        fit = Fit.of(setting.model, setting.frame, *solution, chunk.tiles(data, WIDE))
+        return fit, setting.chased_noise(solution.theta, solution.status)
 
-    def at(index: Array | int) -> Any:
-        return fn(*jax.tree.map(lambda part: part[index], arguments))
-
-    def fill(index: Array, results: Any) -> Any:
-        return jax.tree.map(lambda into, one: into.at[index].set(one), results, at(index))
-
-    slots = len(jax.tree.leaves(arguments)[0])
-    shapes = jax.eval_shape(lambda: at(0))
-    blank = jax.tree.map(lambda like: jnp.zeros((slots, *like.shape), like.dtype), shapes)
-    return lax.fori_loop(0, count, fill, blank)
+    return lax.map(one, (chunk.spans, *slots))

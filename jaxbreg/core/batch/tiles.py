@@ -1,7 +1,8 @@
 """Samples of any length in buffers of one shape, so that one compilation serves every size."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,34 +11,55 @@ from jax import Array, lax
 
 from jaxbreg.core.batch.summary import Replicates
 
-WIDTH = 128
+# Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.
+NARROW, WIDE = 128, 512
 
 
-class Tiles(NamedTuple):
-    """A one-column sample: rows span[0] to span[1] of buffers of shape (capacity, WIDTH).
-
-    Its means can be differentiated in forward mode only.
-    """
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """A one-column sample, from span[0] to span[1] of two flat buffers, read `width` at a time."""
 
     points: Array
     weights: Array
     span: Array
+    width: int
 
-    def expect(self, fn: Callable[[Array], Array]) -> Array:
+    def expect(self, fn: Callable[[Array], Any], minus: Self | None = None) -> Array:
+        """As for any sample, but `fn` may return a list of rows, and must not be differentiated."""
+        fn = jax.jit(fn)  # traced once, for its shapes and for the loop
+        first, stop = self._tile_range()
+        other_first, other_stop = (stop, stop) if minus is None else minus._tile_range()
+
         # XLA vectorises a running total for each lane, but not a sum fused with its terms.
-        def add(index: Array, totals: Array) -> Array:
+        def add(index: Array, totals: Any) -> Any:
+            own = index < stop
+            tile = jnp.where(own, index, index - stop + other_first)
             points, weights = (
-                lax.dynamic_index_in_dim(buffer, index, 0, False, allow_negative_indices=False)
+                lax.dynamic_index_in_dim(
+                    buffer.reshape(-1, self.width), tile, 0, False, allow_negative_indices=False
+                )
                 for buffer in (self.points, self.weights)
             )
-            return totals + fn(points[:, None]) * jnp.broadcast_to(weights, totals.shape)
+            weights = jnp.where(own, weights, -weights)
+            return jax.tree.map(
+                lambda total, values: total + jnp.broadcast_to(weights, total.shape) * values,
+                totals,
+                fn(points[:, None]),
+            )
 
-        like = jax.eval_shape(fn, jax.ShapeDtypeStruct((WIDTH, 1), self.points.dtype))
-        return lax.fori_loop(self.span[0], self.span[1], add, jnp.zeros_like(like)).sum(-1)
+        like = jax.eval_shape(fn, jax.ShapeDtypeStruct((self.width, 1), self.points.dtype))
+        end = stop + other_stop - other_first
+        totals = lax.fori_loop(first, end, add, jax.tree.map(jnp.zeros_like, like))
+        return jnp.asarray(totals).sum(-1)
+
+    def _tile_range(self) -> tuple[Array, Array]:
+        return lax.div(self.span[0], np.int32(self.width)), lax.div(
+            self.span[1] + (self.width - 1), np.int32(self.width)
+        )
 
 
-def tile_count(length: int) -> int:
-    return -(-length // WIDTH)
+def padded_length(length: int) -> int:
+    return -(-length // WIDE) * WIDE
 
 
 def pack(
@@ -48,7 +70,7 @@ def pack(
     spans, used = [], 0
     for block, lengths in blocks:
         count, n = block.points.shape
-        stride = tile_count(n)
+        stride = padded_length(n)
         into_points, into_weights = (
             buffer[used : used + count * stride].reshape(count, -1) for buffer in (points, weights)
         )
@@ -56,14 +78,14 @@ def pack(
         into_weights[:, :n] = 1 / n if block.weights is None else block.weights
         into_weights[:, n:] = 0
         first = used + stride * np.arange(count)
-        spans.append(np.stack([first, first - (-lengths // WIDTH)], 1))
+        spans.append(np.stack([first, first + lengths], 1))
         used += count * stride
     return points, weights, np.stack(spans, 1).astype(np.int32)
 
 
 def _aligned_buffer(capacity: int, dtype: np.dtype) -> np.ndarray:
     """JAX reads a buffer in place if it starts on a 64-byte boundary."""
-    size = capacity * WIDTH * dtype.itemsize
+    size = capacity * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     skip = -raw.ctypes.data % 64
-    return raw[skip : skip + size].view(dtype).reshape(capacity, WIDTH)
+    return raw[skip : skip + size].view(dtype)

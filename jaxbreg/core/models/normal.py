@@ -191,12 +191,12 @@ class GaussianDifference(_Normals):
 
     def _gap(self, theta: Theta) -> integrals.Gap:
         first, second = self.normals(theta)
+        whiten = linalg.invert_lower(first.factor)
         # Subtract the parameters before anything rounds them.
         if len(first.centre) == 1:
-            change = (second.factor - first.factor) / first.factor
+            change = (second.factor - first.factor) * whiten
             excess = change * (2 + change)
         else:
-            whiten = linalg.invert_lower(first.factor)
             change = jnp.asarray(theta["cov2"] - theta["cov1"])
             excess = matmul(whiten, (change + change.T) / 2, whiten.T)
         relative = second.seen_from(first)

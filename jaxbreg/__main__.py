@@ -1,0 +1,5 @@
+import sys
+
+from jaxbreg.applications.cli import main
+
+sys.exit(main())

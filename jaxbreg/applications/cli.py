@@ -1,0 +1,31 @@
+"""The `jaxbreg` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jaxbreg as jb
+from jaxbreg.applications.config import InputError
+from jaxbreg.applications.study.command import study
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("jaxbreg", description=jb.__doc__)
+    parser.add_argument("--version", action="version", version=jb.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("study", help="run a simulation study of L1 estimators")
+    command.add_argument("config", type=Path, help="a TOML file, such as configs/table1.toml")
+    command.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
+    command.set_defaults(run=lambda options: study(options.config, options.out))
+
+    options = parser.parse_args(arguments)
+    try:
+        return options.run(options) or 0
+    except (InputError, OSError) as error:
+        print(f"jaxbreg: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("jaxbreg: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,70 @@
+"""What a study runs, as read from its config."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from jaxbreg.applications.config import Entry
+from jaxbreg.applications.study.estimators import Estimator, parse_estimators
+from jaxbreg.applications.study.laws import Law, Normal, parse_law
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Cell(NamedTuple):
+    """One row of the summary."""
+
+    estimator: str
+    alpha: float | None
+    n: int
+    outliers: int
+
+
+class Design(NamedTuple):
+    seed: int
+    replicates: int
+    sizes: tuple[int, ...]
+    outliers: tuple[int, ...]
+    p: Law
+    q: Law
+    outlier: Law
+    estimators: tuple[Estimator, ...]
+
+    @classmethod
+    def parse(cls, config: Entry) -> "Design":
+        config.allow(cls._fields)
+        sizes, counts = config.get("sizes"), config.get("outliers", 0)
+        outliers = _distinct(counts, counts.each(lambda item: item.integer(0)))
+        tables = config.get("estimators")
+        design = cls(
+            seed=config.get("seed", 0).integer(0),
+            replicates=config.get("replicates").integer(1),
+            sizes=_distinct(sizes, sizes.each(lambda item: item.integer(2))),
+            outliers=outliers,
+            p=parse_law(config.get("p")),
+            q=parse_law(config.get("q")),
+            outlier=parse_law(config.get("outlier")) if any(outliers) or "outlier" in config else Normal(),
+            estimators=_distinct(tables, sum(tables.each(parse_estimators), [])),
+        )
+        if design.p == design.q:
+            config.get("q").fail("is the same law as `p`, and an error relative to 0 is undefined")
+        return design
+
+    def estimators_for(self, outliers: int) -> list[Estimator]:
+        """All of them, less any whose correction for no outliers would only repeat another."""
+        plain = [one.method for one in self.estimators if not one.corrected]
+        return [e for e in self.estimators if outliers or not (e.corrected and e.method in plain)]
+
+    def draw(self, n: int, outliers: int, index: int) -> np.ndarray:
+        """One replicate's x and y, shape (2, n + outliers), whatever else the study holds."""
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(n, outliers, index)))
+        return np.array(
+            [np.r_[law.draw(rng, n), self.outlier.draw(rng, outliers)] for law in (self.p, self.q)]
+        )
+
+
+def _distinct(entry: Entry, items: Sequence[T]) -> tuple[T, ...]:
+    if len(set(items)) < len(items):
+        entry.fail("lists the same thing twice")
+    return tuple(items)

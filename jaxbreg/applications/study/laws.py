@@ -1,0 +1,161 @@
+"""The one-column distributions that a study can draw from, and the true L1 between two."""
+
+import abc
+import dataclasses
+import math
+
+import numpy as np
+from numpy.random import Generator
+
+from jaxbreg.applications.config import Entry
+
+
+class Law(abc.ABC):
+    @abc.abstractmethod
+    def draw(self, rng: Generator, n: int) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def density(self, x: np.ndarray) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def grid(self) -> np.ndarray:
+        """Points that resolve the density, its jumps included."""
+
+
+def _whole_line(centre: float, scale: float) -> np.ndarray:
+    return centre + scale * np.sinh(np.sinh(np.linspace(-5, 5, 200_001)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal(Law):
+    mean: float = 0
+    sd: float = 1
+
+    def draw(self, rng: Generator, n: int) -> np.ndarray:
+        return rng.normal(self.mean, self.sd, n)
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return np.exp(-(((x - self.mean) / self.sd) ** 2) / 2) / (self.sd * math.sqrt(2 * math.pi))
+
+    def grid(self) -> np.ndarray:
+        return _whole_line(self.mean, self.sd)
+
+
+@dataclasses.dataclass(frozen=True)
+class StudentT(Law):
+    df: float
+    location: float = 0
+    scale: float = 1
+
+    def draw(self, rng: Generator, n: int) -> np.ndarray:
+        return self.location + self.scale * rng.standard_t(self.df, n)
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        df, z = self.df, (x - self.location) / self.scale
+        peak = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2)) / math.sqrt(math.pi * df)
+        return peak / self.scale * (1 + z * z / df) ** (-(df + 1) / 2)
+
+    def grid(self) -> np.ndarray:
+        return _whole_line(self.location, self.scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Laplace(Law):
+    location: float = 0
+    scale: float = 1
+
+    def draw(self, rng: Generator, n: int) -> np.ndarray:
+        return rng.laplace(self.location, self.scale, n)
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return np.exp(-np.abs(x - self.location) / self.scale) / (2 * self.scale)
+
+    def grid(self) -> np.ndarray:
+        return _whole_line(self.location, self.scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform(Law):
+    low: float = 0
+    high: float = 1
+
+    def draw(self, rng: Generator, n: int) -> np.ndarray:
+        return rng.uniform(self.low, self.high, n)
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return ((self.low <= x) & (x <= self.high)) / (self.high - self.low)
+
+    def grid(self) -> np.ndarray:
+        return np.linspace(self.low, self.high, 10_001)
+
+
+@dataclasses.dataclass(frozen=True)
+class LogNormal(Law):
+    log_mean: float = 0
+    log_sd: float = 1
+
+    def draw(self, rng: Generator, n: int) -> np.ndarray:
+        return rng.lognormal(self.log_mean, self.log_sd, n)
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        positive = np.where(x > 0, x, np.inf)
+        return Normal(self.log_mean, self.log_sd).density(np.log(positive)) / positive
+
+    def grid(self) -> np.ndarray:
+        return np.exp(self.log_mean + self.log_sd * np.linspace(-9, 9, 100_001))
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture(Law):
+    weights: tuple[float, ...]
+    parts: tuple[Law, ...]
+
+    def draw(self, rng: Generator, n: int) -> np.ndarray:
+        counts = rng.multinomial(n, self.weights)
+        return np.concatenate([p.draw(rng, k) for p, k in zip(self.parts, counts, strict=True)])
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return np.average([part.density(x) for part in self.parts], 0, self.weights)
+
+    def grid(self) -> np.ndarray:
+        return np.concatenate([part.grid() for part in self.parts])
+
+
+LAWS: dict[str, type] = {
+    "normal": Normal,
+    "t": StudentT,
+    "laplace": Laplace,
+    "uniform": Uniform,
+    "lognormal": LogNormal,
+    "mixture": Mixture,
+}
+_POSITIVE = {"sd", "scale", "df", "log_sd"}
+
+
+def parse_law(entry: Entry) -> Law:
+    kind = LAWS[entry.get("law").choice(LAWS)]
+    fields = dataclasses.fields(kind)
+    entry.allow(["law", *(field.name for field in fields)])
+    if kind is Mixture:
+        parts = entry.get("parts").each(parse_law)
+        weights = entry.get("weights", len(parts) * [1]).each(lambda item: item.number(True))
+        if len(weights) != len(parts):
+            entry.get("weights").fail(f"needs one weight for each of the {len(parts)} parts")
+        return Mixture(tuple(weight / sum(weights) for weight in weights), tuple(parts))
+    law = kind(
+        **{
+            field.name: entry.get(field.name).number(positive=field.name in _POSITIVE)
+            for field in fields
+            if field.name in entry or field.default is dataclasses.MISSING
+        }
+    )
+    if isinstance(law, Uniform) and law.high <= law.low:
+        entry.get("high", law.high).fail(f"must be above `low`, which is {law.low:g}")
+    return law
+
+
+def true_l1(p: Law, q: Law) -> float:
+    """∫ |p − q| by the midpoint rule, to about 1e-8."""
+    edges = np.union1d(p.grid(), q.grid())
+    middles = (edges[1:] + edges[:-1]) / 2
+    return float(np.abs(p.density(middles) - q.density(middles)) @ np.diff(edges))

@@ -1,0 +1,91 @@
+"""The paper's estimators that are built from other fits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbreg.core.fit import fit
+from jaxbreg.core.models.base import Model
+from jaxbreg.core.models.normal import Gaussian, GaussianDifference
+from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.objective import Integrals, samples_for
+from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Rows
+from jaxbreg.core.scores import DensityPower, PseudoSpherical, Tsallis
+
+
+def two_step(p: Fit, q: Fit) -> Fit:
+    """The difference of two separately fitted normal densities, or of two batches of them.
+
+    It fails, with the same status, wherever either fit did.
+
+    >>> p, q = (jb.fit(jb.DensityPower(1), jb.Gaussian(), sample) for sample in (x, y))
+    >>> print(f"{jb.two_step(p, q).l1:.1f}")
+    0.8
+    """
+    if not all(isinstance(one, Fit) and one.model == Gaussian() for one in (p, q)):
+        raise TypeError("two_step takes two fits of jb.Gaussian(), the first to x.")
+    if p.frame.centre.shape != q.frame.centre.shape:
+        raise ValueError(
+            "Both fits need the same (replicates, columns), "
+            f"not {p.frame.centre.shape} and {q.frame.centre.shape}."
+        )
+    return _two_step(p, q)
+
+
+@jax.jit
+def _two_step(p: Fit, q: Fit) -> Fit:
+    if p.status.ndim:
+        return jax.vmap(_two_step)(p, q)
+    model = GaussianDifference()
+    (first,), (second,) = Gaussian().normals(p.standard_theta), Gaussian().normals(q.standard_theta)
+    theta = model.start([first, q.frame.seen_from(p.frame).after(second)])
+    status = jnp.maximum(p.status, q.status)
+    return Fit.of(model, p.frame, theta, status, p.steps + q.steps, ())
+
+
+def two_stage(
+    score: DensityPower | Tsallis, model: Model, x: Any, y: Any = None, **options: Any
+) -> Fit:
+    """Theorem 3's route to the density-power fit of `Scaled(model)`: shape first, then scale.
+
+    The shape minimises the pseudo-spherical score of the same α, and the scale is A / N.
+    `x`, `y` and the `options` are as for `fit`, and apply to the shape.
+
+    >>> fit = jb.two_stage(jb.DensityPower(1), jb.GaussianDifference(), x, y)
+    >>> print(f"{fit.l1:.1f}")
+    0.8
+    """
+    if not isinstance(score, DensityPower | Tsallis):
+        raise TypeError(f"Theorem 3 is about the density-power score, not {score!r}.")
+    scaled = Scaled(model)
+    shape = fit(PseudoSpherical(score.alpha), model, x, y, **options)
+    return _with_scale(score, scaled, shape, samples_for(model, x, y))
+
+
+@jax.jit
+def _with_scale(score: DensityPower, scaled: Scaled, shape: Fit, samples: Any) -> Fit:
+    rows, theta = [Rows.of(sample) for sample in samples], shape.standard_theta
+    data, base = Integrals.of(score, scaled.model, rows, shape.frame)
+    theta = theta | {"scale": data(theta) / base(theta)}
+    return Fit.of(scaled, shape.frame, theta, shape.status, shape.steps, rows)
+
+
+def corrected_l1(l1: ArrayLike, contamination: ArrayLike) -> Array:
+    """Undo the shrinkage of a scale model's L1 by far outliers: l1 / (1 − ε), at most 2.
+
+    Args:
+        l1: estimates, of any shape.
+        contamination: ε, the share of outliers among all the rows of each sample. It must be
+            the same in both samples.
+
+    >>> print(f"{jb.corrected_l1(0.7, contamination=100 / 1100):.2f}")
+    0.77
+    """
+    share = jnp.asarray(contamination)
+    if not isinstance(share, jax.core.Tracer) and not ((share >= 0) & (share < 1)).all():
+        raise ValueError(f"contamination is a share, at least 0 and below 1; got {contamination}.")
+    return jnp.minimum(jnp.asarray(l1) / (1 - share), 2)
