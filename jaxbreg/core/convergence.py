@@ -69,12 +69,23 @@ class Bowl(NamedTuple):
         return moves, -(moves * (slopes + moves * curvatures / 2)).sum()
 
 
+class Outset(NamedTuple):
+    """What the stopping rule remembers of the first bowl."""
+
+    scale: Array
+    flat: Array
+
+    @classmethod
+    def of(cls, bowl: Bowl) -> "Outset":
+        return cls(bowl.scale, jnp.abs(bowl.curvatures).min() <= 100 * bowl.noise)
+
+
 def default_tolerance(dtype: Any) -> float:
     return 1e-6 if jnp.finfo(dtype).bits == 64 else 1e-3
 
 
 def judge(
-    setting: Setting, theta: Theta, bowl: Bowl, first: Bowl, tolerance: float | None
+    setting: Setting, theta: Theta, bowl: Bowl, first: Outset, tolerance: float | None
 ) -> Array:
     """The status of θ, whose expansion is `bowl`, in a search that set out from `first`."""
     eps = float(jnp.finfo(bowl.value.dtype).eps)
@@ -89,14 +100,14 @@ def judge(
     settled = gain <= tolerance * (jnp.abs(bowl.value) / 10 + tolerance * first.scale)
     flat = stationary & (jnp.abs(bowl.curvatures[0]) <= bowl.noise)
     # Redundant parameters are flat from the start. Flatness that sets in is an escape to infinity.
-    redundant = jnp.abs(first.curvatures).min() <= 100 * first.noise
+    flat_status = first_of((first.flat, Status.RIDGE), otherwise=Status.DIVERGED)
     faded = bowl.scale + bowl.curvatures[-1] <= eps * first.scale
     return first_of(
         (~(jnp.abs(bowl.value) < jnp.inf), Status.DIVERGED),
         (~succeeded(region), region),
         ((region == Status.RIDGE.value) & settled | setting.model.vanishes(theta), Status.RIDGE),
         (faded | (bowl.value < -first.scale / eps), Status.DIVERGED),
-        (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
+        (flat, flat_status),
         (stationary & (bowl.curvatures[0] > 0), Status.CONVERGED),
         otherwise=Status.OUT_OF_STEPS,
     )

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.frame import Frame, Margins, find_bulks
+from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import Integrals
 from jaxbreg.core.sample import Measure
@@ -101,16 +103,27 @@ class Problem(NamedTuple):
     def slope(self, theta: Theta) -> tuple[Array, Array]:
         """The value and the gradient."""
         loss, origin = self.around(theta)
-        return _with_gradient(loss, len(origin))(origin)
+        return jax.value_and_grad(loss)(origin)
 
     def expand(self, theta: Theta) -> Expansion:
         loss, origin = self.around(theta)
-        (value, gradient), (_, hessian) = with_jacobian(_with_gradient(loss, len(origin)))(origin)
-        return Expansion(value, gradient, hessian)
+        if len(origin) > FEW_PARAMETERS:
+            (value, gradient), (_, hessian) = with_jacobian(jax.value_and_grad(loss))(origin)
+            return Expansion(value, gradient, hessian)
+        # Expanding the loss and the step apart, and joining them by the chain rule, keeps XLA
+        # from copying the step's arithmetic into every kernel of the loss.
+        flat, unravel = ravel_pytree(theta)
+        value, gradient, hessian = _second_order(lambda at: self.loss(unravel(at)), flat)
+        _, turn, bend = _second_order(
+            lambda step: ravel_pytree(self.setting.move(theta, step))[0], origin
+        )
+        hessian = matmul(turn, hessian, turn.T) + (bend * gradient[None, None]).sum(-1)
+        return Expansion(value, matvec(turn, gradient), hessian)
 
 
-def _with_gradient(loss: Callable[[Array], Array], size: int) -> Callable[[Array], Any]:
-    return with_jacobian(loss) if size <= FEW_PARAMETERS else jax.value_and_grad(loss)
+def _second_order(fn: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
+    (value, first), (_, second) = with_jacobian(with_jacobian(fn))(at)
+    return value, first, second
 
 
 def with_jacobian(fn: Callable[[Array], Any]) -> Callable[[Array], tuple[Any, Any]]:

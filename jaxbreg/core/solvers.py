@@ -12,7 +12,7 @@ import optax
 from jax import Array, lax
 
 from jaxbreg.core import linalg
-from jaxbreg.core.convergence import Bowl, Solution, judge, polished
+from jaxbreg.core.convergence import Bowl, Outset, Solution, judge, polished
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.problem import Expansion, Problem, Setting, select
@@ -75,7 +75,7 @@ class Newton(Solver):
             ratio = _gain(bowl[:2], there[:2], step, bowl.scale) / predicted
             accept = fresh | (ratio > 0.01)
             theta, bowl = select(accept, (trial, there), (solution.theta, bowl))
-            first = select(fresh, there, first)
+            first = select(fresh, Outset.of(there), first)
             length = jnp.abs(moves).max()
             resized = jnp.where(ratio > 0.25, radius, length / 3)
             resized = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), resized)
@@ -91,7 +91,7 @@ class Newton(Solver):
         state = lax.while_loop(
             lambda state: state.solution.unfinished & (state.solution.steps < max_steps),
             advance,
-            _NewtonState(solution, level, level, zero + FIRST_RADIUS),
+            _NewtonState(solution, level, Outset.of(level), zero + FIRST_RADIUS),
         )
         return polished(setting, state.solution, state.bowl)
 
@@ -99,7 +99,7 @@ class Newton(Solver):
 class _NewtonState(NamedTuple):
     solution: Solution
     bowl: Bowl
-    first: Bowl
+    first: Outset
     radius: Array
 
 
@@ -125,7 +125,8 @@ class _GradientSolver(Solver):
     def _step(self, problem: Problem, theta: Theta, state: Any) -> tuple[Theta, Any]: ...
 
     def solve(self, problem: Problem, theta: Theta) -> Solution:
-        first = Bowl.of(problem.expand(theta))
+        bowl = Bowl.of(problem.expand(theta))
+        first = Outset.of(bowl)
 
         def run_round(carry: tuple[Solution, Bowl, Any]) -> tuple[Solution, Bowl, Any]:
             (theta, _, steps), _, state = carry
@@ -137,11 +138,11 @@ class _GradientSolver(Solver):
             status = judge(problem.setting, theta, bowl, first, self.tolerance)
             return Solution(theta, status, end), bowl, state
 
-        status = judge(problem.setting, theta, first, first, self.tolerance)
+        status = judge(problem.setting, theta, bowl, first, self.tolerance)
         solution, bowl, _ = lax.while_loop(
             lambda carry: carry[0].unfinished & (carry[0].steps < self.max_steps),
             run_round,
-            (Solution.at(theta)._replace(status=status), first, self._init(theta, first)),
+            (Solution.at(theta)._replace(status=status), bowl, self._init(theta, bowl)),
         )
         return polished(problem.setting, solution, bowl)
 

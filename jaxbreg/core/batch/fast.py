@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.batch import summary
+from jaxbreg.core.batch.either_power import EitherPower
 from jaxbreg.core.batch.taylor import quadratic_about
 from jaxbreg.core.batch.tiles import NARROW, WIDE, Tiles, pack, padded_length
 from jaxbreg.core.convergence import Solution
@@ -37,7 +38,11 @@ ON_SUMMARY, CONFIRMING, ON_DATA = range(3)
 # Misled by the size of the buffers, the first of these XLA passes spreads each tile over threads
 # and halves the speed. The second takes a fifth of the compile time and gains nothing here.
 _SKIPPED_PASSES = "cpu-parallel-task-assigner,while-loop-invariant-code-motion"
-_compile = functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": _SKIPPED_PASSES})
+_OPTIONS = {
+    "xla_disable_hlo_passes": _SKIPPED_PASSES,
+    "xla_cpu_parallel_codegen_split_count": 1,  # splitting costs more than it saves
+}
+_compile = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 class Chunk(NamedTuple):
@@ -68,11 +73,12 @@ def fit_chunk(
     """Fits for at most `chunk_size` replicates on the host, followed by unused slots."""
     chunk, margins, finite = _prepare(samples)
     settings, unsolved = _set_up(model, chunk, margins, _in_slots(init))
+    shared = EitherPower.standing_for(score)
 
     def solve(settings: Setting, due: np.ndarray, solutions: Solution) -> Solution:
         for stage in ON_SUMMARY, CONFIRMING, ON_DATA:
             solutions = _run_stage(
-                score, penalty, solver, stage, chunk, settings, due, unsolved.theta, solutions
+                shared, penalty, solver, stage, chunk, settings, due, unsolved.theta, solutions
             )
         return solutions
 

@@ -47,8 +47,9 @@ def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
     if weights is not None:
         weights = np.maximum(weights, 0)
         weights /= weights.sum(1, keepdims=True)
-    centre = _median(points, weights)
-    deviations = np.abs(points - centre)
+    scratch = points.copy()
+    centre = _median(scratch, weights)
+    deviations = np.abs(np.subtract(scratch, centre, out=scratch), out=scratch)
     spread = SD_PER_MAD * _median(deviations, weights)
     if not spread.all():
         mean = np.average(deviations, 1, weights, keepdims=True)
@@ -57,9 +58,11 @@ def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _median(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Without weights, this reorders each row of `values`."""
     if weights is None:
         middle = values.shape[1] // 2
-        return np.partition(values, middle)[:, middle, None]
+        values.partition(middle)
+        return values[:, [middle]]
     order = values.argsort(1)
     middle = (np.take_along_axis(weights, order, 1).cumsum(1) <= HALF).sum(1, keepdims=True)
     return np.take_along_axis(values, np.take_along_axis(order, middle, 1), 1)
@@ -72,36 +75,33 @@ def summarise(
     points, weights = sample
     count, n = points.shape
     bins = PANELS * BINS
-    width = PANEL_WIDTH * np.where(spread > 0, spread, np.nan).astype(float)
+    width = PANEL_WIDTH * spread.astype(float)
 
-    # Bin 0 and the last one catch the points to keep. So does NaN, from a constant sample.
-    position = (points - centre) * (BINS / width)
+    # The first and last bins catch the points to keep.
+    position = np.subtract(points, centre, dtype=float)
+    position *= BINS / np.maximum(width, 1e-300)
     position += bins / 2 + 1
-    np.fmin(np.fmax(position, 0, out=position), bins + 1, out=position)
-    cell = position.astype(np.intp)
+    cell = position.clip(0, bins + 1, out=position).astype(np.int32)
     offset = np.subtract(position, cell, out=position).ravel()
     kept_at = np.flatnonzero((cell == 0) | (cell > bins))
-    cell += (bins + 2) * np.arange(count)[:, None]
+    cell = (cell + (bins + 2) * np.arange(count)[:, None]).ravel()
 
+    nodes, shares = _interpolation()
     mass = None if weights is None else weights.ravel()
     first = offset if mass is None else mass * offset
-    moments = np.stack(
-        [
-            np.bincount(cell.ravel(), amount, count * (bins + 2)).reshape(count, -1)[:, 1:-1]
-            for amount in (mass, first, first * offset)
-        ],
-        axis=1,
-    )
-    nodes, shares = _interpolation()
-    node_weights = (moments.reshape(count, 3, PANELS, BINS) @ shares).sum(1).reshape(count, -1)
+    node_weights = np.zeros((count, PANELS, NODES))
+    for amount, share in zip((mass, first, first * offset), shares, strict=True):
+        moment = np.bincount(cell, amount, count * (bins + 2)).astype(float, copy=False)
+        node_weights += moment.reshape(count, -1)[:, 1:-1].reshape(count, PANELS, BINS) @ share
 
     row = kept_at // n
     kept = np.bincount(row, minlength=count)
     column = len(nodes) + np.arange(len(row)) - (kept.cumsum() - kept)[row]
-    padding = (0, 0), (0, kept.max())
-    summary_points = np.pad(centre + np.nan_to_num(width) * nodes, padding, mode="edge")
-    summary_weights = np.pad(node_weights, padding)
+    summary_points = centre.astype(float).repeat(len(nodes) + kept.max(), 1)
+    summary_points[:, : len(nodes)] += width * nodes
     summary_points[row, column] = points[row, kept_at % n]
+    summary_weights = np.zeros_like(summary_points)
+    summary_weights[:, : len(nodes)] = node_weights.reshape(count, -1)
     summary_weights[row, column] = 1 if mass is None else mass[kept_at]
     if mass is None:
         summary_weights /= n

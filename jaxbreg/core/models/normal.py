@@ -148,12 +148,10 @@ class GaussianDifference(_Normals):
         first, second = self.normals(theta)
         gap = self._gap(theta)
         shift, stretch = self._squared_separation(theta)
-        near = shift / 2**2 + stretch / 0.75**2 < 1
-        mean, excess = jnp.where(near, gap.mean, 0), jnp.where(near, gap.excess, 0)
-        return jnp.where(
-            near,
-            integrals.near_power_integral(first, mean, excess, exponent),
-            integrals.far_power_integral(first, second, gap, exponent),
+        return jax.lax.cond(
+            shift / 2**2 + stretch / 0.75**2 < 1,
+            lambda: integrals.near_power_integral(first, gap.mean, gap.excess, exponent),
+            lambda: integrals.far_power_integral(first, second, gap, exponent),
         )
 
     def l1(self, theta: Theta) -> Array:
