@@ -1,6 +1,7 @@
 """The `jaxbreg` command."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.set_defaults(run=lambda options: study(options.config, options.out))
 
     options = parser.parse_args(arguments)
+    gc.freeze()  # JAX's own objects live for ever, and scanning them slows tracing by a fifth
     try:
         return options.run(options) or 0
     except (InputError, OSError) as error:

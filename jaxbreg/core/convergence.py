@@ -113,9 +113,6 @@ def judge(
     )
 
 
-def polished(setting: Setting, solution: Solution, bowl: Bowl) -> Solution:
-    """A finished solution after its last Newton step, which costs nothing and squares the error."""
-    moves, _ = bowl.descend(1.0)
-    short = (jnp.abs(moves) <= 10 * default_tolerance(moves.dtype)) & succeeded(solution.status)
-    step = matvec(bowl.axes, jnp.where(short, moves, 0))
-    return solution._replace(theta=setting.move(solution.theta, step))
+def last_moves(moves: Array) -> Array:
+    """The short ones among a finished fit's Newton moves. Taking them squares its error."""
+    return jnp.where(jnp.abs(moves) <= 10 * default_tolerance(moves.dtype), moves, 0)

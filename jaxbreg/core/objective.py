@@ -79,18 +79,18 @@ class Integrals(NamedTuple):
         def mean(term: Callable[[Values], Array], samples: Sequence[Measure]) -> Mean:
             return Mean(lambda theta, at: term(in_units(values_at(model, theta, at, frame))), samples)
 
-        def by_quadrature(theta: Theta) -> Array:
-            def above_zero(g: Values) -> Array:
-                return score.base_term(in_units(g)) - score.base_term(g.zeros())
+        def above_zero(g: Values) -> Array:
+            return score.base_term(in_units(g)) - score.base_term(g.zeros())
 
+        def base(theta: Theta) -> Array:
+            closed = score.closed_base(partial(model.power_integral, theta))
+            if closed is not None:
+                return closed
             return model.integrate(theta, above_zero) * (1 if volume is None else volume)
 
         if model.target is Target.RATIO:
             return cls(mean(score.data_term, samples[:1]), mean(score.base_term, samples[1:]))
-        data = mean(score.data_term, samples)
-        if score.base_power is None:
-            return cls(data, by_quadrature)
-        return cls(data, lambda theta: model.power_integral(theta, score.base_power))
+        return cls(mean(score.data_term, samples), base)
 
 
 def values_at(model: Model, theta: Theta, points: Array, frame: Frame | None) -> Values:

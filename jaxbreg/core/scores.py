@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,6 @@ from jaxbreg.core.values import Positive, Signed, Values
 
 class Score(abc.ABC):
     """The base of all scores. A separable one needs only `data_term` and `base_term`."""
-
-    #: Whether the score can tell g from a multiple of g.
-    sees_scale: ClassVar[bool] = True
 
     @abc.abstractmethod
     def data_term(self, g: Any) -> Array:
@@ -34,9 +31,8 @@ class Score(abc.ABC):
     def combine(self, data: Array, base: Array) -> Array:
         return base - data
 
-    @property
-    def base_power(self) -> Any:
-        """k if `base_term` is g^k, which models integrate in closed form; else None."""
+    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array | None:
+        """N from the model's closed form for ∫ g^k dx, if the score has one."""
         return None
 
     @property
@@ -46,6 +42,11 @@ class Score(abc.ABC):
         None if no such k exists, so that the minimiser depends on the data's units.
         """
         return None
+
+    @property
+    def sees_scale(self) -> Any:
+        """Whether the score can tell g from a multiple of g."""
+        return True
 
     def require_signed(self) -> None:
         """Raise unless the score is defined on a density difference."""
@@ -95,15 +96,14 @@ class _PowerScore(Score):
         return g.power(self.alpha)
 
     def base_term(self, g: Values) -> Array:
-        return g.power(self.base_power)
+        return g.power(1 + self.alpha)
 
     def combine(self, data: Array, base: Array) -> Array:
         alpha = jnp.asarray(self.alpha, data.dtype)
         return alpha * base - (1 + alpha) * data
 
-    @property
-    def base_power(self) -> Any:
-        return 1 + self.alpha
+    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
+        return power_integral(1 + self.alpha)
 
     @property
     def degree(self) -> Any:
@@ -155,7 +155,7 @@ class PseudoSpherical(_PowerScore):
     """
 
     alpha: Any = 1
-    sees_scale: ClassVar[bool] = False
+    sees_scale = False
 
     def combine(self, data: Array, base: Array) -> Array:
         return -data * base ** -jnp.asarray(self.degree, base.dtype)
@@ -174,7 +174,7 @@ class Gamma(_PowerScore):
     """
 
     alpha: Any = 1
-    sees_scale: ClassVar[bool] = False
+    sees_scale = False
 
     def combine(self, data: Array, base: Array) -> Array:
         alpha = jnp.asarray(self.alpha, data.dtype)
@@ -201,9 +201,8 @@ class KullbackLeibler(Score):
     def base_term(self, g: Positive) -> Array:
         return g.value
 
-    @property
-    def base_power(self) -> int:
-        return 1
+    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
+        return power_integral(1)
 
     @property
     def degree(self) -> int:

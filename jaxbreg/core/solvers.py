@@ -12,10 +12,11 @@ import optax
 from jax import Array, lax
 
 from jaxbreg.core import linalg
-from jaxbreg.core.convergence import Bowl, Outset, Solution, judge, polished
+from jaxbreg.core.convergence import Bowl, Outset, Solution, judge, last_moves
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.problem import Expansion, Problem, Setting, select
+from jaxbreg.core.status import succeeded
 
 FIRST_RADIUS = 0.25
 
@@ -63,27 +64,32 @@ class Newton(Solver):
         theta: Theta,
         max_steps: Array | int,
     ) -> Solution:
-        """As `solve`, with the derivatives from `expand`."""
+        """As `solve`, with derivatives from `expand`."""
 
         def advance(state: _NewtonState) -> _NewtonState:
-            solution, bowl, first, radius = state
-            fresh = solution.steps < 0
-            moves, predicted = bowl.descend(radius)
-            step = matvec(bowl.axes, moves)
-            trial = setting.move(solution.theta, step)
-            there = Bowl.of(expand(trial))
-            ratio = _gain(bowl[:2], there[:2], step, bowl.scale) / predicted
-            accept = fresh | (ratio > 0.01)
-            theta, bowl = select(accept, (trial, there), (solution.theta, bowl))
-            first = select(fresh, Outset.of(there), first)
-            length = jnp.abs(moves).max()
-            resized = jnp.where(ratio > 0.25, radius, length / 3)
-            resized = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), resized)
+            here, there, fresh = state.bowl, Bowl.of(expand(state.trial)), state.solution.steps < 0
+            ratio = _gain(here[:2], there[:2], state.step, here.scale) / state.predicted
+            theta, bowl = select(
+                fresh | (ratio > 0.01), (state.trial, there), (state.solution.theta, here)
+            )
+            radius = jnp.where(fresh | (ratio > 0.25), state.radius, state.length / 3)
+            radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * state.length), radius)
+            first = select(fresh, Outset.of(there), state.first)
             status = judge(setting, theta, bowl, first, self.tolerance)
-            solution = Solution(theta, status, solution.steps + 1)
-            return _NewtonState(solution, bowl, first, jnp.where(fresh, radius, resized))
+            moves, predicted = bowl.descend(radius)
+            step = matvec(bowl.axes, select(succeeded(status), last_moves(moves), moves))
+            return _NewtonState(
+                Solution(theta, status, state.solution.steps + 1),
+                bowl,
+                first,
+                radius,
+                step,
+                jnp.abs(moves).max(),
+                predicted,
+                setting.move(theta, step),
+            )
 
-        # A level bowl makes the first pass evaluate the start, so the loss compiles once.
+        # The first trial is the start itself, so that the loss compiles once.
         origin = setting.no_step()
         zero = origin[0]
         level = Bowl(zero, origin, jnp.diag(origin), origin, origin, zero)
@@ -91,9 +97,12 @@ class Newton(Solver):
         state = lax.while_loop(
             lambda state: state.solution.unfinished & (state.solution.steps < max_steps),
             advance,
-            _NewtonState(solution, level, Outset.of(level), zero + FIRST_RADIUS),
+            _NewtonState(
+                solution, level, Outset.of(level), zero + FIRST_RADIUS, origin, zero, zero, theta
+            ),
         )
-        return polished(setting, state.solution, state.bowl)
+        theta, status, steps = state.solution
+        return Solution(select(succeeded(status), state.trial, theta), status, steps)
 
 
 class _NewtonState(NamedTuple):
@@ -101,6 +110,11 @@ class _NewtonState(NamedTuple):
     bowl: Bowl
     first: Outset
     radius: Array
+    # The step to try next, its length along the bowl's axes, its predicted gain, and where it ends.
+    step: Array
+    length: Array
+    predicted: Array
+    trial: Theta
 
 
 def _gain(here: Any, there: Any, step: Array, scale: Array) -> Array:
@@ -144,7 +158,8 @@ class _GradientSolver(Solver):
             run_round,
             (Solution.at(theta)._replace(status=status), bowl, self._init(theta, bowl)),
         )
-        return polished(problem.setting, solution, bowl)
+        step = matvec(bowl.axes, last_moves(bowl.descend(1.0)[0]))
+        return solution._replace(theta=problem.setting.move(solution.theta, step))
 
 
 class _BFGSState(NamedTuple):

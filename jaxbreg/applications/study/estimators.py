@@ -1,12 +1,13 @@
 """The estimators that a study can name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 import jaxbreg as jb
 from jaxbreg.applications.config import Entry
+from jaxbreg.applications.study.one_of import OneOf
 from jaxbreg.core.models.base import Target
 
 
@@ -16,10 +17,16 @@ class Method(NamedTuple):
     score: jb.Score
     model: jb.Model
 
-    def fit(self, xs: np.ndarray, ys: np.ndarray) -> jb.Fit:
-        if self.model.target is Target.DENSITY:
-            return jb.two_step(jb.fit_batch(*self, xs), jb.fit_batch(*self, ys))
-        return jb.fit_batch(*self, xs, ys)
+
+def fit_all(
+    model: jb.Model, scores: Sequence[jb.Score], xs: np.ndarray, ys: np.ndarray
+) -> list[jb.Fit]:
+    """A batch of fits under each score. A density model gives the two-step estimate."""
+    if model.target is Target.DENSITY:
+        return [jb.two_step(*(jb.fit_batch(s, model, z) for z in (xs, ys))) for s in scores]
+    if model.target is Target.DIFFERENCE:
+        scores = [OneOf(tuple(scores), index) for index in range(len(scores))]
+    return [jb.fit_batch(score, model, xs, ys) for score in scores]
 
 
 class Estimator(NamedTuple):

@@ -1,6 +1,7 @@
 """Run a study's fits, a block of replicates at a time."""
 
 import itertools
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from tqdm import tqdm
 
 import jaxbreg as jb
 from jaxbreg.applications.study.design import Cell, Design
+from jaxbreg.applications.study.estimators import Method, fit_all
 from jaxbreg.core.batch.driver import map_in_threads
 
 BLOCK_POINTS = 4_000_000
@@ -40,10 +42,15 @@ def run(design: Design) -> Iterator[Block]:
 def run_block(design: Design, n: int, outliers: int, replicates: range) -> list[Block]:
     xs, ys = np.stack([design.draw(n, outliers, index) for index in replicates], 1)
     estimators = design.estimators_for(outliers)
-    methods = list(dict.fromkeys(estimator.method for estimator in estimators))
+    methods = list(dict.fromkeys(estimator.method for estimator in design.estimators))
+
+    def fit_model(model: jb.Model) -> dict[Method, jb.Fit]:
+        own = [method for method in methods if method.model == model]
+        return dict(zip(own, fit_all(model, [m.score for m in own], xs, ys), strict=True))
+
     with jax.enable_x64(True):
         # Side by side, so that their compilations overlap.
-        fits = dict(zip(methods, map_in_threads(lambda m: m.fit(xs, ys), methods), strict=True))
+        fits = ChainMap(*map_in_threads(fit_model, list(dict.fromkeys(m.model for m in methods))))
         blocks = []
         for estimator in estimators:
             fit = fits[estimator.method]

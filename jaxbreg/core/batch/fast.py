@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.batch import summary
-from jaxbreg.core.batch.either_power import EitherPower
 from jaxbreg.core.batch.taylor import quadratic_about
 from jaxbreg.core.batch.tiles import NARROW, WIDE, Tiles, pack, padded_length
 from jaxbreg.core.convergence import Solution
@@ -73,18 +72,17 @@ def fit_chunk(
     """Fits for at most `chunk_size` replicates on the host, followed by unused slots."""
     chunk, margins, finite = _prepare(samples)
     settings, unsolved = _set_up(model, chunk, margins, _in_slots(init))
-    shared = EitherPower.standing_for(score)
 
     def solve(settings: Setting, due: np.ndarray, solutions: Solution) -> Solution:
         for stage in ON_SUMMARY, CONFIRMING, ON_DATA:
             solutions = _run_stage(
-                shared, penalty, solver, stage, chunk, settings, due, unsolved.theta, solutions
+                score, penalty, solver, stage, chunk, settings, due, unsolved.theta, solutions
             )
         return solutions
 
     solutions = solve(settings, finite, unsolved)
     fits, chased_noise = _finish(chunk, settings, solutions, finite)
-    if score.sees_scale and np.any(again := np.asarray(chased_noise)):
+    if np.any(again := np.asarray(chased_noise)) and score.sees_scale:
         settings = settings._replace(pinned=chased_noise)
         fits, _ = _finish(chunk, settings, solve(settings, again, solutions), finite)
     return fits

@@ -1,0 +1,57 @@
+"""A score chosen at run time, so that several estimators share one compilation."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbreg.core.scores import Score
+from jaxbreg.core.values import Values
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OneOf(Score):
+    """`scores[index]`, among power scores on a density difference.
+
+    There α is static, and compiling a solver for each would take longer than Table 1's fits.
+    """
+
+    scores: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    index: Any
+
+    def data_term(self, g: Values) -> Array:
+        return self._choose(lambda score: score.data_term(g))
+
+    def base_term(self, g: Values) -> Array:
+        return self._choose(lambda score: score.base_term(g))
+
+    def combine(self, data: Array, base: Array) -> Array:
+        return self._choose(lambda score: score.combine(data, base))
+
+    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
+        powers = sorted({1 + score.alpha for score in self.scores})
+        which = self._choose(lambda score: jnp.asarray(powers.index(1 + score.alpha)))
+        return lax.switch(which, [partial(power_integral, power) for power in powers])
+
+    @property
+    def degree(self) -> Array:
+        return self._choose(lambda score: jnp.asarray(score.degree, float))
+
+    @property
+    def sees_scale(self) -> Any:
+        return jnp.asarray([score.sees_scale for score in self.scores])[self.index]
+
+    def require_signed(self) -> None:
+        for score in self.scores:
+            score.require_signed()
+
+    def _choose(self, of: Callable[[Any], Array]) -> Array:
+        chosen = of(self.scores[0])
+        for index, score in enumerate(self.scores[1:], 1):
+            chosen = jnp.where(self.index == index, of(score), chosen)
+        return chosen
