@@ -4,6 +4,7 @@ from jaxbreg.core.batch.driver import fit_batch
 from jaxbreg.core.composite import corrected_l1, two_stage, two_step
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
+from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
@@ -28,7 +29,9 @@ __version__ = "0.1.0"
 __all__ = [
     "BFGS",
     "Bregman",
+    "DensityModel",
     "DensityPower",
+    "DifferenceModel",
     "ExpQuadraticRatio",
     "Fit",
     "Gamma",
@@ -40,6 +43,7 @@ __all__ = [
     "Newton",
     "Optax",
     "PseudoSpherical",
+    "RatioModel",
     "Sample",
     "Scaled",
     "Score",

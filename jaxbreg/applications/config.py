@@ -60,7 +60,9 @@ class Entry:
         ]
 
     def integer(self, least: int) -> int:
-        if type(self.value) not in (int, float) or not (self.value % 1 == 0 and self.value >= least):
+        if type(self.value) not in (int, float) or not (
+            self.value % 1 == 0 and self.value >= least
+        ):
             self.fail(f"must be a whole number of at least {least}, not {self.value!r}")
         return int(self.value)
 

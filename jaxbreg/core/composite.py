@@ -11,7 +11,7 @@ from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.scaled import Scaled
-from jaxbreg.core.objective import Integrals, samples_for
+from jaxbreg.core.objective import Integrals, bind
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import DensityPower, PseudoSpherical, Tsallis
@@ -61,17 +61,16 @@ def two_stage(
     """
     if not isinstance(score, DensityPower | Tsallis):
         raise TypeError(f"Theorem 3 is about the density-power score, not {score!r}.")
-    scaled = Scaled(model)
     shape = fit(PseudoSpherical(score.alpha), model, x, y, **options)
-    return _with_scale(score, scaled, shape, samples_for(model, x, y))
+    return _with_scale(score, shape, bind(model, x, y)[1])
 
 
 @jax.jit
-def _with_scale(score: DensityPower, scaled: Scaled, shape: Fit, samples: Any) -> Fit:
+def _with_scale(score: DensityPower, shape: Fit, samples: Any) -> Fit:
     rows, theta = [Rows.of(sample) for sample in samples], shape.standard_theta
-    data, base = Integrals.of(score, scaled.model, rows, shape.frame)
+    data, base = Integrals.of(score, shape.model, rows, shape.frame)
     theta = theta | {"scale": data(theta) / base(theta)}
-    return Fit.of(scaled, shape.frame, theta, shape.status, shape.steps, rows)
+    return Fit.of(Scaled(shape.model), shape.frame, theta, shape.status, shape.steps, rows)
 
 
 def corrected_l1(l1: ArrayLike, contamination: ArrayLike) -> Array:

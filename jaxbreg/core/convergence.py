@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.problem import Expansion, Setting
+from jaxbreg.core.problem import Expansion, Problem
 from jaxbreg.core.status import Status, first_of, succeeded
 
 
@@ -72,12 +72,13 @@ class Bowl(NamedTuple):
 class Outset(NamedTuple):
     """What the stopping rule remembers of the first bowl."""
 
+    value: Array
     scale: Array
     flat: Array
 
     @classmethod
     def of(cls, bowl: Bowl) -> "Outset":
-        return cls(bowl.scale, jnp.abs(bowl.curvatures).min() <= 100 * bowl.noise)
+        return cls(bowl.value, bowl.scale, jnp.abs(bowl.curvatures).min() <= 100 * bowl.noise)
 
 
 def default_tolerance(dtype: Any) -> float:
@@ -85,29 +86,31 @@ def default_tolerance(dtype: Any) -> float:
 
 
 def judge(
-    setting: Setting, theta: Theta, bowl: Bowl, first: Outset, tolerance: float | None
+    problem: Problem, theta: Theta, bowl: Bowl, first: Outset, tolerance: float | None
 ) -> Array:
     """The status of θ, whose expansion is `bowl`, in a search that set out from `first`."""
     eps = float(jnp.finfo(bowl.value.dtype).eps)
     tolerance = default_tolerance(bowl.value.dtype) if tolerance is None else tolerance
-    region = setting.model.diagnose(theta, setting.start)
+    model = problem.setting.model
     moves, gain = bowl.descend(1.0)
 
-    # A small gradient alone is weak evidence, and so is a small step under huge curvature.
-    short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(bowl.slopes) <= bowl.noise)).all()
-    stationary = short_step & (jnp.abs(bowl.gradient).max() <= tolerance * bowl.scale)
     # The gain measures how far g has yet to move, however far θ has.
-    settled = gain <= tolerance * (jnp.abs(bowl.value) / 10 + tolerance * first.scale)
+    settled = gain <= tolerance * (jnp.abs(bowl.value) / 10 + tolerance * jnp.abs(first.value))
+    region = model.diagnose(theta, problem.setting.start, settled)
+    # A small gradient alone is weak evidence, and so is a short step under huge curvature.
+    short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(bowl.slopes) <= bowl.noise)).all()
+    stationary = settled & short_step & (jnp.abs(bowl.gradient).max() <= tolerance * bowl.scale)
     flat = stationary & (jnp.abs(bowl.curvatures[0]) <= bowl.noise)
-    # Redundant parameters are flat from the start. Flatness that sets in is an escape to infinity.
-    flat_status = first_of((first.flat, Status.RIDGE), otherwise=Status.DIVERGED)
+    # Redundant parameters are flat from the start, and leave g as it is if the score sees its
+    # scale. Flatness that sets in on the way is an escape to infinity.
+    redundant = first.flat & problem.score.sees_scale & (bowl.curvatures[-1] > bowl.noise)
     faded = bowl.scale + bowl.curvatures[-1] <= eps * first.scale
     return first_of(
         (~(jnp.abs(bowl.value) < jnp.inf), Status.DIVERGED),
         (~succeeded(region), region),
-        ((region == Status.RIDGE.value) & settled | setting.model.vanishes(theta), Status.RIDGE),
+        ((region == Status.RIDGE.value) & settled | model.vanishes(theta), Status.RIDGE),
         (faded | (bowl.value < -first.scale / eps), Status.DIVERGED),
-        (flat, flat_status),
+        (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
         (stationary & (bowl.curvatures[0] > 0), Status.CONVERGED),
         otherwise=Status.OUT_OF_STEPS,
     )

@@ -9,15 +9,15 @@ import optax
 from jax import Array, lax
 
 from jaxbreg.core.convergence import Solution
-from jaxbreg.core.frame import Margins
+from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import (
     Penalty,
     as_function,
+    bind,
     check_pairing,
     checked_theta,
-    samples_for,
     theta_template,
 )
 from jaxbreg.core.problem import Problem, Setting, select
@@ -55,7 +55,7 @@ def fit(
     0.8
     """
     check_pairing(score, model)
-    samples = samples_for(model, x, y)
+    model, samples = bind(model, x, y)
     check_size(model, samples)
     init = None if init is None else checked_theta(model, init, samples, "init")
     return fit_checked(score, model, as_function(penalty), as_solver(solver), samples, init)
@@ -80,18 +80,12 @@ def fit_checked(
     score: Score, model: Model, penalty: Any, solver: Solver, samples: Sequence[Sample], init: Theta
 ) -> Fit:
     rows = [Rows.of(sample) for sample in samples]
-    setting = setting_for(model, rows)
-    *fixed, init = lax.stop_gradient((score, penalty, rows, setting, init))
-    solution, pinned = lax.stop_gradient(_solve(solver, Problem.of(*fixed), init))
+    setting = Setting.of(model, bulks_of(rows))
+    frozen = Problem.of(*lax.stop_gradient((score, penalty, rows, setting)))
+    solution, pinned = lax.stop_gradient(_solve(solver, frozen, lax.stop_gradient(init)))
     problem = Problem.of(score, penalty, rows, setting._replace(pinned=pinned))
     theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
-    return Fit.of(model, setting.frame, follow_minimum(problem, theta), status, steps, rows)
-
-
-def setting_for(model: Model, rows: Sequence[Rows]) -> Setting:
-    # The minimum does not depend on the frame or the start, so neither do its derivatives.
-    rows = lax.stop_gradient(rows)
-    return Setting.of(model, rows, [Margins.of(sample) for sample in rows])
+    return Fit.of(setting.model, setting.frame, follow_minimum(problem, theta), status, steps, rows)
 
 
 def _solve(solver: Solver, problem: Problem, init: Theta) -> tuple[Solution, Array]:

@@ -101,6 +101,12 @@ def find_bulks(samples: Sequence[Measure], margins: Sequence[Margins]) -> tuple[
     )
 
 
+def bulks_of(samples: Sequence[Rows]) -> tuple[Frame, ...]:
+    # No minimum depends on where its search began, so neither do its derivatives.
+    samples = lax.stop_gradient(samples)
+    return find_bulks(samples, [Margins.of(sample) for sample in samples])
+
+
 def _reweighted(sample: Measure, margins: Frame) -> Frame:
     """Mean and covariance under weights that fade with distance, corrected to suit a normal."""
     d = len(margins.centre)

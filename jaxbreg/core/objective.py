@@ -1,5 +1,6 @@
 """A score and a model, joined into a function of θ and the samples."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.frame import Frame
+from jaxbreg.core.frame import Frame, bulks_of
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.sample import Measure, Rows, Sample, checked_samples
+from jaxbreg.core.sample import Measure, Rows, Sample, as_sample, checked_samples
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
 
@@ -33,8 +34,8 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
     penalise = as_function(penalty)
 
     def loss(theta: Theta, x: Any, y: Any = None) -> Array:
-        samples = samples_for(model, x, y)
-        return _loss(score, model, penalise, checked_theta(model, theta, samples), samples)
+        bound, samples = bind(model, x, y)
+        return _loss(score, bound, penalise, checked_theta(bound, theta, samples), samples)
 
     return loss
 
@@ -43,13 +44,15 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
 def _loss(
     score: Score, model: Model, penalty: Any, theta: Theta, samples: Sequence[Sample]
 ) -> Array:
-    data, base = Integrals.of(score, model, [Rows.of(sample) for sample in samples])
+    rows = [Rows.of(sample) for sample in samples]
+    data, base = Integrals.of(score, model.located(lambda: bulks_of(rows)), rows)
     value = score.combine(data(theta), base(theta))
     return value if penalty is None else value + penalty(theta)
 
 
-class Mean(NamedTuple):
-    """The mean of `term(theta, points)` on one sample, less its mean on a second if there is one."""
+@dataclasses.dataclass(frozen=True)
+class Mean:
+    """The mean of `term(theta, points)` on one sample, less its mean on any second one."""
 
     term: Callable[[Theta, Array], Array]
     samples: Sequence[Measure]
@@ -77,7 +80,9 @@ class Integrals(NamedTuple):
             return g if volume is None else g.times(1 / volume)
 
         def mean(term: Callable[[Values], Array], samples: Sequence[Measure]) -> Mean:
-            return Mean(lambda theta, at: term(in_units(values_at(model, theta, at, frame))), samples)
+            return Mean(
+                lambda theta, at: term(in_units(values_at(model, theta, at, frame))), samples
+            )
 
         def above_zero(g: Values) -> Array:
             return score.base_term(in_units(g)) - score.base_term(g.zeros())
@@ -114,14 +119,15 @@ def check_pairing(score: Score, model: Model) -> None:
         )
 
 
-def samples_for(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Sample, ...]:
-    if model.target is Target.DENSITY:
-        if y is not None:
-            raise ValueError(f"{model} is a model of one density: give it x and no y.")
-        return checked_samples(x, batched=batched)
-    if y is None:
+def bind(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Model, tuple[Sample, ...]]:
+    """The checked samples that the model takes, and the model for rows of their shape."""
+    if model.target is Target.DENSITY and y is not None:
+        raise ValueError(f"{model} is a model of one density: give it x and no y.")
+    if model.target is not Target.DENSITY and y is None:
         raise ValueError(f"A {model.target.value} compares two samples: give both x and y.")
-    return checked_samples(x, y, batched=batched)
+    given = [as_sample(x)] if y is None else [as_sample(x), as_sample(y)]
+    samples = checked_samples(*given, batched=batched)
+    return model.for_points(given[0].points.shape[1 + batched :]), samples
 
 
 def theta_template(model: Model, samples: Sequence[Sample]) -> Theta:
@@ -137,7 +143,11 @@ def _start(model: Model, bulks: Sequence[Frame]) -> Theta:
 
 
 def checked_theta(
-    model: Model, theta: Theta, samples: Sequence[Sample], name: str = "theta", lead: tuple[int, ...] = ()
+    model: Model,
+    theta: Theta,
+    samples: Sequence[Sample],
+    name: str = "theta",
+    lead: tuple[int, ...] = (),
 ) -> Theta:
     """θ in the samples' dtype, or an error that shows the keys and shapes it should have."""
     template = theta_template(model, samples)

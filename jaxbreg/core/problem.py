@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.frame import Frame, Margins, find_bulks
+from jaxbreg.core.frame import Frame
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import Integrals
@@ -38,9 +38,8 @@ class Setting(NamedTuple):
     pinned: Array  # whether the model's placement is held still
 
     @classmethod
-    def of(cls, model: Model, samples: Sequence[Measure], margins: Sequence[Margins]) -> "Setting":
-        bulks = find_bulks(samples, margins)
-        frame = model.frame(bulks)
+    def of(cls, model: Model, bulks: Sequence[Frame]) -> "Setting":
+        model, frame = model.located(lambda: bulks), model.frame(bulks)
         start = model.start([bulk.seen_from(frame) for bulk in bulks])
         return cls(model, frame, start, jnp.asarray(False))
 

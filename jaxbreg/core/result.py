@@ -86,7 +86,9 @@ class Fit:
         status = Status(int(self.status))
         if not self.converged:
             return f"Fit({self.model}, {status.name}: {status.message})"
-        theta = jax.tree.map(lambda leaf: np.array2string(np.asarray(leaf), precision=4), self.theta)
+        theta = jax.tree.map(
+            lambda leaf: np.array2string(np.asarray(leaf), precision=4), self.theta
+        )
         l1 = "" if self.model.target is Target.DENSITY else f"l1={self.l1:.4g}, "
         return f"Fit({self.model}, {status.name}, {l1}theta={theta})".replace("'", "")
 

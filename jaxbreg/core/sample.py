@@ -57,7 +57,7 @@ class Sample:
 class Measure(Protocol):
     """All that a score asks of a sample."""
 
-    def expect(self, fn: Callable[[Array], Array], minus: Self | None = None) -> Array:
+    def expect(self, fn: Callable[[Array], Any], minus: Self | None = None) -> Array:
         """The weighted mean of `fn`, less its mean on `minus`. It maps (n, d) to (..., n)."""
 
 
@@ -95,9 +95,12 @@ class Rows(NamedTuple):
         return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
 
 
-def checked_samples(*inputs: Any, batched: bool = False) -> tuple[Sample, ...]:
+def as_sample(given: Any) -> Sample:
+    return given if isinstance(given, Sample) else Sample(given)
+
+
+def checked_samples(*samples: Sample, batched: bool = False) -> tuple[Sample, ...]:
     """x and y as samples of one float dtype, with points (..., n, d). Host data stays there."""
-    samples = [given if isinstance(given, Sample) else Sample(given) for given in inputs]
     dtype = _common_dtype([sample.points for sample in samples])
     checked = [
         _checked(sample, name, dtype, int(batched))

@@ -15,7 +15,7 @@ from jaxbreg.core import linalg
 from jaxbreg.core.convergence import Bowl, Outset, Solution, judge, last_moves
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.problem import Expansion, Problem, Setting, select
+from jaxbreg.core.problem import Expansion, Problem, select
 from jaxbreg.core.status import succeeded
 
 FIRST_RADIUS = 0.25
@@ -55,12 +55,12 @@ class Newton(Solver):
     tolerance: float | None = None
 
     def solve(self, problem: Problem, theta: Theta) -> Solution:
-        return self.solve_with(problem.expand, problem.setting, theta, self.max_steps)
+        return self.solve_with(problem.expand, problem, theta, self.max_steps)
 
     def solve_with(
         self,
         expand: Callable[[Theta], Expansion],
-        setting: Setting,
+        problem: Problem,
         theta: Theta,
         max_steps: Array | int,
     ) -> Solution:
@@ -75,7 +75,7 @@ class Newton(Solver):
             radius = jnp.where(fresh | (ratio > 0.25), state.radius, state.length / 3)
             radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * state.length), radius)
             first = select(fresh, Outset.of(there), state.first)
-            status = judge(setting, theta, bowl, first, self.tolerance)
+            status = judge(problem, theta, bowl, first, self.tolerance)
             moves, predicted = bowl.descend(radius)
             step = matvec(bowl.axes, select(succeeded(status), last_moves(moves), moves))
             return _NewtonState(
@@ -86,11 +86,11 @@ class Newton(Solver):
                 step,
                 jnp.abs(moves).max(),
                 predicted,
-                setting.move(theta, step),
+                problem.setting.move(theta, step),
             )
 
         # The first trial is the start itself, so that the loss compiles once.
-        origin = setting.no_step()
+        origin = problem.setting.no_step()
         zero = origin[0]
         level = Bowl(zero, origin, jnp.diag(origin), origin, origin, zero)
         solution = Solution.at(theta)._replace(steps=jnp.asarray(-1, jnp.int32))
@@ -149,10 +149,10 @@ class _GradientSolver(Solver):
                 steps, end, lambda _, at: self._step(problem, *at), (theta, state)
             )
             bowl = Bowl.of(problem.expand(theta))
-            status = judge(problem.setting, theta, bowl, first, self.tolerance)
+            status = judge(problem, theta, bowl, first, self.tolerance)
             return Solution(theta, status, end), bowl, state
 
-        status = judge(problem.setting, theta, bowl, first, self.tolerance)
+        status = judge(problem, theta, bowl, first, self.tolerance)
         solution, bowl, _ = lax.while_loop(
             lambda carry: carry[0].unfinished & (carry[0].steps < self.max_steps),
             run_round,

@@ -44,7 +44,9 @@ class Design(NamedTuple):
             outliers=outliers,
             p=parse_law(config.get("p")),
             q=parse_law(config.get("q")),
-            outlier=parse_law(config.get("outlier")) if any(outliers) or "outlier" in config else Normal(),
+            outlier=parse_law(config.get("outlier"))
+            if any(outliers) or "outlier" in config
+            else Normal(),
             estimators=_distinct(tables, sum(tables.each(parse_estimators), [])),
         )
         if design.p == design.q:
@@ -58,7 +60,9 @@ class Design(NamedTuple):
 
     def draw(self, n: int, outliers: int, index: int) -> np.ndarray:
         """One replicate's x and y, shape (2, n + outliers), whatever else the study holds."""
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(n, outliers, index)))
+        rng = np.random.default_rng(
+            np.random.SeedSequence(self.seed, spawn_key=(n, outliers, index))
+        )
         return np.array(
             [np.r_[law.draw(rng, n), self.outlier.draw(rng, outliers)] for law in (self.p, self.q)]
         )

@@ -32,5 +32,7 @@ def error_figure(design: Design, errors: dict[Cell, Errors]) -> Figure:
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("mean relative error of L1")
     labels = sorted(lines)
-    figure.legend([lines[label] for label in labels], labels, loc="outside right center", fontsize=8)
+    figure.legend(
+        [lines[label] for label in labels], labels, loc="outside right center", fontsize=8
+    )
     return figure

@@ -54,7 +54,11 @@ def run_block(design: Design, n: int, outliers: int, replicates: range) -> list[
         blocks = []
         for estimator in estimators:
             fit = fits[estimator.method]
-            l1 = jb.corrected_l1(fit.l1, outliers / (n + outliers)) if estimator.corrected else fit.l1
+            l1 = (
+                jb.corrected_l1(fit.l1, outliers / (n + outliers))
+                if estimator.corrected
+                else fit.l1
+            )
             cell = Cell(estimator.name, estimator.alpha, n, outliers)
             blocks.append(Block(cell, replicates, np.asarray(l1), np.asarray(fit.status)))
     return blocks

@@ -56,7 +56,9 @@ def format_table(design: Design, errors: dict[Cell, Errors]) -> str:
     rows = [["estimator", "alpha", "n", "outliers", "error (sd)", "failed", "paper (sd)"]]
     for cell, ours in errors.items():
         theirs = _mean_and_sd(*paper[cell]) if cell in paper else ""
-        rows.append([*cell_fields(cell), _mean_and_sd(ours.mean, ours.sd), str(ours.failed), theirs])
+        rows.append(
+            [*cell_fields(cell), _mean_and_sd(ours.mean, ours.sd), str(ours.failed), theirs]
+        )
     columns = list(zip(*rows, strict=True))[: None if with_paper else -1]
     widths = [max(map(len, column)) for column in columns]
     return "\n".join(

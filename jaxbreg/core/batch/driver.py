@@ -16,9 +16,9 @@ from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import (
     Penalty,
     as_function,
+    bind,
     check_pairing,
     checked_theta,
-    samples_for,
     theta_template,
 )
 from jaxbreg.core.problem import FEW_PARAMETERS
@@ -55,7 +55,7 @@ def fit_batch(
     (50,)
     """
     check_pairing(score, model)
-    samples = samples_for(model, xs, ys, batched=True)
+    model, samples = bind(model, xs, ys, batched=True)
     check_size(model, samples)
     count = len(samples[0].points)
     settings = score, model, as_function(penalty), as_solver(solver)
@@ -64,11 +64,9 @@ def fit_batch(
         raise TypeError("fit_batch runs eagerly. Under jit, vmap or grad, use jax.vmap of fit.")
     each = jax.tree.map(np.asarray, each)
 
-    fit_chunk: Callable[..., Fit]
-    if _suits_fast_path(model, settings[-1], samples):
-        fit_chunk, size = fast.fit_chunk, fast.chunk_size(samples)
-    else:
-        fit_chunk, size = _fit_plain_chunk, PLAIN_CHUNK
+    is_fast = _suits_fast_path(model, settings[-1], samples)
+    fit_chunk: Any = fast.fit_chunk if is_fast else _fit_plain_chunk
+    size = fast.chunk_size(samples) if is_fast else PLAIN_CHUNK
 
     def run(first: int) -> Fit:
         fits = fit_chunk(*settings, *jax.tree.map(lambda part: part[first : first + size], each))
@@ -114,7 +112,7 @@ def _fit_plain_chunk(
 
 def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """`fn` of each item, on every core, with the caller's choice of precision and device."""
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    x64, device = jax.enable_x64.value, jax.default_device.value
 
     def run(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_device(device):

@@ -16,7 +16,7 @@ from jaxbreg.core.batch import summary
 from jaxbreg.core.batch.taylor import quadratic_about
 from jaxbreg.core.batch.tiles import NARROW, WIDE, Tiles, pack, padded_length
 from jaxbreg.core.convergence import Solution
-from jaxbreg.core.frame import Margins
+from jaxbreg.core.frame import Frame, Margins, find_bulks
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import Integrals, Mean
 from jaxbreg.core.problem import Expansion, Problem, Setting, select
@@ -71,7 +71,7 @@ def fit_chunk(
 ) -> Fit:
     """Fits for at most `chunk_size` replicates on the host, followed by unused slots."""
     chunk, margins, finite = _prepare(samples)
-    settings, unsolved = _set_up(model, chunk, margins, _in_slots(init))
+    settings, unsolved = _set_up(model, _find_bulks(chunk, margins), _in_slots(init))
 
     def solve(settings: Setting, due: np.ndarray, solutions: Solution) -> Solution:
         for stage in ON_SUMMARY, CONFIRMING, ON_DATA:
@@ -96,11 +96,11 @@ def _prepare(samples: Sequence[Sample]) -> tuple[Chunk, list[Margins], np.ndarra
             centre, spread = summary.margins(rows)
             summaries.append(summary.summarise(rows, centre, spread))
             data.append((rows, rows.points.shape[1]))
-            margins.append(Margins(centre, spread))
+            margins.append(Margins._make((centre, spread)))
             finite.append(is_finite)
     points, weights, spans = pack(summaries + data, _capacity(samples), samples[0].points.dtype)
     spans = spans.reshape(-1, 2, len(samples), 2)
-    chunk = jax.device_put(Chunk(points, weights, _in_slots(spans)), may_alias=True)
+    chunk = jax.device_put(Chunk._make((points, weights, _in_slots(spans))), may_alias=True)
     return chunk, _in_slots(margins), _in_slots(np.all(finite, 0))
 
 
@@ -112,15 +112,21 @@ def _in_slots(tree: Any) -> Any:
 
 
 @_compile
-def _set_up(
-    model: Model, chunk: Chunk, margins: Sequence[Margins], inits: Theta
-) -> tuple[Setting, Solution]:
-    def one(slot: Any) -> tuple[Setting, Solution]:
-        (summaries, _), margins, init = slot
-        setting = Setting.of(model, chunk.tiles(summaries, NARROW), margins)
+def _find_bulks(chunk: Chunk, margins: Sequence[Margins]) -> tuple[Frame, ...]:
+    def one(slot: Any) -> tuple[Frame, ...]:
+        (summaries, _), margins = slot
+        return find_bulks(chunk.tiles(summaries, NARROW), margins)
+
+    return lax.map(one, (chunk.spans, margins))
+
+
+@_compile
+def _set_up(model: Model, bulks: Sequence[Frame], inits: Theta) -> tuple[Setting, Solution]:
+    def one(bulks: Sequence[Frame], init: Theta) -> tuple[Setting, Solution]:
+        setting = Setting.of(model, bulks)
         return setting, Solution.at(setting.first_theta(init))
 
-    return lax.map(one, (chunk.spans, margins, inits))
+    return jax.vmap(one)(bulks, inits)
 
 
 @_compile
@@ -137,8 +143,10 @@ def _run_stage(
 
         def expand(theta: Theta) -> Expansion:
             local = [
-                quadratic_about(theta, *pair, confirming) if isinstance(pair[0], Mean) else pair[0]
-                for pair in zip(rough.integrals, exact.integrals, strict=True)
+                quadratic_about(theta, one, other, confirming)
+                if isinstance(one, Mean) and isinstance(other, Mean)
+                else one
+                for one, other in zip(rough.integrals, exact.integrals, strict=True)
             ]
             return rough._replace(integrals=Integrals(*local)).expand(theta)
 
@@ -147,7 +155,7 @@ def _run_stage(
         theta, _, spent = select(confirming, earlier, afresh)
         allowed = solver.max_steps - spent
         allowed = jnp.where(confirming, jnp.minimum(allowed, MAX_CONFIRMING_STEPS), allowed)
-        solution = solver.solve_with(expand, setting, theta, jnp.where(due, allowed, -1))
+        solution = solver.solve_with(expand, exact, theta, jnp.where(due, allowed, -1))
         return select(due, solution._replace(steps=spent + solution.steps), earlier)
 
     return lax.map(one, (chunk.spans, *slots))
@@ -157,8 +165,8 @@ def _run_stage(
 def _finish(chunk: Chunk, *slots: Any) -> tuple[Fit, Array]:
     def one(slot: Any) -> tuple[Fit, Array]:
         (_, data), setting, solution, finite = slot
-        solution = solution.given_input(finite)
-        fit = Fit.of(setting.model, setting.frame, *solution, chunk.tiles(data, WIDE))
-        return fit, setting.chased_noise(solution.theta, solution.status)
+        theta, status, steps = solution.given_input(finite)
+        fit = Fit.of(setting.model, setting.frame, theta, status, steps, chunk.tiles(data, WIDE))
+        return fit, setting.chased_noise(theta, status)
 
     return lax.map(one, (chunk.spans, *slots))

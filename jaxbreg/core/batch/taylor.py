@@ -45,7 +45,9 @@ def _derivatives(mean: Mean, theta: Theta, with_hessian: bool) -> Array:
     scalars = leaves if all_scalars else list(flat)
 
     def term(scalars: list[Array], point: Array) -> Array:
-        theta = structure.unflatten(scalars) if all_scalars else unravel(jnp.stack(scalars))
+        theta = (
+            jax.tree.unflatten(structure, scalars) if all_scalars else unravel(jnp.stack(scalars))
+        )
         return mean.term(theta, point[None])[0]
 
     first_order = jax.jit(jax.vmap(jax.value_and_grad(term), (None, 0)))

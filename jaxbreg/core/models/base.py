@@ -5,6 +5,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -49,6 +50,14 @@ class Model(abc.ABC):
         """Whether every positive multiple of a member is a member."""
         return False
 
+    def for_points(self, shape: tuple[int, ...]) -> "Model":
+        """The model for data whose rows were given in this shape: () or (d,)."""
+        return self
+
+    def located(self, bulks: Callable[[], Sequence[Frame]]) -> "Model":
+        """The model once it knows where the data lies, if its integrals need that."""
+        return self
+
     def frame(self, bulks: Sequence[Frame]) -> Frame:
         """The coordinates to solve in."""
         return overlap(bulks)
@@ -71,7 +80,7 @@ class Model(abc.ABC):
 
     def freedom(self, theta: Theta) -> int:
         """The number of free parameters."""
-        return ravel_pytree(theta)[0].size
+        return sum(leaf.size for leaf in jax.tree.leaves(theta))
 
     def move(self, theta: Theta, step: Array) -> Theta:
         """θ after a step of shape (freedom,), in units where 1 is a large change. Always valid."""
@@ -86,6 +95,9 @@ class Model(abc.ABC):
         """Which coordinates of a step only place g, and so mean nothing where g is near zero."""
         return np.zeros(self.freedom(theta), bool)
 
-    def diagnose(self, theta: Theta, start: Theta) -> Array:
-        """COLLAPSED, DIVERGED or RIDGE if θ lies in such a region, else CONVERGED."""
+    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
+        """COLLAPSED, DIVERGED or RIDGE if θ lies in such a region, else CONVERGED.
+
+        Until the search has `settled`, θ may yet leave the fringe of a bad region.
+        """
         return jnp.asarray(Status.CONVERGED, jnp.int32)

@@ -19,6 +19,7 @@ from jaxbreg.core.values import Positive, Signed, Values, exp
 
 # Widths relative to the start's.
 COLLAPSED_WIDTH = 0.2
+HOPELESS_WIDTH = 0.02  # a search may pass through the first, but not this
 VANISHED_WIDTH = 1000.0
 RIDGE_SEPARATION = 0.1
 
@@ -38,7 +39,7 @@ class _Normals(Model):
         return [normal(suffix) for suffix in self.suffixes]
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
-        theta = {}
+        theta: dict[str, Array] = {}
         for suffix, normal in zip(self.suffixes, bulks, strict=True):
             if len(normal.centre) == 1:
                 theta |= {"mu" + suffix: normal.centre[0], "sigma" + suffix: normal.factor[0, 0]}
@@ -50,12 +51,13 @@ class _Normals(Model):
         return self.start([frame.after(normal) for normal in self.normals(theta)])
 
     def freedom(self, theta: Theta) -> int:
-        d = jnp.size(theta["mu" + self.suffixes[0]])
+        d = theta["mu" + self.suffixes[0]].size
         return len(self.suffixes) * d * (d + 3) // 2
 
-    def diagnose(self, theta: Theta, start: Theta) -> Array:
+    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
+        width = jnp.where(settled, COLLAPSED_WIDTH, HOPELESS_WIDTH)
         wide_enough = [
-            linalg.is_positive_definite(now.covariance - COLLAPSED_WIDTH**2 * then.covariance)
+            linalg.is_positive_definite(now.covariance - width**2 * then.covariance)
             for now, then in zip(self.normals(theta), self.normals(start), strict=True)
         ]
         collapsed = ~jnp.stack(wide_enough).all()
@@ -63,18 +65,23 @@ class _Normals(Model):
 
 
 def _moved(normal: Frame, step: Array) -> Frame:
-    """Shift, stretch and shear a normal, in its own standard deviations."""
+    """Shift and stretch a normal, in its own standard deviations. The factor comes out square."""
     d = len(normal.centre)
-    factor = jnp.diag(jnp.exp(step[d : 2 * d]))
-    if d > 1:
-        factor = factor.at[np.tril_indices(d, -1)].set(step[2 * d :])
+    if d == 1:
+        return normal.after(Frame(step[:1], jnp.exp(step[1:, None])))
+    shear = jnp.zeros_like(normal.factor).at[np.tril_indices(d, -1)].set(step[2 * d :] / 2**0.5)
+    # Close to the matrix exponential, so that widening one axis does not narrow another.
+    eighth = (jnp.diag(step[d : 2 * d]) + shear + shear.T) / 8
+    factor = linalg.identity(eighth) + eighth + matmul(eighth, eighth) / 2
+    for _ in range(3):
+        factor = matmul(factor, factor)
     return normal.after(Frame(step[:d], factor))
 
 
 def _step_between(origin: Frame, target: Frame) -> Array:
-    """The inverse of `_moved`."""
+    """The inverse of `_moved`, to first order."""
     centre, factor = target.seen_from(origin)
-    shear = factor[np.tril_indices(len(centre), -1)]
+    shear = factor[np.tril_indices(len(centre), -1)] / 2**0.5
     return jnp.concatenate([centre, jnp.log(jnp.diagonal(factor)), shear])
 
 
@@ -93,7 +100,7 @@ class Gaussian(_Normals):
     suffixes = ("",)
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
-        return Positive(integrals.log_density(*self.normals(theta), points=points))
+        return Positive(integrals.log_density(self.normals(theta)[0], points))
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         points, weights = integrals.quadrature(*self.normals(theta))
@@ -177,11 +184,11 @@ class GaussianDifference(_Normals):
     def placement(self, theta: Theta) -> np.ndarray:
         return np.repeat([True, False], self.freedom(theta) // 2)
 
-    def diagnose(self, theta: Theta, start: Theta) -> Array:
+    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
         limit = VANISHED_WIDTH**2 * sum(normal.covariance for normal in self.normals(start))
         total = sum(normal.covariance for normal in self.normals(theta))
         return first_of(
-            (super().diagnose(theta, start) == Status.COLLAPSED.value, Status.COLLAPSED),
+            (super().diagnose(theta, start, settled) == Status.COLLAPSED.value, Status.COLLAPSED),
             (~linalg.is_positive_definite(jnp.asarray(limit - total)), Status.DIVERGED),
             (sum(self._squared_separation(theta)) < RIDGE_SEPARATION**2, Status.RIDGE),
             otherwise=Status.CONVERGED,

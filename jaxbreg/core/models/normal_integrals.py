@@ -64,7 +64,8 @@ def near_power_integral(first: Frame, mean: Array, excess: Array, k: int) -> Arr
     def derivative(t: Array) -> Array:
         log_value, inverse = _log_overlap(gap, k, t)
         growth = matmul(inverse, excess) / k
-        factor = [t * (t - k) / (2 * k), t / k - 0.5, 1 / (2 * k)]  # Taylor series of −share·t/2
+        # The Taylor series of −share·t/2.
+        factor: list[Any] = [t * (t - k) / (2 * k), t / k - 0.5, 1 / (2 * k)]
         forms = [(mean * matvec(inverse, mean)).sum()]
         log_series: list[Array] = []
         series: list[Any] = [1.0]
@@ -91,12 +92,13 @@ def _uniform_sum_rule(k: int, size: int = 16) -> tuple[np.ndarray, np.ndarray]:
     unit_nodes, unit_weights = np.polynomial.legendre.leggauss(size)
     nodes, weights = unit_nodes, unit_weights / 2
     for terms in range(2, k + 1):
-        nodes, weights = np.add.outer(nodes, unit_nodes), np.outer(weights, unit_weights / 2)
-        nodes, root = nodes.reshape(-1, 1), np.sqrt(weights).reshape(-1, 1)
+        sums = np.add.outer(nodes, unit_nodes).reshape(-1, 1)
+        root = np.sqrt(np.outer(weights, unit_weights / 2)).reshape(-1, 1)
         # Compress the product rule back to `size` nodes (Golub and Welsch).
-        polynomials = np.polynomial.legendre.legvander(nodes[:, 0] / terms, size - 1)
-        basis, _ = np.linalg.qr(root * polynomials)
-        nodes, vectors = np.linalg.eigh(basis.T @ (nodes * basis))
+        basis, _ = np.linalg.qr(
+            root * np.polynomial.legendre.legvander(sums[:, 0] / terms, size - 1)
+        )
+        nodes, vectors = np.linalg.eigh(basis.T @ (sums * basis))
         weights = vectors[0] ** 2
     return (nodes + k) / 2, weights
 
@@ -132,7 +134,7 @@ def _l1_by_inversion(gap: Gap) -> Array:
     complex_gap = Gap(*(part.astype(t.dtype) for part in gap))
     log_overlap, _ = jax.vmap(lambda t: _log_overlap(complex_gap, 1, t))(t)
     # Where F oscillates too fast for the nodes its contributions cancel, so fade it out.
-    turn = lax.stop_gradient(jnp.abs(jnp.gradient(log_overlap.imag)))
+    turn = lax.stop_gradient(jnp.abs(jnp.asarray(jnp.gradient(log_overlap.imag))))
     overlap = jnp.exp(jnp.where(turn < 2, log_overlap.real - turn**6, -jnp.inf))
     overlap *= jnp.cos(log_overlap.imag)
     weights = jnp.asarray(4 / np.pi * spacing / np.cosh(u), real)

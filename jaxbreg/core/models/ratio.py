@@ -47,7 +47,7 @@ class ExpQuadraticRatio(Model):
         )
 
     def freedom(self, theta: Theta) -> int:
-        d = jnp.size(theta["t1"])
+        d = theta["t1"].size
         return (d + 1) * (d + 2) // 2
 
     def move(self, theta: Theta, step: Array) -> Theta:

@@ -42,7 +42,16 @@ class Scaled(Model):
         return self.model.evaluate(_shape(theta), points).times(theta["scale"])
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
-        return self.model.start(bulks) | {"scale": jnp.ones_like(bulks[0].centre[0])}
+        shape = self.model.start(bulks)
+        if not isinstance(shape, dict) or "scale" in shape:
+            raise ValueError("Scaled adds the key 'scale' to θ, which must be a dict without it.")
+        return shape | {"scale": jnp.ones_like(bulks[0].centre[0])}
+
+    def for_points(self, shape: tuple[int, ...]) -> "Scaled":
+        return Scaled(self.model.for_points(shape))
+
+    def located(self, bulks: Callable[[], Sequence[Frame]]) -> "Scaled":
+        return Scaled(self.model.located(bulks))
 
     def frame(self, bulks: Sequence[Frame]) -> Frame:
         return self.model.frame(bulks)
@@ -72,8 +81,8 @@ class Scaled(Model):
     def placement(self, theta: Theta) -> np.ndarray:
         return np.append(self.model.placement(_shape(theta)), True)
 
-    def diagnose(self, theta: Theta, start: Theta) -> Array:
-        return self.model.diagnose(_shape(theta), _shape(start))
+    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
+        return self.model.diagnose(_shape(theta), _shape(start), settled)
 
 
 def _shape(theta: Theta) -> Theta:

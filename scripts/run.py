@@ -1,0 +1,58 @@
+"""Run a task in a private environment, `.venv`, which is set up on first use.
+
+python scripts/run.py table1     the paper's Table 1, into results/table1
+python scripts/run.py test       the tests; further arguments go to pytest
+python scripts/run.py lint       ruff and mypy
+python scripts/run.py benchmark  speed against SciPy
+python scripts/run.py example    a batch of fits on real data
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# The extras that each task needs, and its Python commands.
+TASKS = {
+    "table1": ("plot", ["-m jaxbreg study configs/table1.toml --out results/table1"]),
+    "test": ("test", ["-m pytest -n auto --maxprocesses 4 --dist loadfile"]),
+    "lint": ("lint,plot", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
+    "benchmark": ("examples,plot", ["scripts/benchmark.py"]),
+    "example": ("examples", ["scripts/breast_cancer.py"]),
+}
+
+
+def environment(extras):
+    """The environment's Python, with the project and these extras installed."""
+    home = ROOT / ".venv"
+    python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    stamp, wanted = home / f"installed-{extras}", (ROOT / "pyproject.toml").read_bytes()
+    if not stamp.exists() or stamp.read_bytes() != wanted:
+        print(f"Setting up {home} ...", file=sys.stderr)
+        venv.create(home, with_pip=True, symlinks=os.name != "nt")
+        subprocess.run(
+            [python, "-m", "pip", "install", "-qe", f".[{extras}]"], cwd=ROOT, check=True
+        )
+        stamp.write_bytes(wanted)
+    return python
+
+
+def main(task=None, *arguments):
+    if task not in TASKS:
+        return __doc__
+    if sys.version_info < (3, 11):  # noqa: UP036
+        return "jaxbreg needs Python 3.11 or newer."
+    extras, commands = TASKS[task]
+    try:
+        python = environment(extras)
+        for command in commands:
+            subprocess.run([python, *command.split(), *arguments], cwd=ROOT, check=True)
+    except subprocess.CalledProcessError as error:
+        return error.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

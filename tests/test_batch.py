@@ -1,0 +1,148 @@
+"""`fit_batch` gives what `fit` gives, and its convergence holds on the full data."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import approx
+
+import jaxbreg as jb
+from jaxbreg.core.batch import summary
+
+POWER, DIFFERENCE, RATIO = jb.DensityPower(1), jb.GaussianDifference(), jb.ExpQuadraticRatio()
+SHAPE = 12, 1000
+
+DATA = {
+    "normal": lambda rng, m: rng.normal(m, 1, SHAPE),
+    "shifted": lambda rng, m: rng.normal(m + 1e6, 1, SHAPE),
+    "scaled": lambda rng, m: rng.normal(m, 1, SHAPE) * 1e-7,
+    "unequal widths": lambda rng, m: rng.normal(0, 1 + 30 * m, SHAPE),
+    "heavy tails": lambda rng, m: rng.standard_cauchy(SHAPE) + m,
+    "skewed": lambda rng, m: rng.lognormal(m, 1, SHAPE),
+    "two modes": lambda rng, m: rng.normal(m, 1, SHAPE) + 5 * (rng.random(SHAPE) < 0.4),
+    "far mode": lambda rng, m: rng.normal(m, 1, SHAPE) + 40 * (rng.random(SHAPE) < 0.3),
+    "outliers": lambda rng, m: rng.normal(m, 1 + 99 * (rng.random(SHAPE) < 0.05)),
+    "counts": lambda rng, m: rng.poisson(8 + 3 * m, SHAPE).astype(float),
+    "mostly zero": lambda rng, m: rng.normal(m, 1, SHAPE) * (rng.random(SHAPE) < 0.3),
+    "one law": lambda rng, m: rng.normal(0, 1, SHAPE),
+}
+
+
+def loop(score, model, *samples, **options):
+    fits = [jb.fit(score, model, *one, **options) for one in zip(*samples, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *fits)
+
+
+def assert_same(batch, plain, tolerance=1e-7):
+    assert batch.status.tolist() == plain.status.tolist()
+    np.testing.assert_allclose(batch.l1, plain.l1, atol=tolerance)
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize(("score", "model"), [(POWER, DIFFERENCE), (jb.DensityPower(0.1), RATIO)])
+def test_the_fast_path_agrees_with_the_plain_one(score, model, data, rng):
+    xs, ys = (DATA[data](rng, mean) for mean in (0, 1))
+    tolerance = (
+        1e-4 if data in ("one law", "two modes") else 1e-7
+    )  # a ridge stops once L1 has settled
+    assert_same(jb.fit_batch(score, model, xs, ys), loop(score, model, xs, ys), tolerance)
+
+
+@pytest.mark.parametrize("damage", [1e-4, 0.05, np.nan])
+def test_a_wrong_summary_cannot_change_the_answer(damage, rng, monkeypatch):
+    xs, ys = (DATA["normal"](rng, mean) for mean in (0, 1))
+    honest = summary.summarise
+
+    def summarise(*arguments):
+        (points, weights), lengths = honest(*arguments)
+        return summary.Replicates(points, weights * (1 + damage * np.sin(3 * points))), lengths
+
+    monkeypatch.setattr(summary, "summarise", summarise)
+    fits = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    slopes = jax.vmap(jax.grad(jb.objective(POWER, DIFFERENCE)))(fits.theta, xs, ys)
+    assert np.abs(list(slopes.values())).max() < 1e-7
+
+
+def test_a_summary_has_the_means_of_its_sample(rng):
+    weights = rng.dirichlet(np.ones(5000), 3)
+    rows = summary.Replicates(rng.standard_t(2, (3, 5000)), weights)
+    (points, shares), lengths = summary.summarise(rows, *summary.margins(rows))
+    assert lengths.max() < 400
+    for fn in np.cos, np.square:
+        expected = (weights * fn(rows.points)).sum(1)
+        assert (shares * fn(points)).sum(1) == approx(expected, abs=1e-8)
+
+
+def test_a_bad_replicate_harms_no_other(rng):
+    xs, ys = (DATA["normal"](rng, mean) for mean in (0, 1))
+    clean = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    xs[1, 5], ys[2, 0], xs[3], xs[4, 0] = np.nan, np.inf, 0, 1e308
+    given = xs.copy()
+    fits = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    np.testing.assert_array_equal(xs, given)
+    assert fits.status[:5].tolist() == [0, 5, 5, 3, 0]
+    assert np.isnan(fits.l1[1:4]).all()
+    assert fits.l1[5:].tolist() == clean.l1[5:].tolist()
+    assert "9 CONVERGED, 1 COLLAPSED, 2 NON_FINITE" in repr(fits)
+
+
+def test_weights_padding_and_unequal_sizes(rng):
+    xs, ys = rng.normal(0, 1, SHAPE), rng.normal(1, 1, (12, 777))
+    weights = rng.poisson(1, SHAPE).astype(float)
+    xs[weights == 0], weights[0] = np.nan, 0
+    batch = jb.fit_batch(jb.DensityPower(0.1), RATIO, jb.Sample(xs, weights), ys)
+    assert_same(batch, loop(jb.DensityPower(0.1), RATIO, map(jb.Sample, xs, weights), ys))
+    assert batch.converged.tolist() == [False] + 11 * [True]
+
+
+def test_results_do_not_depend_on_the_chunking(rng):
+    xs, ys = rng.normal([[[0]], [[1]]], 1, (2, 130, 300))
+    whole = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    part = jb.fit_batch(POWER, DIFFERENCE, xs[45:70], ys[45:70])
+    np.testing.assert_allclose(whole.l1[45:70], part.l1, atol=1e-13)
+    assert whole.predict([0.0, 1.0]).shape == (130, 2)
+
+
+def test_a_sample_longer_than_the_usual_buffer(rng):
+    xs = rng.normal(3, 2, (2, 600_000))
+    fits = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), xs)
+    assert fits.theta["sigma"].tolist() == approx(xs.std(1), rel=1e-9)
+
+
+def test_init_penalty_and_step_limit_apply(rng):
+    xs, ys = (DATA["normal"](rng, mean) for mean in (0, 1))
+    arguments, options = (jb.Logistic(), RATIO, xs, ys), {"penalty": 0.1, "solver": jb.Newton(2)}
+    assert (jb.fit_batch(*arguments, **options).status == jb.Status.OUT_OF_STEPS).all()
+    plain = loop(*arguments, penalty=0.1)
+    for init in plain.theta, {key: value[0] for key, value in plain.theta.items()}:
+        fits = jb.fit_batch(*arguments, init=init, **options)
+        assert fits.l1[0] == approx(plain.l1[0])
+
+
+def test_several_columns_take_the_plain_path(rng):
+    xs = rng.normal(size=(19, 300, 3))
+    fits = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), xs)
+    np.testing.assert_allclose(fits.theta["mu"], xs.mean(1), atol=1e-9)
+
+
+def test_a_users_model_with_a_kink_and_a_vector_of_parameters(rng):
+    model = jb.RatioModel(lambda t, x: t[0] + t[1] * abs(x - 0.3), np.zeros(2))
+    xs, ys = rng.normal(0, [[[1]], [[2]]], (2, *SHAPE))
+    assert_same(jb.fit_batch(jb.Logistic(), model, xs, ys), loop(jb.Logistic(), model, xs, ys))
+
+
+def test_float32(rng):
+    xs, ys = (DATA["outliers"](rng, mean) for mean in (0, 1))
+    exact = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    with jax.enable_x64(False):
+        fits = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    assert fits.l1.dtype == np.float32
+    np.testing.assert_allclose(fits.l1, exact.l1, atol=1e-4)
+
+
+def test_mistakes_say_what_is_needed(pair):
+    with pytest.raises(ValueError, match=r"\(R, n\) or \(R, n, d\)"):
+        jb.fit_batch(POWER, DIFFERENCE, *pair)
+    with pytest.raises(ValueError, match="x has 2 replicates but y has 3"):
+        jb.fit_batch(POWER, DIFFERENCE, np.ones((2, 9)), np.ones((3, 9)))
+    with pytest.raises(TypeError, match="use jax.vmap of fit"):
+        jax.jit(lambda xs: jb.fit_batch(POWER, DIFFERENCE, xs, xs))(np.ones((2, 9)))

@@ -1,0 +1,19 @@
+"""The examples in the public docstrings run and print what they show."""
+
+import doctest
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxbreg as jb
+
+
+@pytest.mark.parametrize("name", sorted(set(jb.__all__) - {"Model", "Score"}))
+def test_example(name, pair):
+    names = {"jax": jax, "jb": jb, "np": np, "optax": optax, "x": pair[0], "y": pair[1]}
+    example = doctest.DocTestParser().get_doctest(getattr(jb, name).__doc__, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted
+    assert not failed

@@ -1,0 +1,153 @@
+"""`jaxbreg study`, as a user runs it."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import approx
+from scipy import integrate, stats
+
+import jaxbreg as jb
+from jaxbreg.applications.cli import main
+from jaxbreg.applications.config import Entry
+from jaxbreg.applications.study import laws, run
+from jaxbreg.applications.study.design import Design
+
+ROOT = Path(__file__).parents[1]
+SMALL = """
+replicates = 7
+sizes = [300]
+outliers = [0, 5]
+p = { law = "t", df = 5 }
+q = { law = "normal", mean = 1 }
+outlier = { law = "uniform", low = 50, high = 60 }
+estimators = [{ name = "ratio_power", alpha = 0.1 }, { name = "separate_power", alpha = 1 }]
+"""
+
+
+def study(text, folder, out="out"):
+    (folder / "study.toml").write_text(text, encoding="utf-8")
+    return main(["study", str(folder / "study.toml"), "--out", str(folder / out)])
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def cell(row):
+    return row["estimator"], row["alpha"], row["n"], row["outliers"]
+
+
+def test_table_one(tmp_path, capsys):
+    assert main(["study", str(ROOT / "configs/table1.toml"), "--out", str(tmp_path)]) == 0
+    paper = {cell(row): row for row in rows(ROOT / "jaxbreg/applications/study/paper_table1.csv")}
+    summary = {cell(row): row for row in rows(tmp_path / "summary.csv")}
+    assert summary.keys() == paper.keys()
+    assert len(summary) == 112
+    for (name, *_, outliers), ours, theirs in ((key, summary[key], paper[key]) for key in paper):
+        assert list(ours) == [*theirs, "failed"]
+        if name.startswith("difference_power") or (name, outliers) == ("ratio_power", "0"):
+            standard_error = float(theirs["sd_error"]) / 10
+            assert abs(float(ours["mean_error"]) - float(theirs["mean_error"])) < 4 * standard_error
+            assert int(ours["failed"]) <= 2
+
+    # The study shares one compiled solver between scores, which must change nothing.
+    design = Design.parse(Entry.read(tmp_path / "config.toml"))
+    replicates = rows(tmp_path / "replicates.csv")
+    assert len(replicates) == 11_200
+    found = next(row for row in replicates if cell(row) == ("difference_power", "3", "1000", "0"))
+    alone = jb.fit(jb.DensityPower(3), jb.GaussianDifference(), *design.draw(1000, 0, 0))
+    assert float(found["l1"]) == approx(alone.l1)
+    assert all((row["l1"] != "") == (row["status"] in ("converged", "ridge")) for row in replicates)
+
+    assert json.loads((tmp_path / "run.json").read_text())["true_l1"] == approx(0.765849845096)
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+    assert "0.033 (0.028)" in capsys.readouterr().out
+
+
+def test_summary_follows_from_the_replicates_however_they_are_chunked(
+    tmp_path, monkeypatch, capsys
+):
+    assert study(SMALL, tmp_path) == 0
+    assert "paper" not in capsys.readouterr().out
+    monkeypatch.setattr(run, "BLOCK_POINTS", 2000)
+    assert study(SMALL.replace("[300]", "[50, 300]"), tmp_path, "other") == 0
+    replicates, chunked = (rows(tmp_path / out / "replicates.csv") for out in ("out", "other"))
+    assert all(row in chunked for row in replicates)
+
+    truth = json.loads((tmp_path / "out/run.json").read_text())["true_l1"]
+    for row in rows(tmp_path / "other/summary.csv"):
+        l1 = np.array([float(one["l1"]) for one in chunked if cell(one) == cell(row) and one["l1"]])
+        assert int(row["failed"]) == 7 - len(l1)
+        if len(l1) > 1:
+            errors = abs(1 - l1 / truth)
+            found = float(row["mean_error"]), float(row["sd_error"])
+            assert found == approx([errors.mean(), errors.std(ddof=1)], rel=1e-5)
+
+
+def test_other_results_are_never_overwritten(tmp_path, capsys):
+    assert study(SMALL, tmp_path) == 0
+    before = (tmp_path / "out/summary.csv").read_text()
+    assert study("\ufeff# The same, with a byte-order mark.\r\n" + SMALL, tmp_path) == 0
+    assert study("seed = 1" + SMALL, tmp_path) == 2
+    assert "Choose a new --out" in capsys.readouterr().err
+    assert (tmp_path / "out/summary.csv").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("replicates", "replicate", "`replicate` is not a known key. Did you mean replicates?"),
+        ("replicates = 7", "", "`replicates` is missing"),
+        ("= 7", "= true", "`replicates` must be a whole number"),
+        ("[300]", "[300, -1]", "`sizes[1]` must be"),
+        ("[300]", "[300, 300]", "`sizes` lists the same thing twice"),
+        ("[300]", "[]", "`sizes` is empty"),
+        ("df = 5", "df = 0", "`p.df` must be positive"),
+        ("mean = 1", 'mean = "1"', "`q.mean` must be a finite number"),
+        ('"normal"', '"gauss"', "`q.law` cannot be 'gauss'"),
+        ("high = 60", "high = 40", "`outlier.high` must be above"),
+        ("outlier =", "# ", "`outlier` is missing"),
+        ("ratio_power", "difference_power", "`estimators[0].alpha` must be an odd integer"),
+        ("separate_power", "separate_kl", "`estimators[1].alpha` does not apply"),
+        ('"t", df = 5', '"normal", mean = 1', "`q` is the same law"),
+        ("= 7", "7", "not valid TOML"),
+    ],
+)
+def test_a_mistake_is_reported_by_key(old, new, message, tmp_path, capsys):
+    assert study(SMALL.replace(old, new), tmp_path) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_config_is_named(tmp_path, capsys):
+    assert main(["study", "nowhere.toml", "--out", str(tmp_path)]) == 2
+    assert "nowhere.toml" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "peer"),
+    [
+        ({"law": "normal", "mean": 2, "sd": 0.01}, stats.norm(2, 0.01)),
+        ({"law": "t", "df": 1, "location": 1, "scale": 2}, stats.t(1, 1, 2)),
+        ({"law": "laplace", "scale": 3}, stats.laplace(0, 3)),
+        ({"law": "uniform", "low": -1, "high": 3}, stats.uniform(-1, 4)),
+        ({"law": "lognormal", "log_sd": 0.5}, stats.lognorm(0.5)),
+    ],
+)
+def test_laws_draw_and_integrate_as_scipy_does(config, peer, rng):
+    law = laws.parse_law(Entry(config))
+    assert stats.kstest(law.draw(rng, 5000), peer.cdf).pvalue > 0.001
+    grid = np.union1d(np.sinh(np.linspace(-16, 16, 2_000_001)), [-1, 3])
+    expected = np.abs(np.diff(peer.cdf(grid) - stats.norm.cdf(grid))).sum()
+    assert laws.true_l1(law, laws.Normal()) == approx(expected, abs=2e-6)
+
+
+def test_a_mixture_weights_its_parts(rng):
+    parts = [{"law": "normal"}, {"law": "normal", "mean": 50}]
+    law = laws.parse_law(Entry({"law": "mixture", "weights": [3, 1], "parts": parts}))
+    assert (law.draw(rng, 10_000) > 25).mean() == approx(0.25, abs=0.02)
+    assert integrate.quad(law.density, 40, 60)[0] == approx(0.25)
+    assert laws.true_l1(law, laws.Normal()) == approx(0.5)
