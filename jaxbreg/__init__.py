@@ -1,8 +1,14 @@
 """Density differences, density ratios and distances between samples, by Bregman scores in JAX."""
 
+from jaxbreg.applications.plots import plot_influence, plot_influence_surface
+from jaxbreg.core import populations
 from jaxbreg.core.batch.driver import fit_batch
 from jaxbreg.core.composite import corrected_l1, two_stage, two_step
 from jaxbreg.core.fit import fit
+from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
+from jaxbreg.core.inference.sensitivity import Sensitivity, sensitivity
+from jaxbreg.core.inference.three_way import InfluenceCheck, check_influence
+from jaxbreg.core.inference.uncertainty import Bootstrap, Uncertainty, bootstrap, uncertainty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
@@ -10,9 +16,11 @@ from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.objective import objective
 from jaxbreg.core.result import Fit
+from jaxbreg.core.robust import RobustFit, difference_auto, ratio_robust
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import (
     Bregman,
+    Brier,
     DensityPower,
     Gamma,
     KullbackLeibler,
@@ -28,7 +36,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BFGS",
+    "Bootstrap",
     "Bregman",
+    "Brier",
     "DensityModel",
     "DensityPower",
     "DifferenceModel",
@@ -37,6 +47,8 @@ __all__ = [
     "Gamma",
     "Gaussian",
     "GaussianDifference",
+    "Influence",
+    "InfluenceCheck",
     "KullbackLeibler",
     "Logistic",
     "Model",
@@ -44,15 +56,30 @@ __all__ = [
     "Optax",
     "PseudoSpherical",
     "RatioModel",
+    "RobustFit",
     "Sample",
     "Scaled",
     "Score",
+    "Sensitivity",
     "Status",
     "Tsallis",
+    "Uncertainty",
+    "bias_bound",
+    "bootstrap",
+    "check_influence",
     "corrected_l1",
+    "difference_auto",
     "fit",
     "fit_batch",
+    "influence",
     "objective",
+    "plot_influence",
+    "plot_influence_surface",
+    "populations",
+    "ratio_robust",
+    "row_influence",
+    "sensitivity",
     "two_stage",
     "two_step",
+    "uncertainty",
 ]

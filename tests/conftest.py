@@ -1,9 +1,11 @@
 import jax
+import matplotlib
 import numpy as np
 import pytest
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+matplotlib.use("agg")
 
 
 @pytest.fixture

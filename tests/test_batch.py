@@ -42,7 +42,7 @@ def assert_same(batch, plain, tolerance=1e-7):
 def test_the_fast_path_agrees_with_the_plain_one(score, model, data, rng):
     xs, ys = (DATA[data](rng, mean) for mean in (0, 1))
     tolerance = (
-        1e-4 if data in ("one law", "two modes") else 1e-7
+        1e-4 if data in ("one law", "mostly zero") else 1e-7
     )  # a ridge stops once L1 has settled
     assert_same(jb.fit_batch(score, model, xs, ys), loop(score, model, xs, ys), tolerance)
 

@@ -9,8 +9,20 @@ import pytest
 
 import jaxbreg as jb
 
+# Base classes and results, which the functions that return them show.
+TYPES = {
+    "Model",
+    "Score",
+    "Bootstrap",
+    "Influence",
+    "InfluenceCheck",
+    "RobustFit",
+    "Sensitivity",
+    "Uncertainty",
+}
 
-@pytest.mark.parametrize("name", sorted(set(jb.__all__) - {"Model", "Score"}))
+
+@pytest.mark.parametrize("name", sorted(set(jb.__all__) - TYPES))
 def test_example(name, pair):
     names = {"jax": jax, "jb": jb, "np": np, "optax": optax, "x": pair[0], "y": pair[1]}
     example = doctest.DocTestParser().get_doctest(getattr(jb, name).__doc__, names, name, None, 0)

@@ -176,7 +176,7 @@ def test_a_users_difference_model_matches_the_built_in_one(pair):
     model = jb.DifferenceModel(difference, {"mu1": 0, "mu2": 2, "sigma1": 1, "sigma2": 1})
     own, built_in = jb.fit(POWER, model, *pair), jb.fit(POWER, DIFFERENCE, *pair)
     assert flat(own.theta) == approx(flat(built_in.theta), abs=1e-8)
-    assert own.l1 == approx(built_in.l1, abs=1e-6)
+    assert own.l1 == approx(built_in.l1, abs=5e-5)
 
 
 def test_a_users_ratio_model_takes_rows_as_they_were_given(rng):

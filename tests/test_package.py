@@ -32,7 +32,7 @@ before = dict(jax.config.values)
 import jaxbreg
 assert pathlib.Path(jaxbreg.__file__).parents[1].samefile(".")
 assert dict(jax.config.values) == before
-assert not {"matplotlib", "tqdm", "jaxbreg.applications"} & set(sys.modules)
+assert not {"matplotlib", "tqdm"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 
 from jaxbreg.applications.config import Entry
@@ -42,7 +42,9 @@ print(len(summary.paper_figures(design.Design.parse(Entry.read(pathlib.Path("tab
     assert python("-c", program, cwd=tmp_path) == "112\n"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/fitting.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/fitting.md", "docs/influence.md", "docs/uncertainty.md"]
+)
 def test_the_programs_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

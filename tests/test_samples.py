@@ -59,7 +59,7 @@ def test_containers_and_dtypes_give_one_answer(pair):
 def test_data_that_float32_would_blur_is_refused(pair, float32):
     x, y = pair
     for change in lambda z: z + 1.7e9, lambda z: z * 1e40, lambda z: (z + 1.7e9).astype(int):
-        with pytest.raises(ValueError, match="float32 cannot resolve x"):
+        with pytest.raises(ValueError, match="float32 cannot resolve"):
             l1(change(x), change(y))
     assert l1(x + 1e4, y + 1e4) == approx(l1(x, y), abs=1e-3)
     assert l1(x * 1e-25, y * 1e-25) == approx(l1(x, y), abs=1e-4)

@@ -151,3 +151,22 @@ def test_a_mixture_weights_its_parts(rng):
     assert (law.draw(rng, 10_000) > 25).mean() == approx(0.25, abs=0.02)
     assert integrate.quad(law.density, 40, 60)[0] == approx(0.25)
     assert laws.true_l1(law, laws.Normal()) == approx(0.5)
+
+
+def test_coverage_is_reported_where_there_are_intervals(tmp_path):
+    assert study("coverage = 0.8" + SMALL.replace("[0, 5]", "0"), tmp_path) == 0
+    truth = json.loads((tmp_path / "out/run.json").read_text())["true_l1"]
+    fits = [row for row in rows(tmp_path / "out/replicates.csv") if row["lower"]]
+    covered = [float(row["lower"]) <= truth <= float(row["upper"]) for row in fits]
+    ratio, two_step = rows(tmp_path / "out/summary.csv")
+    assert float(ratio["coverage"]) == approx(np.mean(covered), rel=1e-5)
+    assert two_step["coverage"] == ""
+
+
+def test_the_other_configs_draw_the_data_of_table_one():
+    table, *others = (
+        Design.parse(Entry.read(ROOT / f"configs/{name}.toml"))
+        for name in ("table1", "beyond_table1", "coverage")
+    )
+    for design in others:
+        np.testing.assert_array_equal(design.draw(2000, 0, 3), table.draw(2000, 0, 3))

@@ -73,6 +73,16 @@ class Entry:
             self.fail(f"must be positive, not {self.value!r}")
         return float(self.value)
 
+    def odd_integer(self) -> int:
+        if self.number(positive=True) % 2 != 1:
+            self.fail(f"must be an odd integer for a density difference, not {self.value!r}")
+        return int(self.value)
+
+    def share(self) -> float:
+        if self.number(positive=True) >= 1:
+            self.fail(f"must lie between 0 and 1, not {self.value!r}")
+        return self.value
+
     def choice(self, options: Collection[str]) -> str:
         if not isinstance(self.value, str) or self.value not in options:
             self.fail(f"cannot be {self.value!r}. {_suggest(str(self.value), options)}")

@@ -91,12 +91,13 @@ def judge(
     """The status of θ, whose expansion is `bowl`, in a search that set out from `first`."""
     eps = float(jnp.finfo(bowl.value.dtype).eps)
     tolerance = default_tolerance(bowl.value.dtype) if tolerance is None else tolerance
-    model = problem.setting.model
+    model, _, start, _ = problem.setting
     moves, gain = bowl.descend(1.0)
 
     # The gain measures how far g has yet to move, however far θ has.
-    settled = gain <= tolerance * (jnp.abs(bowl.value) / 10 + tolerance * jnp.abs(first.value))
-    region = model.diagnose(theta, problem.setting.start, settled)
+    steady = gain <= tolerance * jnp.abs(bowl.value) / 10
+    settled = steady | (gain <= tolerance**2 * jnp.abs(first.value))
+    region = model.diagnose(theta, start, settled)
     # A small gradient alone is weak evidence, and so is a short step under huge curvature.
     short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(bowl.slopes) <= bowl.noise)).all()
     stationary = settled & short_step & (jnp.abs(bowl.gradient).max() <= tolerance * bowl.scale)
@@ -104,11 +105,16 @@ def judge(
     # Redundant parameters are flat from the start, and leave g as it is if the score sees its
     # scale. Flatness that sets in on the way is an escape to infinity.
     redundant = first.flat & problem.score.sees_scale & (bowl.curvatures[-1] > bowl.noise)
+    # A g that dissolves to zero is right for like samples. For others it has lost the data.
+    on_ridge = (region == Status.RIDGE.value) & settled
+    dissolved = model.vanishes(theta) | (on_ridge & ~steady)
+    alike = model.diagnose(start, start, settled) == Status.RIDGE.value
     faded = bowl.scale + bowl.curvatures[-1] <= eps * first.scale
     return first_of(
         (~(jnp.abs(bowl.value) < jnp.inf), Status.DIVERGED),
         (~succeeded(region), region),
-        ((region == Status.RIDGE.value) & settled | model.vanishes(theta), Status.RIDGE),
+        (dissolved, first_of((alike, Status.RIDGE), otherwise=Status.DIVERGED)),
+        (on_ridge, Status.RIDGE),
         (faded | (bowl.value < -first.scale / eps), Status.DIVERGED),
         (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
         (stationary & (bowl.curvatures[0] > 0), Status.CONVERGED),

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import bulks_of
-from jaxbreg.core.linalg import matvec
+from jaxbreg.core.linalg import matvec, pseudo_inverse
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import (
     Penalty,
@@ -85,7 +85,9 @@ def fit_checked(
     solution, pinned = lax.stop_gradient(_solve(solver, frozen, lax.stop_gradient(init)))
     problem = Problem.of(score, penalty, rows, setting._replace(pinned=pinned))
     theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
-    return Fit.of(setting.model, setting.frame, follow_minimum(problem, theta), status, steps, rows)
+    return Fit.of(
+        setting.model, setting.frame, follow_minimum(problem, theta), status, steps, rows, pinned
+    )
 
 
 def _solve(solver: Solver, problem: Problem, init: Theta) -> tuple[Solution, Array]:
@@ -110,13 +112,7 @@ def follow_minimum(problem: Problem, theta: Theta) -> Theta:
     loss, origin = problem.around(theta)
 
     def tangent_solve(hessian_times: Callable[[Array], Array], vector: Array) -> Array:
-        hessian = jax.jacfwd(hessian_times)(origin)
-        stiffness = lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)))
-        units = jnp.where(stiffness > 0, stiffness**-0.5, 1)
-        # The pseudo-inverse holds θ still along a ridge, where L1 does not care.
-        cutoff = 4 * jnp.finfo(hessian.dtype).eps
-        inverse = jnp.linalg.pinv(hessian * jnp.outer(units, units), cutoff, hermitian=True)
-        return units * matvec(inverse, units * vector)
+        return matvec(pseudo_inverse(jax.jacfwd(hessian_times)(origin)), vector)
 
     step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, tangent_solve)
     return problem.setting.move(theta, step)

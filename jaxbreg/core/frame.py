@@ -111,7 +111,7 @@ def _reweighted(sample: Measure, margins: Frame) -> Frame:
     """Mean and covariance under weights that fade with distance, corrected to suit a normal."""
     d = len(margins.centre)
     fade = 0.4 / d**0.5
-    jitter = 100 * float(jnp.finfo(margins.centre.dtype).eps)
+    eps = float(jnp.finfo(margins.centre.dtype).eps)
 
     def improve(_: int, bulk: Frame) -> Frame:
         def moments(points: Array) -> Array:
@@ -122,10 +122,11 @@ def _reweighted(sample: Measure, margins: Frame) -> Frame:
         sums = sample.expect(moments)
         mean = sums[0, 1:] / sums[0, 0]
         inner = (1 + fade) * (sums[1:, 1:] / sums[0, 0] - jnp.outer(mean, mean))
-        covariance = matmul(bulk.factor, inner, bulk.factor.T)
-        # Ties must not shrink a column to nothing, nor collinear columns break the factor.
-        covariance += jnp.diag(jnp.maximum(0.25 - jnp.diagonal(covariance), jitter))
-        better = Frame(bulk.place(mean[None])[0], linalg.cholesky(covariance))
+        factor = matmul(bulk.factor, linalg.cholesky(inner + 100 * eps * linalg.identity(inner)))
+        # Ties must not shrink a column to nothing, nor collinear columns magnify their rounding.
+        thinnest = jnp.sqrt(jnp.maximum(0.25 - jnp.square(jnp.tril(factor, -1)).sum(1), eps**1.3))
+        factor += jnp.diag(jnp.maximum(thinnest - jnp.diagonal(factor), 0))
+        better = Frame(bulk.place(mean[None])[0], factor)
         usable = jnp.isfinite(better.factor).all()
         return jax.tree.map(lambda new, old: jnp.where(usable, new, old), better, bulk)
 

@@ -96,3 +96,12 @@ def invert_identity_plus(offset: Array) -> tuple[Array, Array]:
 
     negated_inverse, log_pivots = lax.scan(sweep, offset, identity(offset))
     return -negated_inverse, log_pivots.sum()
+
+
+def pseudo_inverse(hessian: Array) -> Array:
+    """A Hessian's inverse, which holds still along any flat direction."""
+    stiffness = lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)))
+    units = jnp.where(stiffness > 0, stiffness**-0.5, 1)
+    balance = jnp.outer(units, units)
+    cutoff = 4 * jnp.finfo(hessian.dtype).eps
+    return balance * jnp.linalg.pinv(balance * hessian, cutoff, hermitian=True)

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbreg.core.checks import checked_samples
 from jaxbreg.core.frame import Frame, bulks_of
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.sample import Measure, Rows, Sample, as_sample, checked_samples
+from jaxbreg.core.sample import Measure, Rows, Sample, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
 
@@ -60,6 +61,10 @@ class Mean:
     def __call__(self, theta: Theta) -> Array:
         return self.samples[0].expect(partial(self.term, theta), *self.samples[1:])
 
+    def sign_of(self, sample: Measure) -> int:
+        """1 or −1 for the first or second of its samples, and 0 for any other."""
+        return sum(sign for sign, own in zip((1, -1), self.samples, strict=False) if own is sample)
+
 
 class Integrals(NamedTuple):
     """A score's A and N, as functions of θ."""
@@ -84,14 +89,13 @@ class Integrals(NamedTuple):
                 lambda theta, at: term(in_units(values_at(model, theta, at, frame))), samples
             )
 
-        def above_zero(g: Values) -> Array:
-            return score.base_term(in_units(g)) - score.base_term(g.zeros())
-
         def base(theta: Theta) -> Array:
             closed = score.closed_base(partial(model.power_integral, theta))
             if closed is not None:
                 return closed
-            return model.integrate(theta, above_zero) * (1 if volume is None else volume)
+            return model.integrate(theta, lambda g: score.base_term_from_zero(in_units(g))) * (
+                1 if volume is None else volume
+            )
 
         if model.target is Target.RATIO:
             return cls(mean(score.data_term, samples[:1]), mean(score.base_term, samples[1:]))

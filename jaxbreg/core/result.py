@@ -27,6 +27,7 @@ class Fit:
         status: a `Status` code.
         steps: the solver's step count.
         model, frame, standard_theta: the fit in standardised coordinates, used by `predict`.
+        pinned: whether the fit held its location and width still, to stop it chasing noise.
 
     >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y)
     >>> fit.predict([-1.0, 0.5, 2.0]).shape
@@ -40,6 +41,7 @@ class Fit:
     model: Model
     frame: Frame
     standard_theta: Theta
+    pinned: Array
 
     @classmethod
     def of(
@@ -50,18 +52,34 @@ class Fit:
         status: Array,
         steps: Array,
         samples: Sequence[Measure],
+        pinned: Array | bool = False,
     ) -> "Fit":
         """The result for a θ in `frame`."""
         # A factor rather than a choice, so that a failure's derivatives are NaN too.
         validity = jnp.where(succeeded(status), 1, jnp.nan).astype(frame.centre.dtype)
         theta = jax.tree.map(lambda leaf: leaf * validity, theta)
-        l1 = implied_l1(model, frame, theta, samples) * validity
-        return cls(model.transform(theta, frame), l1, status, steps, model, frame, theta)
+        l1 = jnp.minimum(implied_l1(model, frame, theta, samples), 2) * validity
+        return cls(
+            model.transform(theta, frame),
+            l1,
+            status,
+            steps,
+            model,
+            frame,
+            theta,
+            jnp.asarray(pinned),
+        )
 
     @property
     def converged(self) -> Array:
         """Whether the fit is an estimate: its status is CONVERGED or RIDGE."""
         return succeeded(self.status)
+
+    def __getitem__(self, index: Any) -> "Fit":
+        """Some replicates of a batch."""
+        if isinstance(index, int) and not -len(self.status) <= index < len(self.status):
+            raise IndexError(f"There is no replicate {index} among {len(self.status)}.")
+        return jax.tree.map(lambda part: part[index], self)
 
     def predict(self, points: Any) -> Array:
         """The fitted difference, ratio or density at points (m,) or (m, d). Returns (..., m)."""
@@ -94,10 +112,14 @@ class Fit:
 
 
 def implied_l1(model: Model, frame: Frame, theta: Theta, samples: Sequence[Measure]) -> Array:
-    """The L1 distance for a θ in `frame`, held to at most 2; NaN for a single density."""
+    """The L1 distance for a θ in `frame`; NaN for a single density."""
     if model.target is Target.DENSITY:
         return jnp.full_like(frame.centre[0], jnp.nan)
     if model.target is Target.DIFFERENCE:
-        return jnp.minimum(model.l1(theta), 2)
-    departure = samples[1].expect(lambda at: jnp.abs(1 - values_at(model, theta, at, frame).value))
-    return jnp.minimum(departure, 2)
+        return model.l1(theta)
+    return samples[1].expect(lambda points: ratio_departure(model, frame, theta, points))
+
+
+def ratio_departure(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
+    """|1 − r|, whose mean under q is L1."""
+    return jnp.abs(1 - values_at(model, theta, points, frame).value)

@@ -1,5 +1,6 @@
-"""Weighted samples, and the checks that turn user input into them."""
+"""Weighted samples."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -26,13 +27,15 @@ class Sample:
     def __init__(self, points: Any, weights: Any = None, size: Any = None) -> None:
         self.points = _as_array(points, "points")
         self.given_weights = None if weights is None else _as_array(weights, "weights")
+        if isinstance(size, numbers.Real) and not float(size) > 0:
+            raise ValueError(f"size is a number of observations, and cannot be {size}.")
         self.given_size = size
 
     @property
     def weights(self) -> Array:
-        """The weights, normalised to sum to 1."""
-        given = self.given_weights
-        weights = jnp.asarray(np.ones(len(self.points)) if given is None else given, float)
+        """The weights, normalised to sum to 1. Without any, the first axis is taken for rows."""
+        given = np.ones(len(self.points)) if self.given_weights is None else self.given_weights
+        weights = jnp.asarray(in_range(given), float)
         return weights / weights.sum(-1, keepdims=True)
 
     @property
@@ -99,24 +102,6 @@ def as_sample(given: Any) -> Sample:
     return given if isinstance(given, Sample) else Sample(given)
 
 
-def checked_samples(*samples: Sample, batched: bool = False) -> tuple[Sample, ...]:
-    """x and y as samples of one float dtype, with points (..., n, d). Host data stays there."""
-    dtype = _common_dtype([sample.points for sample in samples])
-    checked = [
-        _checked(sample, name, dtype, int(batched))
-        for sample, name in zip(samples, "xy", strict=False)
-    ]
-    x_shape, y_shape = checked[0].points.shape, checked[-1].points.shape
-    if x_shape[-1] != y_shape[-1]:
-        raise ValueError(
-            f"x has {x_shape[-1]} columns but y has {y_shape[-1]}. Rows are observations, "
-            "and both samples need the same columns."
-        )
-    if x_shape[:-2] != y_shape[:-2]:
-        raise ValueError(f"x has {x_shape[0]} replicates but y has {y_shape[0]}.")
-    return tuple(checked)
-
-
 def _as_array(values: Any, name: str) -> Any:
     traced = isinstance(values, list | tuple) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)
@@ -129,51 +114,10 @@ def _as_array(values: Any, name: str) -> Any:
     return array
 
 
-def _common_dtype(arrays: list[Any]) -> np.dtype:
-    """float32 if every array is that narrow, else JAX's default float."""
-    narrow = all(jnp.issubdtype(a.dtype, jnp.floating) and a.dtype.itemsize <= 4 for a in arrays)
-    return jax.dtypes.canonicalize_dtype(np.float32 if narrow else np.float64)
-
-
-def _checked(sample: Sample, name: str, dtype: np.dtype, batch_axes: int) -> Sample:
-    points, weights = sample.points, sample.given_weights
-    if points.ndim - batch_axes not in (1, 2):
-        expected = "(R, n) or (R, n, d)" if batch_axes else "(n,) or (n, d)"
-        other = "fit takes one sample" if batch_axes else "fit_batch takes many replicates"
-        raise ValueError(f"{name} must have shape {expected}, not {points.shape}; {other}.")
-    if points.size == 0:
-        raise ValueError(f"{name} is empty: it has shape {points.shape}.")
-    rows = points.shape[: batch_axes + 1]
-    if weights is not None and weights.shape != rows:
-        raise ValueError(f"{name} needs one weight a row, shape {rows}, not {weights.shape}.")
-    points = points.reshape(*rows, -1)
-    if isinstance(points, np.ndarray) and not np.can_cast(points.dtype, dtype):
-        _require_resolved(points, weights, name, dtype)
-    return Sample(
-        points.astype(dtype, copy=False),
-        None if weights is None else weights.astype(dtype, copy=False),
-        sample.given_size,
-    )
-
-
-def _require_resolved(points: np.ndarray, weights: Any, name: str, dtype: np.dtype) -> None:
-    """Refuse host data that rounding to `dtype` would blur, rather than fit the blur."""
-    usable = np.isfinite(points)
-    if isinstance(weights, np.ndarray):
-        usable &= weights[..., None] != 0
-    exact = np.where(usable, points, np.nan)
-    with np.errstate(all="ignore"):
-        error = np.abs(exact.astype(dtype) - exact)
-    # Quartiles, so that an outlier neither hides the loss nor is mistaken for it. NaN sorts last.
-    quartile = usable.sum(-2, keepdims=True) // 4
-    upper = np.maximum(usable.sum(-2, keepdims=True) - 1 - quartile, 0)
-    ordered = np.sort(exact, axis=-2)
-    low, high = (np.take_along_axis(ordered, index, -2) for index in (quartile, upper))
-    spread = np.where(high > low, high - low, np.fmax.reduce(abs(exact - low), -2, keepdims=True))
-    blurred = (error > 0.005 * spread) & (spread > 0) & (low <= exact) & (exact <= high)
-    if blurred.any() or np.isinf(error).any():
-        raise ValueError(
-            f"{dtype} cannot resolve {name}: its values are too large, or too large for their "
-            "spread. Centre and rescale both samples alike, or call "
-            "jax.config.update('jax_enable_x64', True) first."
-        )
+def in_range(weights: Any) -> Any:
+    """Host weights rescaled, if need be, so that float32 can hold them."""
+    if not isinstance(weights, np.ndarray) or weights.dtype != np.float64:
+        return weights
+    largest = np.abs(weights).max(-1, keepdims=True)
+    extreme = np.isfinite(largest) & (largest > 0) & ((largest < 1e-10) | (largest > 1e10))
+    return weights / np.where(extreme, largest, 1) if extreme.any() else weights

@@ -28,6 +28,10 @@ class Score(abc.ABC):
     def base_term(self, g: Any) -> Array:
         """g U′(g) − U(g), up to a factor that `combine` supplies."""
 
+    def base_term_from_zero(self, g: Any) -> Array:
+        """`base_term` less its value at g = 0, whose integral over all space would be infinite."""
+        return self.base_term(g) - self.base_term(g.zeros())
+
     def combine(self, data: Array, base: Array) -> Array:
         return base - data
 
@@ -227,6 +231,22 @@ class Logistic(Score):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
+class Brier(Score):
+    """For a ratio, the squared error of r / (1 + r) as the chance of x against y. Bounded.
+
+    >>> jb.fit(jb.Brier(), jb.ExpQuadraticRatio(), x, y).converged.item()
+    True
+    """
+
+    def data_term(self, g: Positive) -> Array:
+        return -(jax.nn.sigmoid(-g.log) ** 2)
+
+    def base_term(self, g: Positive) -> Array:
+        return jax.nn.sigmoid(g.log) ** 2
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class Bregman(Score):
     """The separable score of a convex potential.
 
@@ -250,6 +270,16 @@ class Bregman(Score):
         potential, slope = jnp.vectorize(jax.value_and_grad(self.potential))(value)
         return value * slope - potential
 
+    def base_term_from_zero(self, g: Values) -> Array:
+        # For small g a constant in U swamps the difference. It is also ∫ t U″(t) dt from 0 to g.
+        direct, offset = super().base_term_from_zero(g), self.base_term(g.zeros())
+        swamped = jnp.abs(direct) < float(jnp.finfo(direct.dtype).eps) ** 0.25 * jnp.abs(offset)
+        value = jax.lax.stop_gradient(_off_zero(g))[:, None]
+        nodes, weights = (jnp.asarray(part, value.dtype)[None] for part in _UNIT_RULE)
+        bends = jnp.vectorize(jax.grad(jax.grad(self.potential)))(value * nodes)
+        integral = (weights * nodes * value * value * bends).sum(1)
+        return jnp.where(swamped, integral + (direct - jax.lax.stop_gradient(direct)), direct)
+
     def require_signed(self) -> None:
         with jax.ensure_compile_time_eval():
             at_negative = self.potential(jnp.asarray(-1e-3))
@@ -258,6 +288,10 @@ class Bregman(Score):
                 "This potential is not defined for negative values, and a density difference "
                 "is negative in places."
             )
+
+
+# Three-point Gauss nodes and weights on [0, 1].
+_UNIT_RULE = (0.5 - 0.15**0.5, 0.5, 0.5 + 0.15**0.5), (5 / 18, 8 / 18, 5 / 18)
 
 
 def _floor(like: Array) -> float:

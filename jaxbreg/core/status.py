@@ -1,6 +1,7 @@
 """How a fit ended."""
 
 import enum
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,6 +23,7 @@ class Status(enum.IntEnum):
     COLLAPSED = 3
     DIVERGED = 4
     NON_FINITE = 5
+    NOT_A_MINIMUM = 6
 
     @property
     def message(self) -> str:
@@ -32,16 +34,26 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.CONVERGED: "reached a local minimum",
     Status.RIDGE: "converged along a flat ridge: L1 is determined, theta is not",
-    Status.OUT_OF_STEPS: "stopped before converging: raise max_steps, or use Newton",
-    Status.COLLAPSED: "a normal collapsed onto a data point: use more rows or a smaller alpha",
-    Status.DIVERGED: "the score has no minimum near the start: look for outliers or samples "
-    "that do not overlap, or use a smaller alpha",
-    Status.NON_FINITE: "the input holds NaN or inf, or its weights have no positive sum",
+    Status.OUT_OF_STEPS: "stopped before converging: raise max_steps, or turn on float64",
+    Status.COLLAPSED: "a normal collapsed onto a few points: look for ties and for constant or "
+    "collinear columns, or use more rows, fewer columns or a ratio model",
+    Status.DIVERGED: "the score has no minimum near the start: look for outliers, samples that do "
+    "not overlap, too large an alpha, a poor init, or a potential that is not convex",
+    Status.NON_FINITE: "the input holds NaN, inf or values that its dtype cannot resolve, or its "
+    "weights have no positive sum",
+    Status.NOT_A_MINIMUM: "theta does not minimise this objective on these samples: pass a fit "
+    "made with the same score, samples and penalty, or a population's true theta",
 }
 
 
 def succeeded(status: ArrayLike) -> Array:
     return jnp.asarray(status) <= int(Status.RIDGE)
+
+
+def require_minimum(code: Any) -> None:
+    """For eager callers, which can raise where a traced one returns NaN."""
+    if (status := Status(int(code))) > Status.RIDGE:
+        raise ValueError(f"theta has no influence function. {status.name}: {status.message}.")
 
 
 def first_of(*cases: tuple[ArrayLike, ArrayLike], otherwise: ArrayLike) -> Array:

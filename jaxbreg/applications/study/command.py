@@ -31,24 +31,25 @@ def study(config: Path, folder: Path) -> None:
     _claim(folder, config, design, truth)
 
     errors: defaultdict[Cell, Errors] = defaultdict(Errors)
-    with _table(folder / "replicates.csv", "replicate", "l1", "status") as table:
-        for cell, replicates, l1, status in run(design):
-            errors[cell].add(l1, truth)
-            table.writerows(
-                [*cell_fields(cell), index, _number(value, 17), jb.Status(code).name.lower()]
-                for index, value, code in zip(replicates, l1, status, strict=True)
-            )
+    limits, coverage = (["lower", "upper"], ["coverage"]) if design.coverage else ([], [])
+    with _table(folder / "replicates.csv", "replicate", "l1", "status", *limits) as table:
+        for cell, replicates, estimates in run(design):
+            errors[cell].add(estimates, truth)
+            for index, l1, code, interval in zip(replicates, *estimates, strict=True):
+                ends = [_number(end, 17) for end in interval[: len(limits)]]
+                status = jb.Status(code).name.lower()
+                table.writerow([*cell_fields(cell), index, _number(l1, 17), status, *ends])
     ordered = {
         cell: errors[cell]
         for outliers in design.outliers
         for name, alpha, *_ in design.estimators_for(outliers)
         for cell in (Cell(name, alpha, n, outliers) for n in design.sizes)
     }
-    with _table(folder / "summary.csv", "mean_error", "sd_error", "failed") as table:
-        table.writerows(
-            [*cell_fields(cell), _number(error.mean, 6), _number(error.sd, 6), error.failed]
-            for cell, error in ordered.items()
-        )
+    with _table(folder / "summary.csv", "mean_error", "sd_error", "failed", *coverage) as table:
+        for cell, error in ordered.items():
+            covered = [_number(error.coverage, 6) for _ in coverage]
+            moments = _number(error.mean, 6), _number(error.sd, 6)
+            table.writerow([*cell_fields(cell), *moments, error.failed, *covered])
     _draw(folder / "errors.png", design, ordered)
     print(f"Relative error against the true L1 of {truth:.6g}, over the fits that converged:\n")
     print(format_table(design, ordered))

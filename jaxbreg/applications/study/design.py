@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxbreg.applications.config import Entry
 from jaxbreg.applications.study.estimators import Estimator, parse_estimators
-from jaxbreg.applications.study.laws import Law, Normal, parse_law
+from jaxbreg.applications.study.laws import Law, Normal, mass, parse_law, true_l1
 
 T = TypeVar("T", bound=Hashable)
 
@@ -30,6 +30,7 @@ class Design(NamedTuple):
     q: Law
     outlier: Law
     estimators: tuple[Estimator, ...]
+    coverage: float | None  # the level of the intervals to check
 
     @classmethod
     def parse(cls, config: Entry) -> "Design":
@@ -48,8 +49,13 @@ class Design(NamedTuple):
             if any(outliers) or "outlier" in config
             else Normal(),
             estimators=_distinct(tables, sum(tables.each(parse_estimators), [])),
+            coverage=config.get("coverage").share() if "coverage" in config else None,
         )
-        if design.p == design.q:
+        with np.errstate(all="ignore"):
+            for key, law in ("p", design.p), ("q", design.q):
+                if not abs(mass(law) - 1) < 1e-4:
+                    config.get(key).fail("is too extreme a law for its true L1 to be computed")
+        if true_l1(design.p, design.q) < 1e-9:
             config.get("q").fail("is the same law as `p`, and an error relative to 0 is undefined")
         return design
 

@@ -1,32 +1,41 @@
 """The estimators that a study can name."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import jaxbreg as jb
 from jaxbreg.applications.config import Entry
-from jaxbreg.applications.study.one_of import OneOf
+from jaxbreg.applications.one_of import OneOf
 from jaxbreg.core.models.base import Target
+
+_SCALED = jb.Scaled(jb.GaussianDifference())
+
+# A route is a model, or a function that chooses its own. It comes with a score, or with a
+# function that makes one from the config's alpha.
+Route = jb.Model | Callable[..., jb.RobustFit]
+RECIPES: dict[str, tuple[Callable[[float], jb.Score] | jb.Score, Route]] = {
+    "difference_power": (jb.DensityPower, jb.GaussianDifference()),
+    "difference_power_scaled": (jb.DensityPower, _SCALED),
+    "difference_power_scaled_corrected": (jb.DensityPower, _SCALED),
+    "difference_spherical": (jb.PseudoSpherical, jb.GaussianDifference()),
+    "difference_auto": (jb.DensityPower, jb.difference_auto),
+    "ratio_power": (jb.DensityPower, jb.ExpQuadraticRatio()),
+    "ratio_kl": (jb.KullbackLeibler(), jb.ExpQuadraticRatio()),
+    "ratio_logistic": (jb.Logistic(), jb.ExpQuadraticRatio()),
+    "ratio_robust": (jb.Brier(), jb.ratio_robust),
+    "separate_power": (jb.DensityPower, jb.Gaussian()),
+    "separate_gamma": (jb.Gamma, jb.Gaussian()),
+    "separate_kl": (jb.KullbackLeibler(), jb.Gaussian()),
+}
 
 
 class Method(NamedTuple):
     """One batch of fits. Estimators that differ only in their correction share it."""
 
     score: jb.Score
-    model: jb.Model
-
-
-def fit_all(
-    model: jb.Model, scores: Sequence[jb.Score], xs: np.ndarray, ys: np.ndarray
-) -> list[jb.Fit]:
-    """A batch of fits under each score. A density model gives the two-step estimate."""
-    if model.target is Target.DENSITY:
-        return [jb.two_step(*(jb.fit_batch(s, model, z) for z in (xs, ys))) for s in scores]
-    if model.target is Target.DIFFERENCE:
-        scores = [OneOf(tuple(scores), index) for index in range(len(scores))]
-    return [jb.fit_batch(score, model, xs, ys) for score in scores]
+    route: Route
 
 
 class Estimator(NamedTuple):
@@ -40,37 +49,48 @@ class Estimator(NamedTuple):
         return self.name.endswith("_corrected")
 
 
-_SCALED = jb.Scaled(jb.GaussianDifference())
+class Estimates(NamedTuple):
+    """Arrays with a row for each replicate. `interval` is NaN where there is none."""
 
-# A score class takes alpha from the config; a score takes none.
-RECIPES: dict[str, tuple[Callable[[float], jb.Score] | jb.Score, jb.Model]] = {
-    "difference_power": (jb.DensityPower, jb.GaussianDifference()),
-    "difference_power_scaled": (jb.DensityPower, _SCALED),
-    "difference_power_scaled_corrected": (jb.DensityPower, _SCALED),
-    "difference_spherical": (jb.PseudoSpherical, jb.GaussianDifference()),
-    "ratio_power": (jb.DensityPower, jb.ExpQuadraticRatio()),
-    "ratio_kl": (jb.KullbackLeibler(), jb.ExpQuadraticRatio()),
-    "ratio_logistic": (jb.Logistic(), jb.ExpQuadraticRatio()),
-    "separate_power": (jb.DensityPower, jb.Gaussian()),
-    "separate_gamma": (jb.Gamma, jb.Gaussian()),
-    "separate_kl": (jb.KullbackLeibler(), jb.Gaussian()),
-}
+    l1: np.ndarray
+    status: np.ndarray
+    interval: np.ndarray
+
+
+def estimate(
+    route: Route, scores: Sequence[Any], xs: np.ndarray, ys: np.ndarray, level: float | None
+) -> list[Estimates]:
+    """One route's estimates under each score, with intervals at `level` if it has them."""
+    found = []
+    for index, score in enumerate(scores):
+        fits: jb.Fit | jb.RobustFit
+        interval: Any = np.full((len(xs), 2), np.nan)
+        if not isinstance(route, jb.Model):
+            options = {"alpha": score.alpha} if isinstance(score, jb.DensityPower) else {}
+            fits = route(xs, ys, batched=True, **options)
+        elif route.target is Target.DENSITY:
+            fits = jb.two_step(jb.fit_batch(score, route, xs), jb.fit_batch(score, route, ys))
+        else:
+            shared = OneOf(tuple(scores), index) if route.target is Target.DIFFERENCE else score
+            fits = jb.fit_batch(shared, route, xs, ys)
+            if level is not None:
+                interval = jb.uncertainty(shared, route, fits, xs, ys, level=level).l1_interval
+        found.append(Estimates(np.asarray(fits.l1), np.asarray(fits.status), np.asarray(interval)))
+    return found
 
 
 def parse_estimators(entry: Entry) -> list[Estimator]:
     """One estimator for each alpha in a config's table."""
     entry.allow(["name", "alpha"])
     name = entry.get("name").choice(RECIPES)
-    score, model = RECIPES[name]
+    score, route = RECIPES[name]
     if isinstance(score, jb.Score):
         if "alpha" in entry:
             entry.get("alpha").fail(f"does not apply to {name}")
-        return [Estimator(name, None, Method(score, model))]
+        return [Estimator(name, None, Method(score, route))]
 
     def with_alpha(item: Entry) -> Estimator:
-        alpha = item.number(positive=True)
-        if model.target is Target.DIFFERENCE and alpha % 2 != 1:
-            item.fail(f"must be an odd integer for a density difference, not {alpha:g}")
-        return Estimator(name, alpha, Method(score(alpha), model))
+        alpha = item.odd_integer() if name.startswith("difference") else item.number(positive=True)
+        return Estimator(name, alpha, Method(score(alpha), route))
 
-    return entry.get("alpha").each(with_alpha)
+    return entry.get("alpha", 1 if route is jb.difference_auto else None).each(with_alpha)

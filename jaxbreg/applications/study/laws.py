@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
@@ -156,6 +157,13 @@ def parse_law(entry: Entry) -> Law:
 
 def true_l1(p: Law, q: Law) -> float:
     """∫ |p − q| by the midpoint rule, to about 1e-8."""
-    edges = np.union1d(p.grid(), q.grid())
-    middles = (edges[1:] + edges[:-1]) / 2
-    return float(np.abs(p.density(middles) - q.density(middles)) @ np.diff(edges))
+    return _integral(lambda x: np.abs(p.density(x) - q.density(x)), np.union1d(p.grid(), q.grid()))
+
+
+def mass(law: Law) -> float:
+    """1, unless rounding defeats the law's grid or density."""
+    return _integral(law.density, np.unique(law.grid()))
+
+
+def _integral(fn: Callable[[np.ndarray], np.ndarray], edges: np.ndarray) -> float:
+    return float((fn((edges[1:] + edges[:-1]) / 2) * np.diff(edges)).sum())

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 import jaxbreg as jb
 from jaxbreg.applications.study.design import Cell, Design
-from jaxbreg.applications.study.estimators import Method, fit_all
+from jaxbreg.applications.study.estimators import Estimates, Method, Route, estimate
 from jaxbreg.core.batch.driver import map_in_threads
 
 BLOCK_POINTS = 4_000_000
@@ -22,8 +22,7 @@ class Block(NamedTuple):
 
     cell: Cell
     replicates: range
-    l1: np.ndarray
-    status: np.ndarray
+    estimates: Estimates
 
 
 def run(design: Design) -> Iterator[Block]:
@@ -44,21 +43,20 @@ def run_block(design: Design, n: int, outliers: int, replicates: range) -> list[
     estimators = design.estimators_for(outliers)
     methods = list(dict.fromkeys(estimator.method for estimator in design.estimators))
 
-    def fit_model(model: jb.Model) -> dict[Method, jb.Fit]:
-        own = [method for method in methods if method.model == model]
-        return dict(zip(own, fit_all(model, [m.score for m in own], xs, ys), strict=True))
+    def follow(route: Route) -> dict[Method, Estimates]:
+        own = [method for method in methods if method.route == route]
+        found = estimate(route, [method.score for method in own], xs, ys, design.coverage)
+        return dict(zip(own, found, strict=True))
 
     with jax.enable_x64(True):
         # Side by side, so that their compilations overlap.
-        fits = ChainMap(*map_in_threads(fit_model, list(dict.fromkeys(m.model for m in methods))))
+        found = ChainMap(*map_in_threads(follow, list(dict.fromkeys(m.route for m in methods))))
         blocks = []
         for estimator in estimators:
-            fit = fits[estimator.method]
-            l1 = (
-                jb.corrected_l1(fit.l1, outliers / (n + outliers))
-                if estimator.corrected
-                else fit.l1
-            )
+            l1, status, interval = found[estimator.method]
+            if estimator.corrected:
+                share = outliers / (n + outliers)
+                l1, interval = (np.asarray(jb.corrected_l1(part, share)) for part in (l1, interval))
             cell = Cell(estimator.name, estimator.alpha, n, outliers)
-            blocks.append(Block(cell, replicates, np.asarray(l1), np.asarray(fit.status)))
+            blocks.append(Block(cell, replicates, Estimates(l1, status, interval)))
     return blocks

@@ -8,6 +8,7 @@ from importlib import resources
 import numpy as np
 
 from jaxbreg.applications.study.design import Cell, Design
+from jaxbreg.applications.study.estimators import Estimates
 from jaxbreg.applications.study.laws import Normal
 
 
@@ -19,8 +20,13 @@ class Errors:
     failed: int = 0
     total: float = 0
     total_of_squares: float = 0
+    intervals: int = 0
+    covering: int = 0
 
-    def add(self, l1: np.ndarray, truth: float) -> None:
+    def add(self, estimates: Estimates, truth: float) -> None:
+        l1, _, interval = estimates
+        self.intervals += np.isfinite(interval[:, 0]).sum()
+        self.covering += ((interval[:, 0] <= truth) & (truth <= interval[:, 1])).sum()
         errors = np.abs(1 - l1[np.isfinite(l1)] / truth)
         self.count += len(errors)
         self.failed += len(l1) - len(errors)
@@ -30,6 +36,10 @@ class Errors:
     @property
     def mean(self) -> float:
         return self.total / self.count if self.count else math.nan
+
+    @property
+    def coverage(self) -> float:
+        return self.covering / self.count if self.intervals else math.nan
 
     @property
     def sd(self) -> float:
@@ -52,17 +62,17 @@ def paper_figures(design: Design) -> dict[Cell, tuple[float, float]]:
 
 def format_table(design: Design, errors: dict[Cell, Errors]) -> str:
     paper = paper_figures(design)
-    with_paper = any(cell in paper for cell in errors)
-    rows = [["estimator", "alpha", "n", "outliers", "error (sd)", "failed", "paper (sd)"]]
+    rows = [[*Cell._fields, "error (sd)", "failed", "coverage", "paper (sd)"]]
     for cell, ours in errors.items():
+        coverage = f"{ours.coverage:.3f}" if ours.intervals else ""
         theirs = _mean_and_sd(*paper[cell]) if cell in paper else ""
-        rows.append(
-            [*cell_fields(cell), _mean_and_sd(ours.mean, ours.sd), str(ours.failed), theirs]
-        )
-    columns = list(zip(*rows, strict=True))[: None if with_paper else -1]
+        error = _mean_and_sd(ours.mean, ours.sd)
+        rows.append([*cell_fields(cell), error, str(ours.failed), coverage, theirs])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+        for row in zip(*columns, strict=True)
     )
 
 

@@ -59,7 +59,7 @@ def fit_batch(
     check_size(model, samples)
     count = len(samples[0].points)
     settings = score, model, as_function(penalty), as_solver(solver)
-    each = [Sample(s.points, s.given_weights) for s in samples], _inits(model, init, samples)
+    each = samples, _inits(model, init, samples)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((settings, each))):
         raise TypeError("fit_batch runs eagerly. Under jit, vmap or grad, use jax.vmap of fit.")
     each = jax.tree.map(np.asarray, each)

@@ -166,7 +166,15 @@ def _finish(chunk: Chunk, *slots: Any) -> tuple[Fit, Array]:
     def one(slot: Any) -> tuple[Fit, Array]:
         (_, data), setting, solution, finite = slot
         theta, status, steps = solution.given_input(finite)
-        fit = Fit.of(setting.model, setting.frame, theta, status, steps, chunk.tiles(data, WIDE))
+        fit = Fit.of(
+            setting.model,
+            setting.frame,
+            theta,
+            status,
+            steps,
+            chunk.tiles(data, WIDE),
+            setting.pinned,
+        )
         return fit, setting.chased_noise(theta, status)
 
     return lax.map(one, (chunk.spans, *slots))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core import linalg
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.quadrature import around
 from jaxbreg.core.values import Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
@@ -76,17 +76,10 @@ class RatioModel(_Custom):
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Integrated(_Custom):
     quadrature: tuple[Array, Array] | None = None
-    region: Frame | None = dataclasses.field(default=None, kw_only=True)
+    bulks: Sequence[Frame] | None = dataclasses.field(default=None, kw_only=True)
 
     def located(self, bulks: Callable[[], Sequence[Frame]]) -> Self:
-        if self.quadrature is not None:
-            return self
-        first, *_, last = 2 * list(bulks())
-        gap = last.centre - first.centre
-        covariance = (first.covariance + last.covariance) / 2 + jnp.outer(gap, gap) / 4
-        return dataclasses.replace(
-            self, region=Frame(first.centre + gap / 2, linalg.cholesky(covariance))
-        )
+        return dataclasses.replace(self, bulks=bulks()) if self.quadrature is None else self
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         points, weights = self.rule(theta)
@@ -103,27 +96,9 @@ class _Integrated(_Custom):
                     f"shape (m,), not {points.shape} and {weights.shape}."
                 )
             return points.reshape(len(weights), -1), weights
-        if self.region is None:
+        if self.bulks is None:
             raise ValueError(f"{self} integrates around the data: use the model of a fit.")
-        z, weights = (jnp.asarray(part, dtype) for part in _stretched_grid(len(self.region.centre)))
-        return self.region.place(z), weights * jnp.exp(self.region.log_volume)
-
-
-# For 1, 2 and 3 dimensions: the nodes on an axis, and the asinh of their reach.
-_GRIDS = [(2048, 10.0), (160, 4.5), (48, 3.2)]
-
-
-def _stretched_grid(d: int) -> tuple[np.ndarray, np.ndarray]:
-    """The trapezoid rule in asinh(z): fine at the centre, and long enough for heavy tails."""
-    if d > len(_GRIDS):
-        raise ValueError(
-            f"The model has no closed-form integral, and quadrature stops at {len(_GRIDS)} "
-            f"dimensions; the data has {d}. Pass quadrature=(points, weights), or use a ratio."
-        )
-    count, reach = _GRIDS[d - 1]
-    axis, spacing = np.linspace(-reach, reach, count, retstep=True)
-    grid = np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)
-    return np.sinh(grid), (spacing * np.cosh(grid)).prod(1)
+        return around(self.bulks)
 
 
 @jax.tree_util.register_dataclass
@@ -148,14 +123,15 @@ class DifferenceModel(_Integrated):
 
     def l1(self, theta: Theta) -> Array:
         points, weights = self.rule(theta)
-        terms = weights * self._call(theta, points)
         if self.quadrature is not None or points.shape[1] > 1:
-            return jnp.abs(terms).sum()
-        # Where f crosses zero between nodes, take off the corner that the trapezoid adds.
-        left, right = jnp.abs(terms[:-1]), jnp.abs(terms[1:])
-        crossing = (terms[:-1] * terms[1:] < 0) & (left + right > jnp.finfo(terms.dtype).eps ** 2)
-        corners = left * right / jnp.where(crossing, left + right, 1)
-        return jnp.abs(terms).sum() - jnp.where(crossing, corners, 0).sum()
+            return (weights * jnp.abs(self._call(theta, points))).sum()
+        # Join the nodes by straight lines, so that L1's derivative knows where f crosses zero.
+        points = jnp.sort(points, 0)
+        values = self._call(theta, points)
+        left, right = jnp.abs(values[:-1]), jnp.abs(values[1:])
+        crossing = values[:-1] * values[1:] < -(jnp.finfo(values.dtype).tiny ** 0.5)
+        corners = jnp.where(crossing, left * right / jnp.where(crossing, left + right, 1), 0)
+        return (jnp.diff(points[:, 0]) * ((left + right) / 2 - corners)).sum()
 
 
 @jax.tree_util.register_dataclass

@@ -1,0 +1,210 @@
+"""Each claim of the paper, as a measured error and a tolerance."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.scipy.stats import norm
+
+import jaxbreg as jb
+from jaxbreg.applications.one_of import OneOf
+from jaxbreg.applications.verify.closed_forms import ClosedForm
+from jaxbreg.applications.verify.setting import Setting
+from jaxbreg.core.inference.three_way import contaminated, relative_error
+
+DIFFERENCE, SCALED = jb.GaussianDifference(), jb.Scaled(jb.GaussianDifference())
+SCORES = {"density-power": jb.DensityPower, "pseudo-spherical": jb.PseudoSpherical}
+EXACT = jb.Newton(tolerance=1e-10)
+
+
+class Finding(NamedTuple):
+    """A claim and its relative error. A formula as printed has no tolerance: it is only shown."""
+
+    claim: str
+    error: float
+    tolerance: float | None
+    details: dict[str, float] = {}
+
+    @property
+    def passed(self) -> bool:
+        return self.tolerance is None or self.error <= self.tolerance
+
+
+class Claims:
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        p, q = setting.p, setting.q
+        self.populations = [jb.populations.normal(law.mean, law.sd) for law in (p, q)]
+        self.truth = {"mu1": p.mean, "mu2": q.mean, "sigma1": p.sd, "sigma2": q.sd}
+        self.ratio_truth = {"mu": p.mean, "sigma": p.sd}
+        # Theorem 2 needs a ratio model with no free scale.
+        self.ratio = jb.RatioModel(
+            lambda theta, x: (
+                norm.logpdf(x, theta["mu"], theta["sigma"]) - norm.logpdf(x, q.mean, q.sd)
+            ),
+            self.ratio_truth,
+        )
+
+    def __iter__(self) -> Iterator[Finding]:
+        for alpha in self.setting.difference_alphas:
+            yield from self.influence_functions(alpha, ratio=False)
+        for ratio_alpha in self.setting.ratio_alphas:
+            yield from self.influence_functions(ratio_alpha, ratio=True)
+        for alpha in self.setting.difference_alphas:
+            yield self.theorem_3(alpha)
+            yield self.shrinkage(alpha)
+            yield from self.redescent(alpha)
+            yield from self.affine_invariance(alpha)
+        for ratio_alpha in self.setting.ratio_alphas:
+            yield self.ratio_boundedness(ratio_alpha)
+        yield from self.small_alpha_limits()
+
+    def influence_functions(self, alpha: float, ratio: bool) -> Iterator[Finding]:
+        p, q, _, _, z_p, z_q, _ = self.setting
+        model, theta = (self.ratio, self.ratio_truth) if ratio else (DIFFERENCE, self.truth)
+        for name, kind in SCORES.items():
+            form = ClosedForm(p, q, alpha, ratio, kind is jb.PseudoSpherical)
+            score = kind(alpha) if ratio else self._on_difference(kind(alpha))
+            check = jb.check_influence(
+                score,
+                model,
+                theta,
+                self.populations[0],
+                self.populations[1],
+                z_p,
+                z_q,
+                formula=form.influence,
+            )
+            claim = f"Theorem {2 if ratio else 1}, {name}, alpha={alpha:g}"
+            errors = {"closed form": check.formula_error, "refit": check.refit_error}
+            yield Finding(claim, float(np.max([*errors.values()])), check.tolerance, errors)
+            for typo in [True, False] if form.spherical and not ratio else [True]:
+                printed = np.array([form.as_printed(*z, typo) for z in check.outliers])
+                version = "as printed" if typo else "as printed less its typo"
+                yield Finding(f"{claim}, {version}", relative_error(printed, check.autodiff), None)
+
+    def theorem_3(self, alpha: int) -> Finding:
+        """On laws with a little mass added, so that the answer is no longer the truth."""
+        outliers = self.setting.z_p[len(self.setting.z_p) // 2], self.setting.z_q[0]
+        p, q = map(partial(contaminated, share=1e-5), self.populations, outliers)
+        joint = self._fit(jb.DensityPower(alpha), SCALED, p, q)
+        shape = self._fit(jb.PseudoSpherical(alpha), DIFFERENCE, p, q)
+        # The scale A / N, from the pseudo-spherical score −A / N^(α/(1+α)).
+        spherical = jb.objective(jb.PseudoSpherical(alpha), DIFFERENCE)(shape.theta, p, q)
+        scale = -spherical * DIFFERENCE.power_integral(shape.theta, 1 + alpha) ** (-1 / (1 + alpha))
+        error = _error(joint.theta, shape.theta | {"scale": scale})
+        return Finding(f"Theorem 3, two stages, alpha={alpha}", error, 1e-7)
+
+    def shrinkage(self, alpha: int) -> Finding:
+        clean, errors = DIFFERENCE.l1(self.truth), []
+        far = self.setting.p.mean + 1e3 * max(self.setting.p.sd, self.setting.q.sd)
+        for share in self.setting.contamination:
+            spoilt = (contaminated(sample, far, share) for sample in self.populations)
+            errors.append(
+                self._fit(jb.DensityPower(alpha), SCALED, *spoilt).l1 / clean / (1 - share) - 1
+            )
+        claim = f"Eq. 16, far outliers shrink L1 by 1 - epsilon, alpha={alpha}"
+        return Finding(claim, float(np.abs(errors).max()), 1e-7)
+
+    def redescent(self, alpha: int) -> Iterator[Finding]:
+        power, spherical = (self._on_difference(kind(alpha)) for kind in SCORES.values())
+        found = jb.sensitivity(spherical, DIFFERENCE, self.truth, *self.populations)
+        claim = f"Pseudo-spherical influence redescends, alpha={alpha}"
+        yield Finding(claim, _remaining(found), 1e-7, {"gross error": found.gross_error})
+
+        theta = self.truth | {"scale": 1.0}
+        found = jb.sensitivity(
+            power, SCALED, theta, *self.populations, of=lambda t: [t[key] for key in self.truth]
+        )
+        claim = f"The scale model's shape redescends, alpha={alpha}"
+        yield Finding(claim, _remaining(found), 1e-7, {"gross error": found.gross_error})
+
+        found = jb.sensitivity(power, DIFFERENCE, self.truth, *self.populations)
+        _, b, k = ClosedForm(self.setting.p, self.setting.q, alpha, False, False).integrals
+        error = abs(found.limit / np.linalg.norm(np.linalg.solve(k, b)) - 1)
+        claim = f"Density-power influence is bounded and does not redescend, alpha={alpha}"
+        details = {"gross error": found.gross_error, "limit": found.limit}
+        holds = found.bounded and not found.redescends
+        yield Finding(claim, float(error) if holds else math.inf, 1e-7, details)
+
+    def ratio_boundedness(self, alpha: float) -> Finding:
+        """A ratio of normals, and so its influence, is unbounded unless p is the narrower."""
+        found = [
+            jb.sensitivity(kind(alpha), self.ratio, self.ratio_truth, *self.populations)
+            for kind in SCORES.values()
+        ]
+        if self.setting.p.sd < self.setting.q.sd:
+            claim = f"Ratio influence fades, as this ratio is bounded, alpha={alpha:g}"
+            return Finding(claim, max(map(_remaining, found)), 1e-7)
+        claim = f"Ratio influence is unbounded, alpha={alpha:g}"
+        return Finding(claim, max(1 / one.gross_error for one in found), 0)
+
+    def affine_invariance(self, alpha: int) -> Iterator[Finding]:
+        slope, shift = -3.0, 7.0
+
+        def mapped(theta: dict[str, Any]) -> dict[str, Any]:
+            return {k: slope * v + shift if "mu" in k else abs(slope) * v for k, v in theta.items()}
+
+        samples = [
+            *map(partial(contaminated, share=1e-5), self.populations, (self.setting.z_p[0], None))
+        ]
+        moved = [jb.Sample(slope * s.points + shift, s.given_weights) for s in samples]
+        for name, kind in SCORES.items():
+            score = self._on_difference(kind(alpha))
+            before = self._fit(kind(alpha), DIFFERENCE, *samples)
+            after = jb.fit(score, DIFFERENCE, *moved, init=mapped(self.truth), solver=EXACT)
+            loss = jb.objective(score, DIFFERENCE)
+            factor = float(loss(self.truth, *samples) / loss(mapped(self.truth), *moved))
+            exponent = alpha / (1 + alpha) if kind is jb.PseudoSpherical else alpha
+            errors = {
+                "theta": _error(after.theta, mapped(before.theta)),
+                "l1": _error(after.l1, before.l1),
+                "score": abs(abs(slope) ** exponent / factor - 1),
+            }
+            claim = f"Affine invariance, {name}, alpha={alpha}"
+            yield Finding(claim, float(np.max([*errors.values()])), 1e-7, errors)
+            if exponent != alpha:
+                yield Finding(
+                    f"{claim}, factor as printed", abs(abs(slope) ** alpha / factor - 1), None
+                )
+
+    def small_alpha_limits(self) -> Iterator[Finding]:
+        """Each divergence over α tends to KL. Richardson's step removes the error of order α."""
+        p, q = self.setting.p, self.setting.q
+        kl = math.log(q.sd / p.sd) + (p.sd**2 + (p.mean - q.mean) ** 2) / (2 * q.sd**2) - 0.5
+        alpha = 1e-5
+
+        def divergence(score: jb.Score) -> float:
+            loss = jb.objective(score, jb.Gaussian())
+            at_q, at_p = (loss({"mu": n.mean, "sigma": n.sd}, self.populations[0]) for n in (q, p))
+            return float(at_q - at_p)
+
+        for name, kind in ("Density-power", jb.DensityPower), ("Gamma", jb.Gamma):
+            limit = (2 * divergence(kind(alpha)) - divergence(kind(2 * alpha)) / 2) / alpha
+            claim = f"{name} divergence over alpha tends to KL as alpha -> 0"
+            yield Finding(claim, abs(limit / kl - 1), 1e-5)
+        claim = "Gamma divergence tends to KL, as printed"
+        yield Finding(claim, abs(divergence(jb.Gamma(alpha)) / kl - 1), None)
+
+    def _on_difference(self, score: jb.Score) -> jb.Score:
+        """The score, in a form that compiles once for every score on a difference."""
+        scores = tuple(kind(a) for kind in SCORES.values() for a in self.setting.difference_alphas)
+        return OneOf(scores, scores.index(score))
+
+    def _fit(self, score: jb.Score, model: jb.Model, p: jb.Sample, q: jb.Sample) -> jb.Fit:
+        init = self.truth | ({"scale": 1.0} if model.has_scale else {})
+        return jb.fit(self._on_difference(score), model, p, q, init=init, solver=EXACT)
+
+
+def _remaining(found: jb.Sensitivity) -> float:
+    """The influence left at infinity, as a share of the largest."""
+    return found.limit / found.gross_error if found.bounded else math.inf
+
+
+def _error(found: Any, expected: Any) -> float:
+    found, expected = (ravel_pytree(tree)[0] for tree in (found, expected))
+    return float(jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected))

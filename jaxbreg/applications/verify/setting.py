@@ -1,0 +1,54 @@
+"""The laws, exponents and outliers at which the claims are checked."""
+
+from typing import NamedTuple
+
+from jaxbreg.applications.config import Entry
+from jaxbreg.applications.study.laws import Normal, parse_law
+
+
+class Setting(NamedTuple):
+    p: Normal
+    q: Normal
+    difference_alphas: list[int]
+    ratio_alphas: list[float]
+    z_p: list[float]
+    z_q: list[float]
+    contamination: list[float]
+
+    @classmethod
+    def parse(cls, config: Entry) -> "Setting":
+        """The defaults are the paper's setting."""
+        config.allow(cls._fields)
+        p, q = (
+            _normal(config.get(key, {"law": "normal", "mean": mean}))
+            for key, mean in (("p", 0), ("q", 1))
+        )
+        if p == q:
+            config.get("q", {}).fail("is the same law as `p`, and the theorems need them to differ")
+
+        def ratio_alpha(item: Entry) -> float:
+            alpha = item.number(positive=True)
+            if (1 + alpha) * (1 - (q.sd / p.sd) ** 2) >= 1:
+                item.fail("makes the ratio's score infinite, as `p` is so much wider than `q`")
+            return alpha
+
+        def outliers(key: str, default: list[float]) -> list[float]:
+            near = [p.mean + p.sd * z for z in default]
+            return config.get(key, near).each(Entry.number)
+
+        return cls(
+            p,
+            q,
+            config.get("difference_alphas", [1, 3]).each(Entry.odd_integer),
+            config.get("ratio_alphas", [0.1, 0.5, 1]).each(ratio_alpha),
+            outliers("z_p", [-3, -0.7, 0.4, 5]),
+            outliers("z_q", [-2, 1.1, 2.3, 6]),
+            config.get("contamination", [0.01, 0.1, 0.3]).each(Entry.share),
+        )
+
+
+def _normal(entry: Entry) -> Normal:
+    law = parse_law(entry)
+    if not isinstance(law, Normal):
+        entry.get("law").fail('must be "normal": the closed forms are for normal laws')
+    return law

@@ -1,0 +1,1 @@
+"""What the derivative of a fit tells: influence, robustness and uncertainty."""

@@ -1,0 +1,177 @@
+"""How far one outlier, or one observed row, moves a fit."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.inference.linearised import Effect, Linearised, Question
+from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.objective import Penalty, values_at
+from jaxbreg.core.quadrature import around
+from jaxbreg.core.result import Fit
+from jaxbreg.core.scores import Score
+
+
+class Influence(NamedTuple):
+    """Derivatives in ε at 0, for the samples (1 − ε) p + ε δ(z_p) and (1 − ε) q + ε δ(z_q).
+
+    Attributes:
+        theta: of θ, a pytree like it, in natural units. NaN if the Hessian is singular.
+        l1: of the L1 estimate. NaN for a single density.
+        condition: the condition number of the score's Hessian in θ, on standardised data.
+        status: CONVERGED at a regular minimum; RIDGE if the Hessian is singular or its condition
+            number passes 1/√(machine epsilon); any other `Status` comes with NaN.
+    """
+
+    theta: Theta
+    l1: Array
+    condition: Array
+    status: Array
+
+
+def influence(
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Any,
+    q: Any = None,
+    z_p: ArrayLike | None = None,
+    z_q: ArrayLike | None = None,
+    *,
+    penalty: Penalty = None,
+) -> Influence:
+    """The influence function, by automatic differentiation of the score.
+
+    Works under `jit`, and under `vmap` over the outliers, which then share one Hessian.
+
+    Args:
+        theta: a minimum of the objective on `p` and `q`, or the `Fit` that found one.
+        p, q: arrays or `Sample`s: data, or `populations`. A density takes no `q`.
+        z_p, z_q: one point each, of shape () or (d,). None leaves that sample clean.
+
+    >>> p, q = jb.populations.normal(0, 1), jb.populations.normal(1, 1)
+    >>> truth = {"mu1": 0.0, "mu2": 1.0, "sigma1": 1.0, "sigma2": 1.0}
+    >>> far = jb.influence(jb.DensityPower(1), jb.GaussianDifference(), truth, p, q, 50.0, 50.0)
+    >>> print(f"{far.l1:.2f} {far.condition:.0f}")
+    -0.76 188
+    """
+    question = Question.of(score, model, theta, p, q, penalty)
+    return _influence(question, _outliers(question, z_p, z_q))
+
+
+@jax.jit
+def _influence(question: Question, outliers: Sequence[Array | None]) -> Influence:
+    linear = Linearised.of(question)
+    theta, l1, condition, status = _report(linear, _joint_effect(linear, outliers))
+    return Influence(jax.tree.map(lambda leaf: leaf[0], theta), l1[0], condition, status)
+
+
+class RowInfluence(NamedTuple):
+    """An `Influence` for each sample, whose `theta` and `l1` have a leading axis of rows."""
+
+    x: Influence
+    y: Influence | None = None
+
+
+def row_influence(
+    score: Score, model: Model, fit: Fit, x: Any, y: Any = None, *, penalty: Penalty = None
+) -> RowInfluence:
+    """The influence function at each observed row, to find the rows that drive a fit.
+
+    Dropping one of n equally weighted rows changes the estimate by about −influence / (n − 1).
+    Rows of weight 0 get 0. The arguments are those that made `fit`.
+
+    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+    >>> rows = jb.row_influence(score, model, jb.fit(score, model, x, y), x, y)
+    >>> rows.y.l1.shape
+    (1000,)
+    """
+    return _row_influence(Question.of(score, model, fit, x, y, penalty))
+
+
+@jax.jit
+def _row_influence(question: Question) -> RowInfluence:
+    linear, reports = Linearised.of(question), []
+    for index, (points, weights) in enumerate(linear.rows):
+        step, l1 = linear.effect(index, points)
+        reports.append(_report(linear, Effect(step * (weights != 0)[:, None], l1 * (weights != 0))))
+    return RowInfluence(*reports)
+
+
+def bias_bound(
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Any,
+    q: Any,
+    z_p: ArrayLike | None = None,
+    z_q: ArrayLike | None = None,
+    *,
+    contamination: ArrayLike,
+    penalty: Penalty = None,
+) -> Array:
+    """The paper's first-order bound on how far a share ε of outliers moves L1 through θ.
+
+    It is b_diff = ε ∫ |IF · ∂f| dx for a difference, in up to 3 dimensions, and
+    b_ratio = ε E_q |IF · ∂r| for a ratio. The other arguments are as for `influence`.
+
+    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+    >>> fit = jb.fit(score, model, x, y)
+    >>> print(jb.bias_bound(score, model, fit, x, y, z_q=-9.0, contamination=0.01) > 2)
+    True
+    """
+    if model.target is Target.DENSITY:
+        raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
+    question = Question.of(score, model, theta, p, q, penalty)
+    return contamination * _bias_rate(question, _outliers(question, z_p, z_q))
+
+
+@jax.jit
+def _bias_rate(question: Question, outliers: Sequence[Array | None]) -> Array:
+    linear = Linearised.of(question)
+    setting, step = linear.problem.setting, _joint_effect(linear, outliers).step[0]
+    if setting.model.target is Target.RATIO:
+        points, weights = linear.rows[1]
+    else:
+        points, weights = around(bulks_of(linear.rows))
+        weights *= jnp.exp(-setting.frame.log_volume)
+
+    def values(step: Array) -> Array:
+        return values_at(
+            setting.model, setting.move(linear.theta, step), points, setting.frame
+        ).value
+
+    _, change = jax.jvp(values, (setting.no_step(),), (step,))
+    return (weights * jnp.abs(change)).sum() * linear.l1_validity
+
+
+def _outliers(question: Question, *given: ArrayLike | None) -> list[Array | None]:
+    """Each sample's outlier as an array of shape (1, d), or None."""
+    like = question.samples[0].points
+    if given[1] is not None and len(question.samples) == 1:
+        raise ValueError(f"{question.model} is a model of one density: give it z_p and no z_q.")
+    if all(z is None for z in given):
+        raise ValueError("Give the outlier's position: z_p, z_q or both.")
+    points = [None if z is None else jnp.atleast_1d(jnp.asarray(z, like.dtype)) for z in given]
+    for name, point in zip(("z_p", "z_q"), points, strict=True):
+        if point is not None and point.shape != like.shape[1:]:
+            raise ValueError(
+                f"{name} must be one point of {like.shape[1]} columns, not shape {point.shape}. "
+                "For many, use jax.vmap."
+            )
+    return [None if point is None else point[None] for point in points]
+
+
+def _joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
+    effects = [linear.effect(index, z) for index, z in enumerate(outliers) if z is not None]
+    return jax.tree.map(lambda *parts: sum(parts), *effects)
+
+
+def _report(linear: Linearised, effect: Effect) -> Influence:
+    theta = jax.vmap(linear.unflatten)(linear.in_natural_units(effect.step))
+    return Influence(theta, effect.l1 * linear.l1_validity, linear.condition, linear.status)

@@ -1,0 +1,133 @@
+"""Check a conjectured influence function against autodiff and against refitting."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxbreg.core.fit import fit
+from jaxbreg.core.inference.influence import influence
+from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.objective import Penalty
+from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.core.scores import Score
+from jaxbreg.core.solvers import Newton
+from jaxbreg.core.status import require_minimum
+
+REFIT_MOVE = 1e-4  # how far the refit's contamination moves θ, relative to θ's size
+
+
+class InfluenceCheck(NamedTuple):
+    """One influence function, computed three ways.
+
+    Attributes:
+        outliers: the (z_p, z_q) pairs that were tried.
+        autodiff, formula, refit: the flattened influence on θ at each, shape (pairs, k).
+        tolerance: the relative error allowed.
+    """
+
+    outliers: list[tuple[Any, ...]]
+    autodiff: np.ndarray
+    formula: np.ndarray
+    refit: np.ndarray
+    tolerance: float
+
+    @property
+    def formula_error(self) -> float:
+        return relative_error(self.formula, self.autodiff)
+
+    @property
+    def refit_error(self) -> float:
+        return relative_error(self.refit, self.autodiff)
+
+    @property
+    def passed(self) -> bool:
+        return self.formula_error <= self.tolerance and self.refit_error <= self.tolerance
+
+    def __repr__(self) -> str:
+        return (
+            f"InfluenceCheck(passed={self.passed}, formula_error={self.formula_error:.2g}, "
+            f"refit_error={self.refit_error:.2g}, tolerance={self.tolerance:g})"
+        )
+
+
+def check_influence(
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Any,
+    q: Any = None,
+    z_p: Sequence[Any] | None = None,
+    z_q: Sequence[Any] | None = None,
+    *,
+    formula: Callable[[Any, Any], Any],
+    tolerance: float = 1e-5,
+    penalty: Penalty = None,
+) -> InfluenceCheck:
+    """Compare a formula with `influence`, and both with refits under a small contamination.
+
+    Runs eagerly, in float64.
+
+    Args:
+        theta, p, q: as for `influence`.
+        z_p, z_q: lists of outlier positions; every pair is tried. None leaves a sample clean.
+        formula: maps (z_p, z_q) to the influence on θ, as a pytree like θ or flattened.
+
+    >>> score, model, truth = jb.KullbackLeibler(), jb.Gaussian(), {"mu": 0.0, "sigma": 1.0}
+    >>> jb.check_influence(
+    ...     score, model, truth, jb.populations.normal(), z_p=[-1.0, 0.5, 3.0],
+    ...     formula=lambda z, _: {"mu": z, "sigma": (z**2 - 1) / 2},
+    ... ).passed
+    True
+    """
+    theta = theta.theta if isinstance(theta, Fit) else theta
+    samples = [as_sample(given) for given in ([p] if q is None else [p, q])]
+    pairs = list(
+        itertools.product(*([None] if z is None else np.atleast_1d(z) for z in (z_p, z_q)))
+    )
+    if not pairs:
+        raise ValueError("z_p and z_q must each be None or list at least one position.")
+
+    def refitted(outliers: tuple[Any, ...], share: float) -> np.ndarray:
+        spoilt = map(contaminated, samples, outliers, itertools.repeat(share))
+        solver = Newton(tolerance=1e-10)
+        return _flat(fit(score, model, *spoilt, init=theta, solver=solver, penalty=penalty).theta)
+
+    with jax.enable_x64(True):
+        found = []
+        for outliers in pairs:
+            exact = influence(score, model, theta, p, q, *outliers, penalty=penalty)
+            require_minimum(exact.status)
+            autodiff, conjecture = _flat(exact.theta), _flat(formula(*outliers))
+            if conjecture.shape != autodiff.shape:
+                raise ValueError(f"formula gave {conjecture.size} numbers; θ has {autodiff.size}.")
+            # A five-point difference, for which the outlier's weight is also made negative.
+            size = np.abs(_flat(theta)).max() or 1
+            share = REFIT_MOVE / np.fmax(np.abs(autodiff).max() / size, 1)
+            near, far = (refitted(outliers, s) - refitted(outliers, -s) for s in (share, 2 * share))
+            found.append((autodiff, conjecture, (8 * near - far) / (12 * share)))
+    autodiff, conjecture, refit = np.stack(found, 1)
+    return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance)
+
+
+def contaminated(sample: Sample, outlier: Any, share: float) -> Sample:
+    """(1 − share) sample + share δ(outlier). With no outlier, the sample with a row of padding."""
+    points, weights = np.asarray(sample.points, float), np.asarray(sample.weights, float)
+    point, share = (points[0], 0) if outlier is None else (outlier, share)
+    point = np.reshape(point, points[:1].shape)
+    return Sample(np.concatenate([points, point]), np.append((1 - share) * weights, share))
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """The worst over rows. A row near zero is measured against a typical one instead."""
+    sizes = np.linalg.norm(expected, axis=1)
+    floor = max(min(sizes.max(), 1), 1e-3)
+    return float((np.linalg.norm(found - expected, axis=1) / np.maximum(sizes, floor)).max())
+
+
+def _flat(theta: Any) -> np.ndarray:
+    return np.asarray(ravel_pytree(theta)[0], float)

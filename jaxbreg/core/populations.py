@@ -1,0 +1,93 @@
+"""Common laws as weighted samples, on which every expectation is a quadrature.
+
+Each takes `size`, the number of observations that it stands for in a standard error.
+
+>>> p = jb.populations.mixture([jb.populations.normal(), jb.populations.uniform(0, 8)], [3, 1])
+>>> print(f"{p.weights @ p.points:.6f}")
+1.000000
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbreg.core.sample import Sample
+
+NODES = 4001  # far more than smooth means need, for the kink in a ratio's L1
+
+
+def normal(mean: Any = 0.0, sd: Any = 1.0, *, size: float | None = None) -> Sample:
+    """A normal law, out to 14 standard deviations."""
+    z = np.linspace(-14, 14, NODES)
+    return _placed(z, np.exp(-z * z / 2), mean, sd, size)
+
+
+def multivariate_normal(mean: Any, cov: Any, *, size: float | None = None) -> Sample:
+    """A normal law with mean (d,) and covariance (d, d), for d up to 3, out to 9 sd."""
+    d = len(mean)
+    if not 1 <= d <= 3 or np.shape(cov) != (d, d):
+        raise ValueError(
+            f"Need mean (d,) and cov (d, d) for d ≤ 3, not d = {d} and {np.shape(cov)}."
+        )
+    axis = np.linspace(-9, 9, [NODES, 121, 41][d - 1])
+    z = np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)
+    z = z[np.linalg.norm(z, axis=1) <= 9]
+    return Sample(mean + z @ np.linalg.cholesky(cov).T, np.exp(-(z * z).sum(1) / 2), size)
+
+
+def student_t(
+    df: float, location: Any = 0.0, scale: Any = 1.0, *, size: float | None = None
+) -> Sample:
+    """Student's t law; Cauchy's at df = 1. It leaves out about 1e-12 of the mass."""
+    _require_positive(df, "df")
+    u = np.linspace(-1, 1, NODES) * min(np.arcsinh(14) + 28 / df, 30)
+    z = np.sinh(u)
+    return _placed(z, np.cosh(u) * (1 + z * z / df) ** (-(df + 1) / 2), location, scale, size)
+
+
+def laplace(location: Any = 0.0, scale: Any = 1.0, *, size: float | None = None) -> Sample:
+    """Laplace's law, out to 40 scales."""
+    z, weights = _panels(-40, 40)
+    return _placed(z, weights * np.exp(-np.abs(z)), location, scale, size)
+
+
+def uniform(low: Any = 0.0, high: Any = 1.0, *, size: float | None = None) -> Sample:
+    """The uniform law on an interval."""
+    return _placed(*_panels(0, 1), low, high - low, size)
+
+
+def lognormal(log_mean: float = 0.0, log_sd: float = 1.0, *, size: float | None = None) -> Sample:
+    """The law whose logarithm is normal."""
+    logs = normal(log_mean, log_sd)
+    return Sample(np.e**logs.points, logs.given_weights, size)
+
+
+def mixture(
+    parts: Sequence[Sample], weights: Sequence[float], *, size: float | None = None
+) -> Sample:
+    """A mixture of samples, such as a law and its outliers."""
+    shares = []
+    for part, weight in zip(parts, weights, strict=True):
+        given = np.ones(len(part.points)) if part.given_weights is None else part.given_weights
+        shares.append(weight * given / given.sum())
+    return Sample(np.concatenate([part.points for part in parts]), np.concatenate(shares), size)
+
+
+def _panels(low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss's rule on an even number of equal panels, so that one edge lies in the middle."""
+    nodes, weights = np.polynomial.legendre.leggauss(8)
+    count = NODES // 16 * 2
+    positions = np.add.outer(np.arange(count), (nodes + 1) / 2).ravel() / count
+    return low + (high - low) * positions, np.tile(weights, count)
+
+
+def _placed(z: np.ndarray, weights: np.ndarray, location: Any, scale: Any, size: Any) -> Sample:
+    _require_positive(scale, "The width")
+    return Sample(location + scale * z, weights, size)
+
+
+def _require_positive(value: Any, name: str) -> None:
+    if not isinstance(value, jax.core.Tracer) and not value > 0:
+        raise ValueError(f"{name} must be positive, not {value}.")

@@ -1,0 +1,122 @@
+"""L1 between the clean parts of two samples, without being told how much is outliers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbreg.core.batch.driver import fit_batch
+from jaxbreg.core.fit import fit
+from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.models.normal import Gaussian, GaussianDifference
+from jaxbreg.core.models.ratio import ExpQuadraticRatio
+from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.objective import bind, check_pairing
+from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.scores import Brier, DensityPower
+from jaxbreg.core.status import succeeded
+
+WINDOW = 3.5  # how many standard deviations the window reaches beyond a typical row
+
+
+class RobustFit(NamedTuple):
+    """An estimate of L1 between two clean distributions. A batch adds a leading axis.
+
+    Attributes:
+        l1: the estimate; NaN unless `converged`.
+        status: a `Status` code.
+        contamination: the share of x and of y that was set aside, shape (2,).
+        fit: the fitted difference or ratio of the clean distributions.
+    """
+
+    l1: Array
+    status: Array
+    contamination: Array
+    fit: Fit
+
+    @property
+    def converged(self) -> Array:
+        return succeeded(self.status)
+
+
+def difference_auto(x: Any, y: Any, *, alpha: int = 1, batched: bool = False) -> RobustFit:
+    """The density-power difference of two normals, with each sample's outlier share estimated.
+
+    The share is the mass that a scaled normal, fitted to that sample alone, leaves over.
+
+    Args:
+        x, y: as for `fit`, or if `batched`, as for `fit_batch`.
+
+    >>> spoilt = np.where(np.arange(1000) < 100, 50.0, x)
+    >>> print(jb.difference_auto(spoilt, y).contamination.round(1))
+    [0.1 0. ]
+    """
+    score, model = DensityPower(alpha), GaussianDifference()
+    check_pairing(score, model)
+    _, samples = bind(model, x, y, batched)
+    fitter = _fitter(batched)
+    masses = [fitter(DensityPower(0.5), Scaled(Gaussian()), sample) for sample in samples]
+    shares = [jnp.clip(1 - mass.theta["scale"], 0, 0.5) for mass in masses]
+    found = fitter(score, model, *map(_each(_less_far_mass, batched), samples, shares))
+    failure = jnp.maximum(*(mass.status for mass in masses))
+    status = jnp.where(succeeded(failure), found.status, failure)
+    return RobustFit(found.l1, status, jnp.stack(shares, -1), found)
+
+
+@jax.jit
+def _less_far_mass(sample: Sample, share: Array) -> Sample:
+    """The sample less `share` of mass at infinity. To a normal, all far outliers lie there."""
+    points, weights = Rows.of(sample)
+    far = jnp.full_like(points[:1], float(jnp.finfo(points.dtype).max) ** 0.75)
+    return Sample(jnp.concatenate([points, far]), jnp.append(weights, -share))
+
+
+def ratio_robust(x: Any, y: Any, *, batched: bool = False) -> RobustFit:
+    """An exp-quadratic density ratio that survives outliers.
+
+    It drops the rows far from both samples' bulks, fits the bounded Brier score to the rest, and
+    takes L1 as the mean of 2 |r − 1| / (r + 1) over both samples, which is bounded too.
+    The arguments are as for `difference_auto`.
+
+    >>> spoilt = np.where(np.arange(1000) < 100, -50.0, y)
+    >>> print(f"{jb.ratio_robust(x, spoilt).l1:.1f}")
+    0.8
+    """
+    _, samples = bind(ExpQuadraticRatio(), x, y, batched)
+    inside, shares = _each(_inside_window, batched)(samples)
+    found = _fitter(batched)(Brier(), ExpQuadraticRatio(), *inside)
+    return RobustFit(_each(_bounded_l1, batched)(found, inside), found.status, shares, found)
+
+
+@jax.jit
+def _inside_window(samples: Sequence[Sample]) -> tuple[list[Sample], Array]:
+    """One window serves both samples, so that inside it their ratio keeps its shape."""
+    rows = [Rows.of(sample) for sample in samples]
+    bulks, inside, shares = bulks_of(rows), [], []
+    for points, weights in rows:
+        distances = jnp.stack([jnp.linalg.norm(b.standardise(points), axis=1) for b in bulks])
+        # Non-finite rows stay, for the fit to report.
+        far = (distances.min(0) > WINDOW + points.shape[1] ** 0.5) & jnp.isfinite(points).all(1)
+        inside.append(Sample(points, jnp.where(far, 0, weights)))
+        shares.append(jnp.where(far, weights, 0).sum())
+    return inside, jnp.stack(shares)
+
+
+@jax.jit
+def _bounded_l1(ratio: Fit, samples: Sequence[Sample]) -> Array:
+    x, y = (Rows.of(s).expect(lambda at: jnp.abs(1 - 2 / (1 + ratio.predict(at)))) for s in samples)
+    return x + y
+
+
+def _fitter(batched: bool) -> Callable[..., Fit]:
+    return fit_batch if batched else fit
+
+
+def _each(fn: Callable[..., Any], batched: bool) -> Callable[..., Any]:
+    return (lambda *arguments: _map(fn, arguments)) if batched else fn
+
+
+_map = jax.jit(lambda fn, arguments: lax.map(lambda one: fn(*one), arguments), static_argnums=0)

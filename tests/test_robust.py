@@ -1,0 +1,39 @@
+"""The estimators that are not told how many outliers there are."""
+
+import numpy as np
+import pytest
+from helpers import approx
+
+import jaxbreg as jb
+
+TRUTH, SHAPE = 0.76585, (100, 1000)
+ESTIMATORS = [jb.difference_auto, jb.ratio_robust]
+
+
+def draw(rng, mean, share, outliers=(0, 100)):
+    is_outlier = np.arange(SHAPE[1]) < share * SHAPE[1]
+    return np.where(is_outlier, rng.normal(*outliers, SHAPE), rng.normal(mean, 1, SHAPE))
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize(
+    ("shares", "outliers"),
+    [((0, 0), (0, 100)), ((0.1, 0.1), (0, 100)), ((0.2, 0), (0, 100)), ((0, 0.1), (-15, 1))],
+)
+def test_the_clean_distance_is_recovered(estimator, shares, outliers, rng):
+    xs, ys = (draw(rng, mean, share, outliers) for mean, share in enumerate(shares))
+    found = estimator(xs, ys, batched=True)
+    assert found.converged.all()
+    assert np.abs(1 - found.l1 / TRUTH).mean() < 0.05
+    assert found.l1.mean() == approx(TRUTH, abs=0.012)
+    assert np.asarray(found.contamination.mean(0)) == approx(shares, abs=0.012)
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_a_bad_replicate_fails_alone_and_one_fit_matches_its_batch(estimator, rng):
+    xs, ys = draw(rng, 0, 0.1), draw(rng, 1, 0.1)
+    xs[1, 500], ys[2, 500] = np.nan, np.inf
+    found = estimator(xs, ys, batched=True)
+    assert found.status[:4].tolist() == [0, 5, 5, 0]
+    assert np.isnan(found.l1[1:3]).all()
+    assert estimator(1e3 * xs[0] + 5, 1e3 * ys[0] + 5).l1 == approx(found.l1[0])
