@@ -1,3 +1,7 @@
+import gc
+import os
+import tempfile
+
 import jax
 import matplotlib
 import numpy as np
@@ -6,6 +10,25 @@ import pytest
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("agg")
+
+if jax.__version_info__ < (0, 11):
+    # This release still has XLA's older code generator, which compiles in half the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+def pytest_configure(config):
+    """Compiling is most of a run, so its workers share a cache that lasts as long as it does."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+
+
+@pytest.fixture(autouse=True)
+def spare_the_collector():
+    """JAX's caches grow to millions of objects, and rescanning them slows every trace."""
+    gc.freeze()
 
 
 @pytest.fixture

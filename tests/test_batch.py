@@ -133,10 +133,12 @@ def test_a_users_model_with_a_kink_and_a_vector_of_parameters(rng):
 def test_float32(rng):
     xs, ys = (DATA["outliers"](rng, mean) for mean in (0, 1))
     exact = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    xs[0, 0], xs[1] = 1e300, 1 + 1e-9 * xs[1]  # more than float32 can hold
     with jax.enable_x64(False):
         fits = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+    assert fits[0].status == fits[1].status == jb.Status.NON_FINITE
     assert fits.l1.dtype == np.float32
-    np.testing.assert_allclose(fits.l1, exact.l1, atol=1e-4)
+    np.testing.assert_allclose(fits.l1[2:], exact.l1[2:], atol=1e-4)
 
 
 def test_mistakes_say_what_is_needed(pair):

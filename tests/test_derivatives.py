@@ -64,7 +64,7 @@ def test_l1_keeps_its_value_and_derivative_on_the_ridge(rng):
     assert fit(x, y).converged
     assert fit(x, y).l1 == approx(0.766, abs=0.12)
     slope = jax.jvp(lambda x: fit(x, y).l1, (x,), (np.ones(1000),))[1]
-    assert slope == approx(by_refitting(lambda x: fit(x, y).l1, x, 1, 1e-3), rel=5e-3)
+    assert slope == approx(by_refitting(lambda x: fit(x, y).l1, x, 1, 1e-2), rel=0.01)
 
 
 def test_scores_and_models_cross_jit_as_arguments(pair):

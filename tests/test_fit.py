@@ -198,3 +198,9 @@ def test_float32_is_close_to_float64_even_far_from_the_origin(score, model, pair
         fit = jb.fit(score, model, *narrow)
     assert {leaf.dtype for leaf in jax.tree.leaves((fit.theta, fit.l1))} == {np.dtype("float32")}
     assert float(fit.l1) == approx(float(exact), abs=1e-4)
+
+
+def test_nearly_collinear_columns_are_no_collapse(rng):
+    x = (rng.normal(size=(300, 3)) @ [[1, 1, 0], [0, 1e-4, 0], [0, 0, 1]]).astype(np.float32)
+    fit = jb.fit(jb.KullbackLeibler(), jb.Gaussian(), x)
+    assert np.asarray(fit.theta["mu"]) == approx(x.mean(0), abs=1e-4)

@@ -97,3 +97,10 @@ def test_other_mistakes_say_what_is_needed(pair):
         jb.fit(MODEL, SCORE, *pair)
     with pytest.raises(TypeError, match="solver must be"):
         jb.fit(SCORE, MODEL, *pair, solver="newton")
+
+
+def test_float32_keeps_a_gap_between_constants_and_weights_of_any_size(pair, float32):
+    with pytest.raises(ValueError, match="float32 cannot resolve"):
+        l1(np.full(1000, 1.7e9), np.full(1000, 1.7e9 + 1))
+    for weight in 1e-50, 1e50:
+        assert l1(jb.Sample(pair[0], np.full(1000, weight)), pair[1]) == approx(l1(*pair), 1e-4)

@@ -162,3 +162,12 @@ def test_invalid_scores_and_models_say_why(rng):
         jb.Scaled(jb.ExpQuadraticRatio())
     with pytest.raises(ValueError, match="stops at 3 dimensions"):
         jb.fit(jb.Logistic(), jb.Gaussian(), rng.normal(size=(20, 4)))
+
+
+def test_a_constant_in_the_potential_does_not_swamp_a_wide_density(float32):
+    theta = {key: 1e4 * value for key, value in TWO_NORMALS.items()}
+    cosh, half_square = (
+        jb.objective(jb.Bregman(potential), jb.GaussianDifference())(theta, 1e4 * X, 1e4 * Y)
+        for potential in (jnp.cosh, lambda g: g * g / 2)
+    )
+    assert cosh == approx(half_square, rel=1e-3)

@@ -99,3 +99,12 @@ def test_an_outliers_curvature_is_not_mistaken_for_convergence(pair):
     x, y = pair[0], np.r_[pair[1][1:], 1e6]
     fit = jb.fit(jb.Logistic(), RATIO, x, y)
     assert fit.l1 == approx(jb.fit(jb.Logistic(), RATIO, *pair).l1, abs=0.02)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_an_init_that_misses_the_data_is_no_estimate(x64, pair):
+    with jax.enable_x64(x64):
+        for mu in 6, 8, 10, 40:
+            init = {"mu1": mu, "mu2": mu + 1, "sigma1": 1, "sigma2": 1}
+            fit = jb.fit(POWER, DIFFERENCE, *pair, init=init)
+            assert not fit.converged or fit.l1 > 0.7

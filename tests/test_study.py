@@ -113,6 +113,7 @@ def test_other_results_are_never_overwritten(tmp_path, capsys):
         ("ratio_power", "difference_power", "`estimators[0].alpha` must be an odd integer"),
         ("separate_power", "separate_kl", "`estimators[1].alpha` does not apply"),
         ('"t", df = 5', '"normal", mean = 1', "`q` is the same law"),
+        ("mean = 1", "mean = 1e9, sd = 1e-9", "`q` is too extreme"),
         ("= 7", "7", "not valid TOML"),
     ],
 )

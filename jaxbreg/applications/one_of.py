@@ -16,9 +16,9 @@ from jaxbreg.core.values import Values
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class OneOf(Score):
-    """`scores[index]`, among power scores on a density difference.
+    """`scores[index]`, among power scores.
 
-    There α is static, and compiling a solver for each would take longer than Table 1's fits.
+    On a difference α is static, and compiling a solver for each takes longer than Table 1's fits.
     """
 
     scores: tuple[Any, ...] = dataclasses.field(metadata={"static": True})

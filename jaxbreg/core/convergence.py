@@ -124,4 +124,4 @@ def judge(
 
 def last_moves(moves: Array) -> Array:
     """The short ones among a finished fit's Newton moves. Taking them squares its error."""
-    return jnp.where(jnp.abs(moves) <= 10 * default_tolerance(moves.dtype), moves, 0)
+    return jnp.where(jnp.abs(moves) <= 0.01, moves, 0)

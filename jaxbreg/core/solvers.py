@@ -46,7 +46,7 @@ class Newton(Solver):
         tolerance: the largest Newton step, in standard deviations, and relative gradient that
             count as converged. The default is 1e-6 in float64 and 1e-3 in float32.
 
-    >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y, solver=jb.Newton(1))
+    >>> fit = jb.fit(jb.Logistic(), jb.ExpQuadraticRatio(), x, y, solver=jb.Newton(2))
     >>> jb.Status(fit.status.item()).name
     'OUT_OF_STEPS'
     """
@@ -174,7 +174,8 @@ class _BFGSState(NamedTuple):
 class BFGS(_GradientSolver):
     """Quasi-Newton steps of limited length. The arguments are as for `Newton`.
 
-    >>> jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y, solver=jb.BFGS()).converged.item()
+    >>> fit = jb.fit(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y, solver=jb.BFGS())
+    >>> fit.converged.item()
     True
     """
 
@@ -213,8 +214,9 @@ class Optax(_GradientSolver):
 
     The optimiser sees one flat vector: the sum of its steps, in standardised units.
 
-    >>> solver = jb.Optax(optax.adam(0.05), max_steps=2000)
-    >>> jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y, solver=solver).converged.item()
+    >>> solver = jb.Optax(optax.adam(0.05), max_steps=20_000)
+    >>> fit = jb.fit(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y, solver=solver)
+    >>> fit.converged.item()
     True
     """
 

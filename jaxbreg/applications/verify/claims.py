@@ -1,7 +1,7 @@
 """Each claim of the paper, as a measured error and a tolerance."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,26 +49,24 @@ class Claims:
             self.ratio_truth,
         )
 
-    def __iter__(self) -> Iterator[Finding]:
-        for alpha in self.setting.difference_alphas:
-            yield from self.influence_functions(alpha, ratio=False)
-        for ratio_alpha in self.setting.ratio_alphas:
-            yield from self.influence_functions(ratio_alpha, ratio=True)
-        for alpha in self.setting.difference_alphas:
-            yield self.theorem_3(alpha)
-            yield self.shrinkage(alpha)
-            yield from self.redescent(alpha)
-            yield from self.affine_invariance(alpha)
-        for ratio_alpha in self.setting.ratio_alphas:
-            yield self.ratio_boundedness(ratio_alpha)
-        yield from self.small_alpha_limits()
+    def checks(self) -> list[Callable[[], Iterator[Finding]]]:
+        """Pieces of work that can run side by side, in the order of the report."""
+        odd, real = self.setting.difference_alphas, self.setting.ratio_alphas
+        on_differences = self.theorem_3, self.shrinkage, self.redescent, self.affine_invariance
+        return [
+            *(partial(self.influence_functions, alpha, ratio=False) for alpha in odd),
+            *(partial(self.influence_functions, alpha, ratio=True) for alpha in real),
+            *(partial(check, alpha) for check in on_differences for alpha in odd),
+            *(partial(self.ratio_boundedness, alpha) for alpha in real),
+            self.small_alpha_limits,
+        ]
 
     def influence_functions(self, alpha: float, ratio: bool) -> Iterator[Finding]:
         p, q, _, _, z_p, z_q, _ = self.setting
         model, theta = (self.ratio, self.ratio_truth) if ratio else (DIFFERENCE, self.truth)
         for name, kind in SCORES.items():
             form = ClosedForm(p, q, alpha, ratio, kind is jb.PseudoSpherical)
-            score = kind(alpha) if ratio else self._on_difference(kind(alpha))
+            score = self._shared(kind(alpha), ratio)
             check = jb.check_influence(
                 score,
                 model,
@@ -83,38 +81,42 @@ class Claims:
             errors = {"closed form": check.formula_error, "refit": check.refit_error}
             yield Finding(claim, float(np.max([*errors.values()])), check.tolerance, errors)
             for typo in [True, False] if form.spherical and not ratio else [True]:
-                printed = np.array([form.as_printed(*z, typo) for z in check.outliers])
+                printed = np.array([form.as_printed(a, b, typo) for a, b in check.outliers])
                 version = "as printed" if typo else "as printed less its typo"
                 yield Finding(f"{claim}, {version}", relative_error(printed, check.autodiff), None)
 
-    def theorem_3(self, alpha: int) -> Finding:
+    def theorem_3(self, alpha: int) -> Iterator[Finding]:
         """On laws with a little mass added, so that the answer is no longer the truth."""
         outliers = self.setting.z_p[len(self.setting.z_p) // 2], self.setting.z_q[0]
         p, q = map(partial(contaminated, share=1e-5), self.populations, outliers)
         joint = self._fit(jb.DensityPower(alpha), SCALED, p, q)
         shape = self._fit(jb.PseudoSpherical(alpha), DIFFERENCE, p, q)
         # The scale A / N, from the pseudo-spherical score −A / N^(α/(1+α)).
-        spherical = jb.objective(jb.PseudoSpherical(alpha), DIFFERENCE)(shape.theta, p, q)
+        spherical = jb.objective(self._shared(jb.PseudoSpherical(alpha)), DIFFERENCE)(
+            shape.theta, p, q
+        )
         scale = -spherical * DIFFERENCE.power_integral(shape.theta, 1 + alpha) ** (-1 / (1 + alpha))
         error = _error(joint.theta, shape.theta | {"scale": scale})
-        return Finding(f"Theorem 3, two stages, alpha={alpha}", error, 1e-7)
+        yield Finding(f"Theorem 3, two stages, alpha={alpha}", error, 1e-7)
 
-    def shrinkage(self, alpha: int) -> Finding:
+    def shrinkage(self, alpha: int) -> Iterator[Finding]:
         clean, errors = DIFFERENCE.l1(self.truth), []
-        far = self.setting.p.mean + 1e3 * max(self.setting.p.sd, self.setting.q.sd)
         for share in self.setting.contamination:
-            spoilt = (contaminated(sample, far, share) for sample in self.populations)
+            spoilt = self._with_far_outliers(share)
             errors.append(
                 self._fit(jb.DensityPower(alpha), SCALED, *spoilt).l1 / clean / (1 - share) - 1
             )
         claim = f"Eq. 16, far outliers shrink L1 by 1 - epsilon, alpha={alpha}"
-        return Finding(claim, float(np.abs(errors).max()), 1e-7)
+        yield Finding(claim, float(np.abs(errors).max()), 1e-7)
 
     def redescent(self, alpha: int) -> Iterator[Finding]:
-        power, spherical = (self._on_difference(kind(alpha)) for kind in SCORES.values())
+        power, spherical = (self._shared(kind(alpha)) for kind in SCORES.values())
         found = jb.sensitivity(spherical, DIFFERENCE, self.truth, *self.populations)
+        spoilt = self._with_far_outliers(max(self.setting.contamination))
+        drift = _error(self._fit(jb.PseudoSpherical(alpha), DIFFERENCE, *spoilt).theta, self.truth)
         claim = f"Pseudo-spherical influence redescends, alpha={alpha}"
-        yield Finding(claim, _remaining(found), 1e-7, {"gross error": found.gross_error})
+        details = {"gross error": found.gross_error, "refit with far outliers": drift}
+        yield Finding(claim, float(np.max([_remaining(found), drift])), 1e-7, details)
 
         theta = self.truth | {"scale": 1.0}
         found = jb.sensitivity(
@@ -131,17 +133,23 @@ class Claims:
         holds = found.bounded and not found.redescends
         yield Finding(claim, float(error) if holds else math.inf, 1e-7, details)
 
-    def ratio_boundedness(self, alpha: float) -> Finding:
+    def ratio_boundedness(self, alpha: float) -> Iterator[Finding]:
         """A ratio of normals, and so its influence, is unbounded unless p is the narrower."""
         found = [
-            jb.sensitivity(kind(alpha), self.ratio, self.ratio_truth, *self.populations)
+            jb.sensitivity(
+                self._shared(kind(alpha), ratio=True),
+                self.ratio,
+                self.ratio_truth,
+                *self.populations,
+            )
             for kind in SCORES.values()
         ]
         if self.setting.p.sd < self.setting.q.sd:
             claim = f"Ratio influence fades, as this ratio is bounded, alpha={alpha:g}"
-            return Finding(claim, max(map(_remaining, found)), 1e-7)
-        claim = f"Ratio influence is unbounded, alpha={alpha:g}"
-        return Finding(claim, max(1 / one.gross_error for one in found), 0)
+            yield Finding(claim, max(map(_remaining, found)), 1e-7)
+        else:
+            claim = f"Ratio influence is unbounded, alpha={alpha:g}"
+            yield Finding(claim, max(1 / one.gross_error for one in found), 0)
 
     def affine_invariance(self, alpha: int) -> Iterator[Finding]:
         slope, shift = -3.0, 7.0
@@ -154,7 +162,7 @@ class Claims:
         ]
         moved = [jb.Sample(slope * s.points + shift, s.given_weights) for s in samples]
         for name, kind in SCORES.items():
-            score = self._on_difference(kind(alpha))
+            score = self._shared(kind(alpha))
             before = self._fit(kind(alpha), DIFFERENCE, *samples)
             after = jb.fit(score, DIFFERENCE, *moved, init=mapped(self.truth), solver=EXACT)
             loss = jb.objective(score, DIFFERENCE)
@@ -190,14 +198,20 @@ class Claims:
         claim = "Gamma divergence tends to KL, as printed"
         yield Finding(claim, abs(divergence(jb.Gamma(alpha)) / kl - 1), None)
 
-    def _on_difference(self, score: jb.Score) -> jb.Score:
-        """The score, in a form that compiles once for every score on a difference."""
-        scores = tuple(kind(a) for kind in SCORES.values() for a in self.setting.difference_alphas)
+    def _shared(self, score: jb.Score, ratio: bool = False) -> jb.Score:
+        """The score, in a form that compiles once for all the scores on its target."""
+        alphas = self.setting.ratio_alphas if ratio else self.setting.difference_alphas
+        scores = tuple(kind(a) for kind in SCORES.values() for a in alphas)
         return OneOf(scores, scores.index(score))
+
+    def _with_far_outliers(self, share: float) -> list[jb.Sample]:
+        p, q = self.setting.p, self.setting.q
+        far = max(p.mean, q.mean) + 1e3 * max(p.sd, q.sd)
+        return [contaminated(sample, far, share) for sample in self.populations]
 
     def _fit(self, score: jb.Score, model: jb.Model, p: jb.Sample, q: jb.Sample) -> jb.Fit:
         init = self.truth | ({"scale": 1.0} if model.has_scale else {})
-        return jb.fit(self._on_difference(score), model, p, q, init=init, solver=EXACT)
+        return jb.fit(self._shared(score), model, p, q, init=init, solver=EXACT)
 
 
 def _remaining(found: jb.Sensitivity) -> float:

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,24 @@ from tqdm import tqdm
 from jaxbreg.applications.config import Entry, InputError
 from jaxbreg.applications.verify.claims import Claims, Finding
 from jaxbreg.applications.verify.setting import Setting
+from jaxbreg.core.batch.driver import map_in_threads
 
 
 def verify(config: Path | None, as_json: bool) -> int:
     setting = Setting.parse(Entry({}) if config is None else Entry.read(config))
-    with jax.enable_x64(True):
+    checks = Claims(setting).checks()
+    with jax.enable_x64(True), tqdm(desc="verify", total=len(checks), disable=None) as progress:
+
+        def run(check: Callable[[], Iterator[Finding]]) -> list[Finding]:
+            found = list(check())
+            progress.update()
+            return found
+
         try:
-            findings = list(tqdm(iter(Claims(setting)), "verify", unit=" checks", disable=None))
+            # Neighbours wait on the same compilation, so start from both ends.
+            order = sorted(checks, key=lambda c: min(checks.index(c), checks[::-1].index(c)))
+            found = dict(zip(order, map_in_threads(run, order), strict=True))
+            findings = [finding for check in checks for finding in found[check]]
         except ValueError as error:
             raise InputError(f"the claims cannot be checked in this setting: {error}") from None
     claims = [finding for finding in findings if finding.tolerance is not None]

@@ -5,7 +5,7 @@ Influence functions, each row's influence and standard errors are all this one d
 
 import dataclasses
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -91,12 +91,13 @@ class Linearised:
 
     def effect(self, index: int, points: Array) -> Effect:
         """For the sample with this index, at points of shape (n, d)."""
-        rows = self.rows[index]
-        slopes, direct = self._raw_effect(index, points)
-        usual_slopes, usual_direct = self._raw_effect(index, rows.points)
-        slopes -= matvec(usual_slopes.T, rows.weights)[None]
-        step = -matmul(slopes, self._inverse_hessian)
-        l1 = matvec(step, self._l1_gradient) + direct - (usual_direct * rows.weights).sum()
+        slopes = self._slopes(index, points) - self._usual_slopes[index][None]
+        step = -matmul(slopes, self._turn, self._inverse_hessian)
+        l1 = matvec(step, self._l1_gradient)
+        model, frame, *_ = self.problem.setting
+        if model.target is Target.RATIO and index == 1:  # L1 averages over y as well
+            departure = partial(ratio_departure, model, frame, self.theta)
+            l1 += departure(points) - self.rows[index].expect(departure)
         return Effect(step, l1)
 
     def in_natural_units(self, steps: Array) -> Array:
@@ -111,8 +112,7 @@ class Linearised:
     @cached_property
     def condition(self) -> Array:
         """The condition number of the score's Hessian in the standardised θ."""
-        turn = jax.jacfwd(lambda step: ravel_pytree(self._moved(step))[0])(self._origin)
-        back = linalg.invert_lower(jnp.linalg.qr(turn, mode="r").T)
+        back = linalg.invert_lower(jnp.linalg.qr(self._turn, mode="r").T)
         sizes = jnp.abs(jnp.linalg.eigvalsh(matmul(back, self._expansion.hessian, back.T)))
         singular = self.problem.setting.model.vanishes(self.theta) | (sizes.min() == 0)
         return jnp.where(singular, jnp.inf, sizes.max() / sizes.min())
@@ -121,7 +121,7 @@ class Linearised:
     def status(self) -> Array:
         model, bowl = self.problem.setting.model, Bowl.of(self._expansion)
         finite = self.rows[0].is_finite() & self.rows[-1].is_finite()
-        finite &= jnp.isfinite(ravel_pytree(self.theta)[0]).all()
+        finite &= jnp.isfinite(self._flat).all()
         # Looser than any solver's own rule, which a θ rounded to natural units might just miss.
         allowed = 10 * default_tolerance(bowl.value.dtype) * jnp.abs(bowl.value)
         at_minimum = (bowl.descend(1.0)[1] <= allowed) | model.vanishes(self.theta)
@@ -138,38 +138,40 @@ class Linearised:
     def l1_validity(self) -> Array:
         """1 where L1 has a derivative, else NaN. It has none where g is zero."""
         smooth = succeeded(self.status) & ~self.problem.setting.model.vanishes(self.theta)
-        return jnp.where(smooth, jnp.ones_like(self._origin[0]), jnp.nan)
+        return jnp.where(smooth, jnp.ones_like(self._flat[0]), jnp.nan)
 
-    def _raw_effect(self, index: int, points: Array) -> tuple[Array, Array]:
-        """For unit weight added at each point: the change in the score's gradient, and in L1."""
+    def _slopes(self, index: int, points: Array) -> Array:
+        """For unit weight added at each point, the change in the score's gradient in θ."""
         prices, price_slopes = self._prices
 
-        def added_loss(step: Array, point: Array) -> Array:
-            theta, total = self._moved(step), jnp.zeros_like(step[0])
-            for price, integral in zip(
-                prices + matvec(price_slopes, step), self.problem.integrals, strict=True
-            ):
+        def added_loss(flat: Array, point: Array) -> Array:
+            current = prices + matvec(price_slopes, flat - self._flat)
+            total = jnp.zeros_like(flat[0])
+            for price, integral in zip(current, self.problem.integrals, strict=True):
                 if isinstance(integral, Mean) and (sign := integral.sign_of(self.rows[index])):
-                    total += sign * price * integral.term(theta, point[None])[0]
+                    total += sign * price * integral.term(self.unflatten(flat), point[None])[0]
             return total
 
-        slopes = jax.vmap(jax.grad(added_loss), (None, 0))(self._origin, points)
-        model, frame, *_ = self.problem.setting
-        if model.target is Target.RATIO and index == 1:  # L1 averages over y as well
-            return slopes, ratio_departure(model, frame, self.theta, points)
-        return slopes, jnp.zeros_like(slopes[:, 0])
+        return jax.vmap(jax.grad(added_loss), (None, 0))(self._flat, points)
+
+    @cached_property
+    def _usual_slopes(self) -> list[Array]:
+        """Each sample's mean of `_slopes`: the effect of the weight that is taken from it."""
+        usual = [matvec(self._slopes(i, x).T, weights) for i, (x, weights) in enumerate(self.rows)]
+        if self.problem.penalty is None:
+            # Shrinking all weights alike cannot move a score that is blind to scale. Saying so
+            # exactly keeps rounding error out of an influence that redescends to zero.
+            usual[-1] = jnp.where(self.problem.score.sees_scale, usual[-1], -sum(usual[:-1]))
+        return usual
 
     @cached_property
     def _prices(self) -> tuple[Array, Array]:
-        """The score's derivatives in A and N, and theirs in the step."""
-
-        def prices(step: Array) -> tuple[Array, Array]:
-            integrals = [integral(self._moved(step)) for integral in self.problem.integrals]
-            found = jnp.stack(jax.grad(self.problem.score.combine, (0, 1))(*integrals))
-            return found, found
-
-        slopes, values = jax.jacrev(prices, has_aux=True)(self._origin)
-        return values, slopes
+        """The score's derivatives in A and N, and theirs in θ."""
+        found = [jax.value_and_grad(integral)(self.theta) for integral in self.problem.integrals]
+        values = jnp.stack([value for value, _ in found])
+        slopes = jnp.stack([ravel_pytree(gradient)[0] for _, gradient in found])
+        prices = jax.grad(lambda values: self.problem.score.combine(*values))
+        return prices(values), matmul(jax.jacfwd(prices)(values), slopes)
 
     @cached_property
     def _expansion(self) -> Expansion:
@@ -183,23 +185,26 @@ class Linearised:
     def _l1_gradient(self) -> Array:
         model, frame, *_ = self.problem.setting
         if model.target is Target.DENSITY:
-            return jnp.full_like(self._origin, jnp.nan)
-        return jax.grad(lambda u: implied_l1(model, frame, self._moved(u), self.rows))(self._origin)
+            return jnp.full_like(self._turn[0], jnp.nan)
+        gradient = jax.grad(implied_l1, 2)(model, frame, self.theta, self.rows)
+        return matvec(self._turn.T, ravel_pytree(gradient)[0])
+
+    @cached_property
+    def _turn(self) -> Array:
+        """The flattened θ's derivative in the step."""
+        setting = self.problem.setting
+        return jax.jacfwd(lambda u: ravel_pytree(setting.move(self.theta, u))[0])(setting.no_step())
 
     @cached_property
     def _natural_jacobian(self) -> Array:
         model, frame, *_ = self.problem.setting
-        return jax.jacfwd(lambda u: ravel_pytree(model.transform(self._moved(u), frame))[0])(
-            self._origin
-        )
+        natural = jax.jacfwd(lambda t: ravel_pytree(model.transform(self.unflatten(t), frame))[0])
+        return matmul(natural(self._flat), self._turn)
 
-    @property
-    def _origin(self) -> Array:
-        return self.problem.setting.no_step()
+    @cached_property
+    def _flat(self) -> Array:
+        return ravel_pytree(self.theta)[0]
 
     @property
     def _eps(self) -> float:
         return float(jnp.finfo(self.rows[0].points.dtype).eps)
-
-    def _moved(self, step: Array) -> Theta:
-        return self.problem.setting.move(self.theta, step)
