@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxbreg.core.batch import summary
 from jaxbreg.core.batch.taylor import quadratic_about
-from jaxbreg.core.batch.tiles import NARROW, WIDE, Tiles, pack, padded_length
+from jaxbreg.core.batch.tiles import MIN_CAPACITY, NARROW, WIDE, Tiles, buffers, pack, padded_length
 from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import Frame, Margins, find_bulks
 from jaxbreg.core.models.base import Model, Theta
@@ -27,7 +27,6 @@ from jaxbreg.core.solvers import Newton
 from jaxbreg.core.status import succeeded
 
 SLOTS = 50  # replicates in a chunk
-MIN_CAPACITY = 2**20  # points in a chunk
 MAX_CONFIRMING_STEPS = 4
 
 # Each stage is Newton's method. CONFIRMING takes the gradient from the data and the Hessian from
@@ -40,6 +39,7 @@ _SKIPPED_PASSES = "cpu-parallel-task-assigner,while-loop-invariant-code-motion"
 _OPTIONS = {
     "xla_disable_hlo_passes": _SKIPPED_PASSES,
     "xla_cpu_parallel_codegen_split_count": 1,  # splitting costs more than it saves
+    "xla_cpu_prefer_vector_width": 512,
 }
 _compile = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
@@ -70,7 +70,21 @@ def fit_chunk(
     score: Score, model: Model, penalty: Any, solver: Newton, samples: Sequence[Sample], init: Theta
 ) -> Fit:
     """Fits for at most `chunk_size` replicates on the host, followed by unused slots."""
-    chunk, margins, finite = _prepare(samples)
+    with buffers(_capacity(samples), samples[0].points.dtype) as room:
+        fits = _fit_prepared(score, model, penalty, solver, init, *_prepare(samples, room))
+        return jax.block_until_ready(fits)
+
+
+def _fit_prepared(
+    score: Score,
+    model: Model,
+    penalty: Any,
+    solver: Newton,
+    init: Theta,
+    chunk: Chunk,
+    margins: Sequence[Margins],
+    finite: np.ndarray,
+) -> Fit:
     settings, unsolved = _set_up(model, _find_bulks(chunk, margins), _in_slots(init))
 
     def solve(settings: Setting, due: np.ndarray, solutions: Solution) -> Solution:
@@ -88,7 +102,9 @@ def fit_chunk(
     return fits
 
 
-def _prepare(samples: Sequence[Sample]) -> tuple[Chunk, list[Margins], np.ndarray]:
+def _prepare(
+    samples: Sequence[Sample], room: np.ndarray
+) -> tuple[Chunk, list[Margins], np.ndarray]:
     summaries, data, margins, finite = [], [], [], []
     with np.errstate(all="ignore"):
         for sample in samples:
@@ -98,9 +114,8 @@ def _prepare(samples: Sequence[Sample]) -> tuple[Chunk, list[Margins], np.ndarra
             data.append((rows, rows.points.shape[1]))
             margins.append(Margins._make((centre, spread)))
             finite.append(is_finite)
-    points, weights, spans = pack(summaries + data, _capacity(samples), samples[0].points.dtype)
-    spans = spans.reshape(-1, 2, len(samples), 2)
-    chunk = jax.device_put(Chunk._make((points, weights, _in_slots(spans))), may_alias=True)
+    spans = pack(summaries + data, *room).reshape(-1, 2, len(samples), 2)
+    chunk = jax.device_put(Chunk._make((*room, _in_slots(spans))), may_alias=True)
     return chunk, _in_slots(margins), _in_slots(np.all(finite, 0))
 
 

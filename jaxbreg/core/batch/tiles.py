@@ -1,7 +1,8 @@
 """Samples of any length in buffers of one shape, so that one compilation serves every size."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,6 +14,10 @@ from jaxbreg.core.batch.summary import Replicates
 
 # Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.
 NARROW, WIDE = 128, 512
+MIN_CAPACITY = 2**20  # points in a buffer
+
+# Memory kept between chunks and calls: faulting in fresh pages costs a fifth of a fit.
+_spare: list[np.ndarray] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +68,9 @@ def padded_length(length: int) -> int:
 
 
 def pack(
-    blocks: Sequence[tuple[Replicates, np.ndarray | int]], capacity: int, dtype: np.dtype
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Buffers of points and weights for (replicates, lengths) pairs, and spans (R, blocks, 2)."""
-    points, weights = _aligned_buffer(capacity, dtype), _aligned_buffer(capacity, dtype)
+    blocks: Sequence[tuple[Replicates, np.ndarray | int]], points: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Copy (replicates, lengths) pairs into the buffers. Returns their spans, (R, blocks, 2)."""
     spans, used = [], 0
     for block, lengths in blocks:
         count, n = block.points.shape
@@ -80,12 +84,20 @@ def pack(
         first = used + stride * np.arange(count)
         spans.append(np.stack([first, first + lengths], 1))
         used += count * stride
-    return points, weights, np.stack(spans, 1).astype(np.int32)
+    return np.stack(spans, 1).astype(np.int32)
 
 
-def _aligned_buffer(capacity: int, dtype: np.dtype) -> np.ndarray:
-    """JAX reads a buffer in place if it starts on a 64-byte boundary."""
-    size = capacity * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    skip = -raw.ctypes.data % 64
-    return raw[skip : skip + size].view(dtype)
+@contextlib.contextmanager
+def buffers(capacity: int, dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Room for points and weights, (2, capacity). Nothing may read it after the block ends."""
+    size = 2 * capacity * dtype.itemsize
+    try:
+        raw = _spare.pop()
+    except IndexError:
+        raw = np.empty(0, np.uint8)
+    if len(raw) < size + 64:
+        raw = np.empty(size + 64, np.uint8)
+    skip = -raw.ctypes.data % 64  # JAX reads a buffer in place if it starts on such a boundary
+    yield raw[skip : skip + size].view(dtype).reshape(2, capacity)
+    if capacity == MIN_CAPACITY:
+        _spare.append(raw)
