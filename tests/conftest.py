@@ -13,7 +13,11 @@ matplotlib.use("agg")
 
 if jax.__version_info__ < (0, 11):
     # This release still has XLA's older code generator, which compiles in half the time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+        "--xla_cpu_parallel_codegen_split_count=1",
+    )
 
 
 def pytest_configure(config):

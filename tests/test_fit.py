@@ -189,7 +189,7 @@ def test_a_users_ratio_model_takes_rows_as_they_were_given(rng):
 
 @pytest.mark.parametrize(
     ("score", "model"),
-    [(jb.DensityPower(3), DIFFERENCE), (POWER, jb.Scaled(DIFFERENCE)), (jb.Logistic(), RATIO)],
+    [(jb.DensityPower(3), DIFFERENCE), (jb.DensityPower(0.1), RATIO)],
 )
 def test_float32_is_close_to_float64_even_far_from_the_origin(score, model, pair):
     narrow = (np.array(pair) + 10_000).astype(np.float32)

@@ -254,8 +254,9 @@ class Bregman(Score):
         potential: a JAX function from scalar to scalar, strictly convex over the model's values.
 
     >>> quartic = jb.Bregman(lambda g: g**4)  # the same as DensityPower(3)
-    >>> jb.fit(quartic, jb.GaussianDifference(), x, y).converged.item()
-    True
+    >>> loss = jb.objective(quartic, jb.Gaussian())
+    >>> print(f"{loss({'mu': 0.0, 'sigma': 1.0}, [0.0]):.4f}")
+    -0.1587
     """
 
     potential: Callable[[Array], Array]
