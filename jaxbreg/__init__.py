@@ -5,10 +5,11 @@ from jaxbreg.core import populations
 from jaxbreg.core.batch.driver import fit_batch
 from jaxbreg.core.composite import corrected_l1, two_stage, two_step
 from jaxbreg.core.fit import fit
+from jaxbreg.core.inference.bootstrap import Bootstrap, bootstrap
 from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
 from jaxbreg.core.inference.sensitivity import Sensitivity, sensitivity
 from jaxbreg.core.inference.three_way import InfluenceCheck, check_influence
-from jaxbreg.core.inference.uncertainty import Bootstrap, Uncertainty, bootstrap, uncertainty
+from jaxbreg.core.inference.uncertainty import Uncertainty, uncertainty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference

@@ -82,7 +82,13 @@ def fit_checked(
     rows = [Rows.of(sample) for sample in samples]
     setting = Setting.of(model, bulks_of(rows))
     frozen = Problem.of(*lax.stop_gradient((score, penalty, rows, setting)))
-    solution, pinned = lax.stop_gradient(_solve(solver, frozen, lax.stop_gradient(init)))
+
+    def solve(setting: Setting, theta: Theta, due: Array) -> Solution:
+        return solver.solve(frozen._replace(setting=setting), theta)
+
+    solution, pinned = lax.stop_gradient(
+        solve_or_pin(solve, frozen.score, frozen.setting, lax.stop_gradient(init), True)
+    )
     problem = Problem.of(score, penalty, rows, setting._replace(pinned=pinned))
     theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
     return Fit.of(
@@ -90,21 +96,29 @@ def fit_checked(
     )
 
 
-def _solve(solver: Solver, problem: Problem, init: Theta) -> tuple[Solution, Array]:
-    """Solve, and again with the placement pinned if that chased noise. Says whether it did."""
-    first_theta = problem.setting.first_theta(init)
+def solve_or_pin(
+    solve: Callable[[Setting, Theta, Array], Solution],
+    score: Score,
+    setting: Setting,
+    init: Theta,
+    due: Array | bool,
+    each: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn,
+) -> tuple[Solution, Array]:
+    """Solve where `due`, and again with the placement pinned where that chased noise.
+
+    Also returns where it did. For a batch, `each` maps a function over the replicates.
+    """
 
     def attempt(carry: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
-        _, pinned, _ = carry
-        setting = problem.setting._replace(pinned=pinned)
-        theta = select(pinned, setting.start, first_theta)
-        solution = solver.solve(problem._replace(setting=setting), theta)
-        again = setting.chased_noise(solution.theta, solution.status) & problem.score.sees_scale
+        earlier, pinned, due = carry
+        now = setting._replace(pinned=pinned)
+        solution = each(select)(due, solve(now, each(Setting.first_theta)(now, init), due), earlier)
+        again = each(Setting.chased_noise)(now, solution.theta, solution.status) & score.sees_scale
         return solution, pinned | again, again
 
     # A loop, so that the solver compiles once.
-    carry = Solution.at(first_theta), jnp.asarray(False), jnp.asarray(True)
-    return lax.while_loop(lambda carry: carry[2], attempt, carry)[:2]
+    carry = each(Solution.at)(setting.start), setting.pinned, jnp.asarray(due)
+    return lax.while_loop(lambda carry: carry[2].any(), attempt, carry)[:2]
 
 
 def follow_minimum(problem: Problem, theta: Theta) -> Theta:

@@ -47,7 +47,7 @@ class Setting(NamedTuple):
         if init is None:
             return self.start
         theta = self.model.transform(init, self.frame.inverse())
-        return select(self.model.vanishes(theta), self.start, theta)
+        return select(self.pinned | self.model.vanishes(theta), self.start, theta)
 
     def no_step(self) -> Array:
         return jnp.zeros(self.model.freedom(self.start), self.frame.centre.dtype)

@@ -1,13 +1,14 @@
 """L1 between the clean parts of two samples, without being told how much is outliers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxbreg.core.batch.driver import fit_batch
+from jaxbreg.core.batch.driver import Strategy, fit_batch, map_replicates
 from jaxbreg.core.fit import fit
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
@@ -42,13 +43,16 @@ class RobustFit(NamedTuple):
         return succeeded(self.status)
 
 
-def difference_auto(x: Any, y: Any, *, alpha: int = 1, batched: bool = False) -> RobustFit:
+def difference_auto(
+    x: Any, y: Any, *, alpha: int = 1, batched: bool = False, strategy: Strategy = "auto"
+) -> RobustFit:
     """The density-power difference of two normals, with each sample's outlier share estimated.
 
     The share is the mass that a scaled normal, fitted to that sample alone, leaves over.
 
     Args:
         x, y: as for `fit`, or if `batched`, as for `fit_batch`.
+        strategy: for a batch, as for `fit_batch`.
 
     >>> spoilt = np.where(np.arange(1000) < 100, 50.0, x)
     >>> print(jb.difference_auto(spoilt, y).contamination.round(1))
@@ -57,7 +61,7 @@ def difference_auto(x: Any, y: Any, *, alpha: int = 1, batched: bool = False) ->
     score, model = DensityPower(alpha), GaussianDifference()
     check_pairing(score, model)
     _, samples = bind(model, x, y, batched)
-    fitter = _fitter(batched)
+    fitter = _fitter(batched, strategy)
     masses = [fitter(DensityPower(0.5), Scaled(Gaussian()), sample) for sample in samples]
     shares = [jnp.clip(1 - mass.theta["scale"], 0, 0.5) for mass in masses]
     found = fitter(score, model, *map(_each(_less_far_mass, batched), samples, shares))
@@ -74,7 +78,9 @@ def _less_far_mass(sample: Sample, share: Array) -> Sample:
     return Sample(jnp.concatenate([points, far]), jnp.append(weights, -share))
 
 
-def ratio_robust(x: Any, y: Any, *, batched: bool = False) -> RobustFit:
+def ratio_robust(
+    x: Any, y: Any, *, batched: bool = False, strategy: Strategy = "auto"
+) -> RobustFit:
     """An exp-quadratic density ratio that survives outliers.
 
     It drops the rows far from both samples' bulks, fits the bounded Brier score to the rest, and
@@ -87,7 +93,7 @@ def ratio_robust(x: Any, y: Any, *, batched: bool = False) -> RobustFit:
     """
     _, samples = bind(ExpQuadraticRatio(), x, y, batched)
     inside, shares = _each(_inside_window, batched)(samples)
-    found = _fitter(batched)(Brier(), ExpQuadraticRatio(), *inside)
+    found = _fitter(batched, strategy)(Brier(), ExpQuadraticRatio(), *inside)
     return RobustFit(_each(_bounded_l1, batched)(found, inside), found.status, shares, found)
 
 
@@ -111,12 +117,12 @@ def _bounded_l1(ratio: Fit, samples: Sequence[Sample]) -> Array:
     return x + y
 
 
-def _fitter(batched: bool) -> Callable[..., Fit]:
-    return fit_batch if batched else fit
+def _fitter(batched: bool, strategy: Strategy) -> Callable[..., Fit]:
+    return partial(fit_batch, strategy=strategy) if batched else fit
 
 
 def _each(fn: Callable[..., Any], batched: bool) -> Callable[..., Any]:
-    return (lambda *arguments: _map(fn, arguments)) if batched else fn
+    return partial(_map, fn) if batched else fn
 
 
-_map = jax.jit(lambda fn, arguments: lax.map(lambda one: fn(*one), arguments), static_argnums=0)
+_map = jax.jit(map_replicates, static_argnums=0)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import numbers
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jaxbreg.core import linalg
 from jaxbreg.core.convergence import Bowl, Outset, Solution, judge, last_moves
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.problem import Expansion, Problem, select
+from jaxbreg.core.problem import Problem, select
 from jaxbreg.core.status import succeeded
 
 FIRST_RADIUS = 0.25
@@ -32,8 +32,37 @@ class Solver(abc.ABC):
             raise ValueError(f"tolerance must be positive, not {self.tolerance!r}.")
 
     @abc.abstractmethod
+    def begin(self, problem: Problem, theta: Theta) -> Any:
+        """The state of a search from θ: a named tuple with a `solution`."""
+
+    @abc.abstractmethod
+    def advance(self, problem: Problem, state: Any) -> Any:
+        """The state after a fixed amount of work."""
+
+    @abc.abstractmethod
+    def finish(self, problem: Problem, state: Any) -> Solution: ...
+
+    def searching(self, state: Any) -> Array:
+        return state.solution.unfinished & (state.solution.steps < self.max_steps)
+
     def solve(self, problem: Problem, theta: Theta) -> Solution:
         """Descend from θ to a local minimum."""
+        state = self.begin(problem, theta)
+        return self.finish(
+            problem, lax.while_loop(self.searching, partial(self.advance, problem), state)
+        )
+
+
+class NewtonState(NamedTuple):
+    solution: Solution
+    bowl: Bowl
+    first: Outset
+    radius: Array
+    # The step to try next, its length along the bowl's axes, its predicted gain, and where it ends.
+    step: Array
+    length: Array
+    predicted: Array
+    trial: Theta
 
 
 @jax.tree_util.register_static
@@ -54,67 +83,43 @@ class Newton(Solver):
     max_steps: int = 200
     tolerance: float | None = None
 
-    def solve(self, problem: Problem, theta: Theta) -> Solution:
-        return self.solve_with(problem.expand, problem, theta, self.max_steps)
-
-    def solve_with(
-        self,
-        expand: Callable[[Theta], Expansion],
-        problem: Problem,
-        theta: Theta,
-        max_steps: Array | int,
-    ) -> Solution:
-        """As `solve`, with derivatives from `expand`."""
-
-        def advance(state: _NewtonState) -> _NewtonState:
-            here, there, fresh = state.bowl, Bowl.of(expand(state.trial)), state.solution.steps < 0
-            ratio = _gain(here[:2], there[:2], state.step, here.scale) / state.predicted
-            theta, bowl = select(
-                fresh | (ratio > 0.01), (state.trial, there), (state.solution.theta, here)
-            )
-            radius = jnp.where(fresh | (ratio > 0.25), state.radius, state.length / 3)
-            radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * state.length), radius)
-            first = select(fresh, Outset.of(there), state.first)
-            status = judge(problem, theta, bowl, first, self.tolerance)
-            moves, predicted = bowl.descend(radius)
-            step = matvec(bowl.axes, select(succeeded(status), last_moves(moves), moves))
-            return _NewtonState(
-                Solution(theta, status, state.solution.steps + 1),
-                bowl,
-                first,
-                radius,
-                step,
-                jnp.abs(moves).max(),
-                predicted,
-                problem.setting.move(theta, step),
-            )
-
+    def begin(self, problem: Problem, theta: Theta) -> NewtonState:
         # The first trial is the start itself, so that the loss compiles once.
         origin = problem.setting.no_step()
         zero = origin[0]
         level = Bowl(zero, origin, jnp.diag(origin), origin, origin, zero)
         solution = Solution.at(theta)._replace(steps=jnp.asarray(-1, jnp.int32))
-        state = lax.while_loop(
-            lambda state: state.solution.unfinished & (state.solution.steps < max_steps),
-            advance,
-            _NewtonState(
-                solution, level, Outset.of(level), zero + FIRST_RADIUS, origin, zero, zero, theta
-            ),
+        return NewtonState(
+            solution, level, Outset.of(level), zero + FIRST_RADIUS, origin, zero, zero, theta
         )
+
+    def advance(self, problem: Problem, state: NewtonState) -> NewtonState:
+        here, there = state.bowl, Bowl.of(problem.expand(state.trial))
+        fresh = state.solution.steps < 0
+        ratio = _gain(here[:2], there[:2], state.step, here.scale) / state.predicted
+        theta, bowl = select(
+            fresh | (ratio > 0.01), (state.trial, there), (state.solution.theta, here)
+        )
+        radius = jnp.where(fresh | (ratio > 0.25), state.radius, state.length / 3)
+        radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * state.length), radius)
+        first = select(fresh, Outset.of(there), state.first)
+        status = judge(problem, theta, bowl, first, self.tolerance)
+        moves, predicted = bowl.descend(radius)
+        step = matvec(bowl.axes, select(succeeded(status), last_moves(moves), moves))
+        return NewtonState(
+            Solution(theta, status, state.solution.steps + 1),
+            bowl,
+            first,
+            radius,
+            step,
+            jnp.abs(moves).max(),
+            predicted,
+            problem.setting.move(theta, step),
+        )
+
+    def finish(self, problem: Problem, state: NewtonState) -> Solution:
         theta, status, steps = state.solution
         return Solution(select(succeeded(status), state.trial, theta), status, steps)
-
-
-class _NewtonState(NamedTuple):
-    solution: Solution
-    bowl: Bowl
-    first: Outset
-    radius: Array
-    # The step to try next, its length along the bowl's axes, its predicted gain, and where it ends.
-    step: Array
-    length: Array
-    predicted: Array
-    trial: Theta
 
 
 def _gain(here: Any, there: Any, step: Array, scale: Array) -> Array:
@@ -125,6 +130,13 @@ def _gain(here: Any, there: Any, step: Array, scale: Array) -> Array:
     gain = here[0] - there[0]
     blurred = jnp.abs(gain) < 256 * jnp.finfo(gain.dtype).eps * scale
     return jnp.where(blurred, -((here[1] + there[1]) * step).sum() / 2, gain)
+
+
+class _Round(NamedTuple):
+    solution: Solution
+    bowl: Bowl
+    first: Outset
+    inner: Any
 
 
 class _GradientSolver(Solver):
@@ -138,26 +150,25 @@ class _GradientSolver(Solver):
     @abc.abstractmethod
     def _step(self, problem: Problem, theta: Theta, state: Any) -> tuple[Theta, Any]: ...
 
-    def solve(self, problem: Problem, theta: Theta) -> Solution:
+    def begin(self, problem: Problem, theta: Theta) -> _Round:
         bowl = Bowl.of(problem.expand(theta))
         first = Outset.of(bowl)
-
-        def run_round(carry: tuple[Solution, Bowl, Any]) -> tuple[Solution, Bowl, Any]:
-            (theta, _, steps), _, state = carry
-            end = jnp.minimum(steps + self.round_length, self.max_steps)
-            theta, state = lax.fori_loop(
-                steps, end, lambda _, at: self._step(problem, *at), (theta, state)
-            )
-            bowl = Bowl.of(problem.expand(theta))
-            status = judge(problem, theta, bowl, first, self.tolerance)
-            return Solution(theta, status, end), bowl, state
-
         status = judge(problem, theta, bowl, first, self.tolerance)
-        solution, bowl, _ = lax.while_loop(
-            lambda carry: carry[0].unfinished & (carry[0].steps < self.max_steps),
-            run_round,
-            (Solution.at(theta)._replace(status=status), bowl, self._init(theta, bowl)),
+        solution = Solution.at(theta)._replace(status=status)
+        return _Round(solution, bowl, first, self._init(theta, bowl))
+
+    def advance(self, problem: Problem, state: _Round) -> _Round:
+        theta, _, steps = state.solution
+        end = jnp.minimum(steps + self.round_length, self.max_steps)
+        theta, inner = lax.fori_loop(
+            steps, end, lambda _, at: self._step(problem, *at), (theta, state.inner)
         )
+        bowl = Bowl.of(problem.expand(theta))
+        status = judge(problem, theta, bowl, state.first, self.tolerance)
+        return _Round(Solution(theta, status, end), bowl, state.first, inner)
+
+    def finish(self, problem: Problem, state: _Round) -> Solution:
+        solution, bowl, *_ = state
         step = matvec(bowl.axes, last_moves(bowl.descend(1.0)[0]))
         return solution._replace(theta=problem.setting.move(solution.theta, step))
 

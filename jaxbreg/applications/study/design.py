@@ -20,6 +20,11 @@ class Cell(NamedTuple):
     n: int
     outliers: int
 
+    @property
+    def fields(self) -> list[str]:
+        alpha = "" if self.alpha is None else f"{self.alpha:.12g}"
+        return [self.estimator, alpha, str(self.n), str(self.outliers)]
+
 
 class Design(NamedTuple):
     seed: int
@@ -64,14 +69,13 @@ class Design(NamedTuple):
         plain = [one.method for one in self.estimators if not one.corrected]
         return [e for e in self.estimators if outliers or not (e.corrected and e.method in plain)]
 
-    def draw(self, n: int, outliers: int, index: int) -> np.ndarray:
-        """One replicate's x and y, shape (2, n + outliers), whatever else the study holds."""
-        rng = np.random.default_rng(
-            np.random.SeedSequence(self.seed, spawn_key=(n, outliers, index))
-        )
-        return np.array(
-            [np.r_[law.draw(rng, n), self.outlier.draw(rng, outliers)] for law in (self.p, self.q)]
-        )
+    @property
+    def settings(self) -> list[tuple[int, int]]:
+        """Each (n, outliers), in the order that they run."""
+        return [(n, outliers) for outliers in self.outliers for n in self.sizes]
+
+    def cells(self, n: int, outliers: int) -> list[Cell]:
+        return [Cell(name, alpha, n, outliers) for name, alpha, _ in self.estimators_for(outliers)]
 
 
 def _distinct(entry: Entry, items: Sequence[T]) -> tuple[T, ...]:

@@ -1,6 +1,7 @@
 """The estimators that a study can name."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 import jaxbreg as jb
 from jaxbreg.applications.config import Entry
 from jaxbreg.applications.one_of import OneOf
+from jaxbreg.core.batch.driver import Strategy
 from jaxbreg.core.models.base import Target
 
 _SCALED = jb.Scaled(jb.GaussianDifference())
@@ -58,24 +60,25 @@ class Estimates(NamedTuple):
 
 
 def estimate(
-    route: Route, scores: Sequence[Any], xs: np.ndarray, ys: np.ndarray, level: float | None
+    route: Route, scores: Sequence[Any], xs: Any, ys: Any, level: float | None, strategy: Strategy
 ) -> list[Estimates]:
     """One route's estimates under each score, with intervals at `level` if it has them."""
-    found = []
+    found, fit_batch = [], partial(jb.fit_batch, strategy=strategy)
     for index, score in enumerate(scores):
         fits: jb.Fit | jb.RobustFit
-        interval: Any = np.full((len(xs), 2), np.nan)
+        interval = None
         if not isinstance(route, jb.Model):
             options = {"alpha": score.alpha} if isinstance(score, jb.DensityPower) else {}
-            fits = route(xs, ys, batched=True, **options)
+            fits = route(xs, ys, batched=True, strategy=strategy, **options)
         elif route.target is Target.DENSITY:
-            fits = jb.two_step(jb.fit_batch(score, route, xs), jb.fit_batch(score, route, ys))
+            fits = jb.two_step(fit_batch(score, route, xs), fit_batch(score, route, ys))
         else:
             shared = OneOf(tuple(scores), index) if route.target is Target.DIFFERENCE else score
-            fits = jb.fit_batch(shared, route, xs, ys)
+            fits = fit_batch(shared, route, xs, ys)
             if level is not None:
                 interval = jb.uncertainty(shared, route, fits, xs, ys, level=level).l1_interval
-        found.append(Estimates(np.asarray(fits.l1), np.asarray(fits.status), np.asarray(interval)))
+        ends = np.full((len(fits.l1), 2), np.nan) if interval is None else np.asarray(interval)
+        found.append(Estimates(np.asarray(fits.l1), np.asarray(fits.status), ends))
     return found
 
 

@@ -5,15 +5,17 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from numpy.random import Generator
+from jax import Array, random
 
 from jaxbreg.applications.config import Entry
 
 
 class Law(abc.ABC):
     @abc.abstractmethod
-    def draw(self, rng: Generator, n: int) -> np.ndarray: ...
+    def draw(self, key: Array, n: int) -> Array: ...
 
     @abc.abstractmethod
     def density(self, x: np.ndarray) -> np.ndarray: ...
@@ -27,13 +29,14 @@ def _whole_line(centre: float, scale: float) -> np.ndarray:
     return centre + scale * np.sinh(np.sinh(np.linspace(-5, 5, 200_001)))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Normal(Law):
-    mean: float = 0
-    sd: float = 1
+    mean: float = 0.0
+    sd: float = 1.0
 
-    def draw(self, rng: Generator, n: int) -> np.ndarray:
-        return rng.normal(self.mean, self.sd, n)
+    def draw(self, key: Array, n: int) -> Array:
+        return self.mean + self.sd * random.normal(key, (n,))
 
     def density(self, x: np.ndarray) -> np.ndarray:
         return np.exp(-(((x - self.mean) / self.sd) ** 2) / 2) / (self.sd * math.sqrt(2 * math.pi))
@@ -42,14 +45,18 @@ class Normal(Law):
         return _whole_line(self.mean, self.sd)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StudentT(Law):
     df: float
-    location: float = 0
-    scale: float = 1
+    location: float = 0.0
+    scale: float = 1.0
 
-    def draw(self, rng: Generator, n: int) -> np.ndarray:
-        return self.location + self.scale * rng.standard_t(self.df, n)
+    def draw(self, key: Array, n: int) -> Array:
+        # Bailey's polar form. A rejection sampler could decide otherwise on another device.
+        u, v = random.uniform(key, (2, n))
+        radius = jnp.sqrt(self.df * jnp.expm1(-2 / self.df * jnp.log1p(-u)))
+        return self.location + self.scale * radius * jnp.cos(2 * math.pi * v)
 
     def density(self, x: np.ndarray) -> np.ndarray:
         df, z = self.df, (x - self.location) / self.scale
@@ -60,13 +67,14 @@ class StudentT(Law):
         return _whole_line(self.location, self.scale)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Laplace(Law):
-    location: float = 0
-    scale: float = 1
+    location: float = 0.0
+    scale: float = 1.0
 
-    def draw(self, rng: Generator, n: int) -> np.ndarray:
-        return rng.laplace(self.location, self.scale, n)
+    def draw(self, key: Array, n: int) -> Array:
+        return self.location + self.scale * random.laplace(key, (n,))
 
     def density(self, x: np.ndarray) -> np.ndarray:
         return np.exp(-np.abs(x - self.location) / self.scale) / (2 * self.scale)
@@ -75,13 +83,14 @@ class Laplace(Law):
         return _whole_line(self.location, self.scale)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Uniform(Law):
-    low: float = 0
-    high: float = 1
+    low: float = 0.0
+    high: float = 1.0
 
-    def draw(self, rng: Generator, n: int) -> np.ndarray:
-        return rng.uniform(self.low, self.high, n)
+    def draw(self, key: Array, n: int) -> Array:
+        return self.low + (self.high - self.low) * random.uniform(key, (n,))
 
     def density(self, x: np.ndarray) -> np.ndarray:
         return ((self.low <= x) & (x <= self.high)) / (self.high - self.low)
@@ -90,13 +99,14 @@ class Uniform(Law):
         return np.linspace(self.low, self.high, 10_001)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LogNormal(Law):
-    log_mean: float = 0
-    log_sd: float = 1
+    log_mean: float = 0.0
+    log_sd: float = 1.0
 
-    def draw(self, rng: Generator, n: int) -> np.ndarray:
-        return rng.lognormal(self.log_mean, self.log_sd, n)
+    def draw(self, key: Array, n: int) -> Array:
+        return jnp.exp(Normal(self.log_mean, self.log_sd).draw(key, n))
 
     def density(self, x: np.ndarray) -> np.ndarray:
         positive = np.where(x > 0, x, np.inf)
@@ -106,14 +116,17 @@ class LogNormal(Law):
         return np.exp(self.log_mean + self.log_sd * np.linspace(-9, 9, 100_001))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mixture(Law):
     weights: tuple[float, ...]
     parts: tuple[Law, ...]
 
-    def draw(self, rng: Generator, n: int) -> np.ndarray:
-        counts = rng.multinomial(n, self.weights)
-        return np.concatenate([p.draw(rng, k) for p, k in zip(self.parts, counts, strict=True)])
+    def draw(self, key: Array, n: int) -> Array:
+        first, *keys = random.split(key, 1 + len(self.parts))
+        chosen = random.choice(first, len(keys), (n,), p=jnp.asarray(self.weights))
+        draws = [part.draw(key, n) for part, key in zip(self.parts, keys, strict=True)]
+        return jnp.choose(chosen, draws, mode="clip")
 
     def density(self, x: np.ndarray) -> np.ndarray:
         return np.average([part.density(x) for part in self.parts], 0, self.weights)

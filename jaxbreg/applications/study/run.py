@@ -1,62 +1,80 @@
 """Run a study's fits, a block of replicates at a time."""
 
-import itertools
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 import jaxbreg as jb
-from jaxbreg.applications.study.design import Cell, Design
+from jaxbreg.applications.study import data
+from jaxbreg.applications.study.design import Design
 from jaxbreg.applications.study.estimators import Estimates, Method, Route, estimate
-from jaxbreg.core.batch.driver import map_in_threads
+from jaxbreg.core.batch import wide
+from jaxbreg.core.batch.driver import Strategy, is_wide
+from jaxbreg.core.batch.threaded import cores, map_in_threads
 
-BLOCK_POINTS = 4_000_000
+POINTS_A_CORE = 2_000_000
 
 
 class Block(NamedTuple):
-    """One estimator's results on consecutive replicates."""
+    """Consecutive replicates of one setting, out of `room` that blocks like it have."""
 
-    cell: Cell
-    replicates: range
-    estimates: Estimates
+    n: int
+    outliers: int
+    first: int
+    length: int
+    room: int
 
+    @property
+    def replicates(self) -> range:
+        return range(self.first, self.first + self.length)
 
-def run(design: Design) -> Iterator[Block]:
-    settings = list(itertools.product(design.outliers, design.sizes))
-    total = design.replicates * sum(len(design.estimators_for(count)) for count, _ in settings)
-    with tqdm(total=total, unit="fit", desc="study", mininterval=0.5) as progress:
-        for outliers, n in settings:
-            size = max(1, BLOCK_POINTS // (2 * (n + outliers)))
-            for first in range(0, design.replicates, size):
-                replicates = range(first, min(first + size, design.replicates))
-                for block in run_block(design, n, outliers, replicates):
-                    progress.update(len(replicates))
-                    yield block
+    def share(self, rank: int, processes: int) -> "Block":
+        start, stop = (self.length * edge // processes for edge in (rank, rank + 1))
+        room = -(-self.room // processes)
+        return self._replace(first=self.first + start, length=stop - start, room=room)
 
 
-def run_block(design: Design, n: int, outliers: int, replicates: range) -> list[Block]:
-    xs, ys = np.stack([design.draw(n, outliers, index) for index in replicates], 1)
-    estimators = design.estimators_for(outliers)
+def blocks(design: Design, done: int, strategy: Strategy, processes: int) -> Iterator[Block]:
+    """The work that is left after the first `done` replicates, counted through the settings."""
+    for index, (n, outliers) in enumerate(design.settings):
+        if is_wide(strategy):
+            most = wide.replicates_that_fit(2 * 8 * data.padded_rows(design, n + outliers))
+        else:
+            most = max(1, cores() * POINTS_A_CORE // (2 * max(n + outliers, data.TILE)))
+        room = wide.even_share(design.replicates, most * processes)
+        for first in range(max(done - index * design.replicates, 0), design.replicates, room):
+            yield Block(n, outliers, first, min(room, design.replicates - first), room)
+
+
+@jax.enable_x64(True)
+def run_block(design: Design, block: Block, strategy: Strategy) -> list[Estimates]:
+    """The estimates of each of `design.estimators_for` the block."""
+    n, outliers, first, length, room = block
+    # On devices every block is drawn full, because each shape compiles anew.
+    xs, ys = (
+        data.draw_on_devices(design, n, outliers, range(first, first + room))
+        if is_wide(strategy)
+        else data.draw(design, n, outliers, block.replicates)
+    )
     methods = list(dict.fromkeys(estimator.method for estimator in design.estimators))
 
     def follow(route: Route) -> dict[Method, Estimates]:
         own = [method for method in methods if method.route == route]
-        found = estimate(route, [method.score for method in own], xs, ys, design.coverage)
-        return dict(zip(own, found, strict=True))
+        scores = [method.score for method in own]
+        return dict(
+            zip(own, estimate(route, scores, xs, ys, design.coverage, strategy), strict=True)
+        )
 
-    with jax.enable_x64(True):
-        # Side by side, so that their compilations overlap.
-        found = ChainMap(*map_in_threads(follow, list(dict.fromkeys(m.route for m in methods))))
-        blocks = []
-        for estimator in estimators:
-            l1, status, interval = found[estimator.method]
-            if estimator.corrected:
-                share = outliers / (n + outliers)
-                l1, interval = (np.asarray(jb.corrected_l1(part, share)) for part in (l1, interval))
-            cell = Cell(estimator.name, estimator.alpha, n, outliers)
-            blocks.append(Block(cell, replicates, Estimates(l1, status, interval)))
-    return blocks
+    # Side by side, so that their compilations overlap.
+    found = ChainMap(*map_in_threads(follow, list(dict.fromkeys(m.route for m in methods))))
+    results = []
+    for estimator in design.estimators_for(outliers):
+        l1, status, interval = (part[:length] for part in found[estimator.method])
+        if estimator.corrected:
+            share = outliers / (n + outliers)
+            l1, interval = (np.asarray(jb.corrected_l1(part, share)) for part in (l1, interval))
+        results.append(Estimates(l1, status, interval))
+    return results

@@ -2,14 +2,14 @@
 
 import csv
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable
 from importlib import resources
 
-import numpy as np
-
 from jaxbreg.applications.study.design import Cell, Design
-from jaxbreg.applications.study.estimators import Estimates
 from jaxbreg.applications.study.laws import Normal
+from jaxbreg.applications.study.replicates import Line
 
 
 @dataclasses.dataclass
@@ -23,15 +23,16 @@ class Errors:
     intervals: int = 0
     covering: int = 0
 
-    def add(self, estimates: Estimates, truth: float) -> None:
-        l1, _, interval = estimates
-        self.intervals += np.isfinite(interval[:, 0]).sum()
-        self.covering += ((interval[:, 0] <= truth) & (truth <= interval[:, 1])).sum()
-        errors = np.abs(1 - l1[np.isfinite(l1)] / truth)
-        self.count += len(errors)
-        self.failed += len(l1) - len(errors)
-        self.total += errors.sum()
-        self.total_of_squares += np.square(errors).sum()
+    def add(self, line: Line, truth: float) -> None:
+        if math.isnan(line.l1):
+            self.failed += 1
+            return
+        error = abs(1 - line.l1 / truth)
+        self.count += 1
+        self.total += error
+        self.total_of_squares += error * error
+        self.intervals += not math.isnan(line.lower)
+        self.covering += line.lower <= truth <= line.upper
 
     @property
     def mean(self) -> float:
@@ -46,6 +47,30 @@ class Errors:
         if self.count < 2:
             return math.nan
         return math.sqrt(max(self.total_of_squares - self.total * self.mean, 0) / (self.count - 1))
+
+
+def tally(design: Design, replicates: Iterable[list[Line]], truth: float) -> dict[Cell, Errors]:
+    """Every cell's errors, in the order of the summary."""
+    errors = {
+        Cell(name, alpha, n, outliers): Errors()
+        for outliers in design.outliers
+        for name, alpha, _ in design.estimators_for(outliers)
+        for n in design.sizes
+    }
+    for line in itertools.chain.from_iterable(replicates):
+        errors[line.cell].add(line, truth)
+    return errors
+
+
+def as_csv(design: Design, errors: dict[Cell, Errors]) -> str:
+    rows = [[*Cell._fields, "mean_error", "sd_error", "failed", "coverage"]]
+    for cell, error in errors.items():
+        mean, sd, coverage = (
+            "" if math.isnan(value) else f"{value:.6g}"
+            for value in (error.mean, error.sd, error.coverage)
+        )
+        rows.append([*cell.fields, mean, sd, str(error.failed), coverage])
+    return "".join(",".join(row if design.coverage else row[:-1]) + "\n" for row in rows)
 
 
 def paper_figures(design: Design) -> dict[Cell, tuple[float, float]]:
@@ -67,18 +92,13 @@ def format_table(design: Design, errors: dict[Cell, Errors]) -> str:
         coverage = f"{ours.coverage:.3f}" if ours.intervals else ""
         theirs = _mean_and_sd(*paper[cell]) if cell in paper else ""
         error = _mean_and_sd(ours.mean, ours.sd)
-        rows.append([*cell_fields(cell), error, str(ours.failed), coverage, theirs])
+        rows.append([*cell.fields, error, str(ours.failed), coverage, theirs])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
         for row in zip(*columns, strict=True)
     )
-
-
-def cell_fields(cell: Cell) -> list[str]:
-    alpha = "" if cell.alpha is None else f"{cell.alpha:.12g}"
-    return [cell.estimator, alpha, str(cell.n), str(cell.outliers)]
 
 
 def _mean_and_sd(mean: float, sd: float) -> str:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from jaxbreg.applications.config import Entry, InputError
 from jaxbreg.applications.verify.claims import Claims, Finding
 from jaxbreg.applications.verify.setting import Setting
-from jaxbreg.core.batch.driver import map_in_threads
+from jaxbreg.core.batch.threaded import map_in_threads
 
 
 def verify(config: Path | None, as_json: bool) -> int:

@@ -1,17 +1,17 @@
-"""`fit_batch`: cut the replicates into chunks, and keep every core busy with them."""
+"""`fit_batch`: check the replicates, and hand them to the strategy that suits the machine."""
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import optax
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import PartitionSpec
 
-from jaxbreg.core.batch import fast
-from jaxbreg.core.fit import check_size, fit_checked
+from jaxbreg.core.batch import threaded, wide
+from jaxbreg.core.fit import check_size
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import (
     Penalty,
@@ -21,13 +21,13 @@ from jaxbreg.core.objective import (
     checked_theta,
     theta_template,
 )
-from jaxbreg.core.problem import FEW_PARAMETERS
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Newton, Solver, as_solver
+from jaxbreg.core.solvers import Solver, as_solver
 
-PLAIN_CHUNK = 16
+Strategy = Literal["auto", "cpu", "gpu"]
+POINTS_TO_FILL_A_GPU = 2**22
 
 
 def fit_batch(
@@ -39,41 +39,68 @@ def fit_batch(
     solver: Solver | optax.GradientTransformation | None = None,
     init: Theta = None,
     penalty: Penalty = None,
+    strategy: Strategy = "auto",
 ) -> Fit:
-    """`fit` for each of R replicates, far faster on a CPU than a loop or `vmap`.
+    """`fit` for each of R replicates, far faster than a loop or `vmap`.
 
-    It runs eagerly; under `jit` or `grad`, use `jax.vmap` of `fit`.
+    It runs eagerly; under `jit` or `grad`, use `jax.vmap` of `fit`. If the replicates are sharded
+    over several processes, each fits its own, and the result is sharded alike.
 
     Args:
         xs: an array of shape (R, n) or (R, n, d), or a `Sample` of that shape.
         ys: likewise, (R, m) or (R, m, d). A density model takes none.
         init: one θ for all replicates, or one each along a leading axis.
         solver, penalty: as for `fit`.
+        strategy: "cpu" for a chunk on each core, or "gpu" for a wide `vmap` on all the local
+            devices, whatever their kind. "auto" follows JAX's default device.
 
     >>> xs, ys = np.random.default_rng(0).normal([[[0]], [[1]]], 1, (2, 50, 1000))
     >>> jb.fit_batch(jb.DensityPower(1), jb.GaussianDifference(), xs, ys).l1.shape
     (50,)
     """
+    if spread := [part for part in jax.tree.leaves((xs, ys)) if _spans_processes(part)]:
+        mesh, spec = spread[0].sharding.mesh, PartitionSpec(*spread[0].sharding.spec[:1])
+
+        def own_rows(part: Any) -> Any:
+            if not _spans_processes(part):
+                return part
+            return np.asarray(multihost_utils.global_array_to_host_local_array(part, mesh, spec))
+
+        xs, ys, init = jax.tree.map(own_rows, (xs, ys, init))
+        fits = fit_batch(
+            score, model, xs, ys, solver=solver, init=init, penalty=penalty, strategy=strategy
+        )
+        return multihost_utils.host_local_array_to_global_array(jax.device_get(fits), mesh, spec)
+
     check_pairing(score, model)
     model, samples = bind(model, xs, ys, batched=True)
     check_size(model, samples)
-    count = len(samples[0].points)
-    settings = score, model, as_function(penalty), as_solver(solver)
-    each = samples, _inits(model, init, samples)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((settings, each))):
+    work = score, model, as_function(penalty), as_solver(solver), samples
+    init = _inits(model, init, samples)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((work, init))):
         raise TypeError("fit_batch runs eagerly. Under jit, vmap or grad, use jax.vmap of fit.")
-    each = jax.tree.map(np.asarray, each)
-
-    is_fast = _suits_fast_path(model, settings[-1], samples)
-    fit_chunk: Any = fast.fit_chunk if is_fast else _fit_plain_chunk
-    size = fast.chunk_size(samples) if is_fast else PLAIN_CHUNK
-
-    def run(first: int) -> Fit:
-        fits = fit_chunk(*settings, *jax.tree.map(lambda part: part[first : first + size], each))
-        return jax.tree.map(lambda part: np.asarray(part)[: min(size, count - first)], fits)
-
-    chunks = map_in_threads(run, range(0, count, size))
+    chunks = (wide if is_wide(strategy) else threaded).fit_chunks(*work, init)
     return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *chunks))
+
+
+def is_wide(strategy: Strategy) -> bool:
+    if strategy not in ("auto", "cpu", "gpu"):
+        raise ValueError(f'strategy must be "auto", "cpu" or "gpu", not {strategy!r}.')
+    if strategy == "auto":
+        return wide.local_devices()[0].platform != "cpu"
+    return strategy == "gpu"
+
+
+def map_replicates(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """A traceable map over the leading axis: one by one on a CPU, and else in wide groups."""
+    points = max(leaf.size // len(leaf) for leaf in jax.tree.leaves(arguments))
+    group = max(1, POINTS_TO_FILL_A_GPU // points) if is_wide("auto") else None
+    return lax.map(lambda one: fn(*one), arguments, batch_size=group)
+
+
+def _spans_processes(part: Any) -> bool:
+    concrete = isinstance(part, jax.Array) and not isinstance(part, jax.core.Tracer)
+    return concrete and not part.is_fully_addressable
 
 
 def _inits(model: Model, init: Theta, samples: Sequence[Sample]) -> Theta:
@@ -85,39 +112,3 @@ def _inits(model: Model, init: Theta, samples: Sequence[Sample]) -> Theta:
         return checked_theta(model, init, samples, "init", (count,))
     init = checked_theta(model, init, samples, "init")
     return jax.tree.map(lambda leaf: jax.numpy.broadcast_to(leaf, (count, *leaf.shape)), init)
-
-
-def _suits_fast_path(model: Model, solver: Solver, samples: Sequence[Sample]) -> bool:
-    return (
-        isinstance(solver, Newton)
-        and samples[0].points.shape[-1] == 1
-        and model.freedom(theta_template(model, samples)) <= FEW_PARAMETERS
-        and jax.default_backend() == "cpu"
-    )
-
-
-def _fit_plain_chunk(
-    score: Score, model: Model, penalty: Any, solver: Solver, samples: Sequence[Sample], init: Theta
-) -> Fit:
-    def fit_one(samples: Sequence[Sample], init: Theta) -> Fit:
-        return fit_checked(score, model, penalty, solver, samples, init)
-
-    count = len(samples[0].points)
-    if jax.default_backend() != "cpu":
-        return jax.vmap(fit_one)(samples, init)
-    # One at a time: under vmap, every replicate would wait for the slowest.
-    fits = [fit_one(*jax.tree.map(itemgetter(index), (samples, init))) for index in range(count)]
-    return jax.tree.map(lambda *parts: np.stack(parts), *fits)
-
-
-def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """`fn` of each item, on every core, with the caller's choice of precision and device."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def run(item: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return fn(item)
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(cores) as pool:
-        return list(pool.map(run, items))

@@ -12,21 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.batch import summary
-from jaxbreg.core.batch.taylor import quadratic_about
-from jaxbreg.core.batch.tiles import MIN_CAPACITY, NARROW, WIDE, Tiles, buffers, pack, padded_length
+from jaxbreg.core.batch.chunk import Chunk, in_slots, laid_out
+from jaxbreg.core.batch.lanes import run_in_lanes
+from jaxbreg.core.batch.taylor import quadratic_about, series_terms
+from jaxbreg.core.batch.tiles import NARROW, WIDE
 from jaxbreg.core.convergence import Solution
-from jaxbreg.core.frame import Frame, Margins, find_bulks
+from jaxbreg.core.frame import Frame, find_bulks
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import Integrals, Mean
-from jaxbreg.core.problem import Expansion, Problem, Setting, select
+from jaxbreg.core.problem import Problem, Setting, select
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Newton
-from jaxbreg.core.status import succeeded
+from jaxbreg.core.solvers import Newton, NewtonState
+from jaxbreg.core.status import Status, first_of, succeeded
 
-SLOTS = 50  # replicates in a chunk
+LANES = 8  # replicates that share each kernel launch of a step's arithmetic
+LAST_STEP = 5e-4  # a Newton step whose square is within the tolerance
 MAX_CONFIRMING_STEPS = 4
 
 # Each stage is Newton's method. CONFIRMING takes the gradient from the data and the Hessian from
@@ -40,99 +42,46 @@ _OPTIONS = {
     "xla_disable_hlo_passes": _SKIPPED_PASSES,
     "xla_cpu_parallel_codegen_split_count": 1,  # splitting costs more than it saves
     "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,  # the other cores are busy
 }
 _compile = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
-class Chunk(NamedTuple):
-    points: Array
-    weights: Array
-    spans: Array  # (slot, summary or data, sample, 2); empty in unused slots
-
-    def tiles(self, spans: Array, width: int) -> list[Tiles]:
-        return [Tiles(self.points, self.weights, span, width) for span in spans]
-
-
-def chunk_size(samples: Sequence[Sample]) -> int:
-    return min(SLOTS, _capacity(samples) // _room_needed(samples))
-
-
-def _room_needed(samples: Sequence[Sample]) -> int:
-    """For one replicate's data and summaries, if the summaries keep every point."""
-    return sum(2 * padded_length(sample.points.shape[1]) + WIDE for sample in samples)
-
-
-def _capacity(samples: Sequence[Sample]) -> int:
-    return max(MIN_CAPACITY, 1 << _room_needed(samples).bit_length())
+class _Slot(NamedTuple):
+    setting: Setting
+    summaries: Array  # spans, as is data
+    data: Array
 
 
 def fit_chunk(
     score: Score, model: Model, penalty: Any, solver: Newton, samples: Sequence[Sample], init: Theta
 ) -> Fit:
-    """Fits for at most `chunk_size` replicates on the host, followed by unused slots."""
-    with buffers(_capacity(samples), samples[0].points.dtype) as room:
-        fits = _fit_prepared(score, model, penalty, solver, init, *_prepare(samples, room))
+    """Fits for the replicates of one chunk on the host, followed by unused slots."""
+    with laid_out(samples) as chunk:
+
+        def solve(settings: Setting, due: Array, solutions: Solution) -> Solution:
+            for stage in ON_SUMMARY, CONFIRMING, ON_DATA:
+                solutions = _run_stage(
+                    score, penalty, solver, stage, chunk, settings, due, unsolved.theta, solutions
+                )
+            return solutions
+
+        settings, unsolved = _set_up(model, _find_bulks(chunk), in_slots(init))
+        solutions = solve(settings, chunk.finite, unsolved)
+        fits, chased_noise = _finish(chunk, settings, solutions)
+        if np.asarray(chased_noise).any() and score.sees_scale:
+            settings = settings._replace(pinned=chased_noise)
+            fits, _ = _finish(chunk, settings, solve(settings, chased_noise, solutions))
         return jax.block_until_ready(fits)
 
 
-def _fit_prepared(
-    score: Score,
-    model: Model,
-    penalty: Any,
-    solver: Newton,
-    init: Theta,
-    chunk: Chunk,
-    margins: Sequence[Margins],
-    finite: np.ndarray,
-) -> Fit:
-    settings, unsolved = _set_up(model, _find_bulks(chunk, margins), _in_slots(init))
-
-    def solve(settings: Setting, due: np.ndarray, solutions: Solution) -> Solution:
-        for stage in ON_SUMMARY, CONFIRMING, ON_DATA:
-            solutions = _run_stage(
-                score, penalty, solver, stage, chunk, settings, due, unsolved.theta, solutions
-            )
-        return solutions
-
-    solutions = solve(settings, finite, unsolved)
-    fits, chased_noise = _finish(chunk, settings, solutions, finite)
-    if np.any(again := np.asarray(chased_noise)) and score.sees_scale:
-        settings = settings._replace(pinned=chased_noise)
-        fits, _ = _finish(chunk, settings, solve(settings, again, solutions), finite)
-    return fits
-
-
-def _prepare(
-    samples: Sequence[Sample], room: np.ndarray
-) -> tuple[Chunk, list[Margins], np.ndarray]:
-    summaries, data, margins, finite = [], [], [], []
-    with np.errstate(all="ignore"):
-        for sample in samples:
-            rows, is_finite = summary.cleaned(sample.points[..., 0], sample.given_weights)
-            centre, spread = summary.margins(rows)
-            summaries.append(summary.summarise(rows, centre, spread))
-            data.append((rows, rows.points.shape[1]))
-            margins.append(Margins._make((centre, spread)))
-            finite.append(is_finite)
-    spans = pack(summaries + data, *room).reshape(-1, 2, len(samples), 2)
-    chunk = jax.device_put(Chunk._make((*room, _in_slots(spans))), may_alias=True)
-    return chunk, _in_slots(margins), _in_slots(np.all(finite, 0))
-
-
-def _in_slots(tree: Any) -> Any:
-    def padded(part: np.ndarray) -> np.ndarray:
-        return np.concatenate([part, np.zeros((SLOTS - len(part), *part.shape[1:]), part.dtype)])
-
-    return jax.tree.map(padded, tree)
-
-
 @_compile
-def _find_bulks(chunk: Chunk, margins: Sequence[Margins]) -> tuple[Frame, ...]:
+def _find_bulks(chunk: Chunk) -> tuple[Frame, ...]:
     def one(slot: Any) -> tuple[Frame, ...]:
         (summaries, _), margins = slot
         return find_bulks(chunk.tiles(summaries, NARROW), margins)
 
-    return lax.map(one, (chunk.spans, margins))
+    return lax.map(one, (chunk.spans, chunk.margins))
 
 
 @_compile
@@ -146,50 +95,79 @@ def _set_up(model: Model, bulks: Sequence[Frame], inits: Theta) -> tuple[Setting
 
 @_compile
 def _run_stage(
-    score: Score, penalty: Any, solver: Newton, stage: Array, chunk: Chunk, *slots: Any
+    score: Score,
+    penalty: Any,
+    solver: Newton,
+    stage: Array,
+    chunk: Chunk,
+    settings: Setting,
+    due: Array,
+    first_thetas: Theta,
+    earlier: Solution,
 ) -> Solution:
     confirming = stage == CONFIRMING
 
-    def one(slot: Any) -> Solution:
-        (summaries, data), setting, due, first_theta, earlier = slot
-        source = jnp.where(stage == ON_DATA, data, summaries)
-        rough = Problem.of(score, penalty, chunk.tiles(source, NARROW), setting)
-        exact = Problem.of(score, penalty, chunk.tiles(data, WIDE), setting)
+    def exact(slot: _Slot) -> Problem:
+        return Problem.of(score, penalty, chunk.tiles(slot.data, WIDE), slot.setting)
 
-        def expand(theta: Theta) -> Expansion:
-            local = [
-                quadratic_about(theta, one, other, confirming)
-                if isinstance(one, Mean) and isinstance(other, Mean)
-                else one
-                for one, other in zip(rough.integrals, exact.integrals, strict=True)
-            ]
-            return rough._replace(integrals=Integrals(*local)).expand(theta)
+    def begin(slot: _Slot, first_theta: Theta, earlier: Solution) -> NewtonState:
+        afresh = select(slot.setting.pinned, slot.setting.start, first_theta)
+        return solver.begin(exact(slot), select(confirming, earlier.theta, afresh))
 
-        due &= (stage == ON_SUMMARY) | (succeeded(earlier.status) == confirming)
-        afresh = Solution.at(select(setting.pinned, setting.start, first_theta))
-        theta, _, spent = select(confirming, earlier, afresh)
-        allowed = solver.max_steps - spent
-        allowed = jnp.where(confirming, jnp.minimum(allowed, MAX_CONFIRMING_STEPS), allowed)
-        solution = solver.solve_with(expand, exact, theta, jnp.where(due, allowed, -1))
-        return select(due, solution._replace(steps=spent + solution.steps), earlier)
+    def read_samples(lane: tuple[_Slot, Theta]) -> list[Array | None]:
+        slot, theta = lane
+        source = jnp.where(stage == ON_DATA, slot.data, slot.summaries)
+        rough = Problem.of(score, penalty, chunk.tiles(source, NARROW), slot.setting)
+        return [
+            series_terms(theta, one, other, confirming)
+            if isinstance(one, Mean) and isinstance(other, Mean)
+            else None
+            for one, other in zip(rough.integrals, exact(slot).integrals, strict=True)
+        ]
 
-    return lax.map(one, (chunk.spans, *slots))
+    def step(slot: _Slot, state: NewtonState, series: list[Array | None]) -> NewtonState:
+        local = [
+            integral if terms is None else quadratic_about(state.trial, terms)
+            for integral, terms in zip(exact(slot).integrals, series, strict=True)
+        ]
+        return solver.advance(exact(slot)._replace(integrals=Integrals(*local)), state)
+
+    def advance(slots: _Slot, states: NewtonState) -> NewtonState:
+        # Samples differ in length, so they are read one by one.
+        return jax.vmap(step)(slots, states, lax.map(read_samples, (slots, states.trial)))
+
+    def nearly_there(state: NewtonState) -> Array:
+        """Whether the next trial should end the search, so that the data had better judge it."""
+        short = (state.length > 0) & (state.length < jnp.minimum(state.radius, LAST_STEP))
+        return (stage == ON_SUMMARY) & solver.searching(state) & short
+
+    def searching(states: NewtonState) -> Array:
+        unconfirmed = confirming & (states.solution.steps >= MAX_CONFIRMING_STEPS)
+        return solver.searching(states) & ~nearly_there(states) & ~unconfirmed
+
+    def finish(slot: _Slot, state: NewtonState, due: Array, earlier: Solution) -> Solution:
+        hopeful = Solution(state.trial, first_of(otherwise=0), state.solution.steps + 1)
+        theta, status, steps = select(
+            nearly_there(state), hopeful, solver.finish(exact(slot), state)
+        )
+        steps += jnp.where(confirming, earlier.steps, 0)
+        status = first_of((steps > solver.max_steps, Status.OUT_OF_STEPS), otherwise=status)
+        return select(due, Solution(theta, status, steps), earlier)
+
+    slots = _Slot(settings, chunk.spans[:, 0], chunk.spans[:, 1])
+    due &= (stage == ON_SUMMARY) | (succeeded(earlier.status) == confirming)
+    states = jax.vmap(begin)(slots, first_thetas, earlier)
+    states = run_in_lanes(advance, searching, states, slots, due, LANES)
+    return jax.vmap(finish)(slots, states, due, earlier)
 
 
 @_compile
-def _finish(chunk: Chunk, *slots: Any) -> tuple[Fit, Array]:
+def _finish(chunk: Chunk, settings: Setting, solutions: Solution) -> tuple[Fit, Array]:
     def one(slot: Any) -> tuple[Fit, Array]:
-        (_, data), setting, solution, finite = slot
+        (_, data), finite, setting, solution = slot
+        model, frame, _, pinned = setting
         theta, status, steps = solution.given_input(finite)
-        fit = Fit.of(
-            setting.model,
-            setting.frame,
-            theta,
-            status,
-            steps,
-            chunk.tiles(data, WIDE),
-            setting.pinned,
-        )
+        fit = Fit.of(model, frame, theta, status, steps, chunk.tiles(data, WIDE), pinned)
         return fit, setting.chased_noise(theta, status)
 
-    return lax.map(one, (chunk.spans, *slots))
+    return lax.map(one, (chunk.spans, chunk.finite, settings, solutions))

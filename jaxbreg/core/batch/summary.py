@@ -1,4 +1,4 @@
-"""Host-side preparation of one-column replicates, in NumPy, which selects and bins faster than XLA.
+"""Preparation of one-column replicates in NumPy, which needs no compiling for each size.
 
 Every array has a row for each replicate. A summary is a weighted sample of about a hundred points
 on which a smooth function has very nearly the mean that it has on the full sample.
@@ -17,6 +17,8 @@ PANELS = 7
 PANEL_WIDTH = 1.6  # robust standard deviations
 NODES = 16
 BINS = 128
+
+PROBES = 64
 
 
 class Replicates(NamedTuple):
@@ -47,10 +49,9 @@ def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
     if weights is not None:
         weights = np.maximum(weights, 0)
         weights /= weights.sum(1, keepdims=True)
-    scratch = points.copy()
-    centre = _median(scratch, weights)
-    deviations = np.abs(np.subtract(scratch, centre, out=scratch), out=scratch)
-    spread = SD_PER_MAD * _median(deviations, weights)
+    centre = _median(points, weights)
+    deviations = points - centre
+    spread = SD_PER_MAD * _median(np.abs(deviations, out=deviations), weights)
     if not spread.all():
         mean = np.average(deviations, 1, weights, keepdims=True)
         spread = np.where(spread > 0, spread, SD_PER_MEAN_DEVIATION * mean)
@@ -58,14 +59,42 @@ def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _median(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Without weights, this reorders each row of `values`."""
+    """The first value past half the weight. Counting brackets it, and only the bracket is sorted.
+
+    NumPy compares and counts many times faster than it partitions or sorts.
+    """
+    count, n = values.shape
+    half = (n // 2 + 0.5) / n if weights is None else HALF
+
+    def share(mask: np.ndarray) -> np.ndarray:
+        if weights is None:
+            return np.bitwise_count(np.packbits(mask, 1)).sum(1, np.int32, keepdims=True) / n
+        return np.vecdot(weights, mask)[:, None]
+
+    probes = np.sort(values[:, :: -(-n // PROBES)])
+    low, guess, high = (probes[:, [int(at * probes.shape[1])]] for at in (0.3, 0.5, 0.7))
+    slope = (high - low) / 0.4
+    for _ in range(2):
+        miss = half - share(values < guess)
+        guess = guess + slope * miss
+    reach = slope * (abs(miss) + 2 * np.sqrt(abs(miss) / n) + 5 / n)
+    under, upto = values < guess - reach, values <= guess + reach
+    below = share(under)
+    missed = ((below > half) | (share(upto) <= half))[:, 0]
+    under[missed], upto[missed], below[missed] = False, True, 0
+
+    inside = np.flatnonzero(upto ^ under)
+    row = inside // n
+    column = np.arange(len(row)) - np.searchsorted(row, np.arange(count))[row]
+    found = np.full((count, column.max() + 1), np.inf, values.dtype)
+    found[row, column] = values.ravel()[inside]
     if weights is None:
-        middle = values.shape[1] // 2
-        values.partition(middle)
-        return values[:, [middle]]
-    order = values.argsort(1)
-    middle = (np.take_along_axis(weights, order, 1).cumsum(1) <= HALF).sum(1, keepdims=True)
-    return np.take_along_axis(values, np.take_along_axis(order, middle, 1), 1)
+        return np.take_along_axis(np.sort(found), ((half - below) * n).astype(int), 1)
+    masses, order = np.zeros(found.shape), found.argsort(kind="stable")
+    masses[row, column] = weights.ravel()[inside]
+    middle = (below + np.take_along_axis(masses, order, 1).cumsum(1) <= half).sum(1, keepdims=True)
+    last = np.bincount(row)[:, None] - 1
+    return np.take_along_axis(found, np.take_along_axis(order, np.minimum(middle, last), 1), 1)
 
 
 def summarise(
@@ -77,22 +106,25 @@ def summarise(
     bins = PANELS * BINS
     width = PANEL_WIDTH * spread.astype(float)
 
-    # The first and last bins catch the points to keep.
+    # Bin 0 catches the points to keep.
     position = np.subtract(points, centre, dtype=float)
     position *= BINS / np.maximum(width, 1e-300)
     position += bins / 2 + 1
-    cell = position.clip(0, bins + 1, out=position).astype(np.int32)
+    all_inside = position.min() >= 1 and position.max() < bins + 1
+    kept_at = np.flatnonzero(False if all_inside else ~((position >= 1) & (position < bins + 1)))
+    position.flat[kept_at] = 0
+    cell = position.astype(np.intp)
     offset = np.subtract(position, cell, out=position).ravel()
-    kept_at = np.flatnonzero((cell == 0) | (cell > bins))
-    cell = (cell + (bins + 2) * np.arange(count)[:, None]).ravel()
+    cell += (bins + 1) * np.arange(count)[:, None]
+    cell = cell.ravel()
 
     nodes, shares = _interpolation()
     mass = None if weights is None else weights.ravel()
     first = offset if mass is None else mass * offset
     node_weights = np.zeros((count, PANELS, NODES))
     for amount, share in zip((mass, first, first * offset), shares, strict=True):
-        moment = np.bincount(cell, amount, count * (bins + 2)).astype(float, copy=False)
-        node_weights += moment.reshape(count, -1)[:, 1:-1].reshape(count, PANELS, BINS) @ share
+        moment = np.bincount(cell, amount, count * (bins + 1)).astype(float, copy=False)
+        node_weights += moment.reshape(count, -1)[:, 1:].reshape(count, PANELS, BINS) @ share
 
     row = kept_at // n
     kept = np.bincount(row, minlength=count)

@@ -13,23 +13,27 @@ from jaxbreg.core.models.base import Theta
 from jaxbreg.core.objective import Mean
 
 
-def quadratic_about(
-    theta: Theta, rough: Mean, exact: Mean, use_exact: Array
-) -> Callable[[Theta], Array]:
-    """The second-order series of `rough`; if `use_exact`, with `exact`'s value and gradient."""
+def series_terms(theta: Theta, rough: Mean, exact: Mean, use_exact: Array) -> Array:
+    """The terms of `rough`'s series; if `use_exact`, with `exact`'s value and gradient."""
+    terms = _derivatives(rough, theta, with_hessian=True)
+    split = 1 + len(ravel_pytree(theta)[0])
+    low = lax.cond(
+        use_exact, lambda: _derivatives(exact, theta, with_hessian=False), lambda: terms[:split]
+    )
+    return jnp.concatenate([low, terms[split:]])
+
+
+def quadratic_about(theta: Theta, terms: Array) -> Callable[[Theta], Array]:
+    """The second-order series with these `series_terms`."""
     centre, _ = ravel_pytree(theta)
     size = len(centre)
-    terms = _derivatives(rough, theta, with_hessian=True)
-    low = lax.cond(
-        use_exact, lambda: _derivatives(exact, theta, with_hessian=False), lambda: terms[: 1 + size]
-    )
     position = np.zeros((size, size), int)
     position[np.tril_indices(size)] = np.arange(1 + size, len(terms))
     hessian = terms[np.maximum(position, position.T)]
 
     def series(other: Theta) -> Array:
         change = ravel_pytree(other)[0] - centre
-        return low[0] + (change * (low[1:] + matvec(hessian, change) / 2)).sum()
+        return terms[0] + (change * (terms[1 : 1 + size] + matvec(hessian, change) / 2)).sum()
 
     return series
 

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jaxbreg.core.batch.summary import Replicates
 
 # Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.
-NARROW, WIDE = 128, 512
-MIN_CAPACITY = 2**20  # points in a buffer
+NARROW, WIDE = 128, 1024
+MIN_CAPACITY = 2**21  # points in a buffer
 
 # Memory kept between chunks and calls: faulting in fresh pages costs a fifth of a fit.
 _spare: list[np.ndarray] = []
@@ -68,10 +68,16 @@ def padded_length(length: int) -> int:
 
 
 def pack(
-    blocks: Sequence[tuple[Replicates, np.ndarray | int]], points: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """Copy (replicates, lengths) pairs into the buffers. Returns their spans, (R, blocks, 2)."""
-    spans, used = [], 0
+    blocks: Sequence[tuple[Replicates, np.ndarray | int]],
+    points: np.ndarray,
+    weights: np.ndarray,
+    used: int,
+) -> tuple[np.ndarray, int]:
+    """Copy (replicates, lengths) pairs into the buffers, after the `used` part.
+
+    Returns their spans, (R, blocks, 2), and how much is now used.
+    """
+    spans = []
     for block, lengths in blocks:
         count, n = block.points.shape
         stride = padded_length(n)
@@ -84,7 +90,7 @@ def pack(
         first = used + stride * np.arange(count)
         spans.append(np.stack([first, first + lengths], 1))
         used += count * stride
-    return np.stack(spans, 1).astype(np.int32)
+    return np.stack(spans, 1).astype(np.int32), used
 
 
 @contextlib.contextmanager

@@ -1,0 +1,58 @@
+"""Many searches stepped side by side, without the quick ones waiting for the slow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def run_in_lanes(
+    advance: Callable[[Any, Any], Any],
+    searching: Callable[[Any], Array],
+    states: Any,
+    given: Any,
+    due: Array,
+    lanes: int,
+) -> Any:
+    """The states, after advancing each one that is `due` until it is no longer `searching`.
+
+    `states` and `given` have a leading replicate axis. Every turn regroups: it takes the first
+    `lanes` unfinished replicates, and calls `advance(given, states)` on those. Spare lanes hold
+    zeros, and their results are dropped.
+    """
+    count = len(due)
+    (fixed, unpack_given), (packed, unpack) = _packed(given), _packed(states)
+
+    def turn(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        packed, due = carry
+        (chosen,) = jnp.nonzero(due, size=lanes, fill_value=count)
+        given, states = jax.tree.map(
+            lambda part: part.at[chosen].get(mode="fill", fill_value=0), (fixed, packed)
+        )
+        moved = advance(unpack_given(given), unpack(states))
+        return jax.tree.map(
+            lambda part, new: part.at[chosen].set(new, mode="drop"),
+            carry,
+            (_packed(moved)[0], searching(moved)),
+        )
+
+    carry = packed, due & searching(states)
+    return unpack(lax.while_loop(lambda carry: carry[1].any(), turn, carry)[0])
+
+
+def _packed(tree: Any) -> tuple[dict[str, Array], Callable[[dict[str, Array]], Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    groups: dict[str, list[Array]] = {}
+    places = []
+    for leaf in leaves:
+        group = groups.setdefault(str(leaf.dtype), [])
+        first = sum(part.shape[1] for part in group)
+        group.append(leaf.reshape(len(leaf), -1))
+        places.append((str(leaf.dtype), slice(first, first + group[-1].shape[1]), leaf.shape[1:]))
+
+    def unpack(packed: dict[str, Array]) -> Any:
+        return structure.unflatten(packed[k][:, at].reshape(-1, *shape) for k, at, shape in places)
+
+    return {kind: jnp.concatenate(group, 1) for kind, group in groups.items()}, unpack

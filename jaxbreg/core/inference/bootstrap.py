@@ -1,0 +1,119 @@
+"""Standard errors and intervals by refitting under resampled weights."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbreg.core.batch import wide
+from jaxbreg.core.batch.driver import Strategy, fit_batch, is_wide
+from jaxbreg.core.inference.uncertainty import allow_for_noise, normal_quantile, null_noise
+from jaxbreg.core.models.base import Model
+from jaxbreg.core.objective import bind, theta_template
+from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.core.scores import Score
+from jaxbreg.core.status import Status
+
+LEAST_DRAWS = 1024
+
+
+class Bootstrap(NamedTuple):
+    """Refits under resampled weights.
+
+    Attributes:
+        fit: the fit to the samples as given.
+        fits: the refits, with a leading axis.
+        l1_stderr: the standard deviation of L1 over the refits that converged.
+        l1_interval: their percentiles, from 0 unless L1 is too large to be noise; shape (2,).
+            It and `l1_stderr` are NaN if `fit` failed, or over half of the refits.
+        failed: how many refits did not converge.
+    """
+
+    fit: Fit
+    fits: Fit
+    l1_stderr: Array
+    l1_interval: Array
+    failed: int
+
+
+def bootstrap(
+    score: Score,
+    model: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    replicates: int = 1000,
+    seed: int = 0,
+    level: float = 0.95,
+    strategy: Strategy = "auto",
+    **options: Any,
+) -> Bootstrap:
+    """Resample each sample through its weights, and refit them all as one batch. Runs eagerly.
+
+    `x`, `y` and the `options` are as for `fit`, and `strategy` as for `fit_batch`. Each draw
+    takes `Sample.size` rows.
+
+    >>> draws = jb.bootstrap(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y, replicates=200)
+    >>> print(f"{draws.l1_stderr:.2f}")
+    0.03
+    """
+    quantile, keys = normal_quantile(level), jax.random.split(jax.random.key(seed))
+    if replicates < 2:
+        raise ValueError(f"A bootstrap needs at least 2 replicates, not {replicates}.")
+    bound, samples = bind(model, x, y)
+    if any((sample.weights < 0).any() for sample in samples):
+        raise ValueError("A sample with negative weights cannot be resampled.")
+    shapes = [as_sample(given).points.shape for given in (x, y)[: len(samples)]]
+
+    repeat = jnp.broadcast_to if is_wide(strategy) else np.broadcast_to  # NumPy's takes no room
+
+    def refit(weights: Sequence[Array]) -> Fit:
+        batch = [
+            Sample(repeat(sample.points.reshape(shape), (len(w), *shape)), w)
+            for sample, shape, w in zip(samples, shapes, weights, strict=True)
+        ]
+        return fit_batch(score, model, *batch, strategy=strategy, **options)
+
+    fit = refit([sample.weights[None] for sample in samples])[0]
+    if fit.status == Status.NON_FINITE.value:
+        raise ValueError(f"Nothing to resample: {Status.NON_FINITE.message}.")
+    most = wide.replicates_that_fit(sum(sample.points.nbytes for sample in samples))
+    size, blocks = wide.even_share(replicates, most), []
+    for first in range(0, replicates, size):
+        indices = np.arange(first, first + size)
+        weights = [_resampled(*pair, indices) for pair in zip(samples, keys, strict=False)]
+        blocks.append(jax.device_get(refit(weights)))
+    fits = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts)[:replicates], *blocks))
+
+    failed = int((~fits.converged).sum())
+    l1 = jnp.where(fit.converged & (failed <= replicates / 2), fits.l1, jnp.nan)
+    limits = jnp.nanquantile(l1, jnp.array([1 - level, 1 + level], l1.dtype) / 2)
+    noise = null_noise([sample.size.astype(l1.dtype) for sample in samples])
+    freedom = bound.freedom(theta_template(bound, samples))
+    interval = allow_for_noise(limits, fit.l1, noise, freedom, quantile)
+    return Bootstrap(fit, fits, jnp.nanstd(l1, ddof=1), interval, failed)
+
+
+@jax.jit
+def _resampled(sample: Sample, key: Array, indices: Array) -> Array:
+    """Weights (R, n) for these replicates: the shares of `size` rows drawn with replacement.
+
+    A size far above the row count is not drawn in full. Fewer draws are shrunk to its variance.
+    """
+    rows, size = len(sample.points), jnp.maximum(sample.size, 1)
+    weights = sample.weights.astype(sample.points.dtype)
+    chances = None if sample.given_weights is None else weights
+    most = max(rows, LEAST_DRAWS)
+    draws = jnp.minimum(jnp.round(size), most)
+    shrink = jnp.where(size > most + 0.5, jnp.sqrt(most / size), 1)
+
+    def one(index: Array) -> Array:
+        chosen = jax.random.choice(jax.random.fold_in(key, index), rows, (most,), p=chances)
+        counts = jnp.zeros_like(weights).at[chosen].add(jnp.arange(most) < draws)
+        return ((1 - shrink) * weights + shrink * counts / draws).astype(weights.dtype)
+
+    return jax.vmap(one)(indices)
