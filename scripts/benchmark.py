@@ -69,8 +69,8 @@ def batch() -> bool:
                 f"{np.nanmedian(np.abs(fits.l1 - np.array(their_l1))):8.0e}"
             )
     mean = np.exp(np.mean(np.log(ratios)))
-    print(f"geometric mean {mean:.1f} (target 10), least {min(ratios):.1f} (target 5)\n")
-    return mean >= 10 and min(ratios) >= 5
+    print(f"geometric mean {mean:.1f} (target 20), least {min(ratios):.1f} (target 5)\n")
+    return mean >= 20 and min(ratios) >= 5
 
 
 def fresh_process(*arguments):

@@ -24,7 +24,7 @@ _summarising = threading.Lock()
 class Chunk(NamedTuple):
     points: Array
     weights: Array
-    spans: Array  # (slot, summary or data, sample, 2); empty in unused slots
+    spans: Array  # (slot, summary or data, sample, 3); empty in unused slots
     margins: Sequence[Margins]
     finite: Array  # false in unused slots too
 
@@ -67,7 +67,7 @@ def _fill(room: np.ndarray, samples: Sequence[Sample]) -> Iterator[Any]:
             margins.append(Margins._make((centre, spread)))
             finite.append(is_finite)
         spans, used = pack(summaries + data, room[0], room[1], used)
-        yield spans.reshape(-1, 2, len(samples), 2), margins, np.all(finite, 0)
+        yield spans.reshape(-1, 2, len(samples), 3), margins, np.all(finite, 0)
 
 
 def in_slots(tree: Any) -> Any:

@@ -43,6 +43,7 @@ def run_in_lanes(
 
 
 def _packed(tree: Any) -> tuple[dict[str, Array], Callable[[dict[str, Array]], Any]]:
+    """A matrix for each dtype, and the way back. Leaf by leaf, regrouping costs far more."""
     leaves, structure = jax.tree.flatten(tree)
     groups: dict[str, list[Array]] = {}
     places = []

@@ -44,7 +44,8 @@ def fit_chunks(
         return jax.tree.map(lambda part: np.asarray(part)[: min(size, count - first)], fits)
 
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return map_in_threads(run, range(0, count, size))
+        # Spare threads summarise the next chunks while the cores solve these.
+        return map_in_threads(run, range(0, count, size), spare=2 * is_fast)
 
 
 def _fit_plain_chunk(
@@ -61,7 +62,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any], spare: int = 0) -> list[Any]:
     """`fn` of each item, on every core, with the caller's choice of precision and device."""
     x64, device = jax.enable_x64.value, jax.default_device.value
 
@@ -69,5 +70,5 @@ def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         with jax.enable_x64(x64), jax.default_device(device):
             return fn(item)
 
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(cores() + spare) as pool:
         return list(pool.map(run, items))

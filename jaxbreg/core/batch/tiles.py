@@ -22,7 +22,10 @@ _spare: list[np.ndarray] = []
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """A one-column sample, from span[0] to span[1] of two flat buffers, read `width` at a time."""
+    """A one-column sample in two flat buffers, read `width` at a time.
+
+    Its points run from span[0] to span[1], and its weights from span[2].
+    """
 
     points: Array
     weights: Array
@@ -32,18 +35,22 @@ class Tiles:
     def expect(self, fn: Callable[[Array], Any], minus: Self | None = None) -> Array:
         """As for any sample, but `fn` may return a list of rows, and must not be differentiated."""
         fn = jax.jit(fn)  # traced once, for its shapes and for the loop
-        first, stop = self._tile_range()
-        other_first, other_stop = (stop, stop) if minus is None else minus._tile_range()
+        count, firsts = self._extent()
+        other_count, other_firsts = (0, firsts) if minus is None else minus._extent()
 
         # XLA vectorises a running total for each lane, but not a sum fused with its terms.
         def add(index: Array, totals: Any) -> Any:
-            own = index < stop
-            tile = jnp.where(own, index, index - stop + other_first)
+            own = index < count
             points, weights = (
                 lax.dynamic_index_in_dim(
-                    buffer.reshape(-1, self.width), tile, 0, False, allow_negative_indices=False
+                    buffer.reshape(-1, self.width),
+                    index + jnp.where(own, first, other - count),
+                    keepdims=False,
+                    allow_negative_indices=False,
                 )
-                for buffer in (self.points, self.weights)
+                for buffer, first, other in zip(
+                    (self.points, self.weights), firsts, other_firsts, strict=True
+                )
             )
             weights = jnp.where(own, weights, -weights)
             return jax.tree.map(
@@ -53,14 +60,14 @@ class Tiles:
             )
 
         like = jax.eval_shape(fn, jax.ShapeDtypeStruct((self.width, 1), self.points.dtype))
-        end = stop + other_stop - other_first
-        totals = lax.fori_loop(first, end, add, jax.tree.map(jnp.zeros_like, like))
-        return jnp.asarray(totals).sum(-1)
+        zeros = jax.tree.map(jnp.zeros_like, like)
+        return jnp.asarray(lax.fori_loop(0 * count, count + other_count, add, zeros)).sum(-1)
 
-    def _tile_range(self) -> tuple[Array, Array]:
-        return lax.div(self.span[0], np.int32(self.width)), lax.div(
-            self.span[1] + (self.width - 1), np.int32(self.width)
-        )
+    def _extent(self) -> tuple[Array, list[Array]]:
+        """The number of tiles, and the first tile of the points and of the weights."""
+        (start, stop, weights), width = self.span, np.int32(self.width)
+        firsts = [lax.div(start, width), lax.div(weights, width)]
+        return lax.div(stop - start + (width - 1), width), firsts
 
 
 def padded_length(length: int) -> int:
@@ -75,7 +82,7 @@ def pack(
 ) -> tuple[np.ndarray, int]:
     """Copy (replicates, lengths) pairs into the buffers, after the `used` part.
 
-    Returns their spans, (R, blocks, 2), and how much is now used.
+    Returns their spans, (R, blocks, 3), and how much is now used.
     """
     spans = []
     for block, lengths in blocks:
@@ -85,10 +92,13 @@ def pack(
             buffer[used : used + count * stride].reshape(count, -1) for buffer in (points, weights)
         )
         into_points[:, :n], into_points[:, n:] = block.points, block.points[:, :1]
-        into_weights[:, :n] = 1 / n if block.weights is None else block.weights
-        into_weights[:, n:] = 0
         first = used + stride * np.arange(count)
-        spans.append(np.stack([first, first + lengths], 1))
+        if block.weights is None:  # one row serves them all, and stays in the cache
+            into_weights[0, :n], into_weights[0, n:] = 1 / n, 0
+        else:
+            into_weights[:, :n], into_weights[:, n:] = block.weights, 0
+        weights_first = np.full(count, used) if block.weights is None else first
+        spans.append(np.stack([first, first + lengths, weights_first], 1))
         used += count * stride
     return np.stack(spans, 1).astype(np.int32), used
 
