@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -34,9 +34,7 @@ class OneOf(Score):
         return self._choose(lambda score: score.combine(data, base))
 
     def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
-        powers = sorted({1 + score.alpha for score in self.scores})
-        which = self._choose(lambda score: jnp.asarray(powers.index(1 + score.alpha)))
-        return lax.switch(which, [partial(power_integral, power) for power in powers])
+        return self._choose(lambda score, once=cache(power_integral): score.closed_base(once))
 
     @property
     def degree(self) -> Array:

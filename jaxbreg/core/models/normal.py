@@ -155,10 +155,13 @@ class GaussianDifference(_Normals):
         first, second = self.normals(theta)
         gap = self._gap(theta)
         shift, stretch = self._squared_separation(theta)
-        return jax.lax.cond(
-            shift / 2**2 + stretch / 0.75**2 < 1,
-            lambda: integrals.near_power_integral(first, gap.mean, gap.excess, exponent),
-            lambda: integrals.far_power_integral(first, second, gap, exponent),
+        near = shift / 2**2 + stretch / 0.75**2 < 1
+        # Both are computed: a `cond` takes three times as long to differentiate.
+        mean, excess = (jnp.where(near, part, 0) for part in (gap.mean, gap.excess))
+        return jnp.where(
+            near,
+            integrals.near_power_integral(first, mean, excess, exponent),
+            integrals.far_power_integral(first, second, gap, exponent),
         )
 
     def l1(self, theta: Theta) -> Array:
