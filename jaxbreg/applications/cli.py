@@ -10,7 +10,7 @@ import jax
 
 import jaxbreg as jb
 from jaxbreg.applications import cluster
-from jaxbreg.applications.compile_cache import use_private_cache
+from jaxbreg.applications.compile_cache import private_cache
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.study.command import study
 from jaxbreg.applications.verify.command import verify
@@ -52,10 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.no_cache:
         jax.config.update("jax_enable_compilation_cache", False)
-    use_private_cache()
     gc.freeze()  # JAX's own objects live for ever, and scanning them slows tracing by a fifth
     try:
-        return options.run(options) or 0
+        with private_cache():
+            return options.run(options) or 0
     except (InputError, OSError, MemoryError) as error:
         print(f"jaxbreg: error: {error}", file=sys.stderr)
         return 2

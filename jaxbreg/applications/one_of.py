@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
@@ -34,7 +34,8 @@ class OneOf(Score):
         return self._choose(lambda score: score.combine(data, base))
 
     def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
-        return self._choose(lambda score, once=cache(power_integral): score.closed_base(once))
+        once = cache(power_integral)
+        return self._choose(lambda score: score.closed_base(once))
 
     @property
     def degree(self) -> Array:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from jaxbreg.applications.cluster import Cluster
 from jaxbreg.applications.config import Entry, InputError
+from jaxbreg.applications.files import replacing
 from jaxbreg.applications.study import folder as files
 from jaxbreg.applications.study import replicates, summary
 from jaxbreg.applications.study.design import Cell, Design
@@ -71,7 +72,7 @@ def _report(design: Design, folder: Path, truth: float) -> None:
             f"{folder / files.WHOLE} has been edited or saved in another form since the study "
             "wrote it. Move it away to run the study again."
         )
-    with files.replacing(folder / files.SUMMARY) as output:
+    with replacing(folder / files.SUMMARY) as output:
         output.write(summary.as_csv(design, errors).encode())
     _draw(folder / files.FIGURE, design, errors)
     print(f"Relative error against the true L1 of {truth:.6g}, over the fits that converged:\n")
@@ -85,5 +86,5 @@ def _draw(path: Path, design: Design, errors: dict[Cell, summary.Errors]) -> Non
     elif any(error.mean > 0 for error in errors.values()):
         from jaxbreg.applications.study.figure import error_figure
 
-        with files.replacing(path) as file:
+        with replacing(path) as file:
             error_figure(design, errors).savefig(file, format="png", dpi=130)

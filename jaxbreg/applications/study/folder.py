@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ import jax
 
 import jaxbreg as jb
 from jaxbreg.applications.config import Entry, InputError
+from jaxbreg.applications.files import commit, replacing
 from jaxbreg.applications.study import replicates
 from jaxbreg.applications.study.design import Design
 
@@ -83,7 +83,7 @@ def growing(folder: Path, design: Design) -> Iterator[tuple[int, int, Callable[[
 
         def append(text: str) -> None:
             file.write(text.encode())
-            _commit(file)
+            commit(file)
 
         if not done:
             append(replicates.header(design) + "\n")
@@ -101,21 +101,3 @@ def _lock(file: IO[bytes], folder: Path) -> None:
             raise InputError(f"Another study is running in {folder}.") from None
         except OSError:
             pass  # Some clusters' file systems have no locks.
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes its name only once it is whole."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            _commit(file)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _commit(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())

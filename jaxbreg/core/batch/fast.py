@@ -3,7 +3,6 @@
 Setting up and finishing do not depend on the score, so they compile apart from the solver.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from jax import Array, lax
 
 from jaxbreg.core.batch.chunk import Chunk, in_slots, laid_out
 from jaxbreg.core.batch.lanes import run_in_lanes
+from jaxbreg.core.batch.programs import program
 from jaxbreg.core.batch.taylor import quadratic_about, series_terms
 from jaxbreg.core.batch.tiles import NARROW, WIDE
 from jaxbreg.core.convergence import Solution
@@ -34,17 +34,6 @@ MAX_CONFIRMING_STEPS = 4
 # Each stage is Newton's method. CONFIRMING takes the gradient from the data and the Hessian from
 # the summary. ON_DATA is the plain path, from the start, for whatever has not converged by then.
 ON_SUMMARY, CONFIRMING, ON_DATA = range(3)
-
-# Misled by the size of the buffers, the first of these XLA passes spreads each tile over threads
-# and halves the speed. The second takes a fifth of the compile time and gains nothing here.
-_SKIPPED_PASSES = "cpu-parallel-task-assigner,while-loop-invariant-code-motion"
-_OPTIONS = {
-    "xla_disable_hlo_passes": _SKIPPED_PASSES,
-    "xla_cpu_parallel_codegen_split_count": 1,  # splitting costs more than it saves
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,  # the other cores are busy
-}
-_compile = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 class _Slot(NamedTuple):
@@ -75,7 +64,7 @@ def fit_chunk(
         return jax.block_until_ready(fits)
 
 
-@_compile
+@program
 def _find_bulks(chunk: Chunk) -> tuple[Frame, ...]:
     def one(slot: Any) -> tuple[Frame, ...]:
         (summaries, _), margins = slot
@@ -84,7 +73,7 @@ def _find_bulks(chunk: Chunk) -> tuple[Frame, ...]:
     return lax.map(one, (chunk.spans, chunk.margins))
 
 
-@_compile
+@program
 def _set_up(model: Model, bulks: Sequence[Frame], inits: Theta) -> tuple[Setting, Solution]:
     def one(bulks: Sequence[Frame], init: Theta) -> tuple[Setting, Solution]:
         setting = Setting.of(model, bulks)
@@ -93,7 +82,7 @@ def _set_up(model: Model, bulks: Sequence[Frame], inits: Theta) -> tuple[Setting
     return jax.vmap(one)(bulks, inits)
 
 
-@_compile
+@program
 def _run_stage(
     score: Score,
     penalty: Any,
@@ -161,7 +150,7 @@ def _run_stage(
     return jax.vmap(finish)(slots, states, due, earlier)
 
 
-@_compile
+@program
 def _finish(chunk: Chunk, settings: Setting, solutions: Solution) -> tuple[Fit, Array]:
     def one(slot: Any) -> tuple[Fit, Array]:
         (_, data), finite, setting, solution = slot

@@ -54,7 +54,28 @@ def far_power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
 
 
 def near_power_integral(first: Frame, mean: Array, excess: Array, k: int) -> Array:
-    """∫ (φ1 − φ2)^k dx for even k and close normals, as a sum of positive terms.
+    """∫ (φ1 − φ2)^k dx for even k and close normals, as a sum of positive terms."""
+    relative = _near_on_a_line if len(mean) == 1 else _near_by_series
+    return jnp.exp(log_power_integral(first, k)) * relative(mean, excess, k)
+
+
+def _near_on_a_line(mean: Array, excess: Array, k: int) -> Array:
+    """The integral over ∫ φ1^k, by the trapezoid rule, which is exact to rounding here."""
+    m, e, spacing = mean[0], excess[0, 0], 0.45
+    reach = math.ceil((10 + 2 * k**0.5) / spacing)
+    width = lax.stop_gradient((1 + e) ** 0.25)
+    z = lax.stop_gradient(m) / 2 + width * spacing / k**0.5 * jnp.arange(
+        -reach, reach, dtype=m.dtype
+    )
+    shrink = linalg.reciprocal(1 + e) / 2
+    log_ratio = (e * shrink * z + 2 * m * shrink) * z - (m * m * shrink + linalg.log1p(e) / 2)
+    limit = 0.8 * math.log(jnp.finfo(m.dtype).max)
+    terms = (jnp.exp(-z * z / 2) * jnp.expm1(jnp.where(log_ratio < limit, log_ratio, limit))) ** k
+    return terms.sum() * (width * spacing / math.sqrt(2 * math.pi))
+
+
+def _near_by_series(mean: Array, excess: Array, k: int) -> Array:
+    """The same in any dimension, in far more operations.
 
     The binomial sum is the k-th finite difference of F(t) = ∫ φ1^(k−t) φ2^t, and so equals the
     mean of F's k-th derivative over a sum of k uniform variables.
@@ -82,8 +103,7 @@ def near_power_integral(first: Frame, mean: Array, excess: Array, k: int) -> Arr
         return jnp.exp(log_value) * series[k]
 
     nodes, weights = (jnp.asarray(part, mean.dtype) for part in _uniform_sum_rule(k))
-    total = float(math.factorial(k)) * (weights * jax.vmap(derivative)(nodes)).sum()
-    return jnp.exp(log_power_integral(first, k)) * total
+    return float(math.factorial(k)) * (weights * jax.vmap(derivative)(nodes)).sum()
 
 
 @functools.cache
