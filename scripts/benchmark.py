@@ -1,6 +1,6 @@
 """Speed of jaxbreg against scripts/scipy_baseline.py, side by side, in float64.
 
-    python scripts/benchmark.py [batch] [table]
+    python scripts/benchmark.py [table] [long] [batch] [profile]
 
 Run it on an idle machine. It exits with status 1 if a target is missed.
 """
@@ -11,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the baseline's fastest setting
 
@@ -20,6 +22,7 @@ import numpy as np
 import scipy_baseline as baseline
 
 import jaxbreg as jb
+from jaxbreg.core.batch import chunk, fast, threaded
 
 ROOT = Path(__file__).parents[1]
 REPLICATES, ROUNDS = 200, 5
@@ -34,6 +37,11 @@ def timed(fn, *arguments):
     began = time.perf_counter()
     result = jax.block_until_ready(fn(*arguments))
     return time.perf_counter() - began, result
+
+
+def paper_data(n):
+    rng = np.random.default_rng(n)
+    return [rng.normal(mean, 1, (REPLICATES, n)) for mean in (0, 1)]
 
 
 def scipy_batch(loss, alpha, xs, ys):
@@ -52,8 +60,7 @@ def batch() -> bool:
     print("score                        n  SciPy fits/s  jaxbreg fits/s  ratio  failed  L1 gap")
     ratios = []
     for n in 1000, 10_000:
-        rng = np.random.default_rng(n)
-        xs, ys = (rng.normal(mean, 1, (REPLICATES, n)) for mean in (0, 1))
+        xs, ys = paper_data(n)
         for score, loss in SCORES:
             arguments = score, jb.GaussianDifference(), xs, ys
             fits = jb.fit_batch(*arguments)
@@ -73,9 +80,48 @@ def batch() -> bool:
     return mean >= 20 and min(ratios) >= 5
 
 
-def fresh_process(*arguments):
-    """Seconds and peak gigabytes of a Python command with no compile cache."""
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+def profile() -> bool:
+    """Where a warm fit's time goes on one core. The confirming pass over the data is its floor."""
+    jax.config.update("jax_enable_x64", True)
+    stages, spent = ["on the summary", "confirming", "on the data"], Counter()
+
+    def clocked(fn, name):
+        def wrapped(*arguments):
+            seconds, result = timed(fn, *arguments)
+            spent[name or stages[arguments[3]]] += seconds
+            return result
+
+        return wrapped
+
+    fill = chunk._fill
+    with (
+        patch.object(threaded, "map_in_threads", lambda fn, items, spare: list(map(fn, items))),
+        patch.object(chunk, "_fill", clocked(lambda *a: list(fill(*a)), "summarising")),
+        patch.object(fast, "_run_stage", clocked(fast._run_stage, None)),
+    ):
+        for n in 1000, 10_000:
+            rounds = []
+            for _ in range(2 * ROUNDS):
+                spent.clear()
+                arguments = SCORES[0][0], jb.GaussianDifference(), *paper_data(n)
+                spent["all"] = timed(jb.fit_batch, *arguments)[0]
+                rounds.append(dict(spent))
+            best = min(rounds, key=lambda times: times["all"])
+            parts = ", ".join(f"{name} {1e6 * s / REPLICATES:.0f}" for name, s in best.items())
+            print(f"n = {n}, microseconds a fit: {parts}")
+    return True
+
+
+def fresh_study(config, *options, cache=""):
+    with tempfile.TemporaryDirectory() as out:
+        command = "-m", "jaxbreg", "study", str(config), "--out", out, *options
+        return fresh_process(*command, XDG_CACHE_HOME=cache)
+
+
+def fresh_process(*arguments, **variables):
+    """Seconds and peak gigabytes of a Python command."""
+    environment = os.environ | variables
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     began = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, *arguments],
@@ -92,20 +138,39 @@ def fresh_process(*arguments):
 
 
 def table() -> bool:
-    """All of Table 1, with imports and compilation."""
-    with tempfile.TemporaryDirectory() as out:
-        ours, memory = fresh_process("-m", "jaxbreg", "study", "configs/table1.toml", "--out", out)
-    theirs, _ = fresh_process("scripts/scipy_baseline.py")
-    print(f"Table 1: SciPy {theirs:.0f} s, jaxbreg {ours:.1f} s, ratio {theirs / ours:.1f}", end="")
-    print(f" (target 4), peak memory {memory:.2f} GB (target under 2)\n")
-    return theirs / ours >= 4 and memory < 2
+    """All of Table 1, with imports and compilation, timed before and after SciPy's."""
+    config = "configs/table1.toml"
+    with tempfile.TemporaryDirectory() as cache:
+        fresh_study(config, cache=cache)
+        before = fresh_study(config, "--no-cache"), fresh_study(config, cache=cache)
+        theirs, _ = fresh_process("scripts/scipy_baseline.py")
+        after = fresh_study(config, cache=cache), fresh_study(config, "--no-cache")
+    (cold, memory), (cached, _) = np.mean([before, after[::-1]], 0)
+    print(f"Table 1: SciPy {theirs:.0f} s")
+    print(f"no cache {cold:.1f} s, ratio {theirs / cold:.1f} (target 4), {memory:.2f} GB (under 2)")
+    print(f"second run {cached:.1f} s, ratio {theirs / cached:.1f} (target 10)\n")
+    return theirs / cold >= 4 and memory < 2 and theirs / cached >= 10
+
+
+def long() -> bool:
+    """One estimator on 100,000 and on 1,000,000 replicates, with a warm compile cache."""
+    text, runs = (ROOT / "configs/million.toml").read_text(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in 1, 100_000, 1_000_000:
+            config = Path(scratch, "study.toml")
+            config.write_text(text.replace("1_000_000", str(count)))
+            runs.append(fresh_study(config, cache=scratch))
+            print(f"{count:9} replicates: {runs[-1][0]:.1f} s, {runs[-1][1]:.2f} GB")
+    growth = runs[2][0] / runs[1][0]
+    print(f"time grows {growth:.1f} times (target 8 to 12), memory target under 2 GB\n")
+    return 8 <= growth <= 12 and max(memory for _, memory in runs) < 2
 
 
 if __name__ == "__main__":
-    # The table goes first: a child's peak memory starts from that of this process.
-    benchmarks = {"table": table, "batch": batch}
+    # Studies go first: a child's peak memory starts from that of this process.
+    benchmarks = {"table": table, "long": long, "batch": batch, "profile": profile}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help="table or batch; both by default")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {list(benchmarks)}, or all")
     names = parser.parse_args().names or benchmarks
     if unknown := set(names) - set(benchmarks):
         parser.error(f"no benchmark is called {unknown.pop()}")

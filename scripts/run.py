@@ -1,4 +1,4 @@
-"""Run a task in a private environment, `.venv`, which is set up on first use.
+"""Run a task in a private environment under `.venv`, which is set up on first use.
 
 python scripts/run.py table1     the paper's Table 1, into results/table1
 python scripts/run.py test       the tests; further arguments go to pytest
@@ -27,7 +27,7 @@ TASKS = {
 
 def environment(extras):
     """The environment's Python, with the project and these extras installed."""
-    home = ROOT / ".venv"
+    home = ROOT / ".venv" / f"python{sys.version_info.major}.{sys.version_info.minor}"
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamp, wanted = home / f"installed-{extras}", (ROOT / "pyproject.toml").read_bytes()
     if not stamp.exists() or stamp.read_bytes() != wanted:

@@ -9,6 +9,7 @@ import pytest
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 3)
 matplotlib.use("agg")
 
 if jax.__version_info__ < (0, 11):

@@ -72,6 +72,19 @@ def test_a_summary_has_the_means_of_its_sample(rng):
         assert (shares * fn(points)).sum(1) == approx(expected, abs=1e-8)
 
 
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("n", [2, 7, 1000])
+def test_the_hosts_medians_are_exact(data, n, rng):
+    points = DATA[data](rng, 1)[:, :n]
+    points[0].sort()
+    counts = rng.poisson(1, points.shape) + (np.arange(n) == 0)
+    for weights in None, counts:
+        repeats = np.ones_like(counts) if weights is None else counts
+        rows = [np.sort(row.repeat(times)) for row, times in zip(points, repeats, strict=True)]
+        centre, _ = summary.margins(summary.cleaned(points, weights)[0])
+        assert centre[:, 0].tolist() == [row[len(row) // 2] for row in rows]
+
+
 def test_a_bad_replicate_harms_no_other(rng):
     xs, ys = (DATA["normal"](rng, mean) for mean in (0, 1))
     clean = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
@@ -103,7 +116,7 @@ def test_results_do_not_depend_on_the_chunking(rng):
 
 
 def test_a_sample_longer_than_the_usual_buffer(rng):
-    xs = rng.normal(3, 2, (2, 600_000))
+    xs = rng.normal(3, 2, (2, 1_100_000))
     fits = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), xs)
     assert fits.theta["sigma"].tolist() == approx(xs.std(1), rel=1e-9)
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import approx
@@ -202,3 +203,59 @@ def test_mistakes_say_what_is_needed(pair):
         jb.influence(POWER, DIFFERENCE, TRUTH, P, Q)
     with pytest.raises(ValueError, match="The fit is of GaussianDifference"):
         jb.influence(POWER, RATIO, jb.fit(POWER, DIFFERENCE, *pair), *pair, 0.0)
+
+
+def test_the_three_way_check_holds_in_any_units():
+    truth, far = TRUTH | {"mu1": 1000.0, "mu2": 1000.5}, jb.populations.normal
+    arguments = jb.PseudoSpherical(1), DIFFERENCE, truth, far(1000), far(1000.5)
+
+    def formula(z_p, z_q):
+        return jb.influence(*arguments, z_p, z_q).theta
+
+    assert jb.check_influence(*arguments, [999.3], [1002.3], formula=formula).passed
+
+    tiny = jb.KullbackLeibler(), jb.Gaussian(), {"mu": 0.0, "sigma": 1e-9}, far(0, 1e-9)
+    right, wrong = (
+        jb.check_influence(
+            *tiny, z_p=[3e-9], formula=lambda z, _, s=sign: np.array([s * z, s * 4e-9])
+        )
+        for sign in (1, -1)
+    )
+    assert right.passed
+    assert not wrong.passed
+
+
+def test_a_density_with_a_boundary():
+    model = jb.DensityModel(lambda t, x: jnp.where(x > 0, jnp.log(t) - t * x, -jnp.inf), 1.0)
+    laplace = jb.populations.laplace()
+    exponential = jb.Sample(abs(laplace.points), laplace.weights)
+    found = jb.influence(jb.DensityPower(0.5), model, 1.0, exponential, z_p=2.0)
+    # (u − b) / K, with u = −1 / e, b = 2 / 9 and K = 10 / 27.
+    assert found.theta == approx(-(np.exp(-1) + 2 / 9) * 2.7, rel=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 100, 1e4])
+def test_a_users_model_in_any_units(scale, pair, float32):
+    x, init = np.float32(scale * pair[0]), np.array([0, np.log(scale)])
+    method = jb.KullbackLeibler(), jb.DensityModel(log_normal, init)
+    fit = jb.fit(*method, x)
+    errors = jb.uncertainty(*method, fit, x)
+    assert fit.status == errors.status == jb.Status.CONVERGED
+    assert fit.theta[0] == approx(x.mean(), rel=1e-3)
+    assert errors.theta_stderr[0] == approx(x.std() / 1000**0.5, rel=1e-3)
+
+
+def log_normal(theta, x):
+    return jax.scipy.stats.norm.logpdf(x, theta[0], jnp.exp(theta[1]))
+
+
+def test_slips_in_populations_and_outliers_are_caught():
+    assert jb.influence(POWER, DIFFERENCE, TRUTH, P, Q, np.nan, 0.0).status == jb.Status.NON_FINITE
+    spoilt = jb.populations.mixture([P, [5.0]], [0.9, 0.1])
+    assert spoilt.weights @ spoilt.points == approx(0.5)
+    with pytest.raises(ValueError, match="2 parts but 1 weights"):
+        jb.populations.mixture([P, Q], [1])
+    with pytest.raises(ValueError, match="symmetric"):
+        jb.populations.multivariate_normal([0, 0], [[1, 0.9], [0, 1]])
+    with pytest.raises(ValueError, match="is a share"):
+        jb.bias_bound(POWER, DIFFERENCE, TRUTH, P, Q, 1.0, contamination=5)

@@ -37,3 +37,9 @@ def test_a_bad_replicate_fails_alone_and_one_fit_matches_its_batch(estimator, rn
     assert found.status[:4].tolist() == [0, 5, 5, 0]
     assert np.isnan(found.l1[1:3]).all()
     assert estimator(1e3 * xs[0] + 5, 1e3 * ys[0] + 5).l1 == approx(found.l1[0])
+
+
+def test_outliers_within_the_other_samples_range(rng):
+    found = jb.ratio_robust(draw(rng, 0, 0.1, (15, 0.01)), 5 * draw(rng, 0, 0), batched=True)
+    assert found.l1.mean() == approx(1.2943, abs=0.01)
+    assert np.asarray(found.contamination.mean(0)) == approx([0.1, 0], abs=0.002)

@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from helpers import approx
@@ -12,7 +13,7 @@ from scipy import integrate, stats
 import jaxbreg as jb
 from jaxbreg.applications.cli import main
 from jaxbreg.applications.config import Entry
-from jaxbreg.applications.study import laws, run
+from jaxbreg.applications.study import data, laws, run
 from jaxbreg.applications.study.design import Design
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +59,8 @@ def test_table_one(tmp_path, capsys):
     replicates = rows(tmp_path / "replicates.csv")
     assert len(replicates) == 11_200
     found = next(row for row in replicates if cell(row) == ("difference_power", "3", "1000", "0"))
-    alone = jb.fit(jb.DensityPower(3), jb.GaussianDifference(), *design.draw(1000, 0, 0))
+    (x,), (y,) = data.draw(design, 1000, 0, range(1))
+    alone = jb.fit(jb.DensityPower(3), jb.GaussianDifference(), x, y)
     assert float(found["l1"]) == approx(alone.l1)
     assert all((row["l1"] != "") == (row["status"] in ("converged", "ridge")) for row in replicates)
 
@@ -72,7 +74,7 @@ def test_summary_follows_from_the_replicates_however_they_are_chunked(
 ):
     assert study(SMALL, tmp_path) == 0
     assert "paper" not in capsys.readouterr().out
-    monkeypatch.setattr(run, "BLOCK_POINTS", 2000)
+    monkeypatch.setattr(run, "POINTS_A_CORE", 700)
     assert study(SMALL.replace("[300]", "[50, 300]"), tmp_path, "other") == 0
     replicates, chunked = (rows(tmp_path / out / "replicates.csv") for out in ("out", "other"))
     assert all(row in chunked for row in replicates)
@@ -138,18 +140,18 @@ def test_a_missing_config_is_named(tmp_path, capsys):
         ({"law": "lognormal", "log_sd": 0.5}, stats.lognorm(0.5)),
     ],
 )
-def test_laws_draw_and_integrate_as_scipy_does(config, peer, rng):
+def test_laws_draw_and_integrate_as_scipy_does(config, peer):
     law = laws.parse_law(Entry(config))
-    assert stats.kstest(law.draw(rng, 5000), peer.cdf).pvalue > 0.001
+    assert stats.kstest(law.draw(jax.random.key(0), 5000), peer.cdf).pvalue > 0.001
     grid = np.union1d(np.sinh(np.linspace(-16, 16, 2_000_001)), [-1, 3])
     expected = np.abs(np.diff(peer.cdf(grid) - stats.norm.cdf(grid))).sum()
     assert laws.true_l1(law, laws.Normal()) == approx(expected, abs=2e-6)
 
 
-def test_a_mixture_weights_its_parts(rng):
+def test_a_mixture_weights_its_parts():
     parts = [{"law": "normal"}, {"law": "normal", "mean": 50}]
     law = laws.parse_law(Entry({"law": "mixture", "weights": [3, 1], "parts": parts}))
-    assert (law.draw(rng, 10_000) > 25).mean() == approx(0.25, abs=0.02)
+    assert (law.draw(jax.random.key(0), 10_000) > 25).mean() == approx(0.25, abs=0.02)
     assert integrate.quad(law.density, 40, 60)[0] == approx(0.25)
     assert laws.true_l1(law, laws.Normal()) == approx(0.5)
 
@@ -169,5 +171,7 @@ def test_the_other_configs_draw_the_data_of_table_one():
         Design.parse(Entry.read(ROOT / f"configs/{name}.toml"))
         for name in ("table1", "beyond_table1", "coverage")
     )
+    x, y = data.draw(table, 2000, 10, range(3))
+    assert len(np.unique([x, y])) == 2 * 3 * 2010
     for design in others:
-        np.testing.assert_array_equal(design.draw(2000, 0, 3), table.draw(2000, 0, 3))
+        np.testing.assert_array_equal(*(data.draw(d, 2000, 0, range(3)) for d in (design, table)))

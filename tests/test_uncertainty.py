@@ -64,6 +64,10 @@ def test_samples_other_than_the_fits_are_refused(pair):
     errors = jb.uncertainty(*RATIO, jb.fit(*RATIO, *pair), *pair[::-1])
     assert errors.status == jb.Status.NOT_A_MINIMUM
     assert np.isnan(errors.l1_interval).all()
+    x, y = np.float32(pair)
+    fit = jb.fit(*RATIO, x, y)
+    statuses = [jb.uncertainty(*RATIO, fit, x, y + shift).status for shift in (0, 0.05)]
+    assert statuses == [jb.Status.CONVERGED, jb.Status.NOT_A_MINIMUM]
 
 
 @pytest.mark.parametrize("method", [DIFFERENCE, RATIO])

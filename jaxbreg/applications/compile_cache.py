@@ -87,9 +87,11 @@ def _stored_trace(folder: Path, fn: Callable[..., Any], *arguments: Any) -> Any:
         exported = pickle.loads(path.read_bytes())
     except (OSError, EOFError, pickle.UnpicklingError):
         exported = export.export(jax.jit(fn), platforms=["cpu"])(*types)
+        # The rule for derivatives is a closure, and fits in a batch have none.
+        stored = pickle.dumps(dataclasses.replace(exported, _get_vjp=None))
         with contextlib.suppress(OSError), replacing(path) as file:
-            # The rule for derivatives is a closure, and fits in a batch have none.
-            pickle.dump(dataclasses.replace(exported, _get_vjp=None), file)
+            file.write(stored)
+        exported = pickle.loads(stored)  # as later runs will see it, so that JAX's cache agrees
     return exported.call(*arguments)
 
 

@@ -26,6 +26,13 @@ def checked_samples(*samples: Sample, batched: bool = False) -> tuple[Sample, ..
     return _in_dtype(shaped, _common_dtype([sample.points for sample in shaped]))
 
 
+def checked_share(contamination: Any) -> jax.Array:
+    share = jnp.asarray(contamination)
+    if not isinstance(share, jax.core.Tracer) and not ((share >= 0) & (share < 1)).all():
+        raise ValueError(f"contamination is a share, at least 0 and below 1; got {contamination}.")
+    return share
+
+
 def _shaped(sample: Sample, name: str, batch_axes: int) -> Sample:
     points, weights = sample.points, sample.given_weights
     if points.ndim - batch_axes not in (1, 2):

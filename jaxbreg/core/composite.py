@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxbreg.core.checks import checked_share
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
@@ -84,7 +85,4 @@ def corrected_l1(l1: ArrayLike, contamination: ArrayLike) -> Array:
     >>> print(f"{jb.corrected_l1(0.7, contamination=100 / 1100):.2f}")
     0.77
     """
-    share = jnp.asarray(contamination)
-    if not isinstance(share, jax.core.Tracer) and not ((share >= 0) & (share < 1)).all():
-        raise ValueError(f"contamination is a share, at least 0 and below 1; got {contamination}.")
-    return jnp.minimum(jnp.asarray(l1) / (1 - share), 2)
+    return jnp.minimum(jnp.asarray(l1) / (1 - checked_share(contamination)), 2)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.sample import Sample, as_sample
 
 NODES = 4001  # far more than smooth means need, for the kink in a ratio's L1
 
@@ -31,6 +31,8 @@ def multivariate_normal(mean: Any, cov: Any, *, size: float | None = None) -> Sa
         raise ValueError(
             f"Need mean (d,) and cov (d, d) for d ≤ 3, not d = {d} and {np.shape(cov)}."
         )
+    if not np.allclose(cov, np.transpose(cov), atol=1e-6 * np.abs(cov).max()):
+        raise ValueError("cov must be symmetric.")
     axis = np.linspace(-9, 9, [NODES, 121, 41][d - 1])
     z = np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)
     z = z[np.linalg.norm(z, axis=1) <= 9]
@@ -64,11 +66,11 @@ def lognormal(log_mean: float = 0.0, log_sd: float = 1.0, *, size: float | None 
     return Sample(np.e**logs.points, logs.given_weights, size)
 
 
-def mixture(
-    parts: Sequence[Sample], weights: Sequence[float], *, size: float | None = None
-) -> Sample:
-    """A mixture of samples, such as a law and its outliers."""
-    shares = []
+def mixture(parts: Sequence[Any], weights: Sequence[float], *, size: float | None = None) -> Sample:
+    """A mixture of samples or arrays, such as a law and its outliers."""
+    if len(parts) != len(weights):
+        raise ValueError(f"There are {len(parts)} parts but {len(weights)} weights.")
+    parts, shares = [as_sample(part) for part in parts], []
     for part, weight in zip(parts, weights, strict=True):
         given = np.ones(len(part.points)) if part.given_weights is None else part.given_weights
         shares.append(weight * given / given.sum())

@@ -1,6 +1,6 @@
 """Numerical integration over the whole space, for functions that live where the data does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -40,3 +40,18 @@ def around(bulks: Sequence[Frame]) -> tuple[Array, Array]:
     shares = jax.nn.softmax(densities + fades, 0)
     own = np.repeat(np.arange(len(bulks)), len(z)), np.arange(len(points))
     return points, float(spacing) ** d * shares[own] * jnp.exp(-densities[own])
+
+
+def trimmed(points: Array, weights: Array, inside: Callable[[Array], Array]) -> Array:
+    """The weights of an ordered grid, with its outermost cells ending where `inside` does."""
+    (support,) = jnp.nonzero(inside(points), size=len(points), fill_value=-1)
+    ends = jnp.stack([support[0], support.max()])
+    beyond = jnp.clip(ends + jnp.array([-1, 1]), 0, len(points) - 1)
+
+    def refine(reach: Array, half: Array) -> tuple[Array, None]:
+        further = points[ends] + (reach + half) * (points[beyond] - points[ends])
+        return jnp.where(inside(further), reach + half, reach), None
+
+    halves = 0.5 ** jnp.arange(1, 17, dtype=weights.dtype)
+    reach, _ = jax.lax.scan(refine, jnp.zeros(2, weights.dtype), halves)
+    return weights * jnp.ones_like(weights).at[ends].set(0.5 + reach)

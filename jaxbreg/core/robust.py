@@ -83,7 +83,7 @@ def ratio_robust(
 ) -> RobustFit:
     """An exp-quadratic density ratio that survives outliers.
 
-    It drops the rows far from both samples' bulks, fits the bounded Brier score to the rest, and
+    It drops the rows far from their sample's bulk, fits the bounded Brier score to the rest, and
     takes L1 as the mean of 2 |r − 1| / (r + 1) over both samples, which is bounded too.
     The arguments are as for `difference_auto`.
 
@@ -99,13 +99,12 @@ def ratio_robust(
 
 @jax.jit
 def _inside_window(samples: Sequence[Sample]) -> tuple[list[Sample], Array]:
-    """One window serves both samples, so that inside it their ratio keeps its shape."""
     rows = [Rows.of(sample) for sample in samples]
-    bulks, inside, shares = bulks_of(rows), [], []
-    for points, weights in rows:
-        distances = jnp.stack([jnp.linalg.norm(b.standardise(points), axis=1) for b in bulks])
+    inside, shares = [], []
+    for (points, weights), bulk in zip(rows, bulks_of(rows), strict=True):
+        distances = jnp.linalg.norm(bulk.standardise(points), axis=1)
         # Non-finite rows stay, for the fit to report.
-        far = (distances.min(0) > WINDOW + points.shape[1] ** 0.5) & jnp.isfinite(points).all(1)
+        far = (distances > WINDOW + points.shape[1] ** 0.5) & jnp.isfinite(points).all(1)
         inside.append(Sample(points, jnp.where(far, 0, weights)))
         shares.append(jnp.where(far, weights, 0).sum())
     return inside, jnp.stack(shares)

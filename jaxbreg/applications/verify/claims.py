@@ -83,7 +83,11 @@ class Claims:
             for typo in [True, False] if form.spherical and not ratio else [True]:
                 printed = np.array([form.as_printed(a, b, typo) for a, b in check.outliers])
                 version = "as printed" if typo else "as printed less its typo"
-                yield Finding(f"{claim}, {version}", relative_error(printed, check.autodiff), None)
+                yield Finding(
+                    f"{claim}, {version}",
+                    relative_error(printed, check.autodiff, check.negligible),
+                    None,
+                )
 
     def theorem_3(self, alpha: int) -> Iterator[Finding]:
         """On laws with a little mass added, so that the answer is no longer the truth."""

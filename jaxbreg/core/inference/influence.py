@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxbreg.core.checks import checked_share
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.inference.linearised import Effect, Linearised, Question
 from jaxbreg.core.models.base import Model, Target, Theta
@@ -15,6 +16,7 @@ from jaxbreg.core.objective import Penalty, values_at
 from jaxbreg.core.quadrature import around
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
+from jaxbreg.core.status import Status, first_of
 
 
 class Influence(NamedTuple):
@@ -68,6 +70,8 @@ def influence(
 def _influence(question: Question, outliers: Sequence[Array | None]) -> Influence:
     linear = Linearised.of(question)
     theta, l1, condition, status = _report(linear, _joint_effect(linear, outliers))
+    undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
+    status = first_of((undefined, Status.NON_FINITE), otherwise=status)
     return Influence(jax.tree.map(lambda leaf: leaf[0], theta), l1[0], condition, status)
 
 
@@ -128,7 +132,7 @@ def bias_bound(
     if model.target is Target.DENSITY:
         raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
     question = Question.of(score, model, theta, p, q, penalty)
-    return contamination * _bias_rate(question, _outliers(question, z_p, z_q))
+    return checked_share(contamination) * _bias_rate(question, _outliers(question, z_p, z_q))
 
 
 @jax.jit

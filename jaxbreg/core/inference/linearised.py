@@ -25,6 +25,8 @@ from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, first_of, succeeded
 
+LEAST_GAIN = 1e-5  # a relative fall in the score that shows θ is not its minimum
+
 
 class Question(NamedTuple):
     """Checked arguments that can cross `jit`: a score and model, at a θ or a fit, on samples."""
@@ -112,7 +114,8 @@ class Linearised:
     @cached_property
     def condition(self) -> Array:
         """The condition number of the score's Hessian in the standardised θ."""
-        back = linalg.invert_lower(jnp.linalg.qr(self._turn, mode="r").T)
+        units = self.problem.setting.model.units(self.theta)
+        back = linalg.invert_lower(jnp.linalg.qr(self._turn / units[:, None], mode="r").T)
         sizes = jnp.abs(jnp.linalg.eigvalsh(matmul(back, self._expansion.hessian, back.T)))
         singular = self.problem.setting.model.vanishes(self.theta) | (sizes.min() == 0)
         return jnp.where(singular, jnp.inf, sizes.max() / sizes.min())
@@ -122,10 +125,11 @@ class Linearised:
         model, bowl = self.problem.setting.model, Bowl.of(self._expansion)
         finite = self.rows[0].is_finite() & self.rows[-1].is_finite()
         finite &= jnp.isfinite(self._flat).all()
+        ridge = model.diagnose(self.theta, self.theta, finite) == Status.RIDGE.value
         # Looser than any solver's own rule, which a θ rounded to natural units might just miss.
-        allowed = 10 * default_tolerance(bowl.value.dtype) * jnp.abs(bowl.value)
-        at_minimum = (bowl.descend(1.0)[1] <= allowed) | model.vanishes(self.theta)
-        ridge = model.diagnose(self.theta, self.theta, at_minimum) == Status.RIDGE.value
+        allowed = jnp.where(ridge, 10 * default_tolerance(bowl.value.dtype), LEAST_GAIN)
+        at_minimum = bowl.descend(1.0)[1] <= allowed * jnp.abs(bowl.value)
+        at_minimum |= model.vanishes(self.theta)
         return first_of(
             (~succeeded(self.fit_status), self.fit_status),
             (~finite, Status.NON_FINITE),

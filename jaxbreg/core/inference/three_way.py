@@ -1,7 +1,8 @@
 """Check a conjectured influence function against autodiff and against refitting."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,8 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers import Newton
 from jaxbreg.core.status import require_minimum
 
-REFIT_MOVE = 1e-4  # how far the refit's contamination moves θ, relative to θ's size
+REFIT_MOVE = 1e-4  # how far the refit's contamination moves θ, relative to θ's size, at first
+MOST_HALVINGS = 18
 
 
 class InfluenceCheck(NamedTuple):
@@ -28,6 +30,7 @@ class InfluenceCheck(NamedTuple):
         outliers: the (z_p, z_q) pairs that were tried.
         autodiff, formula, refit: the flattened influence on θ at each, shape (pairs, k).
         tolerance: the relative error allowed.
+        negligible: the least size that an error is measured against.
     """
 
     outliers: list[tuple[Any, ...]]
@@ -35,14 +38,15 @@ class InfluenceCheck(NamedTuple):
     formula: np.ndarray
     refit: np.ndarray
     tolerance: float
+    negligible: float
 
     @property
     def formula_error(self) -> float:
-        return relative_error(self.formula, self.autodiff)
+        return relative_error(self.formula, self.autodiff, self.negligible)
 
     @property
     def refit_error(self) -> float:
-        return relative_error(self.refit, self.autodiff)
+        return relative_error(self.refit, self.autodiff, self.negligible)
 
     @property
     def passed(self) -> bool:
@@ -105,13 +109,40 @@ def check_influence(
             autodiff, conjecture = _flat(exact.theta), _flat(formula(*outliers))
             if conjecture.shape != autodiff.shape:
                 raise ValueError(f"formula gave {conjecture.size} numbers; θ has {autodiff.size}.")
-            # A five-point difference, for which the outlier's weight is also made negative.
             size = np.abs(_flat(theta)).max() or 1
             share = REFIT_MOVE / np.fmax(np.abs(autodiff).max() / size, 1)
-            near, far = (refitted(outliers, s) - refitted(outliers, -s) for s in (share, 2 * share))
-            found.append((autodiff, conjecture, (8 * near - far) / (12 * share)))
+            refit = _derivative(partial(refitted, outliers), share, tolerance / 100)
+            found.append((autodiff, conjecture, refit))
+        usual = [
+            influence(score, model, theta, p, q, *rows, penalty=penalty).theta
+            for rows in _usual_rows(samples, pairs[0])
+        ]
+        negligible = 1e-3 * min(max(float(np.linalg.norm(_flat(one))) for one in usual) or 1, 1)
     autodiff, conjecture, refit = np.stack(found, 1)
-    return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance)
+    return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance, negligible)
+
+
+def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float) -> np.ndarray:
+    """fn′(0) by five-point differences, with the step halved until they stop changing."""
+    steps = step * 2.0 ** np.arange(1, -MOST_HALVINGS, -1)
+    central = ((fn(h) - fn(-h)) / (2 * h) for h in steps)
+    estimates = ((4 * near - far) / 3 for far, near in itertools.pairwise(central))
+    best, least = np.nan * fn(0), np.inf
+    for earlier, later in itertools.pairwise(estimates):
+        change = np.linalg.norm(later - earlier)
+        if change < least:
+            best, least = later, change
+        rounding_took_over = change > 100 * least
+        if rounding_took_over or change <= precision * np.linalg.norm(later):
+            break
+    return best
+
+
+def _usual_rows(samples: Sequence[Sample], like: tuple[Any, ...]) -> Iterator[list[Any]]:
+    """Outliers like these, but among the data, where the influence shows its units."""
+    for share in 0.2, 0.9:
+        rows = [s.points[np.argmax(np.cumsum(s.weights) > share)] for s in samples]
+        yield [None if z is None else row for z, row in zip(like, rows, strict=False)]
 
 
 def contaminated(sample: Sample, outlier: Any, share: float) -> Sample:
@@ -122,10 +153,10 @@ def contaminated(sample: Sample, outlier: Any, share: float) -> Sample:
     return Sample(np.concatenate([points, point]), np.append((1 - share) * weights, share))
 
 
-def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(found: np.ndarray, expected: np.ndarray, negligible: float) -> float:
     """The worst over rows. A row near zero is measured against a typical one instead."""
     sizes = np.linalg.norm(expected, axis=1)
-    floor = max(min(sizes.max(), 1), 1e-3)
+    floor = max(min(sizes.max(), 1), negligible)
     return float((np.linalg.norm(found - expected, axis=1) / np.maximum(sizes, floor)).max())
 
 

@@ -58,7 +58,9 @@ def uncertainty(
     0.03
     """
     if not isinstance(fit, Fit):
-        raise TypeError("uncertainty takes the result of jb.fit or jb.fit_batch, not its theta.")
+        raise TypeError(
+            f"uncertainty takes what jb.fit or jb.fit_batch returns, not a {type(fit).__name__}."
+        )
     question = Question.of(score, model, fit, x, y, penalty, batched=jnp.ndim(fit.status) > 0)
     return _uncertainty(question, normal_quantile(level))
 

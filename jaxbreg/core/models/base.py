@@ -85,7 +85,11 @@ class Model(abc.ABC):
     def move(self, theta: Theta, step: Array) -> Theta:
         """θ after a step of shape (freedom,), in units where 1 is a large change. Always valid."""
         flat, unravel = ravel_pytree(theta)
-        return unravel(flat + step)
+        return unravel(flat + step * self.units(theta))
+
+    def units(self, theta: Theta) -> Array:
+        """A large change in each number of the flattened θ."""
+        return jnp.ones_like(ravel_pytree(theta)[0])
 
     def vanishes(self, theta: Theta) -> Array:
         """Whether g is zero to rounding, so that θ has no direction to move in."""

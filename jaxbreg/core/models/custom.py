@@ -1,22 +1,25 @@
 """Models made from a user's function and parameter pytree."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.quadrature import around
+from jaxbreg.core.quadrature import around, trimmed
 from jaxbreg.core.values import Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
 
 
+PROBES = -1.0, -0.3, 0.6, 1.4  # standard deviations
 _STATIC = {"static": True}
 
 
@@ -27,6 +30,7 @@ class _Custom(Model):
     fn: PointFunction = dataclasses.field(metadata=_STATIC)
     init: Theta
     point_shape: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC, kw_only=True)
+    step_units: Array | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -37,6 +41,23 @@ class _Custom(Model):
 
     def for_points(self, shape: tuple[int, ...]) -> Self:
         return dataclasses.replace(self, point_shape=shape)
+
+    def located(self, bulks: Callable[[], Sequence[Frame]]) -> Self:
+        """Size each parameter's steps by how much it moves g, if the data is far from order 1."""
+        frames = bulks()
+        flat, unravel = ravel_pytree(self.start(frames))
+        z = jnp.outer(jnp.asarray(PROBES, flat.dtype), jnp.ones_like(frames[0].centre))
+        points = jnp.concatenate([frame.place(z) for frame in frames])
+        slopes = jnp.abs(jax.jacrev(lambda at: self._call(unravel(at), points))(flat))
+        logs = jnp.log(jnp.where(jnp.isfinite(slopes), slopes, 0).max(0))
+        logs += frames[0].log_volume if self.target is Target.DIFFERENCE else 0
+        most = 2 * jnp.abs(jnp.log(jnp.diagonal(frames[0].factor))).max()
+        logs = jnp.where(jnp.isfinite(logs), jnp.clip(logs, -most, most), 0)
+        units = 16 ** -jnp.trunc(lax.stop_gradient(logs) / math.log(16))
+        return dataclasses.replace(self, step_units=units)
+
+    def units(self, theta: Theta) -> Array:
+        return super().units(theta) if self.step_units is None else self.step_units
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, bulks[0].centre.dtype), self.init)
@@ -60,7 +81,7 @@ class RatioModel(_Custom):
 
     Args:
         fn: log r at one point, which has the shape of a row of the data: () or (d,).
-        init: the first θ, any pytree. Solvers work best when its numbers are of order 1.
+        init: the first θ, any pytree.
 
     >>> tilt = jb.RatioModel(lambda t, x: t * (x - 1) - t**2 / 2, init=0.0)
     >>> print(f"{jb.fit(jb.DensityPower(0.1), tilt, x, y).theta:.0f}")
@@ -79,7 +100,8 @@ class _Integrated(_Custom):
     bulks: Sequence[Frame] | None = dataclasses.field(default=None, kw_only=True)
 
     def located(self, bulks: Callable[[], Sequence[Frame]]) -> Self:
-        return dataclasses.replace(self, bulks=bulks()) if self.quadrature is None else self
+        frames = bulks()
+        return dataclasses.replace(super().located(lambda: frames), bulks=frames)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         points, weights = self.rule(theta)
@@ -149,3 +171,10 @@ class DensityModel(_Integrated):
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         return Positive(self._call(theta, points))
+
+    def rule(self, theta: Theta) -> tuple[Array, Array]:
+        points, weights = super().rule(theta)
+        if self.quadrature is not None or points.shape[1] > 1:
+            return points, weights
+        fixed = lax.stop_gradient(theta)
+        return points, trimmed(points[:, 0], weights, lambda x: self._call(fixed, x) > -jnp.inf)

@@ -1,0 +1,233 @@
+"""Studies that are stopped, resumed, cached, or spread over processes."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from jaxbreg.applications.cli import main
+from jaxbreg.applications.study import command, run
+
+STUDY = """
+replicates = 1501
+sizes = [2000, 60]
+p = { law = "normal" }
+q = { law = "normal", mean = 1 }
+estimators = [{ name = "ratio_power", alpha = [0.1, 0.2] }]
+"""
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and file modes")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A config, the results of an unbroken run in `whole`, and the cache that it left."""
+    home = tmp_path_factory.mktemp("long")
+    (home / "study.toml").write_text(STUDY)
+    assert finish(start(home, home / "whole")) == 0
+    return home
+
+
+def start(home, out, *options, config="study.toml", program=("-m", "jaxbreg"), **variables):
+    environment = os.environ | {"XDG_CACHE_HOME": str(home), "JAX_PLATFORMS": "cpu"} | variables
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    arguments = [sys.executable, *program, "study", home / config, "--out", out, *options]
+    return psutil.Popen(
+        arguments, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+def finish(process, says=""):
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        if process.poll() is None:
+            process.kill()
+    assert "Traceback" not in output, output
+    assert says in output, output
+    return process.returncode
+
+
+def wait_for_results(process, out):
+    log = out / "replicates.partial"
+    while not (log.exists() and log.stat().st_size > 1000):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.01)
+
+
+def resume(home, out):
+    return main(["study", str(home / "study.toml"), "--out", str(out)])
+
+
+def assert_whole(home, out):
+    for name in "summary.csv", "replicates.csv":
+        assert (out / name).read_text().splitlines() == (home / "whole" / name).read_text().split()
+    assert not list(out.glob("*.partial"))
+
+
+@posix
+@pytest.mark.parametrize(("how", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
+def test_a_stopped_study_resumes(how, status, home, tmp_path, capsys):
+    process = start(home, tmp_path)
+    wait_for_results(process, tmp_path)
+    process.suspend()
+    assert resume(home, tmp_path) == 2
+    assert "Another study is running" in capsys.readouterr().err
+    process.send_signal(getattr(signal, how))
+    process.resume()
+    assert finish(process) == status
+    assert not (tmp_path / "summary.csv").exists()
+    assert resume(home, tmp_path) == 0
+    assert_whole(home, tmp_path)
+
+
+@posix
+def test_a_study_that_runs_out_of_room_resumes(home, tmp_path):
+    limited = (
+        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (200_001, 200_001));"
+        "runpy.run_module('jaxbreg', run_name='__main__')"
+    )
+    assert finish(start(home, tmp_path, program=("-c", limited)), "same command resumes") == 2
+    assert (tmp_path / "replicates.partial").stat().st_size == 200_001
+    assert resume(home, tmp_path) == 0
+    assert_whole(home, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "tail", "refitted"),
+    [(0, b"estim", 3002), (6002, b"", 2), (6003, b"ratio_power,0.1,60,0,1500,0.7", 1)]
+    + [(5001, 99 * b"\0", 502), (6005, b"", 0)],
+)
+def test_only_what_is_missing_is_fitted_again(lines, tail, refitted, home, tmp_path, monkeypatch):
+    for name in "config.toml", "run.json":
+        shutil.copy(home / "whole" / name, tmp_path)
+    kept = (home / "whole/replicates.csv").read_bytes().splitlines(True)[:lines]
+    (tmp_path / "replicates.partial").write_bytes(b"".join(kept) + tail)
+    blocks = []
+    monkeypatch.setattr(command, "run_block", lambda *a: blocks.append(a[1]) or run.run_block(*a))
+    assert resume(home, tmp_path) == 0
+    assert sum(block.length for block in blocks) == refitted
+    assert_whole(home, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("run.json", '"format": 1', '"format": 2', "needs a newer jaxbreg"),
+        ("run.json", "{", "", "not the record of a study"),
+        ("config.toml", "mean = 1", "mean = 2", "another study"),
+        ("replicates.csv", ",", ";", "has been edited"),
+    ],
+)
+def test_a_folder_in_doubt_is_left_alone(name, old, new, message, home, tmp_path, capsys):
+    shutil.copytree(home / "whole", tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main(["study", str(tmp_path / "config.toml"), "--out", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_folder_of_format_one_opens(tmp_path):
+    stored = Path(__file__).parent / "data/study_format_1"
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["summary.csv"])
+    assert main(["study", str(tmp_path / "config.toml"), "--out", str(tmp_path)]) == 0
+    for name in "summary.csv", "replicates.csv":
+        assert (tmp_path / name).read_text() == (stored / name).read_text()
+
+
+@posix
+def test_the_cache_is_private_is_used_and_mends_itself(home, tmp_path):
+    assert (home / "jaxbreg").stat().st_mode & 0o777 == 0o700
+    cache = Path(shutil.copytree(home / "jaxbreg", tmp_path / "jaxbreg"))
+    before = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
+    damaged = {*cache.glob("jit__set_up-*"), min(cache.glob("trace-*"))}
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:100])
+    assert finish(start(home, tmp_path / "out", XDG_CACHE_HOME=str(tmp_path))) == 0
+    assert_whole(home, tmp_path / "out")
+    assert len(damaged) == 2
+    assert all(path.stat().st_size > 100 for path in damaged)
+    assert {p for p, written in before.items() if p.stat().st_mtime_ns != written} == damaged
+
+
+@posix
+def test_the_cache_can_be_off_and_is_never_shared(home, tmp_path):
+    off = start(home, home / "whole", "--no-cache", XDG_CACHE_HOME=str(tmp_path))
+    assert finish(off) == 0
+    assert not (tmp_path / "jaxbreg").exists()
+    (tmp_path / "jaxbreg").mkdir()
+    (tmp_path / "jaxbreg").chmod(0o777)
+    shared = start(home, home / "whole", XDG_CACHE_HOME=str(tmp_path))
+    assert finish(shared, "other users can write") == 0
+
+
+@pytest.fixture
+def address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def rank(address, index):
+    return "--coordinator", address, "--processes", "2", "--rank", str(index)
+
+
+def test_two_processes_give_the_results_of_one_and_listen_on_loopback(home, tmp_path, address):
+    first, second = (start(home, tmp_path / str(i), *rank(address, i)) for i in (0, 1))
+    wait_for_results(first, tmp_path / "0")
+    sockets = first.net_connections() + second.net_connections()
+    listening = {one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"}
+    assert [finish(first, "Relative error"), finish(second)] == [0, 0]
+    assert listening == {"127.0.0.1"}
+    assert_whole(home, tmp_path / "0")
+    assert not (tmp_path / "1").exists()
+
+
+def test_slurm_is_detected_and_a_process_with_another_config_stops_both(home, tmp_path, address):
+    (home / "other.toml").write_text("seed = 1" + STUDY)
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
+    slurm["SLURM_LOCALID"] = "0"
+    both = [
+        start(home, tmp_path, "--listen", address, config=name, SLURM_PROCID=str(i), **slurm)
+        for i, name in enumerate(["study.toml", "other.toml"])
+    ]
+    assert [finish(process, "not the config that process 0 has") for process in both] == [2, 2]
+
+
+def test_a_cluster_needs_an_address(capsys):
+    for options, message in (["--rank", "0"], "need --coordinator"), (["--listen", "8"], "HOST:"):
+        assert main(["study", "study.toml", "--out", "out", *options]) == 2
+        assert message in capsys.readouterr().err
+
+
+SHARDED = """
+import json, sys, jax, numpy as np, jaxbreg as jb
+jax.config.update("jax_cpu_collectives_implementation", None)
+address, rank = sys.argv[-2:]
+jax.distributed.initialize(
+    address, 2, int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+xs = np.random.default_rng(0).normal(np.arange(6)[:, None], 1, (6, 100))
+sharding = jax.NamedSharding(jax.make_mesh((2,), ("r",)), jax.P("r"))
+spread = jax.make_array_from_callback(xs.shape, sharding, lambda rows: xs[rows])
+means = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), spread).theta["mu"]
+(own,) = means.addressable_shards
+print(json.dumps([means.shape, own.data.tolist(), xs[own.index].mean(1).tolist()]))
+"""
+
+
+def test_fit_batch_follows_an_array_that_spans_processes(home, tmp_path, address):
+    both = [start(home, tmp_path, address, rank, program=("-c", SHARDED)) for rank in "01"]
+    for process in both:
+        output, _ = process.communicate(timeout=300)
+        assert process.returncode == 0, output
+        shape, found, expected = json.loads(output.splitlines()[-1])
+        assert (shape, len(found)) == ([6], 3)
+        assert found == pytest.approx(expected, abs=1e-4)
