@@ -23,7 +23,7 @@ FITS_A_SECOND, TABLE_SECONDS = 200_000, 60  # the targets on an H100
 
 
 def python(*arguments, **variables):
-    """The output and seconds of a step. Each has its own process, and so all of the GPU's memory."""
+    """The output and seconds of a step. It has its own process, and so all the GPU's memory."""
     began = time.monotonic()
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],

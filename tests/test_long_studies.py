@@ -44,6 +44,10 @@ def start(home, out, *options, config="study.toml", program=("-m", "jaxbreg"), *
     )
 
 
+def after(setup):
+    return "-c", f"{setup}; import runpy; runpy.run_module('jaxbreg', run_name='__main__')"
+
+
 def finish(process, says=""):
     try:
         output, _ = process.communicate(timeout=300)
@@ -75,7 +79,9 @@ def assert_whole(home, out):
 @posix
 @pytest.mark.parametrize(("how", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_a_stopped_study_resumes(how, status, home, tmp_path, capsys):
-    process = start(home, tmp_path)
+    # A shell's background jobs, and so perhaps these tests, inherit an order to ignore Ctrl-C.
+    listening = after("import signal; signal.signal(signal.SIGINT, signal.default_int_handler)")
+    process = start(home, tmp_path, program=listening)
     wait_for_results(process, tmp_path)
     process.suspend()
     assert resume(home, tmp_path) == 2
@@ -90,11 +96,8 @@ def test_a_stopped_study_resumes(how, status, home, tmp_path, capsys):
 
 @posix
 def test_a_study_that_runs_out_of_room_resumes(home, tmp_path):
-    limited = (
-        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (200_001, 200_001));"
-        "runpy.run_module('jaxbreg', run_name='__main__')"
-    )
-    assert finish(start(home, tmp_path, program=("-c", limited)), "same command resumes") == 2
+    limited = after("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, 2 * [200_001])")
+    assert finish(start(home, tmp_path, program=limited), "same command resumes") == 2
     assert (tmp_path / "replicates.partial").stat().st_size == 200_001
     assert resume(home, tmp_path) == 0
     assert_whole(home, tmp_path)
@@ -145,13 +148,13 @@ def test_a_folder_of_format_one_opens(tmp_path):
 
 @posix
 def test_the_cache_is_private_is_used_and_mends_itself(home, tmp_path):
-    assert (home / "jaxbreg").stat().st_mode & 0o777 == 0o700
-    cache = Path(shutil.copytree(home / "jaxbreg", tmp_path / "jaxbreg"))
+    cache = home / "jaxbreg"
+    assert cache.stat().st_mode & 0o777 == 0o700
     before = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
     damaged = {*cache.glob("jit__set_up-*"), min(cache.glob("trace-*"))}
     for path in damaged:
         path.write_bytes(path.read_bytes()[:100])
-    assert finish(start(home, tmp_path / "out", XDG_CACHE_HOME=str(tmp_path))) == 0
+    assert finish(start(home, tmp_path / "out")) == 0
     assert_whole(home, tmp_path / "out")
     assert len(damaged) == 2
     assert all(path.stat().st_size > 100 for path in damaged)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxbreg.core.batch.driver import map_replicates
 from jaxbreg.core.checks import checked_share
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
@@ -40,7 +41,7 @@ def two_step(p: Fit, q: Fit) -> Fit:
 @jax.jit
 def _two_step(p: Fit, q: Fit) -> Fit:
     if p.status.ndim:
-        return jax.vmap(_two_step)(p, q)
+        return map_replicates(_two_step, p, q)
     model = GaussianDifference()
     (first,), (second,) = Gaussian().normals(p.standard_theta), Gaussian().normals(q.standard_theta)
     theta = model.start([first, q.frame.seen_from(p.frame).after(second)])

@@ -79,7 +79,9 @@ class Claims:
             )
             claim = f"Theorem {2 if ratio else 1}, {name}, alpha={alpha:g}"
             errors = {"closed form": check.formula_error, "refit": check.refit_error}
-            yield Finding(claim, float(np.max([*errors.values()])), check.tolerance, errors)
+            limits = check.tolerance, check.refit_tolerance
+            worse = int(np.argmax(np.divide([*errors.values()], limits)))
+            yield Finding(claim, [*errors.values()][worse], limits[worse], errors)
             for typo in [True, False] if form.spherical and not ratio else [True]:
                 printed = np.array([form.as_printed(a, b, typo) for a, b in check.outliers])
                 version = "as printed" if typo else "as printed less its typo"

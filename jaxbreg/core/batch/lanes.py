@@ -54,6 +54,7 @@ def _packed(tree: Any) -> tuple[dict[str, Array], Callable[[dict[str, Array]], A
         places.append((str(leaf.dtype), slice(first, first + group[-1].shape[1]), leaf.shape[1:]))
 
     def unpack(packed: dict[str, Array]) -> Any:
-        return structure.unflatten(packed[k][:, at].reshape(-1, *shape) for k, at, shape in places)
+        parts = (packed[kind][:, at].reshape(-1, *shape) for kind, at, shape in places)
+        return jax.tree.unflatten(structure, parts)
 
     return {kind: jnp.concatenate(group, 1) for kind, group in groups.items()}, unpack

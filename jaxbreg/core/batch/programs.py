@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     # Misled by the size of the buffers, the first pass spreads each tile over threads and halves
     # the speed. The second takes a fifth of the compile time and gains nothing here.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion",

@@ -57,7 +57,7 @@ def bootstrap(
     `x`, `y` and the `options` are as for `fit`, and `strategy` as for `fit_batch`. Each draw
     takes `Sample.size` rows.
 
-    >>> draws = jb.bootstrap(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y, replicates=200)
+    >>> draws = jb.bootstrap(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y)
     >>> print(f"{draws.l1_stderr:.2f}")
     0.03
     """

@@ -19,8 +19,9 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers import Newton
 from jaxbreg.core.status import require_minimum
 
-REFIT_MOVE = 1e-4  # how far the refit's contamination moves θ, relative to θ's size, at first
-MOST_HALVINGS = 18
+REFIT_MOVE = 2e-3  # how far the refit's contamination moves θ, relative to θ's size, at first
+MOST_HALVINGS = 22
+REFIT_NOISE = 3e-11  # the error of a difference of refits, for each unit of condition number
 
 
 class InfluenceCheck(NamedTuple):
@@ -30,6 +31,7 @@ class InfluenceCheck(NamedTuple):
         outliers: the (z_p, z_q) pairs that were tried.
         autodiff, formula, refit: the flattened influence on θ at each, shape (pairs, k).
         tolerance: the relative error allowed.
+        refit_tolerance: the same for the refits, or more if the Hessian's condition limits them.
         negligible: the least size that an error is measured against.
     """
 
@@ -38,6 +40,7 @@ class InfluenceCheck(NamedTuple):
     formula: np.ndarray
     refit: np.ndarray
     tolerance: float
+    refit_tolerance: float
     negligible: float
 
     @property
@@ -50,7 +53,7 @@ class InfluenceCheck(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.formula_error <= self.tolerance and self.refit_error <= self.tolerance
+        return self.formula_error <= self.tolerance and self.refit_error <= self.refit_tolerance
 
     def __repr__(self) -> str:
         return (
@@ -119,7 +122,8 @@ def check_influence(
         ]
         negligible = 1e-3 * min(max(float(np.linalg.norm(_flat(one))) for one in usual) or 1, 1)
     autodiff, conjecture, refit = np.stack(found, 1)
-    return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance, negligible)
+    resolution = max(tolerance, min(REFIT_NOISE * float(exact.condition), 0.01))
+    return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance, resolution, negligible)
 
 
 def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float) -> np.ndarray:
@@ -129,11 +133,11 @@ def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float
     estimates = ((4 * near - far) / 3 for far, near in itertools.pairwise(central))
     best, least = np.nan * fn(0), np.inf
     for earlier, later in itertools.pairwise(estimates):
-        change = np.linalg.norm(later - earlier)
+        change, size = float(np.linalg.norm(later - earlier)), np.linalg.norm(earlier)
+        rounding_took_over = change > least and least < 1e-4 * size
         if change < least:
-            best, least = later, change
-        rounding_took_over = change > 100 * least
-        if rounding_took_over or change <= precision * np.linalg.norm(later):
+            best, least = earlier, change
+        if rounding_took_over or change <= precision * size:
             break
     return best
 
