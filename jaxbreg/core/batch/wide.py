@@ -91,7 +91,8 @@ def fit_chunks(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _fit_chunk(sharding: NamedSharding, lanes: int, shared: Any, each: Any) -> Fit:
     return jax.shard_map(
-        lambda shared, each: _fit_shard(lanes, *shared, *each),
+        # The inner jit keeps constants inside. As unused inputs they crash jax 0.11's compiler.
+        jax.jit(lambda shared, each: _fit_shard(lanes, *shared, *each)),
         mesh=sharding.mesh,
         in_specs=(PartitionSpec(), sharding.spec),
         out_specs=sharding.spec,
