@@ -204,6 +204,22 @@ def test_slurm_is_detected_and_a_process_with_another_config_stops_both(home, tm
     assert [finish(process, "not the config that process 0 has") for process in both] == [2, 2]
 
 
+def test_processes_agree_on_a_config_whose_estimators_are_functions(home, tmp_path, address):
+    (home / "robust.toml").write_text(
+        STUDY.replace("1501", "1")
+        .replace('power", alpha = [0.1, 0.2]', 'robust"')
+        .replace(", 60", "")
+    )
+    both = [start(home, tmp_path, *rank(address, i), config="robust.toml") for i in (0, 1)]
+    assert [finish(both[0], "ratio_robust"), finish(both[1])] == [0, 0]
+
+
+def test_a_busy_port_is_named(home, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        address = f"127.0.0.1:{busy.getsockname()[1]}"
+        assert finish(start(home, tmp_path, *rank(address, 0)), f"Cannot meet at {address}") == 2
+
+
 def test_a_cluster_needs_an_address(capsys):
     for options, message in (["--rank", "0"], "need --coordinator"), (["--listen", "8"], "HOST:"):
         assert main(["study", "study.toml", "--out", "out", *options]) == 2

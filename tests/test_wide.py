@@ -50,6 +50,7 @@ def test_devices_do_not_share_gradients_at_a_common_start(rng):
     weights = rng.poisson(2, (7, 300))
     model = jb.RatioModel(lambda t, x: t[0] + (t[1:] * x).sum(), np.zeros(3))
     options = {"solver": jb.BFGS(), "init": np.full(3, 0.1), "penalty": 0.2}
+    model = jax.device_put(model, jax.devices()[0])
     found = jb.fit_batch(
         jb.Logistic(), model, jb.Sample(xs, weights), ys, strategy="gpu", **options
     )

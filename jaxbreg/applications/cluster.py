@@ -8,6 +8,9 @@ import dataclasses
 import json
 import os
 import re
+import signal
+import sys
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -32,14 +35,15 @@ def join(
     os.environ["JAX_COORDINATOR_PORT"] = address.rsplit(":")[-1]  # for a detected coordinator
     jax.config.update("jax_cpu_collectives_implementation", None)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    given_all = None not in (coordinator, processes, rank)
+    print("Waiting for the other processes.", file=sys.stderr)
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python is deaf while JAX waits
     try:
         jax.distributed.initialize(
             coordinator,
             processes,
             rank,
-            cluster_detection_method=None
-            if None in (coordinator, processes, rank)
-            else "deactivate",
+            cluster_detection_method="deactivate" if given_all else None,
             coordinator_bind_address=address,
         )
     except ValueError as error:
@@ -47,6 +51,12 @@ def join(
             f"{error} Outside a cluster that JAX detects, give --coordinator, --processes and "
             "a --rank from 0."
         ) from None
+    except jax.errors.JaxRuntimeError as error:
+        raise InputError(
+            f"Cannot meet at {address}. Is it free, and this host's? {error}"
+        ) from None
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
     return Cluster(jax.process_index(), jax.process_count())
 
 
@@ -74,6 +84,8 @@ class Cluster:
 
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
         self._send({"error": str(error) or kind.__name__} if error else {"value": None})
+        if self.size > 1:
+            jax.distributed.shutdown()  # now, as the others will not wait long for it
 
     def _send(self, message: dict[str, Any]) -> None:
         for other in [0] if self.rank else range(1, self.size):
@@ -83,11 +95,12 @@ class Cluster:
     def _receive(self, sender: int, turn: int) -> Any:
         key, text = _key(sender, self.rank, turn), None
         while text is None:
-            try:  # in short waits, between which Ctrl-C gets through
-                text = _store().blocking_key_value_get(key, 2000)
+            try:  # A blocking read would be deaf to Ctrl-C.
+                text = _store().key_value_try_get(key)
             except jax.errors.JaxRuntimeError as error:
-                if "DEADLINE_EXCEEDED" not in str(error):
+                if "NOT_FOUND" not in str(error):
                     raise InputError(f"Process 0 cannot be reached: {error}") from None
+                time.sleep(0.02)
         _store().key_value_delete(key)
         message = json.loads(text)
         if "error" in message:

@@ -7,12 +7,14 @@ of Table 1. So the fast path's traces are stored too, and found by their argumen
 import contextlib
 import dataclasses
 import functools
+import gzip
 import hashlib
 import os
 import pickle
 import re
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -84,13 +86,13 @@ def _stored_trace(folder: Path, fn: Callable[..., Any], *arguments: Any) -> Any:
     key = repr((fn.__name__, jax.tree.flatten(types), _surroundings()))
     path = folder / f"trace-{hashlib.sha256(key.encode()).hexdigest()}"
     try:
-        exported = pickle.loads(path.read_bytes())
-    except (OSError, EOFError, pickle.UnpicklingError):
+        exported = pickle.loads(gzip.decompress(path.read_bytes()))  # gzip has a checksum
+    except (OSError, EOFError, zlib.error):
         exported = export.export(jax.jit(fn), platforms=["cpu"])(*types)
         # The rule for derivatives is a closure, and fits in a batch have none.
         stored = pickle.dumps(dataclasses.replace(exported, _get_vjp=None))
         with contextlib.suppress(OSError), replacing(path) as file:
-            file.write(stored)
+            file.write(gzip.compress(stored, 1))
         exported = pickle.loads(stored)  # as later runs will see it, so that JAX's cache agrees
     return exported.call(*arguments)
 

@@ -1,11 +1,13 @@
 """`jaxbreg study`: run a config, or what is left of it, and write its results to a folder."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from importlib import util
 from pathlib import Path
 from typing import Any
 
+import jax
 from tqdm import tqdm
 
 from jaxbreg.applications.cluster import Cluster
@@ -21,47 +23,48 @@ from jaxbreg.core.batch.driver import Strategy
 
 def study(config: Path, folder: Path, strategy: Strategy, cluster: Cluster) -> None:
     """Every process fits a share of each block. Only the first reads and writes the folder."""
-    with cluster:
-        design = Design.parse(Entry.read(config))
+    jax.config.update("jax_threefry_partitionable", True)  # the default; it decides the data
+    with contextlib.ExitStack() as held:
+        with cluster:
+            design = Design.parse(Entry.read(config))
+            described = repr((design._replace(estimators=()), [e[:2] for e in design.estimators]))
 
-        def fit_share(job: Any) -> str:
-            described, *fields = job
-            if described != repr(design):
-                raise InputError(f"{config} is not the config that process 0 has.")
-            block = Block(*fields).share(cluster.rank, cluster.size)
-            if not block.length:
-                return ""
-            return replicates.as_text(design, block, run_block(design, block, strategy))
+            def fit_share(job: Any) -> str:
+                if job[0] != described:
+                    raise InputError(f"{config} is not the config that process 0 has.")
+                block = Block(*job[1:]).share(cluster.rank, cluster.size)
+                if not block.length:
+                    return ""
+                return replicates.as_text(design, block, run_block(design, block, strategy))
 
-        if cluster.rank:
-            cluster.serve(fit_share)
-            return
+            def fit(block: Block) -> str:
+                return "".join(cluster.gather(fit_share, [described, *block]))
 
-        def fit(block: Block) -> str:
-            return "".join(cluster.gather(fit_share, [repr(design), *block]))
-
-        truth = true_l1(design.p, design.q)
-        files.claim(folder, config, design, truth)
-        try:
+            if cluster.rank:
+                cluster.serve(fit_share)
+                return
+            truth = true_l1(design.p, design.q)
+            held.enter_context(files.claimed(folder, config, design, truth))
             if not (folder / files.WHOLE).exists():
                 _run(design, folder, fit, strategy, cluster.size)
-        except (OSError, KeyboardInterrupt):
-            print(f"Stopped. The same command resumes from {folder}.", file=sys.stderr)
-            raise
-    _report(design, folder, truth)
+        _report(design, folder, truth)
 
 
 def _run(
     design: Design, folder: Path, fit: Callable[[Block], str], strategy: Strategy, processes: int
 ) -> None:
     total = design.replicates * sum(len(design.cells(*setting)) for setting in design.settings)
-    with (
-        files.growing(folder, design) as (done, lines, append),
-        tqdm(total=total, initial=lines, unit="fit", desc="study", mininterval=0.5) as progress,
-    ):
-        for block in blocks(design, done, strategy, processes):
-            append(fit(block))
-            progress.update(block.length * len(design.cells(block.n, block.outliers)))
+    try:
+        with (
+            files.growing(folder, design) as (done, lines, append),
+            tqdm(total=total, initial=lines, unit="fit", desc="study", mininterval=0.5) as progress,
+        ):
+            for block in blocks(design, done, strategy, processes):
+                append(fit(block))
+                progress.update(block.length * len(design.cells(block.n, block.outliers)))
+    except (OSError, KeyboardInterrupt):
+        print(f"Stopped. The same command resumes from {folder}.", file=sys.stderr)
+        raise
 
 
 def _report(design: Design, folder: Path, truth: float) -> None:

@@ -20,11 +20,21 @@ from jaxbreg.applications.study.design import Design
 
 FORMAT = 1
 CONFIG, RECORD, WHOLE, GROWING = "config.toml", "run.json", "replicates.csv", "replicates.partial"
-SUMMARY, FIGURE = "summary.csv", "errors.png"
+SUMMARY, FIGURE, LOCK = "summary.csv", "errors.png", ".lock"
 
 
-def claim(folder: Path, config: Path, design: Design, truth: float) -> None:
-    """Record the config and versions, unless the folder holds someone else's results."""
+@contextlib.contextmanager
+def claimed(folder: Path, config: Path, design: Design, truth: float) -> Iterator[None]:
+    """Lock the folder and record the config and versions, unless it holds other results."""
+    _own_record(folder, config, design, truth)  # so that a stranger's folder is not even locked
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / LOCK).open("ab") as file:
+        _lock(file, folder)
+        _write_record(folder, config, _own_record(folder, config, design, truth))
+        yield
+
+
+def _own_record(folder: Path, config: Path, design: Design, truth: float) -> dict[str, Any]:
     if (folder / RECORD).exists():
         record = _read_record(folder / RECORD)
         strangers = [] if _describes(design, lambda: Entry(record["config"])) else [RECORD]
@@ -35,8 +45,10 @@ def claim(folder: Path, config: Path, design: Design, truth: float) -> None:
         strangers.append(CONFIG)
     if strangers:
         raise InputError(f"{folder} holds the {strangers[0]} of another study. Choose a new --out.")
+    return record
 
-    folder.mkdir(parents=True, exist_ok=True)
+
+def _write_record(folder: Path, config: Path, record: dict[str, Any]) -> None:
     if not (folder / CONFIG).exists():
         with replacing(folder / CONFIG) as file:
             file.write(config.read_bytes())
@@ -73,7 +85,6 @@ def growing(folder: Path, design: Design) -> Iterator[tuple[int, int, Callable[[
     The file takes its final name when the block ends without an error.
     """
     with (folder / GROWING).open("a+b") as file:
-        _lock(file, folder)
         file.seek(0)
         done = lines = 0
         for replicate in replicates.read(design, file):

@@ -16,6 +16,7 @@ from jaxbreg.core.batch.driver import Strategy, is_wide
 from jaxbreg.core.batch.threaded import cores, map_in_threads
 
 POINTS_A_CORE = 2_000_000
+MOST_LINES = 2**18  # of results, from one process for one block
 
 
 class Block(NamedTuple):
@@ -44,6 +45,7 @@ def blocks(design: Design, done: int, strategy: Strategy, processes: int) -> Ite
             most = wide.replicates_that_fit(2 * 8 * data.padded_rows(design, n + outliers))
         else:
             most = max(1, cores() * POINTS_A_CORE // (2 * max(n + outliers, data.TILE)))
+        most = min(most, MOST_LINES // len(design.estimators))
         room = wide.even_share(design.replicates, most * processes)
         for first in range(max(done - index * design.replicates, 0), design.replicates, room):
             yield Block(n, outliers, first, min(room, design.replicates - first), room)
@@ -68,8 +70,10 @@ def run_block(design: Design, block: Block, strategy: Strategy) -> list[Estimate
             zip(own, estimate(route, scores, xs, ys, design.coverage, strategy), strict=True)
         )
 
-    # Side by side, so that their compilations overlap.
-    found = ChainMap(*map_in_threads(follow, list(dict.fromkeys(m.route for m in methods))))
+    # Side by side their compilations overlap, but programs that span devices could deadlock.
+    spans_devices = is_wide(strategy) and len(wide.local_devices()) > 1
+    routes = list(dict.fromkeys(method.route for method in methods))
+    found = ChainMap(*(map(follow, routes) if spans_devices else map_in_threads(follow, routes)))
     results = []
     for estimator in design.estimators_for(outliers):
         l1, status, interval = (part[:length] for part in found[estimator.method])

@@ -29,7 +29,7 @@ from jaxbreg.core.status import Status, first_of, succeeded
 
 LANES = 8  # replicates that share each kernel launch of a step's arithmetic
 LAST_STEP = 5e-4  # a Newton step whose square is within the tolerance
-MAX_CONFIRMING_STEPS = 4
+MAX_CONFIRMING_STEPS = 8
 
 # Each stage is Newton's method. CONFIRMING takes the gradient from the data and the Hessian from
 # the summary. ON_DATA is the plain path, from the start, for whatever has not converged by then.

@@ -62,6 +62,8 @@ def fit_chunks(
     work_bytes = 4 * data_bytes * (freedom + 1) * min(freedom // d + 1, 8)
     most_lanes = max(1, int(WORK_SHARE * device_memory() / work_bytes))
 
+    shared = jax.device_put((score, model, penalty, solver), sharding.update(spec=PartitionSpec()))
+
     def run(most_replicates: int, most_lanes: int) -> list[Fit]:
         each_device = -(-even_share(count, most_replicates) // sharding.num_devices)
         lanes = 1 << min(most_lanes.bit_length() - 1, (each_device - 1).bit_length())
@@ -72,7 +74,7 @@ def fit_chunks(
             rows = slice(first, first + size) if wanted[-1] < count else wanted.clip(max=count - 1)
             each = jax.tree.map(lambda part, rows=rows: part[rows], (samples, init))
             each = jax.device_put((*each, wanted < count), sharding)
-            fits = _fit_chunk(sharding, lanes, (score, model, penalty, solver), each)
+            fits = _fit_chunk(sharding, lanes, shared, each)
             chunks.append(jax.device_get(fits)[: count - first])
         return chunks
 
