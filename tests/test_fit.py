@@ -84,6 +84,7 @@ def test_log_score_gives_the_sample_moments(d, rng):
     assert np.asarray(covariance) == approx(np.cov(x.T, bias=True))
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # its successor needs Python 3.12
 def test_logistic_score_is_balanced_logistic_regression(rng):
     x, y = rng.normal(0.5, 1, (300, 2)), rng.normal(0, 1.4, (900, 2))
 
