@@ -182,6 +182,11 @@ def rank(address, index):
     return "--coordinator", address, "--processes", "2", "--rank", str(index)
 
 
+def slurm(index):
+    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
+    return job | {"SLURM_LOCALID": "0", "SLURM_PROCID": str(index)}
+
+
 def test_two_processes_give_the_results_of_one_and_listen_on_loopback(home, tmp_path, address):
     first, second = (start(home, tmp_path / str(i), *rank(address, i)) for i in (0, 1))
     wait_for_results(first, tmp_path / "0")
@@ -195,10 +200,8 @@ def test_two_processes_give_the_results_of_one_and_listen_on_loopback(home, tmp_
 
 def test_slurm_is_detected_and_a_process_with_another_config_stops_both(home, tmp_path, address):
     (home / "other.toml").write_text("seed = 1" + STUDY)
-    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
-    slurm["SLURM_LOCALID"] = "0"
     both = [
-        start(home, tmp_path, "--listen", address, config=name, SLURM_PROCID=str(i), **slurm)
+        start(home, tmp_path, "--listen", address, config=name, **slurm(i))
         for i, name in enumerate(["study.toml", "other.toml"])
     ]
     assert [finish(process, "not the config that process 0 has") for process in both] == [2, 2]
@@ -214,10 +217,13 @@ def test_processes_agree_on_a_config_whose_estimators_are_functions(home, tmp_pa
     assert [finish(both[0], "ratio_robust"), finish(both[1])] == [0, 0]
 
 
-def test_a_busy_port_is_named(home, tmp_path):
+@pytest.mark.parametrize("detected", [False, True])
+def test_a_busy_port_is_named(detected, home, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         address = f"127.0.0.1:{busy.getsockname()[1]}"
-        assert finish(start(home, tmp_path, *rank(address, 0)), f"Cannot meet at {address}") == 2
+        options = ("--listen", address) if detected else rank(address, 0)
+        process = start(home, tmp_path, *options, **slurm(0) if detected else {})
+        assert finish(process, f"Cannot meet at {address}") == 2
 
 
 def test_a_cluster_needs_an_address(capsys):

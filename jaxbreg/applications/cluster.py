@@ -9,12 +9,14 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+from jax._src.clusters import ClusterEnv
 from jax._src.distributed import global_state
 
 from jaxbreg.applications.config import InputError
@@ -39,6 +41,8 @@ def join(
     print("Waiting for the other processes.", file=sys.stderr)
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python is deaf while JAX waits
     try:
+        if (_detected_rank(address) if rank is None else rank) == 0:
+            _check_free(address)
         jax.distributed.initialize(
             coordinator,
             processes,
@@ -51,13 +55,24 @@ def join(
             f"{error} Outside a cluster that JAX detects, give --coordinator, --processes and "
             "a --rank from 0."
         ) from None
-    except jax.errors.JaxRuntimeError as error:
+    except (OSError, jax.errors.JaxRuntimeError) as error:
         raise InputError(
             f"Cannot meet at {address}. Is it free, and this host's? {error}"
         ) from None
     finally:
         signal.signal(signal.SIGINT, on_interrupt)
     return Cluster(jax.process_index(), jax.process_count())
+
+
+def _detected_rank(address: str) -> int | None:
+    return ClusterEnv.auto_detect_unset_distributed_params(address, None, None, None, None, None)[2]
+
+
+def _check_free(address: str) -> None:
+    """JAX's coordinator can crash the process, with no exception, where it cannot listen."""
+    host, port = address.rsplit(":", 1)
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    socket.create_server((host.strip("[]"), int(port)), family=family).close()
 
 
 @dataclasses.dataclass
