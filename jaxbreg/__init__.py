@@ -12,6 +12,7 @@ from jaxbreg.core.inference.three_way import InfluenceCheck, check_influence
 from jaxbreg.core.inference.uncertainty import Uncertainty, uncertainty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
+from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
@@ -32,6 +33,17 @@ from jaxbreg.core.scores import (
 )
 from jaxbreg.core.solvers import BFGS, Newton, Optax
 from jaxbreg.core.status import Status
+from jaxbreg.estimators.distances import Distance, divergence, l1_distance
+from jaxbreg.estimators.functions import (
+    DensityDifference,
+    DensityRatio,
+    density_difference,
+    density_ratio,
+)
+from jaxbreg.estimators.kde import KDE, kde
+from jaxbreg.estimators.penalised import PenalisedDensity, penalised_density
+from jaxbreg.estimators.permutation import TwoSampleTest, two_sample_test
+from jaxbreg.estimators.weights import Weights, importance_weights
 
 __version__ = "0.1.0"
 
@@ -40,9 +52,12 @@ __all__ = [
     "Bootstrap",
     "Bregman",
     "Brier",
+    "DensityDifference",
     "DensityModel",
     "DensityPower",
+    "DensityRatio",
     "DifferenceModel",
+    "Distance",
     "ExpQuadraticRatio",
     "Fit",
     "Gamma",
@@ -50,11 +65,15 @@ __all__ = [
     "GaussianDifference",
     "Influence",
     "InfluenceCheck",
+    "KDE",
+    "KernelDifference",
+    "KernelRatio",
     "KullbackLeibler",
     "Logistic",
     "Model",
     "Newton",
     "Optax",
+    "PenalisedDensity",
     "PseudoSpherical",
     "RatioModel",
     "RobustFit",
@@ -64,22 +83,32 @@ __all__ = [
     "Sensitivity",
     "Status",
     "Tsallis",
+    "TwoSampleTest",
     "Uncertainty",
+    "Weights",
     "bias_bound",
     "bootstrap",
     "check_influence",
     "corrected_l1",
+    "density_difference",
+    "density_ratio",
     "difference_auto",
+    "divergence",
     "fit",
     "fit_batch",
+    "importance_weights",
     "influence",
+    "kde",
+    "l1_distance",
     "objective",
+    "penalised_density",
     "plot_influence",
     "plot_influence_surface",
     "populations",
     "ratio_robust",
     "row_influence",
     "sensitivity",
+    "two_sample_test",
     "two_stage",
     "two_step",
     "uncertainty",

@@ -1,10 +1,11 @@
 """Run a task in a private environment under `.venv`, which is set up on first use.
 
-python scripts/run.py table1     the paper's Table 1, into results/table1
-python scripts/run.py test       the tests; further arguments go to pytest
-python scripts/run.py lint       ruff and mypy
-python scripts/run.py benchmark  speed against SciPy
-python scripts/run.py example    a batch of fits on real data
+python scripts/run.py table1      the paper's Table 1, into results/table1
+python scripts/run.py test        the tests; further arguments go to pytest
+python scripts/run.py lint        ruff and mypy
+python scripts/run.py benchmark   the batch engine's speed against SciPy
+python scripts/run.py estimators  the model-free estimators' accuracy and speed against peers
+python scripts/run.py example     a batch of fits on real data
 """
 
 import os
@@ -21,6 +22,7 @@ TASKS = {
     "test": ("test", ["-m pytest -n auto --maxprocesses 4 --dist loadfile"]),
     "lint": ("lint,plot", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
     "benchmark": ("examples,plot", ["scripts/benchmark.py"]),
+    "estimators": ("benchmark", ["scripts/benchmark_estimators.py"]),
     "example": ("examples", ["scripts/breast_cancer.py"]),
 }
 

@@ -114,7 +114,7 @@ def check_pairing(score: Score, model: Model) -> None:
         raise TypeError(f"Expected a score such as jb.DensityPower(1), not {score!r}.")
     if not isinstance(model, Model):
         raise TypeError(f"Expected a model such as jb.GaussianDifference(), not {model!r}.")
-    if model.target is Target.DIFFERENCE:
+    if model.signed:
         score.require_signed()
     if model.has_scale and not score.sees_scale:
         raise ValueError(

@@ -53,10 +53,11 @@ class Score(abc.ABC):
         return True
 
     def require_signed(self) -> None:
-        """Raise unless the score is defined on a density difference."""
+        """Raise unless the score is defined on a model that can be negative."""
         raise ValueError(
             f"{type(self).__name__} takes the logarithm of the model, and a density difference "
-            "is negative in places. Use DensityPower on it, or use a ratio model."
+            "or a linear ratio is negative in places. Use DensityPower on it, or use a ratio "
+            "model of log r."
         )
 
 
@@ -116,8 +117,9 @@ class _PowerScore(Score):
     def require_signed(self) -> None:
         if not self._is_odd:
             raise ValueError(
-                f"On a density difference alpha must be an odd integer that is not traced "
-                f"(for Tsallis, gamma an even one), so that g^alpha keeps g's sign. Got {self}."
+                "On a density difference or a linear ratio, alpha must be an odd integer that is "
+                "not traced (for Tsallis, gamma an even one), so that g^alpha keeps g's sign. "
+                f"Got {self}."
             )
 
 

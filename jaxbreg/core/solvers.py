@@ -74,6 +74,7 @@ class Newton(Solver):
         max_steps: the most steps to try.
         tolerance: the largest Newton step, in standard deviations, and relative gradient that
             count as converged. The default is 1e-6 in float64 and 1e-3 in float32.
+        radius: the longest first step. A convex score can afford a long one.
 
     >>> fit = jb.fit(jb.Logistic(), jb.ExpQuadraticRatio(), x, y, solver=jb.Newton(2))
     >>> jb.Status(fit.status.item()).name
@@ -82,6 +83,12 @@ class Newton(Solver):
 
     max_steps: int = 200
     tolerance: float | None = None
+    radius: float = FIRST_RADIUS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.radius < float("inf"):
+            raise ValueError(f"radius must be positive and finite, not {self.radius!r}.")
 
     def begin(self, problem: Problem, theta: Theta) -> NewtonState:
         # The first trial is the start itself, so that the loss compiles once.
@@ -90,7 +97,7 @@ class Newton(Solver):
         level = Bowl(zero, origin, jnp.diag(origin), origin, origin, zero)
         solution = Solution.at(theta)._replace(steps=jnp.asarray(-1, jnp.int32))
         return NewtonState(
-            solution, level, Outset.of(level), zero + FIRST_RADIUS, origin, zero, zero, theta
+            solution, level, Outset.of(level), zero + self.radius, origin, zero, zero, theta
         )
 
     def advance(self, problem: Problem, state: NewtonState) -> NewtonState:
@@ -183,7 +190,7 @@ class _BFGSState(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class BFGS(_GradientSolver):
-    """Quasi-Newton steps of limited length. The arguments are as for `Newton`.
+    """Quasi-Newton steps of limited length. `max_steps` and `tolerance` are as for `Newton`.
 
     >>> fit = jb.fit(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y, solver=jb.BFGS())
     >>> fit.converged.item()

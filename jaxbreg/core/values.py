@@ -14,7 +14,7 @@ def exp(log: Array) -> Array:
 
 
 class Signed(NamedTuple):
-    """Values of a density difference."""
+    """Values of a density difference, or of any other model that can be negative."""
 
     value: Array
 

@@ -50,6 +50,11 @@ class Model(abc.ABC):
         """Whether every positive multiple of a member is a member."""
         return False
 
+    @property
+    def signed(self) -> bool:
+        """Whether g can be negative, so that `evaluate` returns `Signed` values."""
+        return self.target is Target.DIFFERENCE
+
     def for_points(self, shape: tuple[int, ...]) -> "Model":
         """The model for data whose rows were given in this shape: () or (d,)."""
         return self

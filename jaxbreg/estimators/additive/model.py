@@ -1,0 +1,69 @@
+"""The fitted sum of terms."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxbreg.estimators.additive.search import search
+from jaxbreg.estimators.additive.terms import Term
+from jaxbreg.estimators.additive.views import View
+from jaxbreg.estimators.evaluation import Evaluation
+from jaxbreg.estimators.pool import FITTED_ROWS, Pool
+from jaxbreg.estimators.scaling import Scaling
+
+#: With this many nats of evidence, more rows would move a distance by about 2% of itself.
+AMPLE_EVIDENCE = 1000
+CHUNK = 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class AdditiveRatio:
+    scaling: Scaling
+    view: View  # of no rows
+    terms: list[Term]
+    bases: list[np.ndarray]
+    theta: np.ndarray
+    covariance: np.ndarray
+
+    @property
+    def description(self) -> str:
+        parts = list(dict.fromkeys(term.describe(self.view) for term in self.terms))
+        parts[4:] = [f"{len(parts) - 4} more terms"] if len(parts) > 5 else parts[4:]
+        return "logistic score; log-ratio " + (" + ".join(parts) or "0, as no difference was found")
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return self.with_deviation(points)[0]
+
+    def with_deviation(self, points: np.ndarray) -> np.ndarray:
+        """The log-ratio and its standard error, shape (2, m)."""
+        found = np.empty((2, len(points)))
+        for first in range(0, len(points), CHUNK):
+            view = self.view.at(self.scaling(points[first : first + CHUNK]))
+            parts = (t.features(view) @ b for t, b in zip(self.terms, self.bases, strict=True))
+            features = np.hstack([np.ones((len(view.z), 1)), *parts])
+            variance = np.einsum("ij,ij->i", features @ self.covariance, features)
+            found[:, first : first + CHUNK] = features @ self.theta, np.sqrt(np.abs(variance))
+        return found
+
+
+def fit_additive(pool: Pool, rng: np.random.Generator) -> tuple[AdditiveRatio, Evaluation]:
+    # A faint difference needs more rows, and can afford them, as it has few terms.
+    for most in FITTED_ROWS, 8 * FITTED_ROWS:
+        rows = pool.subsample(rng, most)
+        part = pool.take(rows)
+        scaling = Scaling.of(part.points, part.mixture)
+        view = View.of(scaling(part.points), part.mixture, scaling.names)
+        best, rival, evidence = search(part, view, rng)
+        if evidence > AMPLE_EVIDENCE or len(rows) == len(pool.points):
+            break
+    # The fit is of the odds of x against y, which are the ratio times the ratio of the sizes.
+    prior_odds = np.log(part.sizes[0] / part.sizes[1])
+    theta = np.append(best.fit.theta[0] - prior_odds if best.groups else 0, best.fit.theta[1:])
+    terms, bases = [g.term for g in best.groups], [g.basis for g in best.groups]
+    ratio = AdditiveRatio(
+        scaling, view.at(view.z[:0].copy()), terms, bases, theta, best.fit.inverse_hessian
+    )
+    values, deviation = ratio.with_deviation(pool.points)
+    evaluation = Evaluation.of(pool, values, rows, best.fit.held_out - prior_odds)
+    turned_down = None if best.groups else rival.fit.index - prior_odds
+    return ratio, evaluation._replace(deviation=deviation, rival=turned_down)

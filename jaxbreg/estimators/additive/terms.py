@@ -1,0 +1,107 @@
+"""The kinds of term. Each is a group of features, whose coefficients share one ridge.
+
+A term's `charge` is minus the logarithm of its prior probability among those of its kind.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from jaxbreg.estimators.additive.views import Axis, View
+
+CURVE_WIDTHS = 1.2, 0.48, 0.2, 0.08
+SURFACE_WIDTHS = 0.7, 0.35, 0.17  # times the root of the number of axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Polynomial:
+    """Products of two of a view's coordinates, of which the first is the constant."""
+
+    coordinates: str  # "clipped", "faded" or "ranked"
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    charge: float = dataclasses.field(compare=False)
+    axes: ClassVar[tuple[Axis, ...]] = ()
+
+    @property
+    def kind(self) -> str:
+        return "ranks" if self.coordinates == "ranked" else "values"
+
+    def features(self, view: View) -> np.ndarray:
+        lifted = getattr(view, self.coordinates)
+        left, right = np.array(self.left), np.array(self.right)
+        return lifted[:, left] * lifted[:, right] * np.where(left == right, 0.5, 1)
+
+    def describe(self, view: View) -> str:
+        used = [view.columns[j - 1] for j in sorted({*self.left, *self.right} - {0})]
+        ranks = "the ranks of " if self.coordinates == "ranked" else ""
+        return f"{'quadratic' if any(self.left) else 'linear'} in {ranks}{_listed(used)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Bumps:
+    """Gaussian kernels in the normal scores along some axes."""
+
+    axes: tuple[Axis, ...]
+    width: float
+    centres: np.ndarray = dataclasses.field(compare=False)
+    charge: float = dataclasses.field(compare=False)
+
+    @property
+    def kind(self) -> str:
+        return "smooth" if self.width > 0.3 else "rough"
+
+    def features(self, view: View) -> np.ndarray:
+        rows, centres = view.places(self.axes) / self.width, self.centres / self.width
+        exponent = rows @ centres.T
+        exponent -= (rows * rows).sum(1, keepdims=True) / 2
+        exponent -= (centres * centres).sum(1) / 2
+        # The floor keeps out subnormal numbers, which slow every product they enter.
+        return np.exp(np.maximum(exponent, -30, out=exponent), out=exponent)
+
+    def describe(self, view: View) -> str:
+        return f"kernels of width {self.width:.2g} in {_listed(self.axes)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """Steps up or down on intervals: spikes, point masses, far clusters and edges."""
+
+    axis: Axis
+    lows: tuple[float, ...]
+    highs: tuple[float, ...]
+    charge: float = dataclasses.field(compare=False)
+    kind: ClassVar[str] = "steps"
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.axis,)
+
+    def features(self, view: View) -> np.ndarray:
+        value = view.along(self.axis).value[:, None]
+        return ((np.array(self.lows) < value) & (value <= np.array(self.highs))).astype(float)
+
+    def describe(self, view: View) -> str:
+        return f"{'steps' if len(self.lows) > 1 else 'a step'} in {self.axis.name}"
+
+
+Term = Polynomial | Bumps | Steps
+
+
+def curves(axis: Axis) -> list[Term]:
+    return [
+        Bumps((axis,), w, np.linspace(-2.4, 2.4, round(4.8 / w) + 1)[:, None], axis.charge + 1)
+        for w in CURVE_WIDTHS
+    ]
+
+
+def surfaces(axes: Sequence[Axis], centres: np.ndarray, charge: float) -> list[Term]:
+    """Narrow kernels cannot fill many dimensions, so those get only the wide ones."""
+    widths = SURFACE_WIDTHS[: 3 if len(axes) <= 3 else 2 if len(axes) <= 8 else 1]
+    return [Bumps(tuple(axes), w * len(axes) ** 0.5, centres, charge + 1) for w in widths]
+
+
+def _listed(axes: Sequence[Axis]) -> str:
+    return ", ".join(axis.name for axis in axes) if len(axes) <= 3 else f"{len(axes)} columns"

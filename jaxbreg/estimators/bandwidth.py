@@ -1,0 +1,89 @@
+"""A kernel density estimate's bandwidth, one for each column."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxbreg.core.smoothing import Kernel
+from jaxbreg.estimators.binning import chunks, linear_bins
+from jaxbreg.estimators.inputs import Data
+from jaxbreg.estimators.padded import exact_sum
+from jaxbreg.estimators.scaling import FAR, Scaling
+
+SCALED_ROWS, PAIRED_ROWS, CELLS = 20_000, 1000, 2**14
+# The multiples of the rule of thumb that one pass tries. Each further pass goes on below them.
+LADDER, PASSES = 3 * 1.25 ** -np.arange(18.0), 4
+
+
+def rule_of_thumb(sample: Data, kernel: Kernel) -> np.ndarray:
+    """Silverman's rule, with the median absolute deviation for the standard deviation."""
+    points, weights, _ = sample
+    some = slice(None) if len(points) <= SCALED_ROWS else _scattered(sample, SCALED_ROWS)
+    spread = Scaling.of(points[some], weights[some]).spread
+    if not spread.all():
+        spread = Scaling.of(points, weights).spread
+    for column in np.flatnonzero(spread == 0)[:1]:
+        raise ValueError(
+            f"Column {column} is constant, so it has no density. Drop it, or give a bandwidth."
+        )
+    d = points.shape[1]
+    return kernel.rule * spread * (4 / (d + 2) / sample.size) ** (1 / (d + 2 * kernel.order))
+
+
+def cross_validated(sample: Data, kernel: Kernel) -> np.ndarray | None:
+    """The multiple of the rule of thumb with the best leave-one-out Tsallis score of order 2.
+
+    With ties the score falls without end as the bandwidth shrinks, so only a dip counts.
+    Returns None if there is none.
+    """
+    rule, d = rule_of_thumb(sample, kernel), sample.points.shape[1]
+    if d > 1 and len(sample.points) > PAIRED_ROWS:  # the multiple carries over to all the rows
+        sample = sample.take(_scattered(sample, PAIRED_ROWS))
+    unit, dips = rule_of_thumb(sample, kernel) if d > 1 else rule, []
+    own_peak = kernel.profile(d * [np.zeros(())]) / sample.size
+    for ladder in (LADDER * (LADDER[-3] / LADDER[0]) ** zoom for zoom in range(PASSES)):
+        pair_sums = (
+            _binned_pairs(sample, unit * ladder[-1])
+            if d == 1
+            else _exact_pairs(sample, unit * ladder[-1])
+        )
+        widths = ladder / ladder[-1]
+        squares, heights = np.array([[pair_sums(p, w) for w in widths] for p in kernel[1::-1]])
+        scores = (squares - 2 * (heights - own_peak) / (1 - 1 / max(sample.size, 2))) / ladder**d
+        before, here, after = scores[:-2], scores[1:-1], scores[2:]
+        for i in np.flatnonzero((here < before) & (here <= after) & (here < 0)):
+            shift = (before[i] - after[i]) / (2 * (before[i] - 2 * here[i] + after[i]))
+            dips.append((here[i], ladder[i + 1] * (ladder[1] / ladder[0]) ** shift))
+        if scores[-1] > scores[-2]:
+            break
+    return rule * min(dips)[1] if dips else None
+
+
+def _scattered(sample: Data, count: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(len(sample.points), count, replace=False)
+
+
+def _exact_pairs(sample: Data, unit: np.ndarray) -> Callable[..., float]:
+    points, weights, _ = sample
+    return lambda profile, width: (
+        weights @ exact_sum(profile, points, weights, unit * width, points)
+    )
+
+
+def _binned_pairs(sample: Data, unit: np.ndarray) -> Callable[..., float]:
+    """Sums over all pairs of one column. It is wound round a circle, so no outlier stretches it."""
+    points, weights, _ = sample
+    centre, spacing, counts = (
+        np.median(points[:: -(-len(points) // 99)]),
+        unit / 4,
+        np.zeros(CELLS + 2),
+    )
+    for rows in chunks(len(points)):
+        with np.errstate(over="ignore"):
+            turns = np.clip((points[rows] - centre) / (spacing * CELLS), -FAR, FAR)
+        counts += linear_bins((turns - np.floor(turns)) * CELLS, weights[rows], [CELLS + 2])
+    counts[:2] += counts[CELLS:]
+    pairs = np.fft.irfft(np.abs(np.fft.rfft(counts[:CELLS])) ** 2)[: CELLS // 2]
+    pairs[1:] *= 2
+    lags = np.arange(CELLS // 2) / 4
+    return lambda profile, width: pairs[: (n := int(120 * width))] @ profile([lags[:n] / width])

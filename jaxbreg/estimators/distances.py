@@ -1,0 +1,178 @@
+"""Distances and divergences between two samples."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbreg.core.inference.uncertainty import uncertainty
+from jaxbreg.core.models.base import Model
+from jaxbreg.core.objective import Penalty
+from jaxbreg.core.scores import Score
+from jaxbreg.estimators import divergences
+from jaxbreg.estimators.divergences import Estimate, Phi
+from jaxbreg.estimators.inputs import Data, checked_pair, generator
+from jaxbreg.estimators.kernel_fits import fit_kernel_difference
+from jaxbreg.estimators.methods import Choice
+from jaxbreg.estimators.outliers import without_outliers
+from jaxbreg.estimators.pool import Pool
+
+# Each divergence's name in print, its φ, and what turns E_q φ(r) into it.
+NAMED: dict[str, tuple[str, Phi, Callable[[float], float]]] = {
+    "l1": ("L1 distance", divergences.L1, float),
+    "kl": ("Kullback-Leibler divergence", divergences.KL, float),
+    "js": ("Jensen-Shannon divergence", divergences.JENSEN_SHANNON, float),
+    "pearson": ("Pearson divergence", divergences.PEARSON, float),
+    "hellinger": ("Hellinger distance", divergences.SQUARED_HELLINGER, math.sqrt),
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Distance:
+    """An estimate of a distance or a divergence. `float(distance)` is its value.
+
+    Attributes:
+        value: the estimate, which is never negative. Unless `bounded`, the truth may be far more.
+        interval: a 95% interval. Its upper end is infinite where the data cannot bound it.
+        name, method: what was estimated, and the score and model that were chosen.
+        contamination: the shares of x and of y that were set aside.
+        note: why the value cannot be bounded, or "".
+    """
+
+    value: float
+    interval: tuple[float, float]
+    name: str
+    method: str
+    contamination: tuple[float, float]
+    note: str
+
+    @property
+    def bounded(self) -> bool:
+        return self.interval[1] < math.inf
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        lines = [f"{self.name} {self.value:.3g}, 95% interval {low:.3g} to {high:.3g}", self.method]
+        if any(self.contamination):
+            lines.append("set aside {:.1%} of x and {:.1%} of y".format(*self.contamination))
+        return "\n  ".join(filter(None, [*lines, self.note]))
+
+
+def l1_distance(
+    x: Any,
+    y: Any,
+    *,
+    contamination: float | str = 0.0,
+    method: str | None = None,
+    score: Score | None = None,
+    model: Model | None = None,
+    penalty: Penalty = None,
+    seed: int = 0,
+) -> Distance:
+    """Estimate ∫|p − q|, which is from 0 to 2, with a 95% interval.
+
+    Args:
+        x, y: draws from p and q, as arrays of shape (n,) or (n, d), or weighted `Sample`s.
+        contamination: the most far-lying mass to set aside from each sample, or "auto" for all
+            of it. By default every row counts.
+        method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd".
+        score: a score, to fit to `model`, or else to a cross-validated `KernelRatio`.
+        model, penalty: a ratio or difference model, and its penalty, as for `fit`.
+        seed: for the choice of kernel centres, directions and subsamples.
+
+    >>> distance = jb.l1_distance(x, y)
+    >>> print(f"{distance.value:.1f}", distance.interval[0] < 0.766 < distance.interval[1])
+    0.8 True
+    """
+    return _measure(x, y, "l1", contamination, Choice(method, score, model, penalty), seed)
+
+
+def divergence(
+    x: Any,
+    y: Any,
+    kind: str | Callable[[Any], Any] = "kl",
+    *,
+    contamination: float | str = 0.0,
+    method: str | None = None,
+    score: Score | None = None,
+    model: Model | None = None,
+    penalty: Penalty = None,
+    seed: int = 0,
+) -> Distance:
+    """Estimate a divergence of p from q. The other arguments are as for `l1_distance`.
+
+    Args:
+        kind: "kl" for KL(p‖q) or "js", both in nats; "pearson" for ∫(r − 1)² q; "hellinger" for
+            √(1 − ∫√(pq)); "l2", "l1.5" and so on for (∫|p − q|^s)^(1/s) in the data's units; or
+            a convex function φ of an array of ratios r = p / q, with φ(1) = 0, for ∫ φ(r) q.
+
+    >>> print(f"{jb.divergence(x, y, 'kl').value:.1f}")
+    0.5
+    >>> jb.divergence(x, y + 20, "kl").bounded
+    False
+    """
+    return _measure(x, y, kind, contamination, Choice(method, score, model, penalty), seed)
+
+
+def _measure(
+    x: Any, y: Any, kind: Any, contamination: float | str, choice: Choice, seed: int
+) -> Distance:
+    (x, x_share), (y, y_share) = (without_outliers(s, contamination) for s in checked_pair(x, y))
+    name, method, (value, low, high, note) = _estimate(x, y, kind, choice, generator(seed))
+    return Distance(value, (low, high), name, method, (x_share, y_share), note)
+
+
+def _estimate(
+    x: Data, y: Data, kind: Any, choice: Choice, rng: np.random.Generator
+) -> tuple[str, str, Estimate]:
+    power = _power(kind)
+    if power == 1 and choice.model is not None:
+        return "L1 distance", *_l1_of_model(x, y, choice)
+    if power > 1 or (power == 1 and choice.is_difference):
+        choice.require_difference()
+        if choice.model is not None:
+            raise ValueError("An L_s distance with s above 1 fits its own kernels. Name no model.")
+        fit, evaluation = fit_kernel_difference(Pool.of(x, y), rng)
+        estimate = divergences.norm_from_difference(power, fit, evaluation)
+        return f"L{power:g} distance", fit.description, estimate
+    name, phi, finish = (
+        ("Divergence", Phi(kind), float)
+        if callable(kind)
+        else NAMED["l1" if power else kind.lower()]
+    )
+    ratio, evaluation = choice.fit_ratio(x, y, rng)
+    return name, ratio.description, divergences.from_ratio(phi, evaluation).map(finish)
+
+
+def _power(kind: Any) -> float:
+    """s for an L_s distance, and 0 for any other kind."""
+    if callable(kind):
+        return 0
+    if (named := re.fullmatch(r"l(\d+(\.\d+)?)", str(kind).lower())) and float(named[1]) >= 1:
+        return float(named[1])
+    if str(kind).lower() not in NAMED:
+        raise ValueError(
+            f'kind must be one of {[*NAMED]}, "l" and a power above 1 such as "l2", or a convex '
+            f"function; got {kind!r}."
+        )
+    return 0
+
+
+def _l1_of_model(x: Data, y: Data, choice: Choice) -> tuple[str, Estimate]:
+    named = choice.fit_model(x, y)
+    if np.isnan(named.fit.l1):
+        raise ValueError(f'{choice.model} has no L1 beyond two columns. Use method="lsdd".')
+    assert choice.model is not None
+    with jax.enable_x64(True):
+        found = uncertainty(
+            named.score, choice.model, named.fit, *named.samples, penalty=choice.penalty
+        )
+        low, high = np.asarray(found.l1_interval)
+    return named.description, Estimate.within(float(named.fit.l1), low, high, 2)

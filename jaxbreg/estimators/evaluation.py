@@ -1,0 +1,49 @@
+"""What every way of fitting a ratio hands on."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxbreg.estimators.pool import Pool
+
+#: No sample can tell a log-ratio beyond this from infinity.
+LARGEST_LOG = 50.0
+
+
+class LogRatio(Protocol):
+    @property
+    def description(self) -> str: ...
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        """log(p / q) at points (m, d)."""
+
+
+class Evaluation(NamedTuple):
+    """A fitted function on every row of a pool."""
+
+    pool: Pool
+    values: np.ndarray
+    held_out: np.ndarray  # each from a fit without that row
+    deviation: np.ndarray  # the standard error of a value; 0 if it is not known
+    fitted: np.ndarray  # the rows that the fit saw
+    #: Where the fit is a constant, the values of the best model that was turned down.
+    rival: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls, pool: Pool, values: np.ndarray, fitted: np.ndarray, held_out: np.ndarray
+    ) -> "Evaluation":
+        """`held_out` is for the fitted rows. The others were held out anyway."""
+        everywhere = values.copy()
+        everywhere[fitted] = held_out
+        return cls(pool, values, everywhere, np.zeros_like(values), fitted)
+
+    def on_fitted(self) -> "Evaluation":
+        rows = self.fitted
+        parts = (part[rows] for part in (self.values, self.held_out, self.deviation))
+        return Evaluation(self.pool.take(rows), *parts, np.arange(len(rows)), self.rival)  # type: ignore[call-arg]
+
+    def beyond_reach(self, sign: int = 1) -> np.ndarray:
+        """The rows of x whose log-ratio exceeds that of every y. With sign −1, the reverse."""
+        own, other = (self.pool.p, self.pool.q)[::sign]
+        return (own > 0) & (sign * self.values > (sign * self.values[other > 0]).max() + 1e-9)

@@ -1,0 +1,32 @@
+"""Setting aside what lies far from a sample's bulk."""
+
+import numbers
+
+import numpy as np
+
+from jaxbreg.estimators.inputs import Data
+from jaxbreg.estimators.scaling import Bulk, Scaling, quantile
+
+
+def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, float]:
+    """The rest of the sample, and the share set aside, which is at most `contamination`."""
+    most = 0.5 if contamination == "auto" else contamination
+    if not isinstance(most, numbers.Real) or not 0 <= float(most) <= 0.5:
+        raise ValueError(f'contamination is a share from 0 to 0.5, or "auto"; got {most!r}.')
+    if not most:
+        return sample, 0.0
+    points, weights, _ = sample
+    z = Scaling.of(points, weights)(points)
+    bulk = Bulk.of(z, weights)
+    # A rare category is not far, however small its column's variance.
+    bulk = bulk._replace(deviations=np.maximum(bulk.deviations, 1))
+    distances = np.linalg.norm(bulk.whiten(z), axis=1)
+    # A long tail that is joined to the bulk pushes the limit out. For a normal it stays put.
+    limit = max(bulk.reach, quantile(distances, weights))
+    for _ in range(10):
+        inside = distances <= limit
+        middle, high = (quantile(distances[inside], weights[inside], q) for q in (0.5, 0.95))
+        limit = max(limit, middle + 3 * (high - middle))
+    farthest = np.argsort(-distances)[: np.count_nonzero(distances > limit)]
+    aside = farthest[np.cumsum(weights[farthest]) <= float(most) + 1e-9]
+    return sample.take(np.delete(np.arange(len(points)), aside)), float(weights[aside].sum())

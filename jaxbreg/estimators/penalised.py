@@ -1,0 +1,99 @@
+"""Densities that minimise a score plus a roughness penalty, found numerically on a grid."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxbreg.core.linear import LinearFit, Link
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.scores import KullbackLeibler, Score
+from jaxbreg.core.status import Status
+from jaxbreg.core.values import Positive
+from jaxbreg.estimators.binning import linear_bins
+from jaxbreg.estimators.inputs import Data, new_points
+from jaxbreg.estimators.padded import LinearSolver
+from jaxbreg.estimators.scaling import Scaling
+
+NODES, MARGIN = 256, 1.5
+PENALTIES = np.geomspace(1, 1e-8, 17)
+
+
+class GridProblem:
+    """A score of one column's density, whose index is linear between evenly spaced nodes."""
+
+    def __init__(
+        self, score: Score, link: Link, nodes: np.ndarray, sample: Data, order: int
+    ) -> None:
+        spacing, unit = nodes[1] - nodes[0], np.eye(len(nodes))
+        mass = linear_bins((sample.points - nodes[0]) / spacing, sample.weights, [len(nodes)])
+        self.solver = LinearSolver(score, link, unit, mass, np.full(len(nodes), spacing), 0 * mass)
+        derivative = np.diff(unit, order, axis=0) / spacing**order
+        self.roughness = derivative.T @ derivative * spacing
+        self.mass = mass
+
+    def solve(self, penalty: float, init: np.ndarray) -> LinearFit:
+        """The minimum of the score plus (penalty / 2) ∫ (the index's derivative)²."""
+        return self.solver(penalty * self.roughness, init)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PenalisedDensity:
+    """Call it on points (m,) for m values of the density."""
+
+    scaling: Scaling
+    nodes: np.ndarray
+    log_density: np.ndarray
+    penalty: float
+
+    def __call__(self, points: Any) -> np.ndarray:
+        z = self.scaling(new_points(points, 1))[:, 0]
+        log = np.interp(np.arcsinh(z), self.nodes, self.log_density, -np.inf, -np.inf)
+        return np.exp(log) / (np.hypot(1, z) * self.scaling.spread[0])
+
+    def __repr__(self) -> str:
+        return f"Penalised log-score density\n  penalty {self.penalty:.2g}"
+
+
+def penalised_density(
+    x: Any, *, penalty: float | None = None, weights: Any = None
+) -> PenalisedDensity:
+    """Estimate one column's density by penalised maximum likelihood.
+
+    It minimises −E log f + ∫ f + (penalty / 2) ∫ (log f)″², for the density f of
+    asinh((x − median) / spread). It is never negative, has mass 1, and suits long tails.
+
+    Args:
+        x, weights: as for `kde`, but with one column.
+        penalty: a positive number that has no units. By default it is cross-validated.
+
+    >>> jb.penalised_density(x)([-1.0, 0.0]).round(1)
+    array([0.2, 0.4])
+    """
+    sample = Data.of(x if weights is None else Sample(x, weights), "x")
+    scaling = Scaling.of(sample.points, sample.weights)
+    if sample.points.shape[1] != 1 or not scaling.spread.all():
+        raise ValueError("penalised_density takes one column, which must vary. For more, use kde.")
+    if penalty is not None and not 0 < penalty < np.inf:
+        raise ValueError(f"penalty must be positive and finite, not {penalty}.")
+    places = np.arcsinh(scaling(sample.points))
+    nodes = np.linspace(places.min() - MARGIN, places.max() + MARGIN, NODES)
+    grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2)
+    log, found = np.full(NODES, -np.log(np.ptp(nodes))), []
+    for weight in PENALTIES if penalty is None else [*PENALTIES[penalty < PENALTIES], penalty]:
+        fit = grid.solve(weight, log)
+        if fit.status > Status.RIDGE:
+            break
+        log = fit.theta
+        # Leaving out one observation of a node moves it by its leverage over the sample's size.
+        found.append((grid.mass @ (fit.leverage / sample.size - log), weight, log))
+    if not found or penalty not in (None, found[-1][1]):
+        raise ValueError("The fit did not converge. Give a larger penalty.")
+    _, weight, log = min(found, key=lambda one: one[0]) if penalty is None else found[-1]
+    return PenalisedDensity(scaling, nodes, log - np.log(_mass(nodes, log)), float(weight))
+
+
+def _mass(nodes: np.ndarray, log: np.ndarray) -> float:
+    """The integral of exp(log) between the nodes, which the fit's own rule only approximates."""
+    fine = np.linspace(nodes[0], nodes[-1], 16 * (len(nodes) - 1) + 1)
+    return float(np.trapezoid(np.exp(np.interp(fine, nodes, log)), fine))

@@ -1,0 +1,252 @@
+"""Accuracy and speed of the model-free estimators, beside their peers in the same run.
+
+    python scripts/benchmark_estimators.py [NAME ...]
+
+Time it on an idle machine. It exits with status 1 if a target is missed.
+"""
+
+import argparse
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import time
+import warnings
+
+import l1_hard_suite
+import l1_suite
+import numpy as np
+from causaldata import cps_mixtape, nsw_mixtape
+from densratio import densratio
+from KDEpy import FFTKDE
+from scipy import stats
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.model_selection import cross_val_score
+
+import jaxbreg as jb
+
+SEEDS, PEER_SEEDS = 20, 2
+
+
+def ulsif(numerator, denominator):
+    """densratio's default call, without its printing."""
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        return densratio(numerator, denominator).compute_density_ratio
+
+
+def l1_by_densratio(x, y):
+    return np.abs(1 - ulsif(x, y)(y)).mean()
+
+
+def l1_by_scipy(x, y):
+    pool = np.vstack([x, y]).T
+    p, q = (stats.gaussian_kde(sample.T)(pool) for sample in (x, y))
+    return 2 * np.mean(np.abs(p - q) / (p + q))
+
+
+def l1_by_boosting(x, y):
+    labels = np.arange(len(x) + len(y)) < len(x)
+    model = HistGradientBoostingClassifier(random_state=0)
+    return max(4 * cross_val_score(model, np.vstack([x, y]), labels).mean() - 2, 0)
+
+
+def suite(cases):
+    """Each case's mean absolute error, and the intervals' coverage and mean width."""
+    print(f"{'case':24}  L1   error  cover  width  densratio  SciPy  boosting")
+    rows = []
+    for case in cases:
+        draws = [case.draw(case.rng(seed), 1000, 1000) for seed in range(SEEDS)]
+        found = [jb.l1_distance(x, y) for x, y in draws]
+        low, high = np.array([one.interval for one in found]).T
+        peers = [
+            np.mean([abs(peer(x, y) - case.l1) for x, y in draws[:PEER_SEEDS]])
+            if PEER_SEEDS
+            else np.nan
+            for peer in (l1_by_densratio, l1_by_scipy, l1_by_boosting)
+        ]
+        error = np.mean([abs(one.value - case.l1) for one in found])
+        rows.append(
+            [error, np.mean((low <= case.l1) & (case.l1 <= high)), np.mean(high - low), *peers]
+        )
+        print(f"{case.name:24}{case.l1:5.2f}" + LINE.format(*rows[-1]), flush=True)
+    for name, summary in ("mean", np.mean), ("largest", np.max):
+        print(f"{name:29}" + LINE.format(*summary(rows, 0)))
+    return np.array(rows)[:, 0], *np.mean(rows, 0)[1:3]
+
+
+LINE = "{:7.3f}{:7.2f}{:7.3f}{:11.3f}{:7.3f}{:10.3f}"
+
+
+def l1():
+    errors, coverage, width = suite(l1_suite.CASES)
+    null = errors[[case.l1 == 0 for case in l1_suite.CASES]].max()
+    print("targets: mean 0.030, largest 0.06, null cases 0.015, cover 0.92, width 0.2")
+    return (
+        errors.mean() <= 0.03
+        and errors.max() <= 0.06
+        and null <= 0.015
+        and coverage >= 0.92
+        and width < 0.2
+    )
+
+
+def hard():
+    errors, *_ = suite(l1_hard_suite.CASES)
+    print("target: mean 0.045")
+    return errors.mean() <= 0.045
+
+
+def ratios():
+    """Squared error of the normalised weights on the denominator's rows, times 1e6."""
+    print(" d  jaxbreg  densratio")
+    met = []
+    for d in 1, 5, 10, 20:
+        errors = []
+        for seed in range(SEEDS):
+            rng = np.random.default_rng([d, seed])
+            x, y = rng.normal(np.eye(d)[0], 1, (1000, d)), rng.normal(0, 1, (100, d))
+            truth, *found = (
+                w / w.sum() for w in (np.exp(y[:, 0]), jb.density_ratio(x, y)(y), ulsif(x, y)(y))
+            )
+            errors.append([np.mean((weights - truth) ** 2) for weights in found])
+        ours, theirs = 1e6 * np.mean(errors, 0)
+        print(f"{d:2}{ours:9.1f}{theirs:11.1f}")
+        met.append(ours < theirs)
+    return all(met)
+
+
+def power(runs=1000):
+    """Rejections at 5%, for 250 rows against 250 of N(1, variance 2)."""
+    base, met = stats.norm(1, 2**0.5), []
+    limit = 0.05 + 2 * (0.05 * 0.95 / runs) ** 0.5
+    for name, law, low, high in [
+        ("the same law", base, 0, limit),
+        ("Laplace(1, 1)", stats.laplace(1, 1), 0.7, 1),
+        ("1 + t(4)", stats.t(4, 1), 0.5, 1),
+    ]:
+        rng = np.random.default_rng(0)
+        tests = [
+            jb.two_sample_test(law.rvs(250, rng), base.rvs(250, rng), seed=i) for i in range(runs)
+        ]
+        rate = np.mean([test.pvalue <= 0.05 for test in tests])
+        print(f"{name:14}{rate:6.3f} (target {low:.2f} to {high:.3f})")
+        met.append(low <= rate <= high)
+    return all(met)
+
+
+def balance():
+    """Weight the CPS rows to the treated NSW rows. Differences are in the latter's deviations."""
+    columns = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
+    nsw, cps = (data.load_pandas().data for data in (nsw_mixtape, cps_mixtape))
+    target, source = nsw[nsw.treat == 1][columns].to_numpy(float), cps[columns].to_numpy(float)
+    found = jb.importance_weights(source=source, target=target)
+    gaps = {}
+    for name, weights in [
+        ("unweighted", np.ones(len(source))),
+        ("densratio", ulsif(target, source)(source)),
+        ("jaxbreg", found.weights),
+    ]:
+        means = np.average(source, 0, weights)
+        gaps[name] = np.max(np.abs(means - target.mean(0)) / target.std(0, ddof=1))
+        size = weights.sum() ** 2 / (weights @ weights)
+        print(f"{name:11} largest difference {gaps[name]:.2f}, effective size {size:.0f}")
+    print(f"targets: under 0.25, over 100\n{found}")
+    return gaps["jaxbreg"] < 0.25 and found.effective_size > 100
+
+
+def side_by_side(*calls, rounds=5):
+    """Median seconds of each warm call. They take turns, so that drift affects all."""
+    times = np.zeros((rounds + 1, len(calls)))
+    for turn, which in np.ndindex(times.shape):
+        began = time.perf_counter()
+        calls[which]()
+        times[turn, which] = time.perf_counter() - began
+    return np.median(times[1:], 0)
+
+
+def fresh(imports, call, rows=1000, columns=1, warm=False):
+    """Seconds for a call in a new process, and the process's peak gigabytes."""
+    program = f"""
+import resource, time, numpy as np
+{imports}
+rng = np.random.default_rng(0)
+x, y = rng.normal(size=(2, {rows}, {columns}))
+x[:, 0] += 1
+{call if warm else ""}
+began = time.perf_counter()
+{call}
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    return [float(word) for word in output.split()[-2:]]
+
+
+def speed():
+    print("n = m = 1,000      densratio  l1_distance  density_ratio")
+    met = []
+    for d in 1, 5, 20:
+        x, y = l1_suite.shift("", 1, d).draw(np.random.default_rng(0), 1000, 1000)
+        theirs, *ours = side_by_side(
+            *(lambda f=f, x=x, y=y: f(x, y) for f in (ulsif, jb.l1_distance, jb.density_ratio))
+        )
+        print(f"warm, d = {d:2}{theirs:15.2f} s", *(f"{t:6.3f} s {theirs / t:4.1f}x" for t in ours))
+        met.append(theirs / max(ours) >= 10)
+    theirs, _ = fresh("from densratio import densratio", "densratio(x, y, verbose=False)")
+    ours = [
+        fresh("import jaxbreg as jb", f"jb.{f}(x, y)")[0] for f in ("l1_distance", "density_ratio")
+    ]
+    print(f"first call{theirs:17.2f} s", *(f"{t:6.2f} s {t / theirs:4.1f}x" for t in ours))
+    print("targets: warm at least 10x faster, the first call at most 5x slower")
+    return all(met) and max(ours) <= 5 * theirs
+
+
+def rows():
+    """Warm calls on 10 columns."""
+    met = []
+    for name in "l1_distance", "density_ratio", "two_sample_test":
+        sizes = 10_000, 100_000, 1_000_000
+        runs = [fresh("import jaxbreg as jb", f"jb.{name}(x, y)", n, 10, n < 1e6) for n in sizes]
+        print(
+            f"{name:16}",
+            *(f"{n:,}: {t:.1f} s, {gb:.2f} GB;" for n, (t, gb) in zip(sizes, runs, strict=True)),
+        )
+        met.append(runs[2][0] <= 12 * runs[1][0] and runs[2][1] < 4)
+    print("targets: time at most linear, under 4 GB")
+    return all(met)
+
+
+def kde():
+    x = np.random.default_rng(0).normal(size=1_000_000)
+    few, at = x[:20_000], np.linspace(-6, 6, 2048)
+    theirs, ours = side_by_side(lambda: stats.gaussian_kde(few)(at), lambda: jb.kde(few)(at))
+    print(
+        f"exact: SciPy {theirs:.3f} s, jaxbreg {ours:.3f} s, {theirs / ours:.1f}x faster (target 5)"
+    )
+    peer, given, chosen = side_by_side(
+        lambda: FFTKDE(bw=0.07).fit(x).evaluate(at),
+        lambda: jb.kde(x, bandwidth=0.07)(at, "fft"),
+        lambda: jb.kde(x)(at, "fft"),
+        rounds=15,
+    )
+    print(f"FFT: KDEpy {peer:.4f} s, jaxbreg {given:.4f} s, {given / peer:.1f}x as long (target 2)")
+    print(f"with the bandwidth cross-validated too: {chosen:.4f} s")
+    return theirs / ours >= 5 and given / peer <= 2
+
+
+if __name__ == "__main__":
+    # Processes go first: a child's peak memory starts from that of this process.
+    benchmarks = {run.__name__: run for run in (rows, speed, kde, l1, hard, ratios, power, balance)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {list(benchmarks)}, or all")
+    parser.add_argument("--peer-seeds", type=int, default=PEER_SEEDS, help="for l1 and hard")
+    arguments = parser.parse_args()
+    names, PEER_SEEDS = arguments.names or benchmarks, arguments.peer_seeds
+    if unknown := set(names) - set(benchmarks):
+        parser.error(f"no benchmark is called {unknown.pop()}")
+    missed = []
+    for name in filter(names.__contains__, benchmarks):
+        print(f"\n== {name}", flush=True)
+        missed += [] if benchmarks[name]() else [name]
+    sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
