@@ -2,6 +2,9 @@ import gc
 import os
 import tempfile
 
+# Workers share the cores, and BLAS threads that wait on one another are many times slower.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 import matplotlib
 import numpy as np

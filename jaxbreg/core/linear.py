@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.linalg import matmul
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.problem import Expansion, Problem, Setting
+from jaxbreg.core.problem import Expansion, Setting
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers import Newton
 from jaxbreg.core.values import Positive, Signed, Values
@@ -54,7 +54,8 @@ def fit_linear(
 ) -> LinearFit:
     """Minimise the score plus θᵀ penalty θ / 2. `left_out` is the share of a row to hold out."""
     setting = Setting(_Features(link), Frame.identity(init[:1]), init, jnp.asarray(False))
-    problem, solver = _LinearProblem(score, penalty, design, setting), Newton(60, 1e-4, radius=100)
+    problem: Any = _LinearProblem(score, link, design, penalty, setting)
+    solver = Newton(60, 1e-4, radius=100)
     state = lax.while_loop(
         solver.searching, partial(solver.advance, problem), solver.begin(problem, init)
     )
@@ -91,15 +92,21 @@ class _Features(Model):
         return theta
 
 
-class _LinearProblem(Problem):
-    penalty: Any
-    integrals: Any  # a Design
+@dataclasses.dataclass(frozen=True)
+class _LinearProblem:
+    """All that Newton's method asks of a `Problem`."""
+
+    score: Score
+    link: Link
+    design: Design
+    penalty: Array
+    setting: Setting
 
     def index(self, theta: Array) -> Array:
-        return _times(self.integrals.features, theta)
+        return _times(self.design.features, theta)
 
     def row_scores(self, index: Array) -> Array:
-        g, (_, data, base) = self.setting.model.link(index), self.integrals  # type: ignore[attr-defined]
+        g, (_, data, base) = self.link(index), self.design
         return self.score.combine(
             jnp.where(data != 0, data * self.score.data_term(g), 0),
             jnp.where(base != 0, base * self.score.base_term(g), 0),
@@ -112,11 +119,8 @@ class _LinearProblem(Problem):
         )
         return value, slope, bend
 
-    def loss(self, theta: Array) -> Array:
-        return self.row_scores(self.index(theta)).sum() + _times(self.penalty, theta) @ theta / 2
-
     def expand(self, theta: Array) -> Expansion:
-        features, pull = self.integrals.features, _times(self.penalty, theta)
+        features, pull = self.design.features, _times(self.penalty, theta)
         value, slope, bend = self.expand_rows(self.index(theta))
         return Expansion(
             value.sum() + (pull * theta).sum() / 2,

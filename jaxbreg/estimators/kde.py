@@ -72,8 +72,8 @@ def _bandwidth(sample: Data, kernel: str, given: Any) -> tuple[np.ndarray, str]:
         widths = np.array(given, float)
         if widths.shape in ((), (d,)) and ((widths > 0) & (widths < np.inf)).all():
             return np.full(d, widths), "given"
-    elif given == "cv" and (widths := cross_validated(sample, KERNELS[kernel])) is not None:
-        return widths, "cross-validated"
+    elif given == "cv" and (best := cross_validated(sample, KERNELS[kernel])) is not None:
+        return best, "cross-validated"
     elif given in ("cv", "rule"):
         why = ", as cross-validation has no minimum" * (given == "cv")
         return rule_of_thumb(sample, KERNELS[kernel]), "rule of thumb" + why

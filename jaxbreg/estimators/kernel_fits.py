@@ -13,7 +13,7 @@ from jaxbreg.core.objective import check_pairing
 from jaxbreg.core.scores import DensityPower, Score
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
-from jaxbreg.estimators.kernel_grid import RIDGES, Candidate, Grid, kernels
+from jaxbreg.estimators.kernel_grid import CENTRES, RIDGES, Candidate, Grid, kernels
 from jaxbreg.estimators.padded import LinearSolver, in_tiles
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Scaling
@@ -76,7 +76,7 @@ class KernelLogRatio:
 def fit_kernel_ratio(
     pool: Pool, rng: np.random.Generator, score: Score, linear: bool, relative: float, name: str
 ) -> tuple[KernelLogRatio, Evaluation]:
-    check_pairing(score, KernelRatio(None, None, linear))
+    check_pairing(score, KernelRatio(np.zeros(CENTRES), 1, linear))
     grid = Grid.of(pool, rng)
     part, link = grid.part, Signed if linear else Positive
     base = relative * part.p + (1 - relative) * part.q

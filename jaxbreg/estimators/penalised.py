@@ -15,26 +15,32 @@ from jaxbreg.estimators.inputs import Data, new_points
 from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.scaling import Scaling
 
-NODES, MARGIN = 256, 1.5
-PENALTIES = np.geomspace(1, 1e-8, 17)
+NODES, MODES, MARGIN = 512, 128, 1.0
+STRAIGHT = 2.0  # standard deviations, beyond which the grid's spacing grows
+PENALTIES = np.geomspace(0.1, 1e-9, 17)
 
 
 class GridProblem:
-    """A score of one column's density, whose index is linear between evenly spaced nodes."""
+    """A score of one column's density, whose index is linear between evenly spaced nodes.
+
+    θ holds the amplitudes of the smoothest `modes`, in which the penalty has no cancellation.
+    """
 
     def __init__(
-        self, score: Score, link: Link, nodes: np.ndarray, sample: Data, order: int
+        self, score: Score, link: Link, nodes: np.ndarray, sample: Data, order: int, modes: int
     ) -> None:
-        spacing, unit = nodes[1] - nodes[0], np.eye(len(nodes))
-        mass = linear_bins((sample.points - nodes[0]) / spacing, sample.weights, [len(nodes)])
-        self.solver = LinearSolver(score, link, unit, mass, np.full(len(nodes), spacing), 0 * mass)
-        derivative = np.diff(unit, order, axis=0) / spacing**order
-        self.roughness = derivative.T @ derivative * spacing
-        self.mass = mass
+        spacing, count = nodes[1] - nodes[0], len(nodes)
+        self.mass = linear_bins((sample.points - nodes[0]) / spacing, sample.weights, [count])
+        derivative = np.diff(np.eye(count), order, axis=0) / spacing**order
+        roughness, shapes = np.linalg.eigh(derivative.T @ derivative * spacing)
+        self.roughness = np.where(np.arange(modes) < order, 0, roughness[:modes])
+        widths = np.full(count, spacing)
+        self.solver = LinearSolver(score, link, shapes[:, :modes], self.mass, widths, 0 * widths)
 
-    def solve(self, penalty: float, init: np.ndarray) -> LinearFit:
+    def solve(self, penalty: float, start: LinearFit | None = None) -> LinearFit:
         """The minimum of the score plus (penalty / 2) ∫ (the index's derivative)²."""
-        return self.solver(penalty * self.roughness, init)
+        init = 0 * self.roughness if start is None else start.theta
+        return self.solver(np.diag(penalty * self.roughness), init)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -47,9 +53,9 @@ class PenalisedDensity:
     penalty: float
 
     def __call__(self, points: Any) -> np.ndarray:
-        z = self.scaling(new_points(points, 1))[:, 0]
+        z = self.scaling(new_points(points, 1))[:, 0] / STRAIGHT
         log = np.interp(np.arcsinh(z), self.nodes, self.log_density, -np.inf, -np.inf)
-        return np.exp(log) / (np.hypot(1, z) * self.scaling.spread[0])
+        return np.exp(log) / (np.hypot(1, z) * STRAIGHT * self.scaling.spread[0])
 
     def __repr__(self) -> str:
         return f"Penalised log-score density\n  penalty {self.penalty:.2g}"
@@ -61,7 +67,7 @@ def penalised_density(
     """Estimate one column's density by penalised maximum likelihood.
 
     It minimises −E log f + ∫ f + (penalty / 2) ∫ (log f)″², for the density f of
-    asinh((x − median) / spread). It is never negative, has mass 1, and suits long tails.
+    asinh((x − median) / 2 spread). It is never negative, has mass 1, and suits long tails.
 
     Args:
         x, weights: as for `kde`, but with one column.
@@ -76,17 +82,16 @@ def penalised_density(
         raise ValueError("penalised_density takes one column, which must vary. For more, use kde.")
     if penalty is not None and not 0 < penalty < np.inf:
         raise ValueError(f"penalty must be positive and finite, not {penalty}.")
-    places = np.arcsinh(scaling(sample.points))
+    places = np.arcsinh(scaling(sample.points) / STRAIGHT)
     nodes = np.linspace(places.min() - MARGIN, places.max() + MARGIN, NODES)
-    grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2)
-    log, found = np.full(NODES, -np.log(np.ptp(nodes))), []
+    grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2, MODES)
+    fit, found = None, []
     for weight in PENALTIES if penalty is None else [*PENALTIES[penalty < PENALTIES], penalty]:
-        fit = grid.solve(weight, log)
+        fit = grid.solve(weight, fit)
         if fit.status > Status.RIDGE:
             break
-        log = fit.theta
         # Leaving out one observation of a node moves it by its leverage over the sample's size.
-        found.append((grid.mass @ (fit.leverage / sample.size - log), weight, log))
+        found.append((grid.mass @ (fit.leverage / sample.size - fit.index), weight, fit.index))
     if not found or penalty not in (None, found[-1][1]):
         raise ValueError("The fit did not converge. Give a larger penalty.")
     _, weight, log = min(found, key=lambda one: one[0]) if penalty is None else found[-1]

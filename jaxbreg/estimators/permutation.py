@@ -135,9 +135,10 @@ def _labellings(n: int, total: int, count: int, rng: np.random.Generator) -> Ite
 def _terms(view: View) -> Iterator[Term]:
     d = len(view.columns)
     for j, axis in enumerate(view.columns, 1):
-        yield Polynomial("ranked", (0,), (j,), axis.charge + 1)
-        yield Polynomial("ranked", (j,), (j,), axis.charge + 1.5)
-        yield from curves(axis)[:3]
+        yield Polynomial("ranked", (j,), (j,), axis.charge + 3)
+        # The middle width has the most even power, so it gets most of the prior.
+        for curve, charge in zip(curves(axis), (1.5, 0.5, 1.5), strict=False):
+            yield dataclasses.replace(curve, charge=axis.charge + charge)
     if d > 1:
         left, right = (part[1:] for part in np.triu_indices(d + 1))
         for family in left == 0, left == right, left > 0:

@@ -1,6 +1,7 @@
 """Weights that make one sample stand in for another."""
 
 import dataclasses
+import numbers
 import warnings
 from typing import Any
 
@@ -10,8 +11,9 @@ from jaxbreg.core.models.base import Model
 from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.evaluation import LARGEST_LOG
-from jaxbreg.estimators.inputs import checked_pair, effective_size, generator, row_weights
+from jaxbreg.estimators.inputs import Data, checked_pair, effective_size, generator, row_weights
 from jaxbreg.estimators.methods import Choice
+from jaxbreg.estimators.scaling import Scaling
 
 # Past either of these, the weighted source no longer speaks for the target.
 MOST_UNCOVERED, LEAST_OVERLAP = 0.2, 0.1
@@ -41,7 +43,8 @@ class Weights:
     def __repr__(self) -> str:
         head = (
             f"Importance weights for {len(self.weights):,} rows: effective size "
-            f"{self.effective_size:,.0f}, largest {self.weights.max():.3g}, overlap {self.overlap:.0%}"
+            f"{self.effective_size:,.0f}, largest {self.weights.max():.3g}, "
+            f"overlap {self.overlap:.0%}"
         )
         return "\n  ".join(filter(None, [head, self.method, self.note]))
 
@@ -50,7 +53,7 @@ def importance_weights(
     *,
     source: Any,
     target: Any,
-    cap: float | None = None,
+    cap: float | str | None = "auto",
     method: str | None = None,
     score: Score | None = None,
     model: Model | None = None,
@@ -63,22 +66,26 @@ def importance_weights(
 
     Args:
         source, target: arrays of shape (n,) or (n, d), or weighted `Sample`s.
-        cap: the largest weight allowed, at least 1. It trades bias for effective size.
+        cap: the largest weight allowed, at least 1, or None. "auto" lowers the few largest
+            where that gains more in effective size than it loses in the columns' balance.
         method, score, model, penalty, seed: as for `l1_distance`.
 
     >>> found = jb.importance_weights(source=x, target=y)
     >>> print(f"{np.average(x, weights=found.weights):.0f} {found.weights.mean():.1f}")
     1 1.0
     """
-    if cap is not None and not cap >= 1:
-        raise ValueError(f"Weights have mean 1, so cap must be at least 1, not {cap}.")
+    if cap not in (None, "auto") and not (isinstance(cap, numbers.Real) and float(cap) >= 1):
+        raise ValueError(f'Weights have mean 1, so cap must be at least 1, or "auto"; got {cap!r}.')
     wanted, given = checked_pair(target, source, ("target", "source"))
     ratio, evaluation = Choice(method, score, model, penalty).fit_ratio(
         wanted, given, generator(seed)
     )
     pool, logs, *_ = evaluation
     own = logs[len(wanted.points) :]
-    kept = _normalised(np.exp(np.maximum(own - own.max(), -2 * LARGEST_LOG)), given.weights, cap)
+    kept = np.exp(np.maximum(own - own.max(), -2 * LARGEST_LOG))
+    kept /= given.weights @ kept
+    limit = _best_cap(kept, given, wanted) if cap == "auto" else float(cap or np.inf)
+    kept = _capped(kept, given.weights, limit)
     counted = row_weights(source, "source") > 0
     weights = np.zeros(len(counted))
     weights[counted] = kept
@@ -93,17 +100,42 @@ def importance_weights(
             "for rows that the source lacks."
         )
         warnings.warn(note, stacklevel=2)
-    counts = given.left_out < 1 - 1e-9  # then each row is several observations
-    size = (
-        given.size / (given.weights @ kept**2) if counts else effective_size(kept * given.weights)
-    )
-    return Weights(weights, float(size), overlap, uncovered, ratio.description, note)
+    size = _effective_size(kept, given)
+    return Weights(weights, size, overlap, uncovered, ratio.description, note)
 
 
-def _normalised(ratios: np.ndarray, weights: np.ndarray, cap: float | None) -> np.ndarray:
-    """min(c · ratios, cap), with the c that gives them a mean of 1."""
-    if cap is None or cap == np.inf:
-        return ratios / (weights @ ratios)
+def _effective_size(ratios: np.ndarray, source: Data) -> float:
+    # Weights that are counts stand for many observations, each with its row's ratio.
+    if source.left_out < 1 - 1e-9:
+        return float(source.size / (source.weights @ ratios**2))
+    return effective_size(ratios * source.weights)
+
+
+def _best_cap(ratios: np.ndarray, source: Data, target: Data) -> float:
+    """The cap with the least mean squared error in the columns' standardised means.
+
+    Means do not show every difference. So it may move no more than 1 / √(the target's size) of
+    the mass, which is about what the target's own sampling leaves open.
+    """
+    scaling = Scaling.of(target.points, target.weights)
+    z, goal = (np.clip(scaling(sample.points), -5, 5) for sample in (source, target))
+    centre = target.weights @ goal
+    variance = target.weights @ (goal - centre) ** 2
+
+    def error(cap: float) -> float:
+        capped = _capped(ratios, source.weights, cap)
+        gaps = ((source.weights * capped) @ z - centre) ** 2 / variance
+        return gaps.sum() / max(len(gaps), 1) + 1 / _effective_size(capped, source)
+
+    caps = np.geomspace(max(ratios.max(), 1), 1, 40)[1:]
+    allowed = (c for c in caps if source.weights @ np.maximum(ratios - c, 0) <= target.size**-0.5)
+    return min([np.inf, *allowed], key=error)
+
+
+def _capped(ratios: np.ndarray, weights: np.ndarray, cap: float) -> np.ndarray:
+    """min(c · ratios, cap), with the c that keeps their mean at 1."""
+    if cap >= ratios.max():
+        return ratios
     order = np.argsort(ratios)
     free = np.cumsum((weights * ratios)[order])  # the mean of those up to each row
     capped = np.cumsum(weights[order][::-1])[::-1] - weights[order]  # the mass above it

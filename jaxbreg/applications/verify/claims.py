@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,25 +13,14 @@ from jax.scipy.stats import norm
 import jaxbreg as jb
 from jaxbreg.applications.one_of import OneOf
 from jaxbreg.applications.verify.closed_forms import ClosedForm
+from jaxbreg.applications.verify.finding import Finding
 from jaxbreg.applications.verify.setting import Setting
+from jaxbreg.applications.verify.smoothing import kde_minimises_tsallis
 from jaxbreg.core.inference.three_way import contaminated, relative_error
 
 DIFFERENCE, SCALED = jb.GaussianDifference(), jb.Scaled(jb.GaussianDifference())
 SCORES = {"density-power": jb.DensityPower, "pseudo-spherical": jb.PseudoSpherical}
 EXACT = jb.Newton(tolerance=1e-10)
-
-
-class Finding(NamedTuple):
-    """A claim and its relative error. A formula as printed has no tolerance: it is only shown."""
-
-    claim: str
-    error: float
-    tolerance: float | None
-    details: dict[str, float] = {}
-
-    @property
-    def passed(self) -> bool:
-        return self.tolerance is None or self.error <= self.tolerance
 
 
 class Claims:
@@ -59,6 +48,7 @@ class Claims:
             *(partial(check, alpha) for check in on_differences for alpha in odd),
             *(partial(self.ratio_boundedness, alpha) for alpha in real),
             self.small_alpha_limits,
+            kde_minimises_tsallis,
         ]
 
     def influence_functions(self, alpha: float, ratio: bool) -> Iterator[Finding]:

@@ -11,7 +11,8 @@ import jax
 from tqdm import tqdm
 
 from jaxbreg.applications.config import Entry, InputError
-from jaxbreg.applications.verify.claims import Claims, Finding
+from jaxbreg.applications.verify.claims import Claims
+from jaxbreg.applications.verify.finding import Finding
 from jaxbreg.applications.verify.setting import Setting
 from jaxbreg.core.batch.threaded import map_in_threads
 
@@ -48,7 +49,7 @@ def verify(config: Path | None, as_json: bool) -> int:
         for c in claims:
             verdict = "ok  " if c.passed else "FAIL"
             print(f"{verdict} {c.claim:{width}}  error {c.error:7.1e}  tolerance {c.tolerance:.0e}")
-        print("\nThe paper's formulas as printed, with their relative errors:")
+        print("\nThe sources' formulas as printed, with their relative errors:")
         for finding in printed:
             print(f"off  {finding.claim:{width}}  error {finding.error:7.3g}")
     print(f"{len(claims) - failed} of {len(claims)} claims hold", file=sys.stderr)

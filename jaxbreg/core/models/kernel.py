@@ -105,6 +105,7 @@ class KernelDifference(_Kernels):
     """
 
     target = Target.DIFFERENCE
+    has_scale = True
 
     def evaluate(self, theta: Theta, points: Array) -> Signed:
         return Signed(matvec(self.kernels(points), self._heights(theta)))

@@ -80,7 +80,9 @@ class Scout:
         for family in map(np.flatnonzero, (left == 0, left == right, left > 0)):
             # Noise gains half a nat a monomial.
             size, linear = len(family), left[family[0]] == 0
-            if gains[family].sum() > size / 2 + size**0.5 and (linear or size <= MOST_MONOMIALS):
+            if gains[family].sum() > size / 2 + 1.5 * size**0.5 and (
+                linear or size <= MOST_MONOMIALS
+            ):
                 yield term(family, 0 if linear else 1)
             order = family[np.argsort(-gains[family])][:64]
             counts = np.arange(1, len(order) + 1)

@@ -8,6 +8,7 @@ from jaxbreg.estimators.additive.terms import Steps
 from jaxbreg.estimators.additive.views import Axis
 
 MOST_STEPS = 8
+PER_STEP = 1.5  # nats; smooth differences are the commoner kind
 
 
 class Residuals(NamedTuple):
@@ -51,7 +52,7 @@ class Scan:
             last = len(self.edges) - 1
             if (low == 0 or high == last) and 2 * sums[1, low + 1 : high + 1].sum() > sums[1].sum():
                 low, high = (high, last) if low == 0 else (0, low)  # the smaller side of one cut
-            cost = self.edge_charge * np.isfinite(self.edges[[low, high]]).sum()
+            cost = PER_STEP + self.edge_charge * np.isfinite(self.edges[[low, high]]).sum()
             if intervals and gain < cost + 3:
                 break
             intervals.append((self.edges[low], self.edges[high]))

@@ -29,6 +29,7 @@ MOST_ROUNDS = 30
 FLAT = 1e-4  # the constant's ridge
 # A term's prior standard deviations in log r, on the rows where it acts.
 SIZES = np.geomspace(0.1, 30, 12)
+LENGTHS = np.array([0.1, 0.3, 0.6, 1, 1.5, 2.5])  # of a Newton step
 
 
 class Group(NamedTuple):
@@ -93,28 +94,45 @@ def search(pool: Pool, view: View, rng: np.random.Generator) -> tuple[Sum, Sum, 
 
 
 def _rivals(groups: list[Group]) -> list[Group]:
-    """A promise is one Newton step, which flatters flexible terms. So fit the best of each kind."""
-    close = [group for group in groups if group.gain >= 0.8 * groups[0].gain] or groups[:1]
-    return list({group.term.kind: group for group in reversed(close)}.values())
+    """The most promising group, and simpler ones close behind: one step flatters the flexible."""
+    rivals = groups[:1]
+    for group in groups[1:]:
+        simpler = group.basis.shape[1] <= rivals[-1].basis.shape[1]
+        novel = all(group.term.kind != rival.term.kind for rival in rivals)
+        if simpler and novel and group.gain > 0.75 * groups[0].gain:
+            rivals.append(group)
+    return rivals
 
 
 def _appraise(term: Term, view: View, pool: Pool, current: Sum) -> Group:
     """What a term would add to the evidence, by one Newton step from the current fit."""
-    features, (fit, root) = term.features(view), (current.fit, np.sqrt(current.fit.bend)[:, None])
+    features, fit = term.features(view), current.fit
+    root = np.sqrt(fit.bend)[:, None]
     rooted = features * root
     shared = rooted.T @ (current.features * root)
     curvatures, axes = np.linalg.eigh(rooted.T @ rooted - shared @ fit.inverse_hessian @ shared.T)
-    curvatures, slopes = np.maximum(curvatures, 0), fit.slope @ features @ axes
-    power = np.einsum("ij,ij->i", features, features)
-    variances = SIZES**2 * (pool.mixture @ (power > 1e-6)) / (pool.mixture @ power + 1e-300)
-    stiffness = variances[:, None] * curvatures
-    gains = (variances[:, None] * slopes**2 / (1 + stiffness) - np.log1p(stiffness)).sum(1) / 2
-    chosen = gains.argmax()
-    room = WIDTHS[-1] - current.features.shape[1]
-    count = min(max(np.count_nonzero(stiffness[chosen] > 0.02), 1), room)
-    basis = axes[:, len(axes) - count :] * variances[chosen] ** 0.5
-    gain = gains[chosen] - term.charge if count else -np.inf
-    return Group(term, basis, 1.0, gain)
+    slopes, power = fit.slope @ features @ axes, np.einsum("ij,ij->i", features, features)
+    variances = SIZES**2 * (pool.mixture @ (power > 1e-6)) / (pool.mixture @ power + 1e-100)
+    stiffness = variances[:, None] * np.maximum(curvatures, 0)
+    steps = -slopes * variances[:, None] / (1 + stiffness)
+    occam = np.log1p(stiffness).sum(1) / 2 + term.charge
+    chosen = (gains := -steps @ slopes / 2 - occam).argmax()
+    gain, variance = gains[chosen], variances[chosen]
+    if gain > 0:
+        # Where one sample is rare or the samples are far apart, the score is not quadratic.
+        step = axes @ steps[chosen]
+        change = features @ step - current.features @ (fit.inverse_hessian @ (step @ shared))
+        moved = np.logaddexp(0, fit.index + LENGTHS[:, None] * change) - np.logaddexp(0, fit.index)
+        rise = moved @ pool.counts.sum(0) - LENGTHS * (change @ (pool.counts[0] + fit.slope))
+        fall = (
+            -LENGTHS * (steps[chosen] @ slopes) - rise - LENGTHS**2 * (step @ step) / 2 / variance
+        )
+        gain = fall.max() - occam[chosen]
+    wanted = max(int(np.count_nonzero(stiffness[chosen] > 0.02)), 1)
+    count = min(wanted, WIDTHS[-1] - len(fit.theta))
+    return Group(
+        term, axes[:, len(axes) - count :] * variance**0.5, 1.0, gain if count else -np.inf
+    )
 
 
 def _extend(pool: Pool, view: View, current: Sum, group: Group) -> Sum:
@@ -141,7 +159,8 @@ def _prune(pool: Pool, current: Sum) -> Sum:
 
 def _fit(pool: Pool, groups: list[Group], features: np.ndarray, init: np.ndarray) -> Sum:
     """Fit the coefficients, and each group's ridge by MacKay's fixed point."""
-    solve = LinearSolver(Logistic(), Positive, features, *pool.counts, pool.left_out)
+    of_x, of_y = pool.counts
+    solve = LinearSolver(Logistic(), Positive, features, of_x, of_y, pool.left_out)
     slices, ridges = _slices(groups), np.array([group.ridge for group in groups])
     for attempts_left in 3, 2, 1, 0:
         diagonal = np.repeat([FLAT, *ridges], [1, *(own.stop - own.start for own in slices)])

@@ -27,7 +27,8 @@ class Polynomial:
 
     @property
     def kind(self) -> str:
-        return "ranks" if self.coordinates == "ranked" else "values"
+        degree = "quadratic in" if any(self.left) else "linear in"
+        return degree + " the ranks of" * (self.coordinates == "ranked")
 
     def features(self, view: View) -> np.ndarray:
         lifted = getattr(view, self.coordinates)
@@ -36,8 +37,7 @@ class Polynomial:
 
     def describe(self, view: View) -> str:
         used = [view.columns[j - 1] for j in sorted({*self.left, *self.right} - {0})]
-        ranks = "the ranks of " if self.coordinates == "ranked" else ""
-        return f"{'quadratic' if any(self.left) else 'linear'} in {ranks}{_listed(used)}"
+        return f"{self.kind} {_listed(used)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,4 +104,5 @@ def surfaces(axes: Sequence[Axis], centres: np.ndarray, charge: float) -> list[T
 
 
 def _listed(axes: Sequence[Axis]) -> str:
-    return ", ".join(axis.name for axis in axes) if len(axes) <= 3 else f"{len(axes)} columns"
+    names = dict.fromkeys(axis.name for axis in axes)
+    return " and ".join(names) if len(names) <= 3 else f"{len(names)} columns"

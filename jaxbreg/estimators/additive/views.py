@@ -37,7 +37,7 @@ class Axis:
 
 def _project(z: np.ndarray, direction: np.ndarray) -> np.ndarray:
     # Column by column, because BLAS can round equal rows differently and so break their tie.
-    return sum(z[:, j] * direction[j] for j in np.flatnonzero(direction))
+    return sum(z[:, j] * direction[j] for j in np.flatnonzero(direction))  # type: ignore[return-value]
 
 
 class Along(NamedTuple):

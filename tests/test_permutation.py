@@ -1,0 +1,50 @@
+"""The two-sample test."""
+
+import numpy as np
+import pytest
+from helpers import approx
+from scipy import stats
+
+import jaxbreg as jb
+from jaxbreg.estimators.permutation import _labellings
+
+
+def pvalues(draw, runs):
+    return np.array(
+        [jb.two_sample_test(*draw(), permutations=99, seed=i).pvalue for i in range(runs)]
+    )
+
+
+def test_p_values_are_uniform_for_one_law(rng):
+    found = pvalues(lambda: (rng.standard_t(2, (20, 2)), rng.standard_t(2, (50, 2))), 300)
+    assert stats.kstest(found - 0.005, "uniform").pvalue > 0.01
+    assert np.mean(found <= 0.05) < 0.08
+
+
+def test_it_matches_an_exact_count():
+    """Of the 20 ways to label these, only the true one and its mirror image part them."""
+    found = jb.two_sample_test([0, 0, 0], [1, 1, 1], permutations=9999)
+    assert found.pvalue == approx(2 / 20, abs=0.01)
+
+
+def test_it_sees_shape_and_dependence(rng):
+    shape = pvalues(lambda: (rng.laplace(1, 1, 250), rng.normal(1, 2**0.5, 250)), 100)
+    assert np.mean(shape <= 0.05) > 0.6
+    mixing = [[1, 0.5, 0], [0, 0.75**0.5, 0], [0, 0, 1]]
+    joint = pvalues(lambda: (rng.normal(size=(200, 3)) @ mixing, rng.normal(size=(200, 3))), 10)
+    assert np.mean(joint <= 0.05) >= 0.8
+
+
+def test_labellings_across_tiles_are_whole_and_even(rng):
+    labels = np.hstack(list(_labellings(400, 1200, 2000, rng)))
+    assert np.array_equal(np.flatnonzero(labels[0]), np.arange(400))
+    assert (labels.sum(1) == 400).all()
+    assert labels[1:, :1200].mean(0) == approx(1 / 3, abs=0.05)
+    assert labels[1:, :512].sum(1).var() == approx(stats.hypergeom(1200, 400, 512).var(), rel=0.1)
+
+
+def test_what_cannot_be_permuted_is_refused(pair):
+    with pytest.raises(ValueError, match="equally weighted"):
+        jb.two_sample_test(jb.Sample(pair[0], np.exp(pair[0])), pair[1])
+    with pytest.raises(ValueError, match="permutations must be"):
+        jb.two_sample_test(*pair, permutations=0)

@@ -1,0 +1,60 @@
+"""Importance weights."""
+
+import numpy as np
+import pytest
+from helpers import approx
+
+import jaxbreg as jb
+
+
+@pytest.mark.parametrize("d", [1, 20])
+def test_weights_are_close_to_the_true_ones(d, rng):
+    errors = []
+    for _ in range(8):
+        source, target = rng.normal(size=(100, d)), rng.normal(np.eye(d)[0], 1, (1000, d))
+        truth = np.exp(source[:, 0]) / np.exp(source[:, 0]).mean()
+        found = jb.importance_weights(source=source, target=target, cap=None)
+        errors.append(np.mean((found.weights - truth) ** 2) / truth.var())
+    assert np.mean(errors) < 0.3  # equal weights score 1
+    assert found.effective_size == approx(100 / np.mean(found.weights**2))
+
+
+@pytest.mark.parametrize("cap", [1, 1.5, 4])
+def test_a_cap_holds_and_keeps_the_mean(cap, pair):
+    free, capped = (
+        jb.importance_weights(source=pair[0], target=pair[1], cap=c) for c in (None, cap)
+    )
+    assert (capped.weights.max(), capped.weights.mean()) == approx((cap, 1))
+    below = capped.weights < cap - 1e-9
+    assert capped.weights[below] * free.weights.min() == approx(
+        free.weights[below] * capped.weights.min()
+    )
+    assert capped.effective_size > free.effective_size
+
+
+def test_the_automatic_cap_leaves_large_weights_that_balance_needs():
+    source, target = np.arange(1000) < 10, np.arange(1000) < 600
+    weights = jb.importance_weights(source=source, target=target).weights
+    assert np.average(source, weights=weights) == approx(0.6, abs=0.035)
+
+
+def test_rows_of_weight_zero_keep_their_place(pair):
+    x, y = pair
+    source = jb.Sample(np.append(np.nan, x), np.append(0, np.ones(1000)))
+    weights = jb.importance_weights(source=source, target=y).weights
+    assert weights == approx(np.append(0, jb.importance_weights(source=x, target=y).weights))
+
+
+def test_poor_overlap_is_said(pair):
+    x, y = pair
+    for target in y + 9, np.where(np.arange(1000) < 400, y + 50, x):
+        with pytest.warns(UserWarning, match="barely overlap"):
+            found = jb.importance_weights(source=x, target=target)
+        assert "barely overlap" in str(found)
+        assert found.weights.mean() == approx(1)
+    assert found.uncovered == approx(0.4, abs=0.01)
+
+
+def test_a_cap_below_one_is_refused(pair):
+    with pytest.raises(ValueError, match="at least 1"):
+        jb.importance_weights(source=pair[0], target=pair[1], cap=0.5)
