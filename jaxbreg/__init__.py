@@ -3,6 +3,7 @@
 from jaxbreg.applications.plots import plot_influence, plot_influence_surface
 from jaxbreg.core import populations
 from jaxbreg.core.batch.driver import fit_batch
+from jaxbreg.core.batch.sweep import Sweep, sweep
 from jaxbreg.core.composite import corrected_l1, two_stage, two_step
 from jaxbreg.core.fit import fit
 from jaxbreg.core.inference.bootstrap import Bootstrap, bootstrap
@@ -10,6 +11,8 @@ from jaxbreg.core.inference.influence import Influence, bias_bound, influence, r
 from jaxbreg.core.inference.sensitivity import Sensitivity, sensitivity
 from jaxbreg.core.inference.three_way import InfluenceCheck, check_influence
 from jaxbreg.core.inference.uncertainty import Uncertainty, uncertainty
+from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
+from jaxbreg.core.minibatch import Minibatch
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
@@ -33,6 +36,7 @@ from jaxbreg.core.scores import (
 )
 from jaxbreg.core.solvers import BFGS, Newton, Optax
 from jaxbreg.core.status import Status
+from jaxbreg.estimators.changes import change_scores
 from jaxbreg.estimators.distances import Distance, divergence, l1_distance
 from jaxbreg.estimators.functions import (
     DensityDifference,
@@ -70,6 +74,7 @@ __all__ = [
     "KernelRatio",
     "KullbackLeibler",
     "Logistic",
+    "Minibatch",
     "Model",
     "Newton",
     "Optax",
@@ -82,12 +87,14 @@ __all__ = [
     "Score",
     "Sensitivity",
     "Status",
+    "Sweep",
     "Tsallis",
     "TwoSampleTest",
     "Uncertainty",
     "Weights",
     "bias_bound",
     "bootstrap",
+    "change_scores",
     "check_influence",
     "corrected_l1",
     "density_difference",
@@ -99,7 +106,10 @@ __all__ = [
     "importance_weights",
     "influence",
     "kde",
+    "kl_loss",
     "l1_distance",
+    "l1_loss",
+    "l2_loss",
     "objective",
     "penalised_density",
     "plot_influence",
@@ -108,6 +118,7 @@ __all__ = [
     "ratio_robust",
     "row_influence",
     "sensitivity",
+    "sweep",
     "two_sample_test",
     "two_stage",
     "two_step",

@@ -155,3 +155,27 @@ def test_other_row_counts_do_not_compile(pair):
 def test_bad_options_are_named(options, message, pair):
     with pytest.raises(ValueError, match=message):
         jb.divergence(*pair, **options)
+
+
+def test_a_far_cluster_beside_a_shift_leaves_kl_open(pair):
+    x, y = pair
+    assert not jb.divergence(y + 50 * (np.arange(1000) < 15), x, "kl").bounded
+
+
+def test_copies_and_heavy_rows_are_not_evidence(rng):
+    found = []
+    for _ in range(5):
+        x, y = rng.normal(size=(2, 1000, 2))
+        found.append(jb.l1_distance(np.repeat(x[:200], 5, 0), np.repeat(y[:200], 5, 0)).value)
+        found.append(jb.l1_distance(rng.choice(x, 1000), rng.choice(y, 1000)).value)
+        found.append(jb.l1_distance(jb.Sample(x, np.exp(1.5 * x[:, 0])), y + [1.5, 0]).value)
+    assert np.mean(found) < 0.04
+
+
+def test_a_wild_cell_is_set_aside_among_ties_and_many_columns(rng):
+    x, y = rng.normal(size=(2, 1000, 20))
+    x[:100, 3] += 10
+    y[:, 0] = np.where(np.arange(1000) < 60, 9999, rng.random(1000) < 0.04)
+    assert jb.l1_distance(x, y, contamination="auto").contamination == approx(
+        (0.1, 0.06), abs=0.005
+    )

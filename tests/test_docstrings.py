@@ -21,6 +21,7 @@ TYPES = {
     "PenalisedDensity",
     "TwoSampleTest",
     "Weights",
+    "Sweep",
     "Influence",
     "InfluenceCheck",
     "RobustFit",

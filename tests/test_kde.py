@@ -44,7 +44,7 @@ def test_each_kernel_has_its_fourier_transform(name, transform):
 def test_the_fft_agrees_with_the_exact_sum(kernel, d, tolerance, rng):
     x = np.vstack([rng.normal(size=(999, d)), np.full(d, 1e9)])
     density = jb.kde(x + 1e6, kernel=kernel, bandwidth=0.3, weights=rng.random(1000))
-    at = np.vstack([rng.normal(0, 2, (200, d)), np.full(d, -1e9)]) + 1e6
+    at = np.vstack([rng.normal(0, 2, (200, d)), np.full(d, 1e9)]) + 1e6
     assert density(at, "fft") == approx(density(at), abs=tolerance * density(at).max())
 
 
@@ -99,10 +99,19 @@ def test_the_log_score_estimate_is_a_density_and_close(law, rng):
         (lambda x: jb.kde(np.c_[x, 0 * x]), "Column 1 is constant"),
         (lambda x: jb.kde(x, weights=-x), "cannot be negative"),
         (lambda x: jb.kde(x)(np.ones((3, 2))), r"shape \(m, 1\)"),
-        (lambda x: jb.kde(np.append(x, 1e9))([0, 1e9], "fft"), "too many bandwidths"),
+        (lambda x: jb.kde(jb.Sample(x), weights=x * x), "not both"),
         (lambda x: jb.penalised_density(np.c_[x, x]), "one column"),
     ],
 )
 def test_mistakes_are_named(call, message, pair):
     with pytest.raises(ValueError, match=message):
         call(pair[0])
+
+
+def test_few_or_rounded_rows_give_no_spikes(rng):
+    for _ in range(40):
+        assert jb.kde(rng.normal(size=100).round(1)).bandwidth[0] > 0.05
+    assert jb.kde(np.c_[rng.normal(size=1000), rng.poisson(2, 1000)]).bandwidth[0] > 0.1
+    assert jb.penalised_density(rng.normal(size=10))(np.linspace(-1, 1, 50)).min() > 0.03
+    between = jb.penalised_density(rng.normal(40, 3, 1000).round())([40, 40.5])
+    assert between == approx([0.133, 0.131], abs=0.02)

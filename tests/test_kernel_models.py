@@ -94,3 +94,15 @@ def test_the_default_difference_is_close_and_integrates_to_zero(pair):
     truth = stats.norm.pdf(20 * GRID, 0, 10) - stats.norm.pdf(20 * GRID, 10, 10)
     assert np.abs(difference - truth).max() < 0.2 * truth.max()
     assert np.trapezoid(difference, 20 * GRID) == approx(0, abs=1e-8)
+
+
+def test_a_higher_power_leaves_zero(pair):
+    fit = jb.fit(jb.DensityPower(3), jb.KernelDifference(CENTRES, 1.0), *pair, penalty=1e-5)
+    assert fit.l1 == approx(0.766, abs=0.1)
+
+
+def test_many_rows_in_float32(rng, float32):
+    """At this size jax 0.10.2 miscompiles a sum of products under `vmap`."""
+    x, y = rng.normal([[0], [1]], 1, (2, 20_000))
+    fit = jb.fit(jb.Logistic(), jb.KernelRatio(CENTRES[1:], 1.5), x, y, penalty=1e-4)
+    assert fit.l1 == approx(0.766, abs=0.03)

@@ -47,7 +47,7 @@ print(len(summary.paper_figures(design.Design.parse(Entry.read(pathlib.Path("tab
     [
         page.relative_to(ROOT).as_posix()
         for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-        if "```python" in page.read_text("utf-8") and page.name != "scaling.md"  # needs a cluster
+        if "```python" in page.read_text("utf-8")
     ],
 )
 def test_the_programs_in_the_docs_run(page, tmp_path, monkeypatch):

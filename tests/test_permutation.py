@@ -48,3 +48,9 @@ def test_what_cannot_be_permuted_is_refused(pair):
         jb.two_sample_test(jb.Sample(pair[0], np.exp(pair[0])), pair[1])
     with pytest.raises(ValueError, match="permutations must be"):
         jb.two_sample_test(*pair, permutations=0)
+
+
+def test_it_sees_rounding_and_a_small_far_group(pair):
+    x, y = pair[0], pair[1] - 1
+    for other in x.round(1), x + 50 * (np.arange(1000) < 15):
+        assert jb.two_sample_test(other, y, permutations=99).pvalue <= 0.03

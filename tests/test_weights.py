@@ -58,3 +58,23 @@ def test_poor_overlap_is_said(pair):
 def test_a_cap_below_one_is_refused(pair):
     with pytest.raises(ValueError, match="at least 1"):
         jb.importance_weights(source=pair[0], target=pair[1], cap=0.5)
+
+
+def test_a_wild_source_row_gets_no_great_weight(pair):
+    source = np.append(1e6, pair[0][1:])
+    found = jb.importance_weights(source=source, target=pair[1] + 0.5)
+    assert found.weights[0] < 20
+    assert found.effective_size > 80
+
+
+def test_a_target_inside_the_source_is_matched_without_a_warning(rng):
+    source = rng.integers(0, 2, 1000)
+    weights = jb.importance_weights(source=source, target=np.ones(50)).weights
+    assert np.average(source, weights=weights) > 0.95
+    assert not jb.importance_weights(source=rng.random(2000), target=rng.random(200) / 30).note
+
+
+def test_weights_that_rest_on_one_row_are_said(pair):
+    source, target = np.append(20, pair[0][1:]), pair[1] - 1 + 20 * (np.arange(1000) < 500)
+    with pytest.warns(UserWarning, match="barely overlap"):
+        jb.importance_weights(source=source, target=target)

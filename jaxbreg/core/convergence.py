@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.linalg import matvec
+from jaxbreg.core import krylov
+from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.problem import Expansion, Problem
 from jaxbreg.core.status import Status, first_of, succeeded
@@ -53,6 +55,21 @@ class Bowl(NamedTuple):
         axes = units[:, None] * vectors
         value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
         return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
+
+    @classmethod
+    def at(cls, problem: Problem, theta: Theta) -> "Bowl":
+        if problem.setting.model.freedom(theta) <= krylov.DENSE_PARAMETERS:
+            return cls.of(problem.expand(theta))
+        return cls.in_subspace(problem, theta)
+
+    @classmethod
+    def in_subspace(cls, problem: Problem, theta: Theta) -> "Bowl":
+        """With only the axes that the gradient leads to, and so without forming the Hessian."""
+        loss, origin = problem.around(theta)
+        (value, gradient), linear = jax.linearize(jax.value_and_grad(loss), origin)
+        basis, hessian = krylov.lanczos(lambda step: linear(step)[1], gradient)
+        small = cls.of(Expansion(value, matvec(basis, gradient), hessian))
+        return small._replace(gradient=gradient, axes=matmul(basis.T, small.axes))
 
     @property
     def noise(self) -> Array:

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxbreg.core import krylov
 from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import bulks_of
-from jaxbreg.core.linalg import matvec, pseudo_inverse
+from jaxbreg.core.minibatch import Minibatch
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import (
     Penalty,
     as_function,
     bind,
-    check_pairing,
+    checked_score,
     checked_theta,
     theta_template,
 )
@@ -24,7 +25,7 @@ from jaxbreg.core.problem import Problem, Setting, select
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Solver, as_solver
+from jaxbreg.core.solvers import Newton, Optax, Solver
 
 MAX_PARAMETERS = 5000
 
@@ -46,7 +47,8 @@ def fit(
     Args:
         x: draws from p, as an array of shape (n,) or (n, d), or a `Sample`.
         y: draws from q, of shape (m,) or (m, d). A density model takes none.
-        solver: `Newton()` by default, `BFGS()`, or an optax optimiser.
+        solver: `Newton()`, `BFGS()`, `Minibatch()` or an optax optimiser. The default is Newton,
+            but a `RatioModel` of over 50 parameters with no penalty is trained by `Minibatch`.
         init: a θ to start from, in natural units.
         penalty: as for `objective`.
 
@@ -54,25 +56,34 @@ def fit(
     >>> print(f"{fit.l1:.1f}")
     0.8
     """
-    check_pairing(score, model)
+    score = checked_score(score, model)
     model, samples = bind(model, x, y)
-    check_size(model, samples)
+    solver = checked_solver(solver, model, samples, penalty)
     init = None if init is None else checked_theta(model, init, samples, "init")
-    return fit_checked(score, model, as_function(penalty), as_solver(solver), samples, init)
+    return fit_checked(score, model, as_function(penalty), solver, samples, init)
 
 
-def check_size(model: Model, samples: Sequence[Sample]) -> None:
-    """Catch, above all, replicates or transposed data taken for columns."""
+def checked_solver(given: Any, model: Model, samples: Sequence[Sample], penalty: Any) -> Solver:
+    """The solver to use. The checks of size catch replicates or rows taken for columns."""
     hint = "Rows are observations; for many replicates use fit_batch."
     for name, sample in zip("xy", samples, strict=False):
         *_, n, d = sample.points.shape
         if n <= d:
             raise ValueError(f"{name} has {n} rows of {d} columns and needs {d + 1} rows. {hint}")
     count = model.freedom(theta_template(model, samples))
-    if count > MAX_PARAMETERS:
+    if count > MAX_PARAMETERS and not model.flexible:
         raise ValueError(
             f"{model} has {count} parameters on {d} columns; the limit is {MAX_PARAMETERS}. {hint}"
         )
+    overfits, solver = model.flexible and penalty is None, given
+    if given is None:
+        solver = Minibatch() if overfits else Newton()
+    elif isinstance(given, optax.GradientTransformation):
+        solver = Minibatch(given) if overfits else Optax(given)
+    if not isinstance(solver, Solver):
+        raise TypeError(f"solver must be jb.Newton(), jb.BFGS() or an optax optimiser: {given!r}")
+    solver.check(model, count)
+    return solver
 
 
 @jax.jit
@@ -91,9 +102,13 @@ def fit_checked(
     )
     problem = Problem.of(score, penalty, rows, setting._replace(pinned=pinned))
     theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
-    return Fit.of(
-        setting.model, setting.frame, follow_minimum(problem, theta), status, steps, rows, pinned
+    held_out = solver.held_out_rows(rows)
+    theta = (
+        _without_derivative(theta, (score, penalty, rows))
+        if held_out
+        else follow_minimum(problem, theta)
     )
+    return Fit.of(setting.model, setting.frame, theta, status, steps, rows, pinned, held_out)
 
 
 def solve_or_pin(
@@ -124,9 +139,19 @@ def solve_or_pin(
 def follow_minimum(problem: Problem, theta: Theta) -> Theta:
     """θ, a stationary point, with the derivatives that the implicit function theorem gives it."""
     loss, origin = problem.around(theta)
-
-    def tangent_solve(hessian_times: Callable[[Array], Array], vector: Array) -> Array:
-        return matvec(pseudo_inverse(jax.jacfwd(hessian_times)(origin)), vector)
-
-    step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, tangent_solve)
+    step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, krylov.solve_any_size)
     return problem.setting.move(theta, step)
+
+
+def _without_derivative(theta: Theta, inputs: Any) -> Theta:
+    """θ, with NaN for its derivatives in the inputs. Away from a minimum they are unknown."""
+    unknown = _zero_of_unknown_slope(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(inputs)))
+    return jax.tree.map(lambda leaf: leaf + unknown.astype(leaf.dtype), theta)
+
+
+@jax.custom_jvp
+def _zero_of_unknown_slope(x: Array) -> Array:
+    return jnp.zeros_like(x)
+
+
+_zero_of_unknown_slope.defjvps(lambda tangent, *_: tangent * jnp.nan)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+SMALL = 64
+
 
 def matmul(*matrices: Array) -> Array:
     """A chain of matrix products in full precision: a GPU's default rounds float32 to TF32."""
@@ -18,6 +20,9 @@ def matmul(*matrices: Array) -> Array:
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
+    """A small sum fuses with its neighbours. jax 0.10.2 miscompiles large ones under `vmap`."""
+    if matrix.size > SMALL:
+        return jnp.matmul(matrix, vector, precision="highest")
     return (matrix * vector[None, :]).sum(1)
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.frame import Frame
-from jaxbreg.core.linalg import matmul
+from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.problem import Expansion, Setting
 from jaxbreg.core.scores import Score
@@ -83,7 +83,7 @@ class _Features(Model):
     target = Target.RATIO
 
     def evaluate(self, theta: Theta, points: Array) -> Values:
-        return self.link(_times(points, theta))
+        return self.link(matvec(points, theta))
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
         return jnp.zeros_like(bulks[0].centre)
@@ -103,7 +103,7 @@ class _LinearProblem:
     setting: Setting
 
     def index(self, theta: Array) -> Array:
-        return _times(self.design.features, theta)
+        return matvec(self.design.features, theta)
 
     def row_scores(self, index: Array) -> Array:
         g, (_, data, base) = self.link(index), self.design
@@ -120,14 +120,10 @@ class _LinearProblem:
         return value, slope, bend
 
     def expand(self, theta: Array) -> Expansion:
-        features, pull = self.design.features, _times(self.penalty, theta)
+        features, pull = self.design.features, matvec(self.penalty, theta)
         value, slope, bend = self.expand_rows(self.index(theta))
         return Expansion(
             value.sum() + (pull * theta).sum() / 2,
-            _times(features.T, slope) + pull,
+            matvec(features.T, slope) + pull,
             matmul(features.T, bend[:, None] * features) + self.penalty,
         )
-
-
-def _times(matrix: Array, vector: Array) -> Array:
-    return jnp.matmul(matrix, vector, precision="highest")

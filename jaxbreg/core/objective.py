@@ -1,6 +1,7 @@
 """A score and a model, joined into a function of θ and the samples."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from jax import Array
 from jaxbreg.core.checks import checked_samples
 from jaxbreg.core.frame import Frame, bulks_of
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.sample import Measure, Rows, Sample, as_sample
+from jaxbreg.core.models.frozen import freeze
+from jaxbreg.core.sample import Measure, Rows, Sample, as_replicates, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
 
@@ -31,8 +33,7 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
     >>> print(f"{loss(theta, [0.0], [1.0]):.4f}")
     -0.5031
     """
-    check_pairing(score, model)
-    penalise = as_function(penalty)
+    score, penalise = checked_score(score, model), as_function(penalty)
 
     def loss(theta: Theta, x: Any, y: Any = None) -> Array:
         bound, samples = bind(model, x, y)
@@ -109,7 +110,8 @@ def values_at(model: Model, theta: Theta, points: Array, frame: Frame | None) ->
     return model.evaluate(theta, jnp.clip(frame.standardise(points), -limit, limit))
 
 
-def check_pairing(score: Score, model: Model) -> None:
+def checked_score(score: Score, model: Model) -> Score:
+    """The score, ready for this model, or an error that says why they do not go together."""
     if not isinstance(score, Score):
         raise TypeError(f"Expected a score such as jb.DensityPower(1), not {score!r}.")
     if not isinstance(model, Model):
@@ -121,6 +123,7 @@ def check_pairing(score: Score, model: Model) -> None:
             f"{type(score).__name__} gives g and c·g the same score, so it cannot fit the free "
             f"scale of {model}. Use DensityPower, which finds the same shape and the scale too."
         )
+    return score if model.signed else score.traced()
 
 
 def bind(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Model, tuple[Sample, ...]]:
@@ -129,7 +132,7 @@ def bind(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Model, tu
         raise ValueError(f"{model} is a model of one density: give it x and no y.")
     if model.target is not Target.DENSITY and y is None:
         raise ValueError(f"A {model.target.value} compares two samples: give both x and y.")
-    given = [as_sample(x)] if y is None else [as_sample(x), as_sample(y)]
+    given = list(map(as_replicates if batched else as_sample, [x] if y is None else [x, y]))
     samples = checked_samples(*given, batched=batched)
     return model.for_points(given[0].points.shape[1 + batched :]), samples
 
@@ -157,7 +160,9 @@ def checked_theta(
     template = theta_template(model, samples)
     expected = jax.tree.map(lambda like: lead + like.shape, template)
     try:
-        arrays = jax.tree.map(lambda like, leaf: jnp.asarray(leaf, like.dtype), template, theta)
+        arrays = jax.tree.map(
+            lambda like, leaf: jnp.asarray(leaf, like.dtype), template, freeze(theta)
+        )
     except (TypeError, ValueError):
         given = repr(theta)
     else:
@@ -176,7 +181,9 @@ def as_function(penalty: Penalty) -> jax.tree_util.Partial | None:
         return jax.tree_util.Partial(penalty)
     if jnp.ndim(penalty) != 0 or (not isinstance(penalty, jax.core.Tracer) and not penalty >= 0):
         raise ValueError(f"penalty must be a function of theta or a number ≥ 0, not {penalty}.")
-    return jax.tree_util.Partial(_ridge, penalty)
+    return jax.tree_util.Partial(
+        _ridge, float(penalty) if isinstance(penalty, numbers.Real) else penalty
+    )
 
 
 def _ridge(weight: Array, theta: Theta) -> Array:

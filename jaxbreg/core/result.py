@@ -13,7 +13,7 @@ from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import values_at
 from jaxbreg.core.sample import Measure, Sample
-from jaxbreg.core.status import Status, succeeded
+from jaxbreg.core.status import Status, is_estimate
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +28,7 @@ class Fit:
         steps: the solver's step count.
         model, frame, standard_theta: the fit in standardised coordinates, used by `predict`.
         pinned: whether the fit held its location and width still, to stop it chasing noise.
+        held_out: after `Minibatch`, masks of the rows of x and of y that it did not train on.
 
     >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y)
     >>> fit.predict([-1.0, 0.5, 2.0]).shape
@@ -42,6 +43,7 @@ class Fit:
     frame: Frame
     standard_theta: Theta
     pinned: Array
+    held_out: tuple[Array, ...] = ()
 
     @classmethod
     def of(
@@ -53,12 +55,17 @@ class Fit:
         steps: Array,
         samples: Sequence[Measure],
         pinned: Array | bool = False,
+        held_out: tuple[Array, ...] = (),
     ) -> "Fit":
         """The result for a θ in `frame`."""
         # A factor rather than a choice, so that a failure's derivatives are NaN too.
-        validity = jnp.where(succeeded(status), 1, jnp.nan).astype(frame.centre.dtype)
+        validity = jnp.where(is_estimate(status), 1, jnp.nan).astype(frame.centre.dtype)
         theta = jax.tree.map(lambda leaf: leaf * validity, theta)
-        l1 = jnp.minimum(implied_l1(model, frame, theta, samples), 2) * validity
+        if held_out:
+            means, _ = held_out_signs(model, frame, theta, samples, held_out)
+            l1 = jnp.maximum(means[0] - means[1], 0) * validity
+        else:
+            l1 = jnp.minimum(implied_l1(model, frame, theta, samples), 2) * validity
         return cls(
             model.transform(theta, frame),
             l1,
@@ -68,12 +75,13 @@ class Fit:
             frame,
             theta,
             jnp.asarray(pinned),
+            held_out,
         )
 
     @property
     def converged(self) -> Array:
-        """Whether the fit is an estimate: its status is CONVERGED or RIDGE."""
-        return succeeded(self.status)
+        """Whether the fit is an estimate: its status is CONVERGED, RIDGE or STOPPED_EARLY."""
+        return is_estimate(self.status)
 
     def __getitem__(self, index: Any) -> "Fit":
         """Some replicates of a batch."""
@@ -107,6 +115,8 @@ class Fit:
         theta = jax.tree.map(
             lambda leaf: np.array2string(np.asarray(leaf), precision=4), self.theta
         )
+        if self.model.flexible:
+            theta = f"<{self.model.freedom(self.theta):,} numbers>"
         l1 = "" if self.model.target is Target.DENSITY else f"l1={self.l1:.4g}, "
         return f"Fit({self.model}, {status.name}, {l1}theta={theta})".replace("'", "")
 
@@ -118,6 +128,24 @@ def implied_l1(model: Model, frame: Frame, theta: Theta, samples: Sequence[Measu
     if model.target is Target.DIFFERENCE:
         return model.l1(theta)
     return samples[1].expect(lambda points: ratio_departure(model, frame, theta, points))
+
+
+def held_out_signs(
+    model: Model, frame: Frame, theta: Theta, samples: Sequence[Any], held_out: Sequence[Array]
+) -> tuple[Array, Array]:
+    """The mean of sign(r − 1) on each sample's held-out rows, and their share of its weight.
+
+    The difference of the means is L1 if r is right, and less if not, however r has overfitted.
+    """
+
+    def sign(points: Array) -> Array:
+        return jnp.sign(values_at(model, theta, points, frame).value - 1)
+
+    pairs = list(zip(samples, held_out, strict=True))
+    means = [rows.only(mask).expect(sign) for rows, mask in pairs]
+    return jnp.stack(means), jnp.stack(
+        [jnp.where(mask, rows.weights, 0).sum() for rows, mask in pairs]
+    )
 
 
 def ratio_departure(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
-from jaxbreg.core.objective import bind, check_pairing
+from jaxbreg.core.objective import bind, checked_score
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower
@@ -59,7 +59,7 @@ def difference_auto(
     [0.1 0. ]
     """
     score, model = DensityPower(alpha), GaussianDifference()
-    check_pairing(score, model)
+    checked_score(score, model)
     _, samples = bind(model, x, y, batched)
     fitter = _fitter(batched, strategy)
     masses = [fitter(DensityPower(0.5), Scaled(Gaussian()), sample) for sample in samples]

@@ -94,12 +94,44 @@ class Rows(NamedTuple):
         values = fn(points)
         return (values * jnp.broadcast_to(weights, values.shape)).sum(-1)
 
+    def only(self, kept: Array) -> "Rows":
+        return Rows.of(Sample(self.points, jnp.where(kept, self.weights, 0)))
+
     def is_finite(self) -> Array:
         return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
 
 
 def as_sample(given: Any) -> Sample:
     return given if isinstance(given, Sample) else Sample(given)
+
+
+def as_replicates(given: Any) -> Sample:
+    """As `as_sample`, but a list of samples of unequal sizes is padded with rows of weight 0."""
+    if not isinstance(given, list | tuple) or not given or np.isscalar(given[0]):
+        return as_sample(given)
+    samples = list(map(as_sample, given))
+    shapes = {sample.points.shape for sample in samples}
+    if len(shapes) == 1 and not any(isinstance(one, Sample) for one in given):
+        return Sample(given)
+    if len({shape[1:] for shape in shapes}) > 1 or () in shapes:
+        raise ValueError(f"Replicates may differ in rows, but not in columns: {sorted(shapes)}.")
+    most = max(shapes)[0]
+
+    def padded(part: Any) -> np.ndarray:
+        return np.pad(part, [(0, most - len(part))] + [(0, 0)] * (part.ndim - 1))
+
+    weights = [
+        np.ones(len(s.points)) if s.given_weights is None else s.given_weights for s in samples
+    ]
+    for sample, own in zip(samples, weights, strict=True):
+        if own.shape != sample.points.shape[:1]:
+            raise ValueError(f"A replicate of {len(sample.points)} rows has {own.shape} weights.")
+    sized = any(sample.given_size is not None for sample in samples)
+    return Sample(
+        np.stack([padded(sample.points) for sample in samples]),
+        np.stack(list(map(padded, weights))),
+        np.array([sample.size for sample in samples]) if sized else None,
+    )
 
 
 def _as_array(values: Any, name: str) -> Any:

@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,10 @@ class Score(abc.ABC):
         """Whether the score can tell g from a multiple of g."""
         return True
 
+    def traced(self) -> Self:
+        """The score in the form that compiles once for all values of its parameters."""
+        return self
+
     def require_signed(self) -> None:
         """Raise unless the score is defined on a model that can be negative."""
         raise ValueError(
@@ -65,6 +69,7 @@ class _PowerScore(Score):
     """Scores of A = ∫ g^α f and N = ∫ g^(1+α), with one parameter, which may be traced."""
 
     alpha: Any
+    offset: ClassVar[int] = 0  # of the parameter from α
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
@@ -76,8 +81,7 @@ class _PowerScore(Score):
         if isinstance(value, jax.core.Tracer):
             return
         if not 0 < self.alpha < float("inf"):
-            bound = value - self.alpha if value == value else 0
-            raise ValueError(f"{name} must be finite and above {bound:g}, not {value}.")
+            raise ValueError(f"{name} must be finite and above {self.offset}, not {value}.")
         object.__setattr__(self, name, int(value) if self.alpha % 2 == 1 else float(value))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
@@ -91,6 +95,13 @@ class _PowerScore(Score):
         (name,) = cls.__match_args__  # type: ignore[attr-defined]
         object.__setattr__(score, name, leaves[0] if leaves else static)
         return score
+
+    def with_alpha(self, alpha: Any) -> Self:
+        """The same kind of score, with an α that is traced whatever its value."""
+        return self.tree_unflatten(None, (alpha + self.offset,))
+
+    def traced(self) -> Self:
+        return self.with_alpha(float(self.alpha)) if self._is_odd else self
 
     @property
     def _is_odd(self) -> bool:
@@ -146,6 +157,7 @@ class Tsallis(_PowerScore):
     """
 
     gamma: Any = 2
+    offset = 1
 
     @property
     def alpha(self) -> Any:

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import numbers
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +12,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxbreg.core import linalg
+from jaxbreg.core import krylov, linalg
 from jaxbreg.core.convergence import Bowl, Outset, Solution, judge, last_moves
 from jaxbreg.core.linalg import matvec
-from jaxbreg.core.models.base import Theta
+from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.problem import Problem, select
 from jaxbreg.core.status import succeeded
 
@@ -41,6 +42,13 @@ class Solver(abc.ABC):
 
     @abc.abstractmethod
     def finish(self, problem: Problem, state: Any) -> Solution: ...
+
+    def check(self, model: Model, parameters: int) -> None:  # noqa: B027
+        """Raise if the solver cannot fit this model."""
+
+    def held_out_rows(self, samples: Sequence[Any]) -> tuple[Array, ...]:
+        """For a solver that stops before a minimum, masks of the rows that decide when."""
+        return ()
 
     def searching(self, state: Any) -> Array:
         return state.solution.unfinished & (state.solution.steps < self.max_steps)
@@ -94,14 +102,15 @@ class Newton(Solver):
         # The first trial is the start itself, so that the loss compiles once.
         origin = problem.setting.no_step()
         zero = origin[0]
-        level = Bowl(zero, origin, jnp.diag(origin), origin, origin, zero)
+        few = origin[: krylov.subspace_size(len(origin))]
+        level = Bowl(zero, origin, jnp.outer(origin, few), few, few, zero)
         solution = Solution.at(theta)._replace(steps=jnp.asarray(-1, jnp.int32))
         return NewtonState(
             solution, level, Outset.of(level), zero + self.radius, origin, zero, zero, theta
         )
 
     def advance(self, problem: Problem, state: NewtonState) -> NewtonState:
-        here, there = state.bowl, Bowl.of(problem.expand(state.trial))
+        here, there = state.bowl, Bowl.at(problem, state.trial)
         fresh = state.solution.steps < 0
         ratio = _gain(here[:2], there[:2], state.step, here.scale) / state.predicted
         theta, bowl = select(
@@ -158,7 +167,7 @@ class _GradientSolver(Solver):
     def _step(self, problem: Problem, theta: Theta, state: Any) -> tuple[Theta, Any]: ...
 
     def begin(self, problem: Problem, theta: Theta) -> _Round:
-        bowl = Bowl.of(problem.expand(theta))
+        bowl = Bowl.at(problem, theta)
         first = Outset.of(bowl)
         status = judge(problem, theta, bowl, first, self.tolerance)
         solution = Solution.at(theta)._replace(status=status)
@@ -170,7 +179,7 @@ class _GradientSolver(Solver):
         theta, inner = lax.fori_loop(
             steps, end, lambda _, at: self._step(problem, *at), (theta, state.inner)
         )
-        bowl = Bowl.of(problem.expand(theta))
+        bowl = Bowl.at(problem, theta)
         status = judge(problem, theta, bowl, state.first, self.tolerance)
         return _Round(Solution(theta, status, end), bowl, state.first, inner)
 
@@ -199,6 +208,13 @@ class BFGS(_GradientSolver):
 
     max_steps: int = 1000
     tolerance: float | None = None
+
+    def check(self, model: Model, parameters: int) -> None:
+        if parameters > krylov.DENSE_PARAMETERS:
+            raise ValueError(
+                f"BFGS keeps a matrix, so it takes up to {krylov.DENSE_PARAMETERS} parameters. "
+                f"{model} has {parameters}: use Newton."
+            )
 
     def _init(self, theta: Theta, bowl: Bowl) -> _BFGSState:
         guess = linalg.matmul(bowl.axes, bowl.axes.T) / bowl.scale
@@ -260,13 +276,3 @@ class Optax(_GradientSolver):
         )
         step = step.astype(position.dtype)
         return problem.setting.move(theta, step), (position + step, inner)
-
-
-def as_solver(solver: Solver | optax.GradientTransformation | None) -> Solver:
-    if solver is None:
-        return Newton()
-    if isinstance(solver, optax.GradientTransformation):
-        return Optax(solver)
-    if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be jb.Newton(), jb.BFGS() or an optax optimiser: {solver!r}")
-    return solver

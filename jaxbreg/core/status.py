@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 
 class Status(enum.IntEnum):
-    """The codes in `fit.status`. Only the first two are estimates.
+    """The codes in `fit.status`. CONVERGED, RIDGE and STOPPED_EARLY are estimates.
 
     A status is numerical: a fit that reaches a local minimum has converged, right or wrong.
 
@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     DIVERGED = 4
     NON_FINITE = 5
     NOT_A_MINIMUM = 6
+    STOPPED_EARLY = 7
 
     @property
     def message(self) -> str:
@@ -43,11 +44,18 @@ _MESSAGES = {
     "weights have no positive sum",
     Status.NOT_A_MINIMUM: "theta does not minimise this objective on these samples: pass a fit "
     "made with the same score, samples and penalty, or a population's true theta",
+    Status.STOPPED_EARLY: "theta did best on held-out rows, but is no minimum and so has no "
+    "derivatives: for those, fit with a penalty",
 }
 
 
 def succeeded(status: ArrayLike) -> Array:
+    """Whether θ is a minimum."""
     return jnp.asarray(status) <= int(Status.RIDGE)
+
+
+def is_estimate(status: ArrayLike) -> Array:
+    return succeeded(status) | (jnp.asarray(status) == int(Status.STOPPED_EARLY))
 
 
 def require_minimum(code: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxbreg.core.smoothing import Kernel
+from jaxbreg.core.smoothing import Kernel, Profile
 from jaxbreg.estimators.binning import chunks, linear_bins
 from jaxbreg.estimators.inputs import Data
 from jaxbreg.estimators.padded import exact_sum
@@ -40,33 +40,39 @@ def cross_validated(sample: Data, kernel: Kernel) -> np.ndarray | None:
     if d > 1 and len(sample.points) > PAIRED_ROWS:  # the multiple carries over to all the rows
         sample = sample.take(_scattered(sample, PAIRED_ROWS))
     unit, dips = rule_of_thumb(sample, kernel) if d > 1 else rule, []
+    some = sample.points[:: -(-len(sample.points) // SCALED_ROWS)]
+    gaps = [np.diff(np.unique(column)) for column in some.T]
+    # Beside others, a column of ties keeps its rule, or it would drag them all to zero.
+    free = np.array([d == 1 or len(own) > len(some) / 2 for own in gaps])
+    if not free.any() or not len(gaps[free.argmax()]):
+        return None
+    finest = max(np.median(gaps[j]) / unit[j] for j in np.flatnonzero(free)) / 2
     own_peak = kernel.profile(d * [np.zeros(())]) / sample.size
     for ladder in (LADDER * (LADDER[-3] / LADDER[0]) ** zoom for zoom in range(PASSES)):
-        pair_sums = (
-            _binned_pairs(sample, unit * ladder[-1])
-            if d == 1
-            else _exact_pairs(sample, unit * ladder[-1])
+        pair_sums = _binned_pairs(sample, unit * ladder[-1]) if d == 1 else _exact_pairs(sample)
+        squares, heights = np.array(
+            [[pair_sums(p, unit * m**free) for m in ladder] for p in kernel[1::-1]]
         )
-        widths = ladder / ladder[-1]
-        squares, heights = np.array([[pair_sums(p, w) for w in widths] for p in kernel[1::-1]])
-        scores = (squares - 2 * (heights - own_peak) / (1 - 1 / max(sample.size, 2))) / ladder**d
+        scores = (
+            squares - 2 * (heights - own_peak) / (1 - 1 / max(sample.size, 2))
+        ) / ladder ** free.sum()
         before, here, after = scores[:-2], scores[1:-1], scores[2:]
-        for i in np.flatnonzero((here < before) & (here <= after) & (here < 0)):
+        for i in np.flatnonzero((here < before) & (here <= after) & (ladder[1:-1] > finest)):
             shift = (before[i] - after[i]) / (2 * (before[i] - 2 * here[i] + after[i]))
             dips.append((here[i], ladder[i + 1] * (ladder[1] / ladder[0]) ** shift))
-        if scores[-1] > scores[-2]:
+        if dips or scores[-1] > scores[-2] or ladder[-1] < finest:
             break
-    return rule * min(dips)[1] if dips else None
+    return rule * min(dips)[1] ** free if dips else None
 
 
 def _scattered(sample: Data, count: int) -> np.ndarray:
     return np.random.default_rng(0).choice(len(sample.points), count, replace=False)
 
 
-def _exact_pairs(sample: Data, unit: np.ndarray) -> Callable[..., float]:
+def _exact_pairs(sample: Data) -> Callable[..., float]:
     points, weights, _ = sample
-    return lambda profile, width: (
-        weights @ exact_sum(profile, points, weights, unit * width, points)
+    return lambda profile, bandwidth: (
+        weights @ exact_sum(profile, points, weights, bandwidth, points)
     )
 
 
@@ -85,5 +91,10 @@ def _binned_pairs(sample: Data, unit: np.ndarray) -> Callable[..., float]:
     counts[:2] += counts[CELLS:]
     pairs = np.fft.irfft(np.abs(np.fft.rfft(counts[:CELLS])) ** 2)[: CELLS // 2]
     pairs[1:] *= 2
-    lags = np.arange(CELLS // 2) / 4
-    return lambda profile, width: pairs[: (n := int(120 * width))] @ profile([lags[:n] / width])
+    lags = np.arange(CELLS // 2) * spacing
+
+    def pair_sum(profile: Profile, bandwidth: np.ndarray) -> float:
+        near = slice(np.searchsorted(lags, 30 * bandwidth[0]))
+        return pairs[near] @ profile([lags[near] / bandwidth])
+
+    return pair_sum

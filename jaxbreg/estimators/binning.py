@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxbreg.core.smoothing import Kernel
+from jaxbreg.estimators.padded import exact_sum
 
 CELLS_PER_BANDWIDTH = {1: 64, 2: 8, 3: 3}
 MOST_CELLS = 2**24
@@ -20,14 +21,16 @@ def binned_sum(
     if len(bandwidth) not in CELLS_PER_BANDWIDTH:
         raise ValueError(f'The FFT is for up to {len(CELLS_PER_BANDWIDTH)} columns. Use "exact".')
     fineness, reach = CELLS_PER_BANDWIDTH[len(bandwidth)], kernel.reach * bandwidth
-    near = ((points.min(0) - reach <= at) & (at <= points.max(0) + reach)).all(1)
-    sums = np.zeros(len(at))
+    # Points too far from the others for the grid to reach are summed exactly.
+    spacing, sums = bandwidth / fineness, np.empty(len(at))
+    room = spacing * (MOST_CELLS ** (1 / len(bandwidth)) / 2) - reach
+    near = (np.abs(at - np.sort(at, 0)[len(at) // 2 :][:1]) <= room).all(1)
+    if not near.all():
+        sums[~near] = exact_sum(kernel.profile, points, weights, bandwidth, at[~near])
     if not near.any():
         return sums
-    origin, spacing = at[near].min(0) - reach, bandwidth / fineness
+    origin = at[near].min(0) - reach
     extent = (at[near].max(0) + reach - origin) / spacing + 4
-    if extent.prod() > MOST_CELLS:
-        raise ValueError('The points span too many bandwidths for a grid. Use "exact".')
     # Multiples of a power of two transform quickly.
     shape = [-(-int(n) // (step := 2 ** (int(n).bit_length() - 3))) * step for n in extent]
     counts = np.zeros(math.prod(shape))

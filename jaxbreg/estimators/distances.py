@@ -14,6 +14,7 @@ from jaxbreg.core.models.base import Model
 from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators import divergences
+from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.divergences import Estimate, Phi
 from jaxbreg.estimators.inputs import Data, checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
@@ -139,7 +140,7 @@ def _estimate(
         choice.require_difference()
         if choice.model is not None:
             raise ValueError("An L_s distance with s above 1 fits its own kernels. Name no model.")
-        fit, evaluation = fit_kernel_difference(Pool.of(x, y), rng)
+        fit, evaluation = fit_kernel_difference(Pool.of(*merge_copies(x, y)), rng)
         estimate = divergences.norm_from_difference(power, fit, evaluation)
         return f"L{power:g} distance", fit.description, estimate
     name, phi, finish = (
@@ -155,11 +156,11 @@ def _power(kind: Any) -> float:
     """s for an L_s distance, and 0 for any other kind."""
     if callable(kind):
         return 0
-    if (named := re.fullmatch(r"l(\d+(\.\d+)?)", str(kind).lower())) and float(named[1]) >= 1:
+    if (named := re.fullmatch(r"l(\d+(\.\d+)?)", str(kind).lower())) and 1 <= float(named[1]) <= 20:
         return float(named[1])
     if str(kind).lower() not in NAMED:
         raise ValueError(
-            f'kind must be one of {[*NAMED]}, "l" and a power above 1 such as "l2", or a convex '
+            f'kind must be one of {[*NAMED]}, "l" and a power up to 20 such as "l2", or a convex '
             f"function; got {kind!r}."
         )
     return 0

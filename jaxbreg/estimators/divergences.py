@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit
+from jaxbreg.estimators.scaling import inverse_volume
 
 Z = 1.959964  # for 95%
 
@@ -140,14 +141,13 @@ def _unmatched(phi: Phi, evaluation: Evaluation, sign: int) -> float:
     """The share of a sample that the other never reaches, if that leaves the divergence open.
 
     A tail always has a few such rows. It is open if they carry much of the divergence, or if
-    there are several at which the fit is unsure of the ratio.
+    there are several at which the fit is unsure of the ratio, or if they lie far off.
     """
     pool, values, _, deviation, *_ = evaluation
     beyond, terms = evaluation.beyond_reach(sign), pool.mixture * phi.pooled(values)
-    beyond &= sign * values > 1
     unsure = np.count_nonzero(beyond & (deviation > 1)) >= 5
     heavy = np.count_nonzero(beyond) >= 5 and terms[beyond].sum() > terms.sum() / 2
-    return 2 * pool.mixture[beyond].sum() if unsure or heavy else 0
+    return 2 * pool.mixture[beyond & (unsure or heavy) | evaluation.stranded(sign)].sum()
 
 
 def norm_from_difference(
@@ -159,7 +159,7 @@ def norm_from_difference(
     L1 it needs only the fit's sign: in several columns, the integral of |f| is mostly error.
     """
     exponent = 1 - 1 / power
-    norm = (fit.integrate(power) + 1e-300) ** exponent if exponent else 1
+    norm = max(fit.integrate(power), 1e-300) ** exponent if exponent else 1
 
     def witness(on: Evaluation, values: np.ndarray) -> tuple[float, float]:
         terms = np.sign(values) * np.abs(values) ** (power - 1) / norm
@@ -174,7 +174,7 @@ def norm_from_difference(
         unseen - Z * error,
         seen_by_fit + Z * error_of_fit,
         math.inf if exponent else 2,
-    ).map(lambda value: value * math.exp(-fit.log_volume * exponent))
+    ).map(lambda value: abs(value) * inverse_volume(fit.log_volume * exponent))
     if fit.narrowest and exponent and estimate.low > 0:
         return estimate.unbounded("the samples differ in point masses, or in spikes as narrow")
     return estimate

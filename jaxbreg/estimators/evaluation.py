@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.scaling import Scaling
 
 #: No sample can tell a log-ratio beyond this from infinity.
 LARGEST_LOG = 50.0
@@ -44,6 +45,20 @@ class Evaluation(NamedTuple):
         return Evaluation(self.pool.take(rows), *parts, np.arange(len(rows)), self.rival)  # type: ignore[call-arg]
 
     def beyond_reach(self, sign: int = 1) -> np.ndarray:
-        """The rows of x whose log-ratio exceeds that of every y. With sign −1, the reverse."""
+        """The rows of x whose log-ratio exceeds 1 and that of every y. With sign −1, the reverse."""
         own, other = (self.pool.p, self.pool.q)[::sign]
-        return (own > 0) & (sign * self.values > (sign * self.values[other > 0]).max() + 1e-9)
+        return (own > 0) & (
+            sign * self.values > max((sign * self.values[other > 0]).max() + 1e-9, 1)
+        )
+
+    def stranded(self, sign: int = 1) -> np.ndarray:
+        """The rows of x that lie far past all of y in some column, if too many do for chance."""
+        own, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
+        points, some = self.pool.points, self.fitted[:: -(-len(self.fitted) // 5000)]
+        margins = 3 * Scaling.of(points[some], self.pool.mixture[some]).spread
+        found = np.zeros_like(own)
+        for column, margin in zip(points.T, margins, strict=True):
+            for far in column > column[other].max() + margin, column < column[other].min() - margin:
+                if own.mean() ** np.count_nonzero(far) < 0.003 / len(margins):
+                    found |= far
+        return found

@@ -8,6 +8,7 @@ import numpy as np
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
+from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.evaluation import LARGEST_LOG, LogRatio
 from jaxbreg.estimators.inputs import checked_pair, generator, new_points
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, fit_kernel_difference
@@ -109,7 +110,7 @@ def density_difference(
     """
     choice, (first, second) = Choice(method, score, model, penalty), checked_pair(x, y)
     choice.require_difference()
-    pool, columns = Pool.of(first, second), first.points.shape[1]
+    pool, columns = Pool.of(*merge_copies(first, second)), first.points.shape[1]
     if model is None:
         return DensityDifference(fit_kernel_difference(pool, generator(seed))[0], columns)
     return DensityDifference(choice.fit_model(first, second), columns)

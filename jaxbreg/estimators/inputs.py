@@ -41,6 +41,12 @@ class Data(NamedTuple):
         return Data(self.points[rows], weights / weights.sum(), self.size * share)
 
 
+def weighted(x: Any, weights: Any) -> Any:
+    if weights is not None and isinstance(x, Sample):
+        raise ValueError("A Sample brings its own weights. Give those or weights=, not both.")
+    return x if weights is None else Sample(x, weights)
+
+
 def effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
 

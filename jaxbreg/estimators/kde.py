@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.core.sample import Sample
 from jaxbreg.core.smoothing import KERNELS
 from jaxbreg.estimators.bandwidth import cross_validated, rule_of_thumb
 from jaxbreg.estimators.binning import binned_sum
-from jaxbreg.estimators.inputs import Data, new_points
+from jaxbreg.estimators.inputs import Data, new_points, weighted
 from jaxbreg.estimators.padded import exact_sum
+from jaxbreg.estimators.scaling import inverse_volume
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -37,7 +37,7 @@ class KDE:
             sums = np.maximum(sums, 0) if kernel.order == 2 else sums
         else:
             raise ValueError(f'method must be "exact" or "fft", not {method!r}.')
-        return sums / self.bandwidth.prod()
+        return sums * inverse_volume(np.log(self.bandwidth).sum())
 
     def __repr__(self) -> str:
         widths = ", ".join(f"{width:.3g}" for width in self.bandwidth)
@@ -61,7 +61,7 @@ def kde(x: Any, *, kernel: str = "gaussian", bandwidth: Any = "cv", weights: Any
     """
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
-    sample = Data.of(x if weights is None else Sample(x, weights), "x")
+    sample = Data.of(weighted(x, weights), "x")
     widths, method = _bandwidth(sample, kernel, bandwidth)
     return KDE(sample.points.copy(), sample.weights, kernel, widths, method)
 

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
-from jaxbreg.core.objective import check_pairing
+from jaxbreg.core.objective import checked_score
 from jaxbreg.core.scores import DensityPower, Score
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
 from jaxbreg.estimators.kernel_grid import CENTRES, RIDGES, Candidate, Grid, kernels
 from jaxbreg.estimators.padded import LinearSolver, in_tiles
 from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.scaling import Scaling
+from jaxbreg.estimators.scaling import Scaling, inverse_volume
 
 NOTHING = "no difference was found"
 
@@ -70,13 +70,14 @@ class KernelLogRatio:
             if self.linear
             else np.exp(np.clip(index, -LARGEST_LOG, LARGEST_LOG))
         )
-        return np.log((1 - self.relative) * g / np.maximum(1 - self.relative * g, least))
+        # Near its bound of 1 / relative, g no longer says how large p / q is.
+        return np.log((1 - self.relative) * g / np.maximum(1 - self.relative * g, 0.02))
 
 
 def fit_kernel_ratio(
     pool: Pool, rng: np.random.Generator, score: Score, linear: bool, relative: float, name: str
 ) -> tuple[KernelLogRatio, Evaluation]:
-    check_pairing(score, KernelRatio(np.zeros(CENTRES), 1, linear))
+    checked_score(score, KernelRatio(np.zeros(CENTRES), 1, linear))
     grid = Grid.of(pool, rng)
     part, link = grid.part, Signed if linear else Positive
     base = relative * part.p + (1 - relative) * part.q
@@ -112,7 +113,7 @@ class KernelDifferenceFit:
         return f"least-squares density difference; {self.index if self.found else NOTHING}"
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        return self.index(points) * (np.exp(-self.log_volume) if self.found else 0)
+        return self.index(points) * (inverse_volume(self.log_volume) if self.found else 0)
 
     def integrate(self, power: float) -> float:
         """∫ |index|^power dx, over the volume."""

@@ -14,6 +14,7 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.estimators.additive.model import fit_additive
+from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation, LogRatio
 from jaxbreg.estimators.inputs import Data
 from jaxbreg.estimators.kernel_fits import fit_kernel_ratio
@@ -69,13 +70,12 @@ class Choice:
     def fit_ratio(
         self, x: Data, y: Data, rng: np.random.Generator, relative: float = RULSIF_SHARE
     ) -> tuple[LogRatio, Evaluation]:
-        pool = Pool.of(x, y)
+        pool = Pool.of(x, y) if self.model else Pool.of(*merge_copies(x, y))
         if self.is_difference:
             raise ValueError(f"This needs a ratio, and {self.model or 'lsdd'} fits a difference.")
         if self.model is not None:
             ratio = NamedLogRatio(self.fit_model(x, y))
-            values = ratio(pool.points)
-            return ratio, Evaluation.of(pool, values, np.arange(len(values)), values)
+            return ratio, ratio.evaluate(pool)
         if self.method is not None:
             name, score, linear = CLASSICS[self.method]
             return fit_kernel_ratio(
@@ -93,7 +93,8 @@ class Choice:
             samples = Sample(x.points[:, 0], *x[1:]), Sample(y.points[:, 0], *y[1:])
         with jax.enable_x64(True):
             found = jax.device_get(fit(score, self.model, *samples, penalty=self.penalty))
-        if (status := Status(int(found.status))) > Status.RIDGE:
+        if not found.converged:
+            status = Status(int(found.status))
             raise ValueError(f"{self.model} could not be fitted. {status.name}: {status.message}.")
         return NamedFit(score, found, samples)
 
@@ -124,6 +125,16 @@ class NamedLogRatio:
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         return np.log(np.clip(self.ratio(points), np.exp(-LARGEST_LOG), np.exp(LARGEST_LOG)))
+
+    def evaluate(self, pool: Pool) -> Evaluation:
+        fit, pull = self.ratio.fit, 0.0
+        if fit.held_out:  # a network is judged on those rows alone
+            pool = pool.take(np.flatnonzero(np.concatenate(fit.held_out)))
+        else:  # how far a row draws the fit its way, at the mean leverage
+            pull = fit.model.freedom(fit.theta) * sum(1 / size for size in pool.sizes) / 2
+        values = self(pool.points)
+        held_out = values - pull * np.sign(pool.p - pool.q)
+        return Evaluation.of(pool, values, np.arange(len(values)), held_out)
 
 
 _predict: Any = jax.jit(Fit.predict)

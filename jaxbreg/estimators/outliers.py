@@ -5,7 +5,7 @@ import numbers
 import numpy as np
 
 from jaxbreg.estimators.inputs import Data
-from jaxbreg.estimators.scaling import Bulk, Scaling, quantile
+from jaxbreg.estimators.scaling import REACH, Bulk, Scaling, quantile
 
 
 def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, float]:
@@ -16,17 +16,26 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
     if not most:
         return sample, 0.0
     points, weights, _ = sample
-    z = Scaling.of(points, weights)(points)
+    z = Scaling.of(points, weights, if_tied=0.25)(points)
     bulk = Bulk.of(z, weights)
     # A rare category is not far, however small its column's variance.
     bulk = bulk._replace(deviations=np.maximum(bulk.deviations, 1))
-    distances = np.linalg.norm(bulk.whiten(z), axis=1)
-    # A long tail that is joined to the bulk pushes the limit out. For a normal it stays put.
-    limit = max(bulk.reach, quantile(distances, weights))
+    white = np.abs(bulk.whiten(z))
+    # Among many columns, the whole row's distance would hide one wild cell.
+    distances = np.maximum(
+        _in_limits(np.linalg.norm(white, axis=1), weights, bulk.reach),
+        _in_limits(white.max(1, initial=0), weights, REACH + 2),
+    )
+    farthest = np.argsort(-distances)[: np.count_nonzero(distances > 1)]
+    aside = farthest[np.cumsum(weights[farthest]) <= float(most) + 1e-9]
+    return sample.take(np.delete(np.arange(len(points)), aside)), float(weights[aside].sum())
+
+
+def _in_limits(distances: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
+    """A long tail that is joined to the bulk pushes the limit out. For a normal it stays put."""
+    limit = max(least, quantile(distances, weights))
     for _ in range(10):
         inside = distances <= limit
         middle, high = (quantile(distances[inside], weights[inside], q) for q in (0.5, 0.95))
         limit = max(limit, middle + 3 * (high - middle))
-    farthest = np.argsort(-distances)[: np.count_nonzero(distances > limit)]
-    aside = farthest[np.cumsum(weights[farthest]) <= float(most) + 1e-9]
-    return sample.take(np.delete(np.arange(len(points)), aside)), float(weights[aside].sum())
+    return distances / limit

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxbreg.core.linear import LinearFit, Link
-from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import KullbackLeibler, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.binning import linear_bins
-from jaxbreg.estimators.inputs import Data, new_points
+from jaxbreg.estimators.inputs import Data, new_points, weighted
 from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.scaling import Scaling
 
@@ -76,7 +75,7 @@ def penalised_density(
     >>> jb.penalised_density(x)([-1.0, 0.0]).round(1)
     array([0.2, 0.4])
     """
-    sample = Data.of(x if weights is None else Sample(x, weights), "x")
+    sample = Data.of(weighted(x, weights), "x")
     scaling = Scaling.of(sample.points, sample.weights)
     if sample.points.shape[1] != 1 or not scaling.spread.all():
         raise ValueError("penalised_density takes one column, which must vary. For more, use kde.")
@@ -85,17 +84,28 @@ def penalised_density(
     places = np.arcsinh(scaling(sample.points) / STRAIGHT)
     nodes = np.linspace(places.min() - MARGIN, places.max() + MARGIN, NODES)
     grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2, MODES)
-    fit, found = None, []
-    for weight in PENALTIES if penalty is None else [*PENALTIES[penalty < PENALTIES], penalty]:
+    rule = 0.1 * sample.size ** (-8 / 9)
+    penalty = penalty or _cross_validated(grid, sample.size) or rule
+    fit = None
+    for weight in *PENALTIES[penalty < PENALTIES], penalty:
         fit = grid.solve(weight, fit)
-        if fit.status > Status.RIDGE:
-            break
-        # Leaving out one observation of a node moves it by its leverage over the sample's size.
-        found.append((grid.mass @ (fit.leverage / sample.size - fit.index), weight, fit.index))
-    if not found or penalty not in (None, found[-1][1]):
+    if fit is None or fit.status > Status.RIDGE:
         raise ValueError("The fit did not converge. Give a larger penalty.")
-    _, weight, log = min(found, key=lambda one: one[0]) if penalty is None else found[-1]
-    return PenalisedDensity(scaling, nodes, log - np.log(_mass(nodes, log)), float(weight))
+    log = fit.index
+    return PenalisedDensity(scaling, nodes, log - np.log(_mass(nodes, log)), float(penalty))
+
+
+def _cross_validated(grid: GridProblem, size: float) -> float | None:
+    """The largest penalty at a dip in the leave-one-out score. Ties make it fall for ever."""
+    fit, last, best = None, None, np.inf
+    for penalty in PENALTIES:
+        fit = grid.solve(penalty, fit)
+        # Without one of the k rows that hold it up, the density there falls by a share 1 / k.
+        score = -grid.mass @ (fit.index + np.log1p(-np.minimum(fit.leverage / size, 0.99)))
+        if fit.status > Status.RIDGE or score > best:
+            return last
+        last, best = penalty, score
+    return None
 
 
 def _mass(nodes: np.ndarray, log: np.ndarray) -> float:

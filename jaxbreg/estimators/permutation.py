@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxbreg.core.linalg import matmul
 from jaxbreg.estimators.additive.proposals import CENTRES, MOST_MONOMIALS
-from jaxbreg.estimators.additive.terms import Polynomial, Term, curves, surfaces
-from jaxbreg.estimators.additive.views import View
+from jaxbreg.estimators.additive.terms import Polynomial, Steps, Term, curves, surfaces
+from jaxbreg.estimators.additive.views import Axis, View
 from jaxbreg.estimators.inputs import checked_pair, generator
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.pool import FITTED_ROWS
@@ -139,9 +139,26 @@ def _terms(view: View) -> Iterator[Term]:
         # The middle width has the most even power, so it gets most of the prior.
         for curve, charge in zip(curves(axis), (1.5, 0.5, 1.5), strict=False):
             yield dataclasses.replace(curve, charge=axis.charge + charge)
+        yield from _point_masses_and_tails(axis, view.along(axis).value)
     if d > 1:
         left, right = (part[1:] for part in np.triu_indices(d + 1))
         for family in left == 0, left == right, left > 0:
             if family.sum() <= max(d, 6 * MOST_MONOMIALS):
                 yield Polynomial("clipped", tuple(left[family]), tuple(right[family]), 1)
         yield from surfaces(view.columns, view.places(view.columns)[:CENTRES], 0)
+
+
+def _point_masses_and_tails(axis: Axis, values: np.ndarray) -> Iterator[Steps]:
+    distinct, counts = np.unique(values, return_counts=True)
+    common = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts > 2), CENTRES)]
+    if len(common) and len(distinct) > 3:  # with fewer, the curves can take any shape
+        tied = distinct[common]
+        yield Steps(axis, tuple(np.nextafter(tied, -np.inf)), tuple(tied), axis.charge + 2)
+    # An isolated group at either end shows as the widest gap there.
+    below, gaps = counts.cumsum()[:-1], np.diff(distinct)
+    for end in 0, 1:
+        beyond = len(values) - below if end else below
+        if (allowed := (beyond >= 5) & (beyond <= len(values) / 20)).any():
+            cut = distinct[np.where(allowed, gaps, 0).argmax()]
+            low, high = (cut, np.inf) if end else (-np.inf, cut)
+            yield Steps(axis, (low,), (high,), axis.charge + 4)

@@ -18,6 +18,14 @@ def quantile(values: np.ndarray, weights: np.ndarray, level: float = 0.5) -> flo
     return values[order[low]] / 2 + values[order[high]] / 2
 
 
+def inverse_volume(log_volume: float) -> float:
+    if abs(log_volume) > 690:
+        raise ValueError(
+            "In these units a density is beyond the range of float64. Rescale the columns."
+        )
+    return float(np.exp(-log_volume))
+
+
 class Scaling(NamedTuple):
     """The median and robust standard deviation of each column. A constant one has spread 0."""
 
@@ -25,13 +33,18 @@ class Scaling(NamedTuple):
     spread: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray, weights: np.ndarray) -> "Scaling":
+    def of(cls, points: np.ndarray, weights: np.ndarray, if_tied: float = 0.5) -> "Scaling":
+        """If most of a column is one value, its spread is the `if_tied` quantile of the rest's."""
+
         def margin(column: np.ndarray) -> tuple[float, float]:
             centre = quantile(column, weights)
             # Values at the median are left out, or mostly tied columns would have no spread.
             off = column != centre
             deviations = np.abs(column[off] / 2 - centre / 2)
-            return centre, 2 * SD_PER_MAD * quantile(deviations, weights[off]) if off.any() else 0
+            level = 0.5 if 2 * weights[off].sum() > weights.sum() else if_tied
+            return centre, 2 * SD_PER_MAD * quantile(
+                deviations, weights[off], level
+            ) if off.any() else 0
 
         return cls(*np.array([margin(column) for column in points.T.copy()]).T)
 

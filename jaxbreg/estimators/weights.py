@@ -13,10 +13,11 @@ from jaxbreg.core.scores import Score
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.inputs import Data, checked_pair, effective_size, generator, row_weights
 from jaxbreg.estimators.methods import Choice
+from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Scaling
 
 # Past either of these, the weighted source no longer speaks for the target.
-MOST_UNCOVERED, LEAST_OVERLAP = 0.2, 0.1
+MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -81,7 +82,7 @@ def importance_weights(
         wanted, given, generator(seed)
     )
     pool, logs, *_ = evaluation
-    own = logs[len(wanted.points) :]
+    own = ratio(given.points)
     kept = np.exp(np.maximum(own - own.max(), -2 * LARGEST_LOG))
     kept /= given.weights @ kept
     limit = _best_cap(kept, given, wanted) if cap == "auto" else float(cap or np.inf)
@@ -91,16 +92,15 @@ def importance_weights(
     weights[counted] = kept
 
     overlap = float(1 - pool.mixture @ np.abs(np.tanh(logs / 2)))
-    uncovered = float(pool.p[evaluation.beyond_reach() & (logs > 1)].sum())
-    note = ""
-    if uncovered > MOST_UNCOVERED or overlap < LEAST_OVERLAP:
+    uncovered = float(pool.p[evaluation.beyond_reach() | evaluation.stranded()].sum())
+    size, note = _effective_size(kept, given), ""
+    if uncovered > MOST_UNCOVERED or size < min(FEWEST_ROWS, given.size / 10):
         note = (
-            f"The samples barely overlap: they share {overlap:.0%} of their mass, and "
-            f"{uncovered:.0%} of the target lies beyond all of the source. Weights cannot make up "
-            "for rows that the source lacks."
+            f"The samples barely overlap: {uncovered:.0%} of the target lies beyond all of the "
+            f"source, and the weights are worth {size:.0f} rows. They cannot make up for rows that "
+            "the source lacks."
         )
         warnings.warn(note, stacklevel=2)
-    size = _effective_size(kept, given)
     return Weights(weights, size, overlap, uncovered, ratio.description, note)
 
 
@@ -117,14 +117,16 @@ def _best_cap(ratios: np.ndarray, source: Data, target: Data) -> float:
     Means do not show every difference. So it may move no more than 1 / √(the target's size) of
     the mass, which is about what the target's own sampling leaves open.
     """
-    scaling = Scaling.of(target.points, target.weights)
-    z, goal = (np.clip(scaling(sample.points), -5, 5) for sample in (source, target))
-    centre = target.weights @ goal
-    variance = target.weights @ (goal - centre) ** 2
+    pool = Pool.of(target, source)
+    some = pool.take(pool.subsample(generator(0)))
+    z = np.clip(Scaling.of(some.points, some.mixture)(pool.points), -5, 5)
+    z -= pool.p @ z
+    # A column may be constant in the target, so the source lends it a little variance.
+    variance, z = (pool.p + pool.q / 100) @ z**2 + 1e-12, z[len(target.points) :]
 
     def error(cap: float) -> float:
         capped = _capped(ratios, source.weights, cap)
-        gaps = ((source.weights * capped) @ z - centre) ** 2 / variance
+        gaps = ((source.weights * capped) @ z) ** 2 / variance
         return gaps.sum() / max(len(gaps), 1) + 1 / _effective_size(capped, source)
 
     caps = np.geomspace(max(ratios.max(), 1), 1, 40)[1:]

@@ -11,20 +11,20 @@ from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec
 
 from jaxbreg.core.batch import threaded, wide
-from jaxbreg.core.fit import check_size
+from jaxbreg.core.fit import checked_solver
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import (
     Penalty,
     as_function,
     bind,
-    check_pairing,
+    checked_score,
     checked_theta,
     theta_template,
 )
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Solver, as_solver
+from jaxbreg.core.solvers import Solver
 
 Strategy = Literal["auto", "cpu", "gpu"]
 POINTS_TO_FILL_A_GPU = 2**22
@@ -47,7 +47,8 @@ def fit_batch(
     over several processes, each fits its own, and the result is sharded alike.
 
     Args:
-        xs: an array of shape (R, n) or (R, n, d), or a `Sample` of that shape.
+        xs: an array of shape (R, n) or (R, n, d), a `Sample` of that shape, or a list of R
+            arrays or `Sample`s whose sizes may differ.
         ys: likewise, (R, m) or (R, m, d). A density model takes none.
         init: one θ for all replicates, or one each along a leading axis.
         solver, penalty: as for `fit`.
@@ -72,10 +73,15 @@ def fit_batch(
         )
         return multihost_utils.host_local_array_to_global_array(jax.device_get(fits), mesh, spec)
 
-    check_pairing(score, model)
+    score = checked_score(score, model)
     model, samples = bind(model, xs, ys, batched=True)
-    check_size(model, samples)
-    work = score, model, as_function(penalty), as_solver(solver), samples
+    work = (
+        score,
+        model,
+        as_function(penalty),
+        checked_solver(solver, model, samples, penalty),
+        samples,
+    )
     init = _inits(model, init, samples)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((work, init))):
         raise TypeError("fit_batch runs eagerly. Under jit, vmap or grad, use jax.vmap of fit.")

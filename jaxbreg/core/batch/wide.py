@@ -127,7 +127,9 @@ def _fit_shard(
 
     def result(rows: Sequence[Rows], setting: Setting, solution: Solution, pinned: Array) -> Fit:
         solution = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
-        return Fit.of(setting.model, setting.frame, *solution, rows, pinned)
+        return Fit.of(
+            setting.model, setting.frame, *solution, rows, pinned, solver.held_out_rows(rows)
+        )
 
     rows = [jax.vmap(Rows.of)(sample) for sample in samples]
     settings = each(lambda rows: Setting.of(model, bulks_of(rows)))(rows)

@@ -1,6 +1,7 @@
 """How far one outlier, or one observed row, moves a fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +47,7 @@ def influence(
     z_q: ArrayLike | None = None,
     *,
     penalty: Penalty = None,
+    matrix_free: bool = False,
 ) -> Influence:
     """The influence function, by automatic differentiation of the score.
 
@@ -55,6 +57,7 @@ def influence(
         theta: a minimum of the objective on `p` and `q`, or the `Fit` that found one.
         p, q: arrays or `Sample`s: data, or `populations`. A density takes no `q`.
         z_p, z_q: one point each, of shape () or (d,). None leaves that sample clean.
+        matrix_free: use Hessian-vector products alone, as it always does past 1,500 parameters.
 
     >>> p, q = jb.populations.normal(0, 1), jb.populations.normal(1, 1)
     >>> truth = {"mu1": 0.0, "mu2": 1.0, "sigma1": 1.0, "sigma2": 1.0}
@@ -63,16 +66,19 @@ def influence(
     -0.76 188
     """
     question = Question.of(score, model, theta, p, q, penalty)
-    return _influence(question, _outliers(question, z_p, z_q))
+    return _influence(question, _outliers(question, z_p, z_q), matrix_free)
 
 
-@jax.jit
-def _influence(question: Question, outliers: Sequence[Array | None]) -> Influence:
-    linear = Linearised.of(question)
-    theta, l1, condition, status = _report(linear, _joint_effect(linear, outliers))
+@partial(jax.jit, static_argnums=2)
+def _influence(
+    question: Question, outliers: Sequence[Array | None], matrix_free: bool
+) -> Influence:
+    linear = Linearised.of(question, matrix_free)
+    step, l1 = _joint_effect(linear, outliers)
     undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
-    status = first_of((undefined, Status.NON_FINITE), otherwise=status)
-    return Influence(jax.tree.map(lambda leaf: leaf[0], theta), l1[0], condition, status)
+    status = first_of((undefined, Status.NON_FINITE), otherwise=linear.status)
+    theta = linear.unflatten(linear.in_natural_units(step)[0])
+    return Influence(theta, l1[0] * linear.l1_validity, linear.condition, status)
 
 
 class RowInfluence(NamedTuple):
@@ -83,27 +89,40 @@ class RowInfluence(NamedTuple):
 
 
 def row_influence(
-    score: Score, model: Model, fit: Fit, x: Any, y: Any = None, *, penalty: Penalty = None
+    score: Score,
+    model: Model,
+    fit: Fit,
+    x: Any,
+    y: Any = None,
+    *,
+    of: Callable[[Theta], Any] | None = None,
+    penalty: Penalty = None,
+    matrix_free: bool = False,
 ) -> RowInfluence:
     """The influence function at each observed row, to find the rows that drive a fit.
 
     Dropping one of n equally weighted rows changes the estimate by about −influence / (n − 1).
-    Rows of weight 0 get 0. The arguments are those that made `fit`.
+    Rows of weight 0 get 0. The arguments are those that made `fit`, and `of` and `matrix_free`
+    are as for `uncertainty`.
 
     >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
     >>> rows = jb.row_influence(score, model, jb.fit(score, model, x, y), x, y)
     >>> rows.y.l1.shape
     (1000,)
     """
-    return _row_influence(Question.of(score, model, fit, x, y, penalty))
+    return _row_influence(Question.of(score, model, fit, x, y, penalty), of, matrix_free)
 
 
-@jax.jit
-def _row_influence(question: Question) -> RowInfluence:
-    linear, reports = Linearised.of(question), []
-    for index, (points, weights) in enumerate(linear.rows):
-        step, l1 = linear.effect(index, points)
-        reports.append(_report(linear, Effect(step * (weights != 0)[:, None], l1 * (weights != 0))))
+@partial(jax.jit, static_argnums=(1, 2))
+def _row_influence(question: Question, of: Any, matrix_free: bool) -> RowInfluence:
+    linear, reports = Linearised.of(question, matrix_free), []
+    for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
+        real = (weights != 0).astype(weights.dtype)
+        if changes is not None:
+            changes = jax.vmap(partial(linear.shaped_as, of))(changes * real[:, None])
+        reports.append(
+            Influence(changes, l1 * real * linear.l1_validity, linear.condition, linear.status)
+        )
     return RowInfluence(*reports)
 
 
@@ -174,8 +193,3 @@ def _outliers(question: Question, *given: ArrayLike | None) -> list[Array | None
 def _joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
     effects = [linear.effect(index, z) for index, z in enumerate(outliers) if z is not None]
     return jax.tree.map(lambda *parts: sum(parts), *effects)
-
-
-def _report(linear: Linearised, effect: Effect) -> Influence:
-    theta = jax.vmap(linear.unflatten)(linear.in_natural_units(effect.step))
-    return Influence(theta, effect.l1 * linear.l1_validity, linear.condition, linear.status)

@@ -4,7 +4,7 @@ Influence functions, each row's influence and standard errors are all this one d
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core import linalg
+from jaxbreg.core import krylov, linalg
 from jaxbreg.core.convergence import Bowl, default_tolerance
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.objective import Mean, Penalty, as_function, bind, check_pairing, checked_theta
+from jaxbreg.core.models.frozen import thaw
+from jaxbreg.core.objective import Mean, Penalty, as_function, bind, checked_score, checked_theta
 from jaxbreg.core.problem import Expansion, Problem, Setting
 from jaxbreg.core.result import Fit, implied_l1, ratio_departure
 from jaxbreg.core.sample import Rows, Sample
@@ -48,7 +49,7 @@ class Question(NamedTuple):
         penalty: Penalty,
         batched: bool = False,
     ) -> "Question":
-        check_pairing(score, model)
+        score = checked_score(score, model)
         model, samples = bind(model, x, y, batched)
         if not isinstance(at, Fit):
             return cls(
@@ -78,9 +79,10 @@ class Linearised:
     rows: Sequence[Rows]
     theta: Theta  # in the problem's frame
     fit_status: Array
+    matrix_free: bool
 
     @classmethod
-    def of(cls, question: Question) -> "Linearised":
+    def of(cls, question: Question, matrix_free: bool = False) -> "Linearised":
         score, model, penalty, at, samples = question
         rows = [Rows.of(sample) for sample in samples]
         if isinstance(at, Fit):
@@ -89,24 +91,44 @@ class Linearised:
         else:
             setting = Setting.of(model, bulks_of(rows))
             theta, status = model.transform(at, setting.frame.inverse()), first_of(otherwise=0)
-        return cls(Problem.of(score, penalty, rows, setting), rows, theta, status)
+        matrix_free |= setting.model.freedom(theta) > krylov.DENSE_PARAMETERS
+        return cls(Problem.of(score, penalty, rows, setting), rows, theta, status, matrix_free)
 
     def effect(self, index: int, points: Array) -> Effect:
-        """For the sample with this index, at points of shape (n, d)."""
-        slopes = self._slopes(index, points) - self._usual_slopes[index][None]
-        step = -matmul(slopes, self._turn, self._inverse_hessian)
-        l1 = matvec(step, self._l1_gradient)
-        model, frame, *_ = self.problem.setting
-        if model.target is Target.RATIO and index == 1:  # L1 averages over y as well
-            departure = partial(ratio_departure, model, frame, self.theta)
-            l1 += departure(points) - self.rows[index].expect(departure)
-        return Effect(step, l1)
+        """For the sample with this index, at points of shape (n, d). It takes n solves."""
+
+        def slope(point: Array) -> Array:
+            return self._gradient(lambda theta: self._added_loss(index, point[None], theta)[0])
+
+        step = -self._solve(jax.vmap(slope)(points) - self._usual_slopes[index][None])
+        return Effect(step, matvec(step, self._l1_gradient) + self._direct_l1(index, points))
+
+    def effects_on(self, of: Callable[[Theta], Any] | None) -> list[tuple[Any, Array]]:
+        """Each sample's rows' effects on k numbers `of(θ)` and on L1. It takes k + 1 solves.
+
+        The first is (rows, k). Without `of` it is of θ itself, or None if θ is too large.
+        """
+        gradients = self._l1_gradient[None]
+        if (shown := self._shown(of)) is not None:
+            gradients = jnp.vstack([gradients, self._gradient(lambda t: ravel_pytree(shown(t))[0])])
+        steps, effects = self._solve(gradients), []
+        for index, (points, _) in enumerate(self.rows):
+            rates = self._along(partial(self._added_loss, index, points), steps)
+            changes = (matvec(steps, self._usual_slopes[index])[:, None] - rates).T
+            on_theta = None if shown is None else changes[:, 1:] * self._theta_validity
+            effects.append((on_theta, changes[:, 0] + self._direct_l1(index, points)))
+        return effects
+
+    def shaped_as(self, of: Callable[[Theta], Any] | None, flat: Array) -> Any:
+        """k numbers as the pytree that `effects_on` flattened."""
+        shown = self._shown(of)
+        return None if shown is None else ravel_pytree(shown(self.theta))[1](flat)
 
     def in_natural_units(self, steps: Array) -> Array:
         """Steps (n, freedom) as changes to the flattened θ; NaN if θ is not determined."""
-        change = matmul(steps, self._natural_jacobian.T)
-        determined = succeeded(self.status) & (self.condition * self._eps < 0.1)
-        return change * jnp.where(determined, 1, jnp.nan)
+        return (
+            self._along(lambda t: ravel_pytree(self._natural(t))[0], steps) * self._theta_validity
+        )
 
     def unflatten(self, flat: Array) -> Theta:
         return ravel_pytree(self.theta)[1](flat)
@@ -114,15 +136,24 @@ class Linearised:
     @cached_property
     def condition(self) -> Array:
         """The condition number of the score's Hessian in the standardised θ."""
+        if self.matrix_free:  # the extremes within a subspace, and so a lower bound
+            sizes = jnp.abs(jnp.linalg.eigvalsh(krylov.lanczos(self._times, 0 * self._origin)[1]))
+            return sizes.max() / sizes.min()
+        turn = self._along(lambda theta: ravel_pytree(theta)[0], linalg.identity(self._origin)).T
         units = self.problem.setting.model.units(self.theta)
-        back = linalg.invert_lower(jnp.linalg.qr(self._turn / units[:, None], mode="r").T)
+        back = linalg.invert_lower(jnp.linalg.qr(turn / units[:, None], mode="r").T)
         sizes = jnp.abs(jnp.linalg.eigvalsh(matmul(back, self._expansion.hessian, back.T)))
         singular = self.problem.setting.model.vanishes(self.theta) | (sizes.min() == 0)
         return jnp.where(singular, jnp.inf, sizes.max() / sizes.min())
 
     @cached_property
     def status(self) -> Array:
-        model, bowl = self.problem.setting.model, Bowl.of(self._expansion)
+        model = self.problem.setting.model
+        bowl = (
+            Bowl.in_subspace(self.problem, self.theta)
+            if self.matrix_free
+            else Bowl.of(self._expansion)
+        )
         finite = self.rows[0].is_finite() & self.rows[-1].is_finite()
         finite &= jnp.isfinite(self._flat).all()
         ridge = model.diagnose(self.theta, self.theta, finite) == Status.RIDGE.value
@@ -140,28 +171,46 @@ class Linearised:
 
     @cached_property
     def l1_validity(self) -> Array:
-        """1 where L1 has a derivative, else NaN. It has none where g is zero."""
-        smooth = succeeded(self.status) & ~self.problem.setting.model.vanishes(self.theta)
+        """1 where L1 has a derivative, else NaN. It has none where g is zero, or for a density."""
+        model = self.problem.setting.model
+        smooth = (
+            succeeded(self.status)
+            & ~model.vanishes(self.theta)
+            & (model.target is not Target.DENSITY)
+        )
         return jnp.where(smooth, jnp.ones_like(self._flat[0]), jnp.nan)
 
-    def _slopes(self, index: int, points: Array) -> Array:
-        """For unit weight added at each point, the change in the score's gradient in θ."""
+    @cached_property
+    def _theta_validity(self) -> Array:
+        determined = succeeded(self.status) & (self.condition * self._eps < 0.1)
+        return jnp.where(determined, jnp.ones_like(self._flat[0]), jnp.nan)
+
+    def _added_loss(self, index: int, points: Array, theta: Theta) -> Array:
+        """What unit weight at each point adds to the score, to first order around the minimum."""
         prices, price_slopes = self._prices
+        current = prices + matvec(price_slopes, ravel_pytree(theta)[0] - self._flat)
+        total = jnp.zeros_like(points[:, 0])
+        for price, integral in zip(current, self.problem.integrals, strict=True):
+            if isinstance(integral, Mean) and (sign := integral.sign_of(self.rows[index])):
+                total += sign * price * integral.term(theta, points)
+        return total
 
-        def added_loss(flat: Array, point: Array) -> Array:
-            current = prices + matvec(price_slopes, flat - self._flat)
-            total = jnp.zeros_like(flat[0])
-            for price, integral in zip(current, self.problem.integrals, strict=True):
-                if isinstance(integral, Mean) and (sign := integral.sign_of(self.rows[index])):
-                    total += sign * price * integral.term(self.unflatten(flat), point[None])[0]
-            return total
-
-        return jax.vmap(jax.grad(added_loss), (None, 0))(self._flat, points)
+    def _direct_l1(self, index: int, points: Array) -> Array | float:
+        """A ratio's L1 averages over y, and so moves with y even if θ stays."""
+        model, frame, *_ = self.problem.setting
+        if model.target is not Target.RATIO or index == 0:
+            return 0.0
+        departure = partial(ratio_departure, model, frame, self.theta)
+        return departure(points) - self.rows[index].expect(departure)
 
     @cached_property
     def _usual_slopes(self) -> list[Array]:
-        """Each sample's mean of `_slopes`: the effect of the weight that is taken from it."""
-        usual = [matvec(self._slopes(i, x).T, weights) for i, (x, weights) in enumerate(self.rows)]
+        """The slope of each sample's mean added loss: the effect of the weight taken from it."""
+
+        def slope(index: int, rows: Rows) -> Array:
+            return self._gradient(lambda t: rows.expect(lambda at: self._added_loss(index, at, t)))
+
+        usual = [slope(*each) for each in enumerate(self.rows)]
         if self.problem.penalty is None:
             # Shrinking all weights alike cannot move a score that is blind to scale. Saying so
             # exactly keeps rounding error out of an influence that redescends to zero.
@@ -186,24 +235,48 @@ class Linearised:
         return linalg.pseudo_inverse(self._expansion.hessian)
 
     @cached_property
+    def _times(self) -> krylov.Product:
+        loss, origin = self.problem.around(self.theta)
+        return jax.linearize(jax.grad(loss), origin)[1]
+
+    def _solve(self, vectors: Array) -> Array:
+        """The inverse Hessian times each row."""
+        if self.matrix_free:
+            return jax.lax.map(partial(krylov.solve, self._times), vectors)
+        return matmul(vectors, self._inverse_hessian)
+
+    @cached_property
     def _l1_gradient(self) -> Array:
         model, frame, *_ = self.problem.setting
         if model.target is Target.DENSITY:
-            return jnp.full_like(self._turn[0], jnp.nan)
-        gradient = jax.grad(implied_l1, 2)(model, frame, self.theta, self.rows)
-        return matvec(self._turn.T, ravel_pytree(gradient)[0])
+            return self._origin
+        return self._gradient(lambda theta: implied_l1(model, frame, theta, self.rows))
+
+    def _gradient(self, fn: Callable[[Theta], Array]) -> Array:
+        """In the step."""
+        return jax.jacrev(lambda step: fn(self.problem.setting.move(self.theta, step)))(
+            self._origin
+        )
+
+    def _along(self, fn: Callable[[Theta], Array], steps: Array) -> Array:
+        """The rate of change of `fn` along each of some steps."""
+
+        def moved(step: Array) -> Array:
+            return fn(self.problem.setting.move(self.theta, step))
+
+        return jax.vmap(lambda step: jax.jvp(moved, (self._origin,), (step,))[1])(steps)
+
+    def _natural(self, theta: Theta) -> Theta:
+        return self.problem.setting.model.transform(theta, self.problem.setting.frame)
+
+    def _shown(self, of: Callable[[Theta], Any] | None) -> Callable[[Theta], Any] | None:
+        if of is not None:
+            return lambda theta: of(thaw(self._natural(theta)))
+        return self._natural if len(self._origin) <= krylov.DENSE_PARAMETERS else None
 
     @cached_property
-    def _turn(self) -> Array:
-        """The flattened θ's derivative in the step."""
-        setting = self.problem.setting
-        return jax.jacfwd(lambda u: ravel_pytree(setting.move(self.theta, u))[0])(setting.no_step())
-
-    @cached_property
-    def _natural_jacobian(self) -> Array:
-        model, frame, *_ = self.problem.setting
-        natural = jax.jacfwd(lambda t: ravel_pytree(model.transform(self.unflatten(t), frame))[0])
-        return matmul(natural(self._flat), self._turn)
+    def _origin(self) -> Array:
+        return self.problem.setting.no_step()
 
     @cached_property
     def _flat(self) -> Array:

@@ -1,6 +1,7 @@
 """Standard errors and intervals by the two-sample sandwich."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from jaxbreg.core.inference.linearised import Linearised, Question
 from jaxbreg.core.linalg import matmul
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import Penalty
-from jaxbreg.core.result import Fit
+from jaxbreg.core.result import Fit, held_out_signs
+from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, succeeded
 
@@ -23,14 +25,15 @@ class Uncertainty(NamedTuple):
 
     Attributes:
         covariance: of θ in natural units, (k, k), ordered as `jax.flatten_util.ravel_pytree`
-            orders θ: dict keys alphabetically. NaN on a ridge.
+            orders θ: dict keys alphabetically. NaN on a ridge. None for a fit that stopped early,
+            or of over 1,500 parameters without `of`.
         theta_stderr: the square roots of its diagonal, as a pytree like θ.
         l1_stderr: the standard error of L1.
         l1_interval: its lower and upper confidence limits, shape (2,).
         status: as for `Influence`.
     """
 
-    covariance: Array
+    covariance: Any
     theta_stderr: Theta
     l1_stderr: Array
     l1_interval: Array
@@ -45,12 +48,19 @@ def uncertainty(
     y: Any = None,
     *,
     level: float = 0.95,
+    of: Callable[[Theta], Any] | None = None,
     penalty: Penalty = None,
+    matrix_free: bool = False,
 ) -> Uncertainty:
     """The sandwich covariance of a fit, and a standard error and interval for its L1.
 
     The arguments are those that made `fit`, by `fit` or by `fit_batch`. Each sample counts as
     `Sample.size` independent rows. The interval starts at 0 unless L1 is too large to be noise.
+    A fit that stopped early takes its error from the rows that it held out.
+
+    Args:
+        of: a function of θ. `covariance` and `theta_stderr` are then of its result.
+        matrix_free: use Hessian-vector products alone, as it always does past 1,500 parameters.
 
     >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
     >>> errors = jb.uncertainty(score, model, jb.fit(score, model, x, y), x, y)
@@ -62,28 +72,33 @@ def uncertainty(
             f"uncertainty takes what jb.fit or jb.fit_batch returns, not a {type(fit).__name__}."
         )
     question = Question.of(score, model, fit, x, y, penalty, batched=jnp.ndim(fit.status) > 0)
-    return _uncertainty(question, normal_quantile(level))
+    return _uncertainty(question, normal_quantile(level), of, matrix_free)
 
 
-@jax.jit
-def _uncertainty(question: Question, quantile: Array) -> Uncertainty:
+@partial(jax.jit, static_argnums=(2, 3))
+def _uncertainty(question: Question, quantile: Array, of: Any, matrix_free: bool) -> Uncertainty:
     fit = question.at
     if fit.status.ndim:
         return map_replicates(
-            lambda at, samples: _uncertainty(question._replace(at=at, samples=samples), quantile),
+            lambda at, samples: _uncertainty(
+                question._replace(at=at, samples=samples), quantile, of, matrix_free
+            ),
             fit,
             question.samples,
         )
-    linear = Linearised.of(question)
     sizes = [sample.size.astype(fit.l1.dtype) for sample in question.samples]
-    moments = []
-    for index, ((points, weights), size) in enumerate(zip(linear.rows, sizes, strict=True)):
-        step, l1 = linear.effect(index, points)
-        changes = linear.in_natural_units(step)
-        shares = weights / size
-        moments.append((matmul(changes.T * shares[None], changes), (shares * l1 * l1).sum()))
+    if fit.held_out:
+        return _from_held_out(fit, question.samples, sizes, quantile)
+    linear, moments = Linearised.of(question, matrix_free), []
+    for (changes, l1), rows, size in zip(linear.effects_on(of), linear.rows, sizes, strict=True):
+        shares = rows.weights / size
+        spread = None if changes is None else matmul(changes.T * shares[None], changes)
+        moments.append((spread, (shares * l1 * l1).sum()))
     covariance, variance = jax.tree.map(lambda *parts: sum(parts), *moments)
-    covariance *= jnp.where(fit.status == Status.RIDGE.value, jnp.nan, 1)
+    theta_stderr = None
+    if covariance is not None:
+        covariance *= jnp.where(fit.status == Status.RIDGE.value, jnp.nan, 1)
+        theta_stderr = linear.shaped_as(of, jnp.sqrt(jnp.diagonal(covariance)))
 
     # Where g is zero L1 has no derivative, and the noise between equal laws stands in.
     noise = null_noise(sizes)
@@ -91,8 +106,19 @@ def _uncertainty(question: Question, quantile: Array) -> Uncertainty:
     stderr *= jnp.where(succeeded(linear.status) & (fit.l1 >= 0), 1, jnp.nan)
     limits = fit.l1 + quantile * jnp.stack([-stderr, stderr])
     interval = allow_for_noise(limits, fit.l1, noise, fit.model.freedom(fit.theta), quantile)
-    theta_stderr = linear.unflatten(jnp.sqrt(jnp.diagonal(covariance)))
     return Uncertainty(covariance, theta_stderr, stderr, interval, linear.status)
+
+
+def _from_held_out(
+    fit: Fit, samples: Sequence[Sample], sizes: Sequence[Array], quantile: Array
+) -> Uncertainty:
+    rows = [Rows.of(sample) for sample in samples]
+    means, shares = held_out_signs(fit.model, fit.frame, fit.standard_theta, rows, fit.held_out)
+    counts = shares * jnp.stack(sizes)
+    # Even if every sign agrees, a few rows in a sample might not have.
+    stderr = jnp.sqrt(((1 - means**2 + 4 / counts) / counts).sum())
+    interval = jnp.clip(fit.l1 + quantile * jnp.stack([-stderr, stderr]), 0, 2)
+    return Uncertainty(None, None, stderr, interval, fit.status)
 
 
 def normal_quantile(level: float) -> float:

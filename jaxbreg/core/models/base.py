@@ -55,6 +55,11 @@ class Model(abc.ABC):
         """Whether g can be negative, so that `evaluate` returns `Signed` values."""
         return self.target is Target.DIFFERENCE
 
+    @property
+    def flexible(self) -> bool:
+        """Whether it can fit the noise, and so by default is stopped early or penalised."""
+        return False
+
     def for_points(self, shape: tuple[int, ...]) -> "Model":
         """The model for data whose rows were given in this shape: () or (d,)."""
         return self

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import jax
@@ -13,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.models.frozen import freeze, thaw
 from jaxbreg.core.quadrature import around, trimmed
 from jaxbreg.core.values import Positive, Signed, Values
 
@@ -20,6 +22,7 @@ PointFunction = Callable[[Theta, Array], Array]
 
 
 PROBES = -1.0, -0.3, 0.6, 1.4  # standard deviations
+STIFF_PARAMETERS = 50
 _STATIC = {"static": True}
 
 
@@ -40,10 +43,12 @@ class _Custom(Model):
         return f"{type(self).__name__}({getattr(self.fn, '__name__', self.fn)})"
 
     def for_points(self, shape: tuple[int, ...]) -> Self:
-        return dataclasses.replace(self, point_shape=shape)
+        return dataclasses.replace(self, init=freeze(self.init), point_shape=shape)
 
     def located(self, bulks: Callable[[], Sequence[Frame]]) -> Self:
         """Size each parameter's steps by how much it moves g, if the data is far from order 1."""
+        if self.flexible:  # a network comes with its own scaling
+            return self
         frames = bulks()
         flat, unravel = ravel_pytree(self.start(frames))
         z = jnp.outer(jnp.asarray(PROBES, flat.dtype), jnp.ones_like(frames[0].centre))
@@ -69,7 +74,7 @@ class _Custom(Model):
         return theta
 
     def _call(self, theta: Theta, points: Array) -> Array:
-        values = jax.vmap(self.fn, (None, 0))(theta, points.reshape(-1, *self.point_shape))
+        values = jax.vmap(partial(self.fn, thaw(theta)))(points.reshape(-1, *self.point_shape))
         if values.size != len(points):
             raise ValueError(f"{self} must return one number a point, not {values.shape[1:]}.")
         return values.reshape(-1).astype(points.dtype)
@@ -81,7 +86,7 @@ class RatioModel(_Custom):
 
     Args:
         fn: log r at one point, which has the shape of a row of the data: () or (d,).
-        init: the first θ, any pytree.
+        init: the first θ: any pytree, such as a dict or a Flax NNX or Equinox module.
 
     >>> tilt = jb.RatioModel(lambda t, x: t * (x - 1) - t**2 / 2, init=0.0)
     >>> print(f"{jb.fit(jb.DensityPower(0.1), tilt, x, y).theta:.0f}")
@@ -89,6 +94,10 @@ class RatioModel(_Custom):
     """
 
     target = Target.RATIO
+
+    @property
+    def flexible(self) -> bool:
+        return sum(map(np.size, jax.tree.leaves(self.init))) > STIFF_PARAMETERS
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         return Positive(self._call(theta, points))

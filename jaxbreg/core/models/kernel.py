@@ -111,7 +111,10 @@ class KernelDifference(_Kernels):
         return Signed(matvec(self.kernels(points), self._heights(theta)))
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
-        return {"weights": jnp.zeros(len(self.centres), bulks[0].centre.dtype)}
+        # Not zero, which is a stationary point of any score with α above 1.
+        centres, _ = self._geometry(bulks[0].centre.dtype)
+        p, q = (jax.nn.softmax(-jnp.square(b.standardise(centres)).sum(1) / 2) for b in bulks)
+        return {"weights": p - q}
 
     def overlaps(self, dtype: Any) -> Array:
         """The integral of each product of two kernels, over that of one's square. Shape (k, k)."""

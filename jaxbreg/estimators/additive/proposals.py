@@ -23,7 +23,7 @@ class Scout:
         thin = view.bulk.axes.T[view.bulk.deviations < 0.2][:5]
         axes = view.columns + [self._axis(way, np.log(len(way))) for way in thin]
         self.scans = [Scan(axis, view.along(axis).value) for axis in axes]
-        self.coordinates = ["clipped", "ranked"] + ["faded"] * int(view.far.sum() > 2)
+        self.coordinates = ["clipped", "ranked"] + ["faded"] * bool(view.far.any())
 
     def simple(self, residuals: Residuals) -> Iterator[Term]:
         """Polynomials, and functions of one axis."""

@@ -38,6 +38,7 @@ class Group(NamedTuple):
     term: Term
     basis: np.ndarray  # (features, mixes)
     ridge: float
+    charge: float
     gain: float  # the evidence that it promises, less its charge
 
 
@@ -117,7 +118,7 @@ def _appraise(term: Term, view: View, pool: Pool, current: Sum) -> Group:
     steps = -slopes * variances[:, None] / (1 + stiffness)
     occam = np.log1p(stiffness).sum(1) / 2 + term.charge
     chosen = (gains := -steps @ slopes / 2 - occam).argmax()
-    gain, variance = gains[chosen], variances[chosen]
+    gain, variance, charge = gains[chosen], variances[chosen], term.charge
     if gain > 0:
         # Where one sample is rare or the samples are far apart, the score is not quadratic.
         step = axes @ steps[chosen]
@@ -127,11 +128,14 @@ def _appraise(term: Term, view: View, pool: Pool, current: Sum) -> Group:
         fall = (
             -LENGTHS * (steps[chosen] @ slopes) - rise - LENGTHS**2 * (step @ step) / 2 / variance
         )
-        gain = fall.max() - occam[chosen]
+        # A heavy row counts as several observations in the score, but is the evidence of one.
+        pulls, heft = np.square(fit.slope * change), pool.counts.sum(0) * pool.left_out
+        excess = fall.max() * max(1 - (pulls / heft).sum() / pulls.sum(), 0)
+        gain, charge = fall.max() - excess - occam[chosen], charge + excess
     wanted = max(int(np.count_nonzero(stiffness[chosen] > 0.02)), 1)
     count = min(wanted, WIDTHS[-1] - len(fit.theta))
     return Group(
-        term, axes[:, len(axes) - count :] * variance**0.5, 1.0, gain if count else -np.inf
+        term, axes[:, len(axes) - count :] * variance**0.5, 1.0, charge, gain if count else -np.inf
     )
 
 
@@ -148,7 +152,7 @@ def _prune(pool: Pool, current: Sum) -> Sum:
         block = covariance[own, own]
         pull = np.linalg.solve(block, theta[own])
         support = (theta[own] @ pull + np.linalg.slogdet(group.ridge * block)[1]) / 2
-        if support < group.term.charge:
+        if support < group.charge:
             rest = current.groups[:at] + current.groups[at + 1 :]
             init = np.delete(theta - covariance[:, own] @ pull, own)
             fewer = _fit(pool, rest, np.delete(current.features, own, 1), init)
@@ -174,7 +178,7 @@ def _fit(pool: Pool, groups: list[Group], features: np.ndarray, init: np.ndarray
             break
         ridges, init = better, fit.theta
     occam = (np.log(diagonal).sum() + np.linalg.slogdet(fit.inverse_hessian)[1]) / 2
-    evidence = occam - fit.value - sum(group.term.charge for group in groups)
+    evidence = occam - fit.value - sum(group.charge for group in groups)
     groups = [group._replace(ridge=ridge) for group, ridge in zip(groups, ridges, strict=True)]
     return Sum(groups, features, fit, float(evidence) if fit.status <= 1 else -np.inf)
 

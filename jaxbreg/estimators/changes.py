@@ -1,0 +1,51 @@
+"""Change points."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbreg.core.windows import window_scores
+from jaxbreg.estimators.inputs import as_rows, require_finite
+from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.scaling import Scaling
+
+POSITIONS = 512  # scored by one call
+
+
+def change_scores(series: Any, window: int) -> np.ndarray:
+    """How much the `window` rows before each position differ from the `window` from it on.
+
+    The score estimates ∫ (p − q)² / 2(p + q), which is 0 for like windows and 1 for disjoint
+    ones. It sees changes in level, spread, shape and, for up to 20 columns, correlation. Near the
+    ends the windows are cut short and the score is scaled down to match.
+
+    Args:
+        series: shape (n,) or (n, d), in order of time.
+
+    Returns:
+        Shape (n,). A peak at i says that row i is the first after a change.
+
+    >>> int(jb.change_scores(np.r_[x[:200], 5 + x[200:400]], window=50).argmax())
+    200
+    """
+    points = as_rows(series, "series")
+    require_finite(points, "series")
+    if not isinstance(window, numbers.Integral) or not 2 <= window <= len(points) // 2:
+        raise ValueError(
+            f"window must be a whole number from 2 to half the series' {len(points)} rows; "
+            f"got {window!r}."
+        )
+    # The logarithmic tails keep one wild value from hiding a change beside it.
+    z = np.arcsinh(Scaling.of(points, np.ones(len(points)))(points) / 3)
+    rows, present = np.pad(z, [(window, 0), (0, 0)]), np.arange(len(z) + window) >= window
+    span = POSITIONS + 2 * window - 1
+    with jax.enable_x64(True):
+        scores = [
+            window_scores(
+                *(padded(part[at : at + span], span) for part in (rows, 1.0 * present)), window
+            )
+            for at in range(0, len(z), POSITIONS)
+        ]
+    return np.concatenate(scores)[: len(z)]

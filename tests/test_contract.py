@@ -1,0 +1,159 @@
+"""What every valid pair of a score and a model promises."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import approx
+from jax.flatten_util import ravel_pytree
+from jax.scipy.stats import norm
+from scipy import stats
+
+import jaxbreg as jb
+from jaxbreg.core.objective import _loss
+
+Z = np.linspace(-9, 9, 301)
+Q = stats.norm.pdf(Z, 0, 1.5) / stats.norm.pdf(Z, 0, 1.5).sum()
+CENTRES = np.array([-1.0, 0.3, 1.0])
+KERNELS = np.exp(-((Z[:, None] - CENTRES) ** 2) / 2) @ [0.5, -0.2, 0.3]
+NARROW, SHIFTED = stats.norm.pdf(Z, 0.3, 0.9), stats.norm.pdf(Z, 1, 1.2)
+
+
+def ratio(values):
+    return Q * values, Q
+
+
+def difference(values):
+    return Q + values * (Z[1] - Z[0]), Q
+
+
+ONE = {"mu": 0.3, "sigma": 0.9}
+TWO = {"mu1": 0.3, "mu2": 1.0, "sigma1": 0.9, "sigma2": 1.2}
+WEIGHTS = np.array([0.5, -0.2, 0.3])
+TILT = np.exp(0.3 * Z - 0.2 * Z**2)
+# Each model, a θ, and the weights on Z of laws for which that θ is the truth.
+MODELS = {
+    "Gaussian": (jb.Gaussian(), ONE, [NARROW]),
+    "Scaled density": (jb.Scaled(jb.Gaussian()), ONE | {"scale": 1.0}, [NARROW]),
+    "DensityModel": (jb.DensityModel(lambda t, x: norm.logpdf(x, t, 0.9), 0.0), 0.3, [NARROW]),
+    "GaussianDifference": (jb.GaussianDifference(), TWO, [NARROW, SHIFTED]),
+    "Scaled difference": (
+        jb.Scaled(jb.GaussianDifference()),
+        TWO | {"scale": 0.5},
+        difference((NARROW - SHIFTED) / 2),
+    ),
+    "DifferenceModel": (
+        jb.DifferenceModel(lambda t, x: norm.pdf(x, t, 0.9) - norm.pdf(x, 1, 1.2), 0.0),
+        0.3,
+        [NARROW, SHIFTED],
+    ),
+    "KernelDifference": (
+        jb.KernelDifference(CENTRES, 1.0),
+        {"weights": WEIGHTS},
+        difference(stats.norm.pdf(Z[:, None], CENTRES) @ (WEIGHTS - WEIGHTS.mean())),
+    ),
+    "ExpQuadraticRatio": (
+        jb.ExpQuadraticRatio(),
+        {"t0": -np.log(Q @ TILT), "t1": 0.3, "t2": -0.2},
+        ratio(TILT),
+    ),
+    "RatioModel": (
+        jb.RatioModel(lambda t, x: norm.logpdf(x, t, 0.9) - norm.logpdf(x, 0, 1.5), 0.0),
+        0.3,
+        [NARROW, Q],
+    ),
+    "KernelRatio": (
+        jb.KernelRatio(CENTRES, 1.0),
+        {"offset": -np.log(Q @ np.exp(KERNELS)), "weights": WEIGHTS},
+        ratio(np.exp(KERNELS)),
+    ),
+    "linear KernelRatio": (
+        jb.KernelRatio(CENTRES, 1.0, linear=True),
+        {"offset": -Q @ KERNELS, "weights": WEIGHTS},
+        ratio(1 + KERNELS - Q @ KERNELS),
+    ),
+}
+SCORES = [
+    *(jb.DensityPower(1), jb.Tsallis(4), jb.PseudoSpherical(1), jb.Gamma(1)),
+    *(jb.KullbackLeibler(), jb.Logistic(), jb.Brier(), jb.Bregman(lambda g: g**2 + g**4)),
+]
+
+
+def is_valid(score, model):
+    """As the table in docs/maths.md has it."""
+    needs_log = isinstance(score, jb.KullbackLeibler | jb.Logistic | jb.Brier)
+    blind = isinstance(score, jb.PseudoSpherical | jb.Gamma)
+    return not (needs_log and model.signed) and not (blind and model.has_scale)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_pair(name):
+    """All of a model's scores share one program, in float32 although x64 is on."""
+    model, theta, laws = MODELS[name]
+    for score in itertools.filterfalse(lambda score: is_valid(score, model), SCORES):
+        with pytest.raises(ValueError, match="negative in places|free scale"):
+            jb.objective(score, model)
+    losses = [jb.objective(score, model) for score in SCORES if is_valid(score, model)]
+    samples = [jb.Sample(np.float32(Z), np.float32(weights)) for weights in laws]
+    truth, unravel = ravel_pytree(jax.tree.map(np.float32, theta))
+    nearby = np.float32(
+        np.asarray(truth) + np.vstack([0 * truth, *(s * np.eye(len(truth)) for s in (0.04, -0.04))])
+    )
+
+    @jax.jit
+    @jax.vmap
+    def evaluate(flat):
+        found = [jax.value_and_grad(lambda at, f=f: f(unravel(at), *samples))(flat) for f in losses]
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *found)
+
+    with jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
+        values, gradients = map(np.asarray, evaluate(nearby))
+    assert values.dtype == gradients.dtype == np.float32
+    assert (values[1:] > values[:1]).all()
+    assert (np.abs(gradients[0]).max(1) < 0.03 * np.abs(gradients[1:]).max((0, 2))).all()
+    # The trapezoid rule on the gradients gives the change in the value.
+    up, down = (slice(1 + k * len(truth), 1 + (k + 1) * len(truth)) for k in (0, 1))
+    slopes = np.einsum("isi->is", gradients[up])
+    assert values[up] - values[0] == approx(0.02 * slopes, rel=0.25)
+    assert np.einsum("isi->is", gradients[down]).max() < 0
+    # Other values of θ and of the samples are not traced again.
+    compiled = _loss._cache_size()
+    for change in 0, 1:
+        losses[0](
+            unravel(nearby[change]), *(jb.Sample(s.points + change, s.weights) for s in samples)
+        )
+    assert _loss._cache_size() <= compiled + 1
+
+
+def test_a_fit_keeps_the_contract_too(pair):
+    x, y = np.float32(pair)
+
+    def l1(alpha, shift):
+        return jb.fit(jb.DensityPower(alpha), jb.ExpQuadraticRatio(), x + shift, y).l1
+
+    with jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
+        slopes = jax.jit(jax.vmap(jax.grad(l1, 1), (0, None)))(
+            np.float32([0.1, 0.2]), np.float32(0)
+        )
+    assert slopes.dtype == np.float32
+    assert slopes == approx([-0.7, -0.7], abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("score", "model"),
+    [(jb.DensityPower(1), jb.GaussianDifference()), (jb.DensityPower(0.1), jb.ExpQuadraticRatio())],
+)
+def test_random_maps_orders_and_integer_weights(score, model, seed):
+    rng = np.random.default_rng(seed)
+    x, y = rng.normal(0, rng.uniform(0.7, 1), 1000), rng.normal(rng.uniform(0.5, 1.5), 1, 1000)
+    counts = rng.multinomial(1000, np.full(1000, 1e-3))
+    repeated = jb.fit(score, model, np.repeat(x, counts), y)
+    weighted = jb.fit(score, model, jb.Sample(x, counts), y)
+    assert repeated.converged
+    assert ravel_pytree(weighted.theta)[0] == approx(ravel_pytree(repeated.theta)[0], abs=1e-6)
+    slope, shift = rng.choice([-1, 1]) * 10 ** rng.uniform(-5, 5), rng.normal(0, 100)
+    moved = (slope * (rng.permutation(sample) + shift) for sample in (np.repeat(x, counts), y))
+    assert jb.fit(score, model, *moved).l1 == approx(repeated.l1)

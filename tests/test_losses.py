@@ -1,0 +1,51 @@
+"""Distances as losses."""
+
+import fit_simulator
+import jax
+import numpy as np
+import pytest
+from helpers import approx
+
+import jaxbreg as jb
+
+
+@pytest.mark.parametrize(
+    ("loss", "truth"),
+    [
+        (jb.l1_loss, 0.766),
+        (jb.kl_loss, 0.5),
+        (jb.l2_loss, np.sqrt((1 - np.exp(-1 / 4)) / (2 * np.pi))),
+    ],
+)
+def test_values_and_gradients_in_float32(loss, truth, rng, float32):
+    x, y = rng.normal(size=(2, 1000, 2)) + [[[1, 0]], [[0, 0]]]
+    weights = np.append(np.ones(999), 0)
+    x[-1] = np.nan
+    with_gradient = jax.jit(jax.value_and_grad(lambda x, w, y: loss(jb.Sample(x, w), y), (0, 1, 2)))
+    given = [x, weights, y]
+    value, gradients = with_gradient(*given)
+    assert value.dtype == np.float32
+    assert value == approx(truth, rel=0.15)
+    for which, gradient in enumerate(gradients):
+        way = np.sign(gradient) / 300
+        up, down = (
+            with_gradient(*given[:which], given[which] + step, *given[which + 1 :])[0]
+            for step in (way, -way)
+        )
+        assert (up - down) / 2 == approx((gradient * way).sum(), rel=0.03)
+    assert with_gradient(y, np.ones(1000), y)[0] == approx(0, abs=1e-4)
+    assert np.isfinite(with_gradient(y, np.ones(1000), y)[1][0]).all()
+    units = [1e3, 1e-3]
+    assert with_gradient(x * units, weights, y * units)[0] == approx(value, rel=1e-3)
+
+
+def test_under_vmap_a_bad_replicate_fails_alone(pair):
+    x, y = pair
+    found = jax.vmap(lambda shift: jb.l1_loss(x + shift, y))(np.array([0, 1, np.nan, 30]))
+    assert found == approx([0.8, 0.05, np.nan, 2], abs=0.05, nan_ok=True)
+
+
+def test_a_simulator_is_recovered_where_moments_fail(float32):
+    found = fit_simulator.compare(1000, 100)
+    assert found["kl_loss"] == approx(fit_simulator.TRUTH, abs=0.2)
+    assert np.abs(found["moments"] - fit_simulator.TRUTH).max() > 2
