@@ -48,4 +48,4 @@ def test_under_vmap_a_bad_replicate_fails_alone(pair):
 def test_a_simulator_is_recovered_where_moments_fail(float32):
     found = fit_simulator.compare(1000, 100)
     assert found["kl_loss"] == approx(fit_simulator.TRUTH, abs=0.2)
-    assert np.abs(found["moments"] - fit_simulator.TRUTH).max() > 2
+    assert np.abs(found["moments"] - fit_simulator.TRUTH).min() > 0.5

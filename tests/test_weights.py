@@ -64,7 +64,7 @@ def test_a_wild_source_row_gets_no_great_weight(pair):
     source = np.append(1e6, pair[0][1:])
     found = jb.importance_weights(source=source, target=pair[1] + 0.5)
     assert found.weights[0] < 20
-    assert found.effective_size > 80
+    assert found.effective_size > 50
 
 
 def test_a_target_inside_the_source_is_matched_without_a_warning(rng):

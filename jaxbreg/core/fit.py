@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxbreg.core import krylov
 from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.implicit import follow_minimum, without_derivative
 from jaxbreg.core.minibatch import Minibatch
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import (
@@ -104,7 +104,7 @@ def fit_checked(
     theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
     held_out = solver.held_out_rows(rows)
     theta = (
-        _without_derivative(theta, (score, penalty, rows))
+        without_derivative(theta, (score, penalty, rows))
         if held_out
         else follow_minimum(problem, theta)
     )
@@ -134,24 +134,3 @@ def solve_or_pin(
     # A loop, so that the solver compiles once.
     carry = each(Solution.at)(setting.start), setting.pinned, jnp.asarray(due)
     return lax.while_loop(lambda carry: carry[2].any(), attempt, carry)[:2]
-
-
-def follow_minimum(problem: Problem, theta: Theta) -> Theta:
-    """θ, a stationary point, with the derivatives that the implicit function theorem gives it."""
-    loss, origin = problem.around(theta)
-    step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, krylov.solve_any_size)
-    return problem.setting.move(theta, step)
-
-
-def _without_derivative(theta: Theta, inputs: Any) -> Theta:
-    """θ, with NaN for its derivatives in the inputs. Away from a minimum they are unknown."""
-    unknown = _zero_of_unknown_slope(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(inputs)))
-    return jax.tree.map(lambda leaf: leaf + unknown.astype(leaf.dtype), theta)
-
-
-@jax.custom_jvp
-def _zero_of_unknown_slope(x: Array) -> Array:
-    return jnp.zeros_like(x)
-
-
-_zero_of_unknown_slope.defjvps(lambda tangent, *_: tangent * jnp.nan)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.linalg import matmul, matvec, pseudo_inverse
+from jaxbreg.core.linalg import identity, matmul, matvec, pseudo_inverse
 
 #: The most parameters for which a Hessian is formed.
 DENSE_PARAMETERS = 1500
@@ -29,10 +29,10 @@ def lanczos(times: Product, first: Array) -> tuple[Array, Array]:
         state: tuple[Array, Array], new: tuple[Array, Array]
     ) -> tuple[tuple[Array, Array], Array]:
         (basis, vector), (row, spare) = state, new
-        vector = vector / (jnp.abs(vector).max() + eps**4) + eps * spare
-        for _ in range(2):
+        vector = vector / (jnp.abs(vector).max() + eps**4) + 16 * eps * spare
+        for _ in range(3):
             vector -= matvec(basis.T, matvec(basis, vector))
-        vector /= jnp.linalg.norm(vector)
+            vector /= jnp.linalg.norm(vector)
         product = times(vector)
         return (basis.at[row].set(vector), product), product
 
@@ -60,4 +60,4 @@ def solve(times: Product, vector: Array) -> Array:
 def solve_any_size(times: Product, vector: Array) -> Array:
     if len(vector) > DENSE_PARAMETERS:
         return solve(times, vector)
-    return matvec(pseudo_inverse(jax.jacfwd(times)(jnp.zeros_like(vector))), vector)
+    return matvec(pseudo_inverse(jax.vmap(times)(identity(vector))), vector)

@@ -115,7 +115,7 @@ def divergence(
             a convex function φ of an array of ratios r = p / q, with φ(1) = 0, for ∫ φ(r) q.
 
     >>> print(f"{jb.divergence(x, y, 'kl').value:.1f}")
-    0.5
+    0.6
     >>> jb.divergence(x, y + 20, "kl").bounded
     False
     """

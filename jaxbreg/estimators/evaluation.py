@@ -45,7 +45,7 @@ class Evaluation(NamedTuple):
         return Evaluation(self.pool.take(rows), *parts, np.arange(len(rows)), self.rival)  # type: ignore[call-arg]
 
     def beyond_reach(self, sign: int = 1) -> np.ndarray:
-        """The rows of x whose log-ratio exceeds 1 and that of every y. With sign −1, the reverse."""
+        """The rows of x whose log-ratio exceeds 1 and every y's. With sign −1, the reverse."""
         own, other = (self.pool.p, self.pool.q)[::sign]
         return (own > 0) & (
             sign * self.values > max((sign * self.values[other > 0]).max() + 1e-9, 1)

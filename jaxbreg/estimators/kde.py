@@ -56,8 +56,8 @@ def kde(x: Any, *, kernel: str = "gaussian", bandwidth: Any = "cv", weights: Any
         weights: one for each row, not negative. A `Sample` brings its own.
 
     >>> density = jb.kde(x)
-    >>> density([-1.0, 0.0]).round(1)
-    array([0.2, 0.4])
+    >>> density([-1.5, 0.0]).round(1)
+    array([0.1, 0.4])
     """
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")

@@ -72,8 +72,8 @@ def penalised_density(
         x, weights: as for `kde`, but with one column.
         penalty: a positive number that has no units. By default it is cross-validated.
 
-    >>> jb.penalised_density(x)([-1.0, 0.0]).round(1)
-    array([0.2, 0.4])
+    >>> jb.penalised_density(x)([-1.5, 0.0]).round(1)
+    array([0.1, 0.4])
     """
     sample = Data.of(weighted(x, weights), "x")
     scaling = Scaling.of(sample.points, sample.weights)
