@@ -1,126 +1,20 @@
 """Density differences, density ratios and distances between samples, by Bregman scores in JAX."""
 
-from jaxbreg.applications.plots import plot_influence, plot_influence_surface
-from jaxbreg.core import populations
-from jaxbreg.core.batch.driver import fit_batch
-from jaxbreg.core.batch.sweep import Sweep, sweep
-from jaxbreg.core.composite import corrected_l1, two_stage, two_step
-from jaxbreg.core.fit import fit
-from jaxbreg.core.inference.bootstrap import Bootstrap, bootstrap
-from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
-from jaxbreg.core.inference.sensitivity import Sensitivity, sensitivity
-from jaxbreg.core.inference.three_way import InfluenceCheck, check_influence
-from jaxbreg.core.inference.uncertainty import Uncertainty, uncertainty
-from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
-from jaxbreg.core.minibatch import Minibatch
-from jaxbreg.core.models.base import Model
-from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
-from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
-from jaxbreg.core.models.normal import Gaussian, GaussianDifference
-from jaxbreg.core.models.ratio import ExpQuadraticRatio
-from jaxbreg.core.models.scaled import Scaled
-from jaxbreg.core.objective import objective
-from jaxbreg.core.result import Fit
-from jaxbreg.core.robust import RobustFit, difference_auto, ratio_robust
-from jaxbreg.core.sample import Sample
-from jaxbreg.core.scores import (
-    Bregman,
-    Brier,
-    DensityPower,
-    Gamma,
-    KullbackLeibler,
-    Logistic,
-    PseudoSpherical,
-    Score,
-    Tsallis,
-)
-from jaxbreg.core.solvers import BFGS, Newton, Optax
-from jaxbreg.core.status import Status
-from jaxbreg.estimators.changes import change_scores
-from jaxbreg.estimators.distances import Distance, divergence, l1_distance
-from jaxbreg.estimators.functions import (
-    DensityDifference,
-    DensityRatio,
-    density_difference,
-    density_ratio,
-)
-from jaxbreg.estimators.kde import KDE, kde
-from jaxbreg.estimators.penalised import PenalisedDensity, penalised_density
-from jaxbreg.estimators.permutation import TwoSampleTest, two_sample_test
-from jaxbreg.estimators.weights import Weights, importance_weights
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "BFGS",
-    "Bootstrap",
-    "Bregman",
-    "Brier",
-    "DensityDifference",
-    "DensityModel",
-    "DensityPower",
-    "DensityRatio",
-    "DifferenceModel",
-    "Distance",
-    "ExpQuadraticRatio",
-    "Fit",
-    "Gamma",
-    "Gaussian",
-    "GaussianDifference",
-    "Influence",
-    "InfluenceCheck",
-    "KDE",
-    "KernelDifference",
-    "KernelRatio",
-    "KullbackLeibler",
-    "Logistic",
-    "Minibatch",
-    "Model",
-    "Newton",
-    "Optax",
-    "PenalisedDensity",
-    "PseudoSpherical",
-    "RatioModel",
-    "RobustFit",
-    "Sample",
-    "Scaled",
-    "Score",
-    "Sensitivity",
-    "Status",
-    "Sweep",
-    "Tsallis",
-    "TwoSampleTest",
-    "Uncertainty",
-    "Weights",
-    "bias_bound",
-    "bootstrap",
-    "change_scores",
-    "check_influence",
-    "corrected_l1",
-    "density_difference",
-    "density_ratio",
-    "difference_auto",
-    "divergence",
-    "fit",
-    "fit_batch",
-    "importance_weights",
-    "influence",
-    "kde",
-    "kl_loss",
-    "l1_distance",
-    "l1_loss",
-    "l2_loss",
-    "objective",
-    "penalised_density",
-    "plot_influence",
-    "plot_influence_surface",
-    "populations",
-    "ratio_robust",
-    "row_influence",
-    "sensitivity",
-    "sweep",
-    "two_sample_test",
-    "two_stage",
-    "two_step",
-    "uncertainty",
-]
+if TYPE_CHECKING:
+    from jaxbreg._api import *  # noqa: F403
+else:
+    # The names load on first use, so that `jaxbreg --help` does not wait for JAX.
+
+    def __getattr__(name: str) -> Any:
+        api = importlib.import_module("jaxbreg._api")
+        if name != "__all__" and name not in api.__all__:
+            raise AttributeError(f"module 'jaxbreg' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(api, name))
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

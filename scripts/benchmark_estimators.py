@@ -9,14 +9,19 @@ import argparse
 import contextlib
 import io
 import os
+import resource
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 
+import equinox as eqx
+import jax
 import l1_hard_suite
 import l1_suite
 import numpy as np
+import pandas as pd
 from causaldata import cps_mixtape, nsw_mixtape
 from densratio import densratio
 from KDEpy import FFTKDE
@@ -235,9 +240,95 @@ def kde():
     return theirs / ours >= 5 and given / peer <= 2
 
 
+def tables(rows=100_000):
+    """`jaxbreg compare` on 20 mixed columns, against 5-fold boosting on the frames in memory."""
+    frames = []
+    for side in 0, 1:
+        rng = np.random.default_rng(side)
+        columns = {
+            "amount": rng.lognormal(6 + side / 2, 1, rows).round(2),
+            "age": rng.normal(40, 12, rows).astype(int),
+            "member": rng.random(rows) < 0.4,
+            "joined": pd.Timestamp("2020") + pd.to_timedelta(rng.integers(0, 1000, rows), "D"),
+            "score": np.where(rng.random(rows) < 0.05 + side / 10, np.nan, rng.normal(size=rows)),
+        }
+        for j in range(10):
+            columns[f"x{j}"] = rng.normal(side / 10 * (j < 3), 1, rows).round(5)
+        for j in range(5):
+            codes = np.minimum(rng.zipf(1.5 + side / 10 * (j < 2), rows), 5 + 40 * j)
+            columns[f"kind{j}"] = np.char.add("k", codes.astype(str))
+        frames.append(pd.DataFrame(columns))
+    both = pd.concat(frames).astype({"joined": int} | {f"kind{j}": "category" for j in range(5)})
+    labels = np.arange(2 * rows) < rows
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [f"{folder}/{name}.csv" for name in "ab"]
+        for frame, path in zip(frames, paths, strict=True):
+            frame.to_csv(path, index=False)
+        command = [sys.executable, "-m", "jaxbreg", "compare", *paths, "--no-cache"]
+        theirs, ours = side_by_side(
+            lambda: cross_val_score(HistGradientBoostingClassifier(random_state=0), both, labels),
+            lambda: subprocess.run(command, capture_output=True, check=True),
+            rounds=2,
+        )
+    memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+    print(f"boosting {theirs:.1f} s, compare {ours:.1f} s, {ours / theirs:.1f}x as long (target 3)")
+    print(f"{memory:.2f} GB (target under 2)")
+    return ours <= 3 * theirs and memory < 2
+
+
+def changes(window=50):
+    series = np.random.default_rng(0).normal(size=(1000, 1))
+    fixed = {"sigma_range": [1.0], "lambda_range": [0.1], "verbose": False}
+
+    def loop():
+        with warnings.catch_warnings(action="ignore"):
+            for at in range(window, len(series) - window + 1):
+                densratio(series[at - window : at], series[at : at + window], **fixed)
+
+    theirs, ours = side_by_side(loop, lambda: jb.change_scores(series, window))
+    print(f"densratio loop {theirs:.2f} s, jaxbreg {ours:.4f} s, {theirs / ours:.0f}x (target 20)")
+    return theirs / ours >= 20
+
+
+def information(rows=50_000, pairs=20, truth=4.0):
+    """Mutual information of correlated normal pairs, as KL from the joint law to the product."""
+    rho, errors = np.sqrt(1 - np.exp(-2 * truth / pairs)), []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        a, noise = rng.normal(size=(2, rows, pairs))
+        b = rho * a + np.sqrt(1 - rho**2) * noise
+        joint, apart = np.c_[a, b], np.c_[a, rng.permutation(b)]
+        network = eqx.nn.MLP(2 * pairs, "scalar", 64, 2, jax.nn.silu, key=jax.random.key(seed))
+        model = jb.RatioModel(eqx.nn.MLP.__call__, network)
+        fit = jb.fit(jb.Logistic(), model, joint, apart)
+        found = (
+            np.log(fit.predict(joint[fit.held_out[0]])).mean(),
+            jb.divergence(joint, apart, model=model).value,
+        )
+        print("mean held-out log-ratio {:.2f}, divergence {:.2f}".format(*found))
+        errors += [abs(value / truth - 1) for value in found]
+    print(f"target: within 10% of {truth}")
+    return max(errors) <= 0.1
+
+
 if __name__ == "__main__":
     # Processes go first: a child's peak memory starts from that of this process.
-    benchmarks = {run.__name__: run for run in (rows, speed, kde, l1, hard, ratios, power, balance)}
+    benchmarks = {
+        run.__name__: run
+        for run in (
+            tables,
+            rows,
+            speed,
+            kde,
+            changes,
+            l1,
+            hard,
+            ratios,
+            power,
+            balance,
+            information,
+        )
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {list(benchmarks)}, or all")
     parser.add_argument("--peer-seeds", type=int, default=PEER_SEEDS, help="for l1 and hard")

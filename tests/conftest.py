@@ -15,17 +15,17 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 3)
 matplotlib.use("agg")
 
-if jax.__version_info__ < (0, 11):
-    # This release still has XLA's older code generator, which compiles in half the time.
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
-        "--xla_cpu_parallel_codegen_split_count=1",
-    )
+# Compiling is most of a run. Before 0.11, XLA also has an older code generator that is quicker.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
+)
+gc.set_threshold(200_000)
 
 
 def pytest_configure(config):
-    """Compiling is most of a run, so its workers share a cache that lasts as long as it does."""
+    """A run's workers share a compile cache that lasts as long as it does."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

@@ -12,6 +12,9 @@ import jaxbreg as jb
 # Base classes and results, which the functions that return them show.
 TYPES = {
     "Model",
+    "Positive",
+    "Signed",
+    "Target",
     "Score",
     "Bootstrap",
     "DensityDifference",
@@ -21,6 +24,7 @@ TYPES = {
     "PenalisedDensity",
     "TwoSampleTest",
     "Weights",
+    "Comparison",
     "Sweep",
     "Influence",
     "InfluenceCheck",

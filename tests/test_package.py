@@ -11,6 +11,8 @@ import breast_cancer
 import numpy as np
 import pytest
 
+import jaxbreg as jb
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -30,6 +32,7 @@ def test_the_wheel_is_whole_and_importing_it_touches_nothing(tmp_path):
 import sys, pathlib, jax
 before = dict(jax.config.values)
 import jaxbreg
+jaxbreg.fit
 assert pathlib.Path(jaxbreg.__file__).parents[1].samefile(".")
 assert dict(jax.config.values) == before
 assert not {"matplotlib", "tqdm"} & set(sys.modules)
@@ -63,3 +66,10 @@ def test_outliers_in_real_data_move_the_ratio_route_and_not_the_difference():
     assert difference.shape == (30,)
     assert difference.max() < 0.1
     assert np.nanmedian(ratio) > 0.3
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(
+        r"^\| `(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(jb.__all__)

@@ -36,7 +36,7 @@ def test_it_sees_shape_and_dependence(rng):
 
 
 def test_labellings_across_tiles_are_whole_and_even(rng):
-    labels = np.hstack(list(_labellings(400, 1200, 2000, rng)))
+    labels = np.hstack(list(_labellings(400, 1200, 2000, 512, rng)))
     assert np.array_equal(np.flatnonzero(labels[0]), np.arange(400))
     assert (labels.sum(1) == 400).all()
     assert labels[1:, :1200].mean(0) == approx(1 / 3, abs=0.05)

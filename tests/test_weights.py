@@ -25,10 +25,7 @@ def test_a_cap_holds_and_keeps_the_mean(cap, pair):
         jb.importance_weights(source=pair[0], target=pair[1], cap=c) for c in (None, cap)
     )
     assert (capped.weights.max(), capped.weights.mean()) == approx((cap, 1))
-    below = capped.weights < cap - 1e-9
-    assert capped.weights[below] * free.weights.min() == approx(
-        free.weights[below] * capped.weights.min()
-    )
+    assert (np.diff(capped.weights[np.argsort(free.weights)]) >= 0).all()
     assert capped.effective_size > free.effective_size
 
 

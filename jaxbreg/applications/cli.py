@@ -1,26 +1,98 @@
-"""The `jaxbreg` command."""
+"""The `jaxbreg` command's arguments. Parsing them needs no JAX."""
 
 import argparse
-import gc
+import csv
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-
-import jax
+from typing import Any
 
 import jaxbreg as jb
-from jaxbreg.applications import cluster
-from jaxbreg.applications.compile_cache import private_cache
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.study.command import study
-from jaxbreg.applications.verify.command import verify
+from jaxbreg.extras import MissingExtraError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a name's letters
+    try:
+        from jaxbreg.applications.commands import run
+
+        return run(options)
+    except (InputError, MissingExtraError, OSError, MemoryError) as error:
+        print(f"jaxbreg: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("jaxbreg: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxbreg", description=jb.__doc__)
     parser.add_argument("--version", action="version", version=jb.__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_table_commands(commands)
+    _add_research_commands(commands)
+    for command in commands.choices.values():
+        command.add_argument("--no-cache", action="store_true", help="use no compile cache")
+    return parser
 
+
+def _add_table_commands(commands: Any) -> None:
+    compare = commands.add_parser(
+        "compare", help="say whether, how much and where two tables differ"
+    )
+    compare.add_argument("a", type=Path, metavar="A", help="a CSV, TSV, Parquet or .npy file")
+    compare.add_argument("b", type=Path, metavar="B", nargs="?", help="another")
+    compare.add_argument("--by", metavar="COLUMN", help="split A by a column with two values")
+    compare.add_argument("--json", action="store_true", help="print one JSON object")
+    compare.add_argument(
+        "--fail-above",
+        type=_distance,
+        metavar="X",
+        help="exit 1 if the whole 95%% interval is above X",
+    )
+    compare.add_argument(
+        "--plot", type=Path, metavar="FILE", help="write a .png, .svg or .pdf figure"
+    )
+    compare.add_argument("--permutations", type=int, metavar="N", help="999, or 199 for many rows")
+
+    weights = commands.add_parser("weights", help="weight one table's rows to match another")
+    weights.add_argument("source", type=Path, metavar="SOURCE", help="the table to weight")
+    weights.add_argument("target", type=Path, metavar="TARGET", help="the table to match")
+    weights.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="a .csv, .tsv or .parquet file"
+    )
+    weights.add_argument(
+        "--cap", type=_cap, default="auto", metavar="W", help="the largest weight, none or auto"
+    )
+
+    for command in compare, weights:
+        command.add_argument(
+            "--seed", type=int, default=0, metavar="N", help="for the random choices"
+        )
+        group = command.add_argument_group("columns", "NAMES are separated by commas.")
+        for option, text in [
+            ("--columns", "use these alone, even identifiers"),
+            ("--ignore", "leave these out"),
+            ("--categories", "read these as categories"),
+        ]:
+            group.add_argument(option, type=_names, action="extend", metavar="NAMES", help=text)
+        command.set_defaults(ignore=[], categories=[])
+        group = command.add_argument_group("text files", "Needed only where a file leaves doubt.")
+        group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
+        group.add_argument("--dates", choices=["dmy", "mdy"], help="the order in 01/02/2024")
+        group.add_argument(
+            "--missing", action="append", default=[], metavar="TEXT", help="a missing cell"
+        )
+        group.add_argument("--delimiter", type=_delimiter, metavar="CHAR", help="such as ; or tab")
+        group.add_argument("--encoding", metavar="NAME", help="such as cp1251")
+        group.add_argument("--skip", type=int, metavar="N", help="the lines above the header")
+
+
+def _add_research_commands(commands: Any) -> None:
     command = commands.add_parser("study", help="run a simulation study of L1 estimators")
     command.add_argument("config", type=Path, help="a TOML file, such as configs/table1.toml")
     command.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
@@ -39,31 +111,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     group.add_argument(
         "--listen", metavar="HOST:PORT", help="where process 0 listens; --coordinator by default"
     )
-    command.set_defaults(run=_study)
 
     command = commands.add_parser("verify", help="check the paper's theorems numerically")
     command.add_argument("config", type=Path, nargs="?", help="a TOML file of other settings")
     command.add_argument("--json", action="store_true", help="print one JSON object")
-    command.set_defaults(run=lambda options: verify(options.config, options.json))
-
-    for command in commands.choices.values():
-        command.add_argument("--no-cache", action="store_true", help="use no compile cache")
-
-    options = parser.parse_args(arguments)
-    if options.no_cache:
-        jax.config.update("jax_enable_compilation_cache", False)
-    gc.freeze()  # JAX's own objects live for ever, and scanning them slows tracing by a fifth
-    try:
-        with private_cache():
-            return options.run(options) or 0
-    except (InputError, OSError, MemoryError) as error:
-        print(f"jaxbreg: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("jaxbreg: interrupted", file=sys.stderr)
-        return 130
 
 
-def _study(options: argparse.Namespace) -> None:
-    joined = cluster.join(options.coordinator, options.listen, options.processes, options.rank)
-    study(options.config, options.out, options.strategy, joined)
+def _names(text: str) -> list[str]:
+    return next(csv.reader([text], skipinitialspace=True)) or [""]
+
+
+def _distance(text: str) -> float:
+    if not 0 <= float(text) <= 2:
+        raise argparse.ArgumentTypeError(f"an L1 distance is from 0 to 2, not {text}")
+    return float(text)
+
+
+def _cap(text: str) -> float | str | None:
+    return {"auto": "auto", "none": None}[text] if text in ("auto", "none") else float(text)
+
+
+def _delimiter(text: str) -> str:
+    if len(mark := "\t" if text in ("tab", r"\t") else text) != 1 or mark in '"\r\n':
+        raise argparse.ArgumentTypeError(f"give one character or tab, not {text!r}")
+    return mark

@@ -10,7 +10,7 @@ from typing import IO
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes its name only once it is whole."""
-    partial = path.with_name(path.name + ".partial")
+    partial = partial_name(path)
     try:
         with partial.open("wb") as file:
             yield file
@@ -18,6 +18,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
 
 
 def commit(file: IO[bytes]) -> None:

@@ -1,20 +1,21 @@
 """Change points."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbreg.core.windows import window_scores
-from jaxbreg.estimators.inputs import as_rows, require_finite
+from jaxbreg.estimators.inputs import as_rows, encoded, require_finite
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.scaling import Scaling
 
 POSITIONS = 512  # scored by one call
 
 
-def change_scores(series: Any, window: int) -> np.ndarray:
+def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = None) -> np.ndarray:
     """How much the `window` rows before each position differ from the `window` from it on.
 
     The score estimates ∫ (p − q)² / 2(p + q), which is 0 for like windows and 1 for disjoint
@@ -22,7 +23,8 @@ def change_scores(series: Any, window: int) -> np.ndarray:
     ends the windows are cut short and the score is scaled down to match.
 
     Args:
-        series: shape (n,) or (n, d), in order of time.
+        series: shape (n,) or (n, d), or a table, in order of time.
+        columns: those of a table to use. Leave out one that holds the time itself.
 
     Returns:
         Shape (n,). A peak at i says that row i is the first after a change.
@@ -30,6 +32,7 @@ def change_scores(series: Any, window: int) -> np.ndarray:
     >>> int(jb.change_scores(np.r_[x[:200], 5 + x[200:400]], window=50).argmax())
     200
     """
+    (series,), _ = encoded({"series": series}, columns)
     points = as_rows(series, "series")
     require_finite(points, "series")
     if not isinstance(window, numbers.Integral) or not 2 <= window <= len(points) // 2:

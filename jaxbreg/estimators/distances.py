@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,9 +18,10 @@ from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.divergences import Estimate, Phi
 from jaxbreg.estimators.inputs import Data, checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
-from jaxbreg.estimators.methods import Choice
+from jaxbreg.estimators.methods import Choice, NamedFit, as_samples
 from jaxbreg.estimators.outliers import without_outliers
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.summary import summary
 
 # Each divergence's name in print, its φ, and what turns E_q φ(r) into it.
 NAMED: dict[str, tuple[str, Phi, Callable[[float], float]]] = {
@@ -42,6 +43,7 @@ class Distance:
         name, method: what was estimated, and the score and model that were chosen.
         contamination: the shares of x and of y that were set aside.
         note: why the value cannot be bounded, or "".
+        left_out: the columns taken for identifiers or free text.
     """
 
     value: float
@@ -50,6 +52,7 @@ class Distance:
     method: str
     contamination: tuple[float, float]
     note: str
+    left_out: list[str]
 
     @property
     def bounded(self) -> bool:
@@ -63,13 +66,14 @@ class Distance:
         lines = [f"{self.name} {self.value:.3g}, 95% interval {low:.3g} to {high:.3g}", self.method]
         if any(self.contamination):
             lines.append("set aside {:.1%} of x and {:.1%} of y".format(*self.contamination))
-        return "\n  ".join(filter(None, [*lines, self.note]))
+        return summary(*lines, self.note, left_out=self.left_out)
 
 
 def l1_distance(
     x: Any,
     y: Any,
     *,
+    columns: Sequence[str] | None = None,
     contamination: float | str = 0.0,
     method: str | None = None,
     score: Score | None = None,
@@ -80,7 +84,9 @@ def l1_distance(
     """Estimate ∫|p − q|, which is from 0 to 2, with a 95% interval.
 
     Args:
-        x, y: draws from p and q, as arrays of shape (n,) or (n, d), or weighted `Sample`s.
+        x, y: draws from p and q, as arrays of shape (n,) or (n, d), weighted `Sample`s, or
+            pandas, polars or pyarrow tables.
+        columns: those of the tables to use. By default, all but identifiers and free text.
         contamination: the most far-lying mass to set aside from each sample, or "auto" for all
             of it. By default every row counts.
         method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd".
@@ -92,7 +98,7 @@ def l1_distance(
     >>> print(f"{distance.value:.1f}", distance.interval[0] < 0.766 < distance.interval[1])
     0.8 True
     """
-    return _measure(x, y, "l1", contamination, Choice(method, score, model, penalty), seed)
+    return _measure(x, y, columns, "l1", contamination, Choice(method, score, model, penalty), seed)
 
 
 def divergence(
@@ -100,6 +106,7 @@ def divergence(
     y: Any,
     kind: str | Callable[[Any], Any] = "kl",
     *,
+    columns: Sequence[str] | None = None,
     contamination: float | str = 0.0,
     method: str | None = None,
     score: Score | None = None,
@@ -119,20 +126,23 @@ def divergence(
     >>> jb.divergence(x, y + 20, "kl").bounded
     False
     """
-    return _measure(x, y, kind, contamination, Choice(method, score, model, penalty), seed)
+    return _measure(x, y, columns, kind, contamination, Choice(method, score, model, penalty), seed)
 
 
 def _measure(
-    x: Any, y: Any, kind: Any, contamination: float | str, choice: Choice, seed: int
+    x: Any, y: Any, columns: Any, kind: Any, contamination: float | str, choice: Choice, seed: int
 ) -> Distance:
-    (x, x_share), (y, y_share) = (without_outliers(s, contamination) for s in checked_pair(x, y))
-    name, method, (value, low, high, note) = _estimate(x, y, kind, choice, generator(seed))
-    return Distance(value, (low, high), name, method, (x_share, y_share), note)
+    x, y, encoding = checked_pair(x, y, columns=columns)
+    (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in (x, y))
+    name, fitted, (value, low, high, note) = _estimate(x, y, kind, choice, generator(seed))
+    method = fitted.describe(encoding.names)
+    return Distance(value, (low, high), name, method, (x_share, y_share), note, encoding.left_out)
 
 
 def _estimate(
     x: Data, y: Data, kind: Any, choice: Choice, rng: np.random.Generator
-) -> tuple[str, str, Estimate]:
+) -> tuple[str, Any, Estimate]:
+    """The name of what is estimated, the fit, and the estimate."""
     power = _power(kind)
     if power == 1 and choice.model is not None:
         return "L1 distance", *_l1_of_model(x, y, choice)
@@ -142,14 +152,14 @@ def _estimate(
             raise ValueError("An L_s distance with s above 1 fits its own kernels. Name no model.")
         fit, evaluation = fit_kernel_difference(Pool.of(*merge_copies(x, y)), rng)
         estimate = divergences.norm_from_difference(power, fit, evaluation)
-        return f"L{power:g} distance", fit.description, estimate
+        return f"L{power:g} distance", fit, estimate
     name, phi, finish = (
         ("Divergence", Phi(kind), float)
         if callable(kind)
         else NAMED["l1" if power else kind.lower()]
     )
     ratio, evaluation = choice.fit_ratio(x, y, rng)
-    return name, ratio.description, divergences.from_ratio(phi, evaluation).map(finish)
+    return name, ratio, divergences.from_ratio(phi, evaluation).map(finish)
 
 
 def _power(kind: Any) -> float:
@@ -166,14 +176,18 @@ def _power(kind: Any) -> float:
     return 0
 
 
-def _l1_of_model(x: Data, y: Data, choice: Choice) -> tuple[str, Estimate]:
+def _l1_of_model(x: Data, y: Data, choice: Choice) -> tuple[NamedFit, Estimate]:
     named = choice.fit_model(x, y)
     if np.isnan(named.fit.l1):
         raise ValueError(f'{choice.model} has no L1 beyond two columns. Use method="lsdd".')
     assert choice.model is not None
     with jax.enable_x64(True):
         found = uncertainty(
-            named.score, choice.model, named.fit, *named.samples, penalty=choice.penalty
+            choice.score_of_model,
+            choice.model,
+            named.fit,
+            *as_samples(x, y),
+            penalty=choice.penalty,
         )
         low, high = np.asarray(found.l1_interval)
-    return named.description, Estimate.within(float(named.fit.l1), low, high, 2)
+    return named, Estimate.within(float(named.fit.l1), low, high, 2)

@@ -1,5 +1,6 @@
 """What every way of fitting a ratio hands on."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,8 +13,8 @@ LARGEST_LOG = 50.0
 
 
 class LogRatio(Protocol):
-    @property
-    def description(self) -> str: ...
+    def describe(self, names: Sequence[str]) -> str:
+        """The score and the model, given the columns' names."""
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         """log(p / q) at points (m, d)."""

@@ -1,6 +1,7 @@
 """Density ratios and differences, as functions of new points."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from jaxbreg.estimators.inputs import checked_pair, generator, new_points
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, fit_kernel_difference
 from jaxbreg.estimators.methods import RULSIF_SHARE, Choice, NamedFit
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.summary import summary
+from jaxbreg.estimators.tables.encoding import Encoding
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -21,15 +24,15 @@ class DensityRatio:
     """Call it on points (m,) or (m, d) for m finite, positive ratios. `log` gives their logs."""
 
     fitted: LogRatio
-    columns: int
+    encoding: Encoding
     relative: float
 
     @property
     def method(self) -> str:
-        return self.fitted.description
+        return self.fitted.describe(self.encoding.names)
 
     def log(self, points: Any) -> np.ndarray:
-        log = np.clip(self.fitted(new_points(points, self.columns)), -LARGEST_LOG, LARGEST_LOG)
+        log = np.clip(self.fitted(new_points(points, self.encoding)), -LARGEST_LOG, LARGEST_LOG)
         return log - np.log1p(self.relative * np.expm1(log))
 
     def __call__(self, points: Any) -> np.ndarray:
@@ -37,13 +40,14 @@ class DensityRatio:
 
     def __repr__(self) -> str:
         below = f"({self.relative:g} p + {1 - self.relative:g} q)" if self.relative else "q"
-        return f"Density ratio p / {below}\n  {self.method}"
+        return summary(f"Density ratio p / {below}", self.method, left_out=self.encoding.left_out)
 
 
 def density_ratio(
     numerator: Any,
     denominator: Any,
     *,
+    columns: Sequence[str] | None = None,
     relative: float | None = None,
     method: str | None = None,
     score: Score | None = None,
@@ -54,10 +58,10 @@ def density_ratio(
     """Estimate p / q from draws of p and of q.
 
     Args:
-        numerator, denominator: arrays of shape (n,) or (n, d), or weighted `Sample`s.
+        numerator, denominator: arrays of shape (n,) or (n, d), weighted `Sample`s or tables.
         relative: a share α, for p / (αp + (1 − α)q), which is at most 1 / α. It is 0 by default,
             and 0.1 for "rulsif".
-        method, score, model, penalty, seed: as for `l1_distance`.
+        columns, method, score, model, penalty, seed: as for `l1_distance`.
 
     >>> ratio = jb.density_ratio(x, y)
     >>> ratio([0.0, 0.5, 1.0]).round(1)
@@ -66,9 +70,9 @@ def density_ratio(
     share = RULSIF_SHARE * (method == "rulsif") if relative is None else relative
     if not 0 <= share < 1:
         raise ValueError(f"relative is a share, at least 0 and below 1; got {relative}.")
-    x, y = checked_pair(numerator, denominator, ("numerator", "denominator"))
+    x, y, encoding = checked_pair(numerator, denominator, ("numerator", "denominator"), columns)
     fitted, _ = Choice(method, score, model, penalty).fit_ratio(x, y, generator(seed), share)
-    return DensityRatio(fitted, x.points.shape[1], share)
+    return DensityRatio(fitted, encoding, share)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -76,23 +80,24 @@ class DensityDifference:
     """Call it on points (m,) or (m, d) for m values of p − q, in the data's units."""
 
     fitted: KernelDifferenceFit | NamedFit
-    columns: int
+    encoding: Encoding
 
     @property
     def method(self) -> str:
-        return self.fitted.description
+        return self.fitted.describe(self.encoding.names)
 
     def __call__(self, points: Any) -> np.ndarray:
-        return self.fitted(new_points(points, self.columns))
+        return self.fitted(new_points(points, self.encoding))
 
     def __repr__(self) -> str:
-        return f"Density difference p - q\n  {self.method}"
+        return summary("Density difference p - q", self.method, left_out=self.encoding.left_out)
 
 
 def density_difference(
     x: Any,
     y: Any,
     *,
+    columns: Sequence[str] | None = None,
     method: str | None = None,
     score: Score | None = None,
     model: Model | None = None,
@@ -108,9 +113,10 @@ def density_difference(
     >>> difference([-0.5, 1.5]).round(1)
     array([ 0.2, -0.2])
     """
-    choice, (first, second) = Choice(method, score, model, penalty), checked_pair(x, y)
+    choice = Choice(method, score, model, penalty)
     choice.require_difference()
-    pool, columns = Pool.of(*merge_copies(first, second)), first.points.shape[1]
-    if model is None:
-        return DensityDifference(fit_kernel_difference(pool, generator(seed))[0], columns)
-    return DensityDifference(choice.fit_model(first, second), columns)
+    first, second, encoding = checked_pair(x, y, columns=columns)
+    if model is not None:
+        return DensityDifference(choice.fit_model(first, second), encoding)
+    fitted, _ = fit_kernel_difference(Pool.of(*merge_copies(first, second)), generator(seed))
+    return DensityDifference(fitted, encoding)

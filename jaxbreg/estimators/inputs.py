@@ -1,11 +1,14 @@
 """What users pass in, checked and in float64."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbreg.core.sample import Sample
+from jaxbreg.estimators.tables.encoding import Encoding
+from jaxbreg.estimators.tables.table import as_table
 
 
 class Data(NamedTuple):
@@ -31,9 +34,18 @@ class Data(NamedTuple):
         return cls(points, weights, effective_size(weights) if size is None else float(size))
 
     @property
-    def left_out(self) -> float:
-        """The share of a row that is one observation: under 1 if the weights are counts."""
-        return min(1.0, effective_size(self.weights) / self.size)
+    def are_counts(self) -> bool:
+        """Whether the rows stand for more observations than their weights alone would be worth."""
+        return self.size > effective_size(self.weights) * (1 + 1e-9)
+
+    @property
+    def left_out(self) -> np.ndarray:
+        """The share of each row that is one observation."""
+        return (
+            np.minimum(1 / (self.weights * self.size), 1)
+            if self.are_counts
+            else np.ones_like(self.weights)
+        )
 
     def take(self, rows: np.ndarray) -> "Data":
         weights = self.weights[rows]
@@ -41,24 +53,47 @@ class Data(NamedTuple):
         return Data(self.points[rows], weights / weights.sum(), self.size * share)
 
 
-def weighted(x: Any, weights: Any) -> Any:
-    if weights is not None and isinstance(x, Sample):
-        raise ValueError("A Sample brings its own weights. Give those or weights=, not both.")
-    return x if weights is None else Sample(x, weights)
-
-
 def effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
-def checked_pair(x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> tuple[Data, Data]:
+def checked_pair(
+    x: Any, y: Any, names: tuple[str, str] = ("x", "y"), columns: Sequence[str] | None = None
+) -> tuple[Data, Data, Encoding]:
+    (x, y), encoding = encoded(dict(zip(names, (x, y), strict=True)), columns)
     first, second = Data.of(x, names[0]), Data.of(y, names[1])
     if first.points.shape[1] != second.points.shape[1]:
         raise ValueError(
             f"{names[0]} has {first.points.shape[1]} columns but {names[1]} has "
             f"{second.points.shape[1]}. Rows are observations, and both need the same columns."
         )
-    return first, second
+    return first, second, encoding or Encoding.of_array(first.points.shape[1])
+
+
+def checked_one(x: Any, weights: Any, columns: Sequence[str] | None) -> tuple[Data, Encoding]:
+    if weights is not None and isinstance(x, Sample):
+        raise ValueError("A Sample brings its own weights. Give those or weights=, not both.")
+    (x,), encoding = encoded({"x": x}, columns)
+    sample = Data.of(x if weights is None else Sample(x, weights), "x")
+    return sample, encoding or Encoding.of_array(sample.points.shape[1])
+
+
+def encoded(
+    samples: dict[str, Any], columns: Sequence[str] | None
+) -> tuple[list[Any], Encoding | None]:
+    """Tables as arrays, and their encoding. Anything else is left as it is."""
+    tables = {
+        name: table
+        for name, given in samples.items()
+        if (table := as_table(given, name)) is not None
+    }
+    if not tables and columns is None:
+        return list(samples.values()), None
+    if len(tables) < len(samples):
+        array = next(name for name in samples if name not in tables)
+        raise ValueError(f"{array} is not a data frame, so its columns cannot be matched by name.")
+    encoding = Encoding.of(tables, [columns] if isinstance(columns, str) else columns)
+    return [encoding(table, name) for name, table in tables.items()], encoding
 
 
 def as_rows(given: Any, name: str) -> np.ndarray:
@@ -101,8 +136,15 @@ def require_finite(points: np.ndarray, name: str, counted: np.ndarray | None = N
         )
 
 
-def new_points(given: Any, columns: int) -> np.ndarray:
+def new_points(given: Any, encoding: Encoding) -> np.ndarray:
     """Points (m, d) to evaluate a fit at. One point may be given without its first axis."""
+    columns = len(encoding.names)
+    if encoding.by_name and (table := as_table(given, "points")) is not None:
+        return encoding(table, "points")
+    if encoding.by_name and (columns > 1 or encoding.fields[0].kind != "number"):
+        raise ValueError(
+            f"This was fitted to a data frame, and needs one with {[*encoding.places]}."
+        )
     shape = np.shape(given)
     single = shape == (() if columns == 1 else (columns,))
     points = as_rows(np.reshape(given, (1, -1)) if single else given, "points")

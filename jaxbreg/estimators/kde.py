@@ -1,6 +1,7 @@
 """Kernel density estimates."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from jaxbreg.core.smoothing import KERNELS
 from jaxbreg.estimators.bandwidth import cross_validated, rule_of_thumb
 from jaxbreg.estimators.binning import binned_sum
-from jaxbreg.estimators.inputs import Data, new_points, weighted
+from jaxbreg.estimators.inputs import Data, checked_one, new_points
 from jaxbreg.estimators.padded import exact_sum
 from jaxbreg.estimators.scaling import inverse_volume
+from jaxbreg.estimators.summary import summary
+from jaxbreg.estimators.tables.encoding import Encoding
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,6 +25,7 @@ class KDE:
     kernel: str
     bandwidth: np.ndarray
     method: str
+    encoding: Encoding
 
     def __call__(self, points: Any, method: str = "exact") -> np.ndarray:
         """The density at points (m,) or (m, d).
@@ -29,7 +33,7 @@ class KDE:
         "exact" takes time in proportion to m times the rows. "fft", for up to 3 columns, takes
         time in proportion to their sum, and is accurate relative to the density's peak.
         """
-        at, kernel = new_points(points, len(self.bandwidth)), KERNELS[self.kernel]
+        at, kernel = new_points(points, self.encoding), KERNELS[self.kernel]
         if method == "exact":
             sums = exact_sum(kernel.profile, self.points, self.weights, self.bandwidth, at)
         elif method == "fft":
@@ -42,10 +46,21 @@ class KDE:
     def __repr__(self) -> str:
         widths = ", ".join(f"{width:.3g}" for width in self.bandwidth)
         head = f"Kernel density estimate from {len(self.points):,} rows"
-        return f"{head}\n  {self.kernel} kernel, bandwidth {widths} ({self.method})"
+        return summary(
+            head,
+            f"{self.kernel} kernel, bandwidth {widths} ({self.method})",
+            left_out=self.encoding.left_out,
+        )
 
 
-def kde(x: Any, *, kernel: str = "gaussian", bandwidth: Any = "cv", weights: Any = None) -> KDE:
+def kde(
+    x: Any,
+    *,
+    kernel: str = "gaussian",
+    bandwidth: Any = "cv",
+    weights: Any = None,
+    columns: Sequence[str] | None = None,
+) -> KDE:
     """Estimate the density of x, of shape (n,) or (n, d), with a product of kernels.
 
     Args:
@@ -54,6 +69,7 @@ def kde(x: Any, *, kernel: str = "gaussian", bandwidth: Any = "cv", weights: Any
         bandwidth: "cv" for cross-validation, "rule" for a robust rule of thumb, or the kernel's
             scale in the data's units, as one number or one for each column.
         weights: one for each row, not negative. A `Sample` brings its own.
+        columns: for a table, as for `l1_distance`.
 
     >>> density = jb.kde(x)
     >>> density([-1.5, 0.0]).round(1)
@@ -61,9 +77,9 @@ def kde(x: Any, *, kernel: str = "gaussian", bandwidth: Any = "cv", weights: Any
     """
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
-    sample = Data.of(weighted(x, weights), "x")
+    sample, encoding = checked_one(x, weights, columns)
     widths, method = _bandwidth(sample, kernel, bandwidth)
-    return KDE(sample.points.copy(), sample.weights, kernel, widths, method)
+    return KDE(sample.points.copy(), sample.weights, kernel, widths, method, encoding)
 
 
 def _bandwidth(sample: Data, kernel: str, given: Any) -> tuple[np.ndarray, str]:

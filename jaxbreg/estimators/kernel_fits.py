@@ -1,7 +1,7 @@
 """The classic kernel methods, with the width and ridge that do best on left-out rows."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -56,8 +56,7 @@ class KernelLogRatio:
     relative: float
     name: str
 
-    @property
-    def description(self) -> str:
+    def describe(self, names: Sequence[str]) -> str:
         return f"{self.name}; {self.index if self.index.weights.any() else NOTHING}"
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
@@ -108,8 +107,7 @@ class KernelDifferenceFit:
     found: bool  # if not, the estimate is 0
     narrowest: bool  # whether the data would have preferred a width below the grid
 
-    @property
-    def description(self) -> str:
+    def describe(self, names: Sequence[str]) -> str:
         return f"least-squares density difference; {self.index if self.found else NOTHING}"
 
     def __call__(self, points: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """From what the user named, or did not, to a fitted ratio."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -59,6 +60,10 @@ class Choice:
             self.model is not None and self.model.target is Target.DIFFERENCE
         )
 
+    @property
+    def score_of_model(self) -> Score:
+        return self.score or (DensityPower(1) if self.model and self.model.signed else Logistic())
+
     def require_difference(self) -> None:
         if (self.method or self.model) and not self.is_difference:
             raise ValueError(
@@ -87,28 +92,30 @@ class Choice:
 
     def fit_model(self, x: Data, y: Data) -> "NamedFit":
         assert self.model is not None
-        score = self.score or (DensityPower(1) if self.model.signed else Logistic())
-        samples = Sample(*x), Sample(*y)
-        if x.points.shape[1] == 1:  # a user's function then gets scalars
-            samples = Sample(x.points[:, 0], *x[1:]), Sample(y.points[:, 0], *y[1:])
+        score = self.score_of_model
         with jax.enable_x64(True):
-            found = jax.device_get(fit(score, self.model, *samples, penalty=self.penalty))
+            found = jax.device_get(fit(score, self.model, *as_samples(x, y), penalty=self.penalty))
         if not found.converged:
             status = Status(int(found.status))
             raise ValueError(f"{self.model} could not be fitted. {status.name}: {status.message}.")
-        return NamedFit(score, found, samples)
+        return NamedFit(str(score), found)
+
+
+def as_samples(*samples: Data) -> list[Sample]:
+    """For the core. With one column, a user's function gets scalars."""
+    return [
+        Sample(p[:, 0] if p.shape[1] == 1 else p, weights, size) for p, weights, size in samples
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
 class NamedFit:
     """A fit of the user's own choice of model."""
 
-    score: Score
+    score: str
     fit: Fit
-    samples: tuple[Sample, Sample]
 
-    @property
-    def description(self) -> str:
+    def describe(self, names: Sequence[str]) -> str:
         return f"{self.score}; {self.fit.model}"
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
@@ -119,9 +126,8 @@ class NamedFit:
 class NamedLogRatio:
     ratio: NamedFit
 
-    @property
-    def description(self) -> str:
-        return self.ratio.description
+    def describe(self, names: Sequence[str]) -> str:
+        return self.ratio.describe(names)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         return np.log(np.clip(self.ratio(points), np.exp(-LARGEST_LOG), np.exp(LARGEST_LOG)))

@@ -10,9 +10,10 @@ from jaxbreg.core.scores import KullbackLeibler, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.binning import linear_bins
-from jaxbreg.estimators.inputs import Data, new_points, weighted
+from jaxbreg.estimators.inputs import Data, checked_one, new_points
 from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.scaling import Scaling
+from jaxbreg.estimators.tables.encoding import Encoding
 
 NODES, MODES, MARGIN = 512, 128, 1.0
 STRAIGHT = 2.0  # standard deviations, beyond which the grid's spacing grows
@@ -50,9 +51,10 @@ class PenalisedDensity:
     nodes: np.ndarray
     log_density: np.ndarray
     penalty: float
+    encoding: Encoding
 
     def __call__(self, points: Any) -> np.ndarray:
-        z = self.scaling(new_points(points, 1))[:, 0] / STRAIGHT
+        z = self.scaling(new_points(points, self.encoding))[:, 0] / STRAIGHT
         log = np.interp(np.arcsinh(z), self.nodes, self.log_density, -np.inf, -np.inf)
         return np.exp(log) / (np.hypot(1, z) * STRAIGHT * self.scaling.spread[0])
 
@@ -75,7 +77,7 @@ def penalised_density(
     >>> jb.penalised_density(x)([-1.5, 0.0]).round(1)
     array([0.1, 0.4])
     """
-    sample = Data.of(weighted(x, weights), "x")
+    sample, encoding = checked_one(x, weights, None)
     scaling = Scaling.of(sample.points, sample.weights)
     if sample.points.shape[1] != 1 or not scaling.spread.all():
         raise ValueError("penalised_density takes one column, which must vary. For more, use kde.")
@@ -92,7 +94,9 @@ def penalised_density(
     if fit is None or fit.status > Status.RIDGE:
         raise ValueError("The fit did not converge. Give a larger penalty.")
     log = fit.index
-    return PenalisedDensity(scaling, nodes, log - np.log(_mass(nodes, log)), float(penalty))
+    return PenalisedDensity(
+        scaling, nodes, log - np.log(_mass(nodes, log)), float(penalty), encoding
+    )
 
 
 def _cross_validated(grid: GridProblem, size: float) -> float | None:

@@ -7,7 +7,7 @@ their labels, so every relabelling is treated as the true one is.
 
 import dataclasses
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,17 +15,27 @@ import numpy as np
 
 from jaxbreg.core.linalg import matmul
 from jaxbreg.estimators.additive.proposals import CENTRES, MOST_MONOMIALS
-from jaxbreg.estimators.additive.terms import Polynomial, Steps, Term, curves, surfaces
+from jaxbreg.estimators.additive.terms import (
+    Polynomial,
+    Steps,
+    Term,
+    curves,
+    point_masses,
+    surfaces,
+)
 from jaxbreg.estimators.additive.views import Axis, View
-from jaxbreg.estimators.inputs import checked_pair, generator
+from jaxbreg.estimators.inputs import Data, checked_pair, generator
 from jaxbreg.estimators.padded import padded
-from jaxbreg.estimators.pool import FITTED_ROWS
 from jaxbreg.estimators.scaling import Scaling
+from jaxbreg.estimators.summary import summary
+from jaxbreg.estimators.tables.encoding import Encoding
 
 MOST_PERMUTATIONS = 99_999
 # A model's prior variance along its best determined feature, in units of the noise there.
 STRENGTHS = np.array([1.0, 4.0, 16.0, 64.0])
-TILE, CHUNK = 512, 16_384
+DESIGN_ROWS = 10_000  # that the models are built on
+NO_EVIDENCE = -1000.0
+SHORT_TILE, LONG_TILE = 512, 2048
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,38 +46,72 @@ class TwoSampleTest:
         pvalue: the share of all labellings, the true one included, that do at least as well.
         statistic: the logarithm of the evidence for a difference.
         permutations: the number of random labellings.
+        columns: each column's own p-value, adjusted for their number by step-down max-T.
+        left_out: the columns taken for identifiers or free text.
     """
 
     pvalue: float
     statistic: float
     permutations: int
+    columns: dict[str, float]
+    left_out: list[str]
 
     def __repr__(self) -> str:
         least = ", the least possible" if self.pvalue * (self.permutations + 1) < 1.5 else ""
-        return (
-            f"Two-sample test: p = {self.pvalue:.3g}{least}\n  {self.permutations:,} permutations "
-            "of the evidence for linear, quadratic and kernel log-ratios"
+        return summary(
+            f"Two-sample test: p = {self.pvalue:.3g}{least}",
+            f"{self.permutations:,} permutations of the evidence over many log-ratio models",
+            left_out=self.left_out,
         )
 
 
-def two_sample_test(x: Any, y: Any, *, permutations: int = 999, seed: int = 0) -> TwoSampleTest:
-    """Test whether x and y, of shape (n,) or (n, d), are draws from one distribution.
+def two_sample_test(
+    x: Any, y: Any, *, columns: Sequence[str] | None = None, permutations: int = 999, seed: int = 0
+) -> TwoSampleTest:
+    """Test whether x and y, arrays of shape (n,) or (n, d) or tables, are draws from one law.
 
     The p-value is exact, and at least 1 / (permutations + 1).
 
     >>> jb.two_sample_test(x, y, permutations=99).pvalue
     0.01
     """
+    return run_test(*checked_pair(x, y, columns=columns), permutations, generator(seed))
+
+
+def run_test(
+    x: Data, y: Data, encoding: Encoding, permutations: int, rng: np.random.Generator
+) -> TwoSampleTest:
     if not isinstance(permutations, numbers.Integral) or not 0 < permutations <= MOST_PERMUTATIONS:
         raise ValueError(f"permutations must be from 1 to {MOST_PERMUTATIONS}, not {permutations}.")
-    samples, rng = checked_pair(x, y), generator(seed)
-    if any(np.ptp(s.weights) > 1e-9 * s.weights[0] or s.left_out < 1 - 1e-9 for s in samples):
+    if any(np.ptp(s.weights) > 1e-9 * s.weights[0] or s.are_counts for s in (x, y)):
         raise ValueError("A permutation test needs equally weighted rows, each one observation.")
-    points = np.concatenate([sample.points for sample in samples])
-    statistics = _evidence(points, len(samples[0].points), permutations, rng)
+    by_column, joint = _evidence(
+        np.concatenate([x.points, y.points]), len(x.points), permutations, rng
+    )
+    statistics = np.logaddexp.reduce([*by_column, joint])
+    by_field = {
+        name: np.logaddexp.reduce(by_column[places]) for name, places in encoding.places.items()
+    }
+    return TwoSampleTest(
+        _pvalue(statistics, statistics[0]),
+        float(statistics[0]),
+        int(permutations),
+        _step_down(by_field),
+        encoding.left_out,
+    )
+
+
+def _pvalue(statistics: np.ndarray, observed: float) -> float:
     # Labellings that tie but for rounding count as ties.
-    as_large = statistics >= statistics[0] - 1e-8 * (1 + abs(statistics[0]))
-    return TwoSampleTest(float(as_large.mean()), float(statistics[0]), int(permutations))
+    return float(np.mean(statistics >= observed - 1e-8 * (1 + abs(observed))))
+
+
+def _step_down(statistics: dict[str, np.ndarray]) -> dict[str, float]:
+    """Westfall and Young: each is set against the largest among itself and the weaker ones."""
+    names = sorted(statistics, key=lambda name: statistics[name][0])
+    largest = np.maximum.accumulate([statistics[name] for name in names])
+    pvalues = [_pvalue(own, statistics[name][0]) for name, own in zip(names, largest, strict=True)]
+    return dict(zip(names[::-1], np.maximum.accumulate(pvalues[::-1]).tolist(), strict=True))
 
 
 class _Model(NamedTuple):
@@ -84,62 +128,73 @@ class _Model(NamedTuple):
         return cls(term, axes[:, kept] / np.sqrt(variances[kept]), variances[kept] / variances[-1])
 
     def evidence(self, scores: np.ndarray) -> np.ndarray:
-        """For each strength and labelling, from standard normal scores (labellings, mixes)."""
+        """For each labelling, from standard normal scores (labellings, mixes)."""
         prior = STRENGTHS[:, None] * self.sizes
         gains = (prior / (1 + prior)) @ np.square(scores).T - np.log1p(prior).sum(1, keepdims=True)
-        return gains / 2 - self.term.charge
+        return np.logaddexp.reduce(gains / 2) - np.log(len(STRENGTHS)) - self.term.charge
 
 
 def _evidence(
     points: np.ndarray, n: int, permutations: int, rng: np.random.Generator
-) -> np.ndarray:
-    """The statistic of the true labelling, which is the first n rows, and of random ones."""
-    some = points[rng.permutation(len(points))[:FITTED_ROWS]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The evidence from each column, and from the joint models, under each labelling.
+
+    The first labelling is the true one, in which x is the first n rows.
+    """
+    evidence = np.full((points.shape[1] + 1, permutations + 1), NO_EVIDENCE)
+    some = points[rng.permutation(len(points))[:DESIGN_ROWS]]
     weights = np.full(len(some), 1 / len(some))
     scaling = Scaling.of(some, weights)
-    view = View.of(scaling(some), weights, scaling.names)
+    view = View.of(scaling(some), weights)
     if not view.columns:
-        return np.zeros(permutations + 1)
+        return evidence[:-1], evidence[-1]
     models = [_Model.of(term, view) for term in _terms(view)]
     ends = np.cumsum([len(model.sizes) for model in models])
-    labels, share = _labellings(n, len(points), permutations, rng), n / len(points)
+    tile, share = (SHORT_TILE if len(points) < 4 * LONG_TILE else LONG_TILE), n / len(points)
+    features = np.zeros((-(-ends[-1] // 128) * 128, tile))
     with jax.enable_x64(True):
-        sums = jax.device_put(np.zeros((permutations + 1, -(-(ends[-1] + 1) // 128) * 128)))
-        for first in range(0, len(points), CHUNK):
-            chunk = view.at(scaling(points[first : first + CHUNK]))
-            features = np.hstack([model.term.features(chunk) @ model.basis for model in models])
-            for tile in np.split(features, range(TILE, len(features), TILE)):
-                tile = padded(tile, TILE, sums.shape[1])
-                sums = _add(sums.block_until_ready(), next(labels), share, tile)
+        sums = jax.device_put(np.zeros((permutations + 1, len(features))))
+        for at, labels in enumerate(_labellings(n, len(points), permutations, tile, rng)):
+            rows = view.at(scaling(points[at * tile : (at + 1) * tile]))
+            features[:, len(rows.z) :] = 0
+            for model, own in zip(models, np.split(features, ends), strict=False):
+                np.matmul(model.basis.T, model.term.features(rows).T, out=own[:, : len(rows.z)])
+            sums = _add(sums, labels, share, features).block_until_ready()
     scores = np.split(np.asarray(sums) / np.sqrt(n * (1 - share)), ends, 1)
-    each = np.vstack([model.evidence(own) for model, own in zip(models, scores, strict=False)])
-    return np.logaddexp.reduce(each) - np.log(len(STRENGTHS))
+    for model, own in zip(models, scores, strict=False):
+        column = model.term.axes[0].column if len(model.term.axes) == 1 else None
+        home = -1 if column is None else scaling.varying[column]
+        evidence[home] = np.logaddexp(evidence[home], model.evidence(own))
+    return evidence[:-1], evidence[-1]
 
 
 @jax.jit
 def _add(sums: Any, labels: Any, share: Any, features: Any) -> Any:
-    return sums + matmul(labels.astype(sums.dtype) - share, features)
+    return sums + matmul(labels.astype(sums.dtype) - share, features.T)
 
 
-def _labellings(n: int, total: int, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+def _labellings(
+    n: int, total: int, count: int, tile: int, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
     """Which rows count as x in the true labelling and `count` random ones, a tile at a time."""
     left = np.full(count, n)
-    for first in range(0, total, TILE):
-        rows = np.arange(min(TILE, total - first))
+    for first in range(0, total, tile):
+        rows = np.arange(min(tile, total - first))
         here = rng.hypergeometric(left, total - first - left, len(rows))
         left -= here
         labels = np.vstack([first + rows < n, rng.permuted(rows < here[:, None], axis=1)])
-        yield padded(labels, count + 1, TILE)
+        yield padded(labels, count + 1, tile)
 
 
 def _terms(view: View) -> Iterator[Term]:
     d = len(view.columns)
     for j, axis in enumerate(view.columns, 1):
-        yield Polynomial("ranked", (j,), (j,), axis.charge + 3)
+        yield Polynomial("ranked", (j,), (j,), axis.charge + 3, (axis,))
         # The middle width has the most even power, so it gets most of the prior.
         for curve, charge in zip(curves(axis), (1.5, 0.5, 1.5), strict=False):
             yield dataclasses.replace(curve, charge=axis.charge + charge)
-        yield from _point_masses_and_tails(axis, view.along(axis).value)
+        yield from point_masses(axis, view.along(axis).value)
+        yield from _tails(axis, view.along(axis).value)
     if d > 1:
         left, right = (part[1:] for part in np.triu_indices(d + 1))
         for family in left == 0, left == right, left > 0:
@@ -148,12 +203,8 @@ def _terms(view: View) -> Iterator[Term]:
         yield from surfaces(view.columns, view.places(view.columns)[:CENTRES], 0)
 
 
-def _point_masses_and_tails(axis: Axis, values: np.ndarray) -> Iterator[Steps]:
+def _tails(axis: Axis, values: np.ndarray) -> Iterator[Steps]:
     distinct, counts = np.unique(values, return_counts=True)
-    common = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts > 2), CENTRES)]
-    if len(common) and len(distinct) > 3:  # with fewer, the curves can take any shape
-        tied = distinct[common]
-        yield Steps(axis, tuple(np.nextafter(tied, -np.inf)), tuple(tied), axis.charge + 2)
     # An isolated group at either end shows as the widest gap there.
     below, gaps = counts.cumsum()[:-1], np.diff(distinct)
     for end in 0, 1:

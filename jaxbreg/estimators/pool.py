@@ -27,7 +27,7 @@ class Pool(NamedTuple):
             np.concatenate([x.points, y.points]),
             weights * from_x,
             weights * ~from_x,
-            np.where(from_x, x.left_out, y.left_out),
+            np.concatenate([x.left_out, y.left_out]),
             (x.size, y.size),
         )
 
@@ -56,10 +56,9 @@ class Pool(NamedTuple):
     def difference(self, on_x: np.ndarray, on_y: np.ndarray) -> tuple[float, float]:
         """E_p[on_x] − E_q[on_y], and its standard error."""
         means = self.p @ on_x, self.q @ on_y
-        variance = sum(
-            (weights * (values - mean)) @ (weights * (values - mean)) / (weights @ weights * size)
-            for weights, values, mean, size in zip(
-                (self.p, self.q), (on_x, on_y), means, self.sizes, strict=True
-            )
-        )
+        variance = 0.0
+        for weights, values, mean, size in zip(
+            (self.p, self.q), (on_x, on_y), means, self.sizes, strict=True
+        ):
+            variance += np.average((values - mean) ** 2, weights=weights**2 * self.left_out) / size
         return float(means[0] - means[1]), float(variance**0.5)

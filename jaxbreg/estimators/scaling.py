@@ -52,10 +52,6 @@ class Scaling(NamedTuple):
     def varying(self) -> np.ndarray:
         return np.flatnonzero(self.spread)
 
-    @property
-    def names(self) -> list[str]:
-        return [f"column {j}" for j in self.varying]
-
     def __call__(self, points: np.ndarray) -> np.ndarray:
         """The columns that vary, standardised."""
         kept = self.varying

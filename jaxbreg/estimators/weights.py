@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
+from jaxbreg.estimators.balance import calibrated, imbalance
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.inputs import Data, checked_pair, effective_size, generator, row_weights
 from jaxbreg.estimators.methods import Choice
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Scaling
+from jaxbreg.estimators.summary import summary
 
 # Past either of these, the weighted source no longer speaks for the target.
 MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
@@ -28,18 +31,22 @@ class Weights:
         weights: one for each source row, in order, non-negative and with mean 1. They multiply
             any weights that the source came with.
         effective_size: how many equally weighted rows they are worth.
+        balance: each column's standardised mean difference before and after, the largest first.
         overlap: ∫ min(p, q), from 0 to 1.
         uncovered: the share of the target that lies beyond all of the source.
         method: the score and model that were chosen.
         note: a warning if the samples barely overlap, or "".
+        left_out: the columns taken for identifiers or free text.
     """
 
     weights: np.ndarray
     effective_size: float
+    balance: dict[str, tuple[float, float]]
     overlap: float
     uncovered: float
     method: str
     note: str
+    left_out: list[str]
 
     def __repr__(self) -> str:
         head = (
@@ -47,13 +54,14 @@ class Weights:
             f"{self.effective_size:,.0f}, largest {self.weights.max():.3g}, "
             f"overlap {self.overlap:.0%}"
         )
-        return "\n  ".join(filter(None, [head, self.method, self.note]))
+        return summary(head, self.method, self.note, left_out=self.left_out)
 
 
 def importance_weights(
     *,
     source: Any,
     target: Any,
+    columns: Sequence[str] | None = None,
     cap: float | str | None = "auto",
     method: str | None = None,
     score: Score | None = None,
@@ -66,10 +74,10 @@ def importance_weights(
     It warns if the two barely overlap.
 
     Args:
-        source, target: arrays of shape (n,) or (n, d), or weighted `Sample`s.
+        source, target: arrays of shape (n,) or (n, d), weighted `Sample`s or tables.
         cap: the largest weight allowed, at least 1, or None. "auto" lowers the few largest
             where that gains more in effective size than it loses in the columns' balance.
-        method, score, model, penalty, seed: as for `l1_distance`.
+        columns, method, score, model, penalty, seed: as for `l1_distance`.
 
     >>> found = jb.importance_weights(source=x, target=y)
     >>> print(f"{np.average(x, weights=found.weights):.0f} {found.weights.mean():.1f}")
@@ -77,22 +85,23 @@ def importance_weights(
     """
     if cap not in (None, "auto") and not (isinstance(cap, numbers.Real) and float(cap) >= 1):
         raise ValueError(f'Weights have mean 1, so cap must be at least 1, or "auto"; got {cap!r}.')
-    wanted, given = checked_pair(target, source, ("target", "source"))
-    ratio, evaluation = Choice(method, score, model, penalty).fit_ratio(
-        wanted, given, generator(seed)
-    )
+    wanted, given, encoding = checked_pair(target, source, ("target", "source"), columns)
+    choice = Choice(method, score, model, penalty)
+    ratio, evaluation = choice.fit_ratio(wanted, given, generator(seed))
     pool, logs, *_ = evaluation
     own = ratio(given.points)
     kept = np.exp(np.maximum(own - own.max(), -2 * LARGEST_LOG))
     kept /= given.weights @ kept
     limit = _best_cap(kept, given, wanted) if cap == "auto" else float(cap or np.inf)
+    uncovered = float(pool.p[evaluation.beyond_reach() | evaluation.stranded()].sum())
     kept = _capped(kept, given.weights, limit)
-    counted = row_weights(source, "source") > 0
+    if not (method or score or model) and evaluation.rival is None and uncovered <= MOST_UNCOVERED:
+        kept = _capped(calibrated(encoding, given, wanted, kept), given.weights, limit)
+    counted = row_weights(given.points if encoding.by_name else source, "source") > 0
     weights = np.zeros(len(counted))
     weights[counted] = kept
 
     overlap = float(1 - pool.mixture @ np.abs(np.tanh(logs / 2)))
-    uncovered = float(pool.p[evaluation.beyond_reach() | evaluation.stranded()].sum())
     size, note = _effective_size(kept, given), ""
     if uncovered > MOST_UNCOVERED or size < min(FEWEST_ROWS, given.size / 10):
         note = (
@@ -101,12 +110,17 @@ def importance_weights(
             "the source lacks."
         )
         warnings.warn(note, stacklevel=2)
-    return Weights(weights, size, overlap, uncovered, ratio.description, note)
+    before, after = (imbalance(encoding, given, wanted, own) for own in (np.ones(len(kept)), kept))
+    balance = {
+        name: (before[name], after[name]) for name in sorted(before, key=lambda n: -before[n])
+    }
+    method = ratio.describe(encoding.names)
+    return Weights(weights, size, balance, overlap, uncovered, method, note, encoding.left_out)
 
 
 def _effective_size(ratios: np.ndarray, source: Data) -> float:
     # Weights that are counts stand for many observations, each with its row's ratio.
-    if source.left_out < 1 - 1e-9:
+    if source.are_counts:
         return float(source.size / (source.weights @ ratios**2))
     return effective_size(ratios * source.weights)
 

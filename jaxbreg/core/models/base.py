@@ -20,6 +20,8 @@ Theta = Any
 
 
 class Target(enum.Enum):
+    """What a model estimates."""
+
     DIFFERENCE = "density difference"
     RATIO = "density ratio"
     DENSITY = "density"

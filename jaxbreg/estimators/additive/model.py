@@ -1,15 +1,16 @@
 """The fitted sum of terms."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaxbreg.estimators.additive.search import search
 from jaxbreg.estimators.additive.terms import Term
-from jaxbreg.estimators.additive.views import View
+from jaxbreg.estimators.additive.views import Axis, View
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.pool import FITTED_ROWS, Pool
-from jaxbreg.estimators.scaling import Scaling
+from jaxbreg.estimators.scaling import Bulk, Scaling
 
 #: With this many nats of evidence, more rows would move a distance by about 2% of itself.
 AMPLE_EVIDENCE = 1000
@@ -19,15 +20,16 @@ CHUNK = 20_000
 @dataclasses.dataclass(frozen=True)
 class AdditiveRatio:
     scaling: Scaling
-    view: View  # of no rows
+    bulk: Bulk
+    columns: list[Axis]
     terms: list[Term]
     bases: list[np.ndarray]
     theta: np.ndarray
     covariance: np.ndarray
 
-    @property
-    def description(self) -> str:
-        parts = list(dict.fromkeys(term.describe(self.view) for term in self.terms))
+    def describe(self, names: Sequence[str]) -> str:
+        varying = [names[j] for j in self.scaling.varying]
+        parts = list(dict.fromkeys(term.describe(varying) for term in self.terms))
         parts[4:] = [f"{len(parts) - 4} more terms"] if len(parts) > 5 else parts[4:]
         return "logistic score; log-ratio " + (" + ".join(parts) or "0, as no difference was found")
 
@@ -38,7 +40,7 @@ class AdditiveRatio:
         """The log-ratio and its standard error, shape (2, m)."""
         found = np.empty((2, len(points)))
         for first in range(0, len(points), CHUNK):
-            view = self.view.at(self.scaling(points[first : first + CHUNK]))
+            view = View(self.scaling(points[first : first + CHUNK]), self.bulk, self.columns)
             parts = (t.features(view) @ b for t, b in zip(self.terms, self.bases, strict=True))
             features = np.hstack([np.ones((len(view.z), 1)), *parts])
             variance = np.einsum("ij,ij->i", features @ self.covariance, features)
@@ -52,7 +54,7 @@ def fit_additive(pool: Pool, rng: np.random.Generator) -> tuple[AdditiveRatio, E
         rows = pool.subsample(rng, most)
         part = pool.take(rows)
         scaling = Scaling.of(part.points, part.mixture)
-        view = View.of(scaling(part.points), part.mixture, scaling.names)
+        view = View.of(scaling(part.points), part.mixture)
         best, rival, evidence = search(part, view, rng)
         if evidence > AMPLE_EVIDENCE or len(rows) == len(pool.points):
             break
@@ -61,7 +63,7 @@ def fit_additive(pool: Pool, rng: np.random.Generator) -> tuple[AdditiveRatio, E
     theta = np.append(best.fit.theta[0] - prior_odds if best.groups else 0, best.fit.theta[1:])
     terms, bases = [g.term for g in best.groups], [g.basis for g in best.groups]
     ratio = AdditiveRatio(
-        scaling, view.at(view.z[:0].copy()), terms, bases, theta, best.fit.inverse_hessian
+        scaling, view.bulk, view.columns, terms, bases, theta, best.fit.inverse_hessian
     )
     values, deviation = ratio.with_deviation(pool.points)
     evaluation = Evaluation.of(pool, values, rows, best.fit.held_out - prior_odds)

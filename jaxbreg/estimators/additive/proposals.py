@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbreg.estimators.additive.directions import find_directions
 from jaxbreg.estimators.additive.scan import Residuals, Scan
-from jaxbreg.estimators.additive.terms import Polynomial, Term, curves, surfaces
+from jaxbreg.estimators.additive.terms import Polynomial, Term, curves, point_masses, surfaces
 from jaxbreg.estimators.additive.views import Axis, View
 
 CENTRES, HARMONICS = 100, 5
@@ -36,6 +36,10 @@ class Scout:
                 yield scan.steps(residuals)
             if promises[scan] > -3 or scan is self.scans[0]:
                 yield from curves(scan.axis)
+        # Many categories that each differ a little make no interval stand out.
+        tied = max(self.scans, key=lambda scan: scan.promise_of_ties(residuals))
+        if tied.promise_of_ties(residuals) > 0:
+            yield from point_masses(tied.axis, self.view.along(tied.axis).value)
 
     def joint(self, residuals: Residuals, used: list[Axis]) -> Iterator[Term]:
         """Functions of several columns, which cost more to find. `used` are the fit's axes."""
@@ -62,7 +66,7 @@ class Scout:
         return surfaces(axes, self.view.places(axes)[self.centre_rows], charge)
 
     def _axis(self, direction: np.ndarray, charge: float) -> Axis:
-        return Axis.of(direction, self.view.z, self.weights, "a mix of columns", charge)
+        return Axis.of(direction, self.view.z, self.weights, None, charge)
 
     def _polynomials(self, coordinates: str, residuals: Residuals) -> Iterator[Polynomial]:
         """Among linear terms, squares and all products: the whole family, and the few best."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.additive.terms import Steps
+from jaxbreg.estimators.additive.terms import Steps, is_common
 from jaxbreg.estimators.additive.views import Axis
 
 MOST_STEPS = 8
@@ -26,7 +26,7 @@ class Residuals(NamedTuple):
 class Scan:
     def __init__(self, axis: Axis, value: np.ndarray) -> None:
         distinct, self.cells = np.unique(value, return_inverse=True)
-        self.axis = axis
+        self.axis, self.common = axis, is_common(np.bincount(self.cells + 1))
         # Edge i lies below the i-th distinct value.
         self.edges = np.concatenate([[-np.inf], (distinct[1:] + distinct[:-1]) / 2, [np.inf]])
         self.coarse = np.union1d([0, len(distinct)], np.searchsorted(distinct, axis.knots))
@@ -36,6 +36,13 @@ class Scan:
         """What the best interval would gain, less its charge, roughly."""
         gain, _ = self._coarse_best(self._by_cell(residuals.excess, residuals.variance))
         return gain - self.axis.charge - 2 * self.edge_charge
+
+    def promise_of_ties(self, residuals: Residuals) -> float:
+        """How far the common values' chi-square exceeds chance, in nats, roughly."""
+        if not self.common.any():
+            return 0
+        excess, variance = self._by_cell(residuals.excess, residuals.variance)[:, self.common]
+        return ((excess**2 / (variance + 1)).sum() - len(excess)) / 2 - len(excess) ** 0.5 - 2
 
     def steps(self, residuals: Residuals) -> Steps:
         """The best interval, and any others that still pay for themselves."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxbreg.estimators.additive.views import Axis, View
 
+COMMON_VALUES = 100
 CURVE_WIDTHS = 1.2, 0.48, 0.2, 0.08
 SURFACE_WIDTHS = 0.7, 0.35, 0.17  # times the root of the number of axes
 
@@ -23,7 +24,7 @@ class Polynomial:
     left: tuple[int, ...]
     right: tuple[int, ...]
     charge: float = dataclasses.field(compare=False)
-    axes: ClassVar[tuple[Axis, ...]] = ()
+    axes: tuple[Axis, ...] = ()  # the one column that it is of, if it stands for that column
 
     @property
     def kind(self) -> str:
@@ -33,11 +34,14 @@ class Polynomial:
     def features(self, view: View) -> np.ndarray:
         lifted = getattr(view, self.coordinates)
         left, right = np.array(self.left), np.array(self.right)
-        return lifted[:, left] * lifted[:, right] * np.where(left == right, 0.5, 1)
+        by_column = np.ascontiguousarray(lifted.T)
+        products = by_column[left] * by_column[right]
+        products[left == right] /= 2
+        return products.T
 
-    def describe(self, view: View) -> str:
-        used = [view.columns[j - 1] for j in sorted({*self.left, *self.right} - {0})]
-        return f"{self.kind} {_listed(used)}"
+    def describe(self, names: Sequence[str]) -> str:
+        used = [j - 1 for j in sorted({*self.left, *self.right} - {0})]
+        return f"{self.kind} {_listed(used, names)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +65,9 @@ class Bumps:
         # The floor keeps out subnormal numbers, which slow every product they enter.
         return np.exp(np.maximum(exponent, -30, out=exponent), out=exponent)
 
-    def describe(self, view: View) -> str:
-        return f"kernels of width {self.width:.2g} in {_listed(self.axes)}"
+    def describe(self, names: Sequence[str]) -> str:
+        columns = [axis.column for axis in self.axes]
+        return f"kernels of width {self.width:.2g} in {_listed(columns, names)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +88,10 @@ class Steps:
         value = view.along(self.axis).value[:, None]
         return ((np.array(self.lows) < value) & (value <= np.array(self.highs))).astype(float)
 
-    def describe(self, view: View) -> str:
-        return f"{'steps' if len(self.lows) > 1 else 'a step'} in {self.axis.name}"
+    def describe(self, names: Sequence[str]) -> str:
+        return (
+            f"{'steps' if len(self.lows) > 1 else 'a step'} in {_listed([self.axis.column], names)}"
+        )
 
 
 Term = Polynomial | Bumps | Steps
@@ -103,6 +110,23 @@ def surfaces(axes: Sequence[Axis], centres: np.ndarray, charge: float) -> list[T
     return [Bumps(tuple(axes), w * len(axes) ** 0.5, centres, charge + 1) for w in widths]
 
 
-def _listed(axes: Sequence[Axis]) -> str:
-    names = dict.fromkeys(axis.name for axis in axes)
-    return " and ".join(names) if len(names) <= 3 else f"{len(names)} columns"
+def is_common(counts: np.ndarray) -> np.ndarray:
+    return counts > max(2, counts.sum() / 4000)
+
+
+def point_masses(axis: Axis, values: np.ndarray) -> list[Steps]:
+    """A step on each common value, which makes a free function of a category."""
+    distinct, counts = np.unique(values, return_counts=True)
+    tied = distinct[
+        np.argsort(-counts, kind="stable")[
+            : min(np.count_nonzero(is_common(counts)), COMMON_VALUES)
+        ]
+    ]
+    if len(distinct) <= 2 or not len(tied):  # with two values, a line takes any shape
+        return []
+    return [Steps(axis, tuple(np.nextafter(tied, -np.inf)), tuple(tied), axis.charge + 1)]
+
+
+def _listed(columns: Sequence[int | None], names: Sequence[str]) -> str:
+    shown = dict.fromkeys("a mix of columns" if j is None else names[j] for j in columns)
+    return " and ".join(shown) if len(shown) <= 3 else f"{len(shown)} columns"

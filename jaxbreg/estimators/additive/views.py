@@ -17,12 +17,17 @@ class Axis:
     direction: np.ndarray
     knots: np.ndarray  # distinct values of the data, closer in rank towards the ends
     scores: np.ndarray  # the normal scores of their middle ranks
-    name: str
+    column: int | None  # None for a mix of columns
     charge: float  # for having picked it, in nats
 
     @classmethod
     def of(
-        cls, direction: np.ndarray, z: np.ndarray, weights: np.ndarray, name: str, charge: float
+        cls,
+        direction: np.ndarray,
+        z: np.ndarray,
+        weights: np.ndarray,
+        column: int | None,
+        charge: float,
     ) -> "Axis":
         values, tie = np.unique(_project(z, direction), return_inverse=True)
         mass = np.bincount(tie, weights)
@@ -32,7 +37,7 @@ class Axis:
         kept = np.unique(np.searchsorted(below, levels * (below[-1] - 3e-9) + 1e-9))
         ranks = np.clip((below - mass / 2)[kept] / below[-1], 0, 1)
         scores = 4.91 * (ranks**0.14 - (1 - ranks) ** 0.14)  # Tukey's approximation
-        return cls(direction, values[kept], scores, name, charge)
+        return cls(direction, values[kept], scores, column, charge)
 
 
 def _project(z: np.ndarray, direction: np.ndarray) -> np.ndarray:
@@ -53,9 +58,9 @@ class View:
         self._along: dict[Axis, Along] = {}
 
     @classmethod
-    def of(cls, z: np.ndarray, weights: np.ndarray, names: Sequence[str]) -> "View":
-        units, charge = np.eye(len(names)), np.log(max(len(names), 1))
-        columns = [Axis.of(u, z, weights, n, charge) for u, n in zip(units, names, strict=True)]
+    def of(cls, z: np.ndarray, weights: np.ndarray) -> "View":
+        d = z.shape[1]
+        columns = [Axis.of(unit, z, weights, j, np.log(d)) for j, unit in enumerate(np.eye(d))]
         return cls(z, Bulk.of(z, weights), columns)
 
     def at(self, z: np.ndarray) -> "View":

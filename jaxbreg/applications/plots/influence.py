@@ -1,10 +1,11 @@
-"""Plots of influence functions. Each takes and returns matplotlib axes."""
+"""Plots of influence functions."""
 
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from jaxbreg.applications.plots.axes import new_axes
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.inference.influence import Influence, influence
 from jaxbreg.core.models.base import Model, Theta
@@ -45,7 +46,7 @@ def plot_influence(
         raise ValueError(f'outlier_in must be "p" or "q", not {outlier_in!r}.')
     z = _positions(model, p, q, z)
     curves = _curves(score, model, theta, p, q, penalty, "z_" + outlier_in, z)
-    ax = ax or _new_axes()
+    ax = ax or new_axes()
     for path, leaf in jax.tree.leaves_with_path(curves.theta):
         name = jax.tree_util.keystr(path, simple=True, separator=".") or "theta"
         for index in np.ndindex(leaf.shape[1:]):
@@ -90,7 +91,7 @@ def plot_influence_surface(
         )
     )
     joint = in_p[None] + in_q[:, None]
-    ax = ax or _new_axes()
+    ax = ax or new_axes()
     from matplotlib import colors
 
     if of == "l1":
@@ -131,11 +132,3 @@ def _curves(
     )
     require_minimum(curves.status[0])
     return curves
-
-
-def _new_axes() -> "Axes":
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        raise ImportError("Plots need matplotlib. Run: pip install matplotlib") from None
-    return pyplot.subplots(layout="constrained")[1]

@@ -1,0 +1,142 @@
+"""The public names."""
+
+from jaxbreg.applications.plots.influence import plot_influence, plot_influence_surface
+from jaxbreg.applications.plots.results import plot_balance, plot_columns, plot_weights
+from jaxbreg.applications.plots.samples import plot_difference, plot_ratio, plot_samples
+from jaxbreg.applications.saving import load, save
+from jaxbreg.core import populations
+from jaxbreg.core.batch.driver import fit_batch
+from jaxbreg.core.batch.sweep import Sweep, sweep
+from jaxbreg.core.composite import corrected_l1, two_stage, two_step
+from jaxbreg.core.fit import fit
+from jaxbreg.core.inference.bootstrap import Bootstrap, bootstrap
+from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
+from jaxbreg.core.inference.sensitivity import Sensitivity, sensitivity
+from jaxbreg.core.inference.three_way import InfluenceCheck, check_influence
+from jaxbreg.core.inference.uncertainty import Uncertainty, uncertainty
+from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
+from jaxbreg.core.minibatch import Minibatch
+from jaxbreg.core.models.base import Model, Target
+from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
+from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
+from jaxbreg.core.models.normal import Gaussian, GaussianDifference
+from jaxbreg.core.models.ratio import ExpQuadraticRatio
+from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.objective import objective
+from jaxbreg.core.result import Fit
+from jaxbreg.core.robust import RobustFit, difference_auto, ratio_robust
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.scores import (
+    Bregman,
+    Brier,
+    DensityPower,
+    Gamma,
+    KullbackLeibler,
+    Logistic,
+    PseudoSpherical,
+    Score,
+    Tsallis,
+)
+from jaxbreg.core.solvers import BFGS, Newton, Optax
+from jaxbreg.core.status import Status
+from jaxbreg.core.values import Positive, Signed
+from jaxbreg.estimators.changes import change_scores
+from jaxbreg.estimators.comparison import Comparison, compare
+from jaxbreg.estimators.distances import Distance, divergence, l1_distance
+from jaxbreg.estimators.functions import (
+    DensityDifference,
+    DensityRatio,
+    density_difference,
+    density_ratio,
+)
+from jaxbreg.estimators.kde import KDE, kde
+from jaxbreg.estimators.penalised import PenalisedDensity, penalised_density
+from jaxbreg.estimators.permutation import TwoSampleTest, two_sample_test
+from jaxbreg.estimators.weights import Weights, importance_weights
+
+__all__ = [
+    "BFGS",
+    "Bootstrap",
+    "Bregman",
+    "Brier",
+    "Comparison",
+    "DensityDifference",
+    "DensityModel",
+    "DensityPower",
+    "DensityRatio",
+    "DifferenceModel",
+    "Distance",
+    "ExpQuadraticRatio",
+    "Fit",
+    "Gamma",
+    "Gaussian",
+    "GaussianDifference",
+    "Influence",
+    "InfluenceCheck",
+    "KDE",
+    "KernelDifference",
+    "KernelRatio",
+    "KullbackLeibler",
+    "Logistic",
+    "Minibatch",
+    "Model",
+    "Newton",
+    "Optax",
+    "PenalisedDensity",
+    "Positive",
+    "PseudoSpherical",
+    "RatioModel",
+    "RobustFit",
+    "Sample",
+    "Scaled",
+    "Score",
+    "Sensitivity",
+    "Signed",
+    "Status",
+    "Sweep",
+    "Target",
+    "Tsallis",
+    "TwoSampleTest",
+    "Uncertainty",
+    "Weights",
+    "bias_bound",
+    "bootstrap",
+    "change_scores",
+    "check_influence",
+    "compare",
+    "corrected_l1",
+    "density_difference",
+    "density_ratio",
+    "difference_auto",
+    "divergence",
+    "fit",
+    "fit_batch",
+    "importance_weights",
+    "influence",
+    "kde",
+    "kl_loss",
+    "l1_distance",
+    "l1_loss",
+    "l2_loss",
+    "load",
+    "objective",
+    "penalised_density",
+    "plot_balance",
+    "plot_columns",
+    "plot_difference",
+    "plot_influence",
+    "plot_influence_surface",
+    "plot_ratio",
+    "plot_samples",
+    "plot_weights",
+    "populations",
+    "ratio_robust",
+    "row_influence",
+    "save",
+    "sensitivity",
+    "sweep",
+    "two_sample_test",
+    "two_stage",
+    "two_step",
+    "uncertainty",
+]

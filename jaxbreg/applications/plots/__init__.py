@@ -1,0 +1,1 @@
+"""Plots. Each takes and returns matplotlib axes."""

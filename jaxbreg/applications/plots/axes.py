@@ -1,0 +1,32 @@
+"""What all the plots share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxbreg.extras import require
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+#: For users' own text, which must not be read as mathematics or TeX.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+LONGEST_LABEL = 28
+
+
+def new_axes() -> "Axes":
+    return require("matplotlib.pyplot", "Plotting").subplots(layout="constrained")[1]
+
+
+def label(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "…"
+
+
+def name_rows(ax: "Axes", names: Sequence[str]) -> None:
+    ax.set_yticks(range(len(names)), list(map(label, names)), **PLAIN)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+
+
+def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str]) -> None:
+    for text in ax.legend(handles, list(map(label, names)), fontsize="small").get_texts():
+        text.set(**PLAIN)

@@ -1,0 +1,126 @@
+"""Fitted functions in files: a zip of one JSON record and its arrays, with no code in it.
+
+Format 1 stores each part as its class's name and fields. To rename either, raise `FORMAT` and
+convert the older records in `load`.
+"""
+
+import dataclasses
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbreg.applications.files import replacing
+from jaxbreg.core.frame import Frame
+from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
+from jaxbreg.core.models.normal import GaussianDifference
+from jaxbreg.core.models.ratio import ExpQuadraticRatio
+from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.result import Fit
+from jaxbreg.estimators.additive.model import AdditiveRatio
+from jaxbreg.estimators.additive.terms import Bumps, Polynomial, Steps
+from jaxbreg.estimators.additive.views import Axis
+from jaxbreg.estimators.functions import DensityDifference, DensityRatio
+from jaxbreg.estimators.kde import KDE
+from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio, KernelSum
+from jaxbreg.estimators.methods import NamedFit, NamedLogRatio
+from jaxbreg.estimators.penalised import PenalisedDensity
+from jaxbreg.estimators.scaling import Bulk, Scaling
+from jaxbreg.estimators.tables.encoding import Encoding, Field
+
+FORMAT = 1
+Fitted = DensityRatio | DensityDifference | KDE | PenalisedDensity
+PARTS: dict[str, Any] = {
+    part.__name__: part
+    for part in (
+        *(DensityRatio, DensityDifference, KDE, PenalisedDensity, Encoding, Field, Scaling, Bulk),
+        *(AdditiveRatio, Axis, Bumps, Polynomial, Steps),
+        *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),
+        *(ExpQuadraticRatio, GaussianDifference, KernelDifference, KernelRatio, Scaled),
+    )
+}
+
+
+def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
+    """Write a fitted ratio, difference or density to one file, whole or not at all.
+
+    The file holds some of the data: quantiles, kernel centres, category names, and for a KDE
+    every row.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jb.save(jb.kde(x, bandwidth=0.3), pathlib.Path(folder, "density.npz"))
+    ...     jb.load(pathlib.Path(folder, "density.npz")).bandwidth
+    array([0.3])
+    """
+    if not isinstance(fitted, Fitted):
+        raise TypeError(f"save takes a fitted ratio, difference or density, not {type(fitted)}.")
+    arrays: dict[str, Any] = {}
+    record = json.dumps({"format": FORMAT, "fitted": _record(fitted, arrays)})
+    with replacing(Path(path)) as file:
+        np.savez(file, jaxbreg=np.frombuffer(record.encode(), np.uint8), **arrays)
+
+
+def load(path: str | os.PathLike[str]) -> Fitted:
+    """Read what `save` wrote. It runs no code from the file.
+
+    >>> jb.load(jb.__file__)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    ValueError: ... is damaged, or was not written by jb.save...
+    """
+    with open(path, "rb") as file:
+        try:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            record = json.loads(arrays["jaxbreg"].tobytes())
+            if record["format"] <= FORMAT:
+                return _restored(record["fitted"], arrays)
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            OSError,
+            EOFError,
+            LookupError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            RuntimeError,
+        ) as error:
+            raise ValueError(f"{path} is damaged, or was not written by jb.save: {error}") from None
+    raise ValueError(f"{path} has format {record['format']}, and needs a newer jaxbreg.")
+
+
+def _record(value: Any, arrays: dict[str, Any]) -> Any:
+    """Plain values stand for themselves. All else is a list that starts with its kind."""
+    if isinstance(value, np.ndarray | jax.Array):
+        arrays[name := str(len(arrays))] = np.asarray(value)
+        return ["array", name]
+    if value is None or isinstance(value, str | int | float | np.generic):
+        return value.item() if isinstance(value, np.generic) else value
+    if type(value) in (list, tuple):
+        return [type(value).__name__, [_record(item, arrays) for item in value]]
+    if isinstance(value, dict):
+        kind, fields = "dict", value
+    elif PARTS.get(kind := type(value).__name__) is not type(value):
+        raise TypeError(f"{value} cannot be saved: a file holds no code. Save its theta instead.")
+    elif dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        fields = value._asdict()
+    return [kind, {name: _record(field, arrays) for name, field in fields.items()}]
+
+
+def _restored(record: Any, arrays: dict[str, Any]) -> Any:
+    if not isinstance(record, list):
+        return record
+    kind, content = record
+    if kind == "array":
+        return arrays[content]
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(_restored(item, arrays) for item in content)
+    fields = {name: _restored(field, arrays) for name, field in content.items()}
+    return fields if kind == "dict" else PARTS[kind](**fields)

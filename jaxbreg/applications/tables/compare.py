@@ -1,0 +1,151 @@
+"""`jaxbreg compare`."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+import jaxbreg as jb
+from jaxbreg.applications.files import replacing
+from jaxbreg.applications.plots.axes import PLAIN, label
+from jaxbreg.applications.tables.pairing import Pair, note, printable
+from jaxbreg.extras import require
+
+SHOWN_COLUMNS, SHOWN_ROWS, SHOWN_CELLS = 30, 5, 3
+LEAST_LOG_RATIO = math.log(1.5)  # for a row to count as atypical
+
+
+def compare(
+    pair: Pair,
+    permutations: int | None,
+    seed: int,
+    as_json: bool,
+    fail_above: float | None,
+    plot: Path | None,
+) -> int:
+    # Without a terminal, a bar still shows once the work has taken a while.
+    with tqdm(
+        desc="compare", delay=2, mininterval=1, leave=False, bar_format="{l_bar}{bar}| {elapsed}"
+    ) as bar:
+
+        def progress(done: int, steps: int) -> None:
+            bar.total = steps
+            bar.update(done - bar.n)
+
+        found = jb.compare(
+            *pair.tables,
+            columns=pair.columns,
+            permutations=permutations,
+            seed=seed,
+            progress=progress,
+        )
+    report = _report(pair, found)
+    print(
+        json.dumps(report, indent=2, allow_nan=False)
+        if as_json
+        else "\n".join(map(printable, _lines(report)))
+    )
+    if plot:
+        with replacing(plot) as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            _figure(pair, found).savefig(file, format=plot.suffix[1:].lower(), dpi=130)
+    if fail_above is not None and found.distance.interval[0] > fail_above:
+        note(f"the distance is significantly above {fail_above:g}")
+        return 1
+    return 0
+
+
+def _report(pair: Pair, found: "jb.Comparison") -> dict[str, Any]:
+    leading = [column.name for column in found.columns[:SHOWN_CELLS]]
+    samples = []
+    for name, table, rows, logs, sign in zip(
+        pair.names, pair.tables, pair.rows, found.log_ratios, (1, -1), strict=True
+    ):
+        order = np.argsort(-(sign * logs).round(9), kind="stable")[:SHOWN_ROWS]
+        atypical = [
+            {
+                "row": int(rows[i]),
+                "ratio": math.exp(min(sign * logs[i], 50)),
+                "values": {column: table[column].cell(i) for column in leading},
+            }
+            for i in order
+            if sign * logs[i] > LEAST_LOG_RATIO
+        ]
+        samples.append({"name": name, "rows": table.rows, "atypical": atypical})
+    return {
+        "l1": found.distance.value,
+        "interval": found.distance.interval,
+        "pvalue": found.test.pvalue,
+        "permutations": found.test.permutations,
+        "columns": [column._asdict() for column in found.columns],
+        "left_out": pair.left_out,
+        "method": found.distance.method,
+        "samples": samples,
+    }
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    l1, (low, high), columns = report["l1"], report["interval"], report["columns"]
+    for letter, sample in zip("AB", report["samples"], strict=True):
+        yield f"{letter}: {sample['name']}, {sample['rows']:,} rows"
+    yield ""
+    yield f"L1 distance {l1:.3f} of at most 2, 95% interval {low:.3f} to {high:.3f}"
+    if l1 > 0:
+        yield f"About {l1 / 2:.1%} of the probability differs ({low / 2:.1%} to {high / 2:.1%})."
+    else:
+        yield f"No difference was measured. Up to {high / 2:.1%} of the probability might differ."
+    least = ", the least possible" * (report["pvalue"] * (report["permutations"] + 1) < 1.5)
+    yield f"p = {report['pvalue']:.3g}{least} with {report['permutations']:,} permutations"
+    yield ""
+    width = max(len(printable(c["name"])) for c in [{"name": "column"}, *columns[:SHOWN_COLUMNS]])
+    yield f"{'column':{width}}     L1    95% interval  adjusted p"
+    for c in columns[:SHOWN_COLUMNS]:
+        low, high = c["interval"]
+        name = printable(c["name"])
+        yield f"{name:{width}}  {c['l1']:.3f}  {low:.3f} to {high:.3f}  {c['pvalue']:10.3g}"
+    if len(columns) > SHOWN_COLUMNS:
+        yield f"and {len(columns) - SHOWN_COLUMNS} more, which --json lists"
+    if len(columns) > 1 and columns[0]["l1"] > 1.9:
+        yield f"{columns[0]['name']} alone tells A from B. To see past it, use --ignore."
+    for own, other, sample in zip("AB", "BA", report["samples"], strict=True):
+        if sample["atypical"]:
+            yield ""
+            yield f"Rows of {own} that are least like {other}:"
+        for row in sample["atypical"]:
+            cells = ", ".join(f"{name} {_shown(cell)}" for name, cell in row["values"].items())
+            times = f"{row['ratio']:.3g}" if row["ratio"] < 999 else "over 1,000"
+            yield f"  row {row['row']}, {times} times as likely in {own}: {cells}"
+
+
+def _shown(cell: Any) -> str:
+    return (
+        "(missing)" if cell is None else f"{cell:.10g}" if isinstance(cell, float) else label(cell)
+    )
+
+
+def _figure(pair: Pair, found: "jb.Comparison") -> Any:
+    """The columns' distances, and beside them the farthest ones' samples and ratios."""
+    leading = found.columns[:SHOWN_CELLS]
+    figure = require("matplotlib.figure", "Plotting").Figure(
+        figsize=(4 + 3.6 * len(leading), 6), layout="constrained"
+    )
+    grid = figure.add_gridspec(2, 1 + len(leading), height_ratios=[3, 2])
+    jb.plot_columns(found, ax=figure.add_subplot(grid[:, 0]))
+    for place, column in enumerate(leading, 1):
+        above = jb.plot_samples(
+            *pair.tables, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
+        )
+        below = jb.plot_ratio(*pair.tables, column.name, ax=figure.add_subplot(grid[1, place]))
+        below.set(xlim=above.get_xlim(), ylabel="ratio A / B")
+    first, second = (label(name if len(name) < 29 else Path(name).name) for name in pair.names)
+    figures = f"L1 {found.distance.value:.3f}, p = {found.test.pvalue:.3g}"
+    figure.suptitle(
+        f"A: {first}     B: {second}     {figures}",
+        **PLAIN,
+    )
+    return figure

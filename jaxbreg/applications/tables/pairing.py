@@ -1,0 +1,135 @@
+"""The two tables that a command works on."""
+
+import contextlib
+import dataclasses
+import difflib
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxbreg.applications.config import InputError
+from jaxbreg.applications.tables.reading import Reading, Source, key, read
+from jaxbreg.estimators.summary import left_out_remark
+from jaxbreg.estimators.tables.encoding import Encoding
+from jaxbreg.estimators.tables.table import Column, Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """Two tables with the same columns, less any identifiers."""
+
+    names: tuple[str, str]
+    tables: tuple[Table, Table]
+    rows: tuple[np.ndarray, np.ndarray]  # their numbers in their files, from 1
+    columns: list[str]
+    left_out: list[str]
+    source: Source  # the first file
+
+    @classmethod
+    def of_files(cls, first: Path, second: Path, reading: Reading) -> "Pair":
+        source, other = read(first, reading), read(second, reading)
+        _check_options(reading, [*source.names, *other.names])
+        spelt = {key(name): name for name in source.names}
+        tables = source.table, Table({spelt.get(key(n), n): c for n, c in other.table.items()})
+        rows = [np.arange(table.rows) for table in tables]
+        names = str(first), str(second) + " again" * (first == second)
+        return cls._of(names, tables, rows, source, reading)
+
+    @classmethod
+    def of_split(cls, path: Path, by: str, reading: Reading) -> "Pair":
+        columns = None if reading.columns is None else [*reading.columns, by]
+        ignore = [name for name in reading.ignore if key(name) != key(by)]
+        wider = dataclasses.replace(
+            reading, columns=columns, ignore=ignore, categories=[*reading.categories, by]
+        )
+        source = read(path, wider)
+        _check_options(wider, source.names)
+        by = next(name for name in source.names if key(name) == key(by))
+        table = Table(source.table)
+        groups = table.pop(by)
+        if len(groups.levels) != 2 or len(groups.present) < len(groups.values):
+            found = [*groups.levels, *["(missing)"] * (len(groups.present) < len(groups.values))]
+            raise InputError(
+                f"--by needs a column with two values and no missing cell. {by!r} has "
+                f"{len(found)}: {', '.join(found[:8])}{', ...' * (len(found) > 8)}."
+            )
+        levels = sorted(groups.levels)
+        rows = [np.flatnonzero(groups.values == groups.levels.index(level)) for level in levels]
+        names = f"{by} = {levels[0]}", f"{by} = {levels[1]}"
+        return cls._of(names, (table.take(rows[0]), table.take(rows[1])), rows, source, reading)
+
+    @classmethod
+    def _of(
+        cls,
+        names: tuple[str, str],
+        tables: tuple[Table, Table],
+        rows: Sequence[np.ndarray],
+        source: Source,
+        reading: Reading,
+    ) -> "Pair":
+        for name, table, other in zip(names, tables, tables[::-1], strict=True):
+            if lacking := [repr(column) for column in other if column not in table]:
+                raise InputError(
+                    f"{name} has no column {', '.join(lacking)}. Use --ignore or --columns."
+                )
+            if table and table.rows < 2:
+                raise InputError(f"{name} needs at least 2 rows, and has {table.rows}.")
+        tables = _spelt_alike(*tables)
+        encoding = Encoding.of(
+            dict(zip(names, tables, strict=True)), reading.columns and list(tables[0])
+        )
+        for name, table in zip(names, tables, strict=True):
+            encoding(table, name)  # so that any error names the file
+        if encoding.left_out:
+            note(f"{left_out_remark(encoding.left_out)}. Use --columns to choose.")
+        return cls(
+            names,
+            tables,
+            (rows[0] + 1, rows[1] + 1),
+            list(encoding.places),
+            encoding.left_out,
+            source,
+        )
+
+
+def _spelt_alike(first: Table, second: Table) -> tuple[Table, Table]:
+    """Categories that differ only in case are one, in the spelling that comes first."""
+    tables = Table(first), Table(second)
+    for name in first:
+        spelt: dict[str, str] = {}
+        for table in tables:
+            if levels := table[name].levels:
+                own = [spelt.setdefault(level.casefold(), level) for level in levels]
+                _, codes, merged = Column.of_text([*own, None])
+                values = codes[np.nan_to_num(table[name].values, nan=-1).astype(int)]
+                table[name] = Column("text", values, merged)
+    return tables
+
+
+def _check_options(reading: Reading, names: list[str]) -> None:
+    for name in *(reading.columns or ()), *reading.ignore, *reading.categories:
+        if key(name) not in map(key, names):
+            guesses = "".join(
+                f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1)
+            )
+            raise InputError(f"There is no column {name!r}.{guesses}")
+
+
+def printable(text: object) -> str:
+    """Users' text cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def note(text: str) -> None:
+    print(f"jaxbreg: {printable(text)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def as_input_errors() -> Iterator[None]:
+    """The estimators raise ValueError for bad input."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(printable(error)) from None

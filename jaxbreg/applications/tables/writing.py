@@ -1,0 +1,66 @@
+"""A source's rows with one more column."""
+
+import csv
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxbreg.applications.config import InputError
+from jaxbreg.applications.files import partial_name, replacing
+from jaxbreg.applications.tables.cells import AMOUNT
+from jaxbreg.applications.tables.reading import Source
+from jaxbreg.extras import require
+
+
+def check_output(out: Path, inputs: Iterable[Path], suffixes: Iterable[str]) -> None:
+    """Before any work is done."""
+    if out.suffix.lower() not in suffixes:
+        raise InputError(f"{out} must end in one of {', '.join(suffixes)}.")
+    if not out.parent.is_dir():
+        raise InputError(f"The folder {out.parent} does not exist.")
+    written = [path for path in (out, partial_name(out)) if path.exists()]
+    if any(given.samefile(path) for given in inputs for path in written):
+        raise InputError(f"{out} would overwrite an input. Choose another name.")
+
+
+def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
+    cells = source.cells()
+    with replacing(out) as file:
+        if out.suffix.lower() == ".parquet":
+            arrow = require("pyarrow", "Writing Parquet")
+            table = arrow.table(_typed(source, cells)) if isinstance(cells, dict) else cells
+            require("pyarrow.parquet", "Writing Parquet").write_table(
+                table.append_column(name, [values]), file
+            )
+            return
+        columns = cells if isinstance(cells, dict) else cells.to_pydict()
+        delimiter = "\t" if out.suffix.lower() == ".tsv" else source.delimiter.replace("\t", ",")
+        added = (repr(value).replace(".", source.decimal) for value in values.tolist())
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        writer = csv.writer(text, delimiter=delimiter)
+        writer.writerow(map(_inert, [*columns, name]))
+        writer.writerows(zip(*(map(_inert, own) for own in columns.values()), added, strict=True))
+        text.detach()
+
+
+def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
+    """Numbers as numbers, unless that would lose a leading zero or a digit. The rest stay text."""
+    typed = dict(cells)
+    for name, column in source.table.items():
+        exact = not any(cell[:1] == "0" and cell[1:2].isdigit() for cell in cells[name])
+        if column.kind == "number" and exact and np.abs(column.present).max(initial=0) < 2**53:
+            typed[name] = require("pyarrow", "Writing Parquet").array(
+                column.values, from_pandas=True
+            )
+    return typed
+
+
+def _inert(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe."""
+    risky = (
+        isinstance(cell, str) and len(cell) > 1 and cell.lstrip().startswith(("=", "+", "-", "@"))
+    )
+    return "'" + cell if risky and not AMOUNT.fullmatch(cell.strip()) else cell

@@ -1,0 +1,120 @@
+"""Whether two tables differ, by how much, in which columns and in which rows."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbreg.estimators import divergences
+from jaxbreg.estimators.additive.model import fit_additive
+from jaxbreg.estimators.copies import merge_copies
+from jaxbreg.estimators.distances import Distance
+from jaxbreg.estimators.inputs import Data, checked_pair, generator
+from jaxbreg.estimators.permutation import TwoSampleTest, run_test
+from jaxbreg.estimators.pool import Pool
+
+CELLS = 600  # to count a long column into
+MANY_ROWS = 40_000
+
+
+class ColumnDistance(NamedTuple):
+    """One column's own L1 distance. Its p-value is adjusted for the number of columns."""
+
+    name: str
+    l1: float
+    interval: tuple[float, float]
+    pvalue: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` found.
+
+    Attributes:
+        distance, test: of all the columns together.
+        columns: a `ColumnDistance` for each, the farthest first.
+        log_ratios: log(p / q) at each row of x, and at each row of y. The rows of x that are
+            least like y have the largest, and those of y that are least like x the smallest.
+        left_out: the columns taken for identifiers or free text.
+    """
+
+    distance: Distance
+    test: TwoSampleTest
+    columns: list[ColumnDistance]
+    log_ratios: tuple[np.ndarray, np.ndarray]
+    left_out: list[str]
+
+    def __repr__(self) -> str:
+        rows = (
+            f"  {c.name}: L1 {c.l1:.3g}, adjusted p = {c.pvalue:.3g}" for c in self.columns[:10]
+        )
+        return "\n".join([str(self.distance), f"p = {self.test.pvalue:.3g}", *rows])
+
+
+def compare(
+    x: Any,
+    y: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    permutations: int | None = None,
+    seed: int = 0,
+    progress: Callable[[int, int], Any] = lambda done, steps: None,
+) -> Comparison:
+    """The L1 distance and the test between two tables or arrays, overall and column by column.
+
+    Args:
+        columns, seed: as for `l1_distance`.
+        permutations: 999 by default, or 199 for over 40,000 rows.
+        progress: called with the steps done and the steps in all.
+
+    >>> found = jb.compare(np.c_[x, x[::-1]], np.c_[y - 1, y[::-1]], permutations=99)
+    >>> found.columns[0].name, found.columns[0].pvalue
+    ('column 1', 0.01)
+    """
+    first, second, encoding = checked_pair(x, y, columns=columns)
+    if permutations is None:
+        permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
+    steps = len(encoding.fields) + 2
+    progress(0, steps)
+    test = run_test(first, second, encoding, permutations, generator(seed))
+    progress(1, steps)
+    ratio, evaluation = fit_additive(Pool.of(*merge_copies(first, second)), generator(seed))
+    value, low, high, note = divergences.from_ratio(divergences.L1, evaluation)
+    distance = Distance(
+        value,
+        (low, high),
+        "L1 distance",
+        ratio.describe(encoding.names),
+        (0, 0),
+        note,
+        encoding.left_out,
+    )
+    found: list[ColumnDistance] = []
+    for name, places in encoding.places.items():
+        progress(2 + len(found), steps)
+        own = (sample._replace(points=sample.points[:, places]) for sample in (first, second))
+        _, evaluation = fit_additive(_counted(Pool.of(*merge_copies(*own))), generator(seed))
+        value, low, high, _ = divergences.from_ratio(divergences.L1, evaluation)
+        found.append(ColumnDistance(name, value, (low, high), test.columns[name]))
+    progress(steps, steps)
+    found.sort(key=lambda column: (-column.l1, column.pvalue))
+    return Comparison(
+        distance, test, found, (ratio(first.points), ratio(second.points)), encoding.left_out
+    )
+
+
+def _counted(pool: Pool) -> Pool:
+    """A column, and any flag beside it, as counts in narrow cells. A common value has its own."""
+    if len(pool.points) <= 4 * CELLS:
+        return pool
+    values = pool.points[:, 0]
+    knots = np.unique(np.quantile(values, np.linspace(0, 1, CELLS), method="inverted_cdf"))
+    above = np.searchsorted(knots, values)
+    cells = 4 * above + 2 * (knots[above] == values) + pool.points[:, 1:].sum(1)
+    _, member, cell = np.unique(cells, return_index=True, return_inverse=True)
+    sides = []
+    for weights, size in zip((pool.p, pool.q), pool.sizes, strict=True):
+        mass = np.bincount(cell, weights)
+        sides.append(Data(pool.points[member[mass > 0]], mass[mass > 0], size))
+    return Pool.of(*sides)

@@ -1,0 +1,1 @@
+"""Data frames, and how their columns become numbers."""

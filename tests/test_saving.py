@@ -1,0 +1,82 @@
+"""Saved estimators."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import approx
+
+import jaxbreg as jb
+from jaxbreg.applications import saving
+
+STORED = Path(__file__).parent / "data/saved_format_1"
+POINTS = {"v": [-1.0, 0.5, None, 2.0], "kind": ["a", "b", None, "new"]}
+
+
+def each_kind():
+    """One of every sort of fit, with every sort of term."""
+    rng = np.random.default_rng(0)
+    x, y = (
+        pd.DataFrame({"v": rng.normal(side, 1, 300), "kind": rng.choice([*"abc"], 300, p=law)})
+        for side, law in enumerate([[0.6, 0.1, 0.3], [0.35, 0.5, 0.15]])
+    )
+    x.loc[:30, "v"] = np.nan
+    one = {"columns": ["kind"]}
+    return {
+        "default": jb.density_ratio(x, y),
+        "shapes": jb.density_ratio(
+            pd.concat([y[["v"]].abs(), y[["v"]][:80] * 0 - 1]), y[["v"]] * 3
+        ),
+        "rulsif": jb.density_ratio(x, y, method="rulsif"),
+        "model": jb.density_ratio(x, y, model=jb.ExpQuadraticRatio(), **one),
+        "difference": jb.density_difference(x, y),
+        "kde": jb.kde(x[:50], kernel="laplace"),
+        "penalised": jb.penalised_density(y[["v"]], penalty=1e-3),
+    }
+
+
+def test_another_process_gets_identical_output(tmp_path):
+    fits = each_kind()
+    for name, fitted in fits.items():
+        jb.save(fitted, tmp_path / name)
+    program = f"""
+import json, pathlib, pandas, jaxbreg as jb
+loaded = {{path.name: jb.load(path) for path in pathlib.Path().iterdir()}}
+print(json.dumps({{name: [str(f), *f(pandas.DataFrame({POINTS}))] for name, f in loaded.items()}}))
+"""
+    found = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
+    assert found == {name: [str(f), *f(pd.DataFrame(POINTS))] for name, f in fits.items()}
+
+
+def test_files_of_format_one_open():
+    expected = json.loads((STORED / "values.json").read_text())
+    assert len(expected) == 7
+    for name, values in expected.items():
+        assert jb.load(STORED / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values)
+
+
+def test_damaged_and_newer_files_are_named(pair, tmp_path, monkeypatch):
+    path = tmp_path / "kde"
+    jb.save(jb.kde(pair[0]), path)
+    whole = path.read_bytes()
+    for damaged in b"", whole[:-200], whole[:5000] + b"!" + whole[5001:]:
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            jb.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "FORMAT", saving.FORMAT + 1)
+        jb.save(jb.kde(pair[0]), path)
+    with pytest.raises(ValueError, match="needs a newer jaxbreg"):
+        jb.load(path)
+
+
+def test_code_is_not_saved_and_the_old_file_stays(pair, tmp_path):
+    path = tmp_path / "ratio"
+    path.write_text("old")
+    with pytest.raises(TypeError, match="holds no code"):
+        jb.save(jb.density_ratio(*pair, model=jb.RatioModel(lambda t, x: t * (x - 0.5), 0.0)), path)
+    assert [one.read_text() for one in tmp_path.iterdir()] == ["old"]
