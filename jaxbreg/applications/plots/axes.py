@@ -30,3 +30,12 @@ def name_rows(ax: "Axes", names: Sequence[str]) -> None:
 def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str]) -> None:
     for text in ax.legend(handles, list(map(label, names)), fontsize="small").get_texts():
         text.set(**PLAIN)
+
+
+def tick_log_scale(axis: Any) -> None:
+    """Plain numbers, where matplotlib would crowd a short range with powers of ten."""
+    low, high = axis.get_view_interval()
+    locator = require("matplotlib.ticker", "Plotting").LogLocator
+    axis.set_major_locator(locator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")

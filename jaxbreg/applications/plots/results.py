@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxbreg.applications.plots.axes import legend, name_rows, new_axes
+from jaxbreg.applications.plots.axes import legend, name_rows, new_axes, tick_log_scale
 from jaxbreg.estimators.comparison import Comparison
 from jaxbreg.estimators.weights import Weights
 
@@ -45,6 +45,7 @@ def plot_weights(weights: Weights, *, ax: "Axes | None" = None) -> "Axes":
     legend(ax, handles, ["of the rows", "of the weight"])
     title = f"Effective size {weights.effective_size:,.0f} of {len(values):,} rows"
     ax.set(xscale="log", xlabel="weight", ylabel="share", title=title)
+    tick_log_scale(ax.xaxis)
     return ax
 
 

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes
+from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes, tick_log_scale
 from jaxbreg.core.sample import Sample
 from jaxbreg.estimators.functions import density_difference, density_ratio
 from jaxbreg.estimators.inputs import Data, checked_pair
 from jaxbreg.estimators.scaling import quantile
 from jaxbreg.estimators.tables.encoding import Field
-from jaxbreg.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -88,10 +87,7 @@ def plot_ratio(
     ax.set_yscale("log")
     low, high = ax.get_ylim()
     ax.set_ylim(min(low, 0.5), max(high, 2))
-    ticker = require("matplotlib.ticker", "Plotting")
-    ax.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
-    ax.yaxis.set_major_formatter("{x:g}")
-    ax.yaxis.set_minor_formatter("")
+    tick_log_scale(ax.yaxis)
     return shown.finish(ax, "ratio")
 
 
