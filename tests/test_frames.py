@@ -84,6 +84,8 @@ def test_a_lacking_or_mismatched_column_is_named(frames):
         (x, y.drop(columns="flag"), "y has no column 'flag'"),
         (x.drop(columns="flag"), y, "x has no column 'flag'"),
         (x, y.assign(size="big"), "'size' is of the kind number, but in y it is text"),
+        (x.assign(size="big"), y, "'size' is of the kind text, but in y it is number"),
+        (x, y.assign(size=["n/a", *range(499)]), "numbers, and also 'n/a'"),
         (x, y.assign(size=np.inf), "y holds inf in row 0 .* column 'size'"),
         (x, np.ones((9, 5)), "y is not a data frame"),
         (x, y[:0], "y is empty"),
@@ -121,10 +123,10 @@ def test_identifiers_are_left_out_unless_chosen(rng):
     x, y = (
         pd.DataFrame(
             {
-                "n": np.arange(300) + 300 * side,
+                "n": rng.permutation(300) + 5000 * side,
                 "orderId": rng.integers(10**9, size=300) + 10**9 * side,
                 "remark": [f"text {v}" for v in rng.random(300)],
-                "price": rng.integers(10**6, size=300),
+                "price": np.sort(rng.normal(5e6, 1e6, 300).round()),
                 "store_id": rng.integers(5, size=300),
             }
         )

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables import reading
-from jaxbreg.applications.tables.reading import Reading, key, read
+from jaxbreg.applications.tables import layout
+from jaxbreg.applications.tables.options import Reading, key
+from jaxbreg.applications.tables.reading import read
 
 CLEAN = """price,town,day,paid
 1234.5,Köln,2024-03-14,true
@@ -63,6 +64,22 @@ def test_each_spelling_gives_the_same_table(content, cells):
         ("a;b\n1.234;0,5\n5.678;1\n", {}, [1234, 5678]),
         ("a;b\n1,234;x\n5,678;y\n", {"decimal": ","}, [1.234, 5.678]),
         ("a;b\n1 234,5 €;x\n−2 €;y\n", {}, [1234.5, -2]),
+        ("1,5\n2,25\n", {"decimal": ","}, [1.5, 2.25]),
+        ("Report\na\n1\n2\n", {}, [1, 2]),
+        ("Sales report, March\n\na,b\n1,x\n2,y\n", {}, [1, 2]),
+        ("Exported,today\n\na,b\n" + 20 * "u,v\n", {}, 20 * ["u"]),
+        ("a,b\n\nu,v\n" + 20 * "u,v\n", {}, 21 * ["u"]),
+        ("a,# of items\n1,2\n3,4\n", {}, [1, 3]),
+        ("a,b\n1,2\n3,4\n", {}, [1, 3]),
+        ("a,b\nMar-24,x\nJan-25,y\n03/2024,z\n", {}, ["2024-03-01", "2025-01-01", "2024-03-01"]),
+        ("a,b\n24-03-01,x\n24-03-15,y\n", {"dates": "ymd"}, ["2024-03-01", "2024-03-15"]),
+        ("a,b\n2024-03-01 10:00 UTC+2,x\n", {}, ["2024-03-01T08:00:00"]),
+        ("a,b\n08:15,x\n1 days 00:00:01,y\n", {}, [29_700, 86_401]),
+        (
+            "a,b\n1.2.10,x\n+49 30 349110,y\n192.168.100.200,z\n",
+            {},
+            ["1.2.10", "+49 30 349110", "192.168.100.200"],
+        ),
         ("a,b\n5%,x\n12.5%,y\n", {}, [0.05, 0.125]),
         ("a,b\n01/02/2024,x\n03/04/24,y\n", {"dates": "dmy"}, ["2024-02-01", "2024-04-03"]),
         (
@@ -77,11 +94,13 @@ def test_each_spelling_gives_the_same_table(content, cells):
     ],
 )
 def test_values(content, options, expected, cells):
-    assert cells(content, **options)["a"] == expected
+    assert next(iter(cells(content, **options).values())) == expected
 
 
 def test_a_file_of_numbers_needs_no_header(cells):
     assert cells("1.5,2\n3,4\n") == {"column 0": [1.5, 3], "column 1": [2, 4]}
+    assert cells("1.5,\n3,4\n") == {"column 0": [1.5, 3], "column 1": [None, 4]}
+    assert cells("2022,2023\n3.5,4\n") == {"2022": [3.5], "2023": [4]}
 
 
 @pytest.mark.parametrize(
@@ -95,6 +114,13 @@ def test_a_file_of_numbers_needs_no_header(cells):
         ("a,b\n13/02/2024,x\n03/14/2024,y\n", "line 2"),
         ("a,b\n1,2\n3,4\n1,5,6\n7,8\n", "line 4: it has 3 cells"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: 'Total' looks like a row of totals"),
+        ('a,b\n1,x\n2,"y\n3,z\n', "line 3: a quotation mark"),
+        ("1,5\n2,25\n3,75\n", "one number or two"),
+        ("x y\n1 200\n2 300\n", "spaces between columns"),
+        ("a,b\n900,x\n1.2k,y\n850,z\n", "line 3, column 'a': '1.2k'"),
+        ("a,b\n5%,x\n7,y\n6%,z\n", "line 3, column 'a': '7'"),
+        ("a,b\n24-03-01,x\n24-03-15,y\n", "day, month or year"),
+        ("a,b\n2024-03-01 10:00 EST,x\n", "zone with no offset"),
         ("a,A\n1,2\n", "2 columns named 'a'"),
         ("a,b\n", "no rows"),
         (b"PK\x03\x04", "workbook"),
@@ -109,7 +135,7 @@ def test_doubt_and_damage_are_named(content, message, cells):
 def test_limits_are_stated(cells, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="limits are .* 2,000 columns"):
         cells("\n".join(3 * [",".join(f"c{j}" for j in range(2001))]))
-    monkeypatch.setattr(reading, "MOST_TEXT_BYTES", 10)
+    monkeypatch.setattr(layout, "MOST_TEXT_BYTES", 10)
     with pytest.raises(InputError, match="limit for text"):
         cells(CLEAN)
     np.save(tmp_path / "objects.npy", np.array([{}, {}]))

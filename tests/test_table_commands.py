@@ -147,3 +147,21 @@ def test_help_does_not_import_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--fail-above" in done.stdout
     assert not {"jax", "numpy"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_one_frame_as_csv_and_as_parquet_does_not_differ(frames, report, rng):
+    frame = pd.DataFrame(
+        {
+            "single": rng.choice([0.1, 0.2, 19.99], 300).astype(np.float32),
+            "plan": rng.choice(["None", "Gold ", ""], 300),
+            "answer": rng.choice(["yes", "no"], 300),
+            "zip": rng.choice(["02134", "90210"], 300),
+            "wait": pd.to_timedelta(rng.integers(0, 10**5, 300), "s"),
+            "hash_id": rng.integers(2**62, size=300),
+        },
+        index=rng.permutation(300) + 1000,
+    )
+    frame.to_csv("a.csv", index=False)
+    frame.to_parquet("b.parquet")
+    found = report("a.csv", "b.parquet")
+    assert [found["l1"], *(column["l1"] for column in found["columns"])] == 6 * [0]

@@ -83,7 +83,7 @@ def _add_table_commands(commands: Any) -> None:
         command.set_defaults(ignore=[], categories=[])
         group = command.add_argument_group("text files", "Needed only where a file leaves doubt.")
         group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
-        group.add_argument("--dates", choices=["dmy", "mdy"], help="the order in 01/02/2024")
+        group.add_argument("--dates", choices=["dmy", "mdy", "ymd"], help="the order in 01/02/2024")
         group.add_argument(
             "--missing", action="append", default=[], metavar="TEXT", help="a missing cell"
         )

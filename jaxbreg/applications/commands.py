@@ -11,8 +11,9 @@ from jaxbreg.applications.compile_cache import private_cache
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.study.command import study
 from jaxbreg.applications.tables.compare import compare
-from jaxbreg.applications.tables.pairing import Pair, as_input_errors
-from jaxbreg.applications.tables.reading import Reading
+from jaxbreg.applications.tables.messages import as_input_errors
+from jaxbreg.applications.tables.options import Reading
+from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.applications.tables.weights import weights
 from jaxbreg.applications.tables.writing import check_output
 from jaxbreg.applications.verify.command import verify

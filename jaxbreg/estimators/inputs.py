@@ -82,17 +82,19 @@ def encoded(
     samples: dict[str, Any], columns: Sequence[str] | None
 ) -> tuple[list[Any], Encoding | None]:
     """Tables as arrays, and their encoding. Anything else is left as it is."""
+    if columns is not None:
+        columns = list(map(str, [columns] if isinstance(columns, str) else columns))
     tables = {
         name: table
         for name, given in samples.items()
-        if (table := as_table(given, name)) is not None
+        if (table := as_table(given, name, columns)) is not None
     }
     if not tables and columns is None:
         return list(samples.values()), None
     if len(tables) < len(samples):
         array = next(name for name in samples if name not in tables)
         raise ValueError(f"{array} is not a data frame, so its columns cannot be matched by name.")
-    encoding = Encoding.of(tables, [columns] if isinstance(columns, str) else columns)
+    encoding = Encoding.of(tables, columns)
     return [encoding(table, name) for name, table in tables.items()], encoding
 
 
@@ -139,7 +141,7 @@ def require_finite(points: np.ndarray, name: str, counted: np.ndarray | None = N
 def new_points(given: Any, encoding: Encoding) -> np.ndarray:
     """Points (m, d) to evaluate a fit at. One point may be given without its first axis."""
     columns = len(encoding.names)
-    if encoding.by_name and (table := as_table(given, "points")) is not None:
+    if encoding.by_name and (table := as_table(given, "points", encoding.places)) is not None:
         return encoding(table, "points")
     if encoding.by_name and (columns > 1 or encoding.fields[0].kind != "number"):
         raise ValueError(

@@ -10,16 +10,15 @@ if TYPE_CHECKING:
 
 #: For users' own text, which must not be read as mathematics or TeX.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-LONGEST_LABEL = 28
 
 
 def new_axes() -> "Axes":
     return require("matplotlib.pyplot", "Plotting").subplots(layout="constrained")[1]
 
 
-def label(text: str) -> str:
+def label(text: str, longest: int = 28) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "…"
+    return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 def name_rows(ax: "Axes", names: Sequence[str]) -> None:

@@ -42,6 +42,7 @@ def plot_samples(
             handles.append(ax.bar(shown.places + 0.4 * side - 0.2, heights, 0.4, color=f"C{side}"))
         else:
             handles.append(ax.stairs(heights, shown.places, fill=True, alpha=0.5, color=f"C{side}"))
+    ax.margins(y=0.25)  # room for the legend
     legend(ax, handles, [name + note for name, note in zip(names, shown.notes(), strict=True)])
     return shown.finish(ax, "share" if shown.levels else "density")
 
@@ -99,10 +100,12 @@ class _Shown:
 
     @classmethod
     def of(cls, x: Any, y: Any, column: str | int | None) -> "_Shown":
-        *both, encoding = checked_pair(x, y, columns=[column] if isinstance(column, str) else None)
-        if column is None and len(encoding.fields) > 1:
+        named = column is not None and (isinstance(column, str) or hasattr(x, "columns"))
+        *both, encoding = checked_pair(x, y, columns=[str(column)] if named else None)
+        place = column if isinstance(column, int) and not named else 0
+        if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
             raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
-        field = encoding.fields[column if isinstance(column, int) else 0]
+        field = encoding.fields[place]
         samples = [s._replace(points=s.points[:, encoding.places[field.name]]) for s in both]
         rows, counts = np.unique(np.vstack([s.points for s in samples]), axis=0, return_counts=True)
         words = {field.fill: "(missing)"} | {code: level for level, code in field.codes.items()}
@@ -168,9 +171,14 @@ class _Shown:
         if self.levels:
             crowded = sum(map(len, self.levels)) > 30
             ax.set_xticks(
-                self.places, list(map(label, self.levels)), **PLAIN, **slanted if crowded else {}
+                self.places,
+                [label(level, 14) for level in self.levels],
+                **PLAIN,
+                **slanted if crowded else {},
             )
         elif self.field.kind == "date":
+            if "density" in height:
+                ax.set_yticks([])  # a density per second tells a reader nothing
             ticks = np.linspace(self.places[0], self.places[-1], 4)
             ax.set_xticks(
                 ticks, [_number([t], self.field, np.ptp(ticks)) for t in ticks], **PLAIN, **slanted

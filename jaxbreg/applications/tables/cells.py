@@ -39,7 +39,7 @@ CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)"
 AMOUNT = re.compile(
     rf"(?P<open>\()?(?P<sign>[-+])?(?P<before>{CURRENCY})? ?(?P<late_sign>-)?"
     r"(?P<figure>(?:\d[\d.,' ]*|[.,]\d+)(?<! )(?:[eE][-+]?\d+)?)"
-    r" ?(?P<after>[%$€£¥₹]|[^\W\d_]{1,3}|°[CF]?)?(?P<last_sign>-)?(?(open)\))"
+    r" ?(?P<after>[%$€£¥₹]|[^\W\d_]{1,7}|°[CF]?)?(?P<last_sign>-)?(?(open)\))"
 )
 FIGURES = {
     mark: re.compile(
@@ -48,11 +48,12 @@ FIGURES = {
     )
     for mark, other in (".,", ",.")
 }
+CLOCK = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 DAY = r"\d\d?(?:st|nd|rd|th)?"
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = re.compile(
-    r"(?:[a-z]{3,9},? )?(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d{4}-[01]\d$"
-    r"|(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)(?:\d{4}|\d\d)"
+    r"(?:[a-z]{3,9},? )?(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d{4}-[01]\d$|[01]?\d/\d{4}$"
+    r"|(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)(?P<year>\d{4}|\d\d)"
     rf"|(?:{DAY}[-./ ]*{MONTH}|{MONTH}(?:[-/ ]{DAY})?)[-/, ]+(?:\d{{4}}|\d\d))"
     r"(?:[t, ]+\d.*)?",
     re.IGNORECASE,
@@ -124,12 +125,14 @@ class Cells:
             self.kind = "truth"
             return
         rows = sum(map(counts.__getitem__, self.words))
-        for kind, pattern in ("date", DATE), ("number", AMOUNT):
+        for kind, pattern in ("date", DATE), ("clock", CLOCK), ("number", AMOUNT):
             matches = {
-                c: match for c, word in self.words.items() if (match := pattern.fullmatch(word))
+                c: m
+                for c, word in self.words.items()
+                if (m := pattern.fullmatch(word)) and _is_plausible(m)
             }
-            # Long runs of figures with several units are measurements, not labels like 1st and 2nd.
-            is_amount = kind == "number" and len(matches) > max(50, len(self.words) / 2)
+            # Many figures with several units are measurements, not labels like 1st and 2nd.
+            is_amount = kind == "number" and len(matches) > max(20, len(self.words) / 2)
             matches = _with_one_unit(matches, counts) if kind == "number" else matches
             if is_amount or sum(map(counts.__getitem__, matches)) > rows / 2:
                 self.kind, self.matches = kind, matches
@@ -158,15 +161,14 @@ class Cells:
             values = {cell: TRUTHS[word.casefold()] for cell, word in self.words.items()}
         else:
             for cell in (cell for cell in self.words if cell not in self.matches):
-                kind = "date" if self.kind == "date" else "number"
                 raise CellError(
                     cell,
-                    f"is not a {kind}, as the rest of the column is. Correct it, or use "
-                    "--missing TEXT, --categories COLUMN or --ignore COLUMN.",
+                    f"is not a {self.kind.replace('clock', 'time')} like the rest of the column. "
+                    "Correct it, or use --missing TEXT, --categories COLUMN or --ignore COLUMN.",
                 )
-            values = (
-                self._dates(given, usual) if self.kind == "date" else self._numbers(given, usual)
-            )
+            values = {"date": self._dates, "clock": self._clocks, "number": self._numbers}[
+                self.kind
+            ](given, usual)
         found = np.array([values.get(cell, np.nan) for cell in self.cells], float)
         return Column("date" if self.kind == "date" else "number", found)
 
@@ -209,8 +211,23 @@ class Cells:
             values[cell] = -value if negative else value
         return values
 
+    def _clocks(self, given: Spelling, usual: Spelling) -> dict[str, float]:
+        return {
+            cell: sum(
+                float(part) * unit
+                for part, unit in zip(match.groups("0"), (86_400, 3600, 60, 1), strict=True)
+            )
+            for cell, match in self.matches.items()
+        }
+
     def _dates(self, given: Spelling, usual: Spelling) -> dict[str, float]:
         numeric = [(cell, m) for cell, m in self.matches.items() if m["mark"]]
+        for cell in (
+            c for c, m in numeric if m["mark"] == "-" and len(m["year"]) == 2 and not given.dates
+        ):
+            raise CellError(
+                cell, "may start with the day, month or year. Use --dates dmy, mdy or ymd."
+            )
         dotted = "dmy" if all(match["mark"] == "." for _, match in numeric) else None
         order = given.dates or self.shown().dates or dotted or usual.dates
         if order is None:
@@ -222,36 +239,61 @@ class Cells:
         for cell in (cell for cell, match in numeric if int(match[month]) > 12):
             raise CellError(cell, f"is not a date in the order {order}.")
         parse = require("dateutil.parser", "Reading dates", "python-dateutil").parse
-        return {c: _moment(c, m, order == "dmy", parse) for c, m in self.matches.items()}
+        return {c: _moment(c, m, order, parse) for c, m in self.matches.items()}
 
 
 def _moment(
-    cell: str, match: re.Match[str], day_first: bool, parse: Callable[..., datetime.datetime]
+    cell: str, match: re.Match[str], order: str | None, parse: Callable[..., datetime.datetime]
 ) -> float:
     with contextlib.suppress(ValueError):
         return seconds(datetime.datetime.fromisoformat(match[0]))
+    # dateutil takes the 24 of Mar-24 for a day, and UTC+2 for two hours behind.
+    text = re.sub(rf"(?i)^(?={MONTH}[-/ ]\d\d$)", "1-", re.sub(r"(UTC|GMT)(?=[-+])", "", match[0]))
+    first = {"dayfirst": order == "dmy", "yearfirst": order == "ymd"} if match["mark"] else {}
     try:
-        return seconds(
-            parse(
-                match[0],
-                dayfirst=day_first and bool(match["mark"]),
-                default=datetime.datetime(2000, 1, 1),
-            )
-        )
+        return seconds(parse(text, default=datetime.datetime(2000, 1, 1), tzinfos=_offset, **first))
     except (ValueError, OverflowError):
-        raise CellError(cell, "is not a date. Correct it, or use --missing TEXT.") from None
+        raise CellError(
+            cell, "is not a date, or has a zone with no offset. Correct it, or use --missing TEXT."
+        ) from None
+
+
+def _offset(zone: str | None, offset: int | None) -> int | None:
+    if zone and offset is None:
+        raise ValueError(zone)
+    return offset
+
+
+def _is_plausible(match: re.Match[str]) -> bool:
+    """Telephone numbers, versions and network addresses only look like numbers and dates."""
+    if match.re is DATE:
+        return match["mark"] != "." or len(match["first"] + match["second"] + match["year"]) >= 6
+    if match.re is AMOUNT:
+        figure = match["figure"]
+        return figure.count(".") != 3 and any(form.fullmatch(figure) for form in FIGURES.values())
+    return True
 
 
 def _with_one_unit(
     matches: dict[str, re.Match[str]], counts: Counter[str]
 ) -> dict[str, re.Match[str]]:
-    """Those with the commonest unit or none. 5 kg and 5 g are not one number, nor 1st and 2nd."""
-    units = Counter[tuple[str, str]]()
-    for cell, match in matches.items():
-        if any(unit := match.group("before", "after")):
-            units[unit] += counts[cell]  # type: ignore[index]
-    allowed = {(None, None), *dict(units.most_common(1))}
-    return {cell: m for cell, m in matches.items() if m.group("before", "after") in allowed}
+    """Those with the commonest unit. 5, 5k and 5% are not one number, but 5 and $5 are."""
+    units, signs = Counter[str | None](), Counter[str | None]()
+
+    def parts(match: re.Match[str]) -> tuple[str | None, str | None]:
+        is_money = re.fullmatch(CURRENCY, match["after"] or "")
+        return (None, match["after"]) if is_money else (match["after"], match["before"])
+
+    found = {cell: parts(m) if m["after"] else (None, m["before"]) for cell, m in matches.items()}
+    for cell, (unit, sign) in found.items():
+        units[unit] += counts[cell]
+        signs[sign] += counts[cell] * bool(sign)
+    usual = [max(tally, key=tally.__getitem__, default=None) for tally in (units, signs)]
+    return {
+        c: matches[c]
+        for c, (unit, sign) in found.items()
+        if unit == usual[0] and sign in (None, usual[1])
+    }
 
 
 def _tidy(cell: str) -> str:

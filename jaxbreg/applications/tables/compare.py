@@ -13,7 +13,8 @@ from tqdm import tqdm
 import jaxbreg as jb
 from jaxbreg.applications.files import replacing
 from jaxbreg.applications.plots.axes import PLAIN, label
-from jaxbreg.applications.tables.pairing import Pair, note, printable
+from jaxbreg.applications.tables.messages import note, printable
+from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.extras import require
 
 SHOWN_COLUMNS, SHOWN_ROWS, SHOWN_CELLS = 30, 5, 3

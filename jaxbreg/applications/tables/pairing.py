@@ -1,19 +1,22 @@
 """The two tables that a command works on."""
 
-import contextlib
 import dataclasses
 import difflib
-import sys
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables.reading import Reading, Source, key, read
+from jaxbreg.applications.tables.messages import note
+from jaxbreg.applications.tables.options import Reading, key
+from jaxbreg.applications.tables.reading import Source, read
 from jaxbreg.estimators.summary import left_out_remark
 from jaxbreg.estimators.tables.encoding import Encoding
 from jaxbreg.estimators.tables.table import Column, Table
+
+ROW_LABELS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,16 @@ class Pair:
         source: Source,
         reading: Reading,
     ) -> "Pair":
+        # The row labels that pandas and R write, often to only one of the files.
+        labels = sorted(
+            {
+                n
+                for table in tables
+                for n in table
+                if ROW_LABELS.fullmatch(n) and not reading.columns
+            }
+        )
+        tables = _without(tables[0], labels), _without(tables[1], labels)
         for name, table, other in zip(names, tables, tables[::-1], strict=True):
             if lacking := [repr(column) for column in other if column not in table]:
                 raise InputError(
@@ -76,22 +89,33 @@ class Pair:
                 )
             if table and table.rows < 2:
                 raise InputError(f"{name} needs at least 2 rows, and has {table.rows}.")
+        for name, column in tables[0].items():
+            kinds = {table[name].kind for table in tables if len(table[name].present)}
+            if len(kinds) > 1:
+                raise InputError(
+                    f"Column {name!r} holds {column.kind} values in {names[0]}, but "
+                    f"{tables[1][name].kind} values in {names[1]}. Use --categories or --ignore."
+                )
         tables = _spelt_alike(*tables)
         encoding = Encoding.of(
             dict(zip(names, tables, strict=True)), reading.columns and list(tables[0])
         )
         for name, table in zip(names, tables, strict=True):
             encoding(table, name)  # so that any error names the file
-        if encoding.left_out:
-            note(f"{left_out_remark(encoding.left_out)}. Use --columns to choose.")
+        if left_out := [name or "(unnamed)" for name in labels] + encoding.left_out:
+            note(f"{left_out_remark(left_out)}. Use --columns to choose.")
         return cls(
             names,
             tables,
             (rows[0] + 1, rows[1] + 1),
             list(encoding.places),
-            encoding.left_out,
+            left_out,
             source,
         )
+
+
+def _without(table: Table, names: Sequence[str]) -> Table:
+    return Table({name: column for name, column in table.items() if name not in names})
 
 
 def _spelt_alike(first: Table, second: Table) -> tuple[Table, Table]:
@@ -102,7 +126,7 @@ def _spelt_alike(first: Table, second: Table) -> tuple[Table, Table]:
         for table in tables:
             if levels := table[name].levels:
                 own = [spelt.setdefault(level.casefold(), level) for level in levels]
-                _, codes, merged = Column.of_text([*own, None])
+                _, codes, merged, _ = Column.of_text([*own, None])
                 values = codes[np.nan_to_num(table[name].values, nan=-1).astype(int)]
                 table[name] = Column("text", values, merged)
     return tables
@@ -115,21 +139,3 @@ def _check_options(reading: Reading, names: list[str]) -> None:
                 f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1)
             )
             raise InputError(f"There is no column {name!r}.{guesses}")
-
-
-def printable(text: object) -> str:
-    """Users' text cannot steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
-
-
-def note(text: str) -> None:
-    print(f"jaxbreg: {printable(text)}", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def as_input_errors() -> Iterator[None]:
-    """The estimators raise ValueError for bad input."""
-    try:
-        yield
-    except ValueError as error:
-        raise InputError(printable(error)) from None

@@ -4,8 +4,9 @@ import warnings
 from pathlib import Path
 
 import jaxbreg as jb
-from jaxbreg.applications.tables.pairing import Pair, note, printable
-from jaxbreg.applications.tables.reading import key
+from jaxbreg.applications.tables.messages import note, printable
+from jaxbreg.applications.tables.options import key
+from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.applications.tables.writing import write
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from jaxbreg.applications.files import partial_name, replacing
 from jaxbreg.applications.tables.cells import AMOUNT
 from jaxbreg.applications.tables.reading import Source
 from jaxbreg.extras import require
+
+BARE = re.compile(r"\s*-?(?!0\d)[\d.,]+([eE][-+]?\d+)?\s*")
 
 
 def check_output(out: Path, inputs: Iterable[Path], suffixes: Iterable[str]) -> None:
@@ -27,7 +30,7 @@ def check_output(out: Path, inputs: Iterable[Path], suffixes: Iterable[str]) -> 
 
 
 def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
-    cells = source.cells()
+    cells = source.cells
     with replacing(out) as file:
         if out.suffix.lower() == ".parquet":
             arrow = require("pyarrow", "Writing Parquet")
@@ -47,14 +50,18 @@ def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
 
 
 def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
-    """Numbers as numbers, unless that would lose a leading zero or a digit. The rest stay text."""
-    typed = dict(cells)
+    """Bare figures as numbers, unless that would lose a leading zero or a digit."""
+    typed, arrow = dict(cells), require("pyarrow", "Writing Parquet")
     for name, column in source.table.items():
-        exact = not any(cell[:1] == "0" and cell[1:2].isdigit() for cell in cells[name])
-        if column.kind == "number" and exact and np.abs(column.present).max(initial=0) < 2**53:
-            typed[name] = require("pyarrow", "Writing Parquet").array(
-                column.values, from_pandas=True
-            )
+        given = (
+            cell
+            for cell, gone in zip(cells[name], np.isnan(column.values), strict=True)
+            if not gone
+        )
+        bare = column.kind == "number" and all(map(BARE.fullmatch, given))
+        if bare and np.abs(column.present).max(initial=0) < 2**53:
+            numbers = arrow.array(column.values, from_pandas=True)
+            typed[name] = numbers if (column.present % 1).any() else numbers.cast("int64")
     return typed
 
 

@@ -11,7 +11,7 @@ from jaxbreg.estimators.tables.table import Column, Table
 
 MOST_CATEGORIES = 100_000
 ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|key|uuid|guid|index|row|no|number)$|^id[\W_]|^unnamed|^$)|[a-z]I[dD]$"
+    r"(?i:(^|[\W_])(id|key|uuid|guid|row|no|number)$|^index$|^id[\W_]|^unnamed|^$)|[a-z]I[dD]$"
 )
 
 
@@ -27,6 +27,7 @@ class Field:
     kind: str
     fill: float  # for a missing cell
     flagged: bool = False
+    single: bool = False  # then 0.1 must round alike in every table
     codes: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -35,9 +36,10 @@ class Field:
         present = np.concatenate([column.present for column in columns])
         missing = sum(len(column.values) for column in columns) - len(present)
         if kind != "text":
-            return cls(name, kind, float(np.median(present)) if len(present) else 0.0, missing > 0)
+            fill = float(np.median(present)) if len(present) else 0.0
+            return cls(name, kind, fill, missing > 0, any(column.single for column in columns))
         counts = Counter[str]()
-        for column in columns:
+        for column in (column for column in columns if column.levels):
             own = np.bincount(column.present.astype(int), minlength=len(column.levels))
             counts += Counter(dict(zip(column.levels, own.tolist(), strict=True)))
         if len(counts) > MOST_CATEGORIES:
@@ -66,7 +68,10 @@ class Field:
         if self.kind == "text":  # a category that is new counts as the rarest
             codes = np.array([*(self.codes.get(level, 1.0) for level in column.levels), self.fill])
             return [codes[np.where(missing, -1, column.values).astype(int)]]
-        return [np.where(missing, self.fill, column.values), 1.0 * missing][: 1 + self.flagged]
+        values = np.where(missing, self.fill, column.values)
+        return [values.astype(np.float32).astype(float) if self.single else values, 1.0 * missing][
+            : 1 + self.flagged
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,8 +126,8 @@ class Encoding:
 def _require_columns(names: Sequence[str], table: Table, sample: str) -> None:
     if lacking := [name for name in names if name not in table]:
         raise ValueError(
-            f"{sample} has no column {', '.join(map(repr, lacking))}. Choose among those that it "
-            f"has: {', '.join(list(table)[:30])}{', ...' * (len(table) > 30)}."
+            f"{sample} has no column {', '.join(map(repr, lacking))}. Columns match by name, and "
+            "columns= chooses among them."
         )
 
 
@@ -142,9 +147,13 @@ def _is_identifier(name: str, columns: Sequence[Column]) -> bool:
     values = np.concatenate([column.present for column in columns])
     if columns[0].kind == "date" or not np.isfinite(values).all() or (values % 1).any():
         return False
-    # Unnamed, it must count the rows: each whole number once, with few gaps or in order.
+    # Unnamed, it must count the rows: each number once, filling a range or in even steps.
     counts = (distinct == rows).all() and rows.max() >= 20
-    in_order = all((np.diff(column.present) > 0).all() for column in columns)
+    dense = all(np.ptp(column.present) < 2 * len(values) for column in columns)
+    gaps = np.concatenate([np.diff(column.present) for column in columns])
     return bool(
-        named and mostly_unique or counts and (np.ptp(values) < 2 * len(values) or in_order)
+        named
+        and mostly_unique
+        or counts
+        and (dense or 0 < gaps.min() <= gaps.max() < 25 * np.median(gaps))
     )

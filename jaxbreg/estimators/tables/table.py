@@ -2,7 +2,7 @@
 
 import datetime
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +19,7 @@ class Column(NamedTuple):
     kind: Literal["number", "date", "text"]
     values: np.ndarray
     levels: Sequence[str] = ()
+    single: bool = False  # whether it was stored in float32
 
     @classmethod
     def of_text(cls, cells: Iterable[str | None]) -> "Column":
@@ -58,16 +59,16 @@ def check_size(rows: int, columns: int, name: str) -> None:
         )
 
 
-def as_table(given: Any, name: str) -> Table | None:
+def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Table | None:
     """A data frame, or one column of text or dates, as a table. None for anything else."""
     if isinstance(given, Table):
         return given
     if hasattr(given, "collect_schema") or hasattr(given, "columns"):
-        return _from_frame(given, name)
+        return _from_frame(given, name, wanted)
     listed = isinstance(given, list | tuple) and any(isinstance(cell, str) for cell in given)
     if listed or (hasattr(given, "dtype") and np.ndim(given) == 1 and _holds_objects(given)):
         if hasattr(given, "to_frame"):
-            return Table(value=_from_frame(given.to_frame(), name).popitem()[1])
+            return Table(value=_from_frame(given.to_frame(), name, None).popitem()[1])
         dates = not listed and np.asarray(given).dtype.kind == "M"
         cells = np.asarray(given).astype("datetime64[us]") if dates else np.asarray(given, object)
         return Table(value=_from_objects(cells.tolist(), name))
@@ -78,7 +79,7 @@ def _holds_objects(given: Any) -> bool:
     return not hasattr(given, "aval") and np.asarray(given[:100]).dtype.kind in "OUM"
 
 
-def _from_frame(given: Any, name: str) -> Table:
+def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
     nw = require("narwhals", "Reading data frames")
     frame = nw.from_native(given)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
@@ -86,10 +87,12 @@ def _from_frame(given: Any, name: str) -> Table:
     table = Table()
     for series in frame.iter_columns():
         dtype, label = series.dtype, str(series.name)
+        if wanted is not None and label not in wanted:
+            continue
         if dtype.is_float() or dtype.is_integer():
-            table[label] = Column("number", _floats(series.cast(nw.Float64)))
+            table[label] = Column("number", _floats(series), single=dtype == nw.Float32)
         elif dtype == nw.Datetime:
-            table[label] = Column("date", _floats(series.dt.timestamp("us").cast(nw.Float64)) / 1e6)
+            table[label] = Column("date", _floats(series.dt.timestamp("us")) / 1e6)
         else:
             cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
             where = f"Column {label!r} of {name}"
@@ -98,7 +101,9 @@ def _from_frame(given: Any, name: str) -> Table:
 
 
 def _floats(series: Any) -> np.ndarray:
-    return np.array(series.fill_null(float("nan")).to_numpy(), float)
+    return np.where(
+        series.is_null().to_numpy(), np.nan, np.asarray(series.fill_null(0).to_numpy(), float)
+    )
 
 
 def _from_objects(cells: list[Any], where: str) -> Column:
@@ -110,6 +115,11 @@ def _from_objects(cells: list[Any], where: str) -> Column:
             return Column(
                 kind, np.array([np.nan if c is None else convert(c) for c in cells], float)
             )
+    if sum(isinstance(cell, numbers.Real) and cell == cell for cell in cells) > len(cells) / 2:
+        word = next(
+            cell for cell in cells if cell is not None and not isinstance(cell, numbers.Real)
+        )
+        raise ValueError(f"{where} holds numbers, and also {word!r}. Make it all one or the other.")
     return Column.of_text(None if cell is None or cell != cell else str(cell) for cell in cells)
 
 
