@@ -18,6 +18,7 @@ from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
 from jaxbreg.core.minibatch import Minibatch
 from jaxbreg.core.models.base import Model, Target
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
+from jaxbreg.core.models.frozen import thaw
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
@@ -135,6 +136,7 @@ __all__ = [
     "save",
     "sensitivity",
     "sweep",
+    "thaw",
     "two_sample_test",
     "two_stage",
     "two_step",

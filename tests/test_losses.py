@@ -49,3 +49,11 @@ def test_a_simulator_is_recovered_where_moments_fail(float32):
     found = fit_simulator.compare(1000, 100)
     assert found["kl_loss"] == approx(fit_simulator.TRUTH, abs=0.2)
     assert np.abs(found["moments"] - fit_simulator.TRUTH).min() > 0.5
+
+
+def test_far_samples_are_not_pushed_farther(pair):
+    x, y = pair
+    shifts = np.array([3, 5, 8, 15, 1e4])
+    kl, l2 = jax.vmap(lambda s: (jb.kl_loss(y + s, x + 1), jb.l2_loss(y + s, x + 1)))(shifts)
+    assert kl == approx(shifts**2 / 2, rel=0.25)
+    assert l2 == approx(np.sqrt((1 - np.exp(-(shifts**2) / 4)) / np.pi**0.5), rel=0.06)

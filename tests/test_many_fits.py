@@ -69,5 +69,7 @@ def test_planted_changes_in_variance_and_correlation(mixing, rng):
 def test_change_scores_at_the_extremes():
     assert not jb.change_scores(np.ones(100), 10).any()
     assert jb.change_scores(np.arange(100) >= 60, 30)[60] == approx(1, abs=0.05)
+    steps = np.random.default_rng(0).normal(size=600) + np.repeat([0, 3, 1e12, 1e12], 150)
+    assert jb.change_scores(steps, 50)[150] > 0.5
     with pytest.raises(ValueError, match="half the series"):
         jb.change_scores(np.ones(100), 51)

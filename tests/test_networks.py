@@ -53,7 +53,9 @@ def test_any_pytree_is_trained_without_overfitting(build, score, pair):
     fit = jb.fit(score, model, *pair)
     assert (fit.status, fit.converged) == (jb.Status.STOPPED_EARLY, True)
     assert np.log(fit.predict(AT)) == approx(0.5 - AT, abs=0.5)
-    assert np.exp(model.fn(fit.theta, jnp.asarray(0.5))).item() == approx(fit.predict([0.5])[0])
+    assert np.exp(model.fn(jb.thaw(fit.theta), jnp.asarray(0.5))).item() == approx(
+        fit.predict([0.5])[0]
+    )
     errors = jb.uncertainty(score, model, fit, *pair)
     assert errors.l1_stderr == approx(np.sqrt(2 * (1 - 0.383**2) / 200), rel=0.1)
     assert errors.l1_interval[0] < 0.766 < errors.l1_interval[1]
@@ -68,6 +70,24 @@ def test_a_module_can_be_differentiated_in_the_callers_own_step(pair):
     assert gradient.layers[-1].bias == approx([expected])
 
 
+def test_a_flax_module_can_be_too(pair):
+    network = Flax(1, nnx.Rngs(0))
+    loss = jb.objective(jb.Logistic(), jb.RatioModel(call, network))
+    gradient = nnx.jit(nnx.grad(loss))(network, *pair)
+    x_logs, y_logs = (jax.vmap(lambda point: network(point))(sample) for sample in pair)
+    expected = jax.nn.sigmoid(y_logs).mean() - jax.nn.sigmoid(-x_logs).mean()
+    assert gradient["last"]["bias"][...] == approx([expected], rel=1e-4)
+
+
+def test_outliers_huge_ratios_and_wild_units(pair):
+    x, y = pair
+    model, score = equinox(), jb.DensityPower(1)
+    held_out = np.flatnonzero(jb.fit(score, model, x, y).held_out[0])[0]
+    assert jb.fit(score, model, np.where(np.arange(1000) == held_out, 9999, x), y).l1 > 0.6
+    assert jb.fit(score, model, 3 * x, y).l1 > 0.8  # of 1.04, with a standard error of 0.09
+    assert jb.fit(score, model, x + 1000, y + 1000).status == jb.Status.UNDERFITTED
+
+
 def test_progress_is_reported_and_held_out_rows_are_not_trained_on(pair):
     reports = []
     solver = jb.Minibatch(optax.sgd(0.01), max_steps=30, callback=lambda *a: reports.append(a))
@@ -77,7 +97,9 @@ def test_progress_is_reported_and_held_out_rows_are_not_trained_on(pair):
     assert steps == (10, 20, 30)
     on_x, on_y = x[fit.held_out[0]], y[fit.held_out[1]]
     assert len(on_x) == len(on_y) == 200
-    assert min(held_out) == approx(jb.objective(jb.Logistic(), PLAIN)(fit.theta, on_x, on_y))
+    assert min(held_out) == approx(
+        jb.objective(jb.Logistic(), PLAIN)(fit.theta, on_x, on_y), abs=0.01
+    )
     jb.fit(jb.Logistic(), PLAIN, np.where(fit.held_out[0], -3, x), y, solver=solver).l1.item()
     assert [report[1] for report in reports[:3]] == [report[1] for report in reports[3:]]
 

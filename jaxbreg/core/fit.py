@@ -77,7 +77,7 @@ def checked_solver(given: Any, model: Model, samples: Sequence[Sample], penalty:
         )
     overfits, solver = model.flexible and penalty is None, given
     if given is None:
-        solver = Minibatch() if overfits else Newton()
+        solver = Minibatch() if overfits else Newton(1000) if model.flexible else Newton()
     elif isinstance(given, optax.GradientTransformation):
         solver = Minibatch(given) if overfits else Optax(given)
     if not isinstance(solver, Solver):

@@ -21,6 +21,7 @@ from jaxbreg.core.sample import Rows, Sample, as_sample
 from jaxbreg.core.scores import DensityPower, Logistic
 from jaxbreg.core.solvers import Newton
 
+APART = 4.0  # standard deviations
 CONVEX = Newton(radius=10.0)
 
 
@@ -67,52 +68,51 @@ def _checked(x: Any, y: Any) -> Sequence[Sample]:
 
 @partial(jax.jit, static_argnums=1)
 def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
-    rows, _ = _standardised(samples)
+    rows, gap, _ = _standardised(samples)
     # A ratio survives any one-to-one map. This one keeps a long tail and far outliers apart.
-    rows, centres = _in_widths([Rows(jnp.arcsinh(z), weights) for z, weights in rows], count, width)
+    joint, width = jnp.sqrt(1 + gap**2 / 4)[None], jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
+    rows = [Rows(jnp.arcsinh(z / joint) / width, weights) for z, weights in rows]
+    centres = jnp.asarray(_spread_out(count, len(gap)), gap.dtype) / width
     fit = _fit(Logistic(), KernelRatio(centres, 1.0), penalty, rows)
 
     def terms(points: Array) -> Array:
         """Halves of what to average over (p + q) / 2. Neither can be negative."""
-        log: Any = fit.model.evaluate(fit.theta, points)
-        tilt = jnp.tanh(log.log / 2)
-        return jnp.stack([jnp.abs(tilt), jax.nn.sigmoid(log.log) * log.log - tilt])
+        log = fit.model.evaluate(fit.theta, points).log
+        tilt = jnp.tanh(log / 2)
+        return jnp.stack([jnp.abs(tilt), jax.nn.sigmoid(log) * log - tilt])
 
-    return jnp.maximum(rows[0].expect(terms) + rows[1].expect(terms), 0)
+    l1, kl = jnp.maximum(rows[0].expect(terms) + rows[1].expect(terms), 0)
+    # Once the bulks part, no fit can tell how far. KL then goes on rising as it does for normals.
+    return jnp.stack([l1, kl + jnp.maximum((gap * gap).sum() - APART**2, 0) / 2])
 
 
 @partial(jax.jit, static_argnums=1)
 def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
-    rows, spread = _standardised(samples)
-    (rows, centres), unit = _in_widths(rows, count, width), spread * width * len(spread) ** 0.5
-    own = (4 * math.pi) ** (-len(unit) / 2)  # the integral of a kernel's square
+    rows, gap, spread = _standardised(samples)
+    width = jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
+    rows = [Rows(z / width, weights) for z, weights in rows]
+    # Every other centre goes with each bulk.
+    sides = np.resize([0.5, -0.5], (count, 1)).astype(gap.dtype)
+    centres = (jnp.asarray(_spread_out(count, len(gap)), gap.dtype) + sides * gap[None]) / width
+    own = (4 * math.pi) ** (-len(gap) / 2)  # the integral of a kernel's square
     fit = _fit(DensityPower(1), KernelDifference(centres, 1.0), penalty * own, rows)
     data, base = Integrals.of(DensityPower(1), fit.model, rows)
-    square = 2 * data(fit.theta) - base(fit.theta)
-    return jnp.sqrt(jnp.maximum(square, jnp.finfo(square.dtype).tiny)) * jnp.exp(
-        -jnp.log(unit).sum() / 2
-    )
+    square = jnp.maximum(2 * data(fit.theta) - base(fit.theta), jnp.finfo(gap.dtype).tiny)
+    return jnp.sqrt(square) * jnp.exp(-jnp.log(spread * width).sum() / 2)
 
 
 def _fit(score: Any, model: Any, penalty: Any, rows: Sequence[Rows]) -> Any:
     return fit_checked(score, model, as_function(penalty), CONVEX, [Sample(*r) for r in rows], None)
 
 
-def _in_widths(rows: Sequence[Rows], count: int, width: Any) -> tuple[list[Rows], Array]:
-    """The rows and the kernels' centres, in units of the kernels' width."""
-    d, dtype = rows[0].points.shape[1], rows[0].points.dtype
-    width = jnp.asarray(width, dtype) * d**0.5
-    scaled = [Rows(points / width, weights) for points, weights in rows]
-    return scaled, jnp.asarray(_spread_out(count, d), dtype) / width
-
-
-def _standardised(samples: Sequence[Sample]) -> tuple[list[Rows], Array]:
-    """The rows in units of the two bulks' joint standard deviations, and those."""
+def _standardised(samples: Sequence[Sample]) -> tuple[list[Rows], Array, Array]:
+    """The rows, and the gap from y's bulk to x's, in units of the bulks' spread; and that."""
     rows = [Rows.of(sample) for sample in samples]
     (x_centre, x_variance), (y_centre, y_variance) = map(_smooth_margins, rows)
-    variance = (x_variance + y_variance) / 2 + (x_centre - y_centre) ** 2 / 4
-    centre, spread = (x_centre + y_centre) / 2, jnp.sqrt(jnp.where(variance > 0, variance, 1))
-    return [Rows((points - centre[None]) / spread[None], w) for points, w in rows], spread
+    centre, variance = (x_centre + y_centre) / 2, (x_variance + y_variance) / 2
+    spread = jnp.sqrt(jnp.where(variance > 0, variance, 1))
+    rows = [Rows((points - centre[None]) / spread[None], weights) for points, weights in rows]
+    return rows, (x_centre - y_centre) / spread, spread
 
 
 def _smooth_margins(rows: Rows) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Training a flexible ratio model on minibatches, until held-out rows say to stop."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import optax
 from jax import Array, lax
 
 from jaxbreg.core.convergence import Solution
+from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import Integrals, Mean, values_at
 from jaxbreg.core.problem import Problem, select
@@ -18,9 +20,21 @@ from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.solvers import Solver
 from jaxbreg.core.status import Status, first_of
+from jaxbreg.core.values import Positive
 
 # One huge ratio in a batch can give an unbounded score a huge gradient.
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
+LARGE_RATIO = 10.0
+
+
+class _CappedLogistic(Logistic):
+    """As if one label in a thousand were wrong."""
+
+    def data_term(self, g: Positive) -> Array:
+        return jnp.log(jax.nn.sigmoid(g.log) + 1e-3)
+
+    def base_term(self, g: Positive) -> Array:
+        return -self.data_term(Positive(-g.log))
 
 
 class _Training(NamedTuple):
@@ -38,7 +52,7 @@ class Minibatch(Solver):
     """An optax optimiser on minibatches, with early stopping. For ratio models such as networks.
 
     After each round of steps, the round's mean θ is judged on held-out rows, and the best is kept.
-    The judge is always the logistic score, which one tall spike in r cannot fool.
+    The judge is always the logistic score, capped so that no one row can sway it.
 
     Args:
         optimiser: it sees θ as the pytree that it is. Adam with clipped gradients by default.
@@ -105,7 +119,7 @@ class Minibatch(Solver):
         def step(carry: Any, draws: Sequence[Array]) -> tuple[Any, Array]:
             theta, inner, total = carry
             loss = _batch_loss(
-                problem, [s.points[rows] for s, rows in zip(samples, draws, strict=True)]
+                problem, theta, [s.points[rows] for s, rows in zip(samples, draws, strict=True)]
             )
             value, gradient = jax.value_and_grad(loss)(theta)
             updates, moved = optax.with_extra_args_support(self.optimiser).update(
@@ -138,37 +152,91 @@ class Minibatch(Solver):
 
     def finish(self, problem: Problem, state: _Training) -> Solution:
         # The best θ is an estimate however training ended, unless it never got going.
-        start = _judge(problem, problem.setting.start, state.held_out)
-        stuck = (state.solution.status == Status.DIVERGED.value) & ~(state.best < start)
-        failed = stuck | ~jnp.isfinite(state.best)
-        return state.solution._replace(
-            status=first_of((failed, Status.DIVERGED), otherwise=Status.STOPPED_EARLY)
+        model, _, start, _ = problem.setting
+        ended = state.solution.status
+        stuck = (ended == Status.DIVERGED.value) & ~(
+            state.best < _judge(problem, start, state.held_out)
         )
+        gave_up = (ended == Status.STOPPED_EARLY.value) & model.flexible
+        status = first_of(
+            (stuck | ~jnp.isfinite(state.best), Status.DIVERGED),
+            (
+                gave_up & _beaten_by_normals(state.best, _samples(problem), state.held_out),
+                Status.UNDERFITTED,
+            ),
+            otherwise=Status.STOPPED_EARLY,
+        )
+        return state.solution._replace(status=status)
 
 
 def _samples(problem: Problem) -> list[Any]:
     return [mean.samples[0] for mean in problem.integrals if isinstance(mean, Mean)]
 
 
-def _on(problem: Problem, score: Any, samples: Sequence[Rows]) -> Integrals:
-    return Integrals.of(score, problem.setting.model, samples, problem.setting.frame)
-
-
 def _judge(problem: Problem, theta: Theta, held_out: Sequence[Array]) -> Array:
-    rows = [sample.only(mask) for sample, mask in zip(_samples(problem), held_out, strict=True)]
-    data, base = _on(problem, Logistic(), rows)
-    return Logistic().combine(data(theta), base(theta))
+    model, frame, *_ = problem.setting
+    return _held_out_score(
+        lambda at: values_at(model, theta, at, frame), _samples(problem), held_out
+    )
 
 
-def _batch_loss(problem: Problem, batches: Sequence[Array]) -> Callable[[Theta], Array]:
-    rows = [Rows(points, jnp.full_like(points[:, 0], 1 / len(points))) for points in batches]
-    on_batch = problem._replace(integrals=_on(problem, problem.score, rows))
+def _held_out_score(
+    ratio: Callable[[Array], Any], samples: Sequence[Rows], held_out: Sequence[Array]
+) -> Array:
+    x, y = (rows.only(mask) for rows, mask in zip(samples, held_out, strict=True))
+    score = _CappedLogistic()
+    return y.expect(lambda at: score.base_term(ratio(at))) - x.expect(
+        lambda at: score.data_term(ratio(at))
+    )
+
+
+def _beaten_by_normals(best: Array, samples: Sequence[Rows], held_out: Sequence[Array]) -> Array:
+    """Whether it gained under a third of what independent normal columns do, if that is clear."""
+
+    def log_density(rows: Rows, mask: Array, at: Array) -> Array:
+        points, weights = rows.only(~mask)
+        mean = matvec(points.T, weights)[None]
+        variance = matvec(jnp.square(points - mean).T, weights)[None] + 1e-12
+        return -(jnp.square(at - mean) / variance + jnp.log(variance)).sum(1) / 2
+
+    def ratio(at: Array) -> Positive:
+        p, q = (log_density(rows, mask, at) for rows, mask in zip(samples, held_out, strict=True))
+        return Positive(p - q)
+
+    none = 2 * math.log(2)
+    gain = none - _held_out_score(ratio, samples, held_out)
+    noise = sum(1 / mask.sum().astype(gain.dtype) for mask in held_out)
+    return (gain > 0.02 + 8 * noise) & (none - best < gain / 3)
+
+
+def _batch_loss(
+    problem: Problem, theta: Theta, batches: Sequence[Array]
+) -> Callable[[Theta], Array]:
+    """The score near θ, with less weight where r is so large that a few rows would drown the rest.
+
+    Reweighting both samples by one function of place leaves their ratio as it is.
+    """
     model, frame, *_ = problem.setting
 
+    def ratio(theta: Theta, points: Array) -> Any:
+        return values_at(model, theta, points, frame)
+
+    def pull(log: Array) -> Array:
+        return jax.grad(lambda log: problem.score.base_term(Positive(log)).sum())(log)
+
+    def tapered(points: Array) -> Rows:
+        log = ratio(theta, points).log
+        taper = jnp.minimum(pull(jnp.minimum(log, math.log(LARGE_RATIO))) / pull(log), 1)
+        return Rows(points, jnp.where(log > 0, taper, 1) / len(points))
+
+    x, y = map(tapered, batches)
+    on_batch = problem._replace(integrals=Integrals.of(problem.score, model, [x, y], frame))
+
     def loss(theta: Theta) -> Array:
+        if problem.score.sees_scale is True:
+            return on_batch.loss(theta)
         # A score that is blind to r's scale leaves it to drift, so hold E_q r at 1.
-        mass = rows[1].expect(lambda points: values_at(model, theta, points, frame).value)
-        drift = 0 if problem.score.sees_scale is True else jnp.log(mass) ** 2
-        return on_batch.loss(theta) + drift
+        mass = y.expect(lambda points: ratio(theta, points).value) / x.weights.sum()
+        return on_batch.loss(theta) + jnp.log(mass) ** 2
 
     return loss

@@ -13,7 +13,7 @@ from jax import Array
 from jaxbreg.core.checks import checked_samples
 from jaxbreg.core.frame import Frame, bulks_of
 from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.models.frozen import freeze
+from jaxbreg.core.models.frozen import is_frozen
 from jaxbreg.core.sample import Measure, Rows, Sample, as_replicates, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
@@ -159,16 +159,19 @@ def checked_theta(
     """θ in the samples' dtype, or an error that shows the keys and shapes it should have."""
     template = theta_template(model, samples)
     expected = jax.tree.map(lambda like: lead + like.shape, template)
+
+    def cast(like: Any, leaf: Any) -> Any:
+        return like if is_frozen(like) else jnp.asarray(leaf, like.dtype)
+
     try:
-        arrays = jax.tree.map(
-            lambda like, leaf: jnp.asarray(leaf, like.dtype), template, freeze(theta)
-        )
+        arrays = jax.tree.map(cast, template, theta, is_leaf=is_frozen)
     except (TypeError, ValueError):
         given = repr(theta)
     else:
-        given = jax.tree.map(jnp.shape, arrays)
-        if given == expected:
+        pairs = zip(jax.tree.leaves(template), jax.tree.leaves(arrays), strict=True)
+        if all(leaf.shape == lead + like.shape for like, leaf in pairs):
             return arrays
+        given = jax.tree.map(jnp.shape, arrays)
     d = samples[0].points.shape[-1]
     raise ValueError(f"For {d}-column data, {name} needs the shapes {expected}; got {given}.")
 

@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     NON_FINITE = 5
     NOT_A_MINIMUM = 6
     STOPPED_EARLY = 7
+    UNDERFITTED = 8
 
     @property
     def message(self) -> str:
@@ -46,6 +47,8 @@ _MESSAGES = {
     "made with the same score, samples and penalty, or a population's true theta",
     Status.STOPPED_EARLY: "theta did best on held-out rows, but is no minimum and so has no "
     "derivatives: for those, fit with a penalty",
+    Status.UNDERFITTED: "the network did far worse on held-out rows than a normal for each column: "
+    "standardise the columns, or try another optimiser",
 }
 
 

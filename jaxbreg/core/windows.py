@@ -39,9 +39,10 @@ def _score(points: Array, in_x: Array, in_y: Array) -> Array:
     n, m = in_x.sum(), in_y.sum()
     p, q = in_x / jnp.maximum(n, 1), in_y / jnp.maximum(m, 1)
     mixture, size = (p + q) / 2, 4 * n * m / (n + m + 1e-9)
+    points -= points[len(points) // 2][None]  # so that a constant column is exactly 0
     centred = points - matvec(points.T, mixture)[None]
     spread = jnp.sqrt(matvec(centred.T**2, mixture))
-    features = _features(centred / (spread[None] + 1e-9))
+    features = _features(centred / jnp.where(spread > 0, spread, 1)[None])
     features -= matvec(features.T, mixture)[None]
     gram, gap = matmul(features.T * mixture[None], features), matvec(features.T, p - q) / 2
     ridge = (0.02 + len(gram) / (size + 1e-9)) * identity(gram)

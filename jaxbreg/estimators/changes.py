@@ -18,9 +18,9 @@ POSITIONS = 512  # scored by one call
 def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = None) -> np.ndarray:
     """How much the `window` rows before each position differ from the `window` from it on.
 
-    The score estimates ∫ (p − q)² / 2(p + q), which is 0 for like windows and 1 for disjoint
-    ones. It sees changes in level, spread, shape and, for up to 20 columns, correlation. Near the
-    ends the windows are cut short and the score is scaled down to match.
+    The score estimates ∫ (p − q)² / 2(p + q), from 0 to 1, but runs low if the window is short
+    for the columns. It sees changes in level, spread, shape and, for up to 20 columns, correlation.
+    Near the ends the windows are cut short and the score is scaled down to match.
 
     Args:
         series: shape (n,) or (n, d), or a table, in order of time.

@@ -110,8 +110,11 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     # The fit is only as good as the rows it saw, so they set the upper end.
     seen_by_fit, _ = fitted.pool.difference(*phi.witness(fitted.values))
     margin = Z * _model_error(phi, fitted)
+    witness = (max(seen, 0) + max(unseen, 0)) / 2
+    if most == math.inf:  # one huge ratio can then throw the witness anywhere
+        witness = np.clip(witness, 0.9 * plug_in, 1.25 * plug_in)
     estimate = Estimate.within(
-        plug_in / 2 + (max(seen, 0) + max(unseen, 0)) / 4,
+        (plug_in + witness) / 2,
         min(unseen - Z * error, plug_in - margin),
         max(plug_in, seen_by_fit) + margin,
         most,

@@ -116,7 +116,7 @@ class Cells:
 
     def __init__(self, cells: Sequence[str], absent: Collection[str], as_text: bool) -> None:
         self.cells, counts = cells, Counter(cells)
-        tidy = {cell: _tidy(cell) for cell in counts}
+        tidy = {cell: tidied(cell) for cell in counts}
         self.words = {cell: word for cell, word in tidy.items() if word.casefold() not in absent}
         self.kind, self.matches = "text", dict[str, re.Match[str]]()
         if as_text:
@@ -296,7 +296,7 @@ def _with_one_unit(
     }
 
 
-def _tidy(cell: str) -> str:
+def tidied(cell: str) -> str:
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", cell).translate(_LOOKALIKES)
     return cell.strip()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables.cells import AMOUNT, DATE, MISSING
+from jaxbreg.applications.tables.cells import AMOUNT, DATE, MISSING, tidied
 from jaxbreg.applications.tables.messages import note
 from jaxbreg.applications.tables.options import Reading
 from jaxbreg.estimators.tables.table import check_size
@@ -119,7 +119,8 @@ def _delimiter(text: str, reading: Reading, path: Path) -> str:
 
 def _rows(text: str, delimiter: str, skip: int, path: Path) -> tuple[list[int], list[Row]]:
     """The rows that are not empty, and their lines."""
-    body = itertools.islice(io.StringIO(text, newline=""), skip, None)
+    kept = itertools.islice(io.StringIO(text, newline=""), skip, None)
+    body = (line.lstrip(" ") if line.isspace() else line for line in kept)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     lines, rows, empty, line = [], [], 0, skip + 1
     try:
@@ -172,7 +173,7 @@ def _header_place(rows: list[Row], lines: list[int]) -> int:
 
 
 def _is_figure(cell: str) -> bool:
-    amount = AMOUNT.fullmatch(cell := cell.strip())
+    amount = AMOUNT.fullmatch(cell := tidied(cell))
     return bool(DATE.fullmatch(cell) or amount and not cell[-1].isalpha())
 
 

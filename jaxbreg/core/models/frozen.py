@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import DictKey, SequenceKey
 
 
 @jax.tree_util.register_static
@@ -28,27 +29,42 @@ class Frozen:
         return f"Frozen({self.value!r})"
 
 
+def is_frozen(node: Any) -> bool:
+    return isinstance(node, Frozen)
+
+
 def freeze(tree: Any) -> Any:
-    """Hide the leaves that are not parameters: functions, flags, keys, and a module's integers."""
+    """Hide what is not a parameter. In a dict or list any number is; in a module, its arrays."""
+    has_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
 
     def is_parameter(path: Any, leaf: Any) -> bool:
         if not isinstance(leaf, int | float | np.number | np.ndarray | jax.Array):
             return False
         dtype = getattr(leaf, "dtype", np.dtype(type(leaf)))
-        plain = all(
-            isinstance(key, jax.tree_util.DictKey | jax.tree_util.SequenceKey) for key in path
-        )
-        return jnp.issubdtype(dtype, jnp.floating) or (plain and jnp.issubdtype(dtype, jnp.integer))
+        if all(isinstance(key, DictKey | SequenceKey) for key in path):
+            return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+        return jnp.issubdtype(dtype, jnp.floating) and not (has_arrays and type(leaf) is float)
 
     return jax.tree.map_with_path(
-        lambda at, leaf: leaf if is_parameter(at, leaf) else Frozen(leaf), tree
+        lambda path, leaf: leaf if is_parameter(path, leaf) else Frozen(leaf),
+        tree,
+        is_leaf=_is_state,
     )
 
 
-def thaw(tree: Any) -> Any:
-    def is_frozen(node: Any) -> bool:
-        return isinstance(node, Frozen)
+def _is_state(node: Any) -> bool:
+    """Flax marks running statistics and random streams as variables that are not `Param`s."""
+    kinds = {kind.__name__ for kind in type(node).__mro__ if kind.__module__.startswith("flax")}
+    return "Variable" in kinds and "Param" not in kinds
 
+
+def thaw(theta: Any) -> Any:
+    """A fitted θ as the module that it came from, with all that was not trained put back.
+
+    >>> model = jb.RatioModel(lambda t, x: t["f"](t["a"]) * (x - 0.5), {"a": 0.0, "f": jax.lax.neg})
+    >>> jb.thaw(jb.fit(jb.Logistic(), model, x, y).theta)["f"] is jax.lax.neg
+    True
+    """
     return jax.tree.map(
-        lambda leaf: leaf.value if is_frozen(leaf) else leaf, tree, is_leaf=is_frozen
+        lambda leaf: leaf.value if is_frozen(leaf) else leaf, theta, is_leaf=is_frozen
     )
