@@ -3,6 +3,7 @@
 import argparse
 import csv
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a name's letters
+    # The commands keep every core busy themselves, and BLAS's own threads would only wait.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from jaxbreg.applications.commands import run
 

@@ -1,11 +1,14 @@
 """Whether two tables differ, by how much, in which columns and in which rows."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbreg.core.batch.threaded import map_in_threads
 from jaxbreg.estimators import divergences
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies
@@ -75,33 +78,35 @@ def compare(
     first, second, encoding = checked_pair(x, y, columns=columns)
     if permutations is None:
         permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
-    steps = len(encoding.fields) + 2
-    progress(0, steps)
-    test = run_test(first, second, encoding, permutations, generator(seed))
-    progress(1, steps)
-    ratio, evaluation = fit_additive(Pool.of(*merge_copies(first, second)), generator(seed))
-    value, low, high, note = divergences.from_ratio(divergences.L1, evaluation)
-    distance = Distance(
-        value,
-        (low, high),
-        "L1 distance",
-        ratio.describe(encoding.names),
-        (0, 0),
-        note,
-        encoding.left_out,
-    )
-    found: list[ColumnDistance] = []
-    for name, places in encoding.places.items():
-        progress(2 + len(found), steps)
+
+    def one_column(places: list[int]) -> divergences.Estimate:
         own = (sample._replace(points=sample.points[:, places]) for sample in (first, second))
         _, evaluation = fit_additive(_counted(Pool.of(*merge_copies(*own))), generator(seed))
-        value, low, high, _ = divergences.from_ratio(divergences.L1, evaluation)
-        found.append(ColumnDistance(name, value, (low, high), test.columns[name]))
-    progress(steps, steps)
+        return divergences.from_ratio(divergences.L1, evaluation)
+
+    jobs: list[Callable[[], Any]] = [
+        partial(run_test, first, second, encoding, permutations, generator(seed)),
+        partial(fit_additive, Pool.of(*merge_copies(first, second)), generator(seed)),
+        *(partial(one_column, places) for places in encoding.places.values()),
+    ]
+    done = itertools.count(1)
+
+    def run(job: Callable[[], Any]) -> Any:
+        result = job()
+        progress(next(done), len(jobs))
+        return result
+
+    progress(0, len(jobs))
+    test, (ratio, evaluation), *estimates = map_in_threads(run, jobs)
+    value, low, high, note = divergences.from_ratio(divergences.L1, evaluation)
+    method, left_out = ratio.describe(encoding.names), encoding.left_out
+    distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
+    found = [
+        ColumnDistance(name, own.value, (own.low, own.high), test.columns[name])
+        for name, own in zip(encoding.places, estimates, strict=True)
+    ]
     found.sort(key=lambda column: (-column.l1, column.pvalue))
-    return Comparison(
-        distance, test, found, (ratio(first.points), ratio(second.points)), encoding.left_out
-    )
+    return Comparison(distance, test, found, (ratio(first.points), ratio(second.points)), left_out)
 
 
 def _counted(pool: Pool) -> Pool:
