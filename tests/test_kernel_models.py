@@ -58,7 +58,7 @@ def test_a_linear_fit_is_logistic_regression_and_the_general_fit(pair):
     rows, from_x = features(np.concatenate(pair), 1.5), np.arange(2000) < 1000
     solver = LinearSolver(jb.Logistic(), Positive, rows, from_x / 1e3, ~from_x / 1e3, np.ones(2000))
     theta = solver(1e-3 * np.eye(7), np.zeros(7)).theta
-    peer = LogisticRegression(C=1, fit_intercept=False, tol=1e-12, solver="newton-cholesky")
+    peer = LogisticRegression(fit_intercept=False, tol=1e-12, solver="newton-cholesky")
     assert theta == approx(peer.fit(rows, from_x).coef_[0], abs=1e-6)
     general = jb.fit(jb.Logistic(), jb.KernelRatio(CENTRES, width=1.5), *pair, penalty=1e-3).theta
     assert theta == approx(np.append(general["offset"], general["weights"]), abs=1e-6)

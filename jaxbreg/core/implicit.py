@@ -20,10 +20,12 @@ def follow_minimum(problem: Problem, theta: Theta) -> Theta:
     """
     loss, origin = problem.around(theta)
     traced = jax.make_jaxpr(loss)(origin)  # lays bare all that the loss closes over
-    program = traced.jaxpr
+    # Newer JAX keeps the constants in the program, where they would outlive their trace.
+    closed = traced.jaxpr
+    program = closed.replace(constvars=[], invars=[*closed.constvars, *closed.invars])
 
     def open_loss(inputs: Sequence[Any], step: Array) -> Array:
-        return jax.core.eval_jaxpr(program, inputs, step)[0]
+        return jax.core.eval_jaxpr(program, [], *inputs, step)[0]
 
     return problem.setting.move(theta, _minimum(open_loss, list(traced.consts), origin))
 
