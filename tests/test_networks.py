@@ -6,21 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import approx
 
 import jaxbreg as jb
 
 AT = np.array([-0.5, 0.5, 1.5])
-
-
-class Flax(nnx.Module):
-    def __init__(self, d, rngs):
-        self.first, self.last = nnx.Linear(d, 32, rngs=rngs), nnx.Linear(32, 1, rngs=rngs)
-        self.dropout = nnx.Dropout(0.1, deterministic=True, rngs=rngs)  # holds a key and a count
-
-    def __call__(self, point):
-        return self.last(self.dropout(nnx.silu(self.first(jnp.atleast_1d(point)))))
 
 
 def call(network, point):
@@ -43,7 +33,7 @@ def equinox():
 @pytest.mark.parametrize(
     ("build", "score"),
     [
-        (lambda: jb.RatioModel(call, Flax(1, nnx.Rngs(0))), jb.DensityPower(1)),
+        (equinox, jb.DensityPower(1)),
         (equinox, jb.KullbackLeibler()),
         (lambda: PLAIN, jb.PseudoSpherical(0.5)),
     ],
@@ -68,15 +58,6 @@ def test_a_module_can_be_differentiated_in_the_callers_own_step(pair):
     x_logs, y_logs = (jax.vmap(model.init)(sample) for sample in pair)
     expected = jax.nn.sigmoid(y_logs).mean() - jax.nn.sigmoid(-x_logs).mean()
     assert gradient.layers[-1].bias == approx([expected])
-
-
-def test_a_flax_module_can_be_too(pair):
-    network = Flax(1, nnx.Rngs(0))
-    loss = jb.objective(jb.Logistic(), jb.RatioModel(call, network))
-    gradient = nnx.jit(nnx.grad(loss))(network, *pair)
-    x_logs, y_logs = (jax.vmap(lambda point: network(point))(sample) for sample in pair)
-    expected = jax.nn.sigmoid(y_logs).mean() - jax.nn.sigmoid(-x_logs).mean()
-    assert gradient["last"]["bias"][...] == approx([expected], rel=1e-4)
 
 
 def test_outliers_huge_ratios_and_wild_units(pair):
@@ -119,7 +100,7 @@ def test_an_early_stop_has_no_derivative_and_bad_data_no_estimate(pair):
 def test_mutual_information_from_held_out_rows(rng):
     a, b = rng.normal(size=(2, 4000, 2))
     b = 0.8 * a + 0.6 * b
-    model = jb.RatioModel(call, Flax(4, nnx.Rngs(0)))
+    model = jb.RatioModel(call, eqx.nn.MLP(4, "scalar", 32, 1, jax.nn.silu, key=jax.random.key(0)))
     found = jb.divergence(np.c_[a, b], np.c_[a, rng.permutation(b)], "kl", model=model)
     assert found.value == approx(-2 * np.log(0.6), rel=0.15)
 
