@@ -20,6 +20,7 @@ import equinox as eqx
 import jax
 import l1_hard_suite
 import l1_suite
+import l1_unseen_suite
 import numpy as np
 import pandas as pd
 from causaldata import cps_mixtape, nsw_mixtape
@@ -96,10 +97,14 @@ def l1():
     )
 
 
-def hard():
-    errors, *_ = suite(l1_hard_suite.CASES)
+def hard(cases=l1_hard_suite.CASES):
+    errors, *_ = suite(cases)
     print("target: mean 0.045")
     return errors.mean() <= 0.045
+
+
+def unseen():
+    return hard(l1_unseen_suite.CASES)
 
 
 def ratios():
@@ -323,6 +328,7 @@ if __name__ == "__main__":
             changes,
             l1,
             hard,
+            unseen,
             ratios,
             power,
             balance,
@@ -331,7 +337,7 @@ if __name__ == "__main__":
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {list(benchmarks)}, or all")
-    parser.add_argument("--peer-seeds", type=int, default=PEER_SEEDS, help="for l1 and hard")
+    parser.add_argument("--peer-seeds", type=int, default=PEER_SEEDS, help="for the L1 suites")
     arguments = parser.parse_args()
     names, PEER_SEEDS = arguments.names or benchmarks, arguments.peer_seeds
     if unknown := set(names) - set(benchmarks):
