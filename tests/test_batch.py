@@ -62,13 +62,14 @@ def test_a_wrong_summary_cannot_change_the_answer(damage, rng, monkeypatch):
     assert np.abs(list(slopes.values())).max() < 1e-7
 
 
-def test_a_summary_has_the_means_of_its_sample(rng):
-    weights = rng.dirichlet(np.ones(5000), 3)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_summary_has_the_means_of_its_sample(weighted, rng):
+    weights = rng.dirichlet(np.ones(5000), 3) if weighted else None
     rows = summary.Replicates(rng.standard_t(2, (3, 5000)), weights)
     (points, shares), lengths = summary.summarise(rows, *summary.margins(rows))
     assert lengths.max() < 400
     for fn in np.cos, np.square:
-        expected = (weights * fn(rows.points)).sum(1)
+        expected = np.average(fn(rows.points), 1, weights)
         assert (shares * fn(points)).sum(1) == approx(expected, abs=1e-8)
 
 
@@ -81,8 +82,12 @@ def test_the_hosts_medians_are_exact(data, n, rng):
     for weights in None, counts:
         repeats = np.ones_like(counts) if weights is None else counts
         rows = [np.sort(row.repeat(times)) for row, times in zip(points, repeats, strict=True)]
-        centre, _ = summary.margins(summary.cleaned(points, weights)[0])
+        centre, spread = summary.margins(summary.cleaned(points, weights)[0])
         assert centre[:, 0].tolist() == [row[len(row) // 2] for row in rows]
+        mad = np.array(
+            [np.sort(abs(row - at))[len(row) // 2] for row, at in zip(rows, centre, strict=True)]
+        )
+        assert spread[mad > 0, 0] == approx(mad[mad > 0] / 0.6744897502)
 
 
 def test_a_bad_replicate_harms_no_other(rng):

@@ -18,7 +18,7 @@ PANEL_WIDTH = 1.6  # robust standard deviations
 NODES = 16
 BINS = 128
 
-PROBES = 64
+PROBES = 127
 
 
 class Replicates(NamedTuple):
@@ -49,8 +49,9 @@ def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
     if weights is not None:
         weights = np.maximum(weights, 0)
         weights /= weights.sum(1, keepdims=True)
-    centre = _median(points, weights)
-    deviations = points - centre
+    deviations = points.copy()
+    centre = _median(deviations, weights)
+    deviations -= centre
     spread = SD_PER_MAD * _median(np.abs(deviations, out=deviations), weights)
     if not spread.all():
         mean = np.average(deviations, 1, weights, keepdims=True)
@@ -59,40 +60,39 @@ def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _median(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """The first value past half the weight. Counting brackets it, and only the bracket is sorted.
+    """The first value past half the weight. Without weights, this reorders the values."""
+    if weights is not None:
+        return _weighted_median(values, weights)
+    middle = values.shape[1] // 2
+    values.partition(middle)
+    return values[:, [middle]]
 
-    NumPy compares and counts many times faster than it partitions or sorts.
-    """
+
+def _weighted_median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Bisection among a few values brackets it, and only the bracket is sorted."""
     count, n = values.shape
-    half = (n // 2 + 0.5) / n if weights is None else HALF
-
-    def share(mask: np.ndarray) -> np.ndarray:
-        if weights is None:
-            return np.bitwise_count(np.packbits(mask, 1)).sum(1, np.int32, keepdims=True) / n
-        return np.vecdot(weights, mask)[:, None]
-
     probes = np.sort(values[:, :: -(-n // PROBES)])
-    low, guess, high = (probes[:, [int(at * probes.shape[1])]] for at in (0.3, 0.5, 0.7))
-    slope = (high - low) / 0.4
-    for _ in range(2):
-        miss = half - share(values < guess)
-        guess = guess + slope * miss
-    reach = slope * (abs(miss) + 2 * np.sqrt(abs(miss) / n) + 5 / n)
-    under, upto = values < guess - reach, values <= guess + reach
-    below = share(under)
-    missed = ((below > half) | (share(upto) <= half))[:, 0]
-    under[missed], upto[missed], below[missed] = False, True, 0
+    edges = np.hstack([np.full((count, 1), -np.inf), probes, np.full((count, 1), np.nan)])
 
-    inside = np.flatnonzero(upto ^ under)
+    def reaching(edge: np.ndarray) -> np.ndarray:
+        return values >= np.take_along_axis(edges, edge, 1)  # none reaches the last, not even ∞
+
+    low, high = np.zeros((count, 1), int), np.full((count, 1), edges.shape[1] - 1)
+    below = np.zeros((count, 1))
+    while (high - low).max() > 1:
+        middle = (low + high) // 2
+        share = np.vecdot(weights, ~reaching(middle))[:, None]
+        low, high = np.where(share <= HALF, (middle, high), (low, middle))
+        below = np.where(share <= HALF, share, below)
+
+    inside = np.flatnonzero(reaching(low) & ~reaching(high) & (weights > 0))
     row = inside // n
     column = np.arange(len(row)) - np.searchsorted(row, np.arange(count))[row]
     found = np.full((count, column.max() + 1), np.inf, values.dtype)
     found[row, column] = values.ravel()[inside]
-    if weights is None:
-        return np.take_along_axis(np.sort(found), ((half - below) * n).astype(int), 1)
     masses, order = np.zeros(found.shape), found.argsort(kind="stable")
     masses[row, column] = weights.ravel()[inside]
-    middle = (below + np.take_along_axis(masses, order, 1).cumsum(1) <= half).sum(1, keepdims=True)
+    middle = (below + np.take_along_axis(masses, order, 1).cumsum(1) <= HALF).sum(1, keepdims=True)
     last = np.bincount(row)[:, None] - 1
     return np.take_along_axis(found, np.take_along_axis(order, np.minimum(middle, last), 1), 1)
 
@@ -118,13 +118,16 @@ def summarise(
     cell += (bins + 1) * np.arange(count)[:, None]
     cell = cell.ravel()
 
+    # As the parts of a complex number, two moments are added up in one pass.
+    mass = 1.0 if weights is None else weights.ravel()
+    higher = np.empty(len(offset), complex)
+    np.multiply(np.multiply(mass, offset, out=higher.real), offset, out=higher.imag)
     nodes, shares = _interpolation()
-    mass = None if weights is None else weights.ravel()
-    first = offset if mass is None else mass * offset
-    node_weights = np.zeros((count, PANELS, NODES))
-    for amount, share in zip((mass, first, first * offset), shares, strict=True):
-        moment = np.bincount(cell, amount, count * (bins + 1)).astype(float, copy=False)
-        node_weights += moment.reshape(count, -1)[:, 1:].reshape(count, PANELS, BINS) @ share
+    node_weights = np.zeros((PANELS, count, NODES))
+    for amount, share in zip((mass, higher), shares, strict=True):
+        moments = np.zeros((count, bins + 1), np.result_type(amount, float))
+        np.add.at(moments.ravel(), cell, amount)
+        node_weights += moments[:, 1:].view(float).reshape(count, PANELS, -1).swapaxes(0, 1) @ share
 
     row = kept_at // n
     kept = np.bincount(row, minlength=count)
@@ -133,16 +136,16 @@ def summarise(
     summary_points[:, : len(nodes)] += width * nodes
     summary_points[row, column] = points[row, kept_at % n]
     summary_weights = np.zeros_like(summary_points)
-    summary_weights[:, : len(nodes)] = node_weights.reshape(count, -1)
-    summary_weights[row, column] = 1 if mass is None else mass[kept_at]
-    if mass is None:
+    summary_weights[:, : len(nodes)] = np.hstack(list(node_weights))
+    summary_weights[row, column] = 1 if weights is None else weights[row, kept_at % n]
+    if weights is None:
         summary_weights /= n
     return Replicates(summary_points, summary_weights), len(nodes) + kept
 
 
 @functools.cache
-def _interpolation() -> tuple[np.ndarray, np.ndarray]:
-    """All nodes, in panel widths; and (3, BINS, NODES), a node's share of each bin's moments."""
+def _interpolation() -> tuple[np.ndarray, list[np.ndarray]]:
+    """All nodes, in panel widths; and a node's share of each bin's mass and higher moments."""
     chebyshev = np.polynomial.chebyshev
     nodes = chebyshev.chebpts1(NODES)
     # Within a bin, stand in for each Lagrange polynomial with a quadratic in the offset.
@@ -151,4 +154,5 @@ def _interpolation() -> tuple[np.ndarray, np.ndarray]:
     to_lagrange = np.linalg.inv(chebyshev.chebvander(nodes, NODES - 1))
     values = chebyshev.chebvander(probes, NODES - 1) @ to_lagrange
     shares = np.tensordot(np.linalg.inv(np.vander(offsets, increasing=True)), values, 1)
-    return np.add.outer(np.arange(PANELS) - (PANELS - 1) / 2, nodes / 2).ravel(), shares
+    every_node = np.add.outer(np.arange(PANELS) - (PANELS - 1) / 2, nodes / 2).ravel()
+    return every_node, [shares[0], shares[1:].swapaxes(0, 1).reshape(2 * BINS, NODES)]
