@@ -1,8 +1,8 @@
 """One-column replicates and their summaries, laid out for the fast path in arrays of one shape."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +17,9 @@ from jaxbreg.core.sample import Sample
 SLOTS = 50  # replicates in a chunk
 BLOCK_POINTS = 90_000  # summarised at once, within a core's cache
 
-# Threads that make many short NumPy calls spend longer passing the GIL than they save.
-_summarising = threading.Lock()
+# One thread, because several that make short NumPy calls spend longer passing the GIL than they
+# save. It lasts between calls, because a new one must fault in a heap of its own.
+_summariser = ThreadPoolExecutor(1)
 
 
 class Chunk(NamedTuple):
@@ -49,8 +50,8 @@ def _capacity(samples: Sequence[Sample]) -> int:
 def laid_out(samples: Sequence[Sample]) -> Iterator[Chunk]:
     """The chunk for at most `most_replicates`. Nothing may read it after the block ends."""
     with buffers(_capacity(samples), samples[0].points.dtype) as room:
-        with _summarising, np.errstate(all="ignore"):
-            slots = jax.tree.map(lambda *parts: np.concatenate(parts), *_fill(room, samples))
+        blocks = _summariser.submit(np.errstate(all="ignore")(list), _fill(room, samples)).result()
+        slots = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
         yield jax.device_put(Chunk._make((*room, *in_slots(slots))), may_alias=True)
 
 
