@@ -123,11 +123,12 @@ def summarise(
     higher = np.empty(len(offset), complex)
     np.multiply(np.multiply(mass, offset, out=higher.real), offset, out=higher.imag)
     nodes, shares = _interpolation()
-    node_weights = np.zeros((PANELS, count, NODES))
+    node_weights = np.zeros((count, PANELS, NODES))
     for amount, share in zip((mass, higher), shares, strict=True):
         moments = np.zeros((count, bins + 1), np.result_type(amount, float))
         np.add.at(moments.ravel(), cell, amount)
-        node_weights += moments[:, 1:].view(float).reshape(count, PANELS, -1).swapaxes(0, 1) @ share
+        # One product for each replicate, or its rounding would depend on the size of the chunk.
+        node_weights += moments[:, 1:].view(float).reshape(count, PANELS, -1) @ share
 
     row = kept_at // n
     kept = np.bincount(row, minlength=count)
@@ -136,7 +137,7 @@ def summarise(
     summary_points[:, : len(nodes)] += width * nodes
     summary_points[row, column] = points[row, kept_at % n]
     summary_weights = np.zeros_like(summary_points)
-    summary_weights[:, : len(nodes)] = np.hstack(list(node_weights))
+    summary_weights[:, : len(nodes)] = node_weights.reshape(count, -1)
     summary_weights[row, column] = 1 if weights is None else weights[row, kept_at % n]
     if weights is None:
         summary_weights /= n
