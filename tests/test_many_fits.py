@@ -1,5 +1,6 @@
 """Sweeps, replicates of unequal sizes, and change scores."""
 
+import jax
 import numpy as np
 import pytest
 from helpers import approx
@@ -35,6 +36,17 @@ def test_a_sweep_is_its_fits_and_compiles_once(pair):
 def test_a_bad_sweep_is_named(model, options, message, pair):
     with pytest.raises(ValueError, match=message):
         jb.sweep(jb.DensityPower(), model, *pair, **options)
+
+
+def test_no_failed_setting_is_best(pair):
+    found = jb.sweep(jb.DensityPower(), jb.Gaussian(), pair[0], alpha=[0.1, 0.2, 0.5])
+    one_usable = found._replace(held_out=np.array([np.nan, np.inf, 2.0]))
+    assert one_usable.best == jax.jit(lambda sweep: sweep.best)(one_usable) == 2
+
+    failed = jb.sweep(jb.DensityPower(), jb.Gaussian(), 0 * pair[0], alpha=[0.1, 0.2, 0.5])
+    assert not failed.fits.converged.any()
+    with pytest.raises(ValueError, match="No setting is best"):
+        failed.fits[failed.best]
 
 
 def test_replicates_may_differ_in_size(rng):

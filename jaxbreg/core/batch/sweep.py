@@ -27,14 +27,23 @@ class Sweep(NamedTuple):
         alpha, penalty: each setting's values, shape (k,), or None if they were not given.
         fits: the fits to all the rows, with a leading axis of k.
         held_out: each setting's cross-validated score; infinite if any of its fits failed.
-        best: the index of the least, so that `fits[best]` is the chosen fit.
     """
 
     alpha: Array | None
     penalty: Array | None
     fits: Fit
     held_out: Array
-    best: Array
+
+    @property
+    def best(self) -> Array:
+        """The index of the least held-out score, so that `fits[best]` is the chosen fit."""
+        usable = jnp.isfinite(self.held_out)
+        if not isinstance(usable, jax.core.Tracer) and not usable.any(-1).all():
+            raise ValueError(
+                "No setting is best: each failed on all the rows or on a fold. "
+                "See fits.status, and try other values or another model."
+            )
+        return jnp.where(usable, self.held_out, jnp.inf).argmin(-1)
 
 
 def sweep(
@@ -79,7 +88,7 @@ def sweep(
     grid = dict(zip(axes, map(jnp.ravel, jnp.meshgrid(*axes.values(), indexing="ij")), strict=True))
     solver = checked_solver(solver, model, samples, penalty)
     fits, held_out = _sweep(score, model, solver, samples, grid, folds)
-    return Sweep(grid.get("alpha"), grid.get("penalty"), fits, held_out, held_out.argmin())
+    return Sweep(grid.get("alpha"), grid.get("penalty"), fits, held_out)
 
 
 @partial(jax.jit, static_argnums=5)
