@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, compilations
 from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
 from scipy import stats
 
 import jaxbreg as jb
-from jaxbreg.core.objective import _loss
 
 Z = np.linspace(-9, 9, 301)
 Q = stats.norm.pdf(Z, 0, 1.5) / stats.norm.pdf(Z, 0, 1.5).sum()
@@ -119,12 +118,11 @@ def test_every_pair(name):
     assert values[up] - values[0] == approx(0.02 * slopes, rel=0.25)
     assert np.einsum("isi->is", gradients[down]).max() < 0
     # Other values of θ and of the samples are not traced again.
-    compiled = _loss._cache_size()
-    for change in 0, 1:
-        losses[0](
-            unravel(nearby[change]), *(jb.Sample(s.points + change, s.weights) for s in samples)
-        )
-    assert _loss._cache_size() <= compiled + 1
+    with compilations() as seen:
+        for change in 0, 1:
+            moved = (jb.Sample(s.points + change, s.weights) for s in samples)
+            losses[0](unravel(nearby[change]), *moved)
+    assert seen.count("jit(_loss)") <= 1
 
 
 def test_a_fit_keeps_the_contract_too(pair):

@@ -43,7 +43,7 @@ def scipy_l1(pair):
 def test_l1_agrees_with_scipy(name, score, model, pair, scipy_l1):
     fit = jb.fit(score, model, *pair)
     assert fit.status == jb.Status.CONVERGED
-    assert fit.l1 == approx(scipy_l1[name, score.alpha], abs=1e-4)
+    assert fit.l1_plug_in == approx(scipy_l1[name, score.alpha], abs=1e-4)
 
 
 def test_two_step_agrees_with_scipy(pair, scipy_l1):
@@ -97,7 +97,9 @@ def test_logistic_score_is_balanced_logistic_regression(rng):
     ratio = np.exp(peer.decision_function(features(y)))
     assert np.asarray(fit.predict(y)) == approx(ratio, rel=1e-6)
     assert fit.theta["t1"].tolist() == approx(peer.coef_[0, :2], rel=1e-6)
-    assert fit.l1 == approx(np.abs(1 - ratio).mean())
+    assert fit.l1_plug_in == approx(np.abs(1 - ratio).mean())
+    chances = (peer.predict_proba(features(z))[:, 1] for z in (x, y))
+    assert fit.l1 == approx(sum(np.abs(2 * chance - 1).mean() for chance in chances))
 
 
 def test_two_dimensional_difference_is_right_and_affine_equivariant(rng):

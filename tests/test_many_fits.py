@@ -3,26 +3,24 @@
 import jax
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, compilations
 from statsmodels.datasets import nile
 
 import jaxbreg as jb
-from jaxbreg.core.batch.sweep import _sweep
-from jaxbreg.core.fit import fit_checked
 
 
 def test_a_sweep_is_its_fits_and_compiles_once(pair):
     model = jb.ExpQuadraticRatio()
     jb.sweep(jb.Tsallis(), model, *pair, alpha=[0.3, 0.4], penalty=[0.5, 0.6])
     jb.fit(jb.DensityPower(0.3), model, *pair, penalty=0.5)
-    before = _sweep._cache_size(), fit_checked._cache_size()
-    found = jb.sweep(jb.Tsallis(), model, *pair, alpha=[0.1, 1], penalty=[0.01, 10])
-    for index, (alpha, penalty) in enumerate([(0.1, 0.01), (0.1, 10), (1, 0.01), (1, 10)]):
-        alone = jb.fit(jb.DensityPower(alpha), model, *pair, penalty=penalty)
-        assert (found.alpha[index], found.penalty[index]) == (alpha, penalty)
-        assert found.fits[index].l1 == approx(alone.l1, nan_ok=True)
+    settings = [(0.1, 0.01), (0.1, 10), (1, 0.01), (1, 10)]
+    with compilations() as seen:
+        found = jb.sweep(jb.Tsallis(), model, *pair, alpha=[0.1, 1], penalty=[0.01, 10])
+        alone = [jb.fit(jb.DensityPower(a), model, *pair, penalty=ridge) for a, ridge in settings]
+    assert not seen
+    assert list(zip(found.alpha, found.penalty, strict=True)) == settings
+    assert found.fits.l1 == approx([fit.l1 for fit in alone], nan_ok=True)
     assert found.penalty[found.best] == 0.01
-    assert (_sweep._cache_size(), fit_checked._cache_size()) == before
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,14 @@ import jaxbreg as jb
 
 DIFFERENCE = jb.DensityPower(1), jb.GaussianDifference()
 RATIO = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+COVERAGE_NOISE = 4.5 * (0.95 * 0.05 / 1000) ** 0.5  # standard errors, over 1,000 replicates
 
 
 @pytest.mark.parametrize(("method", "expected"), [(DIFFERENCE, 0.0231), (RATIO, 0.0222)])
 def test_standard_error_on_the_papers_populations(method, expected):
     """The ratio's would be 0.0337 if its second use of y were overlooked."""
     p, q = jb.populations.normal(0, 1, size=2000), jb.populations.normal(1, 1, size=3000)
-    errors = jb.uncertainty(*method, jb.fit(*method, p, q), p, q)
+    errors = jb.uncertainty(*method, jb.fit(*method, p, q), p, q, plug_in=True)
     assert errors.l1_stderr == approx(expected, abs=2e-4)
 
 
@@ -28,6 +29,7 @@ def test_sandwich_of_the_log_score_is_the_textbook_one(pair):
     assert np.isnan([errors.l1_stderr, *errors.l1_interval]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [DIFFERENCE, RATIO])
 @pytest.mark.parametrize(
     ("shift", "truth"), [(1, 0.76585), (0, 0), (0.05, 0.03989), (0.15, 0.11957)]
@@ -36,7 +38,20 @@ def test_intervals_cover(method, shift, truth, rng):
     xs, ys = rng.normal([[[0]], [[shift]]], 1, (2, 1000, 2000))
     lower, upper = jb.uncertainty(*method, jb.fit_batch(*method, xs, ys), xs, ys).l1_interval.T
     coverage = np.mean((lower <= truth) & (truth <= upper))
-    assert 0.93 <= coverage <= (0.97 if shift == 1 else 1)
+    assert 0.95 - COVERAGE_NOISE <= coverage <= (0.95 + COVERAGE_NOISE if shift == 1 else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mean", "sd", "truth"), [(1, 1, 0.76585), (2, 1, 1.36538), (4, 1, 1.909), (0, 4, 1.16352)]
+)
+def test_a_correct_ratio_of_far_laws_has_the_right_l1(mean, sd, truth, rng):
+    method = jb.Logistic(), jb.ExpQuadraticRatio()
+    xs, ys = rng.normal(mean, sd, (2000, 1000)), rng.normal(0, 1, (2000, 1000))
+    fits = jb.fit_batch(*method, xs, ys)
+    assert fits.l1.mean() == approx(truth, abs=0.005)
+    lower, upper = jb.uncertainty(*method, fits, xs, ys).l1_interval.T
+    assert np.mean((lower <= truth) & (truth <= upper)) >= 0.92
 
 
 @pytest.mark.parametrize("method", [DIFFERENCE, RATIO])

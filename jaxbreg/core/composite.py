@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.batch.driver import map_replicates
 from jaxbreg.core.checks import checked_share
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
@@ -38,7 +38,7 @@ def two_step(p: Fit, q: Fit) -> Fit:
     return _two_step(p, q)
 
 
-@jax.jit
+@jit
 def _two_step(p: Fit, q: Fit) -> Fit:
     if p.status.ndim:
         return map_replicates(_two_step, p, q)
@@ -67,7 +67,7 @@ def two_stage(
     return _with_scale(score, shape, bind(model, x, y)[1])
 
 
-@jax.jit
+@jit
 def _with_scale(score: DensityPower, shape: Fit, samples: Any) -> Fit:
     rows, theta = [Rows.of(sample) for sample in samples], shape.standard_theta
     data, base = Integrals.of(score, shape.model, rows, shape.frame)

@@ -108,7 +108,7 @@ def judge(
     """The status of θ, whose expansion is `bowl`, in a search that set out from `first`."""
     eps = float(jnp.finfo(bowl.value.dtype).eps)
     tolerance = default_tolerance(bowl.value.dtype) if tolerance is None else tolerance
-    model, _, start, _ = problem.setting
+    model, _, start, *_ = problem.setting
     moves, gain = bowl.descend(1.0)
 
     # The gain measures how far g has yet to move, however far θ has.

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.convergence import Solution
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.implicit import follow_minimum, without_derivative
@@ -86,12 +86,13 @@ def checked_solver(given: Any, model: Model, samples: Sequence[Sample], penalty:
     return solver
 
 
-@jax.jit
+@jit
 def fit_checked(
     score: Score, model: Model, penalty: Any, solver: Solver, samples: Sequence[Sample], init: Theta
 ) -> Fit:
     rows = [Rows.of(sample) for sample in samples]
-    setting = Setting.of(model, bulks_of(rows))
+    held_out = solver.held_out_rows(samples)
+    setting = Setting.of(model, rows, bulks_of(rows))._replace(held_out=held_out)
     frozen = Problem.of(*lax.stop_gradient((score, penalty, rows, setting)))
 
     def solve(setting: Setting, theta: Theta, due: Array) -> Solution:
@@ -102,7 +103,6 @@ def fit_checked(
     )
     problem = Problem.of(score, penalty, rows, setting._replace(pinned=pinned))
     theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
-    held_out = solver.held_out_rows(rows)
     theta = (
         without_derivative(theta, (score, penalty, rows))
         if held_out

@@ -17,6 +17,8 @@ SD_PER_MAD = 1.482602218505602
 SD_PER_MEAN_DEVIATION = 1.2533141373155
 # Half the weight, with room for rounding.
 HALF = 0.5 + 1e-6
+# A row is far if it lies this many standard deviations beyond a typical one.
+FAR = 3.5
 
 
 class Frame(NamedTuple):
@@ -40,6 +42,11 @@ class Frame(NamedTuple):
     def standardise(self, points: Array) -> Array:
         """z for points x of shape (n, d)."""
         return matmul(points - self.centre[None], linalg.invert_lower(self.factor).T)
+
+    def is_far(self, points: Array) -> Array:
+        """Which of the points (n, d) this normal would not have drawn."""
+        z = self.standardise(points)
+        return (z * z).sum(1) > (FAR + z.shape[1] ** 0.5) ** 2
 
     def place(self, z: Array) -> Array:
         """x for standardised points z of shape (n, d)."""
@@ -107,26 +114,34 @@ def bulks_of(samples: Sequence[Rows]) -> tuple[Frame, ...]:
     return find_bulks(samples, [Margins.of(sample) for sample in samples])
 
 
+def reweighted_step(sample: Measure, bulk: Frame) -> tuple[Frame, Array]:
+    """Mean and covariance under weights that fade with distance from `bulk`, in its coordinates.
+
+    They are corrected so that a normal sample's own frame stays as it is. Also returns the total
+    of those weights.
+    """
+    fade = 0.4 / len(bulk.centre) ** 0.5
+    eps = float(jnp.finfo(bulk.centre.dtype).eps)
+
+    def moments(points: Array) -> Array:
+        z = jnp.clip(bulk.standardise(points), -1e3, 1e3).T
+        lifted = jnp.concatenate([jnp.ones_like(z[:1]), z])
+        return lifted[:, None] * lifted[None] * exp(-fade / 2 * (z * z).sum(0))[None, None]
+
+    sums = sample.expect(moments)
+    mean = sums[0, 1:] / sums[0, 0]
+    inner = (1 + fade) * (sums[1:, 1:] / sums[0, 0] - jnp.outer(mean, mean))
+    return Frame(mean, linalg.cholesky(inner + 100 * eps * linalg.identity(inner))), sums[0, 0]
+
+
 def _reweighted(sample: Measure, margins: Frame) -> Frame:
-    """Mean and covariance under weights that fade with distance, corrected to suit a normal."""
-    d = len(margins.centre)
-    fade = 0.4 / d**0.5
-    eps = float(jnp.finfo(margins.centre.dtype).eps)
+    d, eps = len(margins.centre), float(jnp.finfo(margins.centre.dtype).eps)
 
     def improve(_: int, bulk: Frame) -> Frame:
-        def moments(points: Array) -> Array:
-            z = jnp.clip(margins.after(bulk).standardise(points), -1e3, 1e3).T
-            lifted = jnp.concatenate([jnp.ones_like(z[:1]), z])
-            return lifted[:, None] * lifted[None] * exp(-fade / 2 * (z * z).sum(0))[None, None]
-
-        sums = sample.expect(moments)
-        mean = sums[0, 1:] / sums[0, 0]
-        inner = (1 + fade) * (sums[1:, 1:] / sums[0, 0] - jnp.outer(mean, mean))
-        factor = matmul(bulk.factor, linalg.cholesky(inner + 100 * eps * linalg.identity(inner)))
+        centre, factor = bulk.after(reweighted_step(sample, margins.after(bulk))[0])
         # Ties must not shrink a column to nothing, nor collinear columns magnify their rounding.
         thinnest = jnp.sqrt(jnp.maximum(0.25 - jnp.square(jnp.tril(factor, -1)).sum(1), eps**1.3))
-        factor += jnp.diag(jnp.maximum(thinnest - jnp.diagonal(factor), 0))
-        better = Frame(bulk.place(mean[None])[0], factor)
+        better = Frame(centre, factor + jnp.diag(jnp.maximum(thinnest - jnp.diagonal(factor), 0)))
         usable = jnp.isfinite(better.factor).all()
         return jax.tree.map(lambda new, old: jnp.where(usable, new, old), better, bulk)
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
@@ -48,7 +49,7 @@ class LinearFit(NamedTuple):
     held_out_score: Any
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jit, static_argnums=1)
 def fit_linear(
     score: Score, link: Link, design: Design, penalty: Array, init: Array, left_out: Array
 ) -> LinearFit:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit_checked
 from jaxbreg.core.frame import Margins
 from jaxbreg.core.linalg import matvec
@@ -66,7 +67,7 @@ def _checked(x: Any, y: Any) -> Sequence[Sample]:
     return checked_samples(as_sample(x), as_sample(y))
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jit, static_argnums=1)
 def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
     rows, gap, _ = _standardised(samples)
     # A ratio survives any one-to-one map. This one keeps a long tail and far outliers apart.
@@ -86,7 +87,7 @@ def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: An
     return jnp.stack([l1, kl + jnp.maximum((gap * gap).sum() - APART**2, 0) / 2])
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jit, static_argnums=1)
 def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
     rows, gap, spread = _standardised(samples)
     width = jnp.asarray(width, gap.dtype) * len(gap) ** 0.5

@@ -16,7 +16,8 @@ from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import Integrals, Mean, values_at
 from jaxbreg.core.problem import Problem, select
-from jaxbreg.core.sample import Rows
+from jaxbreg.core.resampling import rest, split
+from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.solvers import Solver
 from jaxbreg.core.status import Status, first_of
@@ -89,18 +90,12 @@ class Minibatch(Solver):
         if model.target is not Target.RATIO or model.signed:
             raise ValueError(f"Minibatch trains models of a log-ratio, and {model} is not one.")
 
-    def held_out_rows(self, samples: Sequence[Any]) -> tuple[Array, ...]:
-        def split(rows: Rows) -> Array:
-            # Every k-th real row of a shuffle, so that padding cannot take the held-out places.
-            order = jax.random.permutation(jax.random.key(self.seed), len(rows.weights))
-            real = rows.weights[order] != 0
-            due = jnp.ceil(real.cumsum().astype(rows.weights.dtype) * self.held_out)
-            return jnp.zeros_like(real).at[order].set(jnp.diff(due, prepend=0) > 0)
-
-        return tuple(map(split, samples))
+    def held_out_rows(self, samples: Sequence[Sample]) -> tuple[Array, ...]:
+        keys = jax.random.split(jax.random.key(self.seed), len(samples))
+        return tuple(split(s, key, 0, self.held_out) for s, key in zip(samples, keys, strict=True))
 
     def begin(self, problem: Problem, theta: Theta) -> _Training:
-        held_out = self.held_out_rows(_samples(problem))
+        held_out = problem.setting.held_out
         best, rounds = _judge(problem, theta, held_out), jnp.zeros((), jnp.int32)
         return _Training(
             Solution.at(theta), best, rounds, theta, self.optimiser.init(theta), held_out
@@ -112,7 +107,7 @@ class Minibatch(Solver):
         length = min(max(epoch, 10), 100, self.max_steps or 1)
         keys = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), done))
         draws = [
-            jax.random.choice(key, len(w), (length, self.batch_size), p=jnp.where(aside, 0, w))
+            jax.random.choice(key, len(w), (length, self.batch_size), p=w * rest(aside))
             for key, (_, w), aside in zip(keys, samples, state.held_out, strict=True)
         ]
 
@@ -152,7 +147,7 @@ class Minibatch(Solver):
 
     def finish(self, problem: Problem, state: _Training) -> Solution:
         # The best θ is an estimate however training ended, unless it never got going.
-        model, _, start, _ = problem.setting
+        model, _, start, *_ = problem.setting
         ended = state.solution.status
         stuck = (ended == Status.DIVERGED.value) & ~(
             state.best < _judge(problem, start, state.held_out)
@@ -194,7 +189,7 @@ def _beaten_by_normals(best: Array, samples: Sequence[Rows], held_out: Sequence[
     """Whether it gained under a third of what independent normal columns do, if that is clear."""
 
     def log_density(rows: Rows, mask: Array, at: Array) -> Array:
-        points, weights = rows.only(~mask)
+        points, weights = rows.only(rest(mask))
         mean = matvec(points.T, weights)[None]
         variance = matvec(jnp.square(points - mean).T, weights)[None] + 1e-12
         return -(jnp.square(at - mean) / variance + jnp.log(variance)).sum(1) / 2
@@ -205,7 +200,7 @@ def _beaten_by_normals(best: Array, samples: Sequence[Rows], held_out: Sequence[
 
     none = 2 * math.log(2)
     gain = none - _held_out_score(ratio, samples, held_out)
-    noise = sum(1 / mask.sum().astype(gain.dtype) for mask in held_out)
+    noise = sum(jnp.square(r.only(m).weights).sum() for r, m in zip(samples, held_out, strict=True))
     return (gain > 0.02 + 8 * noise) & (none - best < gain / 3)
 
 

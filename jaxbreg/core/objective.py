@@ -11,12 +11,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.frame import Frame, bulks_of
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.models.frozen import is_frozen
 from jaxbreg.core.sample import Measure, Rows, Sample, as_replicates, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
+
+# Rows that a model sees at once. Under a caller's own `jit` or `grad`, where `compiling.SAFE`
+# cannot apply, jax 0.10.2 gets sums of products wrong past 16,384 rows.
+BLOCK = 8192
 
 #: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
 Penalty = Callable[[Theta], Array] | float | Array | None
@@ -42,12 +47,12 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
     return loss
 
 
-@jax.jit
+@jit
 def _loss(
     score: Score, model: Model, penalty: Any, theta: Theta, samples: Sequence[Sample]
 ) -> Array:
     rows = [Rows.of(sample) for sample in samples]
-    data, base = Integrals.of(score, model.located(lambda: bulks_of(rows)), rows)
+    data, base = Integrals.of(score, model.located(rows, lambda: bulks_of(rows)), rows)
     value = score.combine(data(theta), base(theta))
     return value if penalty is None else value + penalty(theta)
 
@@ -104,6 +109,11 @@ class Integrals(NamedTuple):
 
 
 def values_at(model: Model, theta: Theta, points: Array, frame: Frame | None) -> Values:
+    if len(points) > BLOCK:
+        blocks = jnp.pad(points, [(0, -len(points) % BLOCK), (0, 0)], "edge")
+        blocks = blocks.reshape(-1, BLOCK, points.shape[1])
+        values = jax.lax.map(lambda block: values_at(model, theta, block, frame), blocks)
+        return jax.tree.map(lambda part: part.ravel()[: len(points)], values)
     if frame is None:
         return model.evaluate(theta, points)
     limit = float(jnp.finfo(points.dtype).max) ** 0.75  # leaves room to divide by a small width

@@ -12,7 +12,7 @@ from jaxbreg.core.frame import Frame
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import Integrals
-from jaxbreg.core.sample import Measure
+from jaxbreg.core.sample import Measure, Rows
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
 
@@ -36,10 +36,11 @@ class Setting(NamedTuple):
     frame: Frame
     start: Theta  # from the data; collapse is judged against it
     pinned: Array  # whether the model's placement is held still
+    held_out: tuple[Array, ...] = ()  # the rows that a solver must not train on
 
     @classmethod
-    def of(cls, model: Model, bulks: Sequence[Frame]) -> "Setting":
-        model, frame = model.located(lambda: bulks), model.frame(bulks)
+    def of(cls, model: Model, samples: Sequence[Rows], bulks: Sequence[Frame]) -> "Setting":
+        model, frame = model.located(samples, lambda: bulks), model.frame(bulks)
         start = model.start([bulk.seen_from(frame) for bulk in bulks])
         return cls(model, frame, start, jnp.asarray(False))
 

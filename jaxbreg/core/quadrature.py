@@ -1,57 +1,145 @@
 """Numerical integration over the whole space, for functions that live where the data does."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxbreg.core.clusters import densest_cluster
 from jaxbreg.core.frame import Frame
+from jaxbreg.core.sample import Rows
 
-# For 1, 2 and 3 dimensions: the nodes on an axis, and the asinh of their reach.
-_GRIDS = [(1024, 8.0), (112, 4.0), (40, 3.0)]
+NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
+MOST_GRIDS = 8
+LEAST_CLUSTER = 0.002  # a share of the weight
+COARSEST = 2.5  # a cluster gets its own grid if the others' cells are this much larger there
 
 
-def around(bulks: Sequence[Frame]) -> tuple[Array, Array]:
-    """Points (m, d) and weights (m,) whose weighted sum is an integral.
+class Grids(NamedTuple):
+    """A grid on each of the first `count` frames, which are stacked along a leading axis.
 
-    Each bulk gets a grid that is even in asinh(z): fine at its centre, and long enough for heavy
-    tails. Each place is shared between the grids by how dense their nodes are there.
+    A grid is even in asinh(z): fine at its centre, and long enough for heavy tails. Each place
+    belongs, by a smooth partition of unity, to the grids that are finest there.
     """
-    d, dtype = len(bulks[0].centre), bulks[0].centre.dtype
-    if d > len(_GRIDS):
-        raise ValueError(
-            f"This integral has no closed form, and quadrature stops at {len(_GRIDS)} dimensions; "
-            f"the data has {d}. Use a ratio model, or give your own model a quadrature."
-        )
-    count, reach = _GRIDS[d - 1]
-    axis, spacing = np.linspace(-reach, reach, count, retstep=True)
-    z = jnp.asarray(np.sinh(np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)), dtype)
-    points = jnp.concatenate([bulk.place(z) for bulk in bulks])
 
-    def log_node_density(bulk: Frame) -> tuple[Array, Array]:
-        seen = bulk.standardise(points)
-        # A grid fades out towards its edge, so that the other takes over smoothly.
-        fade = jnp.minimum(jnp.abs(seen) / float(np.sinh(reach)), 10) ** 2
-        return -(jnp.log1p(seen * seen) / 2).sum(1) - bulk.log_volume, -40 * fade.sum(1)
+    frames: Frame
+    count: Array
 
-    densities, fades = (jnp.stack(part) for part in zip(*map(log_node_density, bulks), strict=True))
-    shares = jax.nn.softmax(densities + fades, 0)
-    own = np.repeat(np.arange(len(bulks)), len(z)), np.arange(len(points))
-    return points, float(spacing) ** d * shares[own] * jnp.exp(-densities[own])
+    @classmethod
+    def around(cls, samples: Sequence[Rows], bulks: Sequence[Frame]) -> "Grids":
+        """For the first bulk, and then for each cluster of rows that needs a grid of its own."""
+        if (d := len(bulks[0].centre)) > len(NODES):
+            raise ValueError(
+                f"This integral has no closed form, and quadrature stops at {len(NODES)} "
+                f"dimensions; the data has {d}. Use a ratio model, or give your own model a "
+                "quadrature."
+            )
+        points, weights = map(jnp.concatenate, zip(*lax.stop_gradient(samples), strict=True))
+        slots = jax.tree.map(lambda part: jnp.stack(MOST_GRIDS * [part]), bulks[0])
+
+        def peel(state: tuple[Grids, Array, Array]) -> tuple[Grids, Array, Array]:
+            grids, left, turns = state
+            cluster = densest_cluster(Rows(points, left), bulks[0])
+            return grids._covering(cluster), jnp.where(cluster.is_far(points), left, 0), turns + 1
+
+        def unfinished(state: tuple[Grids, Array, Array]) -> Array:
+            return (state[1].sum() > LEAST_CLUSTER) & (state[2] < 2 * MOST_GRIDS)
+
+        first = cls(slots, jnp.ones((), jnp.int32))._covering(bulks[-1])
+        state = first, jnp.maximum(weights, 0), jnp.zeros((), jnp.int32)
+        return lax.while_loop(unfinished, peel, state)[0]
+
+    def rule(self, wider: bool = False) -> tuple[Array, Array]:
+        """Points (m, d) and weights (m,) whose weighted sum is an integral. Grids come in turn.
+
+        The `wider` rule has other nodes, and reaches farther: it is for checking the first.
+        """
+        d = self.frames.centre.shape[1]
+        side, spacing = self._layout(wider)
+        index = jnp.arange(NODES[d - 1], dtype=jnp.int32)
+        owner = jnp.minimum(index // side**d, self.count - 1)
+        digits = jnp.stack([index // side**axis % side for axis in range(d)], 1)
+        z = jnp.sinh((2 * digits + 1 - side).astype(spacing.dtype) * spacing / 2)
+        centre, factor = (part[owner] for part in self.frames)
+        points = centre + (factor * z[:, None]).sum(-1)
+        shares, volumes = self._cells(points, wider)
+        weights = jnp.take_along_axis(shares * volumes, owner[None], 0)[0]
+        return points, jnp.where(index < self.count * side**d, weights, 0)
+
+    def cell_volume(self, points: Array) -> Array:
+        """The volume that a node would stand for at each of the points (n, d)."""
+        shares, volumes = self._cells(points, False)
+        return (shares * volumes).sum(0)
+
+    def _layout(self, wider: bool) -> tuple[Array, Array]:
+        """The nodes on each axis of a grid, and their spacing in asinh(z)."""
+        d, dtype = self.frames.centre.shape[1], self.frames.centre.dtype
+        sides = ((NODES[d - 1] / np.arange(1, MOST_GRIDS + 1)) ** (1 / d) + 1e-6).astype(np.int32)
+        reaches = np.minimum(0.65 * np.sqrt(sides), 8) * (1.15 if wider else 1)
+        spacings = jnp.asarray(2 * reaches / sides, dtype)
+        return jnp.asarray(sides)[self.count - 1], spacings[self.count - 1]
+
+    def _cells(self, points: Array, wider: bool) -> tuple[Array, Array]:
+        """Each grid's share of the points, and its cells' volume there. Both are (grids, n)."""
+        side, spacing = self._layout(wider)
+        d, edge = points.shape[1], jnp.sinh(side.astype(spacing.dtype) * spacing / 2)
+
+        def one(frame: Frame) -> tuple[Array, Array]:
+            squares = jnp.square(jnp.clip(frame.standardise(points), -10 * edge, 10 * edge))
+            log_width = jnp.log1p(squares.sum(1)) / 2 + frame.log_volume / d
+            # A grid fades out towards its edge, so that another takes over smoothly.
+            fineness = -6 * log_width - 40 * squares.sum(1) / edge**2
+            return fineness, jnp.exp(frame.log_volume) * jnp.sqrt(1 + squares).prod(1) * spacing**d
+
+        fineness, volumes = jax.vmap(one)(self.frames)
+        return jax.nn.softmax(jnp.where(self._in_use[:, None], fineness, -jnp.inf), 0), volumes
+
+    def _covering(self, cluster: Frame) -> "Grids":
+        """With a grid for the cluster, if it needs one and there is room."""
+
+        def coarseness(frame: Frame) -> Array:
+            distance = jnp.square(cluster.seen_from(frame).centre).sum()
+            cell = jnp.square(frame.seen_from(cluster).factor).sum() / len(cluster.centre)
+            # A grid that is much narrower than the cluster does not reach its tails.
+            return jnp.maximum(cell * (1 + distance), 1 / cell)
+
+        best = jnp.where(self._in_use, jax.vmap(coarseness)(self.frames), jnp.inf).min()
+        needed = (best > COARSEST**2) & jnp.isfinite(best) & (self.count < MOST_GRIDS)
+        slot = jnp.where(needed, self.count, MOST_GRIDS)
+        frames = jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop"), self.frames, cluster)
+        return Grids(frames, self.count + needed.astype(jnp.int32))
+
+    @property
+    def _in_use(self) -> Array:
+        return jnp.arange(MOST_GRIDS, dtype=jnp.int32) < self.count
+
+
+def crossing_correction(masses: Array) -> Array:
+    """What Σ |masses| misses of ∫ |f| at the kinks where f crosses zero, on grids in one dimension.
+
+    It is the first term of the Euler–Maclaurin series, and makes L1 smooth as the kinks move.
+    """
+    left, right = jnp.abs(masses[:-1]), jnp.abs(masses[1:])
+    crossing = masses[:-1] * masses[1:] < -(jnp.finfo(masses.dtype).tiny ** 0.5)
+    rise = jnp.where(crossing, left + right, 1)
+    return jnp.where(crossing, rise / 6 - left * right / rise, 0).sum()
 
 
 def trimmed(points: Array, weights: Array, inside: Callable[[Array], Array]) -> Array:
-    """The weights of an ordered grid, with its outermost cells ending where `inside` does."""
-    (support,) = jnp.nonzero(inside(points), size=len(points), fill_value=-1)
-    ends = jnp.stack([support[0], support.max()])
-    beyond = jnp.clip(ends + jnp.array([-1, 1]), 0, len(points) - 1)
+    """The weights of grids in one dimension, with each cell ending where `inside` does."""
+    within = inside(points)
+    edges = (within[:-1] != within[1:]) & (points[:-1] < points[1:])
+    (before,) = jnp.nonzero(edges, size=2 * MOST_GRIDS, fill_value=len(points))
+    last = jnp.where(within[before], before, before + 1)
+    beyond = 2 * before + 1 - last
 
     def refine(reach: Array, half: Array) -> tuple[Array, None]:
-        further = points[ends] + (reach + half) * (points[beyond] - points[ends])
+        further = points[last] + (reach + half) * (points[beyond] - points[last])
         return jnp.where(inside(further), reach + half, reach), None
 
     halves = 0.5 ** jnp.arange(1, 17, dtype=weights.dtype)
-    reach, _ = jax.lax.scan(refine, jnp.zeros(2, weights.dtype), halves)
-    return weights * jnp.ones_like(weights).at[ends].set(0.5 + reach)
+    reach, _ = lax.scan(refine, jnp.zeros(len(last), weights.dtype), halves)
+    return weights * jnp.ones_like(weights).at[last].add(reach - 0.5, mode="drop")

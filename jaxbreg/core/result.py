@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import values_at
 from jaxbreg.core.sample import Measure, Sample
-from jaxbreg.core.status import Status, is_estimate
+from jaxbreg.core.status import Status, first_of, is_estimate
+from jaxbreg.core.values import Positive
 
 
 @jax.tree_util.register_dataclass
@@ -24,11 +26,14 @@ class Fit:
     Attributes:
         theta: the parameters in natural units; NaN unless `converged`.
         l1: the estimate of ∫|p − q|, from 0 to 2; NaN unless `converged`, and for one density.
+            For a ratio it is the mean of 2 |r − 1| / (r + 1) under (p + q) / 2.
+        l1_plug_in: the paper's estimate: for a ratio E_q |1 − r|, and otherwise `l1`.
         status: a `Status` code.
         steps: the solver's step count.
         model, frame, standard_theta: the fit in standardised coordinates, used by `predict`.
         pinned: whether the fit held its location and width still, to stop it chasing noise.
         held_out: after `Minibatch`, masks of the rows of x and of y that it did not train on.
+            For a sample of counts, the share of each row.
 
     >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y)
     >>> fit.predict([-1.0, 0.5, 2.0]).shape
@@ -44,6 +49,7 @@ class Fit:
     standard_theta: Theta
     pinned: Array
     held_out: tuple[Array, ...] = ()
+    l1_plug_in: Any = None
 
     @classmethod
     def of(
@@ -58,14 +64,21 @@ class Fit:
         held_out: tuple[Array, ...] = (),
     ) -> "Fit":
         """The result for a θ in `frame`."""
+        inexact = is_estimate(status) & ~model.integrates_well(theta, samples)
+        status = first_of((inexact, Status.BAD_INTEGRAL), otherwise=status)
         # A factor rather than a choice, so that a failure's derivatives are NaN too.
         validity = jnp.where(is_estimate(status), 1, jnp.nan).astype(frame.centre.dtype)
         theta = jax.tree.map(lambda leaf: leaf * validity, theta)
         if held_out:
-            means, _ = held_out_signs(model, frame, theta, samples, held_out)
-            l1 = jnp.maximum(means[0] - means[1], 0) * validity
+            samples = [rows.only(part) for rows, part in zip(samples, held_out, strict=True)]  # type: ignore[attr-defined]
+            x, y = (rows.expect(partial(ratio_sign, model, frame, theta)) for rows in samples)
+            l1 = jnp.maximum(x - y, 0)
         else:
-            l1 = jnp.minimum(implied_l1(model, frame, theta, samples), 2) * validity
+            l1 = implied_l1(model, frame, theta, samples)
+        plug_in = l1
+        if model.target is Target.RATIO:
+            plug_in = implied_l1(model, frame, theta, samples, plug_in=True)
+        l1, plug_in = (jnp.minimum(value, 2) * validity for value in (l1, plug_in))
         return cls(
             model.transform(theta, frame),
             l1,
@@ -76,6 +89,7 @@ class Fit:
             theta,
             jnp.asarray(pinned),
             held_out,
+            plug_in,
         )
 
     @property
@@ -121,33 +135,28 @@ class Fit:
         return f"Fit({self.model}, {status.name}, {l1}theta={theta})".replace("'", "")
 
 
-def implied_l1(model: Model, frame: Frame, theta: Theta, samples: Sequence[Measure]) -> Array:
+def implied_l1(
+    model: Model, frame: Frame, theta: Theta, samples: Sequence[Measure], plug_in: bool = False
+) -> Array:
     """The L1 distance for a θ in `frame`; NaN for a single density."""
     if model.target is Target.DENSITY:
         return jnp.full_like(frame.centre[0], jnp.nan)
     if model.target is Target.DIFFERENCE:
         return model.l1(theta)
-    return samples[1].expect(lambda points: ratio_departure(model, frame, theta, points))
+    term = partial(ratio_l1_term, model, frame, theta, plug_in)
+    return samples[1].expect(term) + (0 if plug_in else samples[0].expect(term))
 
 
-def held_out_signs(
-    model: Model, frame: Frame, theta: Theta, samples: Sequence[Any], held_out: Sequence[Array]
-) -> tuple[Array, Array]:
-    """The mean of sign(r − 1) on each sample's held-out rows, and their share of its weight.
-
-    The difference of the means is L1 if r is right, and less if not, however r has overfitted.
-    """
-
-    def sign(points: Array) -> Array:
-        return jnp.sign(values_at(model, theta, points, frame).value - 1)
-
-    pairs = list(zip(samples, held_out, strict=True))
-    means = [rows.only(mask).expect(sign) for rows, mask in pairs]
-    return jnp.stack(means), jnp.stack(
-        [jnp.where(mask, rows.weights, 0).sum() for rows, mask in pairs]
-    )
+def ratio_l1_term(model: Model, frame: Frame, theta: Theta, plug_in: bool, points: Array) -> Array:
+    """|r − 1| / (r + 1), whose means under p and q add up to L1; or |1 − r|, for q alone."""
+    r = values_at(model, theta, points, frame)
+    if plug_in:
+        return jnp.abs(1 - r.value)
+    if isinstance(r, Positive):
+        return jnp.abs(jnp.tanh(r.log / 2))
+    return jnp.abs(1 - 2 / (1 + jnp.maximum(r.value, 0)))
 
 
-def ratio_departure(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
-    """|1 − r|, whose mean under q is L1."""
-    return jnp.abs(1 - values_at(model, theta, points, frame).value)
+def ratio_sign(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
+    """sign(r − 1). On held-out rows, its mean under p less that under q is at most L1."""
+    return jnp.sign(values_at(model, theta, points, frame).value - 1)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.batch.driver import Strategy, fit_batch, map_replicates
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
@@ -19,8 +19,6 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower
 from jaxbreg.core.status import succeeded
-
-WINDOW = 3.5  # how many standard deviations the window reaches beyond a typical row
 
 
 class RobustFit(NamedTuple):
@@ -70,7 +68,7 @@ def difference_auto(
     return RobustFit(found.l1, status, jnp.stack(shares, -1), found)
 
 
-@jax.jit
+@jit
 def _less_far_mass(sample: Sample, share: Array) -> Sample:
     """The sample less `share` of mass at infinity. To a normal, all far outliers lie there."""
     points, weights = Rows.of(sample)
@@ -83,8 +81,7 @@ def ratio_robust(
 ) -> RobustFit:
     """An exp-quadratic density ratio that survives outliers.
 
-    It drops the rows far from their sample's bulk, fits the bounded Brier score to the rest, and
-    takes L1 as the mean of 2 |r − 1| / (r + 1) over both samples, which is bounded too.
+    It drops the rows far from their sample's bulk, and fits the bounded Brier score to the rest.
     The arguments are as for `difference_auto`.
 
     >>> spoilt = np.where(np.arange(1000) < 100, -50.0, y)
@@ -94,26 +91,19 @@ def ratio_robust(
     _, samples = bind(ExpQuadraticRatio(), x, y, batched)
     inside, shares = _each(_inside_window, batched)(samples)
     found = _fitter(batched, strategy)(Brier(), ExpQuadraticRatio(), *inside)
-    return RobustFit(_each(_bounded_l1, batched)(found, inside), found.status, shares, found)
+    return RobustFit(found.l1, found.status, shares, found)
 
 
-@jax.jit
+@jit
 def _inside_window(samples: Sequence[Sample]) -> tuple[list[Sample], Array]:
     rows = [Rows.of(sample) for sample in samples]
     inside, shares = [], []
     for (points, weights), bulk in zip(rows, bulks_of(rows), strict=True):
-        distances = jnp.linalg.norm(bulk.standardise(points), axis=1)
         # Non-finite rows stay, for the fit to report.
-        far = (distances > WINDOW + points.shape[1] ** 0.5) & jnp.isfinite(points).all(1)
+        far = bulk.is_far(points) & jnp.isfinite(points).all(1)
         inside.append(Sample(points, jnp.where(far, 0, weights)))
         shares.append(jnp.where(far, weights, 0).sum())
     return inside, jnp.stack(shares)
-
-
-@jax.jit
-def _bounded_l1(ratio: Fit, samples: Sequence[Sample]) -> Array:
-    x, y = (Rows.of(s).expect(lambda at: jnp.abs(1 - 2 / (1 + ratio.predict(at)))) for s in samples)
-    return x + y
 
 
 def _fitter(batched: bool, strategy: Strategy) -> Callable[..., Fit]:
@@ -124,4 +114,4 @@ def _each(fn: Callable[..., Any], batched: bool) -> Callable[..., Any]:
     return partial(_map, fn) if batched else fn
 
 
-_map = jax.jit(map_replicates, static_argnums=0)
+_map = jit(map_replicates, static_argnums=0)

@@ -95,7 +95,8 @@ class Rows(NamedTuple):
         return (values * jnp.broadcast_to(weights, values.shape)).sum(-1)
 
     def only(self, kept: Array) -> "Rows":
-        return Rows.of(Sample(self.points, jnp.where(kept, self.weights, 0)))
+        """`kept` is a mask, or the share to keep of each row."""
+        return Rows.of(Sample(self.points, self.weights * kept.astype(self.weights.dtype)))
 
     def is_finite(self) -> Array:
         return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
@@ -127,6 +128,10 @@ def as_replicates(given: Any) -> Sample:
         if own.shape != sample.points.shape[:1]:
             raise ValueError(f"A replicate of {len(sample.points)} rows has {own.shape} weights.")
     sized = any(sample.given_size is not None for sample in samples)
+    if sized and any(s.given_size is None and s.given_weights is not None for s in samples):
+        raise ValueError(
+            "Some replicates have counts (a size) and others sampling weights. Fit them apart."
+        )
     return Sample(
         np.stack([padded(sample.points) for sample in samples]),
         np.stack(list(map(padded, weights))),

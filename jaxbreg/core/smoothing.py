@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
+
+from jaxbreg.core.compiling import jit
 
 ROOT_2 = math.sqrt(2)
 
@@ -58,7 +59,7 @@ KERNELS = {
 }
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def kernel_sum(profile: Profile, points: Array, weights: Array, at: Array) -> Array:
     """Σ weights · profile(at − points), for points (n, d) and `at` (m, d) in bandwidths."""
     gaps = [a[:, None] - b[None] for a, b in zip(at.T, points.T, strict=True)]

@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     NOT_A_MINIMUM = 6
     STOPPED_EARLY = 7
     UNDERFITTED = 8
+    BAD_INTEGRAL = 9
 
     @property
     def message(self) -> str:
@@ -49,6 +50,8 @@ _MESSAGES = {
     "derivatives: for those, fit with a penalty",
     Status.UNDERFITTED: "the network did far worse on held-out rows than a normal for each column: "
     "standardise the columns, or try another optimiser",
+    Status.BAD_INTEGRAL: "the model has peaks or tails that the grids around the data do not "
+    "resolve: give it a quadrature, or an init nearer the data",
 }
 
 

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.linalg import identity, matmul, matvec
 
 CORRELATED_COLUMNS = 20
 NUMBERS_AT_ONCE = 2**18
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jit, static_argnums=2)
 def window_scores(series: Array, present: Array, window: int) -> Array:
     """For rows (k + 2 window − 1, d), of which some are padding, the k scores in the middle."""
 

@@ -76,9 +76,11 @@ def estimate(
             shared = OneOf(tuple(scores), index) if route.target is Target.DIFFERENCE else score
             fits = fit_batch(shared, route, xs, ys)
             if level is not None:
-                interval = jb.uncertainty(shared, route, fits, xs, ys, level=level).l1_interval
+                errors = jb.uncertainty(shared, route, fits, xs, ys, level=level, plug_in=True)
+                interval = errors.l1_interval
         ends = np.full((len(fits.l1), 2), np.nan) if interval is None else np.asarray(interval)
-        found.append(Estimates(np.asarray(fits.l1), np.asarray(fits.status), ends))
+        l1 = fits.l1_plug_in if isinstance(fits, jb.Fit) else fits.l1  # the paper's readout
+        found.append(Estimates(np.asarray(l1), np.asarray(fits.status), ends))
     return found
 
 

@@ -100,7 +100,8 @@ class Claims:
         for share in self.setting.contamination:
             spoilt = self._with_far_outliers(share)
             errors.append(
-                self._fit(jb.DensityPower(alpha), SCALED, *spoilt).l1 / clean / (1 - share) - 1
+                self._fit(jb.DensityPower(alpha), SCALED, *spoilt).l1_plug_in / clean / (1 - share)
+                - 1
             )
         claim = f"Eq. 16, far outliers shrink L1 by 1 - epsilon, alpha={alpha}"
         yield Finding(claim, float(np.abs(errors).max()), 1e-7)
@@ -166,7 +167,7 @@ class Claims:
             exponent = alpha / (1 + alpha) if kind is jb.PseudoSpherical else alpha
             errors = {
                 "theta": _error(after.theta, mapped(before.theta)),
-                "l1": _error(after.l1, before.l1),
+                "l1": _error(after.l1_plug_in, before.l1_plug_in),
                 "score": abs(abs(slope) ** exponent / factor - 1),
             }
             claim = f"Affine invariance, {name}, alpha={alpha}"

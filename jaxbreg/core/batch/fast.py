@@ -76,7 +76,7 @@ def _find_bulks(chunk: Chunk) -> tuple[Frame, ...]:
 @program
 def _set_up(model: Model, bulks: Sequence[Frame], inits: Theta) -> tuple[Setting, Solution]:
     def one(bulks: Sequence[Frame], init: Theta) -> tuple[Setting, Solution]:
-        setting = Setting.of(model, bulks)
+        setting = Setting.of(model, (), bulks)
         return setting, Solution.at(setting.first_theta(init))
 
     return jax.vmap(one)(bulks, inits)
@@ -154,7 +154,7 @@ def _run_stage(
 def _finish(chunk: Chunk, settings: Setting, solutions: Solution) -> tuple[Fit, Array]:
     def one(slot: Any) -> tuple[Fit, Array]:
         (_, data), finite, setting, solution = slot
-        model, frame, _, pinned = setting
+        model, frame, _, pinned, _ = setting
         theta, status, steps = solution.given_input(finite)
         fit = Fit.of(model, frame, theta, status, steps, chunk.tiles(data, WIDE), pinned)
         return fit, setting.chased_noise(theta, status)

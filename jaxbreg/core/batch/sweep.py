@@ -11,9 +11,11 @@ import optax
 from jax import Array
 
 from jaxbreg.core.batch.driver import map_replicates
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import checked_solver, fit_checked
 from jaxbreg.core.models.base import Model, Target
 from jaxbreg.core.objective import Integrals, as_function, bind, checked_score
+from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower, Score
@@ -91,18 +93,21 @@ def sweep(
     return Sweep(grid.get("alpha"), grid.get("penalty"), fits, held_out)
 
 
-@partial(jax.jit, static_argnums=5)
+@partial(jit, static_argnums=5)
 def _sweep(
     score: Any, model: Model, solver: Solver, samples: Sequence[Sample], grid: Any, folds: int
 ) -> tuple[Fit, Array]:
     rows = [Rows.of(sample) for sample in samples]
-    homes = [np.random.default_rng(0).permutation(len(r.weights)) % folds for r in rows]
+    keys = jax.random.split(jax.random.key(0), len(rows))
     judge = Brier() if model.target is Target.RATIO and not model.signed else DensityPower(1)
 
     def one(setting: dict[str, Array], fold: Array) -> tuple[Fit, Array]:
-        inside = [jnp.asarray(home, fold.dtype) == fold for home in homes]
+        inside = [
+            split(sample, key, fold / folds, jnp.minimum(fold + 1, folds) / folds)
+            for sample, key in zip(samples, keys, strict=True)
+        ]
         own = score.with_alpha(setting["alpha"]) if "alpha" in setting else score
-        training = [Sample(*r.only(~mask)) for r, mask in zip(rows, inside, strict=True)]
+        training = [Sample(*r.only(rest(mask))) for r, mask in zip(rows, inside, strict=True)]
         fit = fit_checked(own, model, as_function(setting.get("penalty")), solver, training, None)
         tested = [r.only(mask) for r, mask in zip(rows, inside, strict=True)]
         data, base = Integrals.of(judge, fit.model, tested, fit.frame)
@@ -111,6 +116,8 @@ def _sweep(
     # No row is in the last fold, so that its fit is to all of them.
     count = len(jax.tree.leaves(grid)[0])
     settings = jax.tree.map(lambda values: jnp.repeat(values, folds + 1), grid)
-    found = map_replicates(one, settings, jnp.tile(jnp.arange(folds + 1), count))
+    found = map_replicates(
+        one, settings, jnp.tile(jnp.arange(folds + 1, dtype=rows[0].points.dtype), count)
+    )
     fits, scores = jax.tree.map(lambda part: part.reshape(count, folds + 1, *part.shape[1:]), found)
     return fits[:, -1], jnp.where(fits.converged.all(1), scores[:, :-1].mean(1), jnp.inf)

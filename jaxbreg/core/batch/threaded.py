@@ -32,6 +32,7 @@ def fit_chunks(
     is_fast = (
         isinstance(solver, Newton)
         and d == 1
+        and not model.needs_rows
         and model.freedom(theta_template(model, samples)) <= FEW_PARAMETERS
     )
     fit_chunk: Any = fast.fit_chunk if is_fast else _fit_plain_chunk

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxbreg.core.batch.lanes import run_in_lanes
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.convergence import Solution
 from jaxbreg.core.fit import solve_or_pin
 from jaxbreg.core.frame import bulks_of
@@ -90,7 +91,7 @@ def fit_chunks(
             most_replicates = max(1, most_replicates // 4)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jit, static_argnums=(0, 1))
 def _fit_chunk(sharding: NamedSharding, lanes: int, shared: Any, each: Any) -> Fit:
     return jax.shard_map(
         # The inner jit keeps constants inside. As unused inputs they crash jax 0.11's compiler.
@@ -127,10 +128,9 @@ def _fit_shard(
 
     def result(rows: Sequence[Rows], setting: Setting, solution: Solution, pinned: Array) -> Fit:
         solution = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
-        return Fit.of(
-            setting.model, setting.frame, *solution, rows, pinned, solver.held_out_rows(rows)
-        )
+        return Fit.of(setting.model, setting.frame, *solution, rows, pinned, setting.held_out)
 
     rows = [jax.vmap(Rows.of)(sample) for sample in samples]
-    settings = each(lambda rows: Setting.of(model, bulks_of(rows)))(rows)
+    settings = each(lambda rows: Setting.of(model, rows, bulks_of(rows)))(rows)
+    settings = settings._replace(held_out=jax.vmap(solver.held_out_rows)(samples))
     return each(result)(rows, settings, *solve_or_pin(solve, score, settings, init, wanted, each))

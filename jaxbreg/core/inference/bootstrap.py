@@ -10,15 +10,15 @@ from jax import Array
 
 from jaxbreg.core.batch import wide
 from jaxbreg.core.batch.driver import Strategy, fit_batch, is_wide
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.inference.uncertainty import allow_for_noise, normal_quantile, null_noise
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.objective import bind, theta_template
+from jaxbreg.core.resampling import bootstrap_weights
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
-
-LEAST_DRAWS = 1024
 
 
 class Bootstrap(NamedTuple):
@@ -55,7 +55,7 @@ def bootstrap(
     """Resample each sample through its weights, and refit them all as one batch. Runs eagerly.
 
     `x`, `y` and the `options` are as for `fit`, and `strategy` as for `fit_batch`. Each draw
-    takes `Sample.size` rows.
+    takes as many observations as there are: rows with their weights, or `size` counted ones.
 
     >>> draws = jb.bootstrap(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y)
     >>> print(f"{draws.l1_stderr:.2f}")
@@ -98,22 +98,8 @@ def bootstrap(
     return Bootstrap(fit, fits, jnp.nanstd(l1, ddof=1), interval, failed)
 
 
-@jax.jit
+@jit
 def _resampled(sample: Sample, key: Array, indices: Array) -> Array:
-    """Weights (R, n) for these replicates: the shares of `size` rows drawn with replacement.
-
-    A size far above the row count is not drawn in full. Fewer draws are shrunk to its variance.
-    """
-    rows, size = len(sample.points), jnp.maximum(sample.size, 1)
-    weights = sample.weights.astype(sample.points.dtype)
-    chances = None if sample.given_weights is None else weights
-    most = max(rows, LEAST_DRAWS)
-    draws = jnp.minimum(jnp.round(size), most)
-    shrink = jnp.where(size > most + 0.5, jnp.sqrt(most / size), 1)
-
-    def one(index: Array) -> Array:
-        chosen = jax.random.choice(jax.random.fold_in(key, index), rows, (most,), p=chances)
-        counts = jnp.zeros_like(weights).at[chosen].add(jnp.arange(most) < draws)
-        return ((1 - shrink) * weights + shrink * counts / draws).astype(weights.dtype)
-
-    return jax.vmap(one)(indices)
+    return jax.vmap(lambda index: bootstrap_weights(sample, jax.random.fold_in(key, index)))(
+        indices
+    )

@@ -10,11 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.checks import checked_share
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.inference.linearised import Effect, Linearised, Question
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import Penalty, values_at
-from jaxbreg.core.quadrature import around
+from jaxbreg.core.quadrature import Grids
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, first_of
@@ -69,7 +70,7 @@ def influence(
     return _influence(question, _outliers(question, z_p, z_q), matrix_free)
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jit, static_argnums=2)
 def _influence(
     question: Question, outliers: Sequence[Array | None], matrix_free: bool
 ) -> Influence:
@@ -113,7 +114,7 @@ def row_influence(
     return _row_influence(Question.of(score, model, fit, x, y, penalty), of, matrix_free)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2))
 def _row_influence(question: Question, of: Any, matrix_free: bool) -> RowInfluence:
     linear, reports = Linearised.of(question, matrix_free), []
     for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
@@ -154,14 +155,14 @@ def bias_bound(
     return checked_share(contamination) * _bias_rate(question, _outliers(question, z_p, z_q))
 
 
-@jax.jit
+@jit
 def _bias_rate(question: Question, outliers: Sequence[Array | None]) -> Array:
     linear = Linearised.of(question)
     setting, step = linear.problem.setting, _joint_effect(linear, outliers).step[0]
     if setting.model.target is Target.RATIO:
         points, weights = linear.rows[1]
     else:
-        points, weights = around(bulks_of(linear.rows))
+        points, weights = Grids.around(linear.rows, bulks_of(linear.rows)).rule()
         weights *= jnp.exp(-setting.frame.log_volume)
 
     def values(step: Array) -> Array:

@@ -21,7 +21,7 @@ from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.models.frozen import thaw
 from jaxbreg.core.objective import Mean, Penalty, as_function, bind, checked_score, checked_theta
 from jaxbreg.core.problem import Expansion, Problem, Setting
-from jaxbreg.core.result import Fit, implied_l1, ratio_departure
+from jaxbreg.core.result import Fit, implied_l1, ratio_l1_term
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, first_of, succeeded
@@ -80,19 +80,23 @@ class Linearised:
     theta: Theta  # in the problem's frame
     fit_status: Array
     matrix_free: bool
+    plug_in: bool  # whether L1 is `Fit.l1_plug_in`
 
     @classmethod
-    def of(cls, question: Question, matrix_free: bool = False) -> "Linearised":
+    def of(
+        cls, question: Question, matrix_free: bool = False, plug_in: bool = False
+    ) -> "Linearised":
         score, model, penalty, at, samples = question
         rows = [Rows.of(sample) for sample in samples]
         if isinstance(at, Fit):
             setting = Setting(at.model, at.frame, at.standard_theta, at.pinned)
             theta, status = at.standard_theta, at.status
         else:
-            setting = Setting.of(model, bulks_of(rows))
+            setting = Setting.of(model, rows, bulks_of(rows))
             theta, status = model.transform(at, setting.frame.inverse()), first_of(otherwise=0)
         matrix_free |= setting.model.freedom(theta) > krylov.DENSE_PARAMETERS
-        return cls(Problem.of(score, penalty, rows, setting), rows, theta, status, matrix_free)
+        problem = Problem.of(score, penalty, rows, setting)
+        return cls(problem, rows, theta, status, matrix_free, plug_in)
 
     def effect(self, index: int, points: Array) -> Effect:
         """For the sample with this index, at points of shape (n, d). It takes n solves."""
@@ -164,6 +168,7 @@ class Linearised:
         return first_of(
             (~succeeded(self.fit_status), self.fit_status),
             (~finite, Status.NON_FINITE),
+            (~model.integrates_well(self.theta, self.rows), Status.BAD_INTEGRAL),
             (~at_minimum | ~jnp.isfinite(bowl.value), Status.NOT_A_MINIMUM),
             (ridge | ~(self.condition < self._eps**-0.5), Status.RIDGE),
             otherwise=self.fit_status,
@@ -196,12 +201,12 @@ class Linearised:
         return total
 
     def _direct_l1(self, index: int, points: Array) -> Array | float:
-        """A ratio's L1 averages over y, and so moves with y even if θ stays."""
+        """A ratio's L1 averages over the rows, and so moves with them even if θ stays."""
         model, frame, *_ = self.problem.setting
-        if model.target is not Target.RATIO or index == 0:
+        if model.target is not Target.RATIO or (self.plug_in and index == 0):
             return 0.0
-        departure = partial(ratio_departure, model, frame, self.theta)
-        return departure(points) - self.rows[index].expect(departure)
+        term = partial(ratio_l1_term, model, frame, self.theta, self.plug_in)
+        return term(points) - self.rows[index].expect(term)
 
     @cached_property
     def _usual_slopes(self) -> list[Array]:
@@ -250,7 +255,9 @@ class Linearised:
         model, frame, *_ = self.problem.setting
         if model.target is Target.DENSITY:
             return self._origin
-        return self._gradient(lambda theta: implied_l1(model, frame, theta, self.rows))
+        return self._gradient(
+            lambda theta: implied_l1(model, frame, theta, self.rows, self.plug_in)
+        )
 
     def _gradient(self, fn: Callable[[Theta], Array]) -> Array:
         """In the step."""

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.frame import bulks_of
 from jaxbreg.core.inference.linearised import Linearised, Question
 from jaxbreg.core.models.base import Model, Theta
@@ -102,7 +103,7 @@ def _rays(d: int) -> tuple[np.ndarray, np.ndarray]:
     return z.reshape(-1, d), np.repeat(radii, z.shape[1])
 
 
-@jax.jit
+@jit
 def _along_rays(question: Question, z: Array) -> tuple[Array, Array, list[Theta], list[Array]]:
     linear = Linearised.of(question)
     z = z.astype(linear.rows[0].points.dtype)

@@ -1,5 +1,6 @@
 """Standard errors and intervals by the two-sample sandwich."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import NormalDist
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.batch.driver import map_replicates
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.inference.linearised import Linearised, Question
 from jaxbreg.core.linalg import matmul
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import Penalty
-from jaxbreg.core.result import Fit, held_out_signs
+from jaxbreg.core.resampling import variance_weights
+from jaxbreg.core.result import Fit, ratio_sign
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, succeeded
@@ -51,16 +54,18 @@ def uncertainty(
     of: Callable[[Theta], Any] | None = None,
     penalty: Penalty = None,
     matrix_free: bool = False,
+    plug_in: bool = False,
 ) -> Uncertainty:
     """The sandwich covariance of a fit, and a standard error and interval for its L1.
 
-    The arguments are those that made `fit`, by `fit` or by `fit_batch`. Each sample counts as
-    `Sample.size` independent rows. The interval starts at 0 unless L1 is too large to be noise.
-    A fit that stopped early takes its error from the rows that it held out.
+    The arguments are those that made `fit`, by `fit` or by `fit_batch`. Weights are sampling
+    weights, or counts if the `Sample` has a `size`. The interval starts at 0 unless L1 is too large
+    to be noise. A fit that stopped early takes its error from the rows that it held out.
 
     Args:
         of: a function of θ. `covariance` and `theta_stderr` are then of its result.
         matrix_free: use Hessian-vector products alone, as it always does past 1,500 parameters.
+        plug_in: give the error and interval of `fit.l1_plug_in` in place of `fit.l1`.
 
     >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
     >>> errors = jb.uncertainty(score, model, jb.fit(score, model, x, y), x, y)
@@ -72,26 +77,29 @@ def uncertainty(
             f"uncertainty takes what jb.fit or jb.fit_batch returns, not a {type(fit).__name__}."
         )
     question = Question.of(score, model, fit, x, y, penalty, batched=jnp.ndim(fit.status) > 0)
-    return _uncertainty(question, normal_quantile(level), of, matrix_free)
+    return _uncertainty(question, normal_quantile(level), of, matrix_free, plug_in)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _uncertainty(question: Question, quantile: Array, of: Any, matrix_free: bool) -> Uncertainty:
+@partial(jit, static_argnums=(2, 3, 4))
+def _uncertainty(
+    question: Question, quantile: Array, of: Any, matrix_free: bool, plug_in: bool
+) -> Uncertainty:
     fit = question.at
     if fit.status.ndim:
         return map_replicates(
             lambda at, samples: _uncertainty(
-                question._replace(at=at, samples=samples), quantile, of, matrix_free
+                question._replace(at=at, samples=samples), quantile, of, matrix_free, plug_in
             ),
             fit,
             question.samples,
         )
     sizes = [sample.size.astype(fit.l1.dtype) for sample in question.samples]
     if fit.held_out:
-        return _from_held_out(fit, question.samples, sizes, quantile)
-    linear, moments = Linearised.of(question, matrix_free), []
-    for (changes, l1), rows, size in zip(linear.effects_on(of), linear.rows, sizes, strict=True):
-        shares = rows.weights / size
+        return _from_held_out(fit, question.samples, quantile)
+    linear, moments = Linearised.of(question, matrix_free, plug_in), []
+    fit = dataclasses.replace(fit, l1=fit.l1_plug_in) if plug_in else fit
+    for (changes, l1), sample in zip(linear.effects_on(of), question.samples, strict=True):
+        shares = variance_weights(sample)
         spread = None if changes is None else matmul(changes.T * shares[None], changes)
         moments.append((spread, (shares * l1 * l1).sum()))
     covariance, variance = jax.tree.map(lambda *parts: sum(parts), *moments)
@@ -109,14 +117,17 @@ def _uncertainty(question: Question, quantile: Array, of: Any, matrix_free: bool
     return Uncertainty(covariance, theta_stderr, stderr, interval, linear.status)
 
 
-def _from_held_out(
-    fit: Fit, samples: Sequence[Sample], sizes: Sequence[Array], quantile: Array
-) -> Uncertainty:
-    rows = [Rows.of(sample) for sample in samples]
-    means, shares = held_out_signs(fit.model, fit.frame, fit.standard_theta, rows, fit.held_out)
-    counts = shares * jnp.stack(sizes)
-    # Even if every sign agrees, a few rows in a sample might not have.
-    stderr = jnp.sqrt(((1 - means**2 + 4 / counts) / counts).sum())
+def _from_held_out(fit: Fit, samples: Sequence[Sample], quantile: Array) -> Uncertainty:
+    variance = jnp.zeros_like(fit.l1)
+    for sample, part in zip(samples, fit.held_out, strict=True):
+        rows = Rows.of(sample)
+        share = (rows.weights * part).sum()
+        weights = variance_weights(sample) * part / share**2
+        signs = ratio_sign(fit.model, fit.frame, fit.standard_theta, rows.points)
+        mean = (rows.weights * part * signs).sum() / share
+        # Even if every sign agrees, a few rows in a sample might not have.
+        variance += (weights * (signs - mean) ** 2).sum() + 4 * weights.sum() ** 2
+    stderr = jnp.sqrt(variance)
     interval = jnp.clip(fit.l1 + quantile * jnp.stack([-stderr, stderr]), 0, 2)
     return Uncertainty(None, None, stderr, interval, fit.status)
 

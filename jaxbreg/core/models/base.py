@@ -12,6 +12,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.frame import Frame, overlap
+from jaxbreg.core.sample import Measure, Rows
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Values
 
@@ -66,9 +67,18 @@ class Model(abc.ABC):
         """The model for data whose rows were given in this shape: () or (d,)."""
         return self
 
-    def located(self, bulks: Callable[[], Sequence[Frame]]) -> "Model":
+    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> "Model":
         """The model once it knows where the data lies, if its integrals need that."""
         return self
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether `located` reads the samples themselves."""
+        return False
+
+    def integrates_well(self, theta: Theta, samples: Sequence[Measure]) -> Array:
+        """Whether `integrate` can be trusted at θ."""
+        return jnp.asarray(True)
 
     def frame(self, bulks: Sequence[Frame]) -> Frame:
         """The coordinates to solve in."""

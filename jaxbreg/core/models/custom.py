@@ -15,7 +15,8 @@ from jax.flatten_util import ravel_pytree
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.models.frozen import freeze, thaw
-from jaxbreg.core.quadrature import around, trimmed
+from jaxbreg.core.quadrature import Grids, crossing_correction, trimmed
+from jaxbreg.core.sample import Measure, Rows
 from jaxbreg.core.values import Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
@@ -23,6 +24,7 @@ PointFunction = Callable[[Theta, Array], Array]
 
 PROBES = -1.0, -0.3, 0.6, 1.4  # standard deviations
 STIFF_PARAMETERS = 50
+MASS_TOLERANCE = 0.01
 _STATIC = {"static": True}
 
 
@@ -45,7 +47,7 @@ class _Custom(Model):
     def for_points(self, shape: tuple[int, ...]) -> Self:
         return dataclasses.replace(self, init=freeze(self.init), point_shape=shape)
 
-    def located(self, bulks: Callable[[], Sequence[Frame]]) -> Self:
+    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> Self:
         """Size each parameter's steps by how much it moves g, if the data is far from order 1."""
         if self.flexible:  # a network comes with its own scaling
             return self
@@ -106,17 +108,40 @@ class RatioModel(_Custom):
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Integrated(_Custom):
     quadrature: tuple[Array, Array] | None = None
-    bulks: Sequence[Frame] | None = dataclasses.field(default=None, kw_only=True)
+    grids: Grids | None = dataclasses.field(default=None, kw_only=True)
 
-    def located(self, bulks: Callable[[], Sequence[Frame]]) -> Self:
+    @property
+    def needs_rows(self) -> bool:
+        return self.quadrature is None
+
+    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> Self:
         frames = bulks()
-        return dataclasses.replace(super().located(lambda: frames), bulks=frames)
+        grids = Grids.around(samples, frames) if self.quadrature is None else None
+        return dataclasses.replace(super().located(samples, lambda: frames), grids=grids)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         points, weights = self.rule(theta)
         return (weights * fn(self.evaluate(theta, points))).sum()
 
-    def rule(self, theta: Theta) -> tuple[Array, Array]:
+    def integrates_well(self, theta: Theta, samples: Sequence[Measure]) -> Array:
+        """Whether other nodes find the same mass, and no row lies on a peak between the nodes."""
+        if self.grids is None:
+            return jnp.asarray(True)
+        grids, theta = self.grids, lax.stop_gradient(theta)
+
+        def size(points: Array) -> Array:
+            return jnp.abs(self.evaluate(theta, points).value)
+
+        own, other = (w * size(at) for at, w in (self.rule(theta), self.rule(theta, wider=True)))
+        limit = 4 * own.max() + MASS_TOLERANCE
+        on_peaks = sum(
+            rows.expect(lambda at: (size(at) * grids.cell_volume(at) > limit).astype(at.dtype))
+            for rows in lax.stop_gradient(samples)
+        )
+        agree = jnp.abs(own.sum() - other.sum()) <= MASS_TOLERANCE * jnp.maximum(own.sum(), 1)
+        return agree & (on_peaks <= MASS_TOLERANCE)
+
+    def rule(self, theta: Theta, wider: bool = False) -> tuple[Array, Array]:
         """Points (m, d) and weights (m,) for integrals over the whole space."""
         dtype = jnp.result_type(*jax.tree.leaves(theta))
         if self.quadrature is not None:
@@ -127,9 +152,9 @@ class _Integrated(_Custom):
                     f"shape (m,), not {points.shape} and {weights.shape}."
                 )
             return points.reshape(len(weights), -1), weights
-        if self.bulks is None:
+        if self.grids is None:
             raise ValueError(f"{self} integrates around the data: use the model of a fit.")
-        return around(self.bulks)
+        return self.grids.rule(wider)
 
 
 @jax.tree_util.register_dataclass
@@ -139,7 +164,7 @@ class DifferenceModel(_Integrated):
     Args:
         fn, init: as for `RatioModel`, but `fn` gives the difference itself.
         quadrature: points (m,) or (m, d) and weights (m,) such that the weighted sum of a
-            function is its integral. By default, a grid around the data in up to 3 dimensions.
+            function is its integral. By default, grids on the data's clusters, in up to 3 columns.
 
     >>> pdf = jax.scipy.stats.norm.pdf
     >>> shift = jb.DifferenceModel(lambda t, x: pdf(x) - pdf(x - t), init=0.5)
@@ -154,15 +179,9 @@ class DifferenceModel(_Integrated):
 
     def l1(self, theta: Theta) -> Array:
         points, weights = self.rule(theta)
-        if self.quadrature is not None or points.shape[1] > 1:
-            return (weights * jnp.abs(self._call(theta, points))).sum()
-        # Join the nodes by straight lines, so that L1's derivative knows where f crosses zero.
-        points = jnp.sort(points, 0)
-        values = self._call(theta, points)
-        left, right = jnp.abs(values[:-1]), jnp.abs(values[1:])
-        crossing = values[:-1] * values[1:] < -(jnp.finfo(values.dtype).tiny ** 0.5)
-        corners = jnp.where(crossing, left * right / jnp.where(crossing, left + right, 1), 0)
-        return (jnp.diff(points[:, 0]) * ((left + right) / 2 - corners)).sum()
+        masses = weights * self._call(theta, points)
+        on_a_line = self.grids is not None and points.shape[1] == 1
+        return jnp.abs(masses).sum() + (crossing_correction(masses) if on_a_line else 0)
 
 
 @jax.tree_util.register_dataclass
@@ -181,8 +200,8 @@ class DensityModel(_Integrated):
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         return Positive(self._call(theta, points))
 
-    def rule(self, theta: Theta) -> tuple[Array, Array]:
-        points, weights = super().rule(theta)
+    def rule(self, theta: Theta, wider: bool = False) -> tuple[Array, Array]:
+        points, weights = super().rule(theta, wider)
         if self.quadrature is not None or points.shape[1] > 1:
             return points, weights
         fixed = lax.stop_gradient(theta)

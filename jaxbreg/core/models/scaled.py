@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxbreg.core.frame import Frame
 from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.sample import Measure, Rows
 from jaxbreg.core.values import Values
 
 
@@ -50,8 +51,15 @@ class Scaled(Model):
     def for_points(self, shape: tuple[int, ...]) -> "Scaled":
         return Scaled(self.model.for_points(shape))
 
-    def located(self, bulks: Callable[[], Sequence[Frame]]) -> "Scaled":
-        return Scaled(self.model.located(bulks))
+    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> "Scaled":
+        return Scaled(self.model.located(samples, bulks))
+
+    @property
+    def needs_rows(self) -> bool:
+        return self.model.needs_rows
+
+    def integrates_well(self, theta: Theta, samples: Sequence[Measure]) -> Array:
+        return self.model.integrates_well(_shape(theta), samples)
 
     def frame(self, bulks: Sequence[Frame]) -> Frame:
         return self.model.frame(bulks)

@@ -1,0 +1,54 @@
+"""Finding the clusters of a sample one by one, the densest first."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbreg.core import linalg
+from jaxbreg.core.frame import Frame, reweighted_step
+from jaxbreg.core.sample import Rows
+
+NEIGHBOURS = 4
+CHANCE_ROWS = 10
+GOLDEN = 0.6180339887498949
+
+
+def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
+    """A normal for the rows around the highest mode, with distances in the units of `bulk`.
+
+    Its width is 0 if the rows are all tied.
+    """
+    d = rows.points.shape[1]
+    some = _draw(rows, 256 if d == 1 else 512)
+    z = bulk.standardise(some)
+    gaps = sum(jnp.square(column[:, None] - column[None]) for column in z.T)
+
+    def next_neighbour(_: int, reach: Array) -> Array:  # ties count once
+        further = jnp.where(gaps > reach[None], gaps, jnp.inf).min(0)
+        return jnp.where(further < jnp.inf, further, reach)
+
+    reach = lax.fori_loop(0, NEIGHBOURS, next_neighbour, jnp.zeros_like(z[:, 0]))
+    seed = Frame(some[reach.argmin()], bulk.factor * jnp.sqrt(reach.min()))
+    rows_per_weight = rows.weights.sum() / jnp.square(rows.weights).sum()
+    least_volume = seed.log_volume + d * math.log(0.01)
+
+    def improve(_: int, cluster: Frame) -> Frame:
+        step, mass = reweighted_step(rows, cluster)
+        # Few rows may be a chance clump. Widening lets the search escape it.
+        doubt = jnp.minimum(CHANCE_ROWS / (mass * rows_per_weight), 4)
+        covariance = (1 + doubt) * step.covariance + doubt / 20 * linalg.identity(step.centre)
+        better = cluster.after(Frame(step.centre, linalg.cholesky(covariance)))
+        usable = better.log_volume > least_volume  # else it is shrinking onto tied rows
+        return jax.tree.map(lambda new, old: jnp.where(usable, new, old), better, cluster)
+
+    return lax.fori_loop(0, 10, improve, seed)
+
+
+def _draw(rows: Rows, count: int) -> Array:
+    """One row from each of `count` equal parts of the weight, at irregular places within them."""
+    steps = jnp.arange(count, dtype=rows.weights.dtype)
+    total = rows.weights.cumsum()
+    places = (steps + (steps * GOLDEN + 0.5) % 1) / count * total[-1]
+    return rows.points[jnp.searchsorted(total, places)]
