@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tomllib
 from pathlib import Path
 
 import jax
@@ -12,9 +13,10 @@ from scipy import integrate, stats
 
 import jaxbreg as jb
 from jaxbreg.applications.cli import main
-from jaxbreg.applications.config import Entry
+from jaxbreg.applications.config import Entry, InputError
 from jaxbreg.applications.study import data, laws, run
 from jaxbreg.applications.study.design import Design
+from jaxbreg.applications.verify.setting import Setting
 
 ROOT = Path(__file__).parents[1]
 SMALL = """
@@ -123,6 +125,81 @@ def test_a_mistake_is_reported_by_key(old, new, message, tmp_path, capsys):
     assert study(SMALL.replace(old, new), tmp_path) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def mixture(*parts):
+    return f'{{ law = "mixture", parts = [{", ".join(parts)}] }}'
+
+
+def nested(levels, width=1):
+    return mixture(*width * [nested(levels - 1, width)]) if levels else '{ law = "laplace" }'
+
+
+def powers(name, alphas):
+    return f'{{ name = "{name}_power", alpha = {alphas} }}'
+
+
+PAST_A_LIMIT = {
+    "`estimators.alpha` must be at most 100": {"estimators": powers("difference", 1000001)},
+    "`estimators.alpha[1]` must be at most 100": {"estimators": powers("ratio", [1, 1e300])},
+    "`estimators` has 120, counting each alpha": {
+        "estimators": f"[{powers('ratio', [*range(1, 61)])}, {powers('separate', [*range(1, 61)])}]"
+    },
+    "`sizes[1]` must be a whole number from 2 to 10,000,000": {"sizes": [300, 10**12]},
+    "`sizes` must be a whole number": {"sizes": "inf"},
+    "`outliers` must be a whole number from 0 to 10,000,000": {"outliers": 1e12},
+    "`replicates` must be a whole number from 1 to 10,000,000": {"replicates": 10**7 + 1},
+    "`seed` must be a whole number from 0": {"seed": 2**128},
+    "`seed` is too large a number": {"seed": "0x" + 5000 * "f"},
+    "`q.mean` is too large a number": {"q": f'{{ law = "normal", mean = {10**400} }}'},
+    "`sizes` has 101 items": {"sizes": [*range(2, 103)]},
+    "`outliers` has 21 items": {"outliers": [*range(21)]},
+    "`sizes` and `outliers` make a sample of 10,000,005 rows": {"sizes": 10**7},
+    "make 300 combinations": {"sizes": [*range(2, 102)], "outliers": [0, 1, 2]},
+    "makes 120,000,000 fits": {"replicates": 10**7, "sizes": [10, 20, 30]},
+    "makes 8,000,020,000,000 rows to fit": {"replicates": 10**6, "sizes": 10**6},
+    "`p.parts` has 36 laws in all": {"p": nested(2, width=6)},
+    "parts[0]` is nested more than 32 levels": {"outlier": nested(16)},
+    "study.toml is nested more than 32 levels": {"sizes": 5000 * "[" + 5000 * "]"},
+    "`p.weights` are too large": {"p": nested(1, 2).replace("]", "], weights = [1e308, 1e308]")},
+    "`p` is too extreme": {"p": '{ law = "t", df = 1e308 }'},
+    "too large for a config": {"sizes": [*range(2, 200_000)]},
+}
+
+
+def small_with(values):
+    keys = dict(line.split(" = ", 1) for line in SMALL.strip().splitlines()) | values
+    return "".join(f"{key} = {value}\n" for key, value in keys.items())
+
+
+@pytest.mark.parametrize("message", PAST_A_LIMIT)
+def test_a_config_past_a_limit_is_refused_before_any_work(message, tmp_path, capsys):
+    assert study(small_with(PAST_A_LIMIT[message]), tmp_path) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_config_at_the_limits_is_accepted():
+    values = {"seed": 2**128 - 1, "sizes": 10**7, "outliers": 0, "replicates": 50_000}
+    text = small_with(values | {"estimators": powers("difference", 99), "outlier": nested(5, 2)})
+    assert Design.parse(Entry(tomllib.loads(text))).cells(10**7, 0)[0].alpha == 99
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"difference_alphas": 1000001}, "`difference_alphas` must be at most 100"),
+        ({"ratio_alphas": [1, 101]}, r"`ratio_alphas\[1\]` must be at most 100"),
+        ({"ratio_alphas": [*range(1, 12)]}, "`ratio_alphas` has 11 items"),
+        ({"z_q": [*range(21)]}, "`z_q` has 21 items"),
+        ({"contamination": 21 * [0.1]}, "`contamination` has 21 items"),
+        ({"q": {"law": "normal", "sd": 1e200}}, "`q.sd` must be from"),
+        ({"p": {"law": "normal", "mean": 1e200}}, "`p.mean` is too large"),
+    ],
+)
+def test_verify_has_limits_too(config, message):
+    with pytest.raises(InputError, match=message):
+        Setting.parse(Entry(config))
 
 
 def test_a_missing_config_is_named(tmp_path, capsys):

@@ -2,12 +2,17 @@
 
 import difflib
 import math
+import sys
 import tomllib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
+
+MOST_BYTES, MOST_LEVELS, MOST_ITEMS = 2**20, 32, 100
+# A difference's integral has a term for each power up to alpha + 1.
+MOST_ALPHA = 100
 
 
 class InputError(ValueError):
@@ -22,12 +27,20 @@ class Entry:
 
     @classmethod
     def read(cls, path: Path) -> "Entry":
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"{path} is too large for a config. The limit is 1 MiB.")
         try:
-            return cls(tomllib.loads(path.read_text(encoding="utf-8-sig")), source=str(path))
+            config = cls(tomllib.loads(content.decode("utf-8-sig")), source=str(path))
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it so.") from None
-        except tomllib.TOMLDecodeError as error:
+        except RecursionError:
+            raise InputError(f"{path} is nested more than {MOST_LEVELS} levels deep.") from None
+        except ValueError as error:
             raise InputError(f"{path} is not valid TOML: {error}") from None
+        config._check_extent(level=0)
+        return config
 
     def fail(self, problem: str) -> NoReturn:
         raise InputError(f"{self.source}: `{self.key}` {problem}")
@@ -48,22 +61,21 @@ class Entry:
             if name not in names:
                 self._child(name, None).fail(f"is not a known key. {_suggest(name, names)}")
 
-    def each(self, parse: Callable[["Entry"], T]) -> list[T]:
+    def each(self, parse: Callable[["Entry"], T], most: int = MOST_ITEMS) -> list[T]:
         """The items of a list. A single value stands for a list of one."""
         if not isinstance(self.value, list):
             return [parse(self)]
         if not self.value:
             self.fail("is empty")
-        return [
-            parse(Entry(item, f"{self.key}[{index}]", self.source))
-            for index, item in enumerate(self.value)
-        ]
+        if len(self.value) > most:
+            self.fail(f"has {len(self.value):,} items. The limit is {most}.")
+        return [parse(item) for item in self._items()]
 
-    def integer(self, least: int) -> int:
+    def integer(self, least: int, most: int) -> int:
         if type(self.value) not in (int, float) or not (
-            self.value % 1 == 0 and self.value >= least
+            self.value % 1 == 0 and least <= self.value <= most
         ):
-            self.fail(f"must be a whole number of at least {least}, not {self.value!r}")
+            self.fail(f"must be a whole number from {least} to {most:,}, not {self.value!r}")
         return int(self.value)
 
     def number(self, positive: bool = False) -> float:
@@ -73,8 +85,13 @@ class Entry:
             self.fail(f"must be positive, not {self.value!r}")
         return float(self.value)
 
+    def alpha(self) -> float:
+        if self.number(positive=True) > MOST_ALPHA:
+            self.fail(f"must be at most {MOST_ALPHA}, not {self.value!r}")
+        return float(self.value)
+
     def odd_integer(self) -> int:
-        if self.number(positive=True) % 2 != 1:
+        if self.alpha() % 2 != 1:
             self.fail(f"must be an odd integer for a density difference, not {self.value!r}")
         return int(self.value)
 
@@ -87,6 +104,22 @@ class Entry:
         if not isinstance(self.value, str) or self.value not in options:
             self.fail(f"cannot be {self.value!r}. {_suggest(str(self.value), options)}")
         return self.value
+
+    def _check_extent(self, level: int) -> None:
+        """TOML bounds neither nesting nor integers, but recursion and floats are bounded."""
+        if level > MOST_LEVELS:
+            self.fail(f"is nested more than {MOST_LEVELS} levels deep")
+        if isinstance(self.value, dict):
+            for name, value in self.value.items():
+                self._child(name, value)._check_extent(level + 1)
+        elif isinstance(self.value, list):
+            for item in self._items():
+                item._check_extent(level + 1)
+        elif isinstance(self.value, int) and abs(self.value) > sys.float_info.max:
+            self.fail("is too large a number")
+
+    def _items(self) -> list["Entry"]:
+        return [Entry(item, f"{self.key}[{i}]", self.source) for i, item in enumerate(self.value)]
 
     def _table(self) -> dict[str, Any]:
         if not isinstance(self.value, dict):

@@ -3,13 +3,21 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from jaxbreg.applications.config import Entry
 from jaxbreg.applications.study.estimators import Estimator, parse_estimators
-from jaxbreg.applications.study.laws import Law, Normal, mass, parse_law, true_l1
+from jaxbreg.applications.study.laws import Law, Normal, is_resolved, parse_law, true_l1
 
 T = TypeVar("T", bound=Hashable)
+
+# docs/studies.md states these limits.
+MOST_SEED = 2**128 - 1  # the entropy that a SeedSequence holds
+MOST_REPLICATES = 10**7
+MOST_ROWS = 10**7  # in a sample, which must fit in memory
+MOST_OUTLIER_COUNTS = 20  # each is a panel of the figure
+MOST_SETTINGS = 200  # each may compile anew
+MOST_ESTIMATORS = 100
+MOST_FITS = 10**8  # each is a line on disk
+MOST_ROWS_FITTED = 10**12  # about a day on a laptop
 
 
 class Cell(NamedTuple):
@@ -41,28 +49,48 @@ class Design(NamedTuple):
     def parse(cls, config: Entry) -> "Design":
         config.allow(cls._fields)
         sizes, counts = config.get("sizes"), config.get("outliers", 0)
-        outliers = _distinct(counts, counts.each(lambda item: item.integer(0)))
+        outliers = _distinct(
+            counts, counts.each(lambda item: item.integer(0, MOST_ROWS), MOST_OUTLIER_COUNTS)
+        )
         tables = config.get("estimators")
         design = cls(
-            seed=config.get("seed", 0).integer(0),
-            replicates=config.get("replicates").integer(1),
-            sizes=_distinct(sizes, sizes.each(lambda item: item.integer(2))),
+            seed=config.get("seed", 0).integer(0, MOST_SEED),
+            replicates=config.get("replicates").integer(1, MOST_REPLICATES),
+            sizes=_distinct(sizes, sizes.each(lambda item: item.integer(2, MOST_ROWS))),
             outliers=outliers,
             p=parse_law(config.get("p")),
             q=parse_law(config.get("q")),
             outlier=parse_law(config.get("outlier"))
             if any(outliers) or "outlier" in config
             else Normal(),
-            estimators=_distinct(tables, sum(tables.each(parse_estimators), [])),
+            estimators=_distinct(tables, sum(tables.each(_estimators), [])),
             coverage=config.get("coverage").share() if "coverage" in config else None,
         )
-        with np.errstate(all="ignore"):
-            for key, law in ("p", design.p), ("q", design.q):
-                if not abs(mass(law) - 1) < 1e-4:
-                    config.get(key).fail("is too extreme a law for its true L1 to be computed")
+        design._check_totals(config)
+        for key, law in ("p", design.p), ("q", design.q):
+            if not is_resolved(law):
+                config.get(key).fail("is too extreme a law for its true L1 to be computed")
         if true_l1(design.p, design.q) < 1e-9:
             config.get("q").fail("is the same law as `p`, and an error relative to 0 is undefined")
         return design
+
+    def _check_totals(self, config: Entry) -> None:
+        """Values that are each within their limit can still multiply past one."""
+
+        def limit(key: str, what: str, total: int, most: int) -> None:
+            if total > most:
+                config.get(key).fail(f"{what.format(total)}. The limit is {most:,}.")
+
+        rows = max(self.sizes) + max(self.outliers)
+        limit("sizes", "and `outliers` make a sample of {:,} rows", rows, MOST_ROWS)
+        limit("sizes", "and `outliers` make {:,} combinations", len(self.settings), MOST_SETTINGS)
+        limit("estimators", "has {:,}, counting each alpha", len(self.estimators), MOST_ESTIMATORS)
+        cells = [cell for setting in self.settings for cell in self.cells(*setting)]
+        fits = self.replicates * len(cells)
+        fitted = self.replicates * sum(2 * (cell.n + cell.outliers) for cell in cells)
+        others = "with these `sizes`, `outliers` and `estimators`"
+        limit("replicates", others + " makes {:,} fits", fits, MOST_FITS)
+        limit("replicates", others + " makes {:,} rows to fit", fitted, MOST_ROWS_FITTED)
 
     def estimators_for(self, outliers: int) -> list[Estimator]:
         """All of them, less any whose correction for no outliers would only repeat another."""
@@ -76,6 +104,12 @@ class Design(NamedTuple):
 
     def cells(self, n: int, outliers: int) -> list[Cell]:
         return [Cell(name, alpha, n, outliers) for name, alpha, _ in self.estimators_for(outliers)]
+
+
+def _estimators(table: Entry) -> list[Estimator]:
+    if "alpha" in table:
+        table.get("alpha").each(Entry.alpha)
+    return parse_estimators(table)
 
 
 def _distinct(entry: Entry, items: Sequence[T]) -> tuple[T, ...]:

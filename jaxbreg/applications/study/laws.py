@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,6 +12,9 @@ import numpy as np
 from jax import Array, random
 
 from jaxbreg.applications.config import Entry
+
+# The cost of the true L1 grows as the square of this.
+MOST_COMPONENTS = 32
 
 
 class Law(abc.ABC):
@@ -23,6 +27,10 @@ class Law(abc.ABC):
     @abc.abstractmethod
     def grid(self) -> np.ndarray:
         """Points that resolve the density, its jumps included."""
+
+    @property
+    def components(self) -> int:
+        return 1
 
 
 def _whole_line(centre: float, scale: float) -> np.ndarray:
@@ -129,10 +137,17 @@ class Mixture(Law):
         return jnp.choose(chosen, draws, mode="clip")
 
     def density(self, x: np.ndarray) -> np.ndarray:
-        return np.average([part.density(x) for part in self.parts], 0, self.weights)
+        total = np.zeros_like(x, float)
+        for weight, part in zip(self.weights, self.parts, strict=True):
+            total += weight * part.density(x)
+        return total
 
     def grid(self) -> np.ndarray:
         return np.concatenate([part.grid() for part in self.parts])
+
+    @property
+    def components(self) -> int:
+        return sum(part.components for part in self.parts)
 
 
 LAWS: dict[str, type] = {
@@ -155,7 +170,14 @@ def parse_law(entry: Entry) -> Law:
         weights = entry.get("weights", len(parts) * [1]).each(lambda item: item.number(True))
         if len(weights) != len(parts):
             entry.get("weights").fail(f"needs one weight for each of the {len(parts)} parts")
-        return Mixture(tuple(weight / sum(weights) for weight in weights), tuple(parts))
+        if math.isinf(sum(weights)):
+            entry.get("weights").fail("are too large to add up")
+        mixture = Mixture(tuple(weight / sum(weights) for weight in weights), tuple(parts))
+        if mixture.components > MOST_COMPONENTS:
+            entry.get("parts").fail(
+                f"has {mixture.components} laws in all. The limit is {MOST_COMPONENTS}."
+            )
+        return mixture
     law = kind(
         **{
             field.name: entry.get(field.name).number(positive=field.name in _POSITIVE)
@@ -168,14 +190,20 @@ def parse_law(entry: Entry) -> Law:
     return law
 
 
+@functools.lru_cache
 def true_l1(p: Law, q: Law) -> float:
     """∫ |p − q| by the midpoint rule, to about 1e-8."""
     return _integral(lambda x: np.abs(p.density(x) - q.density(x)), np.union1d(p.grid(), q.grid()))
 
 
-def mass(law: Law) -> float:
-    """1, unless rounding defeats the law's grid or density."""
-    return _integral(law.density, np.unique(law.grid()))
+@functools.lru_cache
+def is_resolved(law: Law) -> bool:
+    """Whether the density integrates to 1 on the law's grid. Rounding or overflow can defeat it."""
+    try:
+        with np.errstate(all="ignore"):
+            return abs(_integral(law.density, np.unique(law.grid())) - 1) < 1e-4
+    except (OverflowError, ValueError):  # from `math`, at an extreme df
+        return False
 
 
 def _integral(fn: Callable[[np.ndarray], np.ndarray], edges: np.ndarray) -> float:
