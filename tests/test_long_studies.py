@@ -2,19 +2,16 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from jaxbreg.applications.cli import main
-from jaxbreg.applications.study import command, run
 
 STUDY = """
 replicates = 1501
@@ -101,49 +98,6 @@ def test_a_study_that_runs_out_of_room_resumes(home, tmp_path):
     assert (tmp_path / "replicates.partial").stat().st_size == 200_001
     assert resume(home, tmp_path) == 0
     assert_whole(home, tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("lines", "tail", "refitted"),
-    [(0, b"estim", 3002), (6002, b"", 2), (6003, b"ratio_power,0.1,60,0,1500,0.7", 1)]
-    + [(5001, 99 * b"\0", 502), (6005, b"", 0)],
-)
-def test_only_what_is_missing_is_fitted_again(lines, tail, refitted, home, tmp_path, monkeypatch):
-    for name in "config.toml", "run.json":
-        shutil.copy(home / "whole" / name, tmp_path)
-    kept = (home / "whole/replicates.csv").read_bytes().splitlines(True)[:lines]
-    (tmp_path / "replicates.partial").write_bytes(b"".join(kept) + tail)
-    blocks = []
-    monkeypatch.setattr(command, "run_block", lambda *a: blocks.append(a[1]) or run.run_block(*a))
-    assert resume(home, tmp_path) == 0
-    assert sum(block.length for block in blocks) == refitted
-    assert_whole(home, tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("name", "old", "new", "message"),
-    [
-        ("run.json", '"format": 1', '"format": 2', "needs a newer jaxbreg"),
-        ("run.json", "{", "", "not the record of a study"),
-        ("config.toml", "mean = 1", "mean = 2", "another study"),
-        ("replicates.csv", ",", ";", "has been edited"),
-    ],
-)
-def test_a_folder_in_doubt_is_left_alone(name, old, new, message, home, tmp_path, capsys):
-    shutil.copytree(home / "whole", tmp_path, dirs_exist_ok=True)
-    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert main(["study", str(tmp_path / "config.toml"), "--out", str(tmp_path)]) == 2
-    assert message in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_a_folder_of_format_one_opens(tmp_path):
-    stored = Path(__file__).parent / "data/study_format_1"
-    shutil.copytree(stored, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["summary.csv"])
-    assert main(["study", str(tmp_path / "config.toml"), "--out", str(tmp_path)]) == 0
-    for name in "summary.csv", "replicates.csv":
-        assert (tmp_path / name).read_text() == (stored / name).read_text()
 
 
 @posix

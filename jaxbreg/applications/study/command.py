@@ -53,11 +53,12 @@ def study(config: Path, folder: Path, strategy: Strategy, cluster: Cluster) -> N
 def _run(
     design: Design, folder: Path, fit: Callable[[Block], str], strategy: Strategy, processes: int
 ) -> None:
-    total = design.replicates * sum(len(design.cells(*setting)) for setting in design.settings)
     try:
         with (
             files.growing(folder, design) as (done, lines, append),
-            tqdm(total=total, initial=lines, unit="fit", desc="study", mininterval=0.5) as progress,
+            tqdm(
+                total=design.fits, initial=lines, unit="fit", desc="study", mininterval=0.5
+            ) as progress,
         ):
             for block in blocks(design, done, strategy, processes):
                 append(fit(block))
@@ -68,13 +69,7 @@ def _run(
 
 
 def _report(design: Design, folder: Path, truth: float) -> None:
-    with (folder / files.WHOLE).open("rb") as file:
-        errors = summary.tally(design, replicates.read(design, file), truth)
-    if any(error.count + error.failed != design.replicates for error in errors.values()):
-        raise InputError(
-            f"{folder / files.WHOLE} has been edited or saved in another form since the study "
-            "wrote it. Move it away to run the study again."
-        )
+    errors = files.checked_errors(folder, design, truth)
     with replacing(folder / files.SUMMARY) as output:
         output.write(summary.as_csv(design, errors).encode())
     _draw(folder / files.FIGURE, design, errors)

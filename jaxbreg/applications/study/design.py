@@ -86,10 +86,9 @@ class Design(NamedTuple):
         limit("sizes", "and `outliers` make {:,} combinations", len(self.settings), MOST_SETTINGS)
         limit("estimators", "has {:,}, counting each alpha", len(self.estimators), MOST_ESTIMATORS)
         cells = [cell for setting in self.settings for cell in self.cells(*setting)]
-        fits = self.replicates * len(cells)
         fitted = self.replicates * sum(2 * (cell.n + cell.outliers) for cell in cells)
         others = "with these `sizes`, `outliers` and `estimators`"
-        limit("replicates", others + " makes {:,} fits", fits, MOST_FITS)
+        limit("replicates", others + " makes {:,} fits", self.fits, MOST_FITS)
         limit("replicates", others + " makes {:,} rows to fit", fitted, MOST_ROWS_FITTED)
 
     def estimators_for(self, outliers: int) -> list[Estimator]:
@@ -101,6 +100,10 @@ class Design(NamedTuple):
     def settings(self) -> list[tuple[int, int]]:
         """Each (n, outliers), in the order that they run."""
         return [(n, outliers) for outliers in self.outliers for n in self.sizes]
+
+    @property
+    def fits(self) -> int:
+        return self.replicates * sum(len(self.cells(*setting)) for setting in self.settings)
 
     def cells(self, n: int, outliers: int) -> list[Cell]:
         return [Cell(name, alpha, n, outliers) for name, alpha, _ in self.estimators_for(outliers)]

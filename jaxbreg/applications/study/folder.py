@@ -8,19 +8,20 @@ import sys
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+import filelock
 import jax
 
 import jaxbreg as jb
 from jaxbreg.applications.config import Entry, InputError
 from jaxbreg.applications.files import commit, replacing
-from jaxbreg.applications.study import replicates
-from jaxbreg.applications.study.design import Design
+from jaxbreg.applications.study import checksums, replicates, summary
+from jaxbreg.applications.study.design import Cell, Design
 
 FORMAT = 1
 CONFIG, RECORD, WHOLE, GROWING = "config.toml", "run.json", "replicates.csv", "replicates.partial"
-SUMMARY, FIGURE, LOCK = "summary.csv", "errors.png", ".lock"
+CHECKSUMS, SUMMARY, FIGURE, LOCK = "checksums.txt", "summary.csv", "errors.png", ".lock"
 
 
 @contextlib.contextmanager
@@ -28,8 +29,7 @@ def claimed(folder: Path, config: Path, design: Design, truth: float) -> Iterato
     """Lock the folder and record the config and versions, unless it holds other results."""
     _own_record(folder, config, design, truth)  # so that a stranger's folder is not even locked
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK).open("ab") as file:
-        _lock(file, folder)
+    with _locked(folder):
         _write_record(folder, config, _own_record(folder, config, design, truth))
         yield
 
@@ -40,7 +40,8 @@ def _own_record(folder: Path, config: Path, design: Design, truth: float) -> dic
         strangers = [] if _describes(design, lambda: Entry(record["config"])) else [RECORD]
     else:
         record = {"format": FORMAT, "true_l1": truth, "config": Entry.read(config).value}
-        strangers = [name for name in (WHOLE, GROWING, SUMMARY, FIGURE) if (folder / name).exists()]
+        results = WHOLE, GROWING, CHECKSUMS, SUMMARY, FIGURE
+        strangers = [name for name in results if (folder / name).exists()]
     if (folder / CONFIG).exists() and not _describes(design, lambda: Entry.read(folder / CONFIG)):
         strangers.append(CONFIG)
     if strangers:
@@ -84,31 +85,94 @@ def growing(folder: Path, design: Design) -> Iterator[tuple[int, int, Callable[[
 
     The file takes its final name when the block ends without an error.
     """
-    with (folder / GROWING).open("a+b") as file:
+    path = folder / GROWING
+    with path.open("a+b") as file:
+        verified = _verified_lines(path)
         file.seek(0)
         done = lines = 0
-        for replicate in replicates.read(design, file):
+        for replicate in replicates.read(design, itertools.islice(file, verified)):
             done, lines = done + 1, lines + len(replicate)
+        if done and verified is None:
+            _say_unchecked(path)
+        kept = 1 + lines if done else 0
+        _start_checksums(path, kept)
         file.seek(0)
-        file.truncate(sum(map(len, itertools.islice(file, 1 + lines))) if done else 0)
+        file.truncate(sum(map(len, itertools.islice(file, kept))))
 
-        def append(text: str) -> None:
-            file.write(text.encode())
-            commit(file)
+        with (folder / CHECKSUMS).open("ab") as entries:
 
-        if not done:
-            append(replicates.header(design) + "\n")
-        yield done, lines, append
-    (folder / GROWING).replace(folder / WHOLE)
+            def append(text: str) -> None:
+                # The lines go first, so that a crash leaves no checksum without its lines.
+                file.write(block := text.encode())
+                commit(file)
+                entries.write(checksums.entry(block.splitlines()))
+                commit(entries)
+
+            if not done:
+                append(replicates.header(design) + "\n")
+            yield done, lines, append
+    path.replace(folder / WHOLE)
 
 
-def _lock(file: IO[bytes], folder: Path) -> None:
-    if sys.platform != "win32":
-        import fcntl
+def checked_errors(folder: Path, design: Design, truth: float) -> dict[Cell, summary.Errors]:
+    """The tally of a finished study, unless its replicates have been edited."""
+    path = folder / WHOLE
+    verified, expected = _verified_lines(path), 1 + design.fits
+    with path.open("rb") as file:
+        errors = summary.tally(design, replicates.read(design, file), truth)
+        has_more = any(line.strip() for line in file)
+    if has_more or sum(error.count + error.failed for error in errors.values()) != design.fits:
+        raise _edited(path, "its lines are not those of the config")
+    if verified is None:
+        _check_against_summary(path, summary.as_csv(design, errors))
+        _start_checksums(path, expected)
+    elif verified != expected:
+        raise _edited(path, f"{CHECKSUMS} covers {verified} of its {expected} lines")
+    return errors
 
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another study is running in {folder}.") from None
-        except OSError:
-            pass  # Some clusters' file systems have no locks.
+
+def _verified_lines(path: Path) -> int | None:
+    """None if the folder has no checksums, which are optional in format 1."""
+    if not path.with_name(CHECKSUMS).exists():
+        return None
+    try:
+        return checksums.verified_lines(path, path.with_name(CHECKSUMS))
+    except checksums.MismatchError as lines:
+        raise _edited(path, f"{lines} do not match {CHECKSUMS}") from None
+
+
+def _start_checksums(path: Path, lines: int) -> None:
+    with path.open("rb") as file, replacing(path.with_name(CHECKSUMS)) as entries:
+        entries.write(checksums.entry(itertools.islice(file, lines)))
+
+
+def _check_against_summary(path: Path, implied: str) -> None:
+    stored = path.with_name(SUMMARY)
+    if not stored.exists():
+        _say_unchecked(path)
+    elif stored.read_bytes().split() != implied.encode().split():
+        raise InputError(
+            f"{path} does not give the {SUMMARY} beside it, so one of them has been edited or "
+            "saved in another form. Restore that one, or move it away to have it made again."
+        )
+
+
+def _say_unchecked(path: Path) -> None:
+    print(f"{path} has no {CHECKSUMS}, so its numbers are taken as they stand.", file=sys.stderr)
+
+
+def _edited(path: Path, evidence: str) -> InputError:
+    return InputError(
+        f"{path} has been edited or saved in another form since the study wrote it: {evidence}. "
+        "Restore it, or move it away to run the study again."
+    )
+
+
+def _locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    try:
+        return filelock.FileLock(folder / LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"Another study is running in {folder}.") from None
+    except (OSError, NotImplementedError) as error:  # some clusters' file systems have no locks
+        print(f"Running without a lock on {folder}: {error}", file=sys.stderr)
+        return contextlib.nullcontext()
