@@ -1,7 +1,6 @@
 """The package as installed, and the programs that its docs show."""
 
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -27,7 +26,7 @@ def test_the_wheel_is_whole_and_importing_it_touches_nothing(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path)
     assert (tmp_path / "jaxbreg/py.typed").exists()
-    shutil.copy(ROOT / "configs/table1.toml", tmp_path)
+    (tmp_path / "table1").mkdir()  # as `--out table1` leaves it
     program = """
 import sys, pathlib, jax
 before = dict(jax.config.values)
@@ -39,8 +38,10 @@ assert not {"matplotlib", "tqdm"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 
 from jaxbreg.applications.config import Entry
-from jaxbreg.applications.study import design, summary
-print(len(summary.paper_figures(design.Design.parse(Entry.read(pathlib.Path("table1.toml"))))))
+from jaxbreg.applications.study import design, shipped, summary
+config = shipped.find_config(pathlib.Path("table1"))
+assert config.samefile("jaxbreg/configs/table1.toml")
+print(len(summary.paper_figures(design.Design.parse(Entry.read(config)))))
 """
     assert python("-c", program, cwd=tmp_path) == "112\n"
 

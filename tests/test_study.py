@@ -204,7 +204,16 @@ def test_verify_has_limits_too(config, message):
 
 def test_a_missing_config_is_named(tmp_path, capsys):
     assert main(["study", "nowhere.toml", "--out", str(tmp_path)]) == 2
-    assert "nowhere.toml" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "nowhere.toml" in message
+    assert "beyond_table1, coverage, million, table1" in message
+
+
+def test_a_file_comes_before_a_shipped_config(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("table1").write_text("mine = 1")
+    assert main(["study", "table1", "--out", "out"]) == 2
+    assert "table1: `mine` is not a known key" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

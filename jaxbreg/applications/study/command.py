@@ -18,6 +18,7 @@ from jaxbreg.applications.study import replicates, summary
 from jaxbreg.applications.study.design import Cell, Design
 from jaxbreg.applications.study.laws import true_l1
 from jaxbreg.applications.study.run import Block, blocks, run_block
+from jaxbreg.applications.study.shipped import find_config
 from jaxbreg.core.batch.driver import Strategy
 
 
@@ -26,6 +27,7 @@ def study(config: Path, folder: Path, strategy: Strategy, cluster: Cluster) -> N
     jax.config.update("jax_threefry_partitionable", True)  # the default; it decides the data
     with contextlib.ExitStack() as held:
         with cluster:
+            config = find_config(config)
             design = Design.parse(Entry.read(config))
             described = repr((design._replace(estimators=()), [e[:2] for e in design.estimators]))
 
