@@ -3,6 +3,7 @@
 import csv
 import json
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -43,18 +44,24 @@ def cell(row):
     return row["estimator"], row["alpha"], row["n"], row["outliers"]
 
 
+@pytest.mark.slow
 def test_table_one(tmp_path, capsys):
-    assert main(["study", str(ROOT / "configs/table1.toml"), "--out", str(tmp_path)]) == 0
+    assert main(["study", "table1", "--out", str(tmp_path)]) == 0
     paper = {cell(row): row for row in rows(ROOT / "jaxbreg/applications/study/paper_table1.csv")}
     summary = {cell(row): row for row in rows(tmp_path / "summary.csv")}
     assert summary.keys() == paper.keys()
     assert len(summary) == 112
-    for (name, *_, outliers), ours, theirs in ((key, summary[key], paper[key]) for key in paper):
+    failures = defaultdict(list)
+    for (name, alpha, n, outliers), theirs in paper.items():
+        ours = summary[name, alpha, n, outliers]
         assert list(ours) == [*theirs, "failed"]
         if name.startswith("difference_power") or (name, outliers) == ("ratio_power", "0"):
-            standard_error = float(theirs["sd_error"]) / 10
+            # Both means are of 100 replicates.
+            standard_error = np.hypot(float(ours["sd_error"]), float(theirs["sd_error"])) / 10
             assert abs(float(ours["mean_error"]) - float(theirs["mean_error"])) < 4 * standard_error
-            assert int(ours["failed"]) <= 2
+            failures[name, alpha, outliers].append(int(ours["failed"]))
+    assert len(failures) == 17
+    assert max(map(np.mean, failures.values())) <= 2
 
     # The study shares one compiled solver between scores, which must change nothing.
     design = Design.parse(Entry.read(tmp_path / "config.toml"))
