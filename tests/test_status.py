@@ -102,9 +102,15 @@ def test_an_outliers_curvature_is_not_mistaken_for_convergence(pair):
 
 
 @pytest.mark.parametrize("x64", [True, False])
-def test_an_init_that_misses_the_data_is_no_estimate(x64, pair):
+def test_a_poor_init_gives_the_right_estimate_or_none(x64, pair):
+    def fit_from(mu):
+        init = {"mu1": mu, "mu2": mu + 1, "sigma1": 1, "sigma2": 1}
+        return jb.fit(POWER, DIFFERENCE, *pair, init=init)
+
     with jax.enable_x64(x64):
+        best = approx(jb.fit(POWER, DIFFERENCE, *pair).l1, abs=1e-4)
+        for mu in 2, 3:  # still within the data
+            assert fit_from(mu).l1 == best
         for mu in 6, 8, 10, 40:
-            init = {"mu1": mu, "mu2": mu + 1, "sigma1": 1, "sigma2": 1}
-            fit = jb.fit(POWER, DIFFERENCE, *pair, init=init)
-            assert not fit.converged or fit.l1 > 0.7
+            fit = fit_from(mu)
+            assert (fit.l1 == best) if fit.converged else np.isnan(fit.l1)
