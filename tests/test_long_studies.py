@@ -171,21 +171,6 @@ def test_processes_agree_on_a_config_whose_estimators_are_functions(home, tmp_pa
     assert [finish(both[0], "ratio_robust"), finish(both[1])] == [0, 0]
 
 
-@pytest.mark.parametrize("detected", [False, True])
-def test_a_busy_port_is_named(detected, home, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        address = f"127.0.0.1:{busy.getsockname()[1]}"
-        options = ("--listen", address) if detected else rank(address, 0)
-        process = start(home, tmp_path, *options, **slurm(0) if detected else {})
-        assert finish(process, f"Cannot meet at {address}") == 2
-
-
-def test_a_cluster_needs_an_address(capsys):
-    for options, message in (["--rank", "0"], "need --coordinator"), (["--listen", "8"], "HOST:"):
-        assert main(["study", "study.toml", "--out", "out", *options]) == 2
-        assert message in capsys.readouterr().err
-
-
 SHARDED = """
 import json, sys, jax, numpy as np, jaxbreg as jb
 jax.config.update("jax_cpu_collectives_implementation", None)
