@@ -105,14 +105,14 @@ def test_the_cache_is_private_is_used_and_mends_itself(home, tmp_path):
     cache = home / "jaxbreg"
     assert cache.stat().st_mode & 0o777 == 0o700
     before = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
-    damaged = {*cache.glob("jit__set_up-*"), min(cache.glob("trace-*"))}
-    for path in damaged:
-        path.write_bytes(path.read_bytes()[:100])
+    *_, emptied, cut = sorted(before, key=lambda path: path.stat().st_size)
+    os.truncate(emptied, 0)
+    os.truncate(cut, 4096)
+    suspect = {path for path in before if path.stat().st_size % 4096 == 0}
     assert finish(start(home, tmp_path / "out")) == 0
     assert_whole(home, tmp_path / "out")
-    assert len(damaged) == 2
-    assert all(path.stat().st_size > 100 for path in damaged)
-    assert {p for p, written in before.items() if p.stat().st_mtime_ns != written} == damaged
+    assert all(path.stat().st_size > 4096 for path in (emptied, cut))
+    assert {p for p in cache.iterdir() if p.stat().st_mtime_ns != before.get(p)} == suspect
 
 
 @posix
