@@ -20,6 +20,7 @@ p = { law = "normal" }
 q = { law = "normal", mean = 1 }
 estimators = [{ name = "ratio_power", alpha = [0.1, 0.2] }]
 """
+pytestmark = pytest.mark.slow
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and file modes")
 
 
