@@ -6,7 +6,7 @@ from helpers import approx
 from scipy import stats
 
 import jaxbreg as jb
-from jaxbreg.estimators.permutation import _labellings
+from jaxbreg.estimators.relabelling import labellings
 
 
 def pvalues(draw, runs):
@@ -36,16 +36,29 @@ def test_it_sees_shape_and_dependence(rng):
 
 
 def test_labellings_across_tiles_are_whole_and_even(rng):
-    labels = np.hstack(list(_labellings(400, 1200, 2000, 512, rng)))
+    labels = np.hstack(list(labellings(np.ones(1200, int), 400, 2000, 512, rng)))
     assert np.array_equal(np.flatnonzero(labels[0]), np.arange(400))
     assert (labels.sum(1) == 400).all()
     assert labels[1:, :1200].mean(0) == approx(1 / 3, abs=0.05)
     assert labels[1:, :512].sum(1).var() == approx(stats.hypergeom(1200, 400, 512).var(), rel=0.1)
 
 
-def test_what_cannot_be_permuted_is_refused(pair):
-    with pytest.raises(ValueError, match="equally weighted"):
-        jb.two_sample_test(jb.Sample(pair[0], np.exp(pair[0])), pair[1])
+def test_counts_are_tested_as_their_raw_rows():
+    tables = [jb.Sample([0, 1], counts, size=30) for counts in ([20, 10], [12, 18])]
+    found = jb.two_sample_test(*tables, permutations=9999)
+    assert found.pvalue == approx(stats.fisher_exact([[20, 10], [12, 18]]).pvalue, abs=0.012)
+    assert found.observations == (30, 30)
+    huge = [jb.Sample([0, 1], [0.5 - gap, 0.5 + gap], size=1e10) for gap in (0, 5e-4)]
+    assert jb.two_sample_test(*huge, permutations=99).pvalue == 0.01
+
+
+def test_sampling_weights_say_which_law_is_tested(pair):
+    x, y = pair
+    assert jb.two_sample_test(jb.Sample(x, np.exp(x)), y, permutations=999).pvalue > 0.001
+    assert jb.two_sample_test(jb.Sample(x, np.exp(x)), x, permutations=99).pvalue == 0.01
+
+
+def test_no_permutations_are_refused(pair):
     with pytest.raises(ValueError, match="permutations must be"):
         jb.two_sample_test(*pair, permutations=0)
 

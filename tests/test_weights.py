@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import approx
+from scipy import stats
 
 import jaxbreg as jb
 
@@ -40,6 +41,67 @@ def test_rows_of_weight_zero_keep_their_place(pair):
     source = jb.Sample(np.append(np.nan, x), np.append(0, np.ones(1000)))
     weights = jb.importance_weights(source=source, target=y).weights
     assert weights == approx(np.append(0, jb.importance_weights(source=x, target=y).weights))
+
+
+def test_weights_include_the_sources_own(pair):
+    x, target = pair[0], pair[1] - 1.3
+    design = np.exp(0.6 * x)
+    found = jb.importance_weights(source=jb.Sample(x, 50 * design), target=target)
+    assert found.weights.mean() == approx(1)
+    assert found.effective_size == approx(1000 / np.mean(found.weights**2))
+    gaps = [abs(np.average(x, weights=w) - target.mean()) for w in (design, found.weights)]
+    assert found.balance["column 0"] == approx(np.divide(gaps, target.std()))
+    assert gaps[1] < 0.05
+    source = jb.Sample(x, design)
+    assert jb.importance_weights(source=source, target=source).weights == approx(
+        design / design.mean()
+    )
+    capped = jb.importance_weights(source=source, target=pair[1], cap=3).weights
+    assert (capped.max(), capped.mean()) == approx((3, 1))
+
+
+def far(source, target):
+    target[:240, 0] += 10
+
+
+def just_past_an_edge(source, target):
+    source[:, 0], target[:, 0] = stats.norm.cdf([source[:, 0], target[:, 0]])
+    target[:, 0] /= 0.88
+
+
+def in_a_gap_beside_a_shift(source, target):
+    source[:, 0] += 0.151 * np.sign(source[:, 0])
+    target[:, 1] += 1
+
+
+def off_a_correlation(source, target):
+    source[:, 1] = source[:, 0] + source[:, 1] / 20
+    target[240:, 1] = target[240:, 0] + target[240:, 1] / 20
+    target[:240, 1] = target[:240, 0] + 1
+
+
+def in_a_new_category(source, target):
+    source[:, 0], target[:, 0] = 2 * np.sign([source[:, 0], target[:, 0]])
+    target[:240, 0] = 0
+    target[:, 1] += 1
+
+
+@pytest.mark.parametrize(
+    "move", [far, just_past_an_edge, in_a_gap_beside_a_shift, off_a_correlation, in_a_new_category]
+)
+def test_an_uncovered_eighth_of_the_target_is_said(move, rng):
+    source, target = rng.normal(size=(2, 2000, 3))
+    move(source, target)
+    found = jb.importance_weights(source=source, target=target)
+    assert found.uncovered == approx(0.13, abs=0.04)
+    assert f"{found.uncovered:.0%} of the target" in found.note
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(0, 1), (0.5, 1), (0, 0.3), (0, 1.2)])
+def test_good_overlap_gets_no_note(shift, scale, rng):
+    source, target = rng.normal(size=(2, 1000, 3))
+    found = jb.importance_weights(source=source, target=shift + scale * target)
+    assert not found.note
 
 
 def test_poor_overlap_is_said(pair):

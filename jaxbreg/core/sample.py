@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -15,21 +16,33 @@ class Sample:
     """Weighted rows: data, a quadrature rule, a bootstrap draw or a padded array.
 
     Args:
-        points: shape (n,) or (n, d), with a leading replicate axis for `fit_batch`.
+        points: shape (n,) or (n, d), with a leading replicate axis for `fit_batch`. The
+            estimators also take a data frame or a column of text or dates.
         weights: shape (n,), likewise, in any units; equal by default. A row of weight 0 affects
             nothing, even if it holds NaN. Weights may be negative if their sum is positive.
-        size: the number of observations behind the rows; the effective size by default.
+            A pandas Series is matched to pandas points by its index.
+        size: the number of observations behind the rows, which makes the weights counts. Without
+            it they are sampling weights, and the size is their effective size.
 
     >>> float(jb.Sample([0.0, 1.0, 9.0], weights=[2, 2, 0]).size)
     2.0
     """
 
     def __init__(self, points: Any, weights: Any = None, size: Any = None) -> None:
-        self.points = _as_array(points, "points")
-        self.given_weights = None if weights is None else _as_array(weights, "weights")
+        self.given_points = points
+        if not _is_table(points):
+            self.points = _as_array(points, "points")
+        self.given_weights = (
+            None if weights is None else _as_array(_aligned(weights, points), "weights")
+        )
         if isinstance(size, numbers.Real) and not float(size) > 0:
             raise ValueError(f"size is a number of observations, and cannot be {size}.")
         self.given_size = size
+
+    @cached_property
+    def points(self) -> Any:
+        """The points as numbers. A table is converted only now, as it may hold text."""
+        return _as_array(self.given_points, "points")
 
     @property
     def weights(self) -> Array:
@@ -45,7 +58,8 @@ class Sample:
         return 1 / jnp.square(self.weights).sum(-1)
 
     def __repr__(self) -> str:
-        return f"Sample({self.points!r}, weights={self.given_weights!r}, size={self.given_size!r})"
+        weights, size = self.given_weights, self.given_size
+        return f"Sample({self.given_points!r}, weights={weights!r}, size={size!r})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         return (self.points, self.given_weights, self.given_size), None
@@ -54,6 +68,7 @@ class Sample:
     def tree_unflatten(cls, _: None, leaves: tuple[Any, ...]) -> "Sample":
         sample = object.__new__(cls)  # JAX passes placeholders that are not arrays.
         sample.points, sample.given_weights, sample.given_size = leaves
+        sample.given_points = sample.points
         return sample
 
 
@@ -132,6 +147,29 @@ def as_replicates(given: Any) -> Sample:
         np.stack(list(map(padded, weights))),
         np.array([sample.size for sample in samples]) if sized else None,
     )
+
+
+def _is_table(points: Any) -> bool:
+    """Whether it is a data frame, or one column of text, dates or durations."""
+    if hasattr(points, "collect_schema") or hasattr(points, "columns"):
+        return True
+    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(points)):
+        return False
+    return (array := np.asarray(points)).ndim == 1 and array.dtype.kind in "OUTMm"
+
+
+def _aligned(weights: Any, points: Any) -> Any:
+    """Weights in the order of the points, if both have a pandas index."""
+    if not (hasattr(weights, "loc") and hasattr(points, "loc")):
+        return weights
+    if weights.index.equals(points.index):
+        return weights
+    if not (weights.index.is_unique and points.index.isin(weights.index).all()):
+        raise ValueError(
+            "The index of the weights repeats a label, or lacks one that the rows' index has. "
+            "To match them by position instead, give weights.to_numpy()."
+        )
+    return weights.loc[points.index]
 
 
 def _as_array(values: Any, name: str) -> Any:

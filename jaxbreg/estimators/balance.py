@@ -7,7 +7,7 @@ import numpy as np
 from jaxbreg.core.scores import KullbackLeibler
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive
-from jaxbreg.estimators.inputs import Data, effective_size
+from jaxbreg.estimators.data import Data, effective_size
 from jaxbreg.estimators.padded import WIDTHS, LinearSolver
 from jaxbreg.estimators.pool import FITTED_ROWS
 from jaxbreg.estimators.tables.encoding import Encoding
@@ -24,6 +24,13 @@ def imbalance(
     for name, values in _standardised(encoding, source, target):
         found[name] = max(found[name], abs(float((source.weights * ratios) @ values)))
     return found
+
+
+def reweighted_size(source: Data, ratios: np.ndarray) -> float:
+    """The effective size of the source once its weights are multiplied by ratios of mean 1."""
+    if source.are_counts:  # each of a row's observations has the row's ratio
+        return float(source.size / (source.weights @ ratios**2))
+    return effective_size(ratios * source.weights) * source.size / effective_size(source.weights)
 
 
 def calibrated(encoding: Encoding, source: Data, target: Data, ratios: np.ndarray) -> np.ndarray:
@@ -49,7 +56,7 @@ def calibrated(encoding: Encoding, source: Data, target: Data, ratios: np.ndarra
     solve = LinearSolver(
         KullbackLeibler(), Positive, design, is_goal, np.append(0, counts), is_goal
     )
-    noise = 1 / effective_size(weights) + 1 / target.size
+    noise = 1 / reweighted_size(source, ratios) + 1 / target.size
     fit = solve(np.diag(np.arange(len(goal)) > 0) * noise / TILT**2, np.zeros(len(goal)))
     tilted = ratios * np.exp(features @ fit.theta if fit.status <= Status.RIDGE else 0)
     return tilted / (source.weights @ tilted)
@@ -71,10 +78,10 @@ def _standardised(
             own, other = own - (middle := np.median(other)), other - middle
             if largest := max(np.abs(own).max(), np.abs(other).max()):
                 own, other = own / largest, other / largest
-                spread = (
-                    np.sqrt(target.weights @ (other - target.weights @ other) ** 2)
-                    or own.std()
-                    or 1
-                )
+                spread = _deviation(other, target.weights) or _deviation(own, source.weights) or 1
                 own, other = (np.clip(part / spread, -bound, bound) for part in (own, other))
                 yield field.name, own - target.weights @ other
+
+
+def _deviation(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.sqrt(weights @ (values - weights @ values) ** 2)) if np.ptp(values) else 0.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbreg.core.smoothing import Kernel, Profile
 from jaxbreg.estimators.binning import chunks, linear_bins
-from jaxbreg.estimators.inputs import Data
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.padded import exact_sum
 from jaxbreg.estimators.scaling import FAR, Scaling
 
@@ -18,8 +18,8 @@ LADDER, PASSES = 3 * 1.25 ** -np.arange(18.0), 4
 def rule_of_thumb(sample: Data, kernel: Kernel) -> np.ndarray:
     """Silverman's rule, with the median absolute deviation for the standard deviation."""
     points, weights, _ = sample
-    some = slice(None) if len(points) <= SCALED_ROWS else _scattered(sample, SCALED_ROWS)
-    spread = Scaling.of(points[some], weights[some]).spread
+    some = _thinned(sample, SCALED_ROWS)
+    spread = Scaling.of(some.points, some.weights).spread
     if not spread.all():
         spread = Scaling.of(points, weights).spread
     for column in np.flatnonzero(spread == 0)[:1]:
@@ -37,8 +37,8 @@ def cross_validated(sample: Data, kernel: Kernel) -> np.ndarray | None:
     Returns None if there is none.
     """
     rule, d = rule_of_thumb(sample, kernel), sample.points.shape[1]
-    if d > 1 and len(sample.points) > PAIRED_ROWS:  # the multiple carries over to all the rows
-        sample = sample.take(_scattered(sample, PAIRED_ROWS))
+    if d > 1:  # the multiple carries over to all the rows
+        sample = _thinned(sample, PAIRED_ROWS)
     unit, dips = rule_of_thumb(sample, kernel) if d > 1 else rule, []
     some = sample.points[:: -(-len(sample.points) // SCALED_ROWS)]
     gaps = [np.diff(np.unique(column)) for column in some.T]
@@ -65,8 +65,8 @@ def cross_validated(sample: Data, kernel: Kernel) -> np.ndarray | None:
     return rule * min(dips)[1] ** free if dips else None
 
 
-def _scattered(sample: Data, count: int) -> np.ndarray:
-    return np.random.default_rng(0).choice(len(sample.points), count, replace=False)
+def _thinned(sample: Data, most: int) -> Data:
+    return sample.thinned(most, np.random.default_rng(0))[1]
 
 
 def _exact_pairs(sample: Data) -> Callable[..., float]:

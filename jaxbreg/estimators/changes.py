@@ -1,6 +1,5 @@
 """Change points."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxbreg.core.windows import window_scores
-from jaxbreg.estimators.inputs import as_rows, encoded, require_finite
+from jaxbreg.estimators.inputs import Inputs, whole_number
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.scaling import Scaling
 
@@ -32,14 +31,13 @@ def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = N
     >>> int(jb.change_scores(np.r_[x[:200], 5 + x[200:400]], window=50).argmax())
     200
     """
-    (series,), _ = encoded({"series": series}, columns)
-    points = as_rows(series, "series")
-    require_finite(points, "series")
-    if not isinstance(window, numbers.Integral) or not 2 <= window <= len(points) // 2:
-        raise ValueError(
-            f"window must be a whole number from 2 to half the series' {len(points)} rows; "
-            f"got {window!r}."
-        )
+    (sample,), _, (counted,), _ = Inputs.of({"series": series}, columns)
+    if not (sample.equally_weighted and counted.all()):
+        raise ValueError("change_scores takes no weights: each row of a series is one time.")
+    points = sample.points
+    window = whole_number(window, "window", 2)
+    if window > len(points) // 2:
+        raise ValueError(f"window is {window}, more than half the series' {len(points)} rows.")
     # The logarithmic tails keep one wild value from hiding a change beside it.
     z = np.arcsinh(Scaling.of(points, np.ones(len(points)))(points) / 3)
     rows, present = np.pad(z, [(window, 0), (0, 0)]), np.arange(len(z) + window) >= window

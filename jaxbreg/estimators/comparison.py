@@ -12,8 +12,9 @@ from jaxbreg.core.batch.threaded import map_in_threads
 from jaxbreg.estimators import divergences
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.distances import Distance
-from jaxbreg.estimators.inputs import Data, checked_pair, generator
+from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.permutation import TwoSampleTest, run_test
 from jaxbreg.estimators.pool import Pool
 
@@ -39,6 +40,7 @@ class Comparison:
         columns: a `ColumnDistance` for each, the farthest first.
         log_ratios: log(p / q) at each row of x, and at each row of y. The rows of x that are
             least like y have the largest, and those of y that are least like x the smallest.
+            A row of weight 0 has NaN.
         left_out: the columns taken for identifiers or free text.
     """
 
@@ -75,13 +77,18 @@ def compare(
     >>> found.columns[0].name, found.columns[0].pvalue
     ('column 1', 0.01)
     """
-    first, second, encoding = checked_pair(x, y, columns=columns)
+    inputs = Inputs.of({"x": x, "y": y}, columns)
+    (first, second), encoding = inputs.samples, inputs.encoding
     if permutations is None:
         permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
 
+    # Bins hold counts, in which a heavy sampled row would pass for many observations.
+    binnable = all(sample.equally_weighted or sample.are_counts for sample in inputs.samples)
+
     def one_column(places: list[int]) -> divergences.Estimate:
         own = (sample._replace(points=sample.points[:, places]) for sample in (first, second))
-        _, evaluation = fit_additive(_counted(Pool.of(*merge_copies(*own))), generator(seed))
+        pool = Pool.of(*merge_copies(*own))
+        _, evaluation = fit_additive(_binned(pool) if binnable else pool, generator(seed))
         return divergences.from_ratio(divergences.L1, evaluation)
 
     jobs: list[Callable[[], Any]] = [
@@ -106,10 +113,14 @@ def compare(
         for name, own in zip(encoding.places, estimates, strict=True)
     ]
     found.sort(key=lambda column: (-column.l1, column.pvalue))
-    return Comparison(distance, test, found, (ratio(first.points), ratio(second.points)), left_out)
+    of_x, of_y = (
+        inputs.by_given_row(side, ratio(sample.points), np.nan)
+        for side, sample in enumerate(inputs.samples)
+    )
+    return Comparison(distance, test, found, (of_x, of_y), left_out)
 
 
-def _counted(pool: Pool) -> Pool:
+def _binned(pool: Pool) -> Pool:
     """A column, and any flag beside it, as counts in narrow cells. A common value has its own."""
     if len(pool.points) <= 4 * CELLS:
         return pool

@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from jaxbreg.estimators.inputs import Data, effective_size
+from jaxbreg.estimators.data import Data, effective_size
 
 
 def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
     """Each set of copies as one weighted row. Left apart, it would pose as a point mass.
 
     Equal rows are copies, rather than chance ties, if they seldom occur in the other sample and
-    some column's values are not on a grid.
+    some column's values are not on a grid. A table of counts is treated as its raw rows are.
     """
+    x, y = x.expanded(), y.expanded()
     x_keys, y_keys = _keys(x.points), _keys(y.points)
     return _merged(x, x_keys, y_keys), _merged(y, y_keys, x_keys)
 
@@ -18,7 +19,7 @@ def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
 def _merged(sample: Data, keys: np.ndarray, others: np.ndarray) -> Data:
     distinct, first, group, counts = np.unique(keys, True, True, True)
     few = (counts > 1) & (counts <= max(10, len(keys) / 100))  # more is a real point mass
-    if not few.any() or np.isin(distinct[few], others).mean() > 0.1:
+    if sample.are_counts or not few.any() or np.isin(distinct[few], others).mean() > 0.1:
         return sample
     if all(map(_on_grid, sample.points.T)):
         return sample

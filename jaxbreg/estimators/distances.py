@@ -15,8 +15,9 @@ from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators import divergences
 from jaxbreg.estimators.copies import merge_copies
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergences import Estimate, Phi
-from jaxbreg.estimators.inputs import Data, checked_pair, generator
+from jaxbreg.estimators.inputs import checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
 from jaxbreg.estimators.methods import Choice, NamedFit, as_samples
 from jaxbreg.estimators.outliers import without_outliers
@@ -91,7 +92,8 @@ def l1_distance(
             of it. By default every row counts.
         method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd".
         score: a score, to fit to `model`, or else to a cross-validated `KernelRatio`.
-        model, penalty: a ratio or difference model, and its penalty, as for `fit`.
+        model, penalty: a ratio or difference model, and its penalty, as for `fit`. A model gets
+            a table's columns in the order of `columns`, or else of x.
         seed: for the choice of kernel centres, directions and subsamples.
 
     >>> distance = jb.l1_distance(x, y)
@@ -132,7 +134,7 @@ def divergence(
 def _measure(
     x: Any, y: Any, columns: Any, kind: Any, contamination: float | str, choice: Choice, seed: int
 ) -> Distance:
-    x, y, encoding = checked_pair(x, y, columns=columns)
+    x, y, encoding = checked_pair(x, y, columns, in_order=choice.model is not None)
     (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in (x, y))
     name, fitted, (value, low, high, note) = _estimate(x, y, kind, choice, generator(seed))
     method = fitted.describe(encoding.names)

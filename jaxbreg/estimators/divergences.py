@@ -132,11 +132,14 @@ def _model_error(phi: Phi, evaluation: Evaluation) -> float:
     """The witness's standard error under the fitted laws, which see each other's tails."""
     pool, values, *_ = evaluation
     variance = 0.0
-    for sign, terms, size in zip((1, -1), phi.witness(values), pool.sizes, strict=True):
+    sides = zip((1, -1), phi.witness(values), (pool.p, pool.q), pool.sizes, strict=True)
+    for sign, terms, own, size in sides:
         weights = pool.mixture * np.exp(-np.logaddexp(0, -sign * np.clip(values, -12, 12)))
         centred = terms - np.average(terms, weights=weights)
+        # Sampling weights add variance if the heavy rows are those with the extreme terms.
+        design_effect = max(pool.variance(centred, own) / (own @ centred**2 + 1e-300), 1)
         # Even if the samples do not overlap at all, a few rows in a sample might.
-        variance += np.average(centred**2, weights=weights) / size + (2 / size) ** 2
+        variance += design_effect * np.average(centred**2, weights=weights) / size + (2 / size) ** 2
     return math.sqrt(variance)
 
 

@@ -28,22 +28,28 @@ class Evaluation(NamedTuple):
     held_out: np.ndarray  # each from a fit without that row
     deviation: np.ndarray  # the standard error of a value; 0 if it is not known
     fitted: np.ndarray  # the rows that the fit saw
+    fitted_pool: Pool  # those rows, weighted as the fit saw them
     #: Where the fit is a constant, the values of the best model that was turned down.
     rival: np.ndarray | None = None
 
     @classmethod
     def of(
-        cls, pool: Pool, values: np.ndarray, fitted: np.ndarray, held_out: np.ndarray
+        cls, pool: Pool, values: np.ndarray, fitted: np.ndarray, part: Pool, held_out: np.ndarray
     ) -> "Evaluation":
         """`held_out` is for the fitted rows. The others were held out anyway."""
         everywhere = values.copy()
         everywhere[fitted] = held_out
-        return cls(pool, values, everywhere, np.zeros_like(values), fitted)
+        return cls(pool, values, everywhere, np.zeros_like(values), fitted, part)
 
     def on_fitted(self) -> "Evaluation":
         rows = self.fitted
-        parts = (part[rows] for part in (self.values, self.held_out, self.deviation))
-        return Evaluation(self.pool.take(rows), *parts, np.arange(len(rows)), self.rival)  # type: ignore[call-arg]
+        return self._replace(
+            pool=self.fitted_pool,
+            values=self.values[rows],
+            held_out=self.held_out[rows],
+            deviation=self.deviation[rows],
+            fitted=np.arange(len(rows)),
+        )
 
     def beyond_reach(self, sign: int = 1) -> np.ndarray:
         """The rows of x whose log-ratio exceeds 1 and every y's. With sign −1, the reverse."""
@@ -55,10 +61,10 @@ class Evaluation(NamedTuple):
     def stranded(self, sign: int = 1) -> np.ndarray:
         """The rows of x that lie far past all of y in some column, if too many do for chance."""
         own, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
-        points, some = self.pool.points, self.fitted[:: -(-len(self.fitted) // 5000)]
-        margins = 3 * Scaling.of(points[some], self.pool.mixture[some]).spread
+        _, some = self.fitted_pool.thinned(np.random.default_rng(0), 2500)
+        margins = 3 * Scaling.of(some.points, some.mixture).spread
         found = np.zeros_like(own)
-        for column, margin in zip(points.T, margins, strict=True):
+        for column, margin in zip(self.pool.points.T, margins, strict=True):
             for far in column > column[other].max() + margin, column < column[other].min() - margin:
                 if own.mean() ** np.count_nonzero(far) < 0.003 / len(margins):
                     found |= far

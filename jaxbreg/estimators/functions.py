@@ -11,7 +11,7 @@ from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.evaluation import LARGEST_LOG, LogRatio
-from jaxbreg.estimators.inputs import checked_pair, generator, new_points
+from jaxbreg.estimators.inputs import Inputs, checked_pair, generator, new_points
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, fit_kernel_difference
 from jaxbreg.estimators.methods import RULSIF_SHARE, Choice, NamedFit
 from jaxbreg.estimators.pool import Pool
@@ -26,13 +26,15 @@ class DensityRatio:
     fitted: LogRatio
     encoding: Encoding
     relative: float
+    ties: Sequence[np.ndarray] = ()  # each column's repeated values
 
     @property
     def method(self) -> str:
         return self.fitted.describe(self.encoding.names)
 
     def log(self, points: Any) -> np.ndarray:
-        log = np.clip(self.fitted(new_points(points, self.encoding)), -LARGEST_LOG, LARGEST_LOG)
+        at = new_points(points, self.encoding, self.ties)
+        log = np.clip(self.fitted(at), -LARGEST_LOG, LARGEST_LOG)
         return log - np.log1p(self.relative * np.expm1(log))
 
     def __call__(self, points: Any) -> np.ndarray:
@@ -67,12 +69,14 @@ def density_ratio(
     >>> ratio([0.0, 0.5, 1.0]).round(1)
     array([1.7, 1. , 0.6])
     """
-    share = RULSIF_SHARE * (method == "rulsif") if relative is None else relative
+    share = RULSIF_SHARE * (method == "rulsif") if relative is None else float(relative)
     if not 0 <= share < 1:
         raise ValueError(f"relative is a share, at least 0 and below 1; got {relative}.")
-    x, y, encoding = checked_pair(numerator, denominator, ("numerator", "denominator"), columns)
+    given = {"numerator": numerator, "denominator": denominator}
+    inputs = Inputs.of(given, columns, in_order=model is not None)
+    x, y = inputs.samples
     fitted, _ = Choice(method, score, model, penalty).fit_ratio(x, y, generator(seed), share)
-    return DensityRatio(fitted, encoding, share)
+    return DensityRatio(fitted, inputs.encoding, share, inputs.ties())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -115,7 +119,7 @@ def density_difference(
     """
     choice = Choice(method, score, model, penalty)
     choice.require_difference()
-    first, second, encoding = checked_pair(x, y, columns=columns)
+    first, second, encoding = checked_pair(x, y, columns, in_order=model is not None)
     if model is not None:
         return DensityDifference(choice.fit_model(first, second), encoding)
     fitted, _ = fit_kernel_difference(Pool.of(*merge_copies(first, second)), generator(seed))

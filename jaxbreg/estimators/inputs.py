@@ -1,86 +1,97 @@
 """What users pass in, checked and in float64."""
 
-import numbers
+import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.estimators import rounding
+from jaxbreg.estimators.data import Data, effective_size
 from jaxbreg.estimators.tables.encoding import Encoding
 from jaxbreg.estimators.tables.table import as_table
 
 
-class Data(NamedTuple):
-    """Finite points (n, d), positive weights (n,) that sum to 1, and the number of observations."""
+class Inputs(NamedTuple):
+    """Samples with the same columns, in which values that differ only by rounding are equal."""
 
-    points: np.ndarray
-    weights: np.ndarray
-    size: float
+    samples: list[Data]
+    encoding: Encoding
+    counted: list[np.ndarray]  # for each sample, which given rows have a positive weight
+    precisions: list[np.dtype]  # for each column, the narrowest float type of any sample
 
     @classmethod
-    def of(cls, given: Any, name: str) -> "Data":
-        """From an array or a `Sample`. Rows of weight 0 are left out."""
-        points, weights = as_rows(given, name), row_weights(given, name)
-        require_finite(points, name, weights > 0)
-        if not weights.all():
-            points, weights = points[weights > 0], weights[weights > 0]
-        if len(points) < 2 or not points.size:
-            raise ValueError(
-                f"{name} {'has one row' if points.size else 'is empty'}. It needs at least 2 rows, "
-                "as an array of shape (n,) or (n, d)."
+    def of(
+        cls, given: dict[str, Any], columns: Sequence[str] | None, *, in_order: bool = False
+    ) -> "Inputs":
+        """From arrays, tables or `Sample`s, by the names that messages call them.
+
+        A table's columns are sorted by name, so that their order cannot matter. Settings for each
+        column need `in_order`, which keeps the order of `columns`, or else of the first table.
+        """
+        rows = {n: s.given_points if isinstance(s, Sample) else s for n, s in given.items()}
+        rows, encoding = _encoded(rows, columns, in_order)
+        arrays = {name: _as_rows(own, name) for name, own in rows.items()}
+        samples, counted = zip(*(_weighted(arrays[n], given[n], n) for n in given), strict=True)
+        (first, width), *others = ((name, own.shape[1]) for name, own in arrays.items())
+        for name, other in others:
+            if other != width:
+                raise ValueError(
+                    f"{first} has {width} columns but {name} has {other}. Rows are observations, "
+                    "and both need the same columns."
+                )
+        encoding = encoding or Encoding.of_array(width)
+        precisions = [rounding.FLOAT64] * width
+        for j, *flag in _numeric_places(encoding):
+            precisions[j] = rounding.narrowest(
+                [
+                    rounding.precision(_present(sample.points, j, flag), _float_type(array))
+                    for sample, array in zip(samples, arrays.values(), strict=True)
+                ]
             )
-        size = given.given_size if isinstance(given, Sample) else None
-        return cls(points, weights, effective_size(weights) if size is None else float(size))
+            joined = rounding.reconciled([s.points[:, j] for s in samples], precisions[j])
+            for sample, column in zip(samples, joined, strict=True):
+                sample.points[:, j] = column
+        return cls(list(samples), encoding, list(counted), precisions)
 
-    @property
-    def are_counts(self) -> bool:
-        """Whether the rows stand for more observations than their weights alone would be worth."""
-        return self.size > effective_size(self.weights) * (1 + 1e-9)
+    def by_given_row(self, side: int, values: np.ndarray, fill: float) -> np.ndarray:
+        """A value for each row of a sample, with `fill` put in for the given rows of weight 0."""
+        every = np.full(len(self.counted[side]), fill)
+        every[self.counted[side]] = values
+        return every
 
-    @property
-    def left_out(self) -> np.ndarray:
-        """The share of each row that is one observation."""
-        return (
-            np.minimum(1 / (self.weights * self.size), 1)
-            if self.are_counts
-            else np.ones_like(self.weights)
-        )
-
-    def take(self, rows: np.ndarray) -> "Data":
-        weights = self.weights[rows]
-        share = effective_size(weights) / effective_size(self.weights)
-        return Data(self.points[rows], weights / weights.sum(), self.size * share)
-
-
-def effective_size(weights: np.ndarray) -> float:
-    return float(weights.sum() ** 2 / (weights @ weights))
+    def ties(self) -> list[np.ndarray]:
+        """Each column's repeated values, for `new_points`."""
+        expanded = [sample.expanded().points for sample in self.samples]
+        ties = [np.empty(0)] * len(self.precisions)
+        for j, *_ in _numeric_places(self.encoding):
+            column = np.concatenate([points[:, j] for points in expanded])
+            ties[j] = rounding.tied_values(column, self.precisions[j])
+        return ties
 
 
 def checked_pair(
-    x: Any, y: Any, names: tuple[str, str] = ("x", "y"), columns: Sequence[str] | None = None
+    x: Any, y: Any, columns: Sequence[str] | None, *, in_order: bool = False
 ) -> tuple[Data, Data, Encoding]:
-    (x, y), encoding = encoded(dict(zip(names, (x, y), strict=True)), columns)
-    first, second = Data.of(x, names[0]), Data.of(y, names[1])
-    if first.points.shape[1] != second.points.shape[1]:
-        raise ValueError(
-            f"{names[0]} has {first.points.shape[1]} columns but {names[1]} has "
-            f"{second.points.shape[1]}. Rows are observations, and both need the same columns."
-        )
-    return first, second, encoding or Encoding.of_array(first.points.shape[1])
+    (first, second), encoding, *_ = Inputs.of({"x": x, "y": y}, columns, in_order=in_order)
+    return first, second, encoding
 
 
 def checked_one(x: Any, weights: Any, columns: Sequence[str] | None) -> tuple[Data, Encoding]:
     if weights is not None and isinstance(x, Sample):
         raise ValueError("A Sample brings its own weights. Give those or weights=, not both.")
-    (x,), encoding = encoded({"x": x}, columns)
-    sample = Data.of(x if weights is None else Sample(x, weights), "x")
-    return sample, encoding or Encoding.of_array(sample.points.shape[1])
+    given = x if weights is None else Sample(x, weights)
+    (sample,), encoding, *_ = Inputs.of({"x": given}, columns, in_order=True)
+    return sample, encoding
 
 
-def encoded(
-    samples: dict[str, Any], columns: Sequence[str] | None
-) -> tuple[list[Any], Encoding | None]:
+def _encoded(
+    samples: dict[str, Any], columns: Sequence[str] | None, in_order: bool
+) -> tuple[dict[str, Any], Encoding | None]:
     """Tables as arrays, and their encoding. Anything else is left as it is."""
     if columns is not None:
         columns = list(map(str, [columns] if isinstance(columns, str) else columns))
@@ -90,30 +101,79 @@ def encoded(
         if (table := as_table(given, name, columns)) is not None
     }
     if not tables and columns is None:
-        return list(samples.values()), None
+        return samples, None
     if len(tables) < len(samples):
         array = next(name for name in samples if name not in tables)
         raise ValueError(f"{array} is not a data frame, so its columns cannot be matched by name.")
     encoding = Encoding.of(tables, columns)
-    return [encoding(table, name) for name, table in tables.items()], encoding
+    if in_order:
+        order = list(columns or next(iter(tables.values())))
+        fields = sorted(encoding.fields, key=lambda field: order.index(field.name))
+        encoding = dataclasses.replace(encoding, fields=fields)
+    return {name: encoding(table, name) for name, table in tables.items()}, encoding
 
 
-def as_rows(given: Any, name: str) -> np.ndarray:
+def _numeric_places(encoding: Encoding) -> list[list[int]]:
+    places = encoding.places
+    return [places[field.name] for field in encoding.fields if field.kind != "text"]
+
+
+def _present(points: np.ndarray, column: int, flag: list[int]) -> np.ndarray:
+    """A column without the values that were filled in for missing cells."""
+    return points[points[:, flag[0]] == 0, column] if flag else points[:, column]
+
+
+def _float_type(array: np.ndarray) -> np.dtype:
+    narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 8
+    return array.dtype if narrow else rounding.FLOAT64
+
+
+def _require_concrete(given: Any, name: str) -> None:
+    if isinstance(given, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is traced, but the estimators cannot run under jit, vmap or grad. Call them "
+            "outside, or use jb.fit or jb.l1_loss, which can."
+        )
+
+
+def _as_rows(given: Any, name: str) -> np.ndarray:
+    """Shape (n, d), in the dtype that it came in."""
     try:
-        points = np.asarray((given if isinstance(given, Sample) else Sample(given)).points, float)
+        points = as_sample(given).points
     except (TypeError, ValueError) as error:
-        raise type(error)(f"{name} is not an array of numbers: {error}") from None
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name} is not an array of numbers: {error}") from None
+    _require_concrete(points, name)
     if points.ndim not in (1, 2):
         raise ValueError(f"{name} must have shape (n,) or (n, d), not {points.shape}.")
-    return points[:, None] if points.ndim == 1 else points
+    return np.asarray(points)[:, None] if points.ndim == 1 else np.asarray(points)
 
 
-def row_weights(given: Any, name: str) -> np.ndarray:
-    """The weight of every row, normalised."""
-    n = len(given.points if isinstance(given, Sample) else given)
-    if not isinstance(given, Sample) or given.given_weights is None:
+def _weighted(points: np.ndarray, given: Any, name: str) -> tuple[Data, np.ndarray]:
+    """A float64 copy of the rows of positive weight, and which those are."""
+    own, size = None, None
+    if isinstance(given, Sample):
+        own, size = given.given_weights, given.given_size
+    weights = _normalised(own, len(points), name)
+    counted = weights > 0
+    _require_finite(points, name, counted)
+    points = np.array(points if counted.all() else points[counted], float)
+    if not points.size or (len(points) < 2 and (size is None or size < 2)):
+        raise ValueError(
+            f"{name} {'has one row' if points.size else 'is empty'}. It needs at least 2 rows, "
+            "as an array of shape (n,) or (n, d)."
+        )
+    size = effective_size(weights) if size is None else float(size)
+    if not 0 < size < np.inf:
+        raise ValueError(f"The size of {name} is a number of observations, and cannot be {size}.")
+    return Data(points, weights[counted], size), counted
+
+
+def _normalised(given: Any, n: int, name: str) -> np.ndarray:
+    if given is None:
         return np.full(n, 1 / max(n, 1))
-    weights = np.asarray(given.given_weights, float)
+    _require_concrete(given, f"A weight of {name}")
+    weights = np.asarray(given, float)
     if weights.shape != (n,):
         raise ValueError(f"{name} needs one weight a row, shape {(n,)}, not {weights.shape}.")
     for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf)))[:1]:
@@ -127,7 +187,7 @@ def row_weights(given: Any, name: str) -> np.ndarray:
     return weights / weights.sum()
 
 
-def require_finite(points: np.ndarray, name: str, counted: np.ndarray | None = None) -> None:
+def _require_finite(points: np.ndarray, name: str, counted: np.ndarray | None = None) -> None:
     if (finite := np.isfinite(points)).all():
         return
     for row, column in np.argwhere(~finite if counted is None else ~finite & counted[:, None])[:1]:
@@ -138,8 +198,20 @@ def require_finite(points: np.ndarray, name: str, counted: np.ndarray | None = N
         )
 
 
-def new_points(given: Any, encoding: Encoding) -> np.ndarray:
-    """Points (m, d) to evaluate a fit at. One point may be given without its first axis."""
+def new_points(given: Any, encoding: Encoding, ties: Sequence[np.ndarray] = ()) -> np.ndarray:
+    """Points (m, d) to evaluate a fit at. One point may be given without its first axis.
+
+    A value that is one of its column's `ties` but for rounding is replaced by it.
+    """
+    rows = _new_rows(given.given_points if isinstance(given, Sample) else given, encoding)
+    points = np.array(rows, float)
+    for j, *flag in _numeric_places(encoding) if ties else ():
+        dtype = rounding.precision(_present(points, j, flag), _float_type(rows))
+        points[:, j] = rounding.snapped(points[:, j], dtype, ties[j])
+    return points
+
+
+def _new_rows(given: Any, encoding: Encoding) -> np.ndarray:
     columns = len(encoding.names)
     if encoding.by_name and (table := as_table(given, "points", encoding.places)) is not None:
         return encoding(table, "points")
@@ -149,14 +221,23 @@ def new_points(given: Any, encoding: Encoding) -> np.ndarray:
         )
     shape = np.shape(given)
     single = shape == (() if columns == 1 else (columns,))
-    points = as_rows(np.reshape(given, (1, -1)) if single else given, "points")
+    points = _as_rows(np.reshape(given, (1, -1)) if single else given, "points")
     if points.shape[1] != columns:
         raise ValueError(f"points must have shape (m, {columns}) like the data, not {shape}.")
-    require_finite(points, "points")
+    _require_finite(points, "points")
     return points
 
 
+def whole_number(value: Any, name: str, least: int, most: float = np.inf) -> int:
+    """A setting as a Python int, from any kind of integer."""
+    try:
+        if least <= (number := operator.index(value)) <= most:
+            return number
+    except TypeError:
+        pass
+    limits = f"from {least} to {most}" if most < np.inf else f"of at least {least}"
+    raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
+
+
 def generator(seed: Any) -> np.random.Generator:
-    if not isinstance(seed, numbers.Integral) or int(seed) < 0:
-        raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-    return np.random.default_rng(int(seed))
+    return np.random.default_rng(whole_number(seed, "seed", 0))

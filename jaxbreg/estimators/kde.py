@@ -9,7 +9,8 @@ import numpy as np
 from jaxbreg.core.smoothing import KERNELS
 from jaxbreg.estimators.bandwidth import cross_validated, rule_of_thumb
 from jaxbreg.estimators.binning import binned_sum
-from jaxbreg.estimators.inputs import Data, checked_one, new_points
+from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.inputs import checked_one, new_points
 from jaxbreg.estimators.padded import exact_sum
 from jaxbreg.estimators.scaling import inverse_volume
 from jaxbreg.estimators.summary import summary
@@ -67,7 +68,8 @@ def kde(
         kernel: "gaussian", "laplace" or "second_derivative". The last has less bias on smooth
             densities, but its estimate can dip below 0.
         bandwidth: "cv" for cross-validation, "rule" for a robust rule of thumb, or the kernel's
-            scale in the data's units, as one number or one for each column.
+            scale in the data's units, as one number or one for each column. For a table those
+            follow its order or that of `columns`, or come by name in a dict or a Series.
         weights: one for each row, not negative. A `Sample` brings its own.
         columns: for a table, as for `l1_distance`.
 
@@ -78,14 +80,16 @@ def kde(
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
     sample, encoding = checked_one(x, weights, columns)
-    widths, method = _bandwidth(sample, kernel, bandwidth)
-    return KDE(sample.points.copy(), sample.weights, kernel, widths, method, encoding)
+    widths, method = _bandwidth(sample.expanded(), kernel, bandwidth, encoding)
+    return KDE(sample.points, sample.weights, kernel, widths, method, encoding)
 
 
-def _bandwidth(sample: Data, kernel: str, given: Any) -> tuple[np.ndarray, str]:
-    d = sample.points.shape[1]
+def _bandwidth(sample: Data, kernel: str, given: Any, encoding: Encoding) -> tuple[np.ndarray, str]:
+    d, names = sample.points.shape[1], encoding.names
     if not isinstance(given, str):
-        widths = np.array(given, float)
+        named = encoding.by_name and hasattr(given, "items")
+        by_name = {str(name): width for name, width in given.items()} if named else {}
+        widths = np.array([by_name.get(name, np.nan) for name in names] if named else given, float)
         if widths.shape in ((), (d,)) and ((widths > 0) & (widths < np.inf)).all():
             return np.full(d, widths), "given"
     elif given == "cv" and (best := cross_validated(sample, KERNELS[kernel])) is not None:
@@ -93,6 +97,7 @@ def _bandwidth(sample: Data, kernel: str, given: Any) -> tuple[np.ndarray, str]:
     elif given in ("cv", "rule"):
         why = ", as cross-validation has no minimum" * (given == "cv")
         return rule_of_thumb(sample, KERNELS[kernel]), "rule of thumb" + why
+    which = f", for {names}" * encoding.by_name
     raise ValueError(
-        f'bandwidth must be "cv", "rule", or 1 or {d} positive numbers; got {given!r}.'
+        f'bandwidth must be "cv", "rule", or 1 or {d} positive numbers{which}; got {given!r}.'
     )

@@ -83,7 +83,7 @@ def fit_kernel_ratio(
 
     def path(width: float) -> Iterator[Candidate]:
         features = np.hstack([np.ones((len(part.p), 1)), grid.kernels(width)])
-        solve = LinearSolver(score, link, features, part.p, base, part.left_out)
+        solve = LinearSolver(score, link, features, part.p, base, part.observation_share)
         shrunk = np.diag(np.arange(features.shape[1]) > 0) * (np.var(features, 0).mean() + 1e-9)
         constant = fit = solve(shrunk * 1e12, np.eye(features.shape[1])[0] * linear)
         for ridge in RIDGES:
@@ -94,7 +94,9 @@ def fit_kernel_ratio(
     theta = fit.theta if found else np.eye(len(fit.theta))[0] * linear
     index = KernelSum(grid.scaling, grid.centres, width, ridge, theta[0], theta[1:])
     ratio = KernelLogRatio(index, linear, relative, name)
-    evaluation = Evaluation.of(pool, ratio(pool.points), grid.rows, ratio.from_index(fit.held_out))
+    evaluation = Evaluation.of(
+        pool, ratio(pool.points), grid.rows, part, ratio.from_index(fit.held_out)
+    )
     return ratio, evaluation._replace(rival=None if found else ratio.from_index(fit.index))
 
 
@@ -143,7 +145,9 @@ def fit_kernel_difference(
         with jax.enable_x64(True):
             gram = centring @ np.asarray(_overlaps(model, np.float64)) @ centring
         features = grid.kernels(width) @ centring
-        solve = LinearSolver(DensityPower(1), Signed, features, signed, 0 * signed, part.left_out)
+        solve = LinearSolver(
+            DensityPower(1), Signed, features, signed, 0 * signed, part.observation_share
+        )
         shrunk = (np.diag(gram).mean() + 1e-9) * np.eye(k)
         for ridge in RIDGES:
             fit = solve(2 * gram + ridge * shrunk, np.zeros(k))
@@ -155,5 +159,5 @@ def fit_kernel_difference(
     index = KernelSum(grid.scaling, grid.centres, width, ridge, 0, centring @ fit.theta)
     log_volume = np.log(grid.scaling.spread[grid.scaling.varying] * width * np.pi**0.5).sum()
     difference = KernelDifferenceFit(index, log_volume, found, width == grid.widths[-1])
-    evaluation = Evaluation.of(pool, index(pool.points), grid.rows, fit.held_out)
+    evaluation = Evaluation.of(pool, index(pool.points), grid.rows, part, fit.held_out)
     return difference, evaluation._replace(rival=None if found else fit.index)

@@ -41,8 +41,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, pool: Pool, rng: np.random.Generator) -> "Grid":
-        rows = pool.subsample(rng)
-        part = pool.take(rows)
+        rows, part = pool.thinned(rng)
         scaling = Scaling.of(part.points, part.mixture)
         # Few rows are drawn with replacement, so that there is one shape to compile.
         chosen = rng.choice(len(rows), CENTRES, len(rows) < CENTRES, part.mixture)

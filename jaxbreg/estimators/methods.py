@@ -1,6 +1,7 @@
 """From what the user named, or did not, to a fitted ratio."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies
+from jaxbreg.estimators.data import Data, effective_size
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation, LogRatio
-from jaxbreg.estimators.inputs import Data
 from jaxbreg.estimators.kernel_fits import fit_kernel_ratio
 from jaxbreg.estimators.padded import in_tiles
 from jaxbreg.estimators.pool import Pool
@@ -102,9 +103,14 @@ class Choice:
 
 
 def as_samples(*samples: Data) -> list[Sample]:
-    """For the core. With one column, a user's function gets scalars."""
+    """For the core, which reads a size as counts. With one column, a function gets scalars."""
     return [
-        Sample(p[:, 0] if p.shape[1] == 1 else p, weights, size) for p, weights, size in samples
+        Sample(
+            points[:, 0] if points.shape[1] == 1 else points,
+            weights,
+            None if math.isclose(size, effective_size(weights)) else size,
+        )
+        for points, weights, size in samples
     ]
 
 
@@ -140,7 +146,7 @@ class NamedLogRatio:
             pull = fit.model.freedom(fit.theta) * sum(1 / size for size in pool.sizes) / 2
         values = self(pool.points)
         held_out = values - pull * np.sign(pool.p - pool.q)
-        return Evaluation.of(pool, values, np.arange(len(values)), held_out)
+        return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
 
 
 _predict: Any = jax.jit(Fit.predict)

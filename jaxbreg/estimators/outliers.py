@@ -4,7 +4,7 @@ import numbers
 
 import numpy as np
 
-from jaxbreg.estimators.inputs import Data
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.scaling import REACH, Bulk, Scaling, quantile
 
 
@@ -15,6 +15,7 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
         raise ValueError(f'contamination is a share from 0 to 0.5, or "auto"; got {most!r}.')
     if not most:
         return sample, 0.0
+    sample = sample.expanded()
     points, weights, _ = sample
     z = Scaling.of(points, weights, if_tied=0.25)(points)
     bulk = Bulk.of(z, weights)

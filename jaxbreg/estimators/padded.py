@@ -59,14 +59,18 @@ class LinearSolver:
         features: np.ndarray,
         data_weights: np.ndarray,
         base_weights: np.ndarray,
-        left_out: np.ndarray,
+        observation_share: np.ndarray,
     ) -> None:
         self.score, self.link, self.shape = score, link, features.shape
         rows = TILE << ((len(features) - 1) // TILE).bit_length()
         self.width = next(width for width in WIDTHS if width >= features.shape[1])
-        columns = (padded(column, rows) for column in (data_weights, base_weights, left_out))
+        columns = (
+            padded(column, rows) for column in (data_weights, base_weights, observation_share)
+        )
         with jax.enable_x64(True):
-            *design, self.left_out = jax.device_put((padded(features, rows, self.width), *columns))
+            *design, self.observation_share = jax.device_put(
+                (padded(features, rows, self.width), *columns)
+            )
         self.design = Design(*design)
 
     def __call__(self, penalty: np.ndarray, init: np.ndarray) -> LinearFit:
@@ -75,7 +79,12 @@ class LinearSolver:
         square[:k, :k] = penalty
         with jax.enable_x64(True):
             fit = fit_linear(
-                self.score, self.link, self.design, square, padded(init, self.width), self.left_out
+                self.score,
+                self.link,
+                self.design,
+                square,
+                padded(init, self.width),
+                self.observation_share,
             )
         theta, status, value, inverse, *by_row = map(np.asarray, fit)
         return LinearFit(theta[:k], status, value, inverse[:k, :k], *(part[:n] for part in by_row))

@@ -10,7 +10,8 @@ from jaxbreg.core.scores import KullbackLeibler, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.binning import linear_bins
-from jaxbreg.estimators.inputs import Data, checked_one, new_points
+from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.inputs import checked_one, new_points
 from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.scaling import Scaling
 from jaxbreg.estimators.tables.encoding import Encoding
@@ -87,16 +88,14 @@ def penalised_density(
     nodes = np.linspace(places.min() - MARGIN, places.max() + MARGIN, NODES)
     grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2, MODES)
     rule = 0.1 * sample.size ** (-8 / 9)
-    penalty = penalty or _cross_validated(grid, sample.size) or rule
+    penalty = float(penalty or _cross_validated(grid, sample.size) or rule)
     fit = None
     for weight in *PENALTIES[penalty < PENALTIES], penalty:
         fit = grid.solve(weight, fit)
     if fit is None or fit.status > Status.RIDGE:
         raise ValueError("The fit did not converge. Give a larger penalty.")
     log = fit.index
-    return PenalisedDensity(
-        scaling, nodes, log - np.log(_mass(nodes, log)), float(penalty), encoding
-    )
+    return PenalisedDensity(scaling, nodes, log - np.log(_mass(nodes, log)), penalty, encoding)
 
 
 def _cross_validated(grid: GridProblem, size: float) -> float | None:

@@ -6,7 +6,6 @@ their labels, so every relabelling is treated as the true one is.
 """
 
 import dataclasses
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,8 +23,10 @@ from jaxbreg.estimators.additive.terms import (
     surfaces,
 )
 from jaxbreg.estimators.additive.views import Axis, View
-from jaxbreg.estimators.inputs import Data, checked_pair, generator
+from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.inputs import checked_pair, generator, whole_number
 from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.relabelling import labellings, observation_counts
 from jaxbreg.estimators.scaling import Scaling
 from jaxbreg.estimators.summary import summary
 from jaxbreg.estimators.tables.encoding import Encoding
@@ -48,6 +49,7 @@ class TwoSampleTest:
         permutations: the number of random labellings.
         columns: each column's own p-value, adjusted for their number by step-down max-T.
         left_out: the columns taken for identifiers or free text.
+        observations: how many of x and of y were used. Sampling weights leave fewer than the rows.
     """
 
     pvalue: float
@@ -55,12 +57,14 @@ class TwoSampleTest:
     permutations: int
     columns: dict[str, float]
     left_out: list[str]
+    observations: tuple[int, int]
 
     def __repr__(self) -> str:
         least = ", the least possible" if self.pvalue * (self.permutations + 1) < 1.5 else ""
         return summary(
             f"Two-sample test: p = {self.pvalue:.3g}{least}",
             f"{self.permutations:,} permutations of the evidence over many log-ratio models",
+            "{:,} observations against {:,}".format(*self.observations),
             left_out=self.left_out,
         )
 
@@ -70,23 +74,23 @@ def two_sample_test(
 ) -> TwoSampleTest:
     """Test whether x and y, arrays of shape (n,) or (n, d) or tables, are draws from one law.
 
-    The p-value is exact, and at least 1 / (permutations + 1).
+    The p-value is exact, and at least 1 / (permutations + 1). A `Sample` of counts is tested as
+    its raw rows. One with sampling weights is thinned at random to equally weighted rows.
 
     >>> jb.two_sample_test(x, y, permutations=99).pvalue
     0.01
     """
-    return run_test(*checked_pair(x, y, columns=columns), permutations, generator(seed))
+    return run_test(*checked_pair(x, y, columns), permutations, generator(seed))
 
 
 def run_test(
     x: Data, y: Data, encoding: Encoding, permutations: int, rng: np.random.Generator
 ) -> TwoSampleTest:
-    if not isinstance(permutations, numbers.Integral) or not 0 < permutations <= MOST_PERMUTATIONS:
-        raise ValueError(f"permutations must be from 1 to {MOST_PERMUTATIONS}, not {permutations}.")
-    if any(np.ptp(s.weights) > 1e-9 * s.weights[0] or s.are_counts for s in (x, y)):
-        raise ValueError("A permutation test needs equally weighted rows, each one observation.")
+    permutations = whole_number(permutations, "permutations", 1, MOST_PERMUTATIONS)
+    of_x, of_y = (observation_counts(sample, rng) for sample in (x, y))
+    points, counts = np.concatenate([x.points, y.points]), np.append(of_x, of_y)
     by_column, joint = _evidence(
-        np.concatenate([x.points, y.points]), len(x.points), permutations, rng
+        points[counts > 0], counts[counts > 0], int(of_x.sum()), permutations, rng
     )
     statistics = np.logaddexp.reduce([*by_column, joint])
     by_field = {
@@ -95,9 +99,10 @@ def run_test(
     return TwoSampleTest(
         _pvalue(statistics, statistics[0]),
         float(statistics[0]),
-        int(permutations),
+        permutations,
         _step_down(by_field),
         encoding.left_out,
+        (int(of_x.sum()), int(of_y.sum())),
     )
 
 
@@ -135,14 +140,17 @@ class _Model(NamedTuple):
 
 
 def _evidence(
-    points: np.ndarray, n: int, permutations: int, rng: np.random.Generator
+    points: np.ndarray, counts: np.ndarray, n: int, permutations: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The evidence from each column, and from the joint models, under each labelling.
 
-    The first labelling is the true one, in which x is the first n rows.
+    The first labelling is the true one, in which x is the first n of the observations that
+    `counts` gives each row.
     """
     evidence = np.full((points.shape[1] + 1, permutations + 1), NO_EVIDENCE)
-    some = points[rng.permutation(len(points))[:DESIGN_ROWS]]
+    total = int(counts.sum())
+    drawn = rng.choice(total, min(total, DESIGN_ROWS), replace=False)
+    some = points[np.searchsorted(counts.cumsum(), drawn, "right")]
     weights = np.full(len(some), 1 / len(some))
     scaling = Scaling.of(some, weights)
     view = View.of(scaling(some), weights)
@@ -150,16 +158,17 @@ def _evidence(
         return evidence[:-1], evidence[-1]
     models = [_Model.of(term, view) for term in _terms(view)]
     ends = np.cumsum([len(model.sizes) for model in models])
-    tile, share = (SHORT_TILE if len(points) < 4 * LONG_TILE else LONG_TILE), n / len(points)
+    tile, share = (SHORT_TILE if len(points) < 4 * LONG_TILE else LONG_TILE), n / total
     features = np.zeros((-(-ends[-1] // 128) * 128, tile))
     with jax.enable_x64(True):
         sums = jax.device_put(np.zeros((permutations + 1, len(features))))
-        for at, labels in enumerate(_labellings(n, len(points), permutations, tile, rng)):
+        for at, labels in enumerate(labellings(counts, n, permutations, tile, rng)):
             rows = view.at(scaling(points[at * tile : (at + 1) * tile]))
             features[:, len(rows.z) :] = 0
             for model, own in zip(models, np.split(features, ends), strict=False):
                 np.matmul(model.basis.T, model.term.features(rows).T, out=own[:, : len(rows.z)])
-            sums = _add(sums, labels, share, features).block_until_ready()
+            expected = share * padded(counts[at * tile : (at + 1) * tile], tile)
+            sums = _add(sums, labels, expected, features).block_until_ready()
     scores = np.split(np.asarray(sums) / np.sqrt(n * (1 - share)), ends, 1)
     for model, own in zip(models, scores, strict=False):
         column = model.term.axes[0].column if len(model.term.axes) == 1 else None
@@ -169,21 +178,8 @@ def _evidence(
 
 
 @jax.jit
-def _add(sums: Any, labels: Any, share: Any, features: Any) -> Any:
-    return sums + matmul(labels.astype(sums.dtype) - share, features.T)
-
-
-def _labellings(
-    n: int, total: int, count: int, tile: int, rng: np.random.Generator
-) -> Iterator[np.ndarray]:
-    """Which rows count as x in the true labelling and `count` random ones, a tile at a time."""
-    left = np.full(count, n)
-    for first in range(0, total, tile):
-        rows = np.arange(min(tile, total - first))
-        here = rng.hypergeometric(left, total - first - left, len(rows))
-        left -= here
-        labels = np.vstack([first + rows < n, rng.permuted(rows < here[:, None], axis=1)])
-        yield padded(labels, count + 1, tile)
+def _add(sums: Any, labels: Any, expected: Any, features: Any) -> Any:
+    return sums + matmul(labels.astype(sums.dtype) - expected[None], features.T)
 
 
 def _terms(view: View) -> Iterator[Term]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.inputs import Data
+from jaxbreg.estimators.data import Data
 
 #: The most rows of each sample that a model is fitted to. The others only evaluate it.
 FITTED_ROWS = 20_000
@@ -16,7 +16,7 @@ class Pool(NamedTuple):
     points: np.ndarray
     p: np.ndarray
     q: np.ndarray
-    left_out: np.ndarray
+    observation_share: np.ndarray
     sizes: tuple[float, float]
 
     @classmethod
@@ -27,7 +27,7 @@ class Pool(NamedTuple):
             np.concatenate([x.points, y.points]),
             weights * from_x,
             weights * ~from_x,
-            np.concatenate([x.left_out, y.left_out]),
+            np.concatenate([x.observation_share, y.observation_share]),
             (x.size, y.size),
         )
 
@@ -41,10 +41,19 @@ class Pool(NamedTuple):
         """How many observations of x, and of y, each row stands for. Shape (2, n)."""
         return np.stack([self.p * self.sizes[0], self.q * self.sizes[1]])
 
-    def subsample(self, rng: np.random.Generator, most: int = FITTED_ROWS) -> np.ndarray:
-        """Up to `most` rows of each sample, in order."""
-        sides = np.flatnonzero(self.p), np.flatnonzero(self.q)
-        return np.sort(np.concatenate([rng.permutation(own)[:most] for own in sides]))
+    @property
+    def samples(self) -> list[Data]:
+        return [
+            Data(self.points[weights > 0], weights[weights > 0], size)
+            for weights, size in zip((self.p, self.q), self.sizes, strict=True)
+        ]
+
+    def thinned(
+        self, rng: np.random.Generator, most: int = FITTED_ROWS
+    ) -> tuple[np.ndarray, "Pool"]:
+        """Up to `most` rows of each sample, ascending, and the pool that they make."""
+        (of_x, x), (of_y, y) = (sample.thinned(most, rng) for sample in self.samples)
+        return np.append(of_x, np.count_nonzero(self.p) + of_y), Pool.of(x, y)
 
     def take(self, rows: np.ndarray) -> "Pool":
         x, y = (
@@ -60,5 +69,9 @@ class Pool(NamedTuple):
         for weights, values, mean, size in zip(
             (self.p, self.q), (on_x, on_y), means, self.sizes, strict=True
         ):
-            variance += np.average((values - mean) ** 2, weights=weights**2 * self.left_out) / size
+            variance += self.variance(values - mean, weights) / size
         return float(means[0] - means[1]), float(variance**0.5)
+
+    def variance(self, centred: np.ndarray, weights: np.ndarray) -> float:
+        """The variance of the mean of `centred` under p or q, times that sample's size."""
+        return np.average(centred**2, weights=weights**2 * self.observation_share)

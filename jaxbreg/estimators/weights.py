@@ -11,9 +11,11 @@ import numpy as np
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
-from jaxbreg.estimators.balance import calibrated, imbalance
+from jaxbreg.estimators.balance import calibrated, imbalance, reweighted_size
+from jaxbreg.estimators.coverage import uncovered_share
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.evaluation import LARGEST_LOG
-from jaxbreg.estimators.inputs import Data, checked_pair, effective_size, generator, row_weights
+from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.methods import Choice
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Scaling
@@ -21,6 +23,8 @@ from jaxbreg.estimators.summary import summary
 
 # Past either of these, the weighted source no longer speaks for the target.
 MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
+# A little under a tenth, so that the target's sampling noise does not hide a tenth.
+NOTED_UNCOVERED = 0.08
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -28,14 +32,15 @@ class Weights:
     """Importance weights.
 
     Attributes:
-        weights: one for each source row, in order, non-negative and with mean 1. They multiply
-            any weights that the source came with.
+        weights: one for each source row, in order, non-negative and with mean 1. They are final:
+            they include the source's own weights. A row of weight 0 keeps 0, outside the mean.
         effective_size: how many equally weighted rows they are worth.
         balance: each column's standardised mean difference before and after, the largest first.
         overlap: ∫ min(p, q), from 0 to 1.
-        uncovered: the share of the target that lies beyond all of the source.
+        uncovered: the share of the target that lies where the source has no rows.
         method: the score and model that were chosen.
-        note: a warning if the samples barely overlap, or "".
+        note: what the weights cannot make up for, if 8% or more is uncovered or few rows carry
+            them; or "".
         left_out: the columns taken for identifiers or free text.
     """
 
@@ -76,7 +81,8 @@ def importance_weights(
     Args:
         source, target: arrays of shape (n,) or (n, d), weighted `Sample`s or tables.
         cap: the largest weight allowed, at least 1, or None. "auto" lowers the few largest
-            where that gains more in effective size than it loses in the columns' balance.
+            where that gains more in effective size than it loses in the columns' balance. For
+            a table of counts it limits the weight of one observation.
         columns, method, score, model, penalty, seed: as for `l1_distance`.
 
     >>> found = jb.importance_weights(source=x, target=y)
@@ -85,44 +91,46 @@ def importance_weights(
     """
     if cap not in (None, "auto") and not (isinstance(cap, numbers.Real) and float(cap) >= 1):
         raise ValueError(f'Weights have mean 1, so cap must be at least 1, or "auto"; got {cap!r}.')
-    wanted, given, encoding = checked_pair(target, source, ("target", "source"), columns)
+    inputs = Inputs.of({"source": source, "target": target}, columns, in_order=model is not None)
+    (given, wanted), encoding = inputs.samples, inputs.encoding
     choice = Choice(method, score, model, penalty)
     ratio, evaluation = choice.fit_ratio(wanted, given, generator(seed))
-    pool, logs, *_ = evaluation
-    own = ratio(given.points)
-    kept = np.exp(np.maximum(own - own.max(), -2 * LARGEST_LOG))
-    kept /= given.weights @ kept
-    limit = _best_cap(kept, given, wanted) if cap == "auto" else float(cap or np.inf)
-    uncovered = float(pool.p[evaluation.beyond_reach() | evaluation.stranded()].sum())
-    kept = _capped(kept, given.weights, limit)
-    if not (method or score or model) and evaluation.rival is None and uncovered <= MOST_UNCOVERED:
-        kept = _capped(calibrated(encoding, given, wanted, kept), given.weights, limit)
-    counted = row_weights(given.points if encoding.by_name else source, "source") > 0
-    weights = np.zeros(len(counted))
-    weights[counted] = kept
+    logs = ratio(given.points)
+    ratios = np.exp(np.maximum(logs - logs.max(), -2 * LARGEST_LOG))
+    ratios /= given.weights @ ratios
+    limit = _best_cap(ratios, given, wanted) if cap == "auto" else float(cap or np.inf)
+    # A cap that the user gives is on the final weight of an observation, own weight included.
+    own = given.weights * len(ratios)
+    scale = 1 if cap == "auto" or given.are_counts else own
 
-    overlap = float(1 - pool.mixture @ np.abs(np.tanh(logs / 2)))
-    size, note = _effective_size(kept, given), ""
+    def capped(ratios: np.ndarray) -> np.ndarray:
+        return _capped(ratios * scale, given.weights / scale, limit) / scale
+
+    ratios, uncovered = capped(ratios), uncovered_share(evaluation)
+    if not (method or score or model) and evaluation.rival is None and uncovered <= MOST_UNCOVERED:
+        ratios = capped(calibrated(encoding, given, wanted, ratios))
+
+    size, note = reweighted_size(given, ratios), ""
+    lacking = f"{uncovered:.0%} of the target lies where the source has no rows"
     if uncovered > MOST_UNCOVERED or size < min(FEWEST_ROWS, given.size / 10):
         note = (
-            f"The samples barely overlap: {uncovered:.0%} of the target lies beyond all of the "
-            f"source, and the weights are worth {size:.0f} rows. They cannot make up for rows that "
-            "the source lacks."
+            f"The samples barely overlap: {lacking}, and the weights are worth {size:.0f} rows. "
+            "They cannot make up for rows that the source lacks."
         )
         warnings.warn(note, stacklevel=2)
-    before, after = (imbalance(encoding, given, wanted, own) for own in (np.ones(len(kept)), kept))
-    balance = {
-        name: (before[name], after[name]) for name in sorted(before, key=lambda n: -before[n])
-    }
-    method = ratio.describe(encoding.names)
-    return Weights(weights, size, balance, overlap, uncovered, method, note, encoding.left_out)
-
-
-def _effective_size(ratios: np.ndarray, source: Data) -> float:
-    # Weights that are counts stand for many observations, each with its row's ratio.
-    if source.are_counts:
-        return float(source.size / (source.weights @ ratios**2))
-    return effective_size(ratios * source.weights)
+    elif uncovered >= NOTED_UNCOVERED:
+        note = f"{lacking}. No weights can stand in for that part."
+    before, after = (imbalance(encoding, given, wanted, r) for r in (np.ones(len(ratios)), ratios))
+    return Weights(
+        weights=inputs.by_given_row(0, ratios * own, 0.0),
+        effective_size=size,
+        balance={n: (before[n], after[n]) for n in sorted(before, key=lambda n: -before[n])},
+        overlap=float(1 - evaluation.pool.mixture @ np.abs(np.tanh(evaluation.values / 2))),
+        uncovered=uncovered,
+        method=ratio.describe(encoding.names),
+        note=note,
+        left_out=encoding.left_out,
+    )
 
 
 def _best_cap(ratios: np.ndarray, source: Data, target: Data) -> float:
@@ -132,7 +140,7 @@ def _best_cap(ratios: np.ndarray, source: Data, target: Data) -> float:
     the mass, which is about what the target's own sampling leaves open.
     """
     pool = Pool.of(target, source)
-    some = pool.take(pool.subsample(generator(0)))
+    _, some = pool.thinned(generator(0))
     z = np.clip(Scaling.of(some.points, some.mixture)(pool.points), -5, 5)
     z -= pool.p @ z
     # A column may be constant in the target, so the source lends it a little variance.
@@ -141,7 +149,7 @@ def _best_cap(ratios: np.ndarray, source: Data, target: Data) -> float:
     def error(cap: float) -> float:
         capped = _capped(ratios, source.weights, cap)
         gaps = ((source.weights * capped) @ z) ** 2 / variance
-        return gaps.sum() / max(len(gaps), 1) + 1 / _effective_size(capped, source)
+        return gaps.sum() / max(len(gaps), 1) + 1 / reweighted_size(source, capped)
 
     caps = np.geomspace(max(ratios.max(), 1), 1, 40)[1:]
     allowed = (c for c in caps if source.weights @ np.maximum(ratios - c, 0) <= target.size**-0.5)

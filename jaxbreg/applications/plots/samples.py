@@ -1,14 +1,16 @@
 """One column of two samples: their histograms, and their fitted difference and ratio."""
 
 import dataclasses
+import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes, tick_log_scale
 from jaxbreg.core.sample import Sample
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.functions import density_difference, density_ratio
-from jaxbreg.estimators.inputs import Data, checked_pair
+from jaxbreg.estimators.inputs import checked_pair
 from jaxbreg.estimators.scaling import quantile
 from jaxbreg.estimators.tables.encoding import Field
 
@@ -100,28 +102,31 @@ class _Shown:
 
     @classmethod
     def of(cls, x: Any, y: Any, column: str | int | None) -> "_Shown":
-        named = column is not None and (isinstance(column, str) or hasattr(x, "columns"))
-        *both, encoding = checked_pair(x, y, columns=[str(column)] if named else None)
-        place = column if isinstance(column, int) and not named else 0
+        rows = x.given_points if isinstance(x, Sample) else x
+        named = column is not None and (isinstance(column, str) or hasattr(rows, "columns"))
+        *both, encoding = checked_pair(x, y, [str(column)] if named else None)
+        place = 0 if column is None or named else operator.index(column)
         if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
             raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
         field = encoding.fields[place]
         samples = [s._replace(points=s.points[:, encoding.places[field.name]]) for s in both]
-        rows, counts = np.unique(np.vstack([s.points for s in samples]), axis=0, return_counts=True)
+        rows, tie = np.unique(np.vstack([s.points for s in samples]), axis=0, return_inverse=True)
+        mass = np.bincount(tie.ravel(), np.concatenate([s.weights * s.size for s in samples]))
         words = {field.fill: "(missing)"} | {code: level for level, code in field.codes.items()}
         if field.kind == "text":
-            common = rows[np.argsort(-counts, kind="stable")[:MOST_BARS]]
+            common = rows[np.argsort(-mass.round(6), kind="stable")[:MOST_BARS]]
             return cls(field, samples, {words[row[0]]: row for row in common})
         few = len(rows) <= MOST_BARS
         return cls(field, samples, {_number(row, field): row for row in rows} if few else {})
 
     def present(self) -> list[Sample]:
         """Without the missing cells, unless a sample has nothing else."""
-        there = [s.weights * (1 - s.points[:, 1:].sum(1)) for s in self.samples]
-        return [
-            Sample(s.points[:, 0], own if np.count_nonzero(own) > 1 else None)
-            for s, own in zip(self.samples, there, strict=True)
-        ]
+        there = [np.flatnonzero(~s.points[:, 1:].any(1)) for s in self.samples]
+        kept = (
+            sample.take(rows) if len(rows) > 1 else sample
+            for sample, rows in zip(self.samples, there, strict=True)
+        )
+        return [Sample(points[:, 0], weights, size) for points, weights, size in kept]
 
     def notes(self) -> list[str]:
         shares = [sample.weights @ sample.points[:, 1:].sum(1) for sample in self.samples]
@@ -142,7 +147,7 @@ class _Shown:
             )
             reach = 1.5 * (high - low) or np.inf
             ends += [max(least, low - reach), min(most, high + reach)]
-        bins = int(np.clip(min(len(s.points) for s in self.samples) ** 0.5, 10, 60))
+        bins = int(np.clip(round(min(s.size for s in self.samples)) ** 0.5, 10, 60))
         if (values % 1).any():
             return np.linspace(min(ends), max(ends), bins + 1)
         width = np.ceil((np.ptp(ends) + 1) / bins)  # whole numbers need whole bins
@@ -190,6 +195,7 @@ def _number(row: Any, field: Field, span: float = np.inf) -> str:
     if any(row[1:]):
         return "(missing)"
     if field.kind != "date":
-        return f"{row[0]:.12g}"
+        is_float32 = row[0] % 1 and float(np.float32(row[0])) == row[0]
+        return str(np.float32(row[0])) if is_float32 else f"{row[0]:.12g}"
     text = str(np.datetime64(round(row[0]), "s")).removesuffix("T00:00:00")
     return text[:10] if 4 * 86_400 < span < np.inf else text

@@ -7,7 +7,7 @@ import numpy as np
 import jaxbreg as jb
 from jaxbreg.applications.verify.finding import Finding
 from jaxbreg.core.values import Signed
-from jaxbreg.estimators.inputs import Data
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.penalised import GridProblem
 
 BANDWIDTH = 0.6

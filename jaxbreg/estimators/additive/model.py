@@ -51,8 +51,7 @@ class AdditiveRatio:
 def fit_additive(pool: Pool, rng: np.random.Generator) -> tuple[AdditiveRatio, Evaluation]:
     # A faint difference needs more rows, and can afford them, as it has few terms.
     for most in FITTED_ROWS, 8 * FITTED_ROWS:
-        rows = pool.subsample(rng, most)
-        part = pool.take(rows)
+        rows, part = pool.thinned(rng, most)
         scaling = Scaling.of(part.points, part.mixture)
         view = View.of(scaling(part.points), part.mixture)
         best, rival, evidence = search(part, view, rng)
@@ -66,6 +65,6 @@ def fit_additive(pool: Pool, rng: np.random.Generator) -> tuple[AdditiveRatio, E
         scaling, view.bulk, view.columns, terms, bases, theta, best.fit.inverse_hessian
     )
     values, deviation = ratio.with_deviation(pool.points)
-    evaluation = Evaluation.of(pool, values, rows, best.fit.held_out - prior_odds)
+    evaluation = Evaluation.of(pool, values, rows, part, best.fit.held_out - prior_odds)
     turned_down = None if best.groups else rival.fit.index - prior_odds
     return ratio, evaluation._replace(deviation=deviation, rival=turned_down)

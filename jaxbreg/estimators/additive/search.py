@@ -129,7 +129,7 @@ def _appraise(term: Term, view: View, pool: Pool, current: Sum) -> Group:
             -LENGTHS * (steps[chosen] @ slopes) - rise - LENGTHS**2 * (step @ step) / 2 / variance
         )
         # A heavy row counts as several observations in the score, but is the evidence of one.
-        pulls, heft = np.square(fit.slope * change), pool.counts.sum(0) * pool.left_out
+        pulls, heft = np.square(fit.slope * change), pool.counts.sum(0) * pool.observation_share
         excess = fall.max() * max(1 - (pulls / heft).sum() / pulls.sum(), 0)
         gain, charge = fall.max() - excess - occam[chosen], charge + excess
     wanted = max(int(np.count_nonzero(stiffness[chosen] > 0.02)), 1)
@@ -164,7 +164,7 @@ def _prune(pool: Pool, current: Sum) -> Sum:
 def _fit(pool: Pool, groups: list[Group], features: np.ndarray, init: np.ndarray) -> Sum:
     """Fit the coefficients, and each group's ridge by MacKay's fixed point."""
     of_x, of_y = pool.counts
-    solve = LinearSolver(Logistic(), Positive, features, of_x, of_y, pool.left_out)
+    solve = LinearSolver(Logistic(), Positive, features, of_x, of_y, pool.observation_share)
     slices, ridges = _slices(groups), np.array([group.ridge for group in groups])
     for attempts_left in 3, 2, 1, 0:
         diagonal = np.repeat([FLAT, *ridges], [1, *(own.stop - own.start for own in slices)])

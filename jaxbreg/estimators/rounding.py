@@ -1,0 +1,112 @@
+"""Values that differ only by floating-point rounding, which must count as one value.
+
+Left apart, 0.3 and 0.1 * 3 are two point masses, and so are 4.99 in float32 and in float64.
+"""
+
+from collections.abc import Sequence
+from decimal import Decimal
+
+import numpy as np
+
+FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
+PROBED_VALUES, MOST_TIES = 64, 10_000
+RESIDUE = 1e-12  # the most that subtracting equal numbers is taken to leave
+
+
+def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
+    """The narrowest float type that a column has been through: its own, or one that it shows.
+
+    It shows a type if its values are that type's to the last digit, widened or printed, and one
+    of them is too long for that to be chance. Whole numbers and cents show nothing.
+    """
+    probed = np.unique(values[:: len(values) // 4096 + 1])
+    probed = probed[:: len(probed) // PROBED_VALUES + 1].tolist()
+    for narrow in FLOAT16, FLOAT32:
+        fits = narrow.itemsize < dtype.itemsize and all(_is_of(narrow, value) for value in probed)
+        if fits and any(map(_is_long, probed)):
+            return narrow
+    return dtype
+
+
+def reconciled(columns: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[np.ndarray]:
+    """One column of each sample, at the precision `dtype`, with near-equal values made equal.
+
+    If that joins no two values, the columns come back as they are.
+    """
+    distinct = np.unique(np.concatenate(columns))
+    rounded = _rounded(distinct, dtype)
+    tolerance = _tolerance(rounded, rounded, dtype)
+    apart = np.diff(rounded) > tolerance[1:]
+    if apart.all():
+        return columns
+    starts = np.append(True, apart)
+    group = starts.cumsum() - 1
+    low, high = rounded[starts][group], rounded[np.append(apart, True)][group]
+    # A long chain of close values is finely resolved data, not one value.
+    joined = np.where(high - low <= tolerance, np.clip(0, low, high), rounded)
+    return [joined[np.searchsorted(distinct, column)] for column in columns]
+
+
+def tied_values(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The commonest repeated values, ascending, in `dtype` if NumPy can save them in it."""
+    distinct, counts = np.unique(column, return_counts=True)
+    ties = np.sort(distinct[np.argsort(-counts)[: min(np.count_nonzero(counts > 2), MOST_TIES)]])
+    with np.errstate(over="ignore"):
+        narrow = ties.astype(dtype if dtype in (FLOAT16, FLOAT32) else FLOAT64)
+    return narrow if (narrow == ties).all() else ties
+
+
+def snapped(values: np.ndarray, dtype: np.dtype, ties: np.ndarray) -> np.ndarray:
+    """Values of the precision `dtype`, with each that rounds like one of `ties` replaced by it."""
+    if not len(ties):
+        return values
+    dtype = narrowest([dtype, precision(ties, ties.dtype)])
+    ties = ties.astype(float)
+    nearest = ties[np.searchsorted(ties[1:] / 2 + ties[:-1] / 2, values)]
+    gaps = np.abs(_rounded(values, dtype) - _rounded(nearest, dtype))
+    return np.where(gaps <= _tolerance(nearest, ties, dtype), nearest, values)
+
+
+def narrowest(dtypes: Sequence[np.dtype]) -> np.dtype:
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
+
+
+def _is_of(dtype: np.dtype, value: float) -> bool:
+    last_digit = 10.0 ** int(_decimal(value).as_tuple().exponent)
+    return abs(value) <= float(np.finfo(dtype).max) and (
+        abs(float(dtype.type(value)) - value) <= 0.51 * last_digit
+    )
+
+
+def _is_long(value: float) -> bool:
+    """Whether it has at least 7 significant digits, 3 decimal places and 10 significant bits."""
+    _, digits, exponent = _decimal(value).as_tuple()
+    return bool(len(digits) >= 7 and int(exponent) <= -3 and np.frexp(value)[0] * 2**9 % 1)
+
+
+def _decimal(value: float) -> Decimal:
+    return Decimal(f"{value:.12g}")  # spreadsheets and fast parsers spoil the last few digits
+
+
+def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        rounded = values.astype(dtype).astype(float)
+    return np.where(np.isfinite(rounded), rounded, values)
+
+
+def _tolerance(values: np.ndarray, distinct: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """How far arithmetic may have moved each value of a column with these `distinct`, ascending.
+
+    It is a few units in the last place, or more if that is still nothing beside the column's
+    spread. It is below 1, so that whole numbers stay apart.
+    """
+    quartile, size = len(distinct) // 4, np.abs(values)
+    spread = distinct[-1 - quartile] / 2 - distinct[quartile] / 2
+    accumulated = np.minimum((4e-7 if dtype == FLOAT32 else 1e-12) * size, 1e-4 * spread)
+    # Zero has no last place. Tiny values are residues if all others are many times larger.
+    magnitudes = np.abs(distinct)
+    tiny = magnitudes < RESIDUE
+    isolated = magnitudes[tiny].max(initial=0) < 1e-8 * magnitudes[~tiny].min(initial=np.inf)
+    if isolated and not tiny.all():
+        accumulated[size < RESIDUE] = min(2 * RESIDUE, 2e-8 * magnitudes[~tiny].min())
+    return np.minimum(np.maximum(4 * np.spacing(size), accumulated), 0.5)
