@@ -60,7 +60,8 @@ def test_folds_ignore_padding_and_split_counts(pair, rng):
     assert found.held_out == approx(plain.held_out)
     # Holding out whole values would leave holes in the law. The best score is −∫p².
     found = jb.sweep(jb.DensityPower(), jb.Gaussian(), table(rng, (0,), size=10**6), **options)
-    assert found.held_out == approx(2 * [-0.5 / np.pi**0.5], abs=0.002)
+    in_natural_units = found.held_out / found.fits.frame.factor[:, 0, 0]
+    assert in_natural_units == approx(2 * [-0.5 / np.pi**0.5], abs=0.002)
 
 
 def test_training_holds_out_observations_and_not_values():
