@@ -6,16 +6,16 @@ from jaxbreg.applications.plots.samples import plot_difference, plot_ratio, plot
 from jaxbreg.applications.saving import load, save
 from jaxbreg.core import populations
 from jaxbreg.core.batch.driver import fit_batch
-from jaxbreg.core.batch.sweep import Sweep, sweep
-from jaxbreg.core.composite import corrected_l1, two_stage, two_step
+from jaxbreg.batch.sweep import Sweep, sweep
+from jaxbreg.estimators.parametric.composite import corrected_l1, two_stage, two_step
 from jaxbreg.core.fit import fit
-from jaxbreg.core.inference.bootstrap import Bootstrap, bootstrap
+from jaxbreg.batch.bootstrap import Bootstrap, bootstrap
 from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
-from jaxbreg.core.inference.sensitivity import Sensitivity, sensitivity
-from jaxbreg.core.inference.three_way import InfluenceCheck, check_influence
+from jaxbreg.estimators.diagnostics.sensitivity import Sensitivity, sensitivity
+from jaxbreg.estimators.diagnostics.check_influence import InfluenceCheck, check_influence
 from jaxbreg.core.inference.uncertainty import Uncertainty, uncertainty
 from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
-from jaxbreg.core.minibatch import Minibatch
+from jaxbreg.core.solvers.minibatch import Minibatch
 from jaxbreg.core.models.base import Model, Target
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
 from jaxbreg.core.models.frozen import thaw
@@ -25,7 +25,7 @@ from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.objective import objective
 from jaxbreg.core.result import Fit
-from jaxbreg.core.robust import RobustFit, difference_auto, ratio_robust
+from jaxbreg.estimators.parametric.robust import RobustFit, difference_auto, ratio_robust
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import (
     Bregman,
@@ -38,7 +38,7 @@ from jaxbreg.core.scores import (
     Score,
     Tsallis,
 )
-from jaxbreg.core.solvers import BFGS, Newton, Optax
+from jaxbreg.core.solvers.newton import BFGS, Newton, Optax
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.changes import change_scores

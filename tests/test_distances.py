@@ -8,7 +8,7 @@ from helpers import approx
 from scipy import integrate, stats
 
 import jaxbreg as jb
-from jaxbreg.core.linear import fit_linear
+from jaxbreg.core.inference.leave_one_out import fit_linear
 
 
 @pytest.mark.parametrize(("suite", "limit"), [(l1_suite, 0.035), (l1_hard_suite, 0.05)])

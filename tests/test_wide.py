@@ -10,7 +10,7 @@ import pytest
 import jaxbreg as jb
 from jaxbreg.applications.cli import main
 from jaxbreg.core.batch import wide
-from jaxbreg.core.batch.lanes import run_in_lanes
+from jaxbreg.batch.lanes import run_in_lanes
 
 DIFFERENCE = jb.DensityPower(1), jb.GaussianDifference()
 RATIO = jb.DensityPower(0.1), jb.ExpQuadraticRatio()

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxbreg.applications.files import replacing
-from jaxbreg.core.frame import Frame
+from jaxbreg.core.standardise import Frame
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio

@@ -1,4 +1,4 @@
-"""`jax.jit`, with the compiler options that jaxbreg's programs need."""
+"""`jax.jit`, with the precision, sharding and compiler options that jaxbreg's programs need."""
 
 import functools
 from collections.abc import Callable
@@ -13,17 +13,57 @@ F = TypeVar("F", bound=Callable[..., Any])
 # crash in 0.11.0. Its plain matrix products are sound. This can go once both are unsupported.
 SAFE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
+# For loops of small kernels, which lose more by moving to another core than they gain.
+SERIAL = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion",
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_cpu_parallel_codegen_split_count": 2,
+    "xla_cpu_prefer_vector_width": 512,
+}
 
-def jit(fn: F, static_argnums: int | tuple[int, ...] = ()) -> F:
+
+def jit(fn: F, static_argnums: int | tuple[int, ...] = (), serial: bool = False) -> F:
     """Under a caller's transform the options are left out: JAX takes them only at the top level."""
-    nested = jax.jit(fn, static_argnums=static_argnums)
-    top = jax.jit(fn, static_argnums=static_argnums, compiler_options=SAFE)
+    body = in_full_precision(fn)
+    nested = jax.jit(body, static_argnums=static_argnums)
+
+    @functools.cache
+    def top() -> Callable[..., Any]:
+        return jax.jit(body, static_argnums=static_argnums, compiler_options=options(serial))
 
     @functools.wraps(fn)
     def call(*arguments: Any) -> Any:
-        return (top if at_top_level() else nested)(*arguments)
+        return (top() if at_top_level() else nested)(*arguments)
 
     return cast(F, call)
+
+
+def in_full_precision(fn: F) -> F:
+    """By default a GPU rounds the float32 inputs of a matrix product to TF32."""
+
+    @functools.wraps(fn)
+    def call(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return fn(*arguments)
+
+    return cast(F, call)
+
+
+@functools.cache
+def options(serial: bool) -> dict[str, Any]:
+    """Those that this release of XLA has. It retires some, and then refuses them."""
+    wanted = SAFE | SERIAL if serial else SAFE
+    if _accepted(wanted):
+        return wanted
+    return {name: value for name, value in wanted.items() if _accepted({name: value})}
+
+
+def _accepted(options: dict[str, Any]) -> bool:
+    try:
+        jax.jit(lambda: ()).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def at_top_level() -> bool:
@@ -31,3 +71,12 @@ def at_top_level() -> bool:
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return current == get_opaque_trace_state()
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_eager(tree: Any) -> bool:
+    """Whether Python can read the values of `tree`, and of what is computed from it."""
+    return at_top_level() and not is_traced(tree)

@@ -1,33 +1,29 @@
 """One fit, as a differentiable function of its samples."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxbreg.core.compiling import jit
-from jaxbreg.core.convergence import Solution
-from jaxbreg.core.frame import bulks_of
-from jaxbreg.core.implicit import follow_minimum, without_derivative
-from jaxbreg.core.minibatch import Minibatch
+from jaxbreg.core.arguments import Penalty, bind, checked_penalty, checked_score, checked_theta
+from jaxbreg.core.compiling import is_eager, jit
+from jaxbreg.core.implicit import defined_where, follow_minimum
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.objective import (
-    Penalty,
-    as_function,
-    bind,
-    checked_score,
-    checked_theta,
-    theta_template,
-)
-from jaxbreg.core.problem import Problem, Setting, select
+from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Newton, Optax, Solver
-
-MAX_PARAMETERS = 5000
+from jaxbreg.core.solvers.base import Solver
+from jaxbreg.core.solvers.choice import checked_solver
+from jaxbreg.core.stages import Setup, finish, prepare, solve
+from jaxbreg.core.status import Status, succeeded
+from jaxbreg.core.tiles import Tiles, pad
 
 
 def fit(
@@ -60,77 +56,83 @@ def fit(
     model, samples = bind(model, x, y)
     solver = checked_solver(solver, model, samples, penalty)
     init = None if init is None else checked_theta(model, init, samples, "init")
-    return fit_checked(score, model, as_function(penalty), solver, samples, init)
+    method = score, checked_penalty(penalty), model, solver
+    if not is_eager((method, samples, init)):
+        return fit_with_derivatives(*method, samples, init)
+    found = _fit_padded(*method, pad(samples, coarse=not model.flexible), init)
+    return jax.device_put(without_padding(found, samples)) if found.held_out else found
 
 
-def checked_solver(given: Any, model: Model, samples: Sequence[Sample], penalty: Any) -> Solver:
-    """The solver to use. The checks of size catch replicates or rows taken for columns."""
-    hint = "Rows are observations; for many replicates use fit_batch."
-    for name, sample in zip("xy", samples, strict=False):
-        *_, n, d = sample.points.shape
-        if n <= d:
-            raise ValueError(f"{name} has {n} rows of {d} columns and needs {d + 1} rows. {hint}")
-    count = model.freedom(theta_template(model, samples))
-    if count > MAX_PARAMETERS and not model.flexible:
-        raise ValueError(
-            f"{model} has {count} parameters on {d} columns; the limit is {MAX_PARAMETERS}. {hint}"
-        )
-    overfits, solver = model.flexible and penalty is None, given
-    if given is None:
-        solver = Minibatch() if overfits else Newton(1000) if model.flexible else Newton()
-    elif isinstance(given, optax.GradientTransformation):
-        solver = Minibatch(given) if overfits else Optax(given)
-    if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be jb.Newton(), jb.BFGS() or an optax optimiser: {given!r}")
-    solver.check(model, count)
-    return solver
+def without_padding(fit: Fit, samples: Sequence[Sample]) -> Fit:
+    """The fit, with its held-out rows cut to the samples' own lengths."""
+    masks = zip(fit.held_out, samples, strict=False)
+    cut = (np.asarray(mask)[..., : sample.points.shape[-2]] for mask, sample in masks)
+    return dataclasses.replace(fit, held_out=tuple(cut))
+
+
+def fit_values(
+    score: Score,
+    penalty: Any,
+    model: Model,
+    solver: Solver,
+    samples: Sequence[Sample],
+    init: Theta,
+    padded: bool,
+) -> Fit:
+    """`fit` on checked arguments, without derivatives."""
+    first, bulks = prepare(model, solver, samples, padded)
+    finite = first.samples.is_finite()
+
+    def attempt(model: Model) -> tuple[Fit, Array]:
+        setup: Setup = first._replace(model=model)
+        problem = Problem(score, penalty, *setup)
+        solution = solve(solver, problem, setup.first_solution(init, finite))
+        return finish(setup, score.sees_scale, solution)
+
+    if not model.retries:
+        return attempt(first.model)[0]
+
+    # A loop, so that the solver compiles once.
+    def again(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+        second = state[2]
+        model = lax.cond(second, lambda: first.for_retry(bulks).model, lambda: first.model)
+        found, retry = attempt(model)
+        return found, retry & ~second, jnp.asarray(True)
+
+    unsolved = first.first_solution(None, finite)
+    like = jax.eval_shape(lambda: finish(first, True, unsolved)[0])
+    state = jax.tree.map(jnp.zeros_like, like), jnp.asarray(True), jnp.asarray(False)
+    return lax.while_loop(lambda state: state[1], again, state)[0]
+
+
+_fit_padded = jit(partial(fit_values, padded=True), serial=True)
 
 
 @jit
-def fit_checked(
-    score: Score, model: Model, penalty: Any, solver: Solver, samples: Sequence[Sample], init: Theta
+def fit_with_derivatives(
+    score: Score, penalty: Any, model: Model, solver: Solver, samples: Sequence[Sample], init: Theta
 ) -> Fit:
-    rows = [Rows.of(sample) for sample in samples]
-    held_out = solver.held_out_rows(samples)
-    setting = Setting.of(model, rows, bulks_of(rows))._replace(held_out=held_out)
-    frozen = Problem.of(*lax.stop_gradient((score, penalty, rows, setting)))
+    """`fit` on checked arguments."""
+    fixed = lax.stop_gradient((score, penalty, model, solver, samples, init))
+    found = lax.stop_gradient(fit_values(*fixed, padded=False))
 
-    def solve(setting: Setting, theta: Theta, due: Array) -> Solution:
-        return solver.solve(frozen._replace(setting=setting), theta)
+    def report(score: Score, penalty: Any, model: Model, samples: Any, found: Fit) -> Fit:
+        model, frame, theta = found.model.with_arrays_of(model), found.frame, found.standard_theta
+        tiles = Tiles.of([Rows.of(sample) for sample in samples])
+        if not found.held_out:
+            theta = follow_minimum(Problem(score, penalty, model, frame, tiles), theta)
+        valid = jnp.asarray(Status.CONVERGED, jnp.int32)
+        return Fit.of(model, frame, tiles, theta, valid, found.steps, found.held_out)
 
-    solution, pinned = lax.stop_gradient(
-        solve_or_pin(solve, frozen.score, frozen.setting, lax.stop_gradient(init), True)
+    def estimates(*inputs: Any) -> Any:
+        fit = report(*inputs)
+        return fit.theta, fit.distances, fit.standard_theta
+
+    inputs = score, penalty, model, samples, found
+    theta, distances, standard = defined_where(
+        found.converged, estimates, *inputs, differentiable=succeeded(found.status)
     )
-    problem = Problem.of(score, penalty, rows, setting._replace(pinned=pinned))
-    theta, status, steps = solution.given_input(rows[0].is_finite() & rows[-1].is_finite())
-    theta = (
-        without_derivative(theta, (score, penalty, rows))
-        if held_out
-        else follow_minimum(problem, theta)
+    model = found.model.with_arrays_of(model)
+    return dataclasses.replace(
+        found, theta=theta, distances=distances, model=model, standard_theta=standard
     )
-    return Fit.of(setting.model, setting.frame, theta, status, steps, rows, pinned, held_out)
-
-
-def solve_or_pin(
-    solve: Callable[[Setting, Theta, Array], Solution],
-    score: Score,
-    setting: Setting,
-    init: Theta,
-    due: Array | bool,
-    each: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn,
-) -> tuple[Solution, Array]:
-    """Solve where `due`, and again with the placement pinned where that chased noise.
-
-    Also returns where it did. For a batch, `each` maps a function over the replicates.
-    """
-
-    def attempt(carry: tuple[Solution, Array, Array]) -> tuple[Solution, Array, Array]:
-        earlier, pinned, due = carry
-        now = setting._replace(pinned=pinned)
-        solution = each(select)(due, solve(now, each(Setting.first_theta)(now, init), due), earlier)
-        again = each(Setting.chased_noise)(now, solution.theta, solution.status) & score.sees_scale
-        return solution, pinned | again, again
-
-    # A loop, so that the solver compiles once.
-    carry = each(Solution.at)(setting.start), setting.pinned, jnp.asarray(due)
-    return lax.while_loop(lambda carry: carry[2].any(), attempt, carry)[:2]

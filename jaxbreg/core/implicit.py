@@ -1,57 +1,81 @@
 """The derivatives of a fit, which do not depend on how the solver found it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxbreg.core import krylov
+from jaxbreg.core.linalg import matvec, pseudo_inverse
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.problem import Problem
 
 
 def follow_minimum(problem: Problem, theta: Theta) -> Theta:
-    """θ, a stationary point, with the derivatives that the implicit function theorem gives it.
-
-    `lax.custom_root` would do, but it traces the Hessian even if no derivative is ever taken.
-    """
+    """θ, a stationary point, with the derivatives that the implicit function theorem gives it."""
     loss, origin = problem.around(theta)
-    traced = jax.make_jaxpr(loss)(origin)  # lays bare all that the loss closes over
-    # Newer JAX keeps the constants in the program, where they would outlive their trace.
-    closed = traced.jaxpr
-    program = closed.replace(constvars=[], invars=[*closed.constvars, *closed.invars])
+    solve: Callable[[krylov.Product, Array], Array] = krylov.solve
+    if len(origin) <= krylov.DENSE_PARAMETERS:
+        hessian = lax.stop_gradient(problem).expand(theta).hessian
+        inverse = pseudo_inverse(lax.stop_gradient(hessian))
 
-    def open_loss(inputs: Sequence[Any], step: Array) -> Array:
-        return jax.core.eval_jaxpr(program, [], *inputs, step)[0]
+        def solve(times: krylov.Product, vector: Array) -> Array:
+            # Higher derivatives come from `times`, so the inverse needs none.
+            return lax.custom_linear_solve(
+                times, vector, lambda _, vector: matvec(inverse, vector), symmetric=True
+            )
 
-    return problem.setting.move(theta, _minimum(open_loss, list(traced.consts), origin))
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _minimum(loss: Callable[..., Array], inputs: Sequence[Any], step: Array) -> Array:
-    return step
-
-
-@_minimum.defjvp
-def _minimum_jvp(loss: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    inputs, step, gradient = primals[0], _minimum(loss, *primals), jax.grad(loss, 1)
-    _, push = jax.jvp(lambda inputs: gradient(inputs, step), (inputs,), (tangents[0],))
-    _, hessian_times = jax.linearize(partial(gradient, inputs), step)
-    return step, -krylov.solve_any_size(hessian_times, push)
+    step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, solve)
+    return problem.model.move(theta, step)
 
 
-def without_derivative(theta: Theta, inputs: Any) -> Theta:
-    """θ, with NaN for its derivatives in the inputs. Away from a minimum they are unknown."""
-    unknown = _zero_of_unknown_slope(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(inputs)))
-    return jax.tree.map(lambda leaf: leaf + unknown.astype(leaf.dtype), theta)
+def defined_where(
+    defined: Array, fn: Callable[..., Any], *inputs: Any, differentiable: Array | None = None
+) -> Any:
+    """`fn(*inputs)`, a pytree of floats, if it is `defined`, and otherwise NaN.
+
+    Unless it is `differentiable`, which by default is where it is defined, its derivatives are
+    NaN too, but only where they are used. So a caller can mask a failure with `where`.
+    """
+    smooth = defined if differentiable is None else differentiable
+
+    def harmless(leaf: Any) -> Any:
+        if not _is_float(leaf):
+            return leaf
+        fixed = lax.stop_gradient(leaf)
+        return jnp.where(smooth, leaf, jnp.where(defined | jnp.isfinite(fixed), fixed, 1))
+
+    floats = [leaf for leaf in jax.tree.leaves(inputs) if _is_float(leaf)]
+    outputs = fn(*jax.tree.map(harmless, inputs))
+    dtype = jax.tree.leaves(outputs)[0].dtype
+    link = sum(_zero(smooth, leaf).sum().astype(dtype) for leaf in floats)
+
+    def marked(leaf: Array) -> Array:
+        unknown = _zero(smooth, jnp.broadcast_to(link, leaf.shape)).astype(leaf.dtype)
+        return jnp.where(defined, leaf, jnp.nan) + unknown
+
+    return jax.tree.map(marked, outputs)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 @jax.custom_jvp
-def _zero_of_unknown_slope(x: Array) -> Array:
+def _zero(smooth: Array, x: Array) -> Array:
+    """Zeros like x. Unless `smooth`, each tangent or cotangent that is not 0 becomes NaN."""
     return jnp.zeros_like(x)
 
 
-_zero_of_unknown_slope.defjvps(lambda tangent, *_: tangent * jnp.nan)
+@_zero.defjvp
+def _zero_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
+    smooth, x = primals
+
+    def spoil(_: Any, tangent: Array) -> Array:
+        return jnp.where(smooth | (tangent == 0), jnp.zeros_like(tangent), jnp.nan)
+
+    # Only a linear solve lets one function that is not linear serve both modes.
+    tangent = lax.custom_linear_solve(lambda t: t, tangents[1], spoil, symmetric=True)
+    return _zero(smooth, x), tangent

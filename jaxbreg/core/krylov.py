@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.linalg import identity, matmul, matvec, pseudo_inverse
+from jaxbreg.core.linalg import matmul, matvec
 
 #: The most parameters for which a Hessian is formed.
 DENSE_PARAMETERS = 1500
@@ -55,9 +55,3 @@ def solve(times: Product, vector: Array) -> Array:
         return found * jnp.where(error <= tolerance**0.5 * jnp.linalg.norm(unit), size, jnp.nan)
 
     return lax.custom_linear_solve(times, vector, checked, symmetric=True)
-
-
-def solve_any_size(times: Product, vector: Array) -> Array:
-    if len(vector) > DENSE_PARAMETERS:
-        return solve(times, vector)
-    return matvec(pseudo_inverse(jax.vmap(times)(identity(vector))), vector)

@@ -1,11 +1,14 @@
 """Small-matrix algebra that turns into plain arithmetic in one dimension, where speed counts."""
 
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+
+from jaxbreg.core.pytree import unstack
 
 SMALL = 64
 
@@ -65,14 +68,44 @@ def identity(like: Array) -> Array:
     return jnp.eye(len(like), dtype=like.dtype)
 
 
+def column_sums(matrix: Array) -> Array:
+    """XLA vectorises a written-out sum, but not a reduction over a short first axis."""
+    return matrix.sum(0) if len(matrix) > 16 else reduce(jnp.add, unstack(matrix))
+
+
 def cholesky(matrix: Array) -> Array:
-    return jnp.sqrt(matrix) if len(matrix) == 1 else jnp.linalg.cholesky(matrix)
+    return jnp.sqrt(matrix) if len(matrix) == 1 else _cholesky(matrix)
 
 
 def invert_lower(factor: Array) -> Array:
-    if len(factor) == 1:
-        return reciprocal(factor)
+    return reciprocal(factor) if len(factor) == 1 else _invert_lower(factor)
+
+
+# JAX's own derivatives of these two call LAPACK for every tangent. These reuse one inverse.
+
+
+@jax.custom_jvp
+def _cholesky(matrix: Array) -> Array:
+    return jnp.linalg.cholesky(matrix)
+
+
+@jax.custom_jvp
+def _invert_lower(factor: Array) -> Array:
     return solve_triangular(factor, identity(factor), lower=True)
+
+
+@_cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = _cholesky(*primals)
+    inverse = _invert_lower(factor)
+    inner = matmul(inverse, (tangents[0] + tangents[0].T) / 2, inverse.T)
+    return factor, matmul(factor, inner * (jnp.tri(len(inner), dtype=inner.dtype) - identity(inner) / 2))
+
+
+@_invert_lower.defjvp
+def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _invert_lower(*primals)
+    return inverse, -matmul(inverse, jnp.tril(tangents[0]), inverse)
 
 
 def log_det_lower(factor: Array) -> Array:
@@ -91,7 +124,11 @@ def invert_identity_plus(offset: Array) -> tuple[Array, Array]:
     """
     if len(offset) == 1:
         return reciprocal(1 + offset), log1p(offset)[0, 0]
+    return _sweep(offset)
 
+
+@jax.custom_jvp
+def _sweep(offset: Array) -> tuple[Array, Array]:
     def sweep(matrix: Array, unit: Array) -> tuple[Array, Array]:
         column, rest = matvec(matrix, unit), 1 - unit
         excess = (column * unit).sum()
@@ -101,6 +138,13 @@ def invert_identity_plus(offset: Array) -> tuple[Array, Array]:
 
     negated_inverse, log_pivots = lax.scan(sweep, offset, identity(offset))
     return -negated_inverse, log_pivots.sum()
+
+
+@_sweep.defjvp
+def _sweep_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    inverse, log_det = _sweep(*primals)
+    change = -matmul(inverse, tangents[0], inverse), (inverse * tangents[0]).sum()
+    return (inverse, log_det), change
 
 
 def pseudo_inverse(hessian: Array) -> Array:

@@ -14,13 +14,13 @@ from jax import Array, lax
 from jaxbreg.core.checks import checked_samples
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit_checked
-from jaxbreg.core.frame import Margins
+from jaxbreg.core.standardise import Margins
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.objective import Integrals, as_function
 from jaxbreg.core.sample import Rows, Sample, as_sample
 from jaxbreg.core.scores import DensityPower, Logistic
-from jaxbreg.core.solvers import Newton
+from jaxbreg.core.solvers.newton import Newton
 
 APART = 4.0  # standard deviations
 CONVEX = Newton(radius=10.0)

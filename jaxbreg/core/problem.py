@@ -1,140 +1,157 @@
 """One fit's minimisation problem, in standardised coordinates."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.frame import Frame
+from jaxbreg.core.calculus import Expansion, expand, expand_columns, with_jacobian
 from jaxbreg.core.linalg import matmul, matvec
-from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.objective import Integrals
-from jaxbreg.core.sample import Measure, Rows
+from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.scores import Score
-from jaxbreg.core.status import Status
-
-NOISE_L1 = 0.25
-# Up to here forward mode is as fast as reverse mode, and compiles in half the time.
-FEW_PARAMETERS = 6
-
-
-class Expansion(NamedTuple):
-    """The loss around some θ, as a function of `model.move`'s step."""
-
-    value: Array
-    gradient: Array
-    hessian: Array
-
-
-class Setting(NamedTuple):
-    """A model and the coordinates it is solved in. Every θ in this module is in `frame`."""
-
-    model: Model
-    frame: Frame
-    start: Theta  # from the data; collapse is judged against it
-    pinned: Array  # whether the model's placement is held still
-    held_out: tuple[Array, ...] = ()  # the rows that a solver must not train on
-
-    @classmethod
-    def of(cls, model: Model, samples: Sequence[Rows], bulks: Sequence[Frame]) -> "Setting":
-        model, frame = model.located(samples, lambda: bulks), model.frame(bulks)
-        start = model.start([bulk.seen_from(frame) for bulk in bulks])
-        return cls(model, frame, start, jnp.asarray(False))
-
-    def first_theta(self, init: Theta) -> Theta:
-        if init is None:
-            return self.start
-        theta = self.model.transform(init, self.frame.inverse())
-        return select(self.pinned | self.model.vanishes(theta), self.start, theta)
-
-    def no_step(self) -> Array:
-        return jnp.zeros(self.model.freedom(self.start), self.frame.centre.dtype)
-
-    def move(self, theta: Theta, step: Array) -> Theta:
-        return self.model.move(theta, jnp.where(self.pinned & self.model.placement(theta), 0, step))
-
-    def chased_noise(self, theta: Theta, status: Array) -> Array:
-        """Whether a fit collapsed although L1 was near 0 from start to end.
-
-        Between samples of one law nothing says where the difference lies, and it drifts onto
-        a few points. Such a fit is run again with its placement pinned.
-        """
-        if not self.model.placement(theta).any():
-            return jnp.asarray(False)
-        both = jax.tree.map(lambda *leaves: jnp.stack(leaves), self.start, theta)
-        small = (jax.vmap(self.model.l1)(both) < NOISE_L1).all()
-        return (status == Status.COLLAPSED.value) & small & ~self.pinned
+from jaxbreg.core.standardise import Frame, standardiser
+from jaxbreg.core.targets import Term
+from jaxbreg.core.tiles import TileFunction, Tiles
+from jaxbreg.core.values import Values
 
 
 class Problem(NamedTuple):
-    """What a solver minimises."""
+    """What a solver minimises. θ is in the coordinates of `frame`, and the samples are not.
+
+    Derivatives are in the step that `model.move` takes.
+    """
 
     score: Score
     penalty: Callable[[Theta], Array] | None
-    integrals: Integrals
-    setting: Setting
-
-    @classmethod
-    def of(
-        cls, score: Score, penalty: Any, samples: Sequence[Measure], setting: Setting
-    ) -> "Problem":
-        integrals = Integrals.of(score, setting.model, samples, setting.frame)
-        return cls(score, penalty, integrals, setting)
+    model: Model
+    frame: Frame | None  # None for the data's own coordinates
+    samples: Tiles
+    start: Theta = None  # from the data; collapse is judged against it
+    held_out: tuple[Array, ...] = ()  # the rows that a solver must not train on
 
     def loss(self, theta: Theta) -> Array:
         """The objective, up to a positive factor and a constant."""
-        model, frame, *_ = self.setting
-        value = self.score.combine(self.integrals.data(theta), self.integrals.base(theta))
-        if self.penalty is None:
-            return value
-        penalty = self.penalty(model.transform(theta, frame))
-        if model.target is Target.RATIO or self.score.degree is None:
-            return value + penalty
-        degree = jnp.asarray(self.score.degree, value.dtype)
-        return value + penalty * jnp.exp(degree * frame.log_volume)
+        return self._combine(self._means(theta), self._base(theta)) + self._penalty(theta)
+
+    def integrals(self, theta: Theta) -> tuple[Array, Array]:
+        """The score's A and N."""
+        return self.model.target.integrals(self._means(theta), self._base(theta))
 
     def around(self, theta: Theta) -> tuple[Callable[[Array], Array], Array]:
-        """The loss as a function of the step from θ, and the zero step."""
-        return lambda step: self.loss(self.setting.move(theta, step)), self.setting.no_step()
+        """The loss as a function of the step from θ, for autodiff, and the zero step."""
+        plain = self._replace(samples=self.samples.differentiable())
+        return lambda step: plain.loss(self.model.move(theta, step)), self.zero_step(theta)
 
-    def slope(self, theta: Theta) -> tuple[Array, Array]:
-        """The value and the gradient."""
-        loss, origin = self.around(theta)
-        return jax.value_and_grad(loss)(origin)
+    def zero_step(self, theta: Theta) -> Array:
+        return jnp.zeros(self.model.parameter_count(theta), self.samples.points.dtype)
 
-    def expand(self, theta: Theta) -> Expansion:
-        loss, origin = self.around(theta)
-        if len(origin) > FEW_PARAMETERS:
-            (value, gradient), (_, hessian) = with_jacobian(jax.value_and_grad(loss))(origin)
-            return Expansion(value, gradient, hessian)
-        # Expanding the loss and the step apart, and joining them by the chain rule, keeps XLA
-        # from copying the step's arithmetic into every kernel of the loss.
-        flat, unravel = ravel_pytree(theta)
-        value, gradient, hessian = _second_order(lambda at: self.loss(unravel(at)), flat)
-        _, turn, bend = _second_order(
-            lambda step: ravel_pytree(self.setting.move(theta, step))[0], origin
+    def terms(self) -> list[Term]:
+        """For each sample, the function of g whose mean the score needs."""
+        in_units = functools.cache(lambda term: lambda g: term(self._in_units(g)))
+        return list(map(in_units, self.model.target.terms(self.score)))
+
+    def expand(self, theta: Theta, order: int = 2, sums: Expansion | None = None) -> Expansion:
+        """The loss and its derivatives. `sums` is what `read` gives, if that has been called."""
+        means, slopes, curvatures = self.read(theta, order) if sums is None else sums
+        structure, origin = self.model.structure(theta), self.zero_step(theta)
+        change = None if structure is None else structure.change
+
+        def loss(step: Array) -> tuple[Array, Array]:
+            """With the means to first order. Their curvature is added below."""
+            moved = self.model.move(theta, step)
+            base = self._base(moved)
+            near = means + matvec(slopes, step if change is None else change(step).ravel())
+            return self._combine(near, base) + self._penalty(moved), base
+
+        found, base = expand(loss, origin, order)
+        if order == 1:
+            return found
+        factors = jax.grad(self._combine)(means, base)
+        curvature = sum(factors[i] * curvatures[i] for i in range(len(means)))
+        if change is not None:
+            jacobian = with_jacobian(change)(origin)[1].reshape(len(origin), -1)
+            curvature = matmul(jacobian, curvature, jacobian.T)
+        return found._replace(hessian=found.hessian + curvature)
+
+    def read(self, theta: Theta, order: int = 2) -> Expansion:
+        """Each sample's mean term and its derivatives: the only pass over the rows.
+
+        The derivatives are in the coefficients of the model's features, if it has any.
+        """
+        structure, standardise = self.model.structure(theta), standardiser(self.frame)
+
+        def tile(term: Term, points: Array, weights: Array) -> Expansion:
+            z = standardise(points)
+            if structure is not None:
+                return _by_features(structure, term, z, weights, order)
+
+            def mean(step: Array) -> tuple[Array, None]:
+                return term(self.model.evaluate(self.model.move(theta, step), z)) @ weights, None
+
+            return expand(mean, self.zero_step(theta), order)[0]
+
+        return self._sums(tile)
+
+    def _means(self, theta: Theta) -> Array:
+        standardise = standardiser(self.frame)
+        return self._sums(lambda term, at, w: term(self.model.evaluate(theta, standardise(at))) @ w)
+
+    def _sums(self, tile: TileFunction) -> Any:
+        """Samples that have one term get one function, which then compiles once."""
+        bound = functools.cache(lambda term: functools.partial(tile, term))
+        return self.samples.sums(list(map(bound, self.terms())))
+
+    def _base(self, theta: Theta) -> Array:
+        """The integral of the score's base term over space, if the target needs it."""
+        if not self.model.target.per_volume:
+            return jnp.zeros((), self.samples.points.dtype)
+        closed = self.score.closed_base(functools.partial(self.model.power_integral, theta))
+        if closed is not None:
+            return closed
+        found = self.model.integrate(
+            theta, lambda g: self.score.base_term_from_zero(self._in_units(g))
         )
-        hessian = matmul(turn, hessian, turn.T) + (bend * gradient[None, None]).sum(-1)
-        return Expansion(value, matvec(turn, gradient), hessian)
+        return found if (frame := self._units()) is None else found * jnp.exp(frame.log_volume)
+
+    def _combine(self, means: Array, base: Array) -> Array:
+        return self.score.combine(*self.model.target.integrals(means, base))
+
+    def _penalty(self, theta: Theta) -> Array | float:
+        if self.penalty is None or self.frame is None:
+            return 0.0 if self.penalty is None else self.penalty(theta)
+        penalty = self.penalty(self.model.transform(theta, self.frame))
+        if not self.model.target.per_volume or self.score.degree is None:
+            return penalty
+        volume = self.frame.log_volume
+        return penalty * jnp.exp(jnp.asarray(self.score.degree, volume.dtype) * volume)
+
+    def _units(self) -> Frame | None:
+        """A score without a degree changes its minimum with g's units, so it gets natural ones."""
+        return self.frame if self.score.degree is None and self.model.target.per_volume else None
+
+    def _in_units(self, g: Values) -> Values:
+        frame = self._units()
+        return g if frame is None else self.model.target.in_natural_units(g, frame)
 
 
-def _second_order(fn: Callable[[Array], Array], at: Array) -> tuple[Array, Array, Array]:
-    (value, first), (_, second) = with_jacobian(with_jacobian(fn))(at)
-    return value, first, second
+def _by_features(
+    structure: Structure, term: Term, points: Array, weights: Array, order: int
+) -> Expansion:
+    """By the chain rule, the Hessian is a Gram matrix weighted by the term's second derivatives."""
+    indices, features = structure.design(points)
+    values, first, second = expand_columns(lambda at: term(structure.link(at)), indices, order)
+    gradient = jnp.concatenate([own @ (first[a] * weights) for a, own in enumerate(features)])
+    if order == 1:
+        return Expansion(values @ weights, gradient)
 
+    @functools.cache
+    def block(a: int, b: int) -> Array:
+        if a > b:
+            return block(b, a).T
+        return (features[a] * (second[a, b] * weights)[None]) @ features[b].T
 
-def with_jacobian(fn: Callable[[Array], Any]) -> Callable[[Array], tuple[Any, Any]]:
-    """`fn`'s output and its forward-mode derivatives, stacked on a new first axis."""
-
-    def both(at: Array) -> tuple[Any, Any]:
-        basis = jnp.eye(len(at), dtype=at.dtype)
-        return jax.vmap(lambda way: jax.jvp(fn, (at,), (way,)), out_axes=(None, 0))(basis)
-
-    return both
-
-
-def select(condition: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+    each = range(len(features))
+    return Expansion(values @ weights, gradient, jnp.block([[block(a, b) for b in each] for a in each]))

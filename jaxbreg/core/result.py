@@ -1,8 +1,6 @@
 """The result of a fit."""
 
 import dataclasses
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.frame import Frame
-from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.objective import values_at
-from jaxbreg.core.sample import Measure, Sample
-from jaxbreg.core.status import Status, first_of, is_estimate
-from jaxbreg.core.values import Positive
+from jaxbreg.core.compiling import is_eager, is_traced, jit
+from jaxbreg.core.implicit import defined_where
+from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.standardise import Frame, standardiser
+from jaxbreg.core.status import Status, is_estimate
+from jaxbreg.core.tiles import MAX_WIDTH, Tiles, padded_length
+from jaxbreg.core.values import Values
 
 
 @jax.tree_util.register_dataclass
@@ -41,56 +41,55 @@ class Fit:
     """
 
     theta: Theta
-    l1: Array
+    distances: tuple[Array, ...]  # none for a density, as a NaN would trip `jax.debug_nans`
     status: Array
     steps: Array
     model: Model
     frame: Frame
     standard_theta: Theta
-    pinned: Array
     held_out: tuple[Array, ...] = ()
-    l1_plug_in: Any = None
 
     @classmethod
     def of(
         cls,
         model: Model,
         frame: Frame,
+        samples: Tiles | None,
         theta: Theta,
         status: Array,
         steps: Array,
-        samples: Sequence[Measure],
-        pinned: Array | bool = False,
         held_out: tuple[Array, ...] = (),
     ) -> "Fit":
-        """The result for a θ in `frame`."""
-        inexact = is_estimate(status) & ~model.integrates_well(theta, samples)
-        status = first_of((inexact, Status.BAD_INTEGRAL), otherwise=status)
-        # A factor rather than a choice, so that a failure's derivatives are NaN too.
-        validity = jnp.where(is_estimate(status), 1, jnp.nan).astype(frame.centre.dtype)
-        theta = jax.tree.map(lambda leaf: leaf * validity, theta)
-        if held_out:
-            samples = [rows.only(part) for rows, part in zip(samples, held_out, strict=True)]  # type: ignore[attr-defined]
-            x, y = (rows.expect(partial(ratio_sign, model, frame, theta)) for rows in samples)
-            l1 = jnp.maximum(x - y, 0)
+        """The result for a θ in `frame`. Only a ratio needs the samples."""
+        if samples is not None and held_out:
+            samples = samples.only(held_out)
+            x, y = samples.means(lambda points: ratio_sign(model, frame, theta, points))
+            found = jnp.maximum(x - y, 0), distances(model, frame, theta, samples)[1]
         else:
-            l1 = implied_l1(model, frame, theta, samples)
-        plug_in = l1
-        if model.target is Target.RATIO:
-            plug_in = implied_l1(model, frame, theta, samples, plug_in=True)
-        l1, plug_in = (jnp.minimum(value, 2) * validity for value in (l1, plug_in))
-        return cls(
-            model.transform(theta, frame),
-            l1,
-            status,
-            steps,
-            model,
-            frame,
-            theta,
-            jnp.asarray(pinned),
-            held_out,
-            plug_in,
+            found = distances(model, frame, theta, samples)
+        found = tuple(jnp.minimum(value, 2) for value in found)
+        natural, found, theta = jax.tree.map(
+            lambda leaf: jnp.where(is_estimate(status), leaf, jnp.nan),
+            (model.transform(theta, frame), found, theta),
         )
+        return cls(natural, found, status, steps, model, frame, theta, held_out)
+
+    @property
+    def l1(self) -> Array:
+        return self._distance(0)
+
+    @property
+    def l1_plug_in(self) -> Array:
+        return self._distance(1)
+
+    def _distance(self, index: int) -> Array:
+        if self.distances:
+            return self.distances[index]
+        return jax.device_put(np.full(self.status.shape, np.nan, self.frame.centre.dtype))
+
+    @property
+    def pinned(self) -> Array:
+        return jnp.broadcast_to(self.model.is_pinned, self.status.shape)
 
     @property
     def converged(self) -> Array:
@@ -105,19 +104,21 @@ class Fit:
 
     def predict(self, points: Any) -> Array:
         """The fitted difference, ratio or density at points (m,) or (m, d). Returns (..., m)."""
-        if jnp.ndim(self.status):
-            return jax.vmap(lambda fit: fit.predict(points))(self)
-        d = len(self.frame.centre)
-        rows = jnp.asarray(Sample(points).points, self.frame.centre.dtype)
+        d, dtype = self.frame.centre.shape[-1], self.frame.centre.dtype
+        rows = Sample(points).points
         if rows.shape[1:] != (d,) and (d > 1 or rows.ndim != 1):
             raise ValueError(f"points must have shape (m, {d}) like the data, not {rows.shape}.")
-        g = values_at(self.model, self.standard_theta, rows.reshape(-1, d), self.frame)
-        if self.model.target is Target.RATIO:
-            return g.value
-        return g.times(jnp.exp(-self.frame.log_volume)).value
+        count = len(rows)
+        if not is_eager((self, rows)):
+            return _predict(self, jnp.asarray(rows, dtype).reshape(count, d))
+        padded = np.zeros((padded_length(count, coarse=False), d), dtype)
+        with np.errstate(over="ignore"):
+            padded[:count] = np.reshape(rows, (count, d))
+        padded[count:] = padded[:1]
+        return jax.device_put(np.asarray(_predict(self, padded))[..., :count])
 
     def __repr__(self) -> str:
-        if isinstance(self.status, jax.core.Tracer) or not hasattr(self.status, "shape"):
+        if is_traced(self.status) or not hasattr(self.status, "shape"):
             return f"Fit({self.model}, status={self.status})"
         if jnp.ndim(self.status):
             counts = zip(*np.unique(self.status, return_counts=True), strict=True)
@@ -130,33 +131,41 @@ class Fit:
             lambda leaf: np.array2string(np.asarray(leaf), precision=4), self.theta
         )
         if self.model.flexible:
-            theta = f"<{self.model.freedom(self.theta):,} numbers>"
-        l1 = "" if self.model.target is Target.DENSITY else f"l1={self.l1:.4g}, "
+            theta = f"<{self.model.parameter_count(self.theta):,} numbers>"
+        l1 = f"l1={self.l1:.4g}, " if self.distances else ""
         return f"Fit({self.model}, {status.name}, {l1}theta={theta})".replace("'", "")
 
 
-def implied_l1(
-    model: Model, frame: Frame, theta: Theta, samples: Sequence[Measure], plug_in: bool = False
-) -> Array:
-    """The L1 distance for a θ in `frame`; NaN for a single density."""
-    if model.target is Target.DENSITY:
-        return jnp.full_like(frame.centre[0], jnp.nan)
-    if model.target is Target.DIFFERENCE:
-        return model.l1(theta)
-    term = partial(ratio_l1_term, model, frame, theta, plug_in)
-    return samples[1].expect(term) + (0 if plug_in else samples[0].expect(term))
+@jit
+def _predict(fit: Fit, points: Array) -> Array:
+    if fit.status.ndim:
+        return jax.vmap(_predict, (0, None))(fit, points)
+
+    def values(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
+        return model.target.in_natural_units(values_at(model, frame, theta, points), frame).value
+
+    return defined_where(fit.converged, values, fit.model, fit.frame, fit.standard_theta, points)
 
 
-def ratio_l1_term(model: Model, frame: Frame, theta: Theta, plug_in: bool, points: Array) -> Array:
-    """|r − 1| / (r + 1), whose means under p and q add up to L1; or |1 − r|, for q alone."""
-    r = values_at(model, theta, points, frame)
-    if plug_in:
-        return jnp.abs(1 - r.value)
-    if isinstance(r, Positive):
-        return jnp.abs(jnp.tanh(r.log / 2))
-    return jnp.abs(1 - 2 / (1 + jnp.maximum(r.value, 0)))
+def values_at(model: Model, frame: Frame, theta: Theta, points: Array) -> Values:
+    """g in the units of `frame`, for a θ in it and points (n, d) that are not."""
+    if len(points) <= MAX_WIDTH:
+        return model.evaluate(theta, standardiser(frame)(points))
+    blocks = jnp.pad(points, [(0, -len(points) % MAX_WIDTH), (0, 0)], "edge")
+    blocks = blocks.reshape(-1, MAX_WIDTH, points.shape[1])
+    values = jax.lax.map(lambda block: values_at(model, frame, theta, block), blocks)
+    return jax.tree.map(lambda part: part.ravel()[: len(points)], values)
+
+
+def distances(model: Model, frame: Frame, theta: Theta, samples: Any) -> tuple[Array, ...]:
+    """`Fit.l1` and `Fit.l1_plug_in` for a θ in `frame`, or nothing for a density."""
+    standardise = standardiser(frame)
+    return model.target.distances(
+        lambda: model.l1(theta),
+        lambda term: samples.means(lambda at: term(model.evaluate(theta, standardise(at)))),
+    )
 
 
 def ratio_sign(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
     """sign(r − 1). On held-out rows, its mean under p less that under q is at most L1."""
-    return jnp.sign(values_at(model, theta, points, frame).value - 1)
+    return jnp.sign(values_at(model, frame, theta, points).value - 1)

@@ -1,9 +1,8 @@
 """Weighted samples."""
 
 import numbers
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,13 +71,6 @@ class Sample:
         return sample
 
 
-class Measure(Protocol):
-    """All that a score asks of a sample."""
-
-    def expect(self, fn: Callable[[Array], Any], minus: Self | None = None) -> Array:
-        """The weighted mean of `fn`, less its mean on `minus`. It maps (n, d) to (..., n)."""
-
-
 class Rows(NamedTuple):
     """A checked sample ready for arithmetic: points (n, d), and weights (n,) that sum to 1."""
 
@@ -101,20 +93,9 @@ class Rows(NamedTuple):
             weights / jnp.where(total > 0, total, jnp.nan),
         )
 
-    def expect(self, fn: Callable[[Array], Array], minus: Self | None = None) -> Array:
-        points, weights = self
-        if minus is not None:  # one pass over both compiles faster than two
-            points = jnp.concatenate([points, minus.points])
-            weights = jnp.concatenate([weights, -minus.weights])
-        values = fn(points)
-        return (values * jnp.broadcast_to(weights, values.shape)).sum(-1)
-
     def only(self, kept: Array) -> "Rows":
         """`kept` is a mask, or the share to keep of each row."""
         return Rows.of(Sample(self.points, self.weights * kept.astype(self.weights.dtype)))
-
-    def is_finite(self) -> Array:
-        return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
 
 
 def as_sample(given: Any) -> Sample:

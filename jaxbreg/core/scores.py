@@ -5,7 +5,9 @@ A = ∫ data_term(g) f dλ and N = ∫ base_term(g) dλ. docs/maths.md lists the
 """
 
 import abc
+import copy
 import dataclasses
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -14,10 +16,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.pytree import Node
 from jaxbreg.core.values import Positive, Signed, Values
 
 
-class Score(abc.ABC):
+class Score(Node, abc.ABC):
     """The base of all scores. A separable one needs only `data_term` and `base_term`."""
 
     @abc.abstractmethod
@@ -56,6 +60,16 @@ class Score(abc.ABC):
         """The score in the form that compiles once for all values of its parameters."""
         return self
 
+    def with_alpha(self, alpha: Any) -> Self:
+        """The same score with another `alpha`, which is traced."""
+        names = inspect.signature(type(self).__init__).parameters
+        if "alpha" in names:  # the constructor may derive other attributes from it
+            known = {name: getattr(self, name) for name in names if hasattr(self, name)}
+            return type(self)(**known | {"alpha": alpha})
+        other = copy.copy(self)
+        vars(other)["alpha"] = alpha
+        return other
+
     def require_signed(self) -> None:
         """Raise unless the score is defined on a model that can be negative."""
         raise ValueError(
@@ -78,7 +92,7 @@ class _PowerScore(Score):
         ((name, value),) = vars(self).items()
         if jnp.ndim(value) != 0:
             raise ValueError(f"{name} must be a scalar; use jax.vmap for several values.")
-        if isinstance(value, jax.core.Tracer):
+        if is_traced(value):
             return
         if not 0 < self.alpha < float("inf"):
             raise ValueError(f"{name} must be finite and above {self.offset}, not {value}.")
@@ -97,7 +111,6 @@ class _PowerScore(Score):
         return score
 
     def with_alpha(self, alpha: Any) -> Self:
-        """The same kind of score, with an α that is traced whatever its value."""
         return self.tree_unflatten(None, (alpha + self.offset,))
 
     def traced(self) -> Self:
@@ -203,7 +216,6 @@ class Gamma(_PowerScore):
         return 0
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class KullbackLeibler(Score):
     """The log score: maximum likelihood for a density, KLIEP for a ratio. Not robust.
@@ -227,7 +239,6 @@ class KullbackLeibler(Score):
         return 0
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Logistic(Score):
     """For a ratio, logistic regression of x against y with both samples weighted equally.
@@ -243,7 +254,6 @@ class Logistic(Score):
         return jax.nn.softplus(g.log)
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Brier(Score):
     """For a ratio, the squared error of r / (1 + r) as the chance of x against y. Bounded.
@@ -259,7 +269,6 @@ class Brier(Score):
         return jax.nn.sigmoid(g.log) ** 2
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Bregman(Score):
     """The separable score of a convex potential.
@@ -291,14 +300,14 @@ class Bregman(Score):
         swamped = jnp.abs(direct) < float(jnp.finfo(direct.dtype).eps) ** 0.25 * jnp.abs(offset)
         value = jax.lax.stop_gradient(_off_zero(g))[:, None]
         nodes, weights = (jnp.asarray(part, value.dtype)[None] for part in _UNIT_RULE)
-        bends = jnp.vectorize(jax.grad(jax.grad(self.potential)))(value * nodes)
-        integral = (weights * nodes * value * value * bends).sum(1)
+        curvatures = jnp.vectorize(jax.grad(jax.grad(self.potential)))(value * nodes)
+        integral = (weights * nodes * value * value * curvatures).sum(1)
         return jnp.where(swamped, integral + (direct - jax.lax.stop_gradient(direct)), direct)
 
     def require_signed(self) -> None:
         with jax.ensure_compile_time_eval():
             at_negative = self.potential(jnp.asarray(-1e-3))
-        if not isinstance(at_negative, jax.core.Tracer) and not jnp.isfinite(at_negative):
+        if not is_traced(at_negative) and not jnp.isfinite(at_negative):
             raise ValueError(
                 "This potential is not defined for negative values, and a density difference "
                 "is negative in places."
@@ -325,8 +334,8 @@ def _change_below_floor(slope: Callable[[Array], Array], log_g: Array) -> Array:
     Exact for power and entropy potentials. Without it, g log g would ignore far outliers.
     """
     log_floor = jnp.log(jnp.asarray(_floor(log_g), log_g.dtype))
-    rate, bend = jax.value_and_grad(jax.grad(lambda log: slope(jnp.exp(log))))(log_floor)
-    exponent = bend / jnp.where(rate == 0, 1, rate)
+    rate, curvature = jax.value_and_grad(jax.grad(lambda log: slope(jnp.exp(log))))(log_floor)
+    exponent = curvature / jnp.where(rate == 0, 1, rate)
     logarithmic = jnp.abs(exponent) < 1e-4
     exponent = jnp.where(logarithmic, 1, exponent)
     depth = jnp.where(log_g < log_floor, log_g - log_floor, 0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.frame import SD_PER_MAD
+from jaxbreg.core.standardise import SD_PER_MAD
 
 FAR = 1e100  # squares of this are still finite
 REACH = 3.5  # how many standard deviations the bulk reaches beyond a typical row

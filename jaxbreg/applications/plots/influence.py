@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxbreg.applications.plots.axes import new_axes
-from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.inference.influence import Influence, influence
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import Penalty, bind

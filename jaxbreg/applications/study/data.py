@@ -11,7 +11,7 @@ import jaxbreg as jb
 from jaxbreg.applications.study.design import Design
 from jaxbreg.applications.study.laws import Law
 from jaxbreg.core.batch import wide
-from jaxbreg.core.batch.threaded import map_in_threads
+from jaxbreg.batch.cores import map_in_threads
 
 # Each tile of a sample has its own key, so that one compilation draws samples of every size.
 TILE = 256

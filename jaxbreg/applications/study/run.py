@@ -13,7 +13,7 @@ from jaxbreg.applications.study.design import Design
 from jaxbreg.applications.study.estimators import Estimates, Method, Route, estimate
 from jaxbreg.core.batch import wide
 from jaxbreg.core.batch.driver import Strategy, is_wide
-from jaxbreg.core.batch.threaded import cores, map_in_threads
+from jaxbreg.batch.cores import cores, map_in_threads
 
 POINTS_A_CORE = 2_000_000
 MOST_LINES = 2**18  # of results, from one process for one block

@@ -16,7 +16,7 @@ from jaxbreg.applications.verify.closed_forms import ClosedForm
 from jaxbreg.applications.verify.finding import Finding
 from jaxbreg.applications.verify.setting import Setting
 from jaxbreg.applications.verify.smoothing import kde_minimises_tsallis
-from jaxbreg.core.inference.three_way import contaminated, relative_error
+from jaxbreg.estimators.diagnostics.check_influence import contaminated, relative_error
 
 DIFFERENCE, SCALED = jb.GaussianDifference(), jb.Scaled(jb.GaussianDifference())
 SCORES = {"density-power": jb.DensityPower, "pseudo-spherical": jb.PseudoSpherical}

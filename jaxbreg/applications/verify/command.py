@@ -14,7 +14,7 @@ from jaxbreg.applications.config import Entry, InputError
 from jaxbreg.applications.verify.claims import Claims
 from jaxbreg.applications.verify.finding import Finding
 from jaxbreg.applications.verify.setting import Setting
-from jaxbreg.core.batch.threaded import map_in_threads
+from jaxbreg.batch.cores import map_in_threads
 
 
 def verify(config: Path | None, as_json: bool) -> int:

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxbreg.core.checks import checked_share
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.inference.linearised import Effect, Linearised, Question
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.objective import Penalty, values_at
-from jaxbreg.core.quadrature import Grids
+from jaxbreg.core.models.quadrature import Grids
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, first_of

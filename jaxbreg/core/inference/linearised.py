@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core import krylov, linalg
 from jaxbreg.core.convergence import Bowl, default_tolerance
-from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.models.frozen import thaw

@@ -1,34 +1,54 @@
 """What every model provides."""
 
 import abc
-import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.frame import Frame, overlap
-from jaxbreg.core.sample import Measure, Rows
+from jaxbreg.core.pytree import Node
+from jaxbreg.core.standardise import Frame, overlap
 from jaxbreg.core.status import Status
+from jaxbreg.core.targets import Target
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Values
 
 #: A pytree of parameters.
 Theta = Any
 
 
-class Target(enum.Enum):
-    """What a model estimates."""
+class Structure(NamedTuple):
+    """A model near some θ, as a function of m indices that are each linear in k features.
 
-    DIFFERENCE = "density difference"
-    RATIO = "density ratio"
-    DENSITY = "density"
+    Attributes:
+        design: maps points (n, d) to the indices at θ, (m, n), and to m arrays of features (k, n).
+        link: maps the indices to g.
+        change: maps a step to the change in the features' coefficients, (m, k). It need hold only
+            to second order. None if that is the step itself.
+        scaling: the change in the coefficients that multiplies g by e, if there is one.
+    """
+
+    design: Callable[[Array], tuple[Array, Sequence[Array]]]
+    link: Callable[[Array], Values]
+    change: Callable[[Array], Array] | None = None
+    scaling: Any = None
 
 
-class Model(abc.ABC):
+class Search(NamedTuple):
+    """A finished search, as its model assesses it."""
+
+    start: Theta
+    theta: Theta
+    status: Array
+    samples: Tiles
+    sees_scale: Array | bool  # the score's
+    scale: Array | float = 1.0  # by which an enclosing model multiplies g
+
+
+class Model(Node, abc.ABC):
     """A family of functions g(x; θ), with its integrals.
 
     A new model needs `target`, `evaluate`, `start` and `transform`, and unless it is a ratio,
@@ -48,6 +68,10 @@ class Model(abc.ABC):
     def start(self, bulks: Sequence[Frame]) -> Theta:
         """A first θ, from a normal fitted to the bulk of each sample."""
 
+    @abc.abstractmethod
+    def transform(self, theta: Theta, frame: Frame) -> Theta:
+        """θ for the points `frame.place(z)`, given θ for the points z."""
+
     @property
     def has_scale(self) -> bool:
         """Whether every positive multiple of a member is a member."""
@@ -56,37 +80,14 @@ class Model(abc.ABC):
     @property
     def signed(self) -> bool:
         """Whether g can be negative, so that `evaluate` returns `Signed` values."""
-        return self.target is Target.DIFFERENCE
+        return self.target.signed
 
     @property
     def flexible(self) -> bool:
         """Whether it can fit the noise, and so by default is stopped early or penalised."""
         return False
 
-    def for_points(self, shape: tuple[int, ...]) -> "Model":
-        """The model for data whose rows were given in this shape: () or (d,)."""
-        return self
-
-    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> "Model":
-        """The model once it knows where the data lies, if its integrals need that."""
-        return self
-
-    @property
-    def needs_rows(self) -> bool:
-        """Whether `located` reads the samples themselves."""
-        return False
-
-    def integrates_well(self, theta: Theta, samples: Sequence[Measure]) -> Array:
-        """Whether `integrate` can be trusted at θ."""
-        return jnp.asarray(True)
-
-    def frame(self, bulks: Sequence[Frame]) -> Frame:
-        """The coordinates to solve in."""
-        return overlap(bulks)
-
-    @abc.abstractmethod
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
-        """θ for the points `frame.place(z)`, given θ for the points z."""
+    # Integrals.
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         """∫ fn(g) dx for an elementwise `fn` with fn(0) = 0."""
@@ -100,12 +101,39 @@ class Model(abc.ABC):
         """∫ |g| dx, for a difference."""
         return self.integrate(theta, lambda g: jnp.abs(g.value))
 
-    def freedom(self, theta: Theta) -> int:
-        """The number of free parameters."""
+    # Adapting to the data.
+
+    def for_points(self, shape: tuple[int, ...]) -> "Model":
+        """The model for data whose rows were given in this shape: () or (d,)."""
+        return self
+
+    def frame(self, bulks: Sequence[Frame]) -> Frame:
+        """The coordinates to solve in."""
+        return overlap(bulks)
+
+    def located(self, bulks: Sequence[Frame]) -> "Model":
+        """The model once it knows where the data lies."""
+        return self
+
+    def tabulated(self) -> "Model":
+        """The located model with its quadrature computed, which is too large to keep in a fit."""
+        return self
+
+    def with_arrays_of(self, original: Self) -> "Model":
+        """The located model, with the arrays that the user gave put back for their derivatives."""
+        return original
+
+    # Steps.
+
+    def structure(self, theta: Theta) -> Structure | None:
+        """The features that make its Hessian a Gram matrix. Without any it gets plain autodiff."""
+        return None
+
+    def parameter_count(self, theta: Theta) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(theta))
 
     def move(self, theta: Theta, step: Array) -> Theta:
-        """θ after a step of shape (freedom,), in units where 1 is a large change. Always valid."""
+        """θ after a step with one number for each parameter, where 1 is a large change."""
         flat, unravel = ravel_pytree(theta)
         return unravel(flat + step * self.units(theta))
 
@@ -113,17 +141,39 @@ class Model(abc.ABC):
         """A large change in each number of the flattened θ."""
         return jnp.ones_like(ravel_pytree(theta)[0])
 
+    # Statuses.
+
     def vanishes(self, theta: Theta) -> Array:
         """Whether g is zero to rounding, so that θ has no direction to move in."""
         return jnp.asarray(False)
 
-    def placement(self, theta: Theta) -> np.ndarray:
-        """Which coordinates of a step only place g, and so mean nothing where g is near zero."""
-        return np.zeros(self.freedom(theta), bool)
+    def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
+        """The status that ends a search at θ, or OUT_OF_STEPS to leave it to the stopping rule.
 
-    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
-        """COLLAPSED, DIVERGED or RIDGE if θ lies in such a region, else CONVERGED.
-
-        Until the search has `settled`, θ may yet leave the fringe of a bad region.
+        A search is `steady` once the gain left is small against the score, and `settled` once it
+        is small against that or against the score at the start.
         """
-        return jnp.asarray(Status.CONVERGED, jnp.int32)
+        return jnp.asarray(Status.OUT_OF_STEPS, jnp.int32)
+
+    def assess(self, search: Search) -> tuple[Array, Array]:
+        """The final status, and whether to fit `for_retry` in its place."""
+        return search.status, jnp.asarray(False)
+
+    @property
+    def retries(self) -> bool:
+        """Whether `assess` ever asks for a second attempt."""
+        return False
+
+    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> "Model":
+        """The located model for a second attempt, with the same pytree structure."""
+        return self
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether `for_retry` refines the model's integrals from the samples' rows."""
+        return False
+
+    @property
+    def is_pinned(self) -> Array:
+        """Whether steps hold g's location and width at the start's."""
+        return jnp.asarray(False)

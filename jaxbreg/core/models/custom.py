@@ -12,11 +12,13 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.frame import Frame
-from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.models.base import Model, Search, Theta
 from jaxbreg.core.models.frozen import freeze, thaw
-from jaxbreg.core.quadrature import Grids, crossing_correction, trimmed
-from jaxbreg.core.sample import Measure, Rows
+from jaxbreg.core.models.quadrature import Grids, crossing_correction, trimmed
+from jaxbreg.core.standardise import Frame
+from jaxbreg.core.status import Status, first_of, is_estimate
+from jaxbreg.core.targets import Target
+from jaxbreg.core.tiles import MAX_WIDTH, Tiles
 from jaxbreg.core.values import Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
@@ -24,7 +26,9 @@ PointFunction = Callable[[Theta, Array], Array]
 
 PROBES = -1.0, -0.3, 0.6, 1.4  # standard deviations
 STIFF_PARAMETERS = 50
+# Errors in a model's mass: the most that is accepted, and what prompts a search for clusters.
 MASS_TOLERANCE = 0.01
+RETRY_TOLERANCE = 1e-4
 _STATIC = {"static": True}
 
 
@@ -47,21 +51,23 @@ class _Custom(Model):
     def for_points(self, shape: tuple[int, ...]) -> Self:
         return dataclasses.replace(self, init=freeze(self.init), point_shape=shape)
 
-    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> Self:
+    def located(self, bulks: Sequence[Frame]) -> Self:
         """Size each parameter's steps by how much it moves g, if the data is far from order 1."""
         if self.flexible:  # a network comes with its own scaling
             return self
-        frames = bulks()
-        flat, unravel = ravel_pytree(self.start(frames))
-        z = jnp.outer(jnp.asarray(PROBES, flat.dtype), jnp.ones_like(frames[0].centre))
-        points = jnp.concatenate([frame.place(z) for frame in frames])
+        flat, unravel = ravel_pytree(self.start(bulks))
+        z = jnp.outer(jnp.asarray(PROBES, flat.dtype), jnp.ones_like(bulks[0].centre))
+        points = jnp.concatenate([frame.place(z) for frame in bulks])
         slopes = jnp.abs(jax.jacrev(lambda at: self._call(unravel(at), points))(flat))
         logs = jnp.log(jnp.where(jnp.isfinite(slopes), slopes, 0).max(0))
-        logs += frames[0].log_volume if self.target is Target.DIFFERENCE else 0
-        most = 2 * jnp.abs(jnp.log(jnp.diagonal(frames[0].factor))).max()
+        logs += bulks[0].log_volume if self.signed else 0
+        most = 2 * jnp.abs(jnp.log(jnp.diagonal(bulks[0].factor))).max()
         logs = jnp.where(jnp.isfinite(logs), jnp.clip(logs, -most, most), 0)
         units = 16 ** -jnp.trunc(lax.stop_gradient(logs) / math.log(16))
         return dataclasses.replace(self, step_units=units)
+
+    def with_arrays_of(self, original: Self) -> Self:
+        return self
 
     def units(self, theta: Theta) -> Array:
         return super().units(theta) if self.step_units is None else self.step_units
@@ -76,7 +82,9 @@ class _Custom(Model):
         return theta
 
     def _call(self, theta: Theta, points: Array) -> Array:
-        values = jax.vmap(partial(self.fn, thaw(theta)))(points.reshape(-1, *self.point_shape))
+        at, rows = partial(self.fn, thaw(theta)), points.reshape(-1, *self.point_shape)
+        many = len(rows) > MAX_WIDTH
+        values = lax.map(at, rows, batch_size=MAX_WIDTH // 8) if many else jax.vmap(at)(rows)
         if values.size != len(points):
             raise ValueError(f"{self} must return one number a point, not {values.shape[1:]}.")
         return values.reshape(-1).astype(points.dtype)
@@ -111,50 +119,79 @@ class _Integrated(_Custom):
     grids: Grids | None = dataclasses.field(default=None, kw_only=True)
 
     @property
-    def needs_rows(self) -> bool:
+    def reads_rows(self) -> bool:
         return self.quadrature is None
 
-    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> Self:
-        frames = bulks()
-        grids = Grids.around(samples, frames) if self.quadrature is None else None
-        return dataclasses.replace(super().located(samples, lambda: frames), grids=grids)
+    retries = reads_rows
+
+    def located(self, bulks: Sequence[Frame]) -> Self:
+        grids = Grids.on(bulks) if self.reads_rows else None
+        return dataclasses.replace(super().located(bulks), grids=grids)
+
+    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+        return dataclasses.replace(self, grids=Grids.around(samples, bulks))
+
+    def tabulated(self) -> Self:
+        if self.grids is None:
+            return self
+        return dataclasses.replace(self, quadrature=self.grids.rule())
+
+    def with_arrays_of(self, original: Self) -> Self:
+        return dataclasses.replace(self, quadrature=original.quadrature)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         points, weights = self.rule(theta)
-        return (weights * fn(self.evaluate(theta, points))).sum()
+        return fn(self.evaluate(theta, points)) @ weights
 
-    def integrates_well(self, theta: Theta, samples: Sequence[Measure]) -> Array:
-        """Whether other nodes find the same mass, and no row lies on a peak between the nodes."""
+    def assess(self, search: Search) -> tuple[Array, Array]:
+        """Other nodes must find the same mass, and few rows may lie on a peak between the nodes."""
         if self.grids is None:
-            return jnp.asarray(True)
-        grids, theta = self.grids, lax.stop_gradient(theta)
+            return super().assess(search)
+        grids, theta, status = self.grids, lax.stop_gradient(search.theta), search.status
 
         def size(points: Array) -> Array:
             return jnp.abs(self.evaluate(theta, points).value)
 
-        own, other = (w * size(at) for at, w in (self.rule(theta), self.rule(theta, wider=True)))
-        limit = 4 * own.max() + MASS_TOLERANCE
-        on_peaks = sum(
-            rows.expect(lambda at: (size(at) * grids.cell_volume(at) > limit).astype(at.dtype))
-            for rows in lax.stop_gradient(samples)
-        )
-        agree = jnp.abs(own.sum() - other.sum()) <= MASS_TOLERANCE * jnp.maximum(own.sum(), 1)
-        return agree & (on_peaks <= MASS_TOLERANCE)
+        def masses(wider: Array) -> Array:
+            points, weights = self._within_support(theta, *grids.rule(wider))
+            each = weights * self.evaluate(theta, points).value
+            return jnp.stack([self._total(each), jnp.abs(each).max()])
 
-    def rule(self, theta: Theta, wider: bool = False) -> tuple[Array, Array]:
+        (own, largest), (other, _) = lax.map(masses, jnp.arange(2) == 1)
+        limit = 4 * largest + MASS_TOLERANCE
+        on_peaks = lax.stop_gradient(search.samples).means(
+            lambda at: (size(at) * grids.cell_volume(at) > limit).astype(at.dtype)
+        )
+        error = jnp.maximum(jnp.abs(own - other) / jnp.maximum(own, 1), on_peaks.sum())
+        inexact = is_estimate(status) & ~(error <= MASS_TOLERANCE)
+        retry = ~(is_estimate(status) & (error <= RETRY_TOLERANCE))
+        retry &= status != Status.NON_FINITE.value
+        return first_of((inexact, Status.BAD_INTEGRAL), otherwise=status), retry
+
+    def l1(self, theta: Theta) -> Array:
+        points, weights = self.rule(theta)
+        return self._total(weights * self.evaluate(theta, points).value)
+
+    def _total(self, masses: Array) -> Array:
+        """∫ |g| dx, from g times the weight at each node."""
+        on_a_line = self.grids is not None and self.grids.frames.centre.shape[1] == 1
+        return jnp.abs(masses).sum() + (crossing_correction(masses) if on_a_line else 0)
+
+    def rule(self, theta: Theta) -> tuple[Array, Array]:
         """Points (m, d) and weights (m,) for integrals over the whole space."""
-        dtype = jnp.result_type(*jax.tree.leaves(theta))
-        if self.quadrature is not None:
-            points, weights = (jnp.asarray(part, dtype) for part in self.quadrature)
-            if weights.ndim != 1 or points.size != weights.size * np.prod(self.point_shape):
-                raise ValueError(
-                    f"quadrature needs points of shape (m, *{self.point_shape}) and weights of "
-                    f"shape (m,), not {points.shape} and {weights.shape}."
-                )
-            return points.reshape(len(weights), -1), weights
-        if self.grids is None:
+        if (quadrature := self.tabulated().quadrature if self.reads_rows else self.quadrature) is None:
             raise ValueError(f"{self} integrates around the data: use the model of a fit.")
-        return self.grids.rule(wider)
+        dtype = jnp.result_type(*jax.tree.leaves(theta))
+        points, weights = (jnp.asarray(part, dtype) for part in quadrature)
+        if weights.ndim != 1 or points.size != weights.size * np.prod(self.point_shape):
+            raise ValueError(
+                f"quadrature needs points of shape (m, *{self.point_shape}) and weights of "
+                f"shape (m,), not {points.shape} and {weights.shape}."
+            )
+        return self._within_support(theta, points.reshape(len(weights), -1), weights)
+
+    def _within_support(self, theta: Theta, points: Array, weights: Array) -> tuple[Array, Array]:
+        return points, weights
 
 
 @jax.tree_util.register_dataclass
@@ -177,12 +214,6 @@ class DifferenceModel(_Integrated):
     def evaluate(self, theta: Theta, points: Array) -> Signed:
         return Signed(self._call(theta, points))
 
-    def l1(self, theta: Theta) -> Array:
-        points, weights = self.rule(theta)
-        masses = weights * self._call(theta, points)
-        on_a_line = self.grids is not None and points.shape[1] == 1
-        return jnp.abs(masses).sum() + (crossing_correction(masses) if on_a_line else 0)
-
 
 @jax.tree_util.register_dataclass
 class DensityModel(_Integrated):
@@ -200,9 +231,8 @@ class DensityModel(_Integrated):
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         return Positive(self._call(theta, points))
 
-    def rule(self, theta: Theta, wider: bool = False) -> tuple[Array, Array]:
-        points, weights = super().rule(theta, wider)
-        if self.quadrature is not None or points.shape[1] > 1:
+    def _within_support(self, theta: Theta, points: Array, weights: Array) -> tuple[Array, Array]:
+        if self.grids is None or points.shape[1] > 1:
             return points, weights
         fixed = lax.stop_gradient(theta)
         return points, trimmed(points[:, 0], weights, lambda x: self._call(fixed, x) > -jnp.inf)

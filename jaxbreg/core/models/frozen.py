@@ -7,26 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, SequenceKey
 
-
-@jax.tree_util.register_static
-class Frozen:
-    """A leaf that JAX passes over. It can still be called, so a fitted module can be too."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self.key = id(value) if type(value).__hash__ is None or hasattr(value, "dtype") else value
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.value(*arguments, **options)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Frozen) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __repr__(self) -> str:
-        return f"Frozen({self.value!r})"
+from jaxbreg.core.pytree import Frozen
 
 
 def is_frozen(node: Any) -> bool:

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.frame import Frame
-from jaxbreg.core.linalg import matmul, matvec
-from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.linalg import column_sums, matmul
+from jaxbreg.core.models.base import Model, Structure, Theta
+from jaxbreg.core.standardise import Frame
+from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed, Values
 
 NODES = 16_384
@@ -35,7 +37,7 @@ class _Kernels(Model):
             raise ValueError(
                 f"centres must have shape (k, {d}) like the data, not {centres.shape}."
             )
-        traced = isinstance(width, jax.core.Tracer)
+        traced = is_traced(width)
         if width.shape not in ((), (d,)) or not (traced or np.all(np.asarray(width) > 0)):
             raise ValueError(f"width must be one positive number, or {d}; got {self.width}.")
         return dataclasses.replace(self, centres=centres.reshape(-1, d), width=width)
@@ -49,8 +51,8 @@ class _Kernels(Model):
     def kernels(self, points: Array) -> Array:
         """exp(−‖x − c‖² / 2σ²) for points (n, d). Shape (n, k)."""
         centres, width = self._geometry(points.dtype)
-        gaps = jnp.clip((points[:, None] - centres[None]) / width[None, None], -40, 40)
-        return jnp.exp(-(gaps * gaps).sum(-1) / 2)
+        gaps = (points.T[:, None] - centres.T[:, :, None]) * (1 / width)[:, None, None]
+        return jnp.exp(-column_sums(jnp.square(jnp.clip(gaps, -40, 40))) / 2).T
 
     def _geometry(self, dtype: Any) -> tuple[Array, Array]:
         centres = jnp.asarray(self.centres, dtype).reshape(len(self.centres), -1)
@@ -83,7 +85,18 @@ class KernelRatio(_Kernels):
         return self.linear
 
     def evaluate(self, theta: Theta, points: Array) -> Values:
-        index = theta["offset"] + matvec(self.kernels(points), theta["weights"])
+        return self._link(theta["offset"] + self.kernels(points) @ theta["weights"])
+
+    def structure(self, theta: Theta) -> Structure:
+        coefficients = jnp.append(theta["offset"], theta["weights"])
+
+        def design(points: Array) -> tuple[Array, list[Array]]:
+            features = jnp.pad(self.kernels(points).T, [(1, 0), (0, 0)], constant_values=1)
+            return (coefficients @ features)[None], [features]
+
+        return Structure(design, lambda indices: self._link(indices[0]))
+
+    def _link(self, index: Array) -> Values:
         return Signed(1 + index) if self.linear else Positive(index)
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
@@ -108,7 +121,18 @@ class KernelDifference(_Kernels):
     has_scale = True
 
     def evaluate(self, theta: Theta, points: Array) -> Signed:
-        return Signed(matvec(self.kernels(points), self._heights(theta)))
+        return Signed(self.kernels(points) @ self._heights(theta))
+
+    def structure(self, theta: Theta) -> Structure:
+        def design(points: Array) -> tuple[Array, list[Array]]:
+            features = self.kernels(points).T
+            return (self._heights(theta) @ features)[None], [features]
+
+        return Structure(
+            design,
+            lambda indices: Signed(indices[0]),
+            lambda step: self._heights({"weights": step})[None],
+        )
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
         # Not zero, which is a stationary point of any score with α above 1.
@@ -135,7 +159,7 @@ class KernelDifference(_Kernels):
         nodes = jnp.asarray(_normal_nodes(*centres.shape), centres.dtype)
         points = (centres[:, None] + nodes * width[None, None]).reshape(-1, len(width))
         kernels = self.kernels(points)
-        values = fn(Signed(matvec(kernels, self._heights(theta))))
+        values = fn(Signed(kernels @ self._heights(theta)))
         return (values / kernels.mean(1)).mean() * _volume(width)
 
     def l1(self, theta: Theta) -> Array:

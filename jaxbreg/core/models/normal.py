@@ -10,11 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core import linalg
-from jaxbreg.core.frame import Frame
-from jaxbreg.core.linalg import matmul
+from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models import normal_integrals as integrals
-from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.models import quadratic
+from jaxbreg.core.models.base import Model, Search, Structure, Theta
+from jaxbreg.core.pytree import stack, unstack
+from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, first_of
+from jaxbreg.core.targets import Target
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Positive, Signed, Values, exp
 
 # Widths relative to the start's.
@@ -22,12 +26,24 @@ COLLAPSED_WIDTH = 0.2
 HOPELESS_WIDTH = 0.02  # a search may pass through the first, but not this
 VANISHED_WIDTH = 1000.0
 RIDGE_SEPARATION = 0.1
+NOISE_L1 = 0.25
 
 
 class _Normals(Model):
-    """Models whose θ lists normals: `mu` and `sigma` in one dimension, else `mu` and `cov`."""
+    """Models whose θ lists normals: `mu` and `sigma` in one dimension, else `mu` and `cov`.
+
+    A normal's step is a shift, followed by the lower triangle of the logarithm of a stretch. Both
+    are in its own standard deviations.
+    """
 
     suffixes: tuple[str, ...]
+
+    def link(self, log_densities: Array) -> Values:
+        raise NotImplementedError
+
+    def own_steps(self, theta: Theta, step: Array) -> Array:
+        """Each normal's step, stacked."""
+        return step[None]
 
     def normals(self, theta: Theta) -> list[Frame]:
         def normal(suffix: str) -> Frame:
@@ -47,45 +63,85 @@ class _Normals(Model):
                 theta |= {"mu" + suffix: normal.centre, "cov" + suffix: normal.covariance}
         return theta
 
+    def evaluate(self, theta: Theta, points: Array) -> Values:
+        return self.link(jnp.stack([integrals.log_density(n, points) for n in self.normals(theta)]))
+
     def transform(self, theta: Theta, frame: Frame) -> Theta:
         return self.start([frame.after(normal) for normal in self.normals(theta)])
 
-    def freedom(self, theta: Theta) -> int:
+    def structure(self, theta: Theta) -> Structure:
+        """Each log-density is quadratic. Its own coordinates keep the features well scaled."""
+        normals = self.normals(theta)
+        own = [(standardiser(normal), integrals.log_peak(normal)) for normal in normals]
+        d = len(normals[0].centre)
+
+        def design(points: Array) -> tuple[Array, list[Array]]:
+            zs = [standardise(points).T for standardise, _ in own]
+            logs = [peak - linalg.column_sums(z * z) / 2 for z, (_, peak) in zip(zs, own, strict=True)]
+            return jnp.stack(logs), list(map(quadratic.features, zs))
+
+        def change(step: Array) -> Array:
+            return jax.vmap(lambda one: _log_density_change(one, d))(self.own_steps(theta, step))
+
+        scaling = np.tile(np.eye(1, (d + 1) * (d + 2) // 2), (len(normals), 1))
+        return Structure(design, self.link, change, scaling)
+
+    def parameter_count(self, theta: Theta) -> int:
         d = theta["mu" + self.suffixes[0]].size
         return len(self.suffixes) * d * (d + 3) // 2
 
-    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
+    def move(self, theta: Theta, step: Array) -> Theta:
+        normals = stack(self.normals(theta))
+        return self.start(unstack(jax.vmap(_moved)(normals, self.own_steps(theta, step))))
+
+    def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
         width = jnp.where(settled, COLLAPSED_WIDTH, HOPELESS_WIDTH)
-        wide_enough = [
-            linalg.is_positive_definite(now.covariance - width**2 * then.covariance)
-            for now, then in zip(self.normals(theta), self.normals(start), strict=True)
-        ]
-        collapsed = ~jnp.stack(wide_enough).all()
-        return first_of((collapsed, Status.COLLAPSED), otherwise=Status.CONVERGED)
+        spare = self._covariances(theta) - width**2 * self._covariances(start)
+        collapsed = ~jax.vmap(linalg.is_positive_definite)(spare).all()
+        return first_of((collapsed, Status.COLLAPSED), otherwise=Status.OUT_OF_STEPS)
+
+    def _covariances(self, theta: Theta) -> Array:
+        if "cov" + self.suffixes[0] in theta:
+            return jnp.stack([theta["cov" + suffix] for suffix in self.suffixes])
+        return jnp.stack([normal.covariance for normal in self.normals(theta)])
+
+
+def _shift_and_stretch(step: Array, d: int) -> tuple[Array, Array]:
+    return step[:d], step[1:, None] if d == 1 else quadratic.symmetric(step[d:], d, 0.5**0.5)
 
 
 def _moved(normal: Frame, step: Array) -> Frame:
-    """Shift and stretch a normal, in its own standard deviations. The factor comes out square."""
-    d = len(normal.centre)
-    if d == 1:
-        return normal.after(Frame(step[:1], jnp.exp(step[1:, None])))
-    shear = jnp.zeros_like(normal.factor).at[np.tril_indices(d, -1)].set(step[2 * d :] / 2**0.5)
+    """The factor comes out square, and not triangular."""
+    shift, stretch = _shift_and_stretch(step, len(normal.centre))
+    if len(shift) == 1:
+        return normal.after(Frame(shift, jnp.exp(stretch)))
     # Close to the matrix exponential, so that widening one axis does not narrow another.
-    eighth = (jnp.diag(step[d : 2 * d]) + shear + shear.T) / 8
-    factor = linalg.identity(eighth) + eighth + matmul(eighth, eighth) / 2
-    for _ in range(3):
+    part = stretch / 4
+    factor = linalg.identity(part) + part + matmul(part, part) / 2
+    for _ in range(2):
         factor = matmul(factor, factor)
-    return normal.after(Frame(step[:d], factor))
+    return normal.after(Frame(shift, factor))
+
+
+def _log_density_change(step: Array, d: int) -> Array:
+    """The coefficients of log φ after the step less log φ before it, to second order."""
+    shift, stretch = _shift_and_stretch(step, d)
+    return quadratic.coefficients(
+        -(shift * shift / 2 + jnp.diagonal(stretch)).sum(),
+        shift - 2 * matvec(stretch, shift),
+        stretch - matmul(stretch, stretch),
+    )
 
 
 def _step_between(origin: Frame, target: Frame) -> Array:
     """The inverse of `_moved`, to first order."""
     centre, factor = target.seen_from(origin)
-    shear = factor[np.tril_indices(len(centre), -1)] / 2**0.5
-    return jnp.concatenate([centre, jnp.log(jnp.diagonal(factor)), shear])
+    left, right = np.tril_indices(len(centre))
+    lower = factor[left, right]
+    stretch = jnp.where(left == right, jnp.log(jnp.where(left == right, lower, 1)), lower / 2**0.5)
+    return jnp.concatenate([centre, stretch])
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Gaussian(_Normals):
     """A normal density.
@@ -99,21 +155,18 @@ class Gaussian(_Normals):
     target = Target.DENSITY
     suffixes = ("",)
 
-    def evaluate(self, theta: Theta, points: Array) -> Positive:
-        return Positive(integrals.log_density(self.normals(theta)[0], points))
+    def link(self, log_densities: Array) -> Positive:
+        return Positive(log_densities[0])
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         points, weights = integrals.quadrature(*self.normals(theta))
-        return (weights * fn(self.evaluate(theta, points))).sum()
+        return fn(self.evaluate(theta, points)) @ weights
 
     def power_integral(self, theta: Theta, exponent: Any) -> Array:
         return jnp.exp(integrals.log_power_integral(self.normals(theta)[0], exponent))
 
-    def move(self, theta: Theta, step: Array) -> Theta:
-        return self.start([_moved(self.normals(theta)[0], step)])
 
-
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GaussianDifference(_Normals):
     """The difference of two normal densities, the first for x and the second for y.
@@ -126,11 +179,14 @@ class GaussianDifference(_Normals):
     0.7658
     """
 
+    pinned: Array | None = dataclasses.field(default=None, repr=False, compare=False, kw_only=True)
+
     target = Target.DIFFERENCE
     suffixes = ("1", "2")
+    retries = True
 
-    def evaluate(self, theta: Theta, points: Array) -> Signed:
-        first, second = (exp(integrals.log_density(n, points)) for n in self.normals(theta))
+    def link(self, log_densities: Array) -> Signed:
+        first, second = exp(log_densities)
         return Signed(first - second)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
@@ -147,72 +203,90 @@ class GaussianDifference(_Normals):
             return fn(Signed(jnp.where(first_is_wide, density, -density)))
 
         points, weights = integrals.quadrature(wide)
-        total = (weights * wide_alone(points)).sum()
+        total = wide_alone(points) @ weights
         points, weights = integrals.quadrature(narrow)
-        return total + (weights * (fn(self.evaluate(theta, points)) - wide_alone(points))).sum()
+        return total + (fn(self.evaluate(theta, points)) - wide_alone(points)) @ weights
 
     def power_integral(self, theta: Theta, exponent: int) -> Array:
         first, second = self.normals(theta)
-        gap = self._gap(theta)
-        shift, stretch = self._squared_separation(theta)
-        near = shift / 2**2 + stretch / 0.75**2 < 1
-        # Both are computed: a `cond` takes three times as long to differentiate.
-        mean, excess = (jnp.where(near, part, 0) for part in (gap.mean, gap.excess))
-        return jnp.where(
-            near,
-            integrals.near_power_integral(first, mean, excess, exponent),
-            integrals.far_power_integral(first, second, gap, exponent),
-        )
+        return integrals.power_integral(first, second, self._gap(theta), exponent)
 
     def l1(self, theta: Theta) -> Array:
         return integrals.l1_between(self._gap(theta))
 
-    def move(self, theta: Theta, step: Array) -> Theta:
+    def located(self, bulks: Sequence[Frame]) -> "GaussianDifference":
+        return GaussianDifference(pinned=jnp.asarray(False))
+
+    def with_arrays_of(self, original: Model) -> Model:
+        return self
+
+    def own_steps(self, theta: Theta, step: Array) -> Array:
         # Half the step moves both normals. The other half turns and stretches the gap between
         # them, in polar form: the valley along which they merge is then straight.
         first, second = self.normals(theta)
         common, relative = jnp.split(step, 2)
+        common = jnp.where(self.is_pinned, 0, common)
         gap = (_step_between(first, second) - _step_between(second, first)) / 2
         length = jnp.sqrt((gap * gap).sum() + jnp.finfo(gap.dtype).tiny)
         radial = (relative * gap).sum() / length
         shrink = jax.lax.rsqrt(1 + length * length)
         sideways = shrink * (length * relative - radial * gap)
         change = sideways + jnp.expm1(shrink * radial) * (gap + sideways)
-        return self.start([_moved(first, common - change / 2), _moved(second, common + change / 2)])
+        return common[None] + np.array([[-0.5], [0.5]], gap.dtype) * change[None]
 
     def vanishes(self, theta: Theta) -> Array:
-        shift, stretch = self._squared_separation(theta)
-        return shift + stretch < (100 * jnp.finfo(shift.dtype).eps) ** 2
+        separation = self._gap(theta).squared_separation
+        return separation < (100 * jnp.finfo(separation.dtype).eps) ** 2
 
-    def placement(self, theta: Theta) -> np.ndarray:
-        return np.repeat([True, False], self.freedom(theta) // 2)
-
-    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
-        limit = VANISHED_WIDTH**2 * sum(normal.covariance for normal in self.normals(start))
-        total = sum(normal.covariance for normal in self.normals(theta))
-        return first_of(
-            (super().diagnose(theta, start, settled) == Status.COLLAPSED.value, Status.COLLAPSED),
-            (~linalg.is_positive_definite(jnp.asarray(limit - total)), Status.DIVERGED),
-            (sum(self._squared_separation(theta)) < RIDGE_SEPARATION**2, Status.RIDGE),
-            otherwise=Status.CONVERGED,
+    def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
+        spare = (VANISHED_WIDTH**2 * self._covariances(start) - self._covariances(theta)).sum(0)
+        close, began_close = (
+            self._gap(at).squared_separation < RIDGE_SEPARATION**2 for at in (theta, start)
         )
+        # If g goes to zero, that is right for samples that looked alike at the start. For others
+        # it means that the normals have left the data.
+        to_zero = self.vanishes(theta) | (close & settled & ~steady)
+        collapsed = super().diagnose(theta, start, settled, steady) == Status.COLLAPSED.value
+        return first_of(
+            (collapsed, Status.COLLAPSED),
+            (~linalg.is_positive_definite(spare) | (to_zero & ~began_close), Status.DIVERGED),
+            (to_zero | (close & settled), Status.RIDGE),
+            otherwise=Status.OUT_OF_STEPS,
+        )
+
+    def assess(self, search: Search) -> tuple[Array, Array]:
+        """A fit that collapsed although L1 was near 0 throughout is run again, pinned.
+
+        Between samples of one law nothing says where the difference lies, so it drifts onto a few
+        points.
+        """
+
+        def is_small() -> Array:
+            l1 = jax.lax.map(self.l1, stack([search.start, search.theta]))
+            return (l1[0] < NOISE_L1) & (search.scale * l1[1] < NOISE_L1)
+
+        collapsed = (search.status == Status.COLLAPSED.value) & search.sees_scale
+        return search.status, jax.lax.cond(collapsed, is_small, lambda: jnp.asarray(False))
+
+    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> "GaussianDifference":
+        return GaussianDifference(pinned=jnp.asarray(True))
+
+    @property
+    def is_pinned(self) -> Array:
+        return jnp.asarray(False) if self.pinned is None else self.pinned
 
     def _gap(self, theta: Theta) -> integrals.Gap:
         first, second = self.normals(theta)
-        whiten = linalg.invert_lower(first.factor)
+        whiten, other = (linalg.invert_lower(normal.factor) for normal in (first, second))
         # Subtract the parameters before anything rounds them.
         if len(first.centre) == 1:
-            change = (second.factor - first.factor) * whiten
-            excess = change * (2 + change)
+            change = (second.factor - first.factor) * (second.factor + first.factor)
         else:
             change = jnp.asarray(theta["cov2"] - theta["cov1"])
-            excess = matmul(whiten, (change + change.T) / 2, whiten.T)
-        relative = second.seen_from(first)
-        return integrals.Gap(relative.centre, excess, 2 * relative.log_volume)
-
-    def _squared_separation(self, theta: Theta) -> tuple[Array, Array]:
-        """The two parts of δ²: (Δμ / σ1)², and sinh² of log(σ2 / σ1), summed over the axes."""
-        first, second = self.normals(theta)
-        gap = self._gap(theta)
-        stretch = matmul(linalg.invert_lower(second.factor), first.factor, gap.excess) / 2
-        return jnp.square(gap.mean).sum(), jnp.square(stretch).sum()
+        half = matmul((change + change.T) / 2, whiten.T)
+        return integrals.Gap(
+            matvec(whiten, second.centre - first.centre),
+            matmul(whiten, half),
+            matmul(other, half) / 2,
+            2 * (second.log_volume - first.log_volume),
+        )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +12,19 @@ from jax import Array, lax
 from jax.scipy.special import ndtr
 
 from jaxbreg.core import linalg
-from jaxbreg.core.frame import Frame
+from jaxbreg.core.standardise import Frame
 from jaxbreg.core.linalg import matmul, matvec
 
 LOG_2PI = math.log(2 * math.pi)
 
 
+def log_peak(normal: Frame) -> Array:
+    return -(normal.log_volume + len(normal.centre) * LOG_2PI / 2)
+
+
 def log_density(normal: Frame, points: Array) -> Array:
-    z = normal.standardise(points)
-    return -(z * z).sum(1) / 2 - (normal.log_volume + z.shape[1] * LOG_2PI / 2)
+    z = normal.standardise(points).T
+    return log_peak(normal) - linalg.column_sums(z * z) / 2
 
 
 def log_power_integral(normal: Frame, exponent: Any) -> Array:
@@ -33,27 +38,59 @@ class Gap(NamedTuple):
 
     mean: Array
     excess: Array
+    stretch: Array  # (I + excess)^(-1/2) excess / 2, up to a rotation
     log_det: Array  # of I + excess
 
+    @property
+    def squared_separation(self) -> Array:
+        """δ²: (Δμ / σ1)², plus sinh² of log(σ2 / σ1), summed over the axes."""
+        return jnp.square(self.mean).sum() + jnp.square(self.stretch).sum()
 
-def _log_overlap(gap: Gap, k: int, t: Array) -> tuple[Array, Array]:
+
+def power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
+    """∫ (φ1 − φ2)^k dx for even k."""
+    if k == 2:
+        return jnp.exp(log_power_integral(first, 2)) * _square_integral(gap)
+    near = jnp.square(gap.mean).sum() / 2**2 + jnp.square(gap.stretch).sum() / 0.75**2 < 1
+    # Both are computed: a `cond` takes three times as long to differentiate.
+    mean, excess = (jnp.where(near, part, 0) for part in (gap.mean, gap.excess))
+    return jnp.where(
+        near, _near_power_integral(first, mean, excess, k), _far_power_integral(first, second, gap, k)
+    )
+
+
+def _square_integral(gap: Gap) -> Array:
+    """∫ (φ1 − φ2)² over ∫ φ1², as the sum of two positive terms."""
+    inverse, log_mixed = linalg.invert_identity_plus(gap.excess / 2)
+    _, log_unlike = linalg.invert_identity_plus(matmul(gap.stretch.T, gap.stretch))
+    distance = (gap.mean * matvec(inverse, gap.mean)).sum()
+    # The first form keeps the digits of a small stretch, and the second those of a large one.
+    small = jnp.square(gap.stretch).sum() < 1
+    log_det = jnp.where(small, 2 * log_mixed - log_unlike, gap.log_det)
+    log_unlike = jnp.where(small, log_unlike, 2 * log_mixed - gap.log_det)
+    rise = jnp.expm1(-log_det / 4)
+    return rise * rise - 2 * jnp.exp(-log_det / 4) * jnp.expm1(-(log_unlike + distance) / 4)
+
+
+def _log_overlap(mean: Array, excess: Array, log_det: Array, k: int, t: Array) -> tuple[Array, Array]:
     """log(∫ φ1^(k−t) φ2^t / ∫ φ1^k) for real or complex t, and the inverse matrix it needs."""
     share = 1 - t / k
-    inverse, log_det = linalg.invert_identity_plus(share * gap.excess)
-    distance = (gap.mean * matvec(inverse, gap.mean)).sum()
-    return ((1 - t) * gap.log_det - log_det - share * t * distance) / 2, inverse
+    inverse, log_mixed = linalg.invert_identity_plus(share * excess)
+    distance = (mean * matvec(inverse, mean)).sum()
+    return ((1 - t) * log_det - log_mixed - share * t * distance) / 2, inverse
 
 
-def far_power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
+def _far_power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k, by the binomial theorem. It cancels for close normals."""
     dtype = gap.mean.dtype
     signs = jnp.asarray([(-1) ** j * float(math.comb(k, j)) for j in range(1, k)], dtype)
-    mixed, _ = jax.vmap(lambda t: _log_overlap(gap, k, t))(jnp.arange(1, k, dtype=dtype))
+    overlap = functools.partial(_log_overlap, gap.mean, gap.excess, gap.log_det, k)
+    mixed, _ = jax.vmap(overlap)(jnp.arange(1, k, dtype=dtype))
     log_first, log_second = log_power_integral(first, k), log_power_integral(second, k)
     return jnp.exp(log_first) + jnp.exp(log_second) + (signs * jnp.exp(log_first + mixed)).sum()
 
 
-def near_power_integral(first: Frame, mean: Array, excess: Array, k: int) -> Array:
+def _near_power_integral(first: Frame, mean: Array, excess: Array, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k and close normals, as a sum of positive terms."""
     relative = _near_on_a_line if len(mean) == 1 else _near_by_series
     return jnp.exp(log_power_integral(first, k)) * relative(mean, excess, k)
@@ -80,10 +117,10 @@ def _near_by_series(mean: Array, excess: Array, k: int) -> Array:
     The binomial sum is the k-th finite difference of F(t) = ∫ φ1^(k−t) φ2^t, and so equals the
     mean of F's k-th derivative over a sum of k uniform variables.
     """
-    gap = Gap(mean, excess, linalg.invert_identity_plus(excess)[1])
+    _, log_det = linalg.invert_identity_plus(excess)
 
     def derivative(t: Array) -> Array:
-        log_value, inverse = _log_overlap(gap, k, t)
+        log_value, inverse = _log_overlap(mean, excess, log_det, k, t)
         growth = matmul(inverse, excess) / k
         # The Taylor series of −share·t/2.
         factor: list[Any] = [t * (t - k) / (2 * k), t / k - 0.5, 1 / (2 * k)]
@@ -96,7 +133,7 @@ def _near_by_series(mean: Array, excess: Array, k: int) -> Array:
             from_mean = sum(a * b for a, b in zip(factor, forms[::-1], strict=False))
             log_series.append(jnp.trace(power) / 2 + order * from_mean)
             if order == 1:
-                log_series[0] -= gap.log_det / 2
+                log_series[0] -= log_det / 2
             # The Taylor series of exp(h) from that of h′.
             series.append(sum(a * b for a, b in zip(log_series, series[::-1], strict=True)) / order)
             power = matmul(power, growth)
@@ -146,19 +183,38 @@ def _l1_by_crossings(gap: Gap) -> Array:
     return jnp.where(equal, 0, 2 * jnp.abs(jnp.where(remote, 0, surplus[0]) - surplus[1]))
 
 
+@jax.custom_jvp
 def _l1_by_inversion(gap: Gap) -> Array:
+    """Along the principal axes it takes a tenth of the time, but they have no derivative."""
+    excesses, axes = jnp.linalg.eigh(gap.excess)
+    along = jax.vmap(_log_overlap, (0, 0, None, None, None))
+
+    def log_overlap(mean: Array, excess: Array, log_det: Array, t: Array) -> Array:
+        each, _ = along(mean[:, None], excess[:, None, None], 0 * log_det, 1, t)
+        return each.sum() + (1 - t) * log_det / 2
+
+    return _invert(log_overlap, matvec(axes.T, gap.mean), excesses, gap.log_det)
+
+
+@_l1_by_inversion.defjvp
+def _l1_by_inversion_jvp(primals: tuple[Gap], tangents: tuple[Gap]) -> tuple[Array, Array]:
+    def log_overlap(mean: Array, excess: Array, log_det: Array, t: Array) -> Array:
+        return _log_overlap(mean, excess, log_det, 1, t)[0]
+
+    return jax.jvp(lambda g: _invert(log_overlap, g.mean, g.excess, g.log_det), primals, tangents)
+
+
+def _invert(log_overlap: Callable[..., Array], *parts: Array) -> Array:
     """(4/π) ∫ (1 − Re F(t)) / cosh(u) du over u > 0, with t = (1 + i sinh u) / 2 and k = 1."""
-    real, spacing = gap.mean.dtype, 1 / 64
+    real, spacing = parts[0].dtype, 1 / 64
     u = (np.arange(24 * 64) + 0.5) * spacing
     t = jnp.asarray((1 + 1j * np.sinh(u)) / 2, np.result_type(real, np.complex64))
-    complex_gap = Gap(*(part.astype(t.dtype) for part in gap))
-    log_overlap, _ = jax.vmap(lambda t: _log_overlap(complex_gap, 1, t))(t)
+    logs = jax.vmap(functools.partial(log_overlap, *(part.astype(t.dtype) for part in parts)))(t)
     # Where F oscillates too fast for the nodes its contributions cancel, so fade it out.
-    turn = lax.stop_gradient(jnp.abs(jnp.asarray(jnp.gradient(log_overlap.imag))))
-    overlap = jnp.exp(jnp.where(turn < 2, log_overlap.real - turn**6, -jnp.inf))
-    overlap *= jnp.cos(log_overlap.imag)
+    turn = lax.stop_gradient(jnp.abs(jnp.asarray(jnp.gradient(logs.imag))))
+    overlap = jnp.exp(jnp.where(turn < 2, logs.real - turn**6, -jnp.inf)) * jnp.cos(logs.imag)
     weights = jnp.asarray(4 / np.pi * spacing / np.cosh(u), real)
-    return jnp.maximum((weights * (1 - overlap)).sum(), 0)
+    return jnp.maximum((1 - overlap) @ weights, 0)
 
 
 def quadrature(normal: Frame) -> tuple[Array, Array]:

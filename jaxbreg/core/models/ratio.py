@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxbreg.core.frame import Frame
-from jaxbreg.core.linalg import matmul, matvec
-from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.linalg import column_sums, matmul, matvec
+from jaxbreg.core.models import quadratic
+from jaxbreg.core.models.base import Model, Structure, Theta
+from jaxbreg.core.standardise import Frame
+from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class ExpQuadraticRatio(Model):
     """r(x) = exp(t0 + t1·x + xᵀ t2 x), which covers the ratio of any two normals.
@@ -30,7 +30,16 @@ class ExpQuadraticRatio(Model):
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         t0, t1, t2 = _unpack(theta)
-        return Positive(t0 + ((t1[None] + matmul(points, t2)) * points).sum(1))
+        return Positive(t0 + column_sums((t1[:, None] + matmul(t2, points.T)) * points.T))
+
+    def structure(self, theta: Theta) -> Structure:
+        coefficients = quadratic.coefficients(*_unpack(theta))
+
+        def design(points: Array) -> tuple[Array, list[Array]]:
+            features = quadratic.features(points.T)
+            return (coefficients @ features)[None], [features]
+
+        return Structure(design, lambda indices: Positive(indices[0]))
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
         # r = 1 is the one start that no outlier can overflow.
@@ -46,19 +55,19 @@ class ExpQuadraticRatio(Model):
             matmul(factor.T, t2, factor),
         )
 
-    def freedom(self, theta: Theta) -> int:
+    def parameter_count(self, theta: Theta) -> int:
         d = theta["t1"].size
         return (d + 1) * (d + 2) // 2
 
     def move(self, theta: Theta, step: Array) -> Theta:
         t0, t1, t2 = _unpack(theta)
         d = len(t1)
-        lower = jnp.zeros_like(t2).at[np.tril_indices(d)].set(step[1 + d :])
-        return _pack(t0 + step[0], t1 + step[1 : 1 + d], t2 + (lower + lower.T) / 2)
+        t2 += quadratic.symmetric(step[1 + d :], d, 0.5)
+        return _pack(t0 + step[0], t1 + step[1 : 1 + d], t2)
 
 
 def _unpack(theta: Theta) -> tuple[Array, Array, Array]:
-    return theta["t0"], jnp.atleast_1d(theta["t1"]), jnp.atleast_2d(theta["t2"])
+    return jnp.asarray(theta["t0"]), jnp.atleast_1d(theta["t1"]), jnp.atleast_2d(theta["t2"])
 
 
 def _pack(t0: Array, t1: Array, t2: Array) -> Theta:

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.frame import Frame
-from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.sample import Measure, Rows
+from jaxbreg.core.models.base import Model, Search, Structure, Theta
+from jaxbreg.core.standardise import Frame
+from jaxbreg.core.targets import Target
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Values
 
 
@@ -39,6 +40,14 @@ class Scaled(Model):
     def target(self) -> Target:
         return self.model.target
 
+    @property
+    def signed(self) -> bool:
+        return self.model.signed
+
+    @property
+    def flexible(self) -> bool:
+        return self.model.flexible
+
     def evaluate(self, theta: Theta, points: Array) -> Values:
         return self.model.evaluate(_shape(theta), points).times(theta["scale"])
 
@@ -51,15 +60,14 @@ class Scaled(Model):
     def for_points(self, shape: tuple[int, ...]) -> "Scaled":
         return Scaled(self.model.for_points(shape))
 
-    def located(self, samples: Sequence[Rows], bulks: Callable[[], Sequence[Frame]]) -> "Scaled":
-        return Scaled(self.model.located(samples, bulks))
+    def located(self, bulks: Sequence[Frame]) -> "Scaled":
+        return Scaled(self.model.located(bulks))
 
-    @property
-    def needs_rows(self) -> bool:
-        return self.model.needs_rows
+    def tabulated(self) -> "Scaled":
+        return Scaled(self.model.tabulated())
 
-    def integrates_well(self, theta: Theta, samples: Sequence[Measure]) -> Array:
-        return self.model.integrates_well(_shape(theta), samples)
+    def with_arrays_of(self, original: "Scaled") -> "Scaled":
+        return Scaled(self.model.with_arrays_of(original.model))
 
     def frame(self, bulks: Sequence[Frame]) -> Frame:
         return self.model.frame(bulks)
@@ -76,21 +84,55 @@ class Scaled(Model):
     def l1(self, theta: Theta) -> Array:
         return theta["scale"] * self.model.l1(_shape(theta))
 
-    def freedom(self, theta: Theta) -> int:
-        return self.model.freedom(_shape(theta)) + 1
+    def structure(self, theta: Theta) -> Structure | None:
+        inner = self.model.structure(_shape(theta))
+        if inner is None or inner.scaling is None:
+            return None
+
+        def change(step: Array) -> Array:
+            shape = step[None, :-1] if inner.change is None else inner.change(step[:-1])
+            return shape + self._log_factor(step) * jnp.asarray(inner.scaling, step.dtype)
+
+        return Structure(inner.design, lambda at: inner.link(at).times(theta["scale"]), change)
+
+    def parameter_count(self, theta: Theta) -> int:
+        return self.model.parameter_count(_shape(theta)) + 1
 
     def move(self, theta: Theta, step: Array) -> Theta:
         shape = self.model.move(_shape(theta), step[:-1])
-        return shape | {"scale": theta["scale"] * jnp.exp(step[-1])}
+        return shape | {"scale": theta["scale"] * jnp.exp(self._log_factor(step))}
+
+    def _log_factor(self, step: Array) -> Array:
+        return jnp.where(self.is_pinned, 0, step[-1])
+
+    def units(self, theta: Theta) -> Array:
+        units = ravel_pytree(_shape(theta))[1](self.model.units(_shape(theta)))
+        return ravel_pytree(units | {"scale": jnp.ones_like(theta["scale"])})[0]
 
     def vanishes(self, theta: Theta) -> Array:
         return self.model.vanishes(_shape(theta))
 
-    def placement(self, theta: Theta) -> np.ndarray:
-        return np.append(self.model.placement(_shape(theta)), True)
+    def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
+        return self.model.diagnose(_shape(theta), _shape(start), settled, steady)
 
-    def diagnose(self, theta: Theta, start: Theta, settled: Array) -> Array:
-        return self.model.diagnose(_shape(theta), _shape(start), settled)
+    def assess(self, search: Search) -> tuple[Array, Array]:
+        start, theta = _shape(search.start), _shape(search.theta)
+        return self.model.assess(search._replace(start=start, theta=theta, scale=search.theta["scale"]))
+
+    @property
+    def retries(self) -> bool:
+        return self.model.retries
+
+    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> "Scaled":
+        return Scaled(self.model.for_retry(samples, bulks))
+
+    @property
+    def reads_rows(self) -> bool:
+        return self.model.reads_rows
+
+    @property
+    def is_pinned(self) -> Array:
+        return self.model.is_pinned
 
 
 def _shape(theta: Theta) -> Theta:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.linear import LinearFit
+from jaxbreg.core.inference.leave_one_out import LinearFit
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.additive.proposals import Scout

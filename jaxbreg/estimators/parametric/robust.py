@@ -10,7 +10,7 @@ from jax import Array
 from jaxbreg.core.batch.driver import Strategy, fit_batch, map_replicates
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit
-from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core import linalg
-from jaxbreg.core.frame import Frame, reweighted_step
+from jaxbreg.core.standardise import Frame, faded_moments, reweighted
 from jaxbreg.core.sample import Rows
 
 NEIGHBOURS = 4
@@ -35,7 +35,8 @@ def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
     least_volume = seed.log_volume + d * math.log(0.01)
 
     def improve(_: int, cluster: Frame) -> Frame:
-        step, mass = reweighted_step(rows, cluster)
+        moments = faded_moments(*rows, cluster.centre, linalg.invert_lower(cluster.factor))
+        step, mass = reweighted(moments), moments[0, 0]
         # Few rows may be a chance clump. Widening lets the search escape it.
         doubt = jnp.minimum(CHANCE_ROWS / (mass * rows_per_weight), 4)
         covariance = (1 + doubt) * step.covariance + doubt / 20 * linalg.identity(step.centre)

@@ -1,4 +1,4 @@
-"""The one stopping rule, shared by every solver and by the fast batch path."""
+"""The loss's quadratic model, and the stopping rule that every solver shares."""
 
 from typing import Any, NamedTuple
 
@@ -7,32 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core import krylov
+from jaxbreg.core.calculus import Expansion
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.problem import Expansion, Problem
-from jaxbreg.core.status import Status, first_of, succeeded
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.status import Status, first_of
 
 
-class Solution(NamedTuple):
-    """A solver's state and result. It is OUT_OF_STEPS until it is anything else."""
-
-    theta: Theta
-    status: Array
-    steps: Array
-
-    @classmethod
-    def at(cls, theta: Theta) -> "Solution":
-        return cls(theta, jnp.asarray(Status.OUT_OF_STEPS, jnp.int32), jnp.zeros((), jnp.int32))
-
-    @property
-    def unfinished(self) -> Array:
-        return self.status == Status.OUT_OF_STEPS.value
-
-    def given_input(self, finite: Array) -> "Solution":
-        return self._replace(status=first_of((~finite, Status.NON_FINITE), otherwise=self.status))
-
-
-class Bowl(NamedTuple):
+class QuadraticModel(NamedTuple):
     """An expansion along the Hessian's principal axes."""
 
     value: Array
@@ -43,7 +25,7 @@ class Bowl(NamedTuple):
     scale: Array  # a typical change of the loss over a unit step
 
     @classmethod
-    def of(cls, expansion: Expansion) -> "Bowl":
+    def of(cls, expansion: Expansion) -> "QuadraticModel":
         value, gradient, hessian = expansion
         stiffness = jnp.abs(jnp.diagonal(hessian))
         scale = jnp.maximum(jnp.abs(value), stiffness.min())
@@ -51,19 +33,24 @@ class Bowl(NamedTuple):
         units = jnp.where((stiffness > scale) & (scale > 0), jnp.sqrt(scale / stiffness), 1)
         balanced = hessian * units[:, None] * units[None]
         finite = jnp.isfinite(balanced).all() & jnp.isfinite(gradient).all()
-        curvatures, vectors = jnp.linalg.eigh(jnp.where(finite, balanced, 0))
+        curvatures, vectors = jnp.linalg.eigh(jnp.where(finite, balanced, 0), symmetrize_input=False)
         axes = units[:, None] * vectors
         value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
         return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
 
     @classmethod
-    def at(cls, problem: Problem, theta: Theta) -> "Bowl":
-        if problem.setting.model.freedom(theta) <= krylov.DENSE_PARAMETERS:
+    def blank(cls, zero_step: Array) -> "QuadraticModel":
+        zero, few = zero_step[0], zero_step[: krylov.subspace_size(len(zero_step))]
+        return cls(zero, zero_step, jnp.outer(zero_step, few), few, few, zero)
+
+    @classmethod
+    def at(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
+        if problem.model.parameter_count(theta) <= krylov.DENSE_PARAMETERS:
             return cls.of(problem.expand(theta))
         return cls.in_subspace(problem, theta)
 
     @classmethod
-    def in_subspace(cls, problem: Problem, theta: Theta) -> "Bowl":
+    def in_subspace(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
         """With only the axes that the gradient leads to, and so without forming the Hessian."""
         loss, origin = problem.around(theta)
         (value, gradient), linear = jax.linearize(jax.value_and_grad(loss), origin)
@@ -86,16 +73,16 @@ class Bowl(NamedTuple):
         return moves, -(moves * (slopes + moves * curvatures / 2)).sum()
 
 
-class Outset(NamedTuple):
-    """What the stopping rule remembers of the first bowl."""
+class Initial(NamedTuple):
+    """What the stopping rule remembers of the first quadratic model."""
 
     value: Array
     scale: Array
     flat: Array
 
     @classmethod
-    def of(cls, bowl: Bowl) -> "Outset":
-        return cls(bowl.value, bowl.scale, jnp.abs(bowl.curvatures).min() <= 100 * bowl.noise)
+    def of(cls, quadratic: QuadraticModel) -> "Initial":
+        return cls(quadratic.value, quadratic.scale, jnp.abs(quadratic.curvatures).min() <= 100 * quadratic.noise)
 
 
 def default_tolerance(dtype: Any) -> float:
@@ -103,40 +90,48 @@ def default_tolerance(dtype: Any) -> float:
 
 
 def judge(
-    problem: Problem, theta: Theta, bowl: Bowl, first: Outset, tolerance: float | None
+    problem: Problem,
+    theta: Theta,
+    quadratic: QuadraticModel,
+    initial: Initial,
+    tolerance: float | None,
 ) -> Array:
-    """The status of θ, whose expansion is `bowl`, in a search that set out from `first`."""
-    eps = float(jnp.finfo(bowl.value.dtype).eps)
-    tolerance = default_tolerance(bowl.value.dtype) if tolerance is None else tolerance
-    model, _, start, *_ = problem.setting
-    moves, gain = bowl.descend(1.0)
+    """The status of θ, from the quadratic models there and at the start of the search."""
+    value, gradient, _, slopes, curvatures, scale = quadratic
+    eps, noise = float(jnp.finfo(value.dtype).eps), quadratic.noise
+    tolerance = default_tolerance(value.dtype) if tolerance is None else tolerance
+    moves, gain = quadratic.descend(1.0)
 
     # The gain measures how far g has yet to move, however far θ has.
-    steady = gain <= tolerance * jnp.abs(bowl.value) / 10
-    settled = steady | (gain <= tolerance**2 * jnp.abs(first.value))
-    region = model.diagnose(theta, start, settled)
+    steady = gain <= tolerance * jnp.abs(value) / 10
+    settled = steady | (gain <= tolerance**2 * jnp.abs(initial.value))
+    verdict = problem.model.diagnose(theta, problem.start, settled, steady)
     # A small gradient alone is weak evidence, and so is a short step under huge curvature.
-    short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(bowl.slopes) <= bowl.noise)).all()
-    stationary = settled & short_step & (jnp.abs(bowl.gradient).max() <= tolerance * bowl.scale)
-    flat = stationary & (jnp.abs(bowl.curvatures[0]) <= bowl.noise)
+    short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(slopes) <= noise)).all()
+    stationary = settled & short_step & (jnp.abs(gradient) <= tolerance * scale).all()
+    flat = stationary & (jnp.abs(curvatures[0]) <= noise)
     # Redundant parameters are flat from the start, and leave g as it is if the score sees its
     # scale. Flatness that sets in on the way is an escape to infinity.
-    redundant = first.flat & problem.score.sees_scale & (bowl.curvatures[-1] > bowl.noise)
-    # A g that dissolves to zero is right for like samples. For others it has lost the data.
-    on_ridge = (region == Status.RIDGE.value) & settled
-    dissolved = model.vanishes(theta) | (on_ridge & ~steady)
-    alike = model.diagnose(start, start, settled) == Status.RIDGE.value
-    faded = bowl.scale + bowl.curvatures[-1] <= eps * first.scale
+    redundant = initial.flat & problem.score.sees_scale & (curvatures[-1] > noise)
+    faded = scale + curvatures[-1] <= eps * initial.scale
     return first_of(
-        (~(jnp.abs(bowl.value) < jnp.inf), Status.DIVERGED),
-        (~succeeded(region), region),
-        (dissolved, first_of((alike, Status.RIDGE), otherwise=Status.DIVERGED)),
-        (on_ridge, Status.RIDGE),
-        (faded | (bowl.value < -first.scale / eps), Status.DIVERGED),
+        (~(jnp.abs(value) < jnp.inf), Status.DIVERGED),
+        (verdict != Status.OUT_OF_STEPS.value, verdict),
+        (faded | (value < -initial.scale / eps), Status.DIVERGED),
         (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
-        (stationary & (bowl.curvatures[0] > 0), Status.CONVERGED),
+        (stationary & (curvatures[0] > 0), Status.CONVERGED),
         otherwise=Status.OUT_OF_STEPS,
     )
+
+
+def decrease(here: Any, there: Any, step: Array, scale: Array) -> Array:
+    """The fall in the loss between two (value, gradient) pairs.
+
+    Once rounding swamps the values, the gradients still measure it, by the trapezoid rule.
+    """
+    fall = here[0] - there[0]
+    blurred = jnp.abs(fall) < 256 * jnp.finfo(fall.dtype).eps * scale
+    return jnp.where(blurred, -((here[1] + there[1]) * step).sum() / 2, fall)
 
 
 def last_moves(moves: Array) -> Array:

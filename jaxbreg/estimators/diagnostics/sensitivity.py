@@ -11,7 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.frame import bulks_of
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.inference.linearised import Linearised, Question
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.objective import Penalty

@@ -19,7 +19,7 @@ from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower, Score
-from jaxbreg.core.solvers import Solver
+from jaxbreg.core.solvers.newton import Solver
 
 
 class Sweep(NamedTuple):

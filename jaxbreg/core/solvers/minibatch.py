@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxbreg.core.convergence import Solution
-from jaxbreg.core.linalg import matvec
-from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.objective import Integrals, Mean, values_at
-from jaxbreg.core.problem import Problem, select
+from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.pytree import select
 from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Logistic
-from jaxbreg.core.solvers import Solver
+from jaxbreg.core.solvers.base import Solution, Solver
+from jaxbreg.core.solvers.optimisers import canonical, require_optimiser
+from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Positive
 
 # One huge ratio in a batch can give an unbounded score a huge gradient.
@@ -44,7 +45,6 @@ class _Training(NamedTuple):
     idle_rounds: Array
     theta: Theta
     inner: optax.OptState
-    held_out: Sequence[Array]
 
 
 @jax.tree_util.register_static
@@ -77,131 +77,115 @@ class Minibatch(Solver):
     callback: Callable[[int, float, float], Any] | None = None
     seed: int = 0
     tolerance = None
+    stops_early = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_optimiser(self.optimiser)
         for name in "batch_size", "patience":
             if not isinstance(value := getattr(self, name), numbers.Integral) or int(value) < 1:
                 raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
         if not 0 < self.held_out < 1:
             raise ValueError(f"held_out is a share between 0 and 1, not {self.held_out!r}.")
 
-    def check(self, model: Model, parameters: int) -> None:
-        if model.target is not Target.RATIO or model.signed:
+    def checked(self, model: Model, theta: Theta) -> "Minibatch":
+        if model.target.per_volume or model.signed:
             raise ValueError(f"Minibatch trains models of a log-ratio, and {model} is not one.")
+        optimiser = canonical(self.optimiser, theta, "the model's pytree")
+        return dataclasses.replace(self, optimiser=optimiser)
 
     def held_out_rows(self, samples: Sequence[Sample]) -> tuple[Array, ...]:
         keys = jax.random.split(jax.random.key(self.seed), len(samples))
         return tuple(split(s, key, 0, self.held_out) for s, key in zip(samples, keys, strict=True))
 
-    def begin(self, problem: Problem, theta: Theta) -> _Training:
-        held_out = problem.setting.held_out
-        best, rounds = _judge(problem, theta, held_out), jnp.zeros((), jnp.int32)
-        return _Training(
-            Solution.at(theta), best, rounds, theta, self.optimiser.init(theta), held_out
-        )
+    def init(self, problem: Problem, first: Solution) -> _Training:
+        theta, rounds = first.theta, jnp.zeros((), jnp.int32)
+        return _Training(first, _judge(problem, theta), rounds, theta, self.optimiser.init(theta))
 
-    def advance(self, problem: Problem, state: _Training) -> _Training:
-        samples, done = _samples(problem), state.solution.steps
-        epoch = max(len(rows.weights) for rows in samples) // self.batch_size
-        length = min(max(epoch, 10), 100, self.max_steps or 1)
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), done))
-        draws = [
-            jax.random.choice(key, len(w), (length, self.batch_size), p=w * rest(aside))
-            for key, (_, w), aside in zip(keys, samples, state.held_out, strict=True)
-        ]
+    def step(self, problem: Problem, state: _Training) -> _Training:
+        """One round."""
+        done, training = state.solution.steps, _training_rows(problem)
+        epoch = (problem.samples.weights != 0).sum(1).max().astype(jnp.int32) // self.batch_size
+        length = jnp.minimum(jnp.clip(epoch, 10, 100), self.max_steps or 1)
+        totals, rows = training.weights.cumsum(1), training.rows()
 
-        def step(carry: Any, draws: Sequence[Array]) -> tuple[Any, Array]:
-            theta, inner, total = carry
-            loss = _batch_loss(
-                problem, theta, [s.points[rows] for s, rows in zip(samples, draws, strict=True)]
-            )
+        def descend(index: Array, carry: Any) -> Any:
+            theta, inner, total, scores, any_finite = carry
+            key = jax.random.fold_in(jax.random.key(self.seed), done + index)
+            places = 1 - jax.random.uniform(key, (len(rows), self.batch_size), totals.dtype)
+            chosen = jax.vmap(jnp.searchsorted)(totals, places * totals[:, -1:])
+            loss = _batch_loss(problem, theta, [r.points[chosen[i]] for i, r in enumerate(rows)])
             value, gradient = jax.value_and_grad(loss)(theta)
-            updates, moved = optax.with_extra_args_support(self.optimiser).update(
+            updates, moved = self.optimiser.update(
                 gradient, inner, theta, value=value, grad=gradient, value_fn=loss
             )
             finite = jnp.isfinite(value + optax.tree.norm(gradient))
             theta, inner = select(
                 finite, (optax.apply_updates(theta, updates), moved), (theta, inner)
             )
-            return (theta, inner, optax.tree.add(total, theta)), value
+            any_finite |= jnp.isfinite(value)
+            return theta, inner, optax.tree.add(total, theta), scores + value, any_finite
 
-        carry = state.theta, state.inner, optax.tree.zeros_like(state.theta)
-        (theta, inner, total), values = lax.scan(step, carry, draws)
-        mean, steps = optax.tree.scale(1 / length, total), done + length
-        score = _judge(problem, mean, state.held_out)
+        zeros = optax.tree.zeros_like(state.theta), jnp.zeros_like(state.best), jnp.asarray(False)
+        theta, inner, total, scores, any_finite = lax.fori_loop(
+            0 * length, length, descend, (state.theta, state.inner, *zeros)
+        )
+        share, steps = 1 / length.astype(scores.dtype), done + length
+        mean = optax.tree.scale(share, total)
+        score = _judge(problem, mean)
         if (callback := self.callback) is not None:
             jax.debug.callback(
-                lambda *a: callback(*(v.item() for v in a)), steps, values.mean(), score
+                lambda *a: callback(*(v.item() for v in a)), steps, share * scores, score
             )
         better = score < state.best
         idle_rounds = jnp.where(better, 0, state.idle_rounds + 1)
         status = first_of(
-            (~jnp.isfinite(values).any(), Status.DIVERGED),
+            (~any_finite, Status.DIVERGED),
             (idle_rounds >= self.patience, Status.STOPPED_EARLY),
             otherwise=Status.OUT_OF_STEPS,
         )
         solution = Solution(select(better, mean, state.solution.theta), status, steps)
-        best = jnp.where(better, score, state.best)
-        return _Training(solution, best, idle_rounds, theta, inner, state.held_out)
+        return _Training(solution, jnp.where(better, score, state.best), idle_rounds, theta, inner)
 
-    def finish(self, problem: Problem, state: _Training) -> Solution:
-        # The best θ is an estimate however training ended, unless it never got going.
-        model, _, start, *_ = problem.setting
+    def result(self, problem: Problem, state: _Training) -> Solution:
+        # The best θ is an estimate however training ended, unless it never improved.
         ended = state.solution.status
-        stuck = (ended == Status.DIVERGED.value) & ~(
-            state.best < _judge(problem, start, state.held_out)
-        )
-        gave_up = (ended == Status.STOPPED_EARLY.value) & model.flexible
+        stuck = (ended == Status.DIVERGED.value) & ~(state.best < _judge(problem, problem.start))
+        gave_up = (ended == Status.STOPPED_EARLY.value) & problem.model.flexible
         status = first_of(
             (stuck | ~jnp.isfinite(state.best), Status.DIVERGED),
-            (
-                gave_up & _beaten_by_normals(state.best, _samples(problem), state.held_out),
-                Status.UNDERFITTED,
-            ),
+            (gave_up & _beaten_by_normals(state.best, problem), Status.UNDERFITTED),
             otherwise=Status.STOPPED_EARLY,
         )
         return state.solution._replace(status=status)
 
 
-def _samples(problem: Problem) -> list[Any]:
-    return [mean.samples[0] for mean in problem.integrals if isinstance(mean, Mean)]
+def _training_rows(problem: Problem) -> Tiles:
+    return problem.samples.only([rest(part) for part in problem.held_out])
 
 
-def _judge(problem: Problem, theta: Theta, held_out: Sequence[Array]) -> Array:
-    model, frame, *_ = problem.setting
-    return _held_out_score(
-        lambda at: values_at(model, theta, at, frame), _samples(problem), held_out
-    )
+def _judge(problem: Problem, theta: Theta) -> Array:
+    held_out = problem.samples.only(problem.held_out)
+    return problem._replace(score=_CappedLogistic(), penalty=None, samples=held_out).loss(theta)
 
 
-def _held_out_score(
-    ratio: Callable[[Array], Any], samples: Sequence[Rows], held_out: Sequence[Array]
-) -> Array:
-    x, y = (rows.only(mask) for rows, mask in zip(samples, held_out, strict=True))
-    score = _CappedLogistic()
-    return y.expect(lambda at: score.base_term(ratio(at))) - x.expect(
-        lambda at: score.data_term(ratio(at))
-    )
-
-
-def _beaten_by_normals(best: Array, samples: Sequence[Rows], held_out: Sequence[Array]) -> Array:
+def _beaten_by_normals(best: Array, problem: Problem) -> Array:
     """Whether it gained under a third of what independent normal columns do, if that is clear."""
 
-    def log_density(rows: Rows, mask: Array, at: Array) -> Array:
-        points, weights = rows.only(rest(mask))
-        mean = matvec(points.T, weights)[None]
-        variance = matvec(jnp.square(points - mean).T, weights)[None] + 1e-12
+    def log_density(rows: Rows, at: Array) -> Array:
+        mean = (rows.weights @ rows.points)[None]
+        variance = (rows.weights @ jnp.square(rows.points - mean))[None] + 1e-12
         return -(jnp.square(at - mean) / variance + jnp.log(variance)).sum(1) / 2
 
     def ratio(at: Array) -> Positive:
-        p, q = (log_density(rows, mask, at) for rows, mask in zip(samples, held_out, strict=True))
+        p, q = (log_density(rows, at) for rows in _training_rows(problem).rows())
         return Positive(p - q)
 
-    none = 2 * math.log(2)
-    gain = none - _held_out_score(ratio, samples, held_out)
-    noise = sum(jnp.square(r.only(m).weights).sum() for r, m in zip(samples, held_out, strict=True))
-    return (gain > 0.02 + 8 * noise) & (none - best < gain / 3)
+    held_out, score, none = problem.samples.only(problem.held_out), _CappedLogistic(), math.log(4)
+    x, y = held_out.rows()
+    gain = none + score.data_term(ratio(x.points)) @ x.weights
+    gain -= score.base_term(ratio(y.points)) @ y.weights
+    return (gain > 0.02 + 8 * jnp.square(held_out.weights).sum()) & (none - best < gain / 3)
 
 
 def _batch_loss(
@@ -211,27 +195,27 @@ def _batch_loss(
 
     Reweighting both samples by one function of place leaves their ratio as it is.
     """
-    model, frame, *_ = problem.setting
+    standardise = standardiser(problem.frame)
 
     def ratio(theta: Theta, points: Array) -> Any:
-        return values_at(model, theta, points, frame)
+        return problem.model.evaluate(theta, standardise(points))
 
-    def pull(log: Array) -> Array:
+    def slope(log: Array) -> Array:
         return jax.grad(lambda log: problem.score.base_term(Positive(log)).sum())(log)
 
     def tapered(points: Array) -> Rows:
         log = ratio(theta, points).log
-        taper = jnp.minimum(pull(jnp.minimum(log, math.log(LARGE_RATIO))) / pull(log), 1)
+        taper = jnp.minimum(slope(jnp.minimum(log, math.log(LARGE_RATIO))) / slope(log), 1)
         return Rows(points, jnp.where(log > 0, taper, 1) / len(points))
 
     x, y = map(tapered, batches)
-    on_batch = problem._replace(integrals=Integrals.of(problem.score, model, [x, y], frame))
+    on_batch = problem._replace(samples=Tiles.of([x, y]))
 
     def loss(theta: Theta) -> Array:
-        if problem.score.sees_scale is True:
+        if problem.score.sees_scale:
             return on_batch.loss(theta)
         # A score that is blind to r's scale leaves it to drift, so hold E_q r at 1.
-        mass = y.expect(lambda points: ratio(theta, points).value) / x.weights.sum()
+        mass = ratio(theta, y.points).value @ y.weights / x.weights.sum()
         return on_batch.loss(theta) + jnp.log(mass) ** 2
 
     return loss

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.frame import Frame
+from jaxbreg.core.standardise import Frame
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Target, Theta
 from jaxbreg.core.problem import Expansion, Setting
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Newton
+from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.values import Positive, Signed, Values
 
 #: `Positive` if the index is log g, and `Signed` if it is g.

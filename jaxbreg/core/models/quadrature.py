@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.clusters import densest_cluster
-from jaxbreg.core.frame import Frame
+from jaxbreg.core.models.clusters import densest_cluster
+from jaxbreg.core.standardise import Frame
 from jaxbreg.core.sample import Rows
+from jaxbreg.core.tiles import Tiles
 
 NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
 MOST_GRIDS = 8
@@ -29,16 +30,22 @@ class Grids(NamedTuple):
     count: Array
 
     @classmethod
-    def around(cls, samples: Sequence[Rows], bulks: Sequence[Frame]) -> "Grids":
-        """For the first bulk, and then for each cluster of rows that needs a grid of its own."""
+    def on(cls, bulks: Sequence[Frame]) -> "Grids":
+        """For the first bulk, and for the second if it needs a grid of its own."""
         if (d := len(bulks[0].centre)) > len(NODES):
             raise ValueError(
                 f"This integral has no closed form, and quadrature stops at {len(NODES)} "
                 f"dimensions; the data has {d}. Use a ratio model, or give your own model a "
                 "quadrature."
             )
-        points, weights = map(jnp.concatenate, zip(*lax.stop_gradient(samples), strict=True))
-        slots = jax.tree.map(lambda part: jnp.stack(MOST_GRIDS * [part]), bulks[0])
+        slots = jax.tree.map(lambda part: jnp.broadcast_to(part, (MOST_GRIDS, *part.shape)), bulks[0])
+        first = cls(slots, jnp.ones((), jnp.int32))
+        return first if len(bulks) == 1 else first._covering(bulks[1])
+
+    @classmethod
+    def around(cls, samples: Tiles, bulks: Sequence[Frame]) -> "Grids":
+        """For the bulks, and then for each cluster of rows that needs a grid of its own."""
+        points, weights = map(jnp.concatenate, zip(*lax.stop_gradient(samples).rows(), strict=True))
 
         def peel(state: tuple[Grids, Array, Array]) -> tuple[Grids, Array, Array]:
             grids, left, turns = state
@@ -48,11 +55,10 @@ class Grids(NamedTuple):
         def unfinished(state: tuple[Grids, Array, Array]) -> Array:
             return (state[1].sum() > LEAST_CLUSTER) & (state[2] < 2 * MOST_GRIDS)
 
-        first = cls(slots, jnp.ones((), jnp.int32))._covering(bulks[-1])
-        state = first, jnp.maximum(weights, 0), jnp.zeros((), jnp.int32)
+        state = cls.on(bulks), jnp.maximum(weights, 0), jnp.zeros((), jnp.int32)
         return lax.while_loop(unfinished, peel, state)[0]
 
-    def rule(self, wider: bool = False) -> tuple[Array, Array]:
+    def rule(self, wider: Array | bool = False) -> tuple[Array, Array]:
         """Points (m, d) and weights (m,) whose weighted sum is an integral. Grids come in turn.
 
         The `wider` rule has other nodes, and reaches farther: it is for checking the first.
@@ -65,37 +71,44 @@ class Grids(NamedTuple):
         z = jnp.sinh((2 * digits + 1 - side).astype(spacing.dtype) * spacing / 2)
         centre, factor = (part[owner] for part in self.frames)
         points = centre + (factor * z[:, None]).sum(-1)
-        shares, volumes = self._cells(points, wider)
-        weights = jnp.take_along_axis(shares * volumes, owner[None], 0)[0]
+        edge = jnp.sinh(side.astype(spacing.dtype) * spacing / 2)
+
+        def fineness(z: Array, log_volume: Array) -> Array:
+            """A grid fades out towards its edge, so that another takes over smoothly."""
+            squares = jnp.square(jnp.clip(z, -10 * edge, 10 * edge)).sum(1)
+            return -3 * jnp.log(1 + squares) - 6 * log_volume / d - 40 * squares / edge**2
+
+        log_volume = jax.vmap(lambda frame: frame.log_volume)(self.frames)[owner]
+        own = fineness(z, log_volume)
+
+        def add(total: Array, frame: Frame) -> Array:
+            return total + jnp.exp(fineness(frame.standardise(points), frame.log_volume) - own)
+
+        weights = _cell_volume(z, log_volume, spacing) / self._fold(add, jnp.zeros_like(own))
         return points, jnp.where(index < self.count * side**d, weights, 0)
 
     def cell_volume(self, points: Array) -> Array:
-        """The volume that a node would stand for at each of the points (n, d)."""
-        shares, volumes = self._cells(points, False)
-        return (shares * volumes).sum(0)
+        """The volume of the finest grid's cells at each of the points (n, d)."""
+        _, spacing = self._layout(False)
 
-    def _layout(self, wider: bool) -> tuple[Array, Array]:
+        def finest(least: Array, frame: Frame) -> Array:
+            return jnp.minimum(least, _cell_volume(frame.standardise(points), frame.log_volume, spacing))
+
+        return self._fold(finest, jnp.full_like(points[:, 0], jnp.inf))
+
+    def _fold(self, fn: Callable[[Array, Frame], Array], first: Array) -> Array:
+        def step(index: Array, total: Array) -> Array:
+            return fn(total, jax.tree.map(lambda part: part[index], self.frames))
+
+        return lax.fori_loop(0 * self.count, self.count, step, first)
+
+    def _layout(self, wider: Array | bool) -> tuple[Array, Array]:
         """The nodes on each axis of a grid, and their spacing in asinh(z)."""
         d, dtype = self.frames.centre.shape[1], self.frames.centre.dtype
         sides = ((NODES[d - 1] / np.arange(1, MOST_GRIDS + 1)) ** (1 / d) + 1e-6).astype(np.int32)
-        reaches = np.minimum(0.65 * np.sqrt(sides), 8) * (1.15 if wider else 1)
-        spacings = jnp.asarray(2 * reaches / sides, dtype)
-        return jnp.asarray(sides)[self.count - 1], spacings[self.count - 1]
-
-    def _cells(self, points: Array, wider: bool) -> tuple[Array, Array]:
-        """Each grid's share of the points, and its cells' volume there. Both are (grids, n)."""
-        side, spacing = self._layout(wider)
-        d, edge = points.shape[1], jnp.sinh(side.astype(spacing.dtype) * spacing / 2)
-
-        def one(frame: Frame) -> tuple[Array, Array]:
-            squares = jnp.square(jnp.clip(frame.standardise(points), -10 * edge, 10 * edge))
-            log_width = jnp.log1p(squares.sum(1)) / 2 + frame.log_volume / d
-            # A grid fades out towards its edge, so that another takes over smoothly.
-            fineness = -6 * log_width - 40 * squares.sum(1) / edge**2
-            return fineness, jnp.exp(frame.log_volume) * jnp.sqrt(1 + squares).prod(1) * spacing**d
-
-        fineness, volumes = jax.vmap(one)(self.frames)
-        return jax.nn.softmax(jnp.where(self._in_use[:, None], fineness, -jnp.inf), 0), volumes
+        spacings = jnp.asarray(2 * np.minimum(0.65 * np.sqrt(sides), 8) / sides, dtype)
+        spacing = spacings[self.count - 1]
+        return jnp.asarray(sides)[self.count - 1], jnp.where(wider, 1.15 * spacing, spacing)
 
     def _covering(self, cluster: Frame) -> "Grids":
         """With a grid for the cluster, if it needs one and there is room."""
@@ -115,6 +128,10 @@ class Grids(NamedTuple):
     @property
     def _in_use(self) -> Array:
         return jnp.arange(MOST_GRIDS, dtype=jnp.int32) < self.count
+
+
+def _cell_volume(z: Array, log_volume: Array, spacing: Array) -> Array:
+    return jnp.exp(log_volume) * jnp.sqrt(1 + z * z).prod(1) * spacing ** z.shape[1]
 
 
 def crossing_correction(masses: Array) -> Array:

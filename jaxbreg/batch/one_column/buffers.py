@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.batch.summary import Replicates
+from jaxbreg.batch.one_column.summary import Replicates
+from jaxbreg.core.tiles import Tiles
 
 # Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.
 NARROW, WIDE = 128, 1024
@@ -20,54 +20,30 @@ MIN_CAPACITY = 2**21  # points in a buffer
 _spare: list[np.ndarray] = []
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Tiles:
-    """A one-column sample in two flat buffers, read `width` at a time.
+class Spans(Tiles):
+    """One-column samples within two flat buffers, `points` and `weights`.
 
-    Its points run from span[0] to span[1], and its weights from span[2].
+    `counts` has a row for each sample: where its points start and stop, and where its weights start.
     """
 
-    points: Array
-    weights: Array
-    span: Array
-    width: int
+    counts: Array
 
-    def expect(self, fn: Callable[[Array], Any], minus: Self | None = None) -> Array:
-        """As for any sample, but `fn` may return a list of rows, and must not be differentiated."""
-        fn = jax.jit(fn)  # traced once, for its shapes and for the loop
-        count, firsts = self._extent()
-        other_count, other_firsts = (0, firsts) if minus is None else minus._extent()
+    def __len__(self) -> int:
+        return len(self.counts)
 
-        # XLA vectorises a running total for each lane, but not a sum fused with its terms.
-        def add(index: Array, totals: Any) -> Any:
-            own = index < count
-            points, weights = (
-                lax.dynamic_index_in_dim(
-                    buffer.reshape(-1, self.width),
-                    index + jnp.where(own, first, other - count),
-                    keepdims=False,
-                    allow_negative_indices=False,
-                )
-                for buffer, first, other in zip(
-                    (self.points, self.weights), firsts, other_firsts, strict=True
-                )
-            )
-            weights = jnp.where(own, weights, -weights)
-            return jax.tree.map(
-                lambda total, values: total + jnp.broadcast_to(weights, total.shape) * values,
-                totals,
-                fn(points[:, None]),
-            )
+    def count(self, sample: Any) -> Array:
+        start, stop, _ = self.counts[sample]
+        return lax.div(stop - start + (self.width - 1), np.int32(self.width))
 
-        like = jax.eval_shape(fn, jax.ShapeDtypeStruct((self.width, 1), self.points.dtype))
-        zeros = jax.tree.map(jnp.zeros_like, like)
-        return jnp.asarray(lax.fori_loop(0 * count, count + other_count, add, zeros)).sum(-1)
-
-    def _extent(self) -> tuple[Array, list[Array]]:
-        """The number of tiles, and the first tile of the points and of the weights."""
-        (start, stop, weights), width = self.span, np.int32(self.width)
-        firsts = [lax.div(start, width), lax.div(weights, width)]
-        return lax.div(stop - start + (width - 1), width), firsts
+    def tile(self, sample: Any, index: Any) -> tuple[Array, Array]:
+        first_point, _, first_weight = self.counts[sample].astype(index.dtype)
+        points, weights = (
+            lax.dynamic_slice(buffer, [first + index * self.width], [self.width])
+            for buffer, first in ((self.points, first_point), (self.weights, first_weight))
+        )
+        return points[:, None], weights
 
 
 def padded_length(length: int) -> int:

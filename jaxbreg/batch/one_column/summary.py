@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.frame import HALF, SD_PER_MAD, SD_PER_MEAN_DEVIATION
+from jaxbreg.core.standardise import HALF, SD_PER_MAD, SD_PER_MEAN_DEVIATION
 
 # The summary interpolates on panels of Chebyshev nodes around the median. Points reach the
 # nodes through the first three moments of narrow bins. Points beyond the panels are kept.

@@ -16,7 +16,7 @@ from jaxbreg.core.objective import Penalty
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers import Newton
+from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import require_minimum
 
 REFIT_MOVE = 2e-3  # how far the refit's contamination moves θ, relative to θ's size, at first

@@ -1,0 +1,1 @@
+"""Many replicates at once. This layer owns every thread, buffer and device."""

@@ -1,0 +1,132 @@
+"""The CPU strategy: each core takes a chunk of replicates, and fits them one by one."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxbreg.batch.programs import Pipeline
+
+CHUNK_BYTES = 2**21
+CHUNKS_A_CORE = 4  # at least, so that the cores finish together
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Cores:
+    """Workers that take chunks of up to `size` replicates, on threads."""
+
+    size: int
+    spare_threads = 0
+
+    @classmethod
+    def for_replicates(cls, count: int, replicate_bytes: int) -> "Cores":
+        """The size hardly depends on the count, so that other counts do not compile."""
+        most = 16 if count < 4096 else 256
+        return cls(min(most, max(1, CHUNK_BYTES // max(replicate_bytes, 1))))
+
+    def apply(self, stage: Partial, *arguments: Any) -> Any:
+        return stage(self, *arguments)
+
+    def each(self, fn: Callable[..., Any], due: Array, *arguments: Any) -> Any:
+        """`fn` of the replicates that are `due`, which come first in a chunk."""
+        at = jax.jit(  # traced once, for its shapes and for the loop
+            lambda index: fn(*jax.tree.map(lambda part: _row(part, index), arguments))
+        )
+
+        def fill(index: Array, results: Any) -> Any:
+            return jax.tree.map(
+                lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, index, 0),
+                results,
+                at(index),
+            )
+
+        first = jnp.zeros((), jnp.uint32)
+        empty = jax.tree.map(
+            lambda like: jnp.zeros((len(due), *like.shape), like.dtype), at.eval_shape(first)
+        )
+        return lax.fori_loop(first, due.sum(dtype=first.dtype), fill, empty)
+
+    def shapes_of(self, tree: Any) -> Any:
+        return jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), tree)
+
+    @contextlib.contextmanager
+    def laid_out(self, replicates: Any) -> Iterator[Any]:
+        """The stages' input for some replicates."""
+        yield in_slots(replicates, self.size)
+
+    def share(self, count: int) -> int:
+        return even_share(-(-count // (CHUNKS_A_CORE * cores())), self.size)
+
+    def run(self, stages: Sequence[Partial], arguments: Any, indices: np.ndarray) -> list[Any]:
+        """The last stage's results for consecutive chunks of these replicates, on the host."""
+        stages, arguments = jax.device_get((stages, arguments))
+
+        @contextlib.contextmanager
+        def inputs(chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+            with self.laid_out(take(arguments, chosen)) as chunk:
+                yield np.arange(self.size) < len(chosen), chunk
+
+        def run_chunk(chosen: np.ndarray) -> Any:
+            with inputs(chosen) as chunk:
+                return jax.tree.map(lambda part: np.asarray(part)[: len(chosen)], pipeline(*chunk))
+
+        share = self.share(len(indices))
+        chunks = [indices[first : first + share] for first in range(0, len(indices), share)]
+        with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            with inputs(indices[:1]) as example:
+                pipeline = Pipeline.compile(self, stages, example)
+            return map_in_threads(run_chunk, chunks, self.spare_threads)
+
+
+def _row(part: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(part, index, keepdims=False)
+
+
+def take(tree: Any, indices: np.ndarray) -> Any:
+    """Some replicates. Consecutive ones are not copied."""
+    consecutive = (np.diff(indices) == 1).all()
+    chosen = slice(indices[0], indices[-1] + 1) if consecutive else indices
+    return jax.tree.map(lambda part: part[chosen], tree)
+
+
+def in_slots(tree: Any, size: int) -> Any:
+    """Host arrays, followed by zeros up to `size` along their first axis."""
+
+    def filled(part: np.ndarray) -> np.ndarray:
+        if len(part) == size:
+            return part
+        slots = np.zeros((size, *part.shape[1:]), part.dtype)
+        slots[: len(part)] = part
+        return slots
+
+    return jax.tree.map(filled, tree)
+
+
+def even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts of `count` that are at most `most`."""
+    return -(-count // -(-count // most))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any], spare: int = 0) -> list[Any]:
+    """`fn` of each item, on every core, with the caller's choice of precision and device."""
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return fn(item)
+
+    with ThreadPoolExecutor(cores() + spare) as pool:
+        return list(pool.map(run, items))

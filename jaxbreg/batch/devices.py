@@ -1,0 +1,110 @@
+"""The GPU strategy: a wide `vmap` on every local device, in chunks that suit its memory."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial
+
+from jaxbreg.batch.cores import even_share, take
+from jaxbreg.batch.programs import Pipeline
+
+UNKNOWN_MEMORY = 2**30  # bytes, for a device that reports none, as a CPU does
+# Shares of a device's memory. They leave room for a study's estimators to run side by side.
+DATA_SHARE, WORK_SHARE = 1 / 32, 1 / 8
+WORK_PER_DATA = 32  # a first guess at a replicate's scratch memory
+
+
+def local_devices() -> list[Any]:
+    """This process's devices, or the one that the caller has made JAX's default."""
+    chosen = jax.config.jax_default_device
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+
+
+def local_sharding() -> NamedSharding:
+    """Replicates dealt over the local devices."""
+    return NamedSharding(Mesh(np.array(local_devices()), "replicates"), PartitionSpec("replicates"))
+
+
+def device_memory() -> int:
+    return min((d.memory_stats() or {}).get("bytes_limit", UNKNOWN_MEMORY) for d in local_devices())
+
+
+def replicates_that_fit(data_bytes: int) -> int:
+    """How many replicates, each with this much data, all the devices take at once."""
+    return max(1, int(DATA_SHARE * device_memory() / max(data_bytes, 1))) * len(local_devices())
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """Workers that each take `groups` × `lanes` replicates, and compute `lanes` at a time."""
+
+    sharding: NamedSharding
+    groups: int
+    lanes: int
+
+    @classmethod
+    def for_replicates(cls, count: int, replicate_bytes: int, shared_bytes: int) -> "Devices":
+        sharding = local_sharding()
+        each = -(-even_share(count, replicates_that_fit(replicate_bytes)) // sharding.num_devices)
+        work_bytes = WORK_PER_DATA * max(replicate_bytes + shared_bytes, 1)
+        most = max(1, int(WORK_SHARE * device_memory() / work_bytes))
+        lanes = 1 << min(most.bit_length() - 1, (each - 1).bit_length())
+        return cls(sharding, -(-each // lanes), lanes)
+
+    def apply(self, stage: Partial, *arguments: Any) -> Any:
+        return jax.shard_map(
+            # The inner jit keeps constants inside. As unused inputs they crash jax 0.11's compiler.
+            jax.jit(lambda stage, arguments: stage(self, *arguments)),
+            mesh=self.sharding.mesh,
+            in_specs=(PartitionSpec(), self.sharding.spec),
+            out_specs=self.sharding.spec,
+            check_vma=False,  # or the gradient at a start that devices share is summed over them
+        )(stage, arguments)
+
+    def each(self, fn: Callable[..., Any], due: Array, *arguments: Any) -> Any:
+        return lax.map(lambda one: fn(*one), arguments, batch_size=self.lanes)
+
+    def shapes_of(self, tree: Any) -> Any:
+        return jax.tree.map(
+            lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=self.sharding), tree
+        )
+
+    def run(self, stages: Sequence[Partial], arguments: Any, indices: np.ndarray) -> list[Any]:
+        """The last stage's results for consecutive chunks of these replicates, on the host."""
+        size = self.groups * self.lanes * self.sharding.num_devices
+
+        def inputs(chosen: np.ndarray) -> Any:
+            chunk = take(arguments, np.pad(chosen, (0, size - len(chosen)), "edge"))
+            return jax.device_put((np.arange(size) < len(chosen), chunk), self.sharding)
+
+        with jax.set_mesh(None):
+            stages = jax.device_put(stages, self.sharding.update(spec=PartitionSpec()))
+            like = jax.tree.map(
+                lambda part: jax.ShapeDtypeStruct((size, *part.shape[1:]), part.dtype), arguments
+            )
+            pipeline = Pipeline.compile(self, stages, (np.zeros(size, bool), like))
+            # A user's function, or a model's quadrature, can need any amount of room.
+            excess = _scratch_bytes(pipeline) / (WORK_SHARE * device_memory())
+            if excess > 1 and self.groups * self.lanes > 1:
+                shrink = 2 << int(excess).bit_length() - 1
+                groups = self.groups if self.lanes >= shrink else self.groups * self.lanes // shrink
+                smaller = Devices(self.sharding, max(groups, 1), max(self.lanes // shrink, 1))
+                return smaller.run(stages, arguments, indices)
+            chunks = (indices[first : first + size] for first in range(0, len(indices), size))
+            return [
+                take(jax.device_get(pipeline(*inputs(chosen))), np.arange(len(chosen)))
+                for chosen in chunks
+            ]
+
+
+def _scratch_bytes(pipeline: Pipeline) -> int:
+    """On each device."""
+    found = [program.memory_analysis() for program in pipeline.programs]
+    outputs = sum(one.output_size_in_bytes for one in found if one)
+    return outputs + max((one.temp_size_in_bytes for one in found if one), default=0)

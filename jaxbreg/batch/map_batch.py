@@ -1,0 +1,163 @@
+"""The one driver of every batch: any function of a replicate, on all cores or devices."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import multihost_utils
+from jax.sharding import PartitionSpec
+from jax.tree_util import Partial
+
+from jaxbreg.batch.cores import Cores
+from jaxbreg.batch.devices import Devices, local_devices
+from jaxbreg.core.compiling import is_eager, is_traced
+from jaxbreg.core.sample import Sample, as_replicates
+
+Strategy = Literal["auto", "cpu", "gpu"]
+Workers = Cores | Devices
+BYTES_TO_FILL_A_GPU = 2**25
+
+
+def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "auto") -> Any:
+    """`fn` of each replicate, on all cores or devices, in chunks that fit their memory.
+
+    Under `jit`, `vmap` or `grad` it is a `lax.map`. If the replicates are sharded over several
+    processes, each maps its own, and the result is sharded alike.
+
+    Args:
+        fn: a function that JAX can trace, from one replicate of each argument to any pytree of
+            arrays. As with `jax.jit`, each new function object is compiled anew.
+        arguments: arrays, random keys, `Sample`s or other pytrees, with a leading axis of R
+            replicates. A list of samples whose sizes differ becomes one padded `Sample`.
+        strategy: "cpu" for a chunk on each core, or "gpu" for a wide `vmap` on all the local
+            devices, whatever their kind. "auto" follows JAX's default device.
+
+    Returns:
+        The results, stacked along a leading axis of R.
+
+    >>> xs, ys = np.random.default_rng(0).normal([[[0]], [[1]]], 1, (2, 50, 200))
+    >>> gaps = jb.map_batch(lambda x, y: y.mean() - x.mean(), xs, ys)
+    >>> print(gaps.shape, f"{gaps.mean():.0f}")
+    (50,) 1
+    """
+    arguments = tuple(map(_stacked, arguments))
+    fn, count = fn if isinstance(fn, Partial) else Partial(fn), replicate_count(arguments)
+    if not is_eager((fn, arguments)):
+        each_bytes = total_bytes(arguments) // count + total_bytes(fn)
+        group = min(count, max(1, BYTES_TO_FILL_A_GPU // each_bytes)) if is_wide(strategy) else None
+        return lax.map(lambda one: fn(*one), arguments, batch_size=group)
+
+    def on_this_process(arguments: Any) -> Any:
+        count, stages = replicate_count(arguments), [Partial(_map_chunk, _without_keys(fn))]
+        arguments = _without_keys(arguments)
+        workers = workers_for(strategy, count, total_bytes(arguments) // count, total_bytes(fn))
+        return run_stages(workers, stages, arguments, np.arange(count))
+
+    return _with_keys(on_own_replicates(on_this_process, arguments))
+
+
+def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indices: Any) -> Any:
+    """The last stage's results for the replicates with these indices, on the host.
+
+    A stage is called with the workers, a mask of the chunk's slots that are in use, the chunk of
+    `arguments`, and the outputs of the stages before it.
+    """
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *workers.run(stages, arguments, indices))
+
+
+def workers_for(strategy: Strategy, count: int, replicate_bytes: int, shared_bytes: int) -> Workers:
+    if is_wide(strategy):
+        return Devices.for_replicates(count, replicate_bytes, shared_bytes)
+    return Cores.for_replicates(count, replicate_bytes)
+
+
+def is_wide(strategy: Strategy) -> bool:
+    if strategy not in ("auto", "cpu", "gpu"):
+        raise ValueError(f'strategy must be "auto", "cpu" or "gpu", not {strategy!r}.')
+    return local_devices()[0].platform != "cpu" if strategy == "auto" else strategy == "gpu"
+
+
+def on_own_replicates(fn: Callable[[Any], Any], arguments: Any) -> Any:
+    """`fn` of the replicates that this process holds. Its host results go back on the devices."""
+    spread = [part for part in jax.tree.leaves(arguments) if _spans_processes(part)]
+    if not spread:
+        return jax.device_put(fn(arguments))
+    mesh, spec = spread[0].sharding.mesh, PartitionSpec(*spread[0].sharding.spec[:1])
+
+    def own_rows(part: Any) -> Any:
+        if not _spans_processes(part):
+            return part
+        return np.asarray(multihost_utils.global_array_to_host_local_array(part, mesh, spec))
+
+    found = fn(jax.tree.map(own_rows, arguments))
+    return multihost_utils.host_local_array_to_global_array(found, mesh, spec)
+
+
+def replicate_count(arguments: Any) -> int:
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(arguments)]
+    if len(counts := {shape[:1] for shape in shapes}) != 1 or counts <= {(), (0,)}:
+        raise ValueError(
+            f"Every array needs a leading axis with the same number of replicates; got {shapes}. "
+            "Pass what they share through the function itself."
+        )
+    return shapes[0][0]
+
+
+def total_bytes(tree: Any) -> int:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+
+
+def _map_chunk(fn: Partial, workers: Workers, due: Array, chunk: Any) -> Any:
+    return workers.each(
+        lambda *one: _without_keys(_with_keys(fn)(*_with_keys(one))), due, *chunk
+    )
+
+
+def _stacked(argument: Any) -> Any:
+    if isinstance(argument, range):
+        return np.asarray(argument)
+    if isinstance(argument, list):
+        argument = as_replicates(argument)
+        if argument.given_weights is None:
+            return argument.points
+    if isinstance(argument, Sample) and argument.given_size is not None:
+        sizes = jnp.broadcast_to(argument.given_size, argument.points.shape[:1])
+        return Sample(argument.points, argument.given_weights, sizes)
+    return argument
+
+
+def _spans_processes(part: Any) -> bool:
+    return isinstance(part, Array) and not is_traced(part) and not part.is_fully_addressable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Keys:
+    """Random keys as plain integers, which the host can hold."""
+
+    data: Any
+    kind: Any = dataclasses.field(metadata={"static": True})
+
+
+def _without_keys(tree: Any) -> Any:
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return _Keys(jax.random.key_data(leaf), jax.random.key_impl(leaf))
+        return leaf
+
+    return jax.tree.map(plain, tree)
+
+
+def _with_keys(tree: Any) -> Any:
+    def typed(node: Any) -> Any:
+        return jax.random.wrap_key_data(node.data, impl=node.kind) if is_keys(node) else node
+
+    def is_keys(node: Any) -> bool:
+        return isinstance(node, _Keys)
+
+    return jax.tree.map(typed, tree, is_leaf=is_keys)

@@ -1,0 +1,29 @@
+"""The features of a quadratic function."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def features(columns: Array) -> Array:
+    """1, z and the lower triangle of z zᵀ, for z of shape (d, n). Shape (k, n)."""
+    d = len(columns)
+    limit = float(jnp.finfo(columns.dtype).max) ** (1 / 4.2)  # keeps fourth powers finite
+    lifted = jnp.pad(jnp.clip(columns, -limit, limit), [(1, 0), (0, 0)], constant_values=1)
+    left, right = np.tril_indices(d)
+    return lifted[np.r_[: d + 1, left + 1]] * lifted[np.r_[np.zeros(d + 1, int), right + 1]]
+
+
+def coefficients(constant: Array, linear: Array, quadratic: Array) -> Array:
+    """Those of constant + linear · z + zᵀ quadratic z."""
+    left, right = np.tril_indices(len(linear))
+    halves = np.where(left == right, 0.5, 1).astype(linear.dtype)
+    return jnp.concatenate([constant[None], linear, (quadratic + quadratic.T)[left, right] * halves])
+
+
+def symmetric(lower: Array, d: int, off_diagonal: float) -> Array:
+    """The (d, d) matrix with this lower triangle, and its entries off the diagonal rescaled."""
+    position = np.zeros((d, d), int)
+    position[np.tril_indices(d)] = np.arange(len(lower))
+    factors = np.where(np.eye(d), 1, off_diagonal).astype(lower.dtype)
+    return lower[np.maximum(position, position.T)] * factors

@@ -1,0 +1,1 @@
+"""Solvers, which share one stopping rule."""

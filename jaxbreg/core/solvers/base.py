@@ -1,0 +1,67 @@
+"""What every solver provides."""
+
+import abc
+import numbers
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from jax import Array, lax
+
+from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.pytree import select
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.status import Status
+
+
+class Solution(NamedTuple):
+    """A solver's state and result. It is OUT_OF_STEPS until it is anything else."""
+
+    theta: Theta
+    status: Array
+    steps: Array
+
+    @property
+    def unfinished(self) -> Array:
+        return self.status == Status.OUT_OF_STEPS.value
+
+
+class Solver(abc.ABC):
+    """A search in steps of bounded work, so that a batch can advance many side by side."""
+
+    max_steps: int
+    tolerance: float | None
+    stops_early = False  # whether it holds out rows, and stops before a minimum
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_steps, numbers.Integral) or self.max_steps < 0:
+            raise ValueError(f"max_steps must be a whole number, not {self.max_steps!r}.")
+        if self.tolerance is not None and not self.tolerance > 0:
+            raise ValueError(f"tolerance must be positive, not {self.tolerance!r}.")
+
+    @abc.abstractmethod
+    def init(self, problem: Problem, first: Solution) -> Any:
+        """The state of a search: a named tuple with a `solution`."""
+
+    @abc.abstractmethod
+    def step(self, problem: Problem, state: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def result(self, problem: Problem, state: Any) -> Solution: ...
+
+    def checked(self, model: Model, theta: Theta) -> "Solver":
+        """The solver for this model and the shapes of θ, or an error if it cannot fit them."""
+        return self
+
+    def held_out_rows(self, samples: Sequence[Sample]) -> tuple[Array, ...]:
+        """For a solver that stops early, masks of the rows that decide when."""
+        return ()
+
+    def searching(self, state: Any) -> Array:
+        return state.solution.unfinished & (state.solution.steps < self.max_steps)
+
+    def solve(self, problem: Problem, first: Solution) -> Solution:
+        """Descend to a local minimum, unless `first` has failed already."""
+        state = lax.while_loop(self.searching, partial(self.step, problem), self.init(problem, first))
+        return select(first.unfinished, self.result(problem, state), first)

@@ -1,0 +1,198 @@
+"""Standardised coordinates, taken from the bulk of the data so that outliers do not move them."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxbreg.core import linalg
+from jaxbreg.core.linalg import matmul, matvec
+from jaxbreg.core.pytree import select, unstack
+from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.values import exp
+
+# A normal's standard deviation, in median and in mean absolute deviations.
+SD_PER_MAD = 1.482602218505602
+SD_PER_MEAN_DEVIATION = 1.2533141373155
+# Half the weight, with room for rounding.
+HALF = 0.5 + 1e-6
+# A row is far if it lies this many standard deviations beyond a typical one.
+FAR = 3.5
+MAX_PASSES = 6
+SETTLED = 0.1  # a pass that moves a bulk by less, in its standard deviations, is the last
+
+
+class Frame(NamedTuple):
+    """The map x = centre + factor z, and so also the normal with that mean and Cholesky factor."""
+
+    centre: Array  # (d,)
+    factor: Array  # (d, d), lower triangular
+
+    @classmethod
+    def identity(cls, like: Array) -> "Frame":
+        return cls(jnp.zeros_like(like), linalg.identity(like))
+
+    @property
+    def covariance(self) -> Array:
+        return matmul(self.factor, self.factor.T)
+
+    @property
+    def log_volume(self) -> Array:
+        return linalg.log_det_lower(self.factor)
+
+    def standardise(self, points: Array) -> Array:
+        """z for points x of shape (n, d)."""
+        return matmul(points - self.centre[None], linalg.invert_lower(self.factor).T)
+
+    def is_far(self, points: Array) -> Array:
+        """Which of the points (n, d) this normal would not have drawn."""
+        z = self.standardise(points)
+        return (z * z).sum(1) > (FAR + z.shape[1] ** 0.5) ** 2
+
+    def place(self, z: Array) -> Array:
+        """x for standardised points z of shape (n, d)."""
+        return self.centre[None] + matmul(z, self.factor.T)
+
+    def after(self, inner: "Frame") -> "Frame":
+        """`inner`, given in this frame's coordinates, in natural units."""
+        return Frame(self.place(inner.centre[None])[0], matmul(self.factor, inner.factor))
+
+    def seen_from(self, outer: "Frame") -> "Frame":
+        """This frame in the coordinates of `outer`."""
+        factor = matmul(linalg.invert_lower(outer.factor), self.factor)
+        return Frame(outer.standardise(self.centre[None])[0], factor)
+
+    def inverse(self) -> "Frame":
+        return Frame.identity(self.centre).seen_from(self)
+
+
+def standardiser(frame: Frame | None) -> Callable[[Array], Array]:
+    """`frame.standardise` for use in a loop over tiles, with its results kept finite."""
+    if frame is None:
+        return lambda points: points
+    inverse = linalg.invert_lower(frame.factor)
+    limit = float(jnp.finfo(inverse.dtype).max) ** 0.75  # leaves room to divide by a small width
+    return lambda x: jnp.clip(matmul(inverse, x.T - frame.centre[:, None]), -limit, limit).T
+
+
+class Margins(NamedTuple):
+    """Each column's median and robust standard deviation, which is 0 for a constant column."""
+
+    median: Array
+    spread: Array
+
+    @classmethod
+    def of(cls, columns: Array, weights: Array) -> "Margins":
+        """For columns of shape (d, n)."""
+        weights = jnp.maximum(weights, 0)
+        weights /= weights.sum()
+
+        def median(centre: Array, of_deviations: Array) -> tuple[Array, Array]:
+            values = jnp.where(of_deviations, jnp.abs(columns - centre[:, None]), columns)
+            return 2 * (_weighted_median(values, weights),)
+
+        centre, mad = lax.scan(median, jnp.zeros_like(columns[:, 0]), jnp.arange(2) == 1)[1]
+        mean = jnp.abs(columns - centre[:, None]) @ weights
+        return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
+
+
+def _weighted_median(values: Array, weights: Array) -> Array:
+    """Each row's first value past half the weight, found bit by bit: XLA sorts far slower."""
+    bits = jnp.finfo(values.dtype).bits
+    unsigned = jnp.dtype(f"uint{bits}").type
+    sign = unsigned(1 << (bits - 1))
+    one_row = 1.5 * jnp.where(weights > 0, weights, 1).min()
+
+    def value(key: Array) -> Array:
+        """Keys are ordered as their values are."""
+        return lax.bitcast_convert_type(jnp.where(key >= sign, key ^ sign, ~key), values.dtype)
+
+    def bisect(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        low, bit, below_low, below_high = state
+        below = (values < value(low | bit)[:, None]).astype(weights.dtype) @ weights
+        rise = below <= HALF
+        low, below_low = select(rise, (low | bit, below), (low, below_low))
+        return low, bit >> 1, below_low, jnp.where(rise, below_high, below)
+
+    def holds_several(state: tuple[Array, Array, Array, Array]) -> Array:
+        return ((state[1] > 0) & (state[3] - state[2] > one_row)).any()
+
+    none = jnp.zeros_like(values[:, 0])
+    state = none.astype(unsigned), jnp.asarray(sign), none, none + 1
+    low = value(lax.while_loop(holds_several, bisect, state)[0])
+    return jnp.where((values < low[:, None]) | (weights == 0)[None], jnp.inf, values).min(1)
+
+
+def bulks_of(samples: Tiles) -> Sequence[Frame]:
+    """A normal that describes the bulk of each sample."""
+    # No minimum depends on where its search began, so neither do its derivatives.
+    samples = lax.stop_gradient(samples)
+    margins = lax.map(lambda one: Margins.of(*one), (samples.points, samples.weights))
+    d = samples.points.shape[1]
+    return find_bulks(samples, margins, d == 1 or (samples.weights != 0).sum(1) > 2 * d)
+
+
+def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> Sequence[Frame]:
+    """The margins, stacked by sample, refined by a reweighted mean and covariance."""
+    median, spread = margins
+    (count, d), eps = median.shape, float(jnp.finfo(median.dtype).eps)
+    widest = spread.max(0, keepdims=True)
+    spread = jnp.where(spread > 0, spread, jnp.where(widest > 0, widest, 1))
+
+    def in_natural_units(bulks: Frame) -> Frame:
+        return Frame(median + spread * bulks.centre, spread[:, :, None] * bulks.factor)
+
+    def improved(bulk: Frame, moments: Array, enough: Array) -> tuple[Frame, Array]:
+        step = reweighted(moments)
+        centre, factor = bulk.after(step)
+        # Ties must not shrink a column to nothing, nor collinear columns magnify their rounding.
+        thinnest = jnp.sqrt(jnp.maximum(0.25 - jnp.square(jnp.tril(factor, -1)).sum(1), eps**1.3))
+        floor = jnp.where(jnp.eye(d, dtype=bool), thinnest[:, None], -jnp.inf)
+        usable = jnp.isfinite(factor).all() & enough
+        moved = (jnp.abs(step.factor - linalg.identity(centre)) > SETTLED).any()
+        return select(usable, Frame(centre, jnp.maximum(factor, floor)), bulk), usable & moved
+
+    def improve(state: tuple[Frame, Array, Array]) -> tuple[Frame, Array, Array]:
+        bulks, moving, passes = state
+        centres, factors = in_natural_units(bulks)
+        moments = samples.sums(faded_moments, centres, jax.vmap(linalg.invert_lower)(factors))
+        return *jax.vmap(improved)(bulks, moments, moving), passes + 1
+
+    unit = Frame(0 * spread, jnp.broadcast_to(linalg.identity(median[0]), (count, d, d)))
+    state = unit, jnp.broadcast_to(enough_rows, count), jnp.zeros((), jnp.int32)
+    # Margins already describe one column; several need passes to find their correlations.
+    if d == 1:
+        return unstack(in_natural_units(improve(state)[0]))
+    bulks = lax.while_loop(lambda s: s[1].any() & (s[2] < MAX_PASSES), improve, state)[0]
+    return unstack(in_natural_units(bulks))
+
+
+def faded_moments(points: Array, weights: Array, centre: Array, whitening: Array) -> Array:
+    """Σ w [1, z] [1, z]ᵀ for standardised rows z, with weights that fade with their distance."""
+    z = jnp.clip(matmul(whitening, points.T - centre[:, None]), -1e3, 1e3)
+    lifted = jnp.pad(z, [(1, 0), (0, 0)], constant_values=1)
+    faded = weights * exp(-_fade(len(z)) / 2 * linalg.column_sums(z * z))
+    return (lifted * faded[None]) @ lifted.T
+
+
+def reweighted(moments: Array) -> Frame:
+    """The normal with these `faded_moments`, corrected so that a normal sample's frame stays."""
+    eps, mean = float(jnp.finfo(moments.dtype).eps), moments[0, 1:] / moments[0, 0]
+    inner = (1 + _fade(len(mean))) * (moments[1:, 1:] / moments[0, 0] - jnp.outer(mean, mean))
+    return Frame(mean, linalg.cholesky(inner + 100 * eps * linalg.identity(inner)))
+
+
+def _fade(d: int) -> float:
+    return 0.4 / d**0.5
+
+
+def overlap(bulks: Sequence[Frame]) -> Frame:
+    """A frame for the region where both samples have mass, which is where they are compared."""
+    if len(bulks) == 1:
+        return bulks[0]
+    second = bulks[1].seen_from(bulks[0])
+    shrink, _ = linalg.invert_identity_plus(second.covariance)
+    covariance = 2 * matmul(second.covariance, shrink)
+    return bulks[0].after(Frame(matvec(shrink, second.centre), linalg.cholesky(covariance)))

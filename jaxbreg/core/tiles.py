@@ -1,0 +1,150 @@
+"""Samples laid out for the solvers, and padded so that few row counts need compiling."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbreg.core.sample import Rows, Sample
+
+# The most rows that a model sees at once. Under a caller's own `jit` or `grad`, where
+# `compiling.SAFE` cannot apply, jax 0.10.2 gets sums of products wrong past 16,384 rows.
+MAX_WIDTH = 8192
+CACHED_WIDTH = 512  # the features of this many rows stay in a core's cache
+COARSE_LENGTHS = 2048, 8192, 32768
+
+#: Maps a tile's points (n, d), its weights (n,) and any further arguments to a pytree of sums.
+TileFunction = Callable[..., Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """One or two samples, read `width` rows at a time.
+
+    Attributes:
+        points: shape (samples, d, n). Shorter samples are padded with rows of weight 0.
+        weights: shape (samples, n).
+        counts: how many tiles of each sample are not all padding. With None, every tile is read,
+            and sums can be differentiated in reverse mode.
+    """
+
+    points: Array
+    weights: Array
+    counts: Array | None
+    width: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, samples: Sequence[Rows], padded: bool = False) -> "Tiles":
+        """If the samples come from `pad`, the tiles are small and their padding is skipped."""
+        longest = max(len(rows.weights) for rows in samples)
+        if padded:
+            on_cpu = jax.default_backend() == "cpu"
+            width = math.gcd(longest, CACHED_WIDTH if on_cpu else 8 * MAX_WIDTH)
+        else:
+            width = -(-longest // -(-longest // MAX_WIDTH))
+        length = -(-longest // width) * width
+
+        def extended(part: Array, mode: str) -> Array:
+            extra = [(0, 0)] * (part.ndim - 1) + [(0, length - part.shape[-1])]
+            return jnp.pad(part, extra, mode) if extra[-1][1] else part
+
+        points = jnp.stack([extended(rows.points.T, "edge") for rows in samples])
+        weights = jnp.stack([extended(rows.weights, "constant") for rows in samples])
+        tile = jnp.arange(length, dtype=jnp.int32)[None] // width
+        counts = jnp.where(weights != 0, tile + 1, 0).max(1) if padded else None
+        return cls(points, weights, counts, width)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def count(self, sample: Any) -> Array | int:
+        return self.weights.shape[1] // self.width if self.counts is None else self.counts[sample]
+
+    def tile(self, sample: Any, index: Any) -> tuple[Array, Array]:
+        sample, first, zero = (jnp.asarray(i, jnp.uint32) for i in (sample, index * self.width, 0))
+        shape = 1, self.points.shape[1], self.width
+        points = lax.dynamic_slice(self.points, (sample, zero, first), shape)
+        weights = lax.dynamic_slice(self.weights, (sample, first), (1, self.width))
+        return points[0].T, weights[0]
+
+    def sums(self, fn: TileFunction | Sequence[TileFunction], *arguments: Any) -> Any:
+        """The total of `fn` over each sample's tiles, stacked along a leading axis.
+
+        There may be a function for each sample. The `arguments` have a leading axis of samples.
+        """
+
+        def total(fn: TileFunction, sample: Any, arguments: Any) -> Any:
+            count = self.count(sample)
+            if isinstance(count, int) and count == 1:
+                return fn(self.points[sample].T, self.weights[sample], *arguments)
+            # Under `jit` it is traced once, for its shapes and for the loop.
+            at = jax.jit(lambda index: fn(*self.tile(sample, index), *arguments))
+            first = jnp.zeros((), jnp.uint32)
+            zeros = jax.tree.map(jnp.zeros_like, at.eval_shape(first))
+
+            def add(index: Array, sums: Any) -> Any:
+                return jax.tree.map(jnp.add, sums, at(index.astype(first.dtype)))
+
+            return lax.fori_loop(0 * count, count, add, zeros)
+
+        fns = list(fn) if isinstance(fn, Sequence) else len(self) * [fn]
+        if len(self) > 1 and fns[0] == fns[1] and self.counts is not None:  # compile it once
+            each = jnp.arange(len(self), dtype=jnp.uint32), arguments
+            return lax.map(lambda one: total(fns[0], *one), each)
+        totals = [
+            total(fn, sample, jax.tree.map(lambda part, at=sample: part[at], arguments))
+            for sample, fn in enumerate(fns)
+        ]
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *totals)
+
+    def means(self, fn: Callable[[Array], Array]) -> Array:
+        """Each sample's weighted mean of `fn`, which maps (n, d) to (..., n)."""
+        return self.sums(lambda points, weights: fn(points) @ weights)
+
+    def rows(self) -> list[Rows]:
+        return [Rows(self.points[i].T, self.weights[i]) for i in range(len(self))]
+
+    def only(self, kept: Sequence[Array]) -> "Tiles":
+        """`kept` has a mask for each sample, or the share to keep of each of its rows."""
+        length, dtype = self.weights.shape[1], self.weights.dtype
+        shares = jnp.stack([jnp.pad(part.astype(dtype), (0, length - len(part))) for part in kept])
+        rows = jax.vmap(lambda points, weights, share: Rows(points.T, weights).only(share))(
+            self.points, self.weights, shares
+        )
+        return dataclasses.replace(self, points=rows.points.mT, weights=rows.weights)
+
+    def differentiable(self) -> "Tiles":
+        return Tiles.of(self.rows())
+
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
+
+
+def padded_length(rows: int, coarse: bool) -> int:
+    """2 or 3 times a power of two, or if `coarse`, one of a few round lengths where it can be."""
+    if coarse and rows <= COARSE_LENGTHS[-1]:
+        return next(length for length in COARSE_LENGTHS if length >= rows)
+    unit = 1 << max((rows - 1).bit_length() - 2, 6)
+    return -(-rows // unit) * unit
+
+
+def pad(samples: Sequence[Sample], coarse: bool = True) -> tuple[Sample, ...]:
+    """Checked samples on the host, brought to one `padded_length` by rows of weight 0."""
+    length = padded_length(max(sample.points.shape[-2] for sample in samples), coarse)
+
+    def padded(sample: Sample) -> Sample:
+        *replicates, n, d = sample.points.shape
+        points = np.zeros((*replicates, length, d), sample.points.dtype)
+        weights = np.zeros((*replicates, length), sample.points.dtype)
+        points[..., :n, :] = sample.points
+        weights[..., :n] = 1 if sample.given_weights is None else sample.given_weights
+        size = None if sample.given_size is None else np.asarray(sample.given_size)
+        return Sample(points, weights, size)
+
+    return tuple(map(padded, samples))

@@ -1,0 +1,1 @@
+"""Eager checks of an estimator, built on its influence function."""

@@ -1,0 +1,1 @@
+"""Estimators that are built from fits of the normal models."""
