@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.objective import checked_score
 from jaxbreg.core.scores import DensityPower, Score
@@ -20,7 +21,7 @@ from jaxbreg.estimators.scaling import Scaling, inverse_volume
 
 NOTHING = "no difference was found"
 
-_overlaps = jax.jit(KernelDifference.overlaps, static_argnums=1)
+_overlaps = jit(KernelDifference.overlaps, static_argnums=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +126,7 @@ class KernelDifferenceFit:
             return float(_absolute_power(model, theta, power)) * 2 ** (centres.shape[1] / 2)
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jit, static_argnums=2)
 def _absolute_power(model: KernelDifference, theta: Any, power: float) -> Any:
     if power == 2:
         return model.power_integral(theta, 2)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.linear import LinearFit
 from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.status import Status
@@ -17,7 +17,7 @@ CENTRES = 100
 WIDTHS = np.geomspace(2, 0.03, 10)  # times the median distance between centres
 RIDGES = np.geomspace(100, 1e-5, 8)  # times the features' mean square
 
-_kernels = jax.jit(KernelRatio.kernels)
+_kernels = jit(KernelRatio.kernels)
 
 
 def kernels(centres: np.ndarray, width: float, tile: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.linalg import matmul
 from jaxbreg.estimators.additive.proposals import CENTRES, MOST_MONOMIALS
 from jaxbreg.estimators.additive.terms import (
@@ -177,7 +178,7 @@ def _evidence(
     return evidence[:-1], evidence[-1]
 
 
-@jax.jit
+@jit
 def _add(sums: Any, labels: Any, expected: Any, features: Any) -> Any:
     return sums + matmul(labels.astype(sums.dtype) - expected[None], features.T)
 
