@@ -32,6 +32,8 @@ SAME = {
     "a product": (STEPS / 10, STEPS * 0.1),
     "a product in float32": (np.arange(20) / 10, np.arange(20, dtype="f4") * np.float32(0.1)),
     "a running sum through 0": (STEPS / 10, np.full(11, 0.1).cumsum() - 0.4),
+    "float32 in other units": (PRICES * 100, PRICES.astype("f4").astype(float) * 100),
+    "a large offset taken off": (STEPS / 10, (STEPS / 10 + 1e6) - 1e6),
     "a constant": (np.array([0.3]), np.array([0.1 * 3])),
 }
 DIFFERENT = {
@@ -39,6 +41,8 @@ DIFFERENT = {
     "whole constants": ([1.7e9], [1.7e9 + 1]),
     "microseconds": ([0, 1.7e15], [1, 1.7e15 + 1]),
     "cents": ([1e6, 2e6 + 0.5], [1e6 + 0.01, 2e6 + 0.51]),
+    "thousandths": ([1e6 + 0.001, 2e6 + 0.001], [1e6 + 0.002, 2e6 + 0.002]),
+    "fractions of a second": (1.7e9 + np.array([0, 1e6]), 1.7e9 + np.array([0, 1e6]) + 1 / 3),
     "whole numbers that float16 holds": ([1000, 1001], [1000.2, 1001.2]),
     "tiny units": ([1e-20, 3e-20], [2e-20, 4e-20]),
     "a wild value": ([1, 3] * 500 + [1e30], [2, 4]),

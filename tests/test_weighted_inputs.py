@@ -12,6 +12,8 @@ from scipy import stats
 import jaxbreg as jb
 from jaxbreg.estimators.data import Data, effective_size
 
+MODEL = jb.ExpQuadraticRatio()
+
 
 @pytest.fixture
 def frames(rng):
@@ -124,6 +126,7 @@ def test_a_traced_sample_gets_a_clear_error(pair):
     for call in (
         lambda z: jb.l1_distance(z, y).value,
         lambda z: jb.l1_distance(jb.Sample(x, z), y).value,
+        lambda z: jb.l1_distance(jb.Sample(x, size=z[0]), y).value,
     ):
         with pytest.raises(TypeError, match="cannot run under jit"):
             jax.jit(call)(x)
@@ -148,6 +151,43 @@ def test_a_table_of_counts_gives_the_raw_rows_answer(rng):
     assert jb.l1_distance(counted(np.ones(50)), counted(np.zeros(50))).value > 1.8
 
 
+@pytest.mark.parametrize("name", [int, "city {}".format])
+def test_a_frame_of_counts_has_no_identifier(name, rng):
+    """Each value has one row, as an identifier's would."""
+    draws = rng.integers(0, 60, 1000), np.minimum(rng.integers(0, 80, 1000), 59)
+    raw = [pd.DataFrame({"v": sorted(map(name, own)), "same": 1}) for own in draws]
+    tables = [frame.value_counts(sort=False).reset_index() for frame in raw]
+    small, huge = (
+        jb.l1_distance(*(jb.Sample(t[["v", "same"]], t["count"], size) for t in tables))
+        for size in (1000, 1e8)
+    )
+    assert small.interval == approx(jb.l1_distance(*raw).interval)
+    assert small.left_out == huge.left_out == []
+    assert huge.value > small.value == approx(0.5, abs=0.15)
+
+
+def test_a_named_model_reads_counts_as_their_raw_rows(pair):
+    raw = [own.round(1) for own in pair]
+    expected = jb.l1_distance(*raw, model=MODEL).interval
+    assert jb.l1_distance(*map(counted, raw), model=MODEL).interval == approx(expected)
+
+
+def test_a_frames_rows_of_weight_zero_affect_nothing(frames):
+    x = frames[0][["size"]].dropna()
+    padded = pd.concat([x, pd.DataFrame({"size": [np.nan, np.inf]})])
+    density = jb.kde(padded, weights=np.arange(len(padded)) < len(x))
+    assert density(x[:5]) == approx(jb.kde(x)(x[:5]))
+
+
+def test_a_network_is_judged_on_the_held_out_share_of_each_count():
+    """It holds out a fifth of 10,000, so KL's standard error is √((0.33 + 0.38) / 2,000)."""
+    x, y = (jb.Sample([0.0, 1.0], own, size=10_000) for own in ([7, 3], [4, 6]))
+    model = jb.RatioModel(lambda t, z: t[:30].mean() + t[30:].mean() * z, np.zeros(60))
+    found = jb.divergence(x, y, "kl", model=model)
+    assert found.value == approx(stats.entropy([7, 3], [4, 6]), abs=0.07)
+    assert np.ptp(found.interval) == approx(2 * 1.96 * np.sqrt(0.71 / 2000), rel=0.3)
+
+
 @pytest.mark.parametrize("size", [None, 400_000])
 def test_thinning_keeps_the_weighted_distribution(size, rng):
     points, weights = np.arange(20_000.0)[:, None], np.append(200_000, np.tile([19, 1], 10_000)[1:])
@@ -169,7 +209,7 @@ def survey(rng, mean):
     """It keeps a tenth of the units beyond 1, and weights those by 10."""
     units = rng.normal(mean, 1, 2000)
     chance = np.where(units > 1, 0.1, 1)
-    kept = rng.random(2000) < chance
+    kept = np.flatnonzero(rng.random(2000) < chance)[:1000]
     return jb.Sample(units[kept], 1 / chance[kept])
 
 
@@ -182,24 +222,34 @@ def counts(rng, mean):
     return counted(rng.normal(mean, 1, 1000).round(1))
 
 
+def pairs(draw, rng, shift, runs):
+    """Rounded values are set against rounded ones: against others they would differ."""
+    for _ in range(runs):
+        yield draw(rng, shift), counts(rng, 0) if draw is counts else rng.normal(0, 1, 1000)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("draw", [survey, tilted, counts])
-def test_intervals_cover_under_weights(draw, rng):
+@pytest.mark.parametrize(
+    ("draw", "model"),
+    [(survey, None), (tilted, None), (counts, None), (survey, MODEL), (tilted, MODEL)],
+)
+def test_intervals_cover_under_weights(draw, model, rng):
     """At 95%, over 21 misses in 200 have a chance of 1 in 2,000."""
     truth = 4 * stats.norm.cdf(0.5) - 2
-    found = [jb.l1_distance(draw(rng, 1), counts(rng, 0)) for _ in range(200)]
+    found = [jb.l1_distance(*both, model=model) for both in pairs(draw, rng, 1, 200)]
     low, high = np.transpose([one.interval for one in found])
     assert np.sum((truth < low) | (high < truth)) <= 21
-    assert np.mean(high - low) < 1.6 * 2 * 1.96 * np.std([one.value for one in found])
+    # The default model's interval also spans its fitted and held-out estimates.
+    exact = 2 * 1.96 * np.std([one.value for one in found])
+    assert np.mean(high - low) < (1.25 if model else 1.75) * exact
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("draw", [survey, tilted, counts])
 def test_the_test_keeps_its_level_under_weights(draw, rng):
     def rejections(shift, runs):
-        other = counts if draw is counts else lambda rng, mean: rng.normal(mean, 1, 1000)
-        pairs = ((draw(rng, shift), other(rng, 0)) for _ in range(runs))
-        return sum(jb.two_sample_test(*both, permutations=99).pvalue <= 0.05 for both in pairs)
+        tests = (jb.two_sample_test(*b, permutations=99) for b in pairs(draw, rng, shift, runs))
+        return sum(test.pvalue <= 0.05 for test in tests)
 
     assert rejections(0, 200) <= 21
     assert rejections(0.4, 20) >= 15

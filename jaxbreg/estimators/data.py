@@ -1,13 +1,17 @@
 """A checked sample, and the ways to select its rows that respect their weights."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.core.sample import Sample
+
 #: A table of counts is expanded to its raw rows if they are at most this many rows and cells.
 EXPANDED_ROWS, EXPANDED_CELLS = 200_000, 20_000_000
-#: A larger table has each row split into parts of at most 1 / PARTS of the mass.
-PARTS = 10_000
+#: A larger table has each row split into parts of at most 1 / PARTS of the mass, and into enough
+#: parts that a repeated value still repeats.
+PARTS, FEWEST_PARTS = 10_000, 3
 
 
 class Data(NamedTuple):
@@ -35,8 +39,10 @@ class Data(NamedTuple):
             return np.minimum(1 / (self.weights * self.size), 1)
         return np.ones_like(self.weights)
 
-    def take(self, rows: np.ndarray) -> "Data":
-        weights = self.weights[rows]
+    def only(self, kept: np.ndarray) -> "Data":
+        """`kept` is a mask of the rows or, for counts, the share to keep of each."""
+        rows = kept > 0
+        weights = (self.weights * kept)[rows]
         share = (
             weights.sum()
             if self.are_counts
@@ -48,10 +54,8 @@ class Data(NamedTuple):
         """Counts as repeated rows, so that whatever looks for ties finds those of the raw rows."""
         if not self.are_counts:
             return self
-        parts = np.maximum(np.round(self.weights * self.size), 1)
-        if self.size > min(EXPANDED_ROWS, EXPANDED_CELLS / self.points.shape[1]):
-            parts = np.minimum(parts, np.ceil(self.weights * PARTS))
-        rows = np.repeat(np.arange(len(parts)), parts.astype(int))
+        parts = repeats(self.weights, self.size, self.points.shape[1])
+        rows = np.repeat(np.arange(len(parts)), parts)
         return Data(self.points[rows], (self.weights / parts)[rows], self.size)
 
     def thinned(self, most: int, rng: np.random.Generator) -> tuple[np.ndarray, "Data"]:
@@ -61,8 +65,9 @@ class Data(NamedTuple):
         kept with a chance in proportion to their weight, and then weigh the threshold.
         """
         if self.equally_weighted and not self.are_counts:
-            rows = np.sort(rng.permutation(len(self.weights))[:most])
-            return rows, self.take(rows)
+            kept = np.zeros(len(self.weights), bool)
+            kept[rng.permutation(len(kept))[:most]] = True
+            return np.flatnonzero(kept), self.only(kept)
         if len(self.weights) <= most:
             return np.arange(len(self.weights)), self
         priorities = self.weights / (1 - rng.random(len(self.weights)))
@@ -75,6 +80,26 @@ class Data(NamedTuple):
             else self.size * effective_size(weights) / effective_size(self.weights)
         )
         return rows, Data(self.points[rows], weights / weights.sum(), size)
+
+
+def repeats(weights: np.ndarray, size: float, columns: int) -> np.ndarray:
+    """How many rows to make of each row of a table of counts, whose weights sum to 1."""
+    counts = np.maximum(np.round(weights * size), weights > 0)
+    if size > min(EXPANDED_ROWS, EXPANDED_CELLS / max(columns, 1)):
+        counts = np.minimum(counts, np.maximum(np.ceil(weights * PARTS), FEWEST_PARTS))
+    return counts.astype(int)
+
+
+def as_samples(*samples: Data) -> list[Sample]:
+    """A `Sample` with a size holds counts, so sampling weights get none. One column is 1-D."""
+    return [
+        Sample(
+            points[:, 0] if points.shape[1] == 1 else points,
+            weights,
+            None if math.isclose(size, effective_size(weights)) else size,
+        )
+        for points, weights, size in samples
+    ]
 
 
 def effective_size(weights: np.ndarray) -> float:

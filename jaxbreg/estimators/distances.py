@@ -15,11 +15,11 @@ from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators import divergences
 from jaxbreg.estimators.copies import merge_copies
-from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.divergences import Estimate, Phi
 from jaxbreg.estimators.inputs import checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
-from jaxbreg.estimators.methods import Choice, NamedFit, as_samples
+from jaxbreg.estimators.methods import Choice, NamedFit
 from jaxbreg.estimators.outliers import without_outliers
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.summary import summary

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.estimators import rounding
-from jaxbreg.estimators.data import Data, effective_size
+from jaxbreg.estimators.data import Data, effective_size, repeats
 from jaxbreg.estimators.tables.encoding import Encoding
 from jaxbreg.estimators.tables.table import as_table
 
@@ -33,8 +33,7 @@ class Inputs(NamedTuple):
         A table's columns are sorted by name, so that their order cannot matter. Settings for each
         column need `in_order`, which keeps the order of `columns`, or else of the first table.
         """
-        rows = {n: s.given_points if isinstance(s, Sample) else s for n, s in given.items()}
-        rows, encoding = _encoded(rows, columns, in_order)
+        rows, encoding = _encoded(given, columns, in_order)
         arrays = {name: _as_rows(own, name) for name, own in rows.items()}
         samples, counted = zip(*(_weighted(arrays[n], given[n], n) for n in given), strict=True)
         (first, width), *others = ((name, own.shape[1]) for name, own in arrays.items())
@@ -47,12 +46,8 @@ class Inputs(NamedTuple):
         encoding = encoding or Encoding.of_array(width)
         precisions = [rounding.FLOAT64] * width
         for j, *flag in _numeric_places(encoding):
-            precisions[j] = rounding.narrowest(
-                [
-                    rounding.precision(_present(sample.points, j, flag), _float_type(array))
-                    for sample, array in zip(samples, arrays.values(), strict=True)
-                ]
-            )
+            present = [_present(sample.points, j, flag) for sample in samples]
+            precisions[j] = rounding.shared_precision(present, [*map(_float_type, arrays.values())])
             joined = rounding.reconciled([s.points[:, j] for s in samples], precisions[j])
             for sample, column in zip(samples, joined, strict=True):
                 sample.points[:, j] = column
@@ -90,27 +85,42 @@ def checked_one(x: Any, weights: Any, columns: Sequence[str] | None) -> tuple[Da
 
 
 def _encoded(
-    samples: dict[str, Any], columns: Sequence[str] | None, in_order: bool
+    given: dict[str, Any], columns: Sequence[str] | None, in_order: bool
 ) -> tuple[dict[str, Any], Encoding | None]:
-    """Tables as arrays, and their encoding. Anything else is left as it is."""
+    """Each sample's points, with tables turned into arrays, and the tables' encoding."""
     if columns is not None:
-        columns = list(map(str, [columns] if isinstance(columns, str) else columns))
+        columns = list(map(str, [columns] if np.isscalar(columns) else columns))
+    samples = {name: _points(sample) for name, sample in given.items()}
     tables = {
         name: table
-        for name, given in samples.items()
-        if (table := as_table(given, name, columns)) is not None
+        for name, points in samples.items()
+        if (table := as_table(points, name, columns)) is not None
     }
     if not tables and columns is None:
         return samples, None
     if len(tables) < len(samples):
         array = next(name for name in samples if name not in tables)
         raise ValueError(f"{array} is not a data frame, so its columns cannot be matched by name.")
-    encoding = Encoding.of(tables, columns)
+    observed = dict(tables)
+    for name, table in tables.items():
+        if isinstance(given[name], Sample) and table.rows:
+            weights, size = _weights_and_size(given[name], table.rows, name)
+            # Kinds, categories and identifiers are decided on the raw rows of a table of counts.
+            counts = weights > 0 if size is None else repeats(weights, size, len(table))
+            rows = np.arange(table.rows)
+            observed[name] = table.take(np.repeat(rows, counts))
+            # A row of weight 0 may hold anything, so a real row takes its place.
+            tables[name] = table.take(np.where(weights > 0, rows, weights.argmax()))
+    encoding = Encoding.of(observed, columns)
     if in_order:
         order = list(columns or next(iter(tables.values())))
         fields = sorted(encoding.fields, key=lambda field: order.index(field.name))
         encoding = dataclasses.replace(encoding, fields=fields)
     return {name: encoding(table, name) for name, table in tables.items()}, encoding
+
+
+def _points(given: Any) -> Any:
+    return given.given_points if isinstance(given, Sample) else given
 
 
 def _numeric_places(encoding: Encoding) -> list[list[int]]:
@@ -151,10 +161,7 @@ def _as_rows(given: Any, name: str) -> np.ndarray:
 
 def _weighted(points: np.ndarray, given: Any, name: str) -> tuple[Data, np.ndarray]:
     """A float64 copy of the rows of positive weight, and which those are."""
-    own, size = None, None
-    if isinstance(given, Sample):
-        own, size = given.given_weights, given.given_size
-    weights = _normalised(own, len(points), name)
+    weights, size = _weights_and_size(given, len(points), name)
     counted = weights > 0
     _require_finite(points, name, counted)
     points = np.array(points if counted.all() else points[counted], float)
@@ -163,10 +170,16 @@ def _weighted(points: np.ndarray, given: Any, name: str) -> tuple[Data, np.ndarr
             f"{name} {'has one row' if points.size else 'is empty'}. It needs at least 2 rows, "
             "as an array of shape (n,) or (n, d)."
         )
-    size = effective_size(weights) if size is None else float(size)
-    if not 0 < size < np.inf:
+    return Data(points, weights[counted], size or effective_size(weights)), counted
+
+
+def _weights_and_size(given: Any, n: int, name: str) -> tuple[np.ndarray, float | None]:
+    """Weights (n,) that sum to 1, and the size if the user gave one."""
+    own, size = (given.given_weights, given.given_size) if isinstance(given, Sample) else 2 * [None]
+    _require_concrete(size, f"The size of {name}")
+    if size is not None and not 0 < (size := float(size)) < np.inf:
         raise ValueError(f"The size of {name} is a number of observations, and cannot be {size}.")
-    return Data(points, weights[counted], size), counted
+    return _normalised(own, n, name), size
 
 
 def _normalised(given: Any, n: int, name: str) -> np.ndarray:
@@ -203,7 +216,7 @@ def new_points(given: Any, encoding: Encoding, ties: Sequence[np.ndarray] = ()) 
 
     A value that is one of its column's `ties` but for rounding is replaced by it.
     """
-    rows = _new_rows(given.given_points if isinstance(given, Sample) else given, encoding)
+    rows = _new_rows(_points(given), encoding)
     points = np.array(rows, float)
     for j, *flag in _numeric_places(encoding) if ties else ():
         dtype = rounding.precision(_present(points, j, flag), _float_type(rows))

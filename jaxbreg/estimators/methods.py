@@ -1,23 +1,21 @@
 """From what the user named, or did not, to a fitted ratio."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model, Target
 from jaxbreg.core.objective import Penalty
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies
-from jaxbreg.estimators.data import Data, effective_size
+from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation, LogRatio
 from jaxbreg.estimators.kernel_fits import fit_kernel_ratio
 from jaxbreg.estimators.padded import in_tiles
@@ -102,18 +100,6 @@ class Choice:
         return NamedFit(str(score), found)
 
 
-def as_samples(*samples: Data) -> list[Sample]:
-    """For the core, which reads a size as counts. With one column, a function gets scalars."""
-    return [
-        Sample(
-            points[:, 0] if points.shape[1] == 1 else points,
-            weights,
-            None if math.isclose(size, effective_size(weights)) else size,
-        )
-        for points, weights, size in samples
-    ]
-
-
 @dataclasses.dataclass(frozen=True)
 class NamedFit:
     """A fit of the user's own choice of model."""
@@ -141,7 +127,7 @@ class NamedLogRatio:
     def evaluate(self, pool: Pool) -> Evaluation:
         fit, pull = self.ratio.fit, 0.0
         if fit.held_out:  # a network is judged on those rows alone
-            pool = pool.take(np.flatnonzero(np.concatenate(fit.held_out)))
+            pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
         else:  # how far a row draws the fit its way, at the mean leverage
             pull = fit.model.freedom(fit.theta) * sum(1 / size for size in pool.sizes) / 2
         values = self(pool.points)
@@ -149,4 +135,4 @@ class NamedLogRatio:
         return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
 
 
-_predict: Any = jax.jit(Fit.predict)
+_predict = jit(Fit.predict)

@@ -28,8 +28,9 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
         _in_limits(white.max(1, initial=0), weights, REACH + 2),
     )
     farthest = np.argsort(-distances)[: np.count_nonzero(distances > 1)]
-    aside = farthest[np.cumsum(weights[farthest]) <= float(most) + 1e-9]
-    return sample.take(np.delete(np.arange(len(points)), aside)), float(weights[aside].sum())
+    aside = np.zeros(len(points), bool)
+    aside[farthest] = np.cumsum(weights[farthest]) <= float(most) * (1 + 1e-7)  # float32's rounding
+    return sample.only(~aside), float(weights[aside].sum())
 
 
 def _in_limits(distances: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:

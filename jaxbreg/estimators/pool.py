@@ -55,13 +55,6 @@ class Pool(NamedTuple):
         (of_x, x), (of_y, y) = (sample.thinned(most, rng) for sample in self.samples)
         return np.append(of_x, np.count_nonzero(self.p) + of_y), Pool.of(x, y)
 
-    def take(self, rows: np.ndarray) -> "Pool":
-        x, y = (
-            Data(self.points, weights, size).take(rows[weights[rows] > 0])
-            for weights, size in zip((self.p, self.q), self.sizes, strict=True)
-        )
-        return Pool.of(x, y)
-
     def difference(self, on_x: np.ndarray, on_y: np.ndarray) -> tuple[float, float]:
         """E_p[on_x] − E_q[on_y], and its standard error."""
         means = self.p @ on_x, self.q @ on_y

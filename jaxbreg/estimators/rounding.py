@@ -10,6 +10,8 @@ import numpy as np
 
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 PROBED_VALUES, MOST_TIES = 64, 10_000
+FLOAT32_ERROR, FLOAT64_ERROR = 4e-7, 1e-12  # relative, after some arithmetic
+MOST_OFFSET = 250  # in spreads; a larger offset must not make continuous values equal
 RESIDUE = 1e-12  # the most that subtracting equal numbers is taken to leave
 
 
@@ -26,6 +28,12 @@ def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
         if fits and any(map(_is_long, probed)):
             return narrow
     return dtype
+
+
+def shared_precision(columns: Sequence[np.ndarray], dtypes: Sequence[np.dtype]) -> np.dtype:
+    """The precision at which to compare one column of each sample."""
+    dtype = narrowest([*map(precision, columns, dtypes)])
+    return FLOAT32 if dtype == FLOAT64 and _has_float32_pairs(np.concatenate(columns)) else dtype
 
 
 def reconciled(columns: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[np.ndarray]:
@@ -64,7 +72,9 @@ def snapped(values: np.ndarray, dtype: np.dtype, ties: np.ndarray) -> np.ndarray
     ties = ties.astype(float)
     nearest = ties[np.searchsorted(ties[1:] / 2 + ties[:-1] / 2, values)]
     gaps = np.abs(_rounded(values, dtype) - _rounded(nearest, dtype))
-    return np.where(gaps <= _tolerance(nearest, ties, dtype), nearest, values)
+    # Even in float64: a few new values are too few to show that they have been through float32.
+    tolerance = _tolerance(nearest, ties, narrowest([dtype, FLOAT32]))
+    return np.where(gaps <= tolerance, nearest, values)
 
 
 def narrowest(dtypes: Sequence[np.dtype]) -> np.dtype:
@@ -78,10 +88,28 @@ def _is_of(dtype: np.dtype, value: float) -> bool:
     )
 
 
-def _is_long(value: float) -> bool:
-    """Whether it has at least 7 significant digits, 3 decimal places and 10 significant bits."""
+def _has_float32_pairs(values: np.ndarray) -> bool:
+    """Whether well-separated values come in pairs that agree to float32's precision.
+
+    That is the only trace of float32 left after arithmetic in float64, such as a change of units.
+    """
+    distinct = np.unique(values)
+    if len(distinct) < 3:
+        return False
+    gaps = np.diff(distinct)
+    equal, close = (gaps <= _tolerance(distinct, distinct, d)[1:] for d in (FLOAT64, FLOAT32))
+    paired = close & ~equal
+    if close.all() or paired.mean() < 0.1:
+        return False
+    wide = np.maximum(1000 * gaps[paired].max(), FLOAT32_ERROR * np.abs(distinct[1:]))
+    members = np.r_[distinct[:-1][paired][:PROBED_VALUES], distinct[1:][paired][:PROBED_VALUES]]
+    return bool((close | (gaps > wide)).all()) and any(_is_long(value, 11) for value in members)
+
+
+def _is_long(value: float, least: int = 7) -> bool:
+    """Whether it has `least` significant digits, 3 decimal places and 10 significant bits."""
     _, digits, exponent = _decimal(value).as_tuple()
-    return bool(len(digits) >= 7 and int(exponent) <= -3 and np.frexp(value)[0] * 2**9 % 1)
+    return bool(len(digits) >= least and int(exponent) <= -3 and np.frexp(value)[0] * 2**9 % 1)
 
 
 def _decimal(value: float) -> Decimal:
@@ -102,7 +130,8 @@ def _tolerance(values: np.ndarray, distinct: np.ndarray, dtype: np.dtype) -> np.
     """
     quartile, size = len(distinct) // 4, np.abs(values)
     spread = distinct[-1 - quartile] / 2 - distinct[quartile] / 2
-    accumulated = np.minimum((4e-7 if dtype == FLOAT32 else 1e-12) * size, 1e-4 * spread)
+    relative = FLOAT32_ERROR if dtype == FLOAT32 else FLOAT64_ERROR
+    accumulated = relative * np.minimum(size, MOST_OFFSET * spread)
     # Zero has no last place. Tiny values are residues if all others are many times larger.
     magnitudes = np.abs(distinct)
     tiny = magnitudes < RESIDUE

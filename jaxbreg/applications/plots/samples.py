@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes, tick_log_scale
 from jaxbreg.core.sample import Sample
-from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.functions import density_difference, density_ratio
 from jaxbreg.estimators.inputs import checked_pair
 from jaxbreg.estimators.scaling import quantile
@@ -82,7 +82,7 @@ def plot_ratio(
     """
     shown, ax = _Shown.of(x, y, column), ax or new_axes()
     if shown.levels:
-        ratio = density_ratio(*(Sample(*sample) for sample in shown.samples))
+        ratio = density_ratio(*as_samples(*shown.samples))
         ax.plot(shown.places, ratio(np.array([*shown.levels.values()])), "ko")
     else:
         ax.plot(shown.grid, density_ratio(*shown.present())(shown.grid), "k")
@@ -121,18 +121,19 @@ class _Shown:
 
     def present(self) -> list[Sample]:
         """Without the missing cells, unless a sample has nothing else."""
-        there = [np.flatnonzero(~s.points[:, 1:].any(1)) for s in self.samples]
-        kept = (
-            sample.take(rows) if len(rows) > 1 else sample
-            for sample, rows in zip(self.samples, there, strict=True)
-        )
-        return [Sample(points[:, 0], weights, size) for points, weights, size in kept]
+        kept = []
+        for sample in self.samples:
+            there = ~_flagged(sample.points)
+            values = sample._replace(points=sample.points[:, :1])
+            kept.append(values.only(there) if there.sum() > 1 else values)
+        return as_samples(*kept)
 
     def notes(self) -> list[str]:
-        shares = [sample.weights @ sample.points[:, 1:].sum(1) for sample in self.samples]
-        return [
-            f" ({share:.0%} missing)" * bool(any(shares) and not self.levels) for share in shares
-        ]
+        shares = [sample.weights @ _flagged(sample.points) for sample in self.samples]
+        if self.levels or not any(shares):
+            return ["", ""]
+        what = "missing or words" if self.field.codes else "missing"
+        return [f" ({share:.0%} {what})" for share in shares]
 
     @property
     def places(self) -> np.ndarray:
@@ -165,7 +166,7 @@ class _Shown:
             ]
         edges = self.places
         return [
-            np.histogram(p[:, 0], edges, weights=w * (1 - p[:, 1:].sum(1)))[0] / np.diff(edges)
+            np.histogram(p[:, 0], edges, weights=w * ~_flagged(p))[0] / np.diff(edges)
             for p, w, _ in self.samples
         ]
 
@@ -191,9 +192,14 @@ class _Shown:
         return ax
 
 
+def _flagged(points: np.ndarray) -> np.ndarray:
+    """The rows whose value was filled in for a missing cell or a word."""
+    return np.any(points[:, 1:], axis=1)
+
+
 def _number(row: Any, field: Field, span: float = np.inf) -> str:
     if any(row[1:]):
-        return "(missing)"
+        return next((word for word, code in field.codes.items() if code == row[1]), "(missing)")
     if field.kind != "date":
         is_float32 = row[0] % 1 and float(np.float32(row[0])) == row[0]
         return str(np.float32(row[0])) if is_float32 else f"{row[0]:.12g}"
