@@ -1,5 +1,6 @@
 """Model-free distances against known values."""
 
+import jax
 import l1_hard_suite
 import l1_suite
 import numpy as np
@@ -8,9 +9,9 @@ from helpers import approx
 from scipy import integrate, stats
 
 import jaxbreg as jb
-from jaxbreg.core.linear import fit_linear
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suite", "limit"), [(l1_suite, 0.035), (l1_hard_suite, 0.05)])
 def test_the_suites(suite, limit):
     """Two seeds a case. The benchmark runs twenty."""
@@ -24,30 +25,33 @@ def test_the_suites(suite, limit):
     assert np.mean(covered) >= 0.85
 
 
-@pytest.fixture(scope="module")
-def normals():
-    rng = np.random.default_rng(3)
-    return rng.normal(0.5, 0.8, 1200), rng.normal(0, 1, 1300)
+def jensen_shannon(p, q):
+    return (p * np.log(2 * p / (p + q)) + q * np.log(2 * q / (p + q))) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "integrand", "finish"),
+    ("kind", "integrand", "finish", "noise", "draws"),
     [
-        ("kl", lambda p, q: p * np.log(p / q), float),
-        ("js", lambda p, q: (p * np.log(2 * p / (p + q)) + q * np.log(2 * q / (p + q))) / 2, float),
-        ("pearson", lambda p, q: (p - q) ** 2 / q, float),
-        ("hellinger", lambda p, q: np.sqrt(p * q), lambda v: np.sqrt(1 - v)),
-        ("l2", lambda p, q: (p - q) ** 2, np.sqrt),
-        ("L3", lambda p, q: abs(p - q) ** 3, np.cbrt),
-        (lambda r: (r - 1) ** 2 / (r + 1), lambda p, q: (p - q) ** 2 / (p + q), float),
+        ("kl", lambda p, q: p * np.log(p / q), float, 0.12, 60),
+        ("js", jensen_shannon, float, 0.12, 60),
+        ("pearson", lambda p, q: (p - q) ** 2 / q, float, 0.14, 60),
+        ("hellinger", lambda p, q: np.sqrt(p * q), lambda v: np.sqrt(1 - v), 0.065, 60),
+        ("l2", lambda p, q: (p - q) ** 2, np.sqrt, 0.07, 12),
+        ("L3", lambda p, q: abs(p - q) ** 3, np.cbrt, 0.09, 12),
+        (lambda r: (r - 1) ** 2 / (r + 1), lambda p, q: (p - q) ** 2 / (p + q), float, 0.12, 60),
     ],
 )
-def test_divergences(kind, integrand, finish, normals):
+def test_divergences(kind, integrand, finish, noise, draws, rng):
+    """`noise` is one estimate's standard deviation over the truth. A bias of 3% is allowed."""
     p, q = stats.norm(0.5, 0.8).pdf, stats.norm.pdf
     truth = finish(integrate.quad(lambda z: integrand(p(z), q(z)), -9, 9)[0])
-    found = jb.divergence(*normals, kind)
-    assert found.value == approx(truth, rel=0.2)
-    assert found.interval[0] < truth < found.interval[1] < 2 * truth
+    pairs = ((rng.normal(0.5, 0.8, 1200), rng.normal(0, 1, 1300)) for _ in range(draws))
+    found = [jb.divergence(*both, kind) for both in pairs]
+    value, low, high = np.transpose([[one.value, *one.interval] for one in found]) / truth
+    assert value.mean() == approx(1, abs=0.03 + 4 * noise / draws**0.5)
+    assert np.sum((low > 1) | (high < 1)) <= stats.binom.isf(2e-4, draws, 0.05)
+    assert np.median(high - low) < 1.4 * 2 * 1.96 * noise
 
 
 def test_l2_is_in_the_datas_units(rng):
@@ -100,9 +104,14 @@ def test_classic_methods(method, pair):
     assert "100 kernels" in str(found)
 
 
-def test_a_kernel_difference_in_many_columns_gives_a_sane_l1(rng):
-    x, y = rng.normal(size=(2, 1000, 20))
-    assert 0.2 < jb.l1_distance(x + np.eye(20)[0], y, method="lsdd").value < 0.85
+@pytest.mark.slow
+@pytest.mark.parametrize(("d", "least"), [(3, 0.71), (20, 0.28)])
+def test_a_kernel_difference_gives_l1_in_few_columns_and_a_lower_bound_in_many(d, least, rng):
+    """The truth is 0.766. A mean of 8 has a standard error of 0.014, or 0.03 in 20 columns."""
+    pairs = rng.normal(size=(8, 2, 1000, d))
+    found = [jb.l1_distance(x + np.eye(d)[0], y, method="lsdd") for x, y in pairs]
+    assert least < np.mean([one.value for one in found]) < 0.766 + 4 * 0.014
+    assert sum(not 0 < one.interval[0] < 0.766 for one in found) <= 2
 
 
 def test_a_named_model_is_the_cores_fit(pair):
@@ -129,10 +138,9 @@ def test_weights_and_counts(pair):
 def test_other_row_counts_do_not_compile(pair):
     x, y = pair
     jb.l1_distance(x, y)
-    before = fit_linear._cache_size()
-    for n in 990, 940, 730:
-        jb.l1_distance(x[:n], np.append(y, y[:50] + 0.01))
-    assert fit_linear._cache_size() == before
+    with jax.no_tracing():
+        for n in 990, 940, 730:
+            jb.l1_distance(x[:n], np.append(y, y[:50] + 0.01))
 
 
 @pytest.mark.parametrize(

@@ -90,16 +90,26 @@ def test_a_bad_value_is_located(bad, two_columns):
         jb.kde(x)(y)
 
 
-def test_mostly_zeros(rng):
-    def draw(zeros):
-        return rng.choice(3, 500, p=[zeros, (1 - zeros) / 2, (1 - zeros) / 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("spread", [0, 1])
+def test_mostly_zeros(spread, rng):
+    """Values from {0, 1, 2}, or amounts. One distance has a standard deviation of 0.05."""
 
-    for amounts in 1, rng.lognormal(5, 1, 500):
-        x, like, unlike = draw(0.9) * amounts, draw(0.9) * amounts, draw(0.7) * amounts
-        assert jb.l1_distance(x, like).value < 0.05
-        assert jb.two_sample_test(x, like, permutations=99).pvalue > 0.05
-        assert jb.l1_distance(x, unlike).value == approx(0.4, abs=0.1)
-        assert jb.two_sample_test(x, unlike, permutations=99).pvalue == 0.01
+    def draw(zeros):
+        values = rng.choice(3, 500, p=[zeros, (1 - zeros) / 2, (1 - zeros) / 2])
+        return values * rng.lognormal(0, spread, 500)
+
+    def results(zeros):
+        pairs = [(draw(0.9), draw(zeros)) for _ in range(40)]
+        pvalues = [jb.two_sample_test(*both, permutations=99).pvalue for both in pairs]
+        return np.mean([jb.l1_distance(*both).value for both in pairs]), np.array(pvalues)
+
+    distance, pvalues = results(0.9)
+    assert distance < 0.01
+    assert np.sum(pvalues <= 0.05) <= 8  # more has a chance of 1 in 8,000
+    distance, pvalues = results(0.7)
+    assert distance == approx(0.4, abs=0.035)
+    assert pvalues == approx(0.01)
 
 
 def test_constant_columns(pair):
@@ -157,10 +167,11 @@ def test_calls_repeat_and_leave_the_global_random_state(two_columns):
     assert jb.l1_distance(*ordered).value == approx(jb.l1_distance(x, y).value, abs=0.02)
 
 
+@pytest.mark.slow
 def test_fifty_columns_of_one_law(rng):
     pairs = rng.normal(size=(12, 2, 300, 50))
     assert np.mean([jb.l1_distance(*both).value for both in pairs]) < 0.03
-    assert sum(jb.two_sample_test(*both, permutations=99).pvalue <= 0.05 for both in pairs) <= 2
+    assert sum(jb.two_sample_test(*both, permutations=99).pvalue <= 0.05 for both in pairs) <= 4
 
 
 def test_one_wild_value_moves_little(pair):

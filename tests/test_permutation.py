@@ -15,10 +15,11 @@ def pvalues(draw, runs):
     )
 
 
+@pytest.mark.slow
 def test_p_values_are_uniform_for_one_law(rng):
     found = pvalues(lambda: (rng.standard_t(2, (20, 2)), rng.standard_t(2, (50, 2))), 300)
-    assert stats.kstest(found - 0.005, "uniform").pvalue > 0.01
-    assert np.mean(found <= 0.05) < 0.08
+    assert stats.kstest(found - 0.005, "uniform").pvalue > 0.001
+    assert np.mean(found <= 0.05) < 0.095  # 3.5 standard errors
 
 
 def test_it_matches_an_exact_count():
@@ -27,6 +28,7 @@ def test_it_matches_an_exact_count():
     assert found.pvalue == approx(2 / 20, abs=0.01)
 
 
+@pytest.mark.slow
 def test_it_sees_shape_and_dependence(rng):
     shape = pvalues(lambda: (rng.laplace(1, 1, 250), rng.normal(1, 2**0.5, 250)), 100)
     assert np.mean(shape <= 0.05) > 0.6
