@@ -41,19 +41,16 @@ from jaxbreg.core.scores import (
 from jaxbreg.core.solvers import BFGS, Newton, Optax
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive, Signed
-from jaxbreg.estimators.changes import change_scores
-from jaxbreg.estimators.comparison import Comparison, compare
-from jaxbreg.estimators.distances import Distance, divergence, l1_distance
-from jaxbreg.estimators.functions import (
-    DensityDifference,
-    DensityRatio,
-    density_difference,
-    density_ratio,
-)
+from jaxbreg.estimators.change_scores import change_scores
+from jaxbreg.estimators.compare import Comparison, compare
+from jaxbreg.estimators.density_difference import DensityDifference, density_difference
+from jaxbreg.estimators.density_ratio import DensityRatio, density_ratio
+from jaxbreg.estimators.divergence import Distance, divergence
+from jaxbreg.estimators.importance_weights import Weights, importance_weights
 from jaxbreg.estimators.kde import KDE, kde
-from jaxbreg.estimators.penalised import PenalisedDensity, penalised_density
-from jaxbreg.estimators.permutation import TwoSampleTest, two_sample_test
-from jaxbreg.estimators.weights import Weights, importance_weights
+from jaxbreg.estimators.l1_distance import l1_distance
+from jaxbreg.estimators.penalised_density import PenalisedDensity, penalised_density
+from jaxbreg.estimators.two_sample_test import TwoSampleTest, two_sample_test
 
 __all__ = [
     "BFGS",

@@ -25,11 +25,12 @@ from jaxbreg.core.result import Fit
 from jaxbreg.estimators.additive.model import AdditiveRatio
 from jaxbreg.estimators.additive.terms import Bumps, Polynomial, Steps
 from jaxbreg.estimators.additive.views import Axis
-from jaxbreg.estimators.functions import DensityDifference, DensityRatio
+from jaxbreg.estimators.density_difference import DensityDifference
+from jaxbreg.estimators.density_ratio import DensityRatio
 from jaxbreg.estimators.kde import KDE
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio, KernelSum
 from jaxbreg.estimators.methods import NamedFit, NamedLogRatio
-from jaxbreg.estimators.penalised import PenalisedDensity
+from jaxbreg.estimators.penalised_density import PenalisedDensity
 from jaxbreg.estimators.scaling import Bulk, Scaling
 from jaxbreg.estimators.tables.encoding import Encoding, Field
 

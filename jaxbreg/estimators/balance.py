@@ -13,7 +13,7 @@ from jaxbreg.estimators.pool import FITTED_ROWS
 from jaxbreg.estimators.tables.encoding import Encoding
 
 COMMON_CATEGORIES = 30
-TILT = 0.15  # the prior standard deviation of log-weight, for one of a column
+TILT = 0.15  # the prior standard deviation of the log-weight's slope in a standardised column
 
 
 def imbalance(
@@ -36,11 +36,11 @@ def reweighted_size(source: Data, ratios: np.ndarray) -> float:
 def calibrated(encoding: Encoding, source: Data, target: Data, ratios: np.ndarray) -> np.ndarray:
     """The ratios, tilted under the KL score towards the target's means.
 
-    A model leaves out what is not significant, but balance counts every gap. The ridge lets the
-    tilt close as much of a gap as the sizes of the samples can vouch for.
+    The model omits insignificant differences, which still affect balance. The ridge grows with
+    the sampling variance, so small samples are tilted less.
     """
     weights = source.weights * ratios
-    # Bounded, so that no far row is given the work of moving a mean.
+    # Clipped, so that the tilt cannot move a mean by giving one outlier a large weight.
     parts = [values for _, values in _standardised(encoding, source, target, bound=5)]
     parts = sorted(parts, key=lambda values: -abs(weights @ values))[: WIDTHS[-1] - 1]
     features = np.column_stack([np.ones(len(ratios)), *parts])

@@ -12,7 +12,7 @@ from jaxbreg.estimators.scaling import FAR, Scaling
 
 SCALED_ROWS, PAIRED_ROWS, CELLS = 20_000, 1000, 2**14
 # The multiples of the rule of thumb that one pass tries. Each further pass goes on below them.
-LADDER, PASSES = 3 * 1.25 ** -np.arange(18.0), 4
+MULTIPLES, PASSES = 3 * 1.25 ** -np.arange(18.0), 4
 
 
 def rule_of_thumb(sample: Data, kernel: Kernel) -> np.ndarray:
@@ -33,36 +33,36 @@ def rule_of_thumb(sample: Data, kernel: Kernel) -> np.ndarray:
 def cross_validated(sample: Data, kernel: Kernel) -> np.ndarray | None:
     """The multiple of the rule of thumb with the best leave-one-out Tsallis score of order 2.
 
-    With ties the score falls without end as the bandwidth shrinks, so only a dip counts.
+    With ties the score falls without end as the bandwidth shrinks, so only a local minimum counts.
     Returns None if there is none.
     """
     rule, d = rule_of_thumb(sample, kernel), sample.points.shape[1]
     if d > 1:  # the multiple carries over to all the rows
         sample = _thinned(sample, PAIRED_ROWS)
-    unit, dips = rule_of_thumb(sample, kernel) if d > 1 else rule, []
+    unit, minima = rule_of_thumb(sample, kernel) if d > 1 else rule, []
     some = sample.points[:: -(-len(sample.points) // SCALED_ROWS)]
     gaps = [np.diff(np.unique(column)) for column in some.T]
-    # Beside others, a column of ties keeps its rule, or it would drag them all to zero.
+    # Among several columns, a tied one keeps its rule, or all bandwidths would shrink to zero.
     free = np.array([d == 1 or len(own) > len(some) / 2 for own in gaps])
     if not free.any() or not len(gaps[free.argmax()]):
         return None
     finest = max(np.median(gaps[j]) / unit[j] for j in np.flatnonzero(free)) / 2
     own_peak = kernel.profile(d * [np.zeros(())]) / sample.size
-    for ladder in (LADDER * (LADDER[-3] / LADDER[0]) ** zoom for zoom in range(PASSES)):
-        pair_sums = _binned_pairs(sample, unit * ladder[-1]) if d == 1 else _exact_pairs(sample)
+    for multiples in (MULTIPLES * (MULTIPLES[-3] / MULTIPLES[0]) ** zoom for zoom in range(PASSES)):
+        pair_sums = _binned_pairs(sample, unit * multiples[-1]) if d == 1 else _exact_pairs(sample)
         squares, heights = np.array(
-            [[pair_sums(p, unit * m**free) for m in ladder] for p in kernel[1::-1]]
+            [[pair_sums(p, unit * m**free) for m in multiples] for p in kernel[1::-1]]
         )
         scores = (
             squares - 2 * (heights - own_peak) / (1 - 1 / max(sample.size, 2))
-        ) / ladder ** free.sum()
+        ) / multiples ** free.sum()
         before, here, after = scores[:-2], scores[1:-1], scores[2:]
-        for i in np.flatnonzero((here < before) & (here <= after) & (ladder[1:-1] > finest)):
+        for i in np.flatnonzero((here < before) & (here <= after) & (multiples[1:-1] > finest)):
             shift = (before[i] - after[i]) / (2 * (before[i] - 2 * here[i] + after[i]))
-            dips.append((here[i], ladder[i + 1] * (ladder[1] / ladder[0]) ** shift))
-        if dips or scores[-1] > scores[-2] or ladder[-1] < finest:
+            minima.append((here[i], multiples[i + 1] * (multiples[1] / multiples[0]) ** shift))
+        if minima or scores[-1] > scores[-2] or multiples[-1] < finest:
             break
-    return rule * min(dips)[1] ** free if dips else None
+    return rule * min(minima)[1] ** free if minima else None
 
 
 def _thinned(sample: Data, most: int) -> Data:
@@ -77,7 +77,7 @@ def _exact_pairs(sample: Data) -> Callable[..., float]:
 
 
 def _binned_pairs(sample: Data, unit: np.ndarray) -> Callable[..., float]:
-    """Sums over all pairs of one column. It is wound round a circle, so no outlier stretches it."""
+    """Sums over all pairs of one column, on a periodic grid so that no outlier can widen it."""
     points, weights, _ = sample
     centre, spacing, counts = (
         np.median(points[:: -(-len(points) // 99)]),
@@ -86,8 +86,8 @@ def _binned_pairs(sample: Data, unit: np.ndarray) -> Callable[..., float]:
     )
     for rows in chunks(len(points)):
         with np.errstate(over="ignore"):
-            turns = np.clip((points[rows] - centre) / (spacing * CELLS), -FAR, FAR)
-        counts += linear_bins((turns - np.floor(turns)) * CELLS, weights[rows], [CELLS + 2])
+            periods = np.clip((points[rows] - centre) / (spacing * CELLS), -FAR, FAR)
+        counts += linear_bins((periods - np.floor(periods)) * CELLS, weights[rows], [CELLS + 2])
     counts[:2] += counts[CELLS:]
     pairs = np.fft.irfft(np.abs(np.fft.rfft(counts[:CELLS])) ** 2)[: CELLS // 2]
     pairs[1:] *= 2

@@ -35,7 +35,7 @@ def binned_sum(
     shape = [-(-int(n) // (step := 2 ** (int(n).bit_length() - 3))) * step for n in extent]
     counts = np.zeros(math.prod(shape))
     for rows in chunks(len(points), max(CHUNK, len(counts))):
-        # Rows off the grid end on its edge, which no evaluated point can see.
+        # Rows off the grid end on its edge, out of the kernel's reach from every evaluated point.
         places = np.clip((points[rows] - origin) / spacing, 0, np.subtract(shape, 1.001))
         counts += linear_bins(places, weights[rows], shape)
     spectrum, axes = np.fft.rfftn(counts.reshape(shape)), range(len(shape))

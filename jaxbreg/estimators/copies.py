@@ -6,7 +6,7 @@ from jaxbreg.estimators.data import Data, effective_size
 
 
 def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
-    """Each set of copies as one weighted row. Left apart, it would pose as a point mass.
+    """Each set of copies as one weighted row. Unmerged, it would look like a point mass.
 
     Equal rows are copies, rather than chance ties, if they seldom occur in the other sample and
     some column's values are not on a grid. A table of counts is treated as its raw rows are.

@@ -12,7 +12,7 @@ FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
 def uncovered_share(evaluation: Evaluation) -> float:
     """The share of p beyond all of q, or in a gap of q along a column or the fitted log-ratio."""
     pool = evaluation.pool
-    uncovered = evaluation.beyond_reach() | evaluation.stranded()
+    uncovered = evaluation.beyond_range() | evaluation.far_outside()
     axes = [*pool.points.T, evaluation.values]
     for values in axes:
         uncovered |= _in_gaps(values, pool, FALSE_GAPS / len(axes))

@@ -1,4 +1,4 @@
-"""What every way of fitting a ratio hands on."""
+"""A fitted log-ratio's values on the rows, in one form for every method."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,7 +8,7 @@ import numpy as np
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Scaling
 
-#: No sample can tell a log-ratio beyond this from infinity.
+#: Log-ratios are clipped here, far beyond what any sample could resolve.
 LARGEST_LOG = 50.0
 
 
@@ -29,8 +29,8 @@ class Evaluation(NamedTuple):
     deviation: np.ndarray  # the standard error of a value; 0 if it is not known
     fitted: np.ndarray  # the rows that the fit saw
     fitted_pool: Pool  # those rows, weighted as the fit saw them
-    #: Where the fit is a constant, the values of the best model that was turned down.
-    rival: np.ndarray | None = None
+    #: Where the fit is a constant, the values of the best model that was rejected.
+    rejected: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -51,15 +51,15 @@ class Evaluation(NamedTuple):
             fitted=np.arange(len(rows)),
         )
 
-    def beyond_reach(self, sign: int = 1) -> np.ndarray:
+    def beyond_range(self, sign: int = 1) -> np.ndarray:
         """The rows of x whose log-ratio exceeds 1 and every y's. With sign −1, the reverse."""
         own, other = (self.pool.p, self.pool.q)[::sign]
         return (own > 0) & (
             sign * self.values > max((sign * self.values[other > 0]).max() + 1e-9, 1)
         )
 
-    def stranded(self, sign: int = 1) -> np.ndarray:
-        """The rows of x that lie far past all of y in some column, if too many do for chance."""
+    def far_outside(self, sign: int = 1) -> np.ndarray:
+        """The rows of x far outside y's range in a column, if there are more than chance gives."""
         own, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
         _, some = self.fitted_pool.thinned(np.random.default_rng(0), 2500)
         margins = 3 * Scaling.of(some.points, some.mixture).spread

@@ -12,8 +12,8 @@ from jaxbreg.estimators.binning import binned_sum
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.inputs import checked_one, new_points
 from jaxbreg.estimators.padded import exact_sum
+from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.scaling import inverse_volume
-from jaxbreg.estimators.summary import summary
 from jaxbreg.estimators.tables.encoding import Encoding
 
 

@@ -19,7 +19,7 @@ from jaxbreg.estimators.padded import LinearSolver, in_tiles
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Scaling, inverse_volume
 
-NOTHING = "no difference was found"
+NO_DIFFERENCE = "no difference was found"
 
 _overlaps = jit(KernelDifference.overlaps, static_argnums=1)
 
@@ -58,7 +58,7 @@ class KernelLogRatio:
     name: str
 
     def describe(self, names: Sequence[str]) -> str:
-        return f"{self.name}; {self.index if self.index.weights.any() else NOTHING}"
+        return f"{self.name}; {self.index if self.index.weights.any() else NO_DIFFERENCE}"
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         return self.from_index(self.index(points))
@@ -98,7 +98,7 @@ def fit_kernel_ratio(
     evaluation = Evaluation.of(
         pool, ratio(pool.points), grid.rows, part, ratio.from_index(fit.held_out)
     )
-    return ratio, evaluation._replace(rival=None if found else ratio.from_index(fit.index))
+    return ratio, evaluation._replace(rejected=None if found else ratio.from_index(fit.index))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,10 +108,10 @@ class KernelDifferenceFit:
     index: KernelSum
     log_volume: float
     found: bool  # if not, the estimate is 0
-    narrowest: bool  # whether the data would have preferred a width below the grid
+    narrowest: bool  # whether the best width was the narrowest tried
 
     def describe(self, names: Sequence[str]) -> str:
-        return f"least-squares density difference; {self.index if self.found else NOTHING}"
+        return f"least-squares density difference; {self.index if self.found else NO_DIFFERENCE}"
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         return self.index(points) * (inverse_volume(self.log_volume) if self.found else 0)
@@ -161,4 +161,4 @@ def fit_kernel_difference(
     log_volume = np.log(grid.scaling.spread[grid.scaling.varying] * width * np.pi**0.5).sum()
     difference = KernelDifferenceFit(index, log_volume, found, width == grid.widths[-1])
     evaluation = Evaluation.of(pool, index(pool.points), grid.rows, part, fit.held_out)
-    return difference, evaluation._replace(rival=None if found else fit.index)
+    return difference, evaluation._replace(rejected=None if found else fit.index)

@@ -56,8 +56,8 @@ class Grid(NamedTuple):
     def best(self, path: Callable[[float], Iterator[Candidate]]) -> tuple[Candidate, bool]:
         """The best fit, and whether it beats no difference. `path` goes down `RIDGES`.
 
-        The least of many noisy scores wins by luck. So a fit must gain two standard errors to
-        count, and is ranked after paying one half.
+        The minimum of many noisy scores is biased. So a fit must gain two standard errors to
+        count, and is ranked by its gain less half a standard error.
         """
         first, best, top = None, None, -np.inf
         for width in self.widths:

@@ -1,4 +1,4 @@
-"""From what the user named, or did not, to a fitted ratio."""
+"""Fitting by the user's method, score or model, or else by the default model."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ RULSIF_SHARE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class FitOptions:
     """The options that every estimator shares. With none given, the default model is fitted."""
 
     method: str | None = None
@@ -125,13 +125,13 @@ class NamedLogRatio:
         return np.log(np.clip(self.ratio(points), np.exp(-LARGEST_LOG), np.exp(LARGEST_LOG)))
 
     def evaluate(self, pool: Pool) -> Evaluation:
-        fit, pull = self.ratio.fit, 0.0
-        if fit.held_out:  # a network is judged on those rows alone
+        fit, optimism = self.ratio.fit, 0.0
+        if fit.held_out:  # a network is evaluated only on rows that it was not trained on
             pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
-        else:  # how far a row draws the fit its way, at the mean leverage
-            pull = fit.model.freedom(fit.theta) * sum(1 / size for size in pool.sizes) / 2
+        else:  # approximate leave-one-out, with every row at the mean leverage
+            optimism = fit.model.freedom(fit.theta) * sum(1 / size for size in pool.sizes) / 2
         values = self(pool.points)
-        held_out = values - pull * np.sign(pool.p - pool.q)
+        held_out = values - optimism * np.sign(pool.p - pool.q)
         return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
 
 

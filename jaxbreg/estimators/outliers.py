@@ -1,4 +1,4 @@
-"""Setting aside what lies far from a sample's bulk."""
+"""Removing the outliers of a sample."""
 
 import numbers
 
@@ -22,10 +22,10 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
     # A rare category is not far, however small its column's variance.
     bulk = bulk._replace(deviations=np.maximum(bulk.deviations, 1))
     white = np.abs(bulk.whiten(z))
-    # Among many columns, the whole row's distance would hide one wild cell.
+    # Among many columns, the whole row's distance would hide one extreme cell.
     distances = np.maximum(
-        _in_limits(np.linalg.norm(white, axis=1), weights, bulk.reach),
-        _in_limits(white.max(1, initial=0), weights, REACH + 2),
+        _relative_to_limit(np.linalg.norm(white, axis=1), weights, bulk.reach),
+        _relative_to_limit(white.max(1, initial=0), weights, REACH + 2),
     )
     farthest = np.argsort(-distances)[: np.count_nonzero(distances > 1)]
     aside = np.zeros(len(points), bool)
@@ -33,8 +33,8 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
     return sample.only(~aside), float(weights[aside].sum())
 
 
-def _in_limits(distances: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
-    """A long tail that is joined to the bulk pushes the limit out. For a normal it stays put."""
+def _relative_to_limit(distances: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
+    """Distances over the outlier limit, which is `least` unless a long tail raises it."""
     limit = max(least, quantile(distances, weights))
     for _ in range(10):
         inside = distances <= limit

@@ -20,7 +20,7 @@ def observation_counts(sample: Data, rng: np.random.Generator) -> np.ndarray:
             return rng.poisson(weights * MOST_OBSERVATIONS)
     else:
         # Rejection sampling: the rows that are kept are independent draws of the weighted law.
-        expected = np.minimum(weights / _ceiling(weights), 1)
+        expected = np.minimum(weights / _clipping_weight(weights), 1)
         expected *= min(sample.size / expected.sum(), 1)
     if np.allclose(expected, np.round(expected), rtol=0, atol=1e-6):
         return np.round(expected).astype(int)
@@ -29,15 +29,15 @@ def observation_counts(sample: Data, rng: np.random.Generator) -> np.ndarray:
     return counts
 
 
-def _ceiling(weights: np.ndarray) -> float:
+def _clipping_weight(weights: np.ndarray) -> float:
     """The lowest weight at which the heavier rows can be clipped with a bias well within noise.
 
     Against the largest weight, one very heavy row would have nearly all the others rejected.
     """
     descending = np.sort(weights)[::-1]
-    wanted = descending.cumsum() / descending  # the draws due to the rows down to each
-    lost = wanted - np.arange(1, len(weights) + 1)
-    allowed = np.logical_and.accumulate(lost <= CLIPPING_BIAS * np.sqrt(wanted))
+    unclipped = descending.cumsum() / descending  # the heavier rows' total, in units of each weight
+    lost = unclipped - np.arange(1, len(weights) + 1)
+    allowed = np.logical_and.accumulate(lost <= CLIPPING_BIAS * np.sqrt(unclipped))
     return float(descending[allowed][-1])
 
 

@@ -1,6 +1,6 @@
 """Values that differ only by floating-point rounding, which must count as one value.
 
-Left apart, 0.3 and 0.1 * 3 are two point masses, and so are 4.99 in float32 and in float64.
+Otherwise 0.3 and 0.1 * 3 are two point masses, and so are 4.99 in float32 and in float64.
 """
 
 from collections.abc import Sequence

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxbreg.applications.plots.axes import legend, name_rows, new_axes, tick_log_scale
-from jaxbreg.estimators.comparison import Comparison
-from jaxbreg.estimators.weights import Weights
+from jaxbreg.estimators.compare import Comparison
+from jaxbreg.estimators.importance_weights import Weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

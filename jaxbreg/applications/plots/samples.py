@@ -9,7 +9,8 @@ import numpy as np
 from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes, tick_log_scale
 from jaxbreg.core.sample import Sample
 from jaxbreg.estimators.data import Data, as_samples
-from jaxbreg.estimators.functions import density_difference, density_ratio
+from jaxbreg.estimators.density_difference import density_difference
+from jaxbreg.estimators.density_ratio import density_ratio
 from jaxbreg.estimators.inputs import checked_pair
 from jaxbreg.estimators.scaling import quantile
 from jaxbreg.estimators.tables.encoding import Field
@@ -37,7 +38,7 @@ def plot_samples(
     >>> jb.plot_samples(x, y).get_ylabel()
     'density'
     """
-    shown, ax = _Shown.of(x, y, column), ax or new_axes()
+    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
     handles: list[Any] = []
     for side, heights in enumerate(shown.heights()):
         if shown.levels:
@@ -57,7 +58,7 @@ def plot_difference(
     >>> jb.plot_difference(x, y).get_ylabel()
     'difference in density'
     """
-    shown, ax = _Shown.of(x, y, column), ax or new_axes()
+    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
     if shown.levels:
         gaps = np.subtract(*shown.heights())
         ax.bar(shown.places, gaps, 0.6, color=np.where(gaps > 0, "C0", "C1"))
@@ -80,7 +81,7 @@ def plot_ratio(
     >>> jb.plot_ratio(x, y).get_yscale()
     'log'
     """
-    shown, ax = _Shown.of(x, y, column), ax or new_axes()
+    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
     if shown.levels:
         ratio = density_ratio(*as_samples(*shown.samples))
         ax.plot(shown.places, ratio(np.array([*shown.levels.values()])), "ko")
@@ -95,13 +96,13 @@ def plot_ratio(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shown:
+class _PlottedColumn:
     field: Field
     samples: list[Data]  # the value, and any flag for its being missing
     levels: dict[str, np.ndarray]  # for bars, the label and encoded row of each
 
     @classmethod
-    def of(cls, x: Any, y: Any, column: str | int | None) -> "_Shown":
+    def of(cls, x: Any, y: Any, column: str | int | None) -> "_PlottedColumn":
         rows = x.given_points if isinstance(x, Sample) else x
         named = column is not None and (isinstance(column, str) or hasattr(rows, "columns"))
         *both, encoding = checked_pair(x, y, [str(column)] if named else None)
@@ -117,7 +118,7 @@ class _Shown:
             common = rows[np.argsort(-mass.round(6), kind="stable")[:MOST_BARS]]
             return cls(field, samples, {words[row[0]]: row for row in common})
         few = len(rows) <= MOST_BARS
-        return cls(field, samples, {_number(row, field): row for row in rows} if few else {})
+        return cls(field, samples, {_label(row, field): row for row in rows} if few else {})
 
     def present(self) -> list[Sample]:
         """Without the missing cells, unless a sample has nothing else."""
@@ -187,7 +188,7 @@ class _Shown:
                 ax.set_yticks([])  # a density per second tells a reader nothing
             ticks = np.linspace(self.places[0], self.places[-1], 4)
             ax.set_xticks(
-                ticks, [_number([t], self.field, np.ptp(ticks)) for t in ticks], **PLAIN, **slanted
+                ticks, [_label([t], self.field, np.ptp(ticks)) for t in ticks], **PLAIN, **slanted
             )
         return ax
 
@@ -197,7 +198,7 @@ def _flagged(points: np.ndarray) -> np.ndarray:
     return np.any(points[:, 1:], axis=1)
 
 
-def _number(row: Any, field: Field, span: float = np.inf) -> str:
+def _label(row: Any, field: Field, span: float = np.inf) -> str:
     if any(row[1:]):
         return next((word for word, code in field.codes.items() if code == row[1]), "(missing)")
     if field.kind != "date":

@@ -12,7 +12,7 @@ from jaxbreg.applications.config import InputError
 from jaxbreg.applications.tables.messages import note
 from jaxbreg.applications.tables.options import Reading, key
 from jaxbreg.applications.tables.reading import Source, read
-from jaxbreg.estimators.summary import left_out_remark
+from jaxbreg.estimators.printing import left_out_remark
 from jaxbreg.estimators.tables.encoding import Encoding
 from jaxbreg.estimators.tables.table import Column, Table
 

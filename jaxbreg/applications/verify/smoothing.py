@@ -8,7 +8,7 @@ import jaxbreg as jb
 from jaxbreg.applications.verify.finding import Finding
 from jaxbreg.core.values import Signed
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.penalised import GridProblem
+from jaxbreg.estimators.penalised_density import GridProblem
 
 BANDWIDTH = 0.6
 COARSE, FINE = np.linspace(-12, 12, 121), np.linspace(-12, 12, 241)

@@ -49,12 +49,12 @@ class AdditiveRatio:
 
 
 def fit_additive(pool: Pool, rng: np.random.Generator) -> tuple[AdditiveRatio, Evaluation]:
-    # A faint difference needs more rows, and can afford them, as it has few terms.
+    # A small difference needs more rows. It has few terms, so they cost little.
     for most in FITTED_ROWS, 8 * FITTED_ROWS:
         rows, part = pool.thinned(rng, most)
         scaling = Scaling.of(part.points, part.mixture)
         view = View.of(scaling(part.points), part.mixture)
-        best, rival, evidence = search(part, view, rng)
+        best, rejected, evidence = search(part, view, rng)
         if evidence > AMPLE_EVIDENCE or len(rows) == len(pool.points):
             break
     # The fit is of the odds of x against y, which are the ratio times the ratio of the sizes.
@@ -66,5 +66,5 @@ def fit_additive(pool: Pool, rng: np.random.Generator) -> tuple[AdditiveRatio, E
     )
     values, deviation = ratio.with_deviation(pool.points)
     evaluation = Evaluation.of(pool, values, rows, part, best.fit.held_out - prior_odds)
-    turned_down = None if best.groups else rival.fit.index - prior_odds
-    return ratio, evaluation._replace(deviation=deviation, rival=turned_down)
+    rejected_values = None if best.groups else rejected.fit.index - prior_odds
+    return ratio, evaluation._replace(deviation=deviation, rejected=rejected_values)

@@ -1,4 +1,4 @@
-"""Cheap statistics of a fit's residuals, which say what terms are worth a closer look."""
+"""Cheap statistics of a fit's residuals, which say which terms to try."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ CENTRES, HARMONICS = 100, 5
 MOST_MONOMIALS, MOST_PAIRED = 231, 64
 
 
-class Scout:
+class Proposer:
     """Proposes terms for the rows of `view`, which have these weights in the pool."""
 
     def __init__(self, view: View, weights: np.ndarray, rng: np.random.Generator) -> None:
@@ -21,7 +21,7 @@ class Scout:
         self.centre_rows = rng.choice(len(weights), min(CENTRES, len(weights)), False, weights)
         # Between nearly collinear columns, the samples can differ where no column shows it.
         thin = view.bulk.axes.T[view.bulk.deviations < 0.2][:5]
-        axes = view.columns + [self._axis(way, np.log(len(way))) for way in thin]
+        axes = view.columns + [self._axis(direction, np.log(len(direction))) for direction in thin]
         self.scans = [Scan(axis, view.along(axis).value) for axis in axes]
         self.coordinates = ["clipped", "ranked"] + ["faded"] * bool(view.far.any())
 
@@ -29,16 +29,16 @@ class Scout:
         """Polynomials, and functions of one axis."""
         for coordinates in self.coordinates:
             yield from self._polynomials(coordinates, residuals)
-        promises = {scan: scan.promise(residuals) for scan in self.scans}
-        self.scans.sort(key=lambda scan: -promises[scan])
+        predicted = {scan: scan.predicted_gain(residuals) for scan in self.scans}
+        self.scans.sort(key=lambda scan: -predicted[scan])
         for scan in self.scans[:2]:
-            if promises[scan] > -3:
+            if predicted[scan] > -3:
                 yield scan.steps(residuals)
-            if promises[scan] > -3 or scan is self.scans[0]:
+            if predicted[scan] > -3 or scan is self.scans[0]:
                 yield from curves(scan.axis)
         # Many categories that each differ a little make no interval stand out.
-        tied = max(self.scans, key=lambda scan: scan.promise_of_ties(residuals))
-        if tied.promise_of_ties(residuals) > 0:
+        tied = max(self.scans, key=lambda scan: scan.predicted_gain_of_ties(residuals))
+        if tied.predicted_gain_of_ties(residuals) > 0:
             yield from point_masses(tied.axis, self.view.along(tied.axis).value)
 
     def joint(self, residuals: Residuals, used: list[Axis]) -> Iterator[Term]:
@@ -53,10 +53,12 @@ class Scout:
             yield from self._surfaces(pair, charge)
 
         window, white = self.view.faded[:, 0], self.view.faded[:, 1:]
-        ways, height = find_directions(white, residuals.excess * window, self.rng)
+        directions, height = find_directions(white, residuals.excess * window, self.rng)
         charge = 1.5 * d + 1  # for the numbers that were fitted in a direction
         if height / residuals.variance.sum() > charge:
-            axes = [self._axis(self.view.bulk.whitening @ way, charge) for way in ways]
+            axes = [
+                self._axis(self.view.bulk.whitening @ direction, charge) for direction in directions
+            ]
             yield from curves(axes[0])
             yield Scan(axes[0], self.view.along(axes[0]).value).steps(residuals)
             yield from self._surfaces(axes, 2 * charge)[:2] if d > 2 else ()
@@ -91,9 +93,9 @@ class Scout:
             order = family[np.argsort(-gains[family])][:64]
             counts = np.arange(1, len(order) + 1)
             charges = np.cumsum(np.log((size + 1 - counts) / counts) + 0.5) - 0.5 * linear
-            promises = np.cumsum(gains[order] - 2) - charges
-            if promises.max() > 0 or linear:
-                yield term(order[: promises.argmax() + 1], charges[promises.argmax()])
+            predicted = np.cumsum(gains[order] - 2) - charges
+            if predicted.max() > 0 or linear:
+                yield term(order[: predicted.argmax() + 1], charges[predicted.argmax()])
 
     def _best_pair(self, residuals: Residuals) -> tuple[float, list[Axis]]:
         """The two axes in which products of low harmonics of the ranks gain the most."""

@@ -32,12 +32,12 @@ class Scan:
         self.coarse = np.union1d([0, len(distinct)], np.searchsorted(distinct, axis.knots))
         self.edge_charge = 0.75 * np.log(len(self.coarse))
 
-    def promise(self, residuals: Residuals) -> float:
+    def predicted_gain(self, residuals: Residuals) -> float:
         """What the best interval would gain, less its charge, roughly."""
         gain, _ = self._coarse_best(self._by_cell(residuals.excess, residuals.variance))
         return gain - self.axis.charge - 2 * self.edge_charge
 
-    def promise_of_ties(self, residuals: Residuals) -> float:
+    def predicted_gain_of_ties(self, residuals: Residuals) -> float:
         """How far the common values' chi-square exceeds chance, in nats, roughly."""
         if not self.common.any():
             return 0
@@ -45,7 +45,7 @@ class Scan:
         return ((excess**2 / (variance + 1)).sum() - len(excess)) / 2 - len(excess) ** 0.5 - 2
 
     def steps(self, residuals: Residuals) -> Steps:
-        """The best interval, and any others that still pay for themselves."""
+        """The best interval, and any others that gain more than their charge."""
         sums = self._by_cell(residuals.excess, residuals.variance, *residuals.expected)
         intervals: list[tuple[float, float]] = []
         charge = self.axis.charge

@@ -2,7 +2,7 @@
 
 With rows weighted as counts the score is a log-likelihood, and a ridge is a normal prior. Terms
 and ridges are judged by Laplace's approximation to the evidence, which charges for every degree
-of freedom and makes a false find between like samples rare.
+of freedom and so seldom finds a term between samples of one law.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import numpy as np
 from jaxbreg.core.linear import LinearFit
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.values import Positive
-from jaxbreg.estimators.additive.proposals import Scout
+from jaxbreg.estimators.additive.proposals import Proposer
 from jaxbreg.estimators.additive.scan import Residuals
 from jaxbreg.estimators.additive.terms import Term
 from jaxbreg.estimators.additive.views import Axis, View
@@ -22,7 +22,7 @@ from jaxbreg.estimators.padded import WIDTHS, LinearSolver
 from jaxbreg.estimators.pool import Pool
 
 #: The evidence in nats, beyond its charge, that the first term needs, and each one after.
-FIRST_HURDLE, LATER_HURDLE = 3.0, 2.5
+FIRST_THRESHOLD, LATER_THRESHOLD = 3.0, 2.5
 NEGLIGIBLE = 2e-3  # of the evidence so far
 CLEAR = 15  # nats a feature, from which a simple term is taken without looking further
 MOST_ROUNDS = 30
@@ -39,11 +39,11 @@ class Group(NamedTuple):
     basis: np.ndarray  # (features, mixes)
     ridge: float
     charge: float
-    gain: float  # the evidence that it promises, less its charge
+    gain: float  # its predicted gain in evidence, less its charge
 
 
 @dataclasses.dataclass(frozen=True)
-class Sum:
+class AdditiveFit:
     """A constant and some groups, fitted."""
 
     groups: list[Group]
@@ -61,51 +61,53 @@ class Sum:
         return list(dict.fromkeys(axis for some in axes if len(some) <= 3 for axis in some))
 
 
-def search(pool: Pool, view: View, rng: np.random.Generator) -> tuple[Sum, Sum, float]:
-    """The best sum found, a rival with one more term, and the best one's evidence against none."""
+def search(
+    pool: Pool, view: View, rng: np.random.Generator
+) -> tuple[AdditiveFit, AdditiveFit, float]:
+    """The best fit, a rejected one with one more term, and the best one's gain in evidence."""
     best = null = _fit(pool, [], np.ones((len(pool.p), 1)), np.log([pool.sizes[0] / pool.sizes[1]]))
     if not view.columns:
         return best, best, 0
-    scout, known = Scout(view, pool.mixture, rng), dict[Term, float]()
+    proposer, known = Proposer(view, pool.mixture, rng), dict[Term, float]()
 
-    def appraised(terms: Iterable[Term]) -> list[Group]:
-        # What has shown no promise is not tried again.
+    def ranked(terms: Iterable[Term]) -> list[Group]:
+        # A term whose predicted gain was very low is not tried again.
         fresh = [term for term in dict.fromkeys(terms) if known.get(term, 0) > -term.charge - 1]
-        groups = [_appraise(term, view, pool, best) for term in fresh]
+        groups = [_predict_gain(term, view, pool, best) for term in fresh]
         known.update({group.term: group.gain for group in groups})
         return sorted(groups, key=lambda group: -group.gain)
 
     for _ in range(MOST_ROUNDS):
-        hurdle = max(LATER_HURDLE, NEGLIGIBLE * (best.evidence - null.evidence))
-        hurdle = hurdle if best.groups else FIRST_HURDLE
+        threshold = max(LATER_THRESHOLD, NEGLIGIBLE * (best.evidence - null.evidence))
+        threshold = threshold if best.groups else FIRST_THRESHOLD
         chance = (1 + np.tanh(best.fit.index / 2) * [[1], [-1]]) / 2
         residuals = Residuals(pool.counts, pool.counts.sum(0) * chance, best.fit.bend)
-        groups = appraised(scout.simple(residuals))
+        groups = ranked(proposer.simple(residuals))
         if not groups or groups[0].gain < CLEAR * groups[0].basis.shape[1]:
-            groups += appraised(scout.joint(residuals, best.axes))
+            groups += ranked(proposer.joint(residuals, best.axes))
             groups.sort(key=lambda group: -group.gain)
-        if not groups or (groups[0].gain < hurdle / 2 and best.groups):
+        if not groups or (groups[0].gain < threshold / 2 and best.groups):
             break
-        fits = [_extend(pool, view, best, group) for group in _rivals(groups)]
+        fits = [_extend(pool, view, best, group) for group in _shortlist(groups)]
         better = max(fits, key=lambda one: one.evidence)
-        if not better.evidence > best.evidence + hurdle:
+        if not better.evidence > best.evidence + threshold:
             return best, better, best.evidence - null.evidence
         best = _prune(pool, better)
     return best, best, best.evidence - null.evidence
 
 
-def _rivals(groups: list[Group]) -> list[Group]:
-    """The most promising group, and simpler ones close behind: one step flatters the flexible."""
-    rivals = groups[:1]
+def _shortlist(groups: list[Group]) -> list[Group]:
+    """The best group, and simpler ones close behind: one Newton step favours flexible terms."""
+    shortlist = groups[:1]
     for group in groups[1:]:
-        simpler = group.basis.shape[1] <= rivals[-1].basis.shape[1]
-        novel = all(group.term.kind != rival.term.kind for rival in rivals)
+        simpler = group.basis.shape[1] <= shortlist[-1].basis.shape[1]
+        novel = all(group.term.kind != other.term.kind for other in shortlist)
         if simpler and novel and group.gain > 0.75 * groups[0].gain:
-            rivals.append(group)
-    return rivals
+            shortlist.append(group)
+    return shortlist
 
 
-def _appraise(term: Term, view: View, pool: Pool, current: Sum) -> Group:
+def _predict_gain(term: Term, view: View, pool: Pool, current: AdditiveFit) -> Group:
     """What a term would add to the evidence, by one Newton step from the current fit."""
     features, fit = term.features(view), current.fit
     root = np.sqrt(fit.bend)[:, None]
@@ -114,9 +116,9 @@ def _appraise(term: Term, view: View, pool: Pool, current: Sum) -> Group:
     curvatures, axes = np.linalg.eigh(rooted.T @ rooted - shared @ fit.inverse_hessian @ shared.T)
     slopes, power = fit.slope @ features @ axes, np.einsum("ij,ij->i", features, features)
     variances = SIZES**2 * (pool.mixture @ (power > 1e-6)) / (pool.mixture @ power + 1e-100)
-    stiffness = variances[:, None] * np.maximum(curvatures, 0)
-    steps = -slopes * variances[:, None] / (1 + stiffness)
-    occam = np.log1p(stiffness).sum(1) / 2 + term.charge
+    signal_to_noise = variances[:, None] * np.maximum(curvatures, 0)
+    steps = -slopes * variances[:, None] / (1 + signal_to_noise)
+    occam = np.log1p(signal_to_noise).sum(1) / 2 + term.charge
     chosen = (gains := -steps @ slopes / 2 - occam).argmax()
     gain, variance, charge = gains[chosen], variances[chosen], term.charge
     if gain > 0:
@@ -129,39 +131,40 @@ def _appraise(term: Term, view: View, pool: Pool, current: Sum) -> Group:
             -LENGTHS * (steps[chosen] @ slopes) - rise - LENGTHS**2 * (step @ step) / 2 / variance
         )
         # A heavy row counts as several observations in the score, but is the evidence of one.
-        pulls, heft = np.square(fit.slope * change), pool.counts.sum(0) * pool.observation_share
-        excess = fall.max() * max(1 - (pulls / heft).sum() / pulls.sum(), 0)
+        contributions = np.square(fit.slope * change)
+        row_weights = pool.counts.sum(0) * pool.observation_share
+        excess = fall.max() * max(1 - (contributions / row_weights).sum() / contributions.sum(), 0)
         gain, charge = fall.max() - excess - occam[chosen], charge + excess
-    wanted = max(int(np.count_nonzero(stiffness[chosen] > 0.02)), 1)
+    wanted = max(int(np.count_nonzero(signal_to_noise[chosen] > 0.02)), 1)
     count = min(wanted, WIDTHS[-1] - len(fit.theta))
     return Group(
         term, axes[:, len(axes) - count :] * variance**0.5, 1.0, charge, gain if count else -np.inf
     )
 
 
-def _extend(pool: Pool, view: View, current: Sum, group: Group) -> Sum:
+def _extend(pool: Pool, view: View, current: AdditiveFit, group: Group) -> AdditiveFit:
     features = np.hstack([current.features, group.term.features(view) @ group.basis])
     init = np.append(current.fit.theta, np.zeros(group.basis.shape[1]))
     return _fit(pool, [*current.groups, group], features, init)
 
 
-def _prune(pool: Pool, current: Sum) -> Sum:
+def _prune(pool: Pool, current: AdditiveFit) -> AdditiveFit:
     """Drop an earlier term that later ones have made needless."""
     theta, covariance = current.fit.theta, current.fit.inverse_hessian
     for at, (group, own) in enumerate(zip(current.groups[:-1], current.slices, strict=False)):
         block = covariance[own, own]
-        pull = np.linalg.solve(block, theta[own])
-        support = (theta[own] @ pull + np.linalg.slogdet(group.ridge * block)[1]) / 2
+        gradient = np.linalg.solve(block, theta[own])
+        support = (theta[own] @ gradient + np.linalg.slogdet(group.ridge * block)[1]) / 2
         if support < group.charge:
             rest = current.groups[:at] + current.groups[at + 1 :]
-            init = np.delete(theta - covariance[:, own] @ pull, own)
+            init = np.delete(theta - covariance[:, own] @ gradient, own)
             fewer = _fit(pool, rest, np.delete(current.features, own, 1), init)
             if fewer.evidence > current.evidence:
                 return _prune(pool, fewer)
     return current
 
 
-def _fit(pool: Pool, groups: list[Group], features: np.ndarray, init: np.ndarray) -> Sum:
+def _fit(pool: Pool, groups: list[Group], features: np.ndarray, init: np.ndarray) -> AdditiveFit:
     """Fit the coefficients, and each group's ridge by MacKay's fixed point."""
     of_x, of_y = pool.counts
     solve = LinearSolver(Logistic(), Positive, features, of_x, of_y, pool.observation_share)
@@ -169,9 +172,12 @@ def _fit(pool: Pool, groups: list[Group], features: np.ndarray, init: np.ndarray
     for attempts_left in 3, 2, 1, 0:
         diagonal = np.repeat([FLAT, *ridges], [1, *(own.stop - own.start for own in slices)])
         fit = solve(np.diag(diagonal), init)
-        freedom = 1 - diagonal * np.diag(fit.inverse_hessian)
+        effective_parameters = 1 - diagonal * np.diag(fit.inverse_hessian)
         better = np.array(
-            [freedom[own].sum() / (fit.theta[own] @ fit.theta[own] + 1e-12) for own in slices]
+            [
+                effective_parameters[own].sum() / (fit.theta[own] @ fit.theta[own] + 1e-12)
+                for own in slices
+            ]
         )
         better = np.clip(better, np.maximum(ridges / 30, 1e-4), ridges * 30)
         if not attempts_left or np.allclose(np.log(better / ridges), 0, atol=0.5):
@@ -180,7 +186,7 @@ def _fit(pool: Pool, groups: list[Group], features: np.ndarray, init: np.ndarray
     occam = (np.log(diagonal).sum() + np.linalg.slogdet(fit.inverse_hessian)[1]) / 2
     evidence = occam - fit.value - sum(group.charge for group in groups)
     groups = [group._replace(ridge=ridge) for group, ridge in zip(groups, ridges, strict=True)]
-    return Sum(groups, features, fit, float(evidence) if fit.status <= 1 else -np.inf)
+    return AdditiveFit(groups, features, fit, float(evidence) if fit.status <= 1 else -np.inf)
 
 
 def _slices(groups: list[Group]) -> list[slice]:

@@ -18,7 +18,7 @@ class Axis:
     knots: np.ndarray  # distinct values of the data, closer in rank towards the ends
     scores: np.ndarray  # the normal scores of their middle ranks
     column: int | None  # None for a mix of columns
-    charge: float  # for having picked it, in nats
+    charge: float  # minus the log of its prior probability
 
     @classmethod
     def of(
@@ -45,7 +45,7 @@ def _project(z: np.ndarray, direction: np.ndarray) -> np.ndarray:
     return sum(z[:, j] * direction[j] for j in np.flatnonzero(direction))  # type: ignore[return-value]
 
 
-class Along(NamedTuple):
+class Projection(NamedTuple):
     value: np.ndarray
     score: np.ndarray
 
@@ -55,7 +55,7 @@ class View:
 
     def __init__(self, z: np.ndarray, bulk: Bulk, columns: list[Axis]) -> None:
         self.z, self.bulk, self.columns = z, bulk, columns
-        self._along: dict[Axis, Along] = {}
+        self._along: dict[Axis, Projection] = {}
 
     @classmethod
     def of(cls, z: np.ndarray, weights: np.ndarray) -> "View":
@@ -67,10 +67,10 @@ class View:
         """The same coordinates for other rows."""
         return View(z, self.bulk, self.columns)
 
-    def along(self, axis: Axis) -> Along:
+    def along(self, axis: Axis) -> Projection:
         if axis not in self._along:
             value = _project(self.z, axis.direction)
-            self._along[axis] = Along(value, np.interp(value, axis.knots, axis.scores))
+            self._along[axis] = Projection(value, np.interp(value, axis.knots, axis.scores))
         return self._along[axis]
 
     def scores(self, axes: Sequence[Axis]) -> np.ndarray:
@@ -97,7 +97,7 @@ class View:
 
     @cached_property
     def faded(self) -> np.ndarray:
-        """As `clipped`, but falling to 0 beyond the bulk, so that far rows have no say."""
+        """As `clipped`, but falling to 0 beyond the bulk, so that far rows have no effect."""
         return self.clipped * np.clip(3 - 2 * self._white[1], 0, 1)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Weights that make one sample stand in for another."""
+"""Weights that give one sample the distribution of another."""
 
 import dataclasses
 import numbers
@@ -16,12 +16,12 @@ from jaxbreg.estimators.coverage import uncovered_share
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.inputs import Inputs, generator
-from jaxbreg.estimators.methods import Choice
+from jaxbreg.estimators.methods import FitOptions
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.scaling import Scaling
-from jaxbreg.estimators.summary import summary
 
-# Past either of these, the weighted source no longer speaks for the target.
+# Past either limit, the weighted source does not represent the target, and a warning is issued.
 MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
 # A little under a tenth, so that the target's sampling noise does not hide a tenth.
 NOTED_UNCOVERED = 0.08
@@ -93,8 +93,8 @@ def importance_weights(
         raise ValueError(f'Weights have mean 1, so cap must be at least 1, or "auto"; got {cap!r}.')
     inputs = Inputs.of({"source": source, "target": target}, columns, in_order=model is not None)
     (given, wanted), encoding = inputs.samples, inputs.encoding
-    choice = Choice(method, score, model, penalty)
-    ratio, evaluation = choice.fit_ratio(wanted, given, generator(seed))
+    options = FitOptions(method, score, model, penalty)
+    ratio, evaluation = options.fit_ratio(wanted, given, generator(seed))
     logs = ratio(given.points)
     ratios = np.exp(np.maximum(logs - logs.max(), -2 * LARGEST_LOG))
     ratios /= given.weights @ ratios
@@ -107,7 +107,11 @@ def importance_weights(
         return _capped(ratios * scale, given.weights / scale, limit) / scale
 
     ratios, uncovered = capped(ratios), uncovered_share(evaluation)
-    if not (method or score or model) and evaluation.rival is None and uncovered <= MOST_UNCOVERED:
+    if (
+        not (method or score or model)
+        and evaluation.rejected is None
+        and uncovered <= MOST_UNCOVERED
+    ):
         ratios = capped(calibrated(encoding, given, wanted, ratios))
 
     size, note = reweighted_size(given, ratios), ""
@@ -136,14 +140,14 @@ def importance_weights(
 def _best_cap(ratios: np.ndarray, source: Data, target: Data) -> float:
     """The cap with the least mean squared error in the columns' standardised means.
 
-    Means do not show every difference. So it may move no more than 1 / √(the target's size) of
-    the mass, which is about what the target's own sampling leaves open.
+    Means do not show every difference, so the cap may move at most 1 / √(the target's size) of
+    the mass, which is about the target's own sampling error.
     """
     pool = Pool.of(target, source)
     _, some = pool.thinned(generator(0))
     z = np.clip(Scaling.of(some.points, some.mixture)(pool.points), -5, 5)
     z -= pool.p @ z
-    # A column may be constant in the target, so the source lends it a little variance.
+    # A column may be constant in the target, so a little of the source's variance is added.
     variance, z = (pool.p + pool.q / 100) @ z**2 + 1e-12, z[len(target.points) :]
 
     def error(cap: float) -> float:
@@ -163,5 +167,5 @@ def _capped(ratios: np.ndarray, weights: np.ndarray, cap: float) -> np.ndarray:
     order = np.argsort(ratios)
     free = np.cumsum((weights * ratios)[order])  # the mean of those up to each row
     capped = np.cumsum(weights[order][::-1])[::-1] - weights[order]  # the mass above it
-    # Capping any set of rows gives a c that is too small, unless it is the right set.
+    # Each choice of capped rows gives a lower bound on c, and the right choice attains it.
     return np.minimum(ratios * max(((1 - cap * capped) / free).max(), 1), cap)

@@ -17,7 +17,7 @@ from jaxbreg.estimators.scaling import Scaling
 from jaxbreg.estimators.tables.encoding import Encoding
 
 NODES, MODES, MARGIN = 512, 128, 1.0
-STRAIGHT = 2.0  # standard deviations, beyond which the grid's spacing grows
+LINEAR_RANGE = 2.0  # standard deviations, beyond which the grid's spacing grows
 PENALTIES = np.geomspace(0.1, 1e-9, 17)
 
 
@@ -55,9 +55,9 @@ class PenalisedDensity:
     encoding: Encoding
 
     def __call__(self, points: Any) -> np.ndarray:
-        z = self.scaling(new_points(points, self.encoding))[:, 0] / STRAIGHT
+        z = self.scaling(new_points(points, self.encoding))[:, 0] / LINEAR_RANGE
         log = np.interp(np.arcsinh(z), self.nodes, self.log_density, -np.inf, -np.inf)
-        return np.exp(log) / (np.hypot(1, z) * STRAIGHT * self.scaling.spread[0])
+        return np.exp(log) / (np.hypot(1, z) * LINEAR_RANGE * self.scaling.spread[0])
 
     def __repr__(self) -> str:
         return f"Penalised log-score density\n  penalty {self.penalty:.2g}"
@@ -84,7 +84,7 @@ def penalised_density(
         raise ValueError("penalised_density takes one column, which must vary. For more, use kde.")
     if penalty is not None and not 0 < penalty < np.inf:
         raise ValueError(f"penalty must be positive and finite, not {penalty}.")
-    places = np.arcsinh(scaling(sample.points) / STRAIGHT)
+    places = np.arcsinh(scaling(sample.points) / LINEAR_RANGE)
     nodes = np.linspace(places.min() - MARGIN, places.max() + MARGIN, NODES)
     grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2, MODES)
     rule = 0.1 * sample.size ** (-8 / 9)
@@ -99,11 +99,11 @@ def penalised_density(
 
 
 def _cross_validated(grid: GridProblem, size: float) -> float | None:
-    """The largest penalty at a dip in the leave-one-out score. Ties make it fall for ever."""
+    """The largest penalty at a local minimum of the leave-one-out score. Ties can leave none."""
     fit, last, best = None, None, np.inf
     for penalty in PENALTIES:
         fit = grid.solve(penalty, fit)
-        # Without one of the k rows that hold it up, the density there falls by a share 1 / k.
+        # Leaving a row out lowers the density there by a share equal to its leverage.
         score = -grid.mass @ (fit.index + np.log1p(-np.minimum(fit.leverage / size, 0.99)))
         if fit.status > Status.RIDGE or score > best:
             return last

@@ -1,12 +1,12 @@
-"""An exact test of whether two samples share a law.
+"""The two-sample test's statistic, under every labelling of the rows.
 
-The statistic is the evidence for a log-ratio against none, to one Newton step of the logistic
-score, averaged over many models and ridges. All of those are made from the pooled rows without
-their labels, so every relabelling is treated as the true one is.
+It is the evidence for a log-ratio against none, to one Newton step of the logistic score, averaged
+over many models and ridges. All of those are made from the pooled rows without their labels,
+so every relabelling is treated as the true one is.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -24,100 +24,15 @@ from jaxbreg.estimators.additive.terms import (
     surfaces,
 )
 from jaxbreg.estimators.additive.views import Axis, View
-from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.inputs import checked_pair, generator, whole_number
 from jaxbreg.estimators.padded import padded
-from jaxbreg.estimators.relabelling import labellings, observation_counts
+from jaxbreg.estimators.relabelling import labellings
 from jaxbreg.estimators.scaling import Scaling
-from jaxbreg.estimators.summary import summary
-from jaxbreg.estimators.tables.encoding import Encoding
 
-MOST_PERMUTATIONS = 99_999
 # A model's prior variance along its best determined feature, in units of the noise there.
 STRENGTHS = np.array([1.0, 4.0, 16.0, 64.0])
 DESIGN_ROWS = 10_000  # that the models are built on
 NO_EVIDENCE = -1000.0
 SHORT_TILE, LONG_TILE = 512, 2048
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class TwoSampleTest:
-    """A test's result.
-
-    Attributes:
-        pvalue: the share of all labellings, the true one included, that do at least as well.
-        statistic: the logarithm of the evidence for a difference.
-        permutations: the number of random labellings.
-        columns: each column's own p-value, adjusted for their number by step-down max-T.
-        left_out: the columns taken for identifiers or free text.
-        observations: how many of x and of y were used. Sampling weights leave fewer than the rows.
-    """
-
-    pvalue: float
-    statistic: float
-    permutations: int
-    columns: dict[str, float]
-    left_out: list[str]
-    observations: tuple[int, int]
-
-    def __repr__(self) -> str:
-        least = ", the least possible" if self.pvalue * (self.permutations + 1) < 1.5 else ""
-        return summary(
-            f"Two-sample test: p = {self.pvalue:.3g}{least}",
-            f"{self.permutations:,} permutations of the evidence over many log-ratio models",
-            "{:,} observations against {:,}".format(*self.observations),
-            left_out=self.left_out,
-        )
-
-
-def two_sample_test(
-    x: Any, y: Any, *, columns: Sequence[str] | None = None, permutations: int = 999, seed: int = 0
-) -> TwoSampleTest:
-    """Test whether x and y, arrays of shape (n,) or (n, d) or tables, are draws from one law.
-
-    The p-value is exact, and at least 1 / (permutations + 1). A `Sample` of counts is tested as
-    its raw rows. One with sampling weights is thinned at random to equally weighted rows.
-
-    >>> jb.two_sample_test(x, y, permutations=99).pvalue
-    0.01
-    """
-    return run_test(*checked_pair(x, y, columns), permutations, generator(seed))
-
-
-def run_test(
-    x: Data, y: Data, encoding: Encoding, permutations: int, rng: np.random.Generator
-) -> TwoSampleTest:
-    permutations = whole_number(permutations, "permutations", 1, MOST_PERMUTATIONS)
-    of_x, of_y = (observation_counts(sample, rng) for sample in (x, y))
-    points, counts = np.concatenate([x.points, y.points]), np.append(of_x, of_y)
-    by_column, joint = _evidence(
-        points[counts > 0], counts[counts > 0], int(of_x.sum()), permutations, rng
-    )
-    statistics = np.logaddexp.reduce([*by_column, joint])
-    by_field = {
-        name: np.logaddexp.reduce(by_column[places]) for name, places in encoding.places.items()
-    }
-    return TwoSampleTest(
-        _pvalue(statistics, statistics[0]),
-        float(statistics[0]),
-        permutations,
-        _step_down(by_field),
-        encoding.left_out,
-        (int(of_x.sum()), int(of_y.sum())),
-    )
-
-
-def _pvalue(statistics: np.ndarray, observed: float) -> float:
-    # Labellings that tie but for rounding count as ties.
-    return float(np.mean(statistics >= observed - 1e-8 * (1 + abs(observed))))
-
-
-def _step_down(statistics: dict[str, np.ndarray]) -> dict[str, float]:
-    """Westfall and Young: each is set against the largest among itself and the weaker ones."""
-    names = sorted(statistics, key=lambda name: statistics[name][0])
-    largest = np.maximum.accumulate([statistics[name] for name in names])
-    pvalues = [_pvalue(own, statistics[name][0]) for name, own in zip(names, largest, strict=True)]
-    return dict(zip(names[::-1], np.maximum.accumulate(pvalues[::-1]).tolist(), strict=True))
 
 
 class _Model(NamedTuple):
@@ -140,7 +55,7 @@ class _Model(NamedTuple):
         return np.logaddexp.reduce(gains / 2) - np.log(len(STRENGTHS)) - self.term.charge
 
 
-def _evidence(
+def log_evidence(
     points: np.ndarray, counts: np.ndarray, n: int, permutations: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The evidence from each column, and from the joint models, under each labelling.
@@ -173,8 +88,8 @@ def _evidence(
     scores = np.split(np.asarray(sums) / np.sqrt(n * (1 - share)), ends, 1)
     for model, own in zip(models, scores, strict=False):
         column = model.term.axes[0].column if len(model.term.axes) == 1 else None
-        home = -1 if column is None else scaling.varying[column]
-        evidence[home] = np.logaddexp(evidence[home], model.evidence(own))
+        slot = -1 if column is None else scaling.varying[column]
+        evidence[slot] = np.logaddexp(evidence[slot], model.evidence(own))
     return evidence[:-1], evidence[-1]
 
 
@@ -187,7 +102,7 @@ def _terms(view: View) -> Iterator[Term]:
     d = len(view.columns)
     for j, axis in enumerate(view.columns, 1):
         yield Polynomial("ranked", (j,), (j,), axis.charge + 3, (axis,))
-        # The middle width has the most even power, so it gets most of the prior.
+        # The middle width has good power against the most alternatives, so it gets most weight.
         for curve, charge in zip(curves(axis), (1.5, 0.5, 1.5), strict=False):
             yield dataclasses.replace(curve, charge=axis.charge + charge)
         yield from point_masses(axis, view.along(axis).value)

@@ -1,8 +1,9 @@
 """From a fitted ratio or difference to a divergence and its interval.
 
-Three numbers bracket E_q φ(r). The plug-in is the fitted model's own value, which a ridge
-shrinks. The witness, E_p φ′(r) − E_q[r φ′(r) − φ(r)], is minus the Bregman score of φ. It runs high
-on the rows that r was fitted to, and on held-out rows it is a lower bound whatever r is.
+Three estimates bracket E_q φ(r). The plug-in is the fitted model's own value, which a ridge
+shrinks. The variational bound, E_p φ′(r) − E_q[r φ′(r) − φ(r)], is minus the Bregman score of φ,
+and φ′(r) is its witness function. It is biased upwards on the rows that r was fitted to. On
+held-out rows its expectation is a lower bound for any r.
 """
 
 import dataclasses
@@ -65,16 +66,16 @@ class Phi:
         return (self._raw(ratio * (1 + 1e-5)) - self._raw(ratio * (1 - 1e-5))) / (2e-5 * ratio)
 
     def pooled(self, log: np.ndarray) -> np.ndarray:
-        """What to average over (p + q) / 2. Taking off the tangent at 1 keeps it positive."""
+        """The integrand under (p + q) / 2. Subtracting φ's tangent at 1 keeps it positive."""
         ratio = np.exp(np.clip(log, -LARGEST_LOG, LARGEST_LOG))
         return 2 * (self._raw(ratio) - self._slope(np.ones(1)) * (ratio - 1)) / (1 + ratio)
 
     def witness(self, log: np.ndarray, deviation: Any = 0) -> tuple[np.ndarray, np.ndarray]:
-        ratio = np.exp(np.clip(log, -12, 12))  # where differences still have digits
+        ratio = np.exp(np.clip(log, -12, 12))  # keeps the finite differences accurate
         slope = self._slope(ratio)
         return slope, ratio * slope - self._raw(ratio)
 
-    def grows(self, sign: int) -> bool:
+    def is_unbounded(self, sign: int) -> bool:
         """Whether mass of p where q has none makes it infinite. With sign −1, the reverse."""
         near, far = self.pooled(sign * np.array([LARGEST_LOG / 2, LARGEST_LOG]))
         return not far <= 1.01 * near + 1e-3
@@ -82,7 +83,7 @@ class Phi:
 
 class _Absolute(Phi):
     def witness(self, log: np.ndarray, deviation: Any = 0) -> tuple[np.ndarray, np.ndarray]:
-        # Where r is all but 1, leaving a row out always flips a hard sign against it.
+        # A smooth sign: near r = 1, leaving a row out would always flip a hard one against it.
         sign = np.tanh(log / (deviation + 1e-9))
         return sign, sign
 
@@ -96,32 +97,36 @@ SQUARED_HELLINGER = Phi(lambda r: (np.sqrt(r) - 1) ** 2 / 2)
 
 def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     fitted = everywhere.on_fitted()
-    most = math.inf if phi.grows(1) or phi.grows(-1) else phi.pooled(np.array([-1e3, 1e3])).mean()
-    if fitted.rival is not None:
-        # No difference was found. One that is as large as the rival's, and a margin, may hide.
+    most = (
+        math.inf
+        if phi.is_unbounded(1) or phi.is_unbounded(-1)
+        else phi.pooled(np.array([-1e3, 1e3])).mean()
+    )
+    if fitted.rejected is not None:
+        # No difference was found. The upper end is the rejected model's value plus a margin.
         margin = Z * math.sqrt(sum(1 / size for size in fitted.pool.sizes))
-        pushed = fitted.rival + np.copysign(margin, fitted.rival)
-        return Estimate.within(0, 0, fitted.pool.mixture @ phi.pooled(pushed), most)
+        widened = fitted.rejected + np.copysign(margin, fitted.rejected)
+        return Estimate.within(0, 0, fitted.pool.mixture @ phi.pooled(widened), most)
 
     pool, values, held_out, deviation, *_ = everywhere
     plug_in = pool.mixture @ phi.pooled(values)
-    seen, _ = pool.difference(*phi.witness(values))
-    unseen, error = pool.difference(*phi.witness(held_out, deviation))
-    # The fit is only as good as the rows it saw, so they set the upper end.
-    seen_by_fit, _ = fitted.pool.difference(*phi.witness(fitted.values))
+    in_sample, _ = pool.difference(*phi.witness(values))
+    out_of_sample, error = pool.difference(*phi.witness(held_out, deviation))
+    # The fit's error depends on the rows that it was fitted to, so they set the upper end.
+    on_fitted_rows, _ = fitted.pool.difference(*phi.witness(fitted.values))
     margin = Z * _model_error(phi, fitted)
-    witness = (max(seen, 0) + max(unseen, 0)) / 2
-    if most == math.inf:  # one huge ratio can then throw the witness anywhere
-        witness = np.clip(witness, 0.9 * plug_in, 1.25 * plug_in)
+    bound = (max(in_sample, 0) + max(out_of_sample, 0)) / 2
+    if most == math.inf:  # one huge ratio can then dominate the variational bound
+        bound = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in)
     estimate = Estimate.within(
-        (plug_in + witness) / 2,
-        min(unseen - Z * error, plug_in - margin),
-        max(plug_in, seen_by_fit) + margin,
+        (plug_in + bound) / 2,
+        min(out_of_sample - Z * error, plug_in - margin),
+        max(plug_in, on_fitted_rows) + margin,
         most,
     )
     for sign, own, other in (1, "x", "y"), (-1, "y", "x"):
-        if phi.grows(sign) and (share := _unmatched(phi, everywhere, sign)):
-            low = min(max(unseen - Z * error, 0), estimate.value)
+        if phi.is_unbounded(sign) and (share := _outside_share(phi, everywhere, sign)):
+            low = min(max(out_of_sample - Z * error, 0), estimate.value)
             return estimate._replace(low=low).unbounded(
                 f"{share:.1%} of {own} lies beyond all of {other}"
             )
@@ -129,7 +134,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
 
 
 def _model_error(phi: Phi, evaluation: Evaluation) -> float:
-    """The witness's standard error under the fitted laws, which see each other's tails."""
+    """The bound's standard error under the fitted laws, whose tails use both samples' rows."""
     pool, values, *_ = evaluation
     variance = 0.0
     sides = zip((1, -1), phi.witness(values), (pool.p, pool.q), pool.sizes, strict=True)
@@ -138,22 +143,22 @@ def _model_error(phi: Phi, evaluation: Evaluation) -> float:
         centred = terms - np.average(terms, weights=weights)
         # Sampling weights add variance if the heavy rows are those with the extreme terms.
         design_effect = max(pool.variance(centred, own) / (own @ centred**2 + 1e-300), 1)
-        # Even if the samples do not overlap at all, a few rows in a sample might.
+        # The last term allows for an overlap too small for any row to have fallen in it.
         variance += design_effect * np.average(centred**2, weights=weights) / size + (2 / size) ** 2
     return math.sqrt(variance)
 
 
-def _unmatched(phi: Phi, evaluation: Evaluation, sign: int) -> float:
-    """The share of a sample that the other never reaches, if that leaves the divergence open.
+def _outside_share(phi: Phi, evaluation: Evaluation, sign: int) -> float:
+    """The share of a sample beyond the other's range, if that may make the divergence infinite.
 
-    A tail always has a few such rows. It is open if they carry much of the divergence, or if
-    there are several at which the fit is unsure of the ratio, or if they lie far off.
+    A tail always has a few such rows. They count if they carry half of the divergence, if several
+    have a log-ratio with a large standard error, or if they are far outside the range.
     """
     pool, values, _, deviation, *_ = evaluation
-    beyond, terms = evaluation.beyond_reach(sign), pool.mixture * phi.pooled(values)
+    beyond, terms = evaluation.beyond_range(sign), pool.mixture * phi.pooled(values)
     unsure = np.count_nonzero(beyond & (deviation > 1)) >= 5
     heavy = np.count_nonzero(beyond) >= 5 and terms[beyond].sum() > terms.sum() / 2
-    return 2 * pool.mixture[beyond & (unsure or heavy) | evaluation.stranded(sign)].sum()
+    return 2 * pool.mixture[beyond & (unsure or heavy) | evaluation.far_outside(sign)].sum()
 
 
 def norm_from_difference(
@@ -161,7 +166,7 @@ def norm_from_difference(
 ) -> Estimate:
     """(∫ |p − q|^power)^(1 / power), as minus the pseudo-spherical score of the fit.
 
-    That is a lower bound by Hölder's inequality, which the ridge's shrinking does not touch. For
+    That is a lower bound by Hölder's inequality, which does not depend on the fit's scale. For
     L1 it needs only the fit's sign: in several columns, the integral of |f| is mostly error.
     """
     exponent = 1 - 1 / power
@@ -172,13 +177,13 @@ def norm_from_difference(
         return on.pool.difference(terms, terms)
 
     fitted = evaluation.on_fitted()
-    seen, _ = witness(evaluation, evaluation.values)
-    unseen, error = witness(evaluation, evaluation.held_out)
-    seen_by_fit, error_of_fit = witness(fitted, fitted.values)
+    in_sample, _ = witness(evaluation, evaluation.values)
+    out_of_sample, error = witness(evaluation, evaluation.held_out)
+    on_fitted_rows, error_of_fit = witness(fitted, fitted.values)
     estimate = Estimate.within(
-        (seen + unseen) / 2 * fit.found,
-        unseen - Z * error,
-        seen_by_fit + Z * error_of_fit,
+        (in_sample + out_of_sample) / 2 * fit.found,
+        out_of_sample - Z * error,
+        on_fitted_rows + Z * error_of_fit,
         math.inf if exponent else 2,
     ).map(lambda value: abs(value) * inverse_volume(fit.log_volume * exponent))
     if fit.narrowest and exponent and estimate.low > 0:

@@ -13,24 +13,24 @@ from jaxbreg.core.inference.uncertainty import uncertainty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
-from jaxbreg.estimators import divergences
+from jaxbreg.estimators import readout
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
-from jaxbreg.estimators.divergences import Estimate, Phi
 from jaxbreg.estimators.inputs import checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
-from jaxbreg.estimators.methods import Choice, NamedFit
+from jaxbreg.estimators.methods import FitOptions, NamedFit
 from jaxbreg.estimators.outliers import without_outliers
 from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.summary import summary
+from jaxbreg.estimators.printing import summary
+from jaxbreg.estimators.readout import Estimate, Phi
 
 # Each divergence's name in print, its φ, and what turns E_q φ(r) into it.
 NAMED: dict[str, tuple[str, Phi, Callable[[float], float]]] = {
-    "l1": ("L1 distance", divergences.L1, float),
-    "kl": ("Kullback-Leibler divergence", divergences.KL, float),
-    "js": ("Jensen-Shannon divergence", divergences.JENSEN_SHANNON, float),
-    "pearson": ("Pearson divergence", divergences.PEARSON, float),
-    "hellinger": ("Hellinger distance", divergences.SQUARED_HELLINGER, math.sqrt),
+    "l1": ("L1 distance", readout.L1, float),
+    "kl": ("Kullback-Leibler divergence", readout.KL, float),
+    "js": ("Jensen-Shannon divergence", readout.JENSEN_SHANNON, float),
+    "pearson": ("Pearson divergence", readout.PEARSON, float),
+    "hellinger": ("Hellinger distance", readout.SQUARED_HELLINGER, math.sqrt),
 }
 
 
@@ -70,39 +70,6 @@ class Distance:
         return summary(*lines, self.note, left_out=self.left_out)
 
 
-def l1_distance(
-    x: Any,
-    y: Any,
-    *,
-    columns: Sequence[str] | None = None,
-    contamination: float | str = 0.0,
-    method: str | None = None,
-    score: Score | None = None,
-    model: Model | None = None,
-    penalty: Penalty = None,
-    seed: int = 0,
-) -> Distance:
-    """Estimate ∫|p − q|, which is from 0 to 2, with a 95% interval.
-
-    Args:
-        x, y: draws from p and q, as arrays of shape (n,) or (n, d), weighted `Sample`s, or
-            pandas, polars or pyarrow tables.
-        columns: those of the tables to use. By default, all but identifiers and free text.
-        contamination: the most far-lying mass to set aside from each sample, or "auto" for all
-            of it. By default every row counts.
-        method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd".
-        score: a score, to fit to `model`, or else to a cross-validated `KernelRatio`.
-        model, penalty: a ratio or difference model, and its penalty, as for `fit`. A model gets
-            a table's columns in the order of `columns`, or else of x.
-        seed: for the choice of kernel centres, directions and subsamples.
-
-    >>> distance = jb.l1_distance(x, y)
-    >>> print(f"{distance.value:.1f}", distance.interval[0] < 0.766 < distance.interval[1])
-    0.8 True
-    """
-    return _measure(x, y, columns, "l1", contamination, Choice(method, score, model, penalty), seed)
-
-
 def divergence(
     x: Any,
     y: Any,
@@ -128,40 +95,35 @@ def divergence(
     >>> jb.divergence(x, y + 20, "kl").bounded
     False
     """
-    return _measure(x, y, columns, kind, contamination, Choice(method, score, model, penalty), seed)
-
-
-def _measure(
-    x: Any, y: Any, columns: Any, kind: Any, contamination: float | str, choice: Choice, seed: int
-) -> Distance:
-    x, y, encoding = checked_pair(x, y, columns, in_order=choice.model is not None)
+    options = FitOptions(method, score, model, penalty)
+    x, y, encoding = checked_pair(x, y, columns, in_order=model is not None)
     (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in (x, y))
-    name, fitted, (value, low, high, note) = _estimate(x, y, kind, choice, generator(seed))
-    method = fitted.describe(encoding.names)
-    return Distance(value, (low, high), name, method, (x_share, y_share), note, encoding.left_out)
+    name, fitted, (value, low, high, note) = _estimate(x, y, kind, options, generator(seed))
+    how = fitted.describe(encoding.names)
+    return Distance(value, (low, high), name, how, (x_share, y_share), note, encoding.left_out)
 
 
 def _estimate(
-    x: Data, y: Data, kind: Any, choice: Choice, rng: np.random.Generator
+    x: Data, y: Data, kind: Any, options: FitOptions, rng: np.random.Generator
 ) -> tuple[str, Any, Estimate]:
     """The name of what is estimated, the fit, and the estimate."""
     power = _power(kind)
-    if power == 1 and choice.model is not None:
-        return "L1 distance", *_l1_of_model(x, y, choice)
-    if power > 1 or (power == 1 and choice.is_difference):
-        choice.require_difference()
-        if choice.model is not None:
+    if power == 1 and options.model is not None:
+        return "L1 distance", *_l1_of_model(x, y, options)
+    if power > 1 or (power == 1 and options.is_difference):
+        options.require_difference()
+        if options.model is not None:
             raise ValueError("An L_s distance with s above 1 fits its own kernels. Name no model.")
         fit, evaluation = fit_kernel_difference(Pool.of(*merge_copies(x, y)), rng)
-        estimate = divergences.norm_from_difference(power, fit, evaluation)
+        estimate = readout.norm_from_difference(power, fit, evaluation)
         return f"L{power:g} distance", fit, estimate
     name, phi, finish = (
         ("Divergence", Phi(kind), float)
         if callable(kind)
         else NAMED["l1" if power else kind.lower()]
     )
-    ratio, evaluation = choice.fit_ratio(x, y, rng)
-    return name, ratio, divergences.from_ratio(phi, evaluation).map(finish)
+    ratio, evaluation = options.fit_ratio(x, y, rng)
+    return name, ratio, readout.from_ratio(phi, evaluation).map(finish)
 
 
 def _power(kind: Any) -> float:
@@ -178,18 +140,18 @@ def _power(kind: Any) -> float:
     return 0
 
 
-def _l1_of_model(x: Data, y: Data, choice: Choice) -> tuple[NamedFit, Estimate]:
-    named = choice.fit_model(x, y)
+def _l1_of_model(x: Data, y: Data, options: FitOptions) -> tuple[NamedFit, Estimate]:
+    named = options.fit_model(x, y)
     if np.isnan(named.fit.l1):
-        raise ValueError(f'{choice.model} has no L1 beyond two columns. Use method="lsdd".')
-    assert choice.model is not None
+        raise ValueError(f'{options.model} has no L1 beyond two columns. Use method="lsdd".')
+    assert options.model is not None
     with jax.enable_x64(True):
         found = uncertainty(
-            choice.score_of_model,
-            choice.model,
+            options.score_of_model,
+            options.model,
             named.fit,
             *as_samples(x, y),
-            penalty=choice.penalty,
+            penalty=options.penalty,
         )
         low, high = np.asarray(found.l1_interval)
     return named, Estimate.within(float(named.fit.l1), low, high, 2)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbreg.core.batch.threaded import map_in_threads
-from jaxbreg.estimators import divergences
+from jaxbreg.estimators import readout
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.distances import Distance
+from jaxbreg.estimators.divergence import Distance
 from jaxbreg.estimators.inputs import Inputs, generator
-from jaxbreg.estimators.permutation import TwoSampleTest, run_test
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.two_sample_test import TwoSampleTest, run_test
 
 CELLS = 600  # to count a long column into
 MANY_ROWS = 40_000
@@ -85,11 +85,11 @@ def compare(
     # Bins hold counts, in which a heavy sampled row would pass for many observations.
     binnable = all(sample.equally_weighted or sample.are_counts for sample in inputs.samples)
 
-    def one_column(places: list[int]) -> divergences.Estimate:
+    def one_column(places: list[int]) -> readout.Estimate:
         own = (sample._replace(points=sample.points[:, places]) for sample in (first, second))
         pool = Pool.of(*merge_copies(*own))
         _, evaluation = fit_additive(_binned(pool) if binnable else pool, generator(seed))
-        return divergences.from_ratio(divergences.L1, evaluation)
+        return readout.from_ratio(readout.L1, evaluation)
 
     jobs: list[Callable[[], Any]] = [
         partial(run_test, first, second, encoding, permutations, generator(seed)),
@@ -105,7 +105,7 @@ def compare(
 
     progress(0, len(jobs))
     test, (ratio, evaluation), *estimates = map_in_threads(run, jobs)
-    value, low, high, note = divergences.from_ratio(divergences.L1, evaluation)
+    value, low, high, note = readout.from_ratio(readout.L1, evaluation)
     method, left_out = ratio.describe(encoding.names), encoding.left_out
     distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
     found = [

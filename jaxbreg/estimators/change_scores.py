@@ -38,7 +38,7 @@ def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = N
     window = whole_number(window, "window", 2)
     if window > len(points) // 2:
         raise ValueError(f"window is {window}, more than half the series' {len(points)} rows.")
-    # The logarithmic tails keep one wild value from hiding a change beside it.
+    # The logarithmic tails keep one outlier from hiding a change beside it.
     z = np.arcsinh(Scaling.of(points, np.ones(len(points)))(points) / 3)
     rows, present = np.pad(z, [(window, 0), (0, 0)]), np.arange(len(z) + window) >= window
     span = POSITIONS + 2 * window - 1

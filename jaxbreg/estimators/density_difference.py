@@ -1,0 +1,65 @@
+"""The density difference p − q, as a function of new points."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbreg.core.models.base import Model
+from jaxbreg.core.objective import Penalty
+from jaxbreg.core.scores import Score
+from jaxbreg.estimators.copies import merge_copies
+from jaxbreg.estimators.inputs import checked_pair, generator, new_points
+from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, fit_kernel_difference
+from jaxbreg.estimators.methods import FitOptions, NamedFit
+from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.printing import summary
+from jaxbreg.estimators.tables.encoding import Encoding
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class DensityDifference:
+    """Call it on points (m,) or (m, d) for m values of p − q, in the data's units."""
+
+    fitted: KernelDifferenceFit | NamedFit
+    encoding: Encoding
+
+    @property
+    def method(self) -> str:
+        return self.fitted.describe(self.encoding.names)
+
+    def __call__(self, points: Any) -> np.ndarray:
+        return self.fitted(new_points(points, self.encoding))
+
+    def __repr__(self) -> str:
+        return summary("Density difference p - q", self.method, left_out=self.encoding.left_out)
+
+
+def density_difference(
+    x: Any,
+    y: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    method: str | None = None,
+    score: Score | None = None,
+    model: Model | None = None,
+    penalty: Penalty = None,
+    seed: int = 0,
+) -> DensityDifference:
+    """Estimate p − q from draws x of p and y of q, by least squares on Gaussian kernels.
+
+    The estimate integrates to zero. The arguments are as for `l1_distance`, but a method or a
+    model must be one of differences, and any score other than least squares needs a model.
+
+    >>> difference = jb.density_difference(x, y)
+    >>> difference([-0.5, 1.5]).round(1)
+    array([ 0.2, -0.2])
+    """
+    options = FitOptions(method, score, model, penalty)
+    options.require_difference()
+    first, second, encoding = checked_pair(x, y, columns, in_order=model is not None)
+    if model is not None:
+        return DensityDifference(options.fit_model(first, second), encoding)
+    fitted, _ = fit_kernel_difference(Pool.of(*merge_copies(first, second)), generator(seed))
+    return DensityDifference(fitted, encoding)
