@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbreg.core.windows import window_scores
@@ -42,11 +43,11 @@ def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = N
     z = np.arcsinh(Scaling.of(points, np.ones(len(points)))(points) / 3)
     rows, present = np.pad(z, [(window, 0), (0, 0)]), np.arange(len(z) + window) >= window
     span = POSITIONS + 2 * window - 1
+    scores = []
     with jax.enable_x64(True):
-        scores = [
-            window_scores(
-                *(padded(part[at : at + span], span) for part in (rows, 1.0 * present)), window
+        for at in range(0, len(z), POSITIONS):
+            tile, real = (
+                jnp.asarray(padded(a[at : at + span], span)) for a in (rows, 1.0 * present)
             )
-            for at in range(0, len(z), POSITIONS)
-        ]
+            scores.append(window_scores(tile, real, window))
     return np.concatenate(scores)[: len(z)]

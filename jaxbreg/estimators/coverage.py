@@ -34,7 +34,7 @@ def _in_gaps(values: np.ndarray, pool: Pool, level: float) -> np.ndarray:
     run, q_near = of_p[::2], q_below[last] - q_below[first]
     p_near = p_below[2 * last + 1] - p_below[2 * first] - run
     log_chance = _log_orderings(p_near, q_near) - _log_orderings(p_near + run, q_near)
-    is_gap = log_chance < np.log(level / max(np.count_nonzero(run), 1))
+    is_gap = log_chance < np.log(level / (np.count_nonzero(run) or 1))
     return (slot % 2 == 0) & is_gap[slot // 2]
 
 

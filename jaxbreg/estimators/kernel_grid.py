@@ -1,7 +1,7 @@
 """Kernel centres, widths and ridges taken from the data, and the choice among them."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ RIDGES = np.geomspace(100, 1e-5, 8)  # times the features' mean square
 _kernels = jit(KernelRatio.kernels)
 
 
-def kernels(centres: np.ndarray, width: float, tile: np.ndarray) -> np.ndarray:
+def kernels(centres: np.ndarray, width: float, tile: Any) -> np.ndarray:
     return np.asarray(_kernels(KernelRatio(centres, np.float64(width)), tile))
 
 

@@ -38,13 +38,13 @@ def exact_sum(
     centre = np.median(points[:: -(-len(points) // 99)], 0)  # keeps the digits of offset data
     with np.errstate(over="ignore"):
         points, at = (np.clip((rows - centre) / bandwidth, -1e15, 1e15) for rows in (points, at))
-    tiles = [
+    tiles: list[Any] = [
         [padded(part[first : first + KERNEL_TILE], KERNEL_TILE) for part in (points, weights)]
         for first in range(0, len(points), KERNEL_TILE)
     ]
 
-    def at_tile(some: np.ndarray) -> np.ndarray:
-        return np.sum([kernel_sum(profile, *tile, some) for tile in tiles], 0)
+    def at_tile(some: Any) -> np.ndarray:
+        return np.sum([kernel_sum(profile, rows, own, some) for rows, own in tiles], 0)
 
     return in_tiles(at_tile, at, 256)
 
@@ -75,15 +75,16 @@ class LinearSolver:
 
     def __call__(self, penalty: np.ndarray, init: np.ndarray) -> LinearFit:
         n, k = self.shape
-        square = np.eye(self.width)
+        square: Any = np.eye(self.width)
         square[:k, :k] = penalty
+        start: Any = padded(init, self.width)
         with jax.enable_x64(True):
             fit = fit_linear(
                 self.score,
                 self.link,
                 self.design,
                 square,
-                padded(init, self.width),
+                start,
                 self.observation_share,
             )
         theta, status, value, inverse, *by_row = map(np.asarray, fit)

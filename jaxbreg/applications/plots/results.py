@@ -43,7 +43,7 @@ def plot_weights(weights: Weights, *, ax: "Axes | None" = None) -> "Axes":
         for mass in (np.ones_like(values), values)
     ]
     legend(ax, handles, ["of the rows", "of the weight"])
-    title = f"Effective size {weights.effective_size:,.0f} of {len(values):,} rows"
+    title = f"Effective size {weights.effective_size:,.0f}, from {len(values):,} rows"
     ax.set(xscale="log", xlabel="weight", ylabel="share", title=title)
     tick_log_scale(ax.xaxis)
     return ax

@@ -1,7 +1,6 @@
 """One column of two samples: their histograms, and their fitted difference and ratio."""
 
 import dataclasses
-import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.density_difference import density_difference
 from jaxbreg.estimators.density_ratio import density_ratio
-from jaxbreg.estimators.inputs import checked_pair
+from jaxbreg.estimators.inputs import checked_pair, whole_number
 from jaxbreg.estimators.scaling import quantile
 from jaxbreg.estimators.tables.encoding import Field
 
@@ -106,7 +105,7 @@ class _PlottedColumn:
         rows = x.given_points if isinstance(x, Sample) else x
         named = column is not None and (isinstance(column, str) or hasattr(rows, "columns"))
         *both, encoding = checked_pair(x, y, [str(column)] if named else None)
-        place = 0 if column is None or named else operator.index(column)
+        place = 0 if column is None or named else whole_number(column, "column", 0)
         if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
             raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
         field = encoding.fields[place]

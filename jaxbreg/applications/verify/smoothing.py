@@ -7,7 +7,7 @@ import numpy as np
 import jaxbreg as jb
 from jaxbreg.applications.verify.finding import Finding
 from jaxbreg.core.values import Signed
-from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.inputs import checked_one
 from jaxbreg.estimators.penalised_density import GridProblem
 
 BANDWIDTH = 0.6
@@ -17,10 +17,11 @@ DATA = np.array([-2.2, -1.0, -0.8, -0.8, 0.0, 0.4, 1.6, 3.0])  # on the nodes of
 
 def kde_minimises_tsallis() -> Iterator[Finding]:
     """Newton's method on two grids. Richardson's step removes their error of second order."""
+    sample, _ = checked_one(DATA, None, None)
     for order, kernel in (1, "laplace"), (2, "second_derivative"):
         # The score of order 2 is twice ½∫f² − E f, so its penalty is doubled too.
         coarse, fine = (
-            GridProblem(jb.Tsallis(2), Signed, nodes, Data.of(DATA, "data"), order, len(nodes))
+            GridProblem(jb.Tsallis(2), Signed, nodes, sample, order, len(nodes))
             .solve(2 * BANDWIDTH ** (2 * order))
             .index
             for nodes in (COARSE, FINE)
