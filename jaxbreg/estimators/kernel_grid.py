@@ -1,11 +1,11 @@
 """Kernel centres, widths and ridges taken from the data, and the choice among them."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.linear import LinearFit
 from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.status import Status
@@ -17,10 +17,10 @@ CENTRES = 100
 WIDTHS = np.geomspace(2, 0.03, 10)  # times the median distance between centres
 RIDGES = np.geomspace(100, 1e-5, 8)  # times the features' mean square
 
-_kernels = jax.jit(KernelRatio.kernels)
+_kernels = jit(KernelRatio.kernels)
 
 
-def kernels(centres: np.ndarray, width: float, tile: np.ndarray) -> np.ndarray:
+def kernels(centres: np.ndarray, width: float, tile: Any) -> np.ndarray:
     return np.asarray(_kernels(KernelRatio(centres, np.float64(width)), tile))
 
 
@@ -56,8 +56,8 @@ class Grid(NamedTuple):
     def best(self, path: Callable[[float], Iterator[Candidate]]) -> tuple[Candidate, bool]:
         """The best fit, and whether it beats no difference. `path` goes down `RIDGES`.
 
-        The least of many noisy scores wins by luck. So a fit must gain two standard errors to
-        count, and is ranked after paying one half.
+        The minimum of many noisy scores is biased. So a fit must gain two standard errors to
+        count, and is ranked by its gain less half a standard error.
         """
         first, best, top = None, None, -np.inf
         for width in self.widths:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxbreg.applications.plots.axes import legend, name_rows, new_axes, tick_log_scale
-from jaxbreg.estimators.comparison import Comparison
-from jaxbreg.estimators.weights import Weights
+from jaxbreg.estimators.compare import Comparison
+from jaxbreg.estimators.importance_weights import Weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,7 +43,7 @@ def plot_weights(weights: Weights, *, ax: "Axes | None" = None) -> "Axes":
         for mass in (np.ones_like(values), values)
     ]
     legend(ax, handles, ["of the rows", "of the weight"])
-    title = f"Effective size {weights.effective_size:,.0f} of {len(values):,} rows"
+    title = f"Effective size {weights.effective_size:,.0f}, from {len(values):,} rows"
     ax.set(xscale="log", xlabel="weight", ylabel="share", title=title)
     tick_log_scale(ax.xaxis)
     return ax
