@@ -12,7 +12,7 @@ FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
 def uncovered_share(evaluation: Evaluation) -> float:
     """The share of p beyond all of q, or in a gap of q along a column or the fitted log-ratio."""
     pool = evaluation.pool
-    uncovered = evaluation.beyond_reach() | evaluation.stranded()
+    uncovered = evaluation.beyond_range() | evaluation.far_outside()
     axes = [*pool.points.T, evaluation.values]
     for values in axes:
         uncovered |= _in_gaps(values, pool, FALSE_GAPS / len(axes))
@@ -34,7 +34,7 @@ def _in_gaps(values: np.ndarray, pool: Pool, level: float) -> np.ndarray:
     run, q_near = of_p[::2], q_below[last] - q_below[first]
     p_near = p_below[2 * last + 1] - p_below[2 * first] - run
     log_chance = _log_orderings(p_near, q_near) - _log_orderings(p_near + run, q_near)
-    is_gap = log_chance < np.log(level / max(np.count_nonzero(run), 1))
+    is_gap = log_chance < np.log(level / (np.count_nonzero(run) or 1))
     return (slot % 2 == 0) & is_gap[slot // 2]
 
 

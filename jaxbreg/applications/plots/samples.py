@@ -1,16 +1,16 @@
 """One column of two samples: their histograms, and their fitted difference and ratio."""
 
 import dataclasses
-import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes, tick_log_scale
 from jaxbreg.core.sample import Sample
-from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.functions import density_difference, density_ratio
-from jaxbreg.estimators.inputs import checked_pair
+from jaxbreg.estimators.data import Data, as_samples
+from jaxbreg.estimators.density_difference import density_difference
+from jaxbreg.estimators.density_ratio import density_ratio
+from jaxbreg.estimators.inputs import checked_pair, whole_number
 from jaxbreg.estimators.scaling import quantile
 from jaxbreg.estimators.tables.encoding import Field
 
@@ -37,7 +37,7 @@ def plot_samples(
     >>> jb.plot_samples(x, y).get_ylabel()
     'density'
     """
-    shown, ax = _Shown.of(x, y, column), ax or new_axes()
+    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
     handles: list[Any] = []
     for side, heights in enumerate(shown.heights()):
         if shown.levels:
@@ -57,7 +57,7 @@ def plot_difference(
     >>> jb.plot_difference(x, y).get_ylabel()
     'difference in density'
     """
-    shown, ax = _Shown.of(x, y, column), ax or new_axes()
+    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
     if shown.levels:
         gaps = np.subtract(*shown.heights())
         ax.bar(shown.places, gaps, 0.6, color=np.where(gaps > 0, "C0", "C1"))
@@ -80,9 +80,9 @@ def plot_ratio(
     >>> jb.plot_ratio(x, y).get_yscale()
     'log'
     """
-    shown, ax = _Shown.of(x, y, column), ax or new_axes()
+    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
     if shown.levels:
-        ratio = density_ratio(*(Sample(*sample) for sample in shown.samples))
+        ratio = density_ratio(*as_samples(*shown.samples))
         ax.plot(shown.places, ratio(np.array([*shown.levels.values()])), "ko")
     else:
         ax.plot(shown.grid, density_ratio(*shown.present())(shown.grid), "k")
@@ -95,17 +95,17 @@ def plot_ratio(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shown:
+class _PlottedColumn:
     field: Field
     samples: list[Data]  # the value, and any flag for its being missing
     levels: dict[str, np.ndarray]  # for bars, the label and encoded row of each
 
     @classmethod
-    def of(cls, x: Any, y: Any, column: str | int | None) -> "_Shown":
+    def of(cls, x: Any, y: Any, column: str | int | None) -> "_PlottedColumn":
         rows = x.given_points if isinstance(x, Sample) else x
         named = column is not None and (isinstance(column, str) or hasattr(rows, "columns"))
         *both, encoding = checked_pair(x, y, [str(column)] if named else None)
-        place = 0 if column is None or named else operator.index(column)
+        place = 0 if column is None or named else whole_number(column, "column", 0)
         if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
             raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
         field = encoding.fields[place]
@@ -117,22 +117,23 @@ class _Shown:
             common = rows[np.argsort(-mass.round(6), kind="stable")[:MOST_BARS]]
             return cls(field, samples, {words[row[0]]: row for row in common})
         few = len(rows) <= MOST_BARS
-        return cls(field, samples, {_number(row, field): row for row in rows} if few else {})
+        return cls(field, samples, {_label(row, field): row for row in rows} if few else {})
 
     def present(self) -> list[Sample]:
         """Without the missing cells, unless a sample has nothing else."""
-        there = [np.flatnonzero(~s.points[:, 1:].any(1)) for s in self.samples]
-        kept = (
-            sample.take(rows) if len(rows) > 1 else sample
-            for sample, rows in zip(self.samples, there, strict=True)
-        )
-        return [Sample(points[:, 0], weights, size) for points, weights, size in kept]
+        kept = []
+        for sample in self.samples:
+            there = ~_flagged(sample.points)
+            values = sample._replace(points=sample.points[:, :1])
+            kept.append(values.only(there) if there.sum() > 1 else values)
+        return as_samples(*kept)
 
     def notes(self) -> list[str]:
-        shares = [sample.weights @ sample.points[:, 1:].sum(1) for sample in self.samples]
-        return [
-            f" ({share:.0%} missing)" * bool(any(shares) and not self.levels) for share in shares
-        ]
+        shares = [sample.weights @ _flagged(sample.points) for sample in self.samples]
+        if self.levels or not any(shares):
+            return ["", ""]
+        what = "missing or words" if self.field.codes else "missing"
+        return [f" ({share:.0%} {what})" for share in shares]
 
     @property
     def places(self) -> np.ndarray:
@@ -165,7 +166,7 @@ class _Shown:
             ]
         edges = self.places
         return [
-            np.histogram(p[:, 0], edges, weights=w * (1 - p[:, 1:].sum(1)))[0] / np.diff(edges)
+            np.histogram(p[:, 0], edges, weights=w * ~_flagged(p))[0] / np.diff(edges)
             for p, w, _ in self.samples
         ]
 
@@ -186,14 +187,19 @@ class _Shown:
                 ax.set_yticks([])  # a density per second tells a reader nothing
             ticks = np.linspace(self.places[0], self.places[-1], 4)
             ax.set_xticks(
-                ticks, [_number([t], self.field, np.ptp(ticks)) for t in ticks], **PLAIN, **slanted
+                ticks, [_label([t], self.field, np.ptp(ticks)) for t in ticks], **PLAIN, **slanted
             )
         return ax
 
 
-def _number(row: Any, field: Field, span: float = np.inf) -> str:
+def _flagged(points: np.ndarray) -> np.ndarray:
+    """The rows whose value was filled in for a missing cell or a word."""
+    return np.any(points[:, 1:], axis=1)
+
+
+def _label(row: Any, field: Field, span: float = np.inf) -> str:
     if any(row[1:]):
-        return "(missing)"
+        return next((word for word, code in field.codes.items() if code == row[1]), "(missing)")
     if field.kind != "date":
         is_float32 = row[0] % 1 and float(np.float32(row[0])) == row[0]
         return str(np.float32(row[0])) if is_float32 else f"{row[0]:.12g}"
