@@ -4,19 +4,17 @@ from jaxbreg.applications.plots.influence import plot_influence, plot_influence_
 from jaxbreg.applications.plots.results import plot_balance, plot_columns, plot_weights
 from jaxbreg.applications.plots.samples import plot_difference, plot_ratio, plot_samples
 from jaxbreg.applications.saving import load, save
-from jaxbreg.core import populations
-from jaxbreg.core.batch.driver import fit_batch
-from jaxbreg.batch.sweep import Sweep, sweep
-from jaxbreg.estimators.parametric.composite import corrected_l1, two_stage, two_step
-from jaxbreg.core.fit import fit
 from jaxbreg.batch.bootstrap import Bootstrap, bootstrap
+from jaxbreg.batch.fit_batch import fit_batch
+from jaxbreg.batch.map_batch import map_batch
+from jaxbreg.batch.sweep import Sweep, sweep
+from jaxbreg.batch.uncertainty import uncertainty
+from jaxbreg.core import populations
+from jaxbreg.core.fit import fit
 from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
-from jaxbreg.estimators.diagnostics.sensitivity import Sensitivity, sensitivity
-from jaxbreg.estimators.diagnostics.check_influence import InfluenceCheck, check_influence
-from jaxbreg.core.inference.uncertainty import Uncertainty, uncertainty
+from jaxbreg.core.inference.sandwich import Uncertainty
 from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
-from jaxbreg.core.solvers.minibatch import Minibatch
-from jaxbreg.core.models.base import Model, Target
+from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
 from jaxbreg.core.models.frozen import thaw
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
@@ -25,7 +23,6 @@ from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.objective import objective
 from jaxbreg.core.result import Fit
-from jaxbreg.estimators.parametric.robust import RobustFit, difference_auto, ratio_robust
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import (
     Bregman,
@@ -38,17 +35,24 @@ from jaxbreg.core.scores import (
     Score,
     Tsallis,
 )
-from jaxbreg.core.solvers.newton import BFGS, Newton, Optax
+from jaxbreg.core.solvers.gradient import BFGS, Optax
+from jaxbreg.core.solvers.minibatch import Minibatch
+from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import Status
+from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.change_scores import change_scores
 from jaxbreg.estimators.compare import Comparison, compare
 from jaxbreg.estimators.density_difference import DensityDifference, density_difference
 from jaxbreg.estimators.density_ratio import DensityRatio, density_ratio
+from jaxbreg.estimators.diagnostics.check_influence import InfluenceCheck, check_influence
+from jaxbreg.estimators.diagnostics.sensitivity import Sensitivity, sensitivity
 from jaxbreg.estimators.divergence import Distance, divergence
 from jaxbreg.estimators.importance_weights import Weights, importance_weights
 from jaxbreg.estimators.kde import KDE, kde
 from jaxbreg.estimators.l1_distance import l1_distance
+from jaxbreg.estimators.parametric.composite import corrected_l1, two_stage, two_step
+from jaxbreg.estimators.parametric.robust import RobustFit, difference_auto, ratio_robust
 from jaxbreg.estimators.penalised_density import PenalisedDensity, penalised_density
 from jaxbreg.estimators.two_sample_test import TwoSampleTest, two_sample_test
 
@@ -117,6 +121,7 @@ __all__ = [
     "l1_loss",
     "l2_loss",
     "load",
+    "map_batch",
     "objective",
     "penalised_density",
     "plot_balance",

@@ -6,7 +6,7 @@ import pytest
 from helpers import approx
 
 import jaxbreg as jb
-from jaxbreg.core.batch import summary
+from jaxbreg.batch.one_column import summary
 
 POWER, DIFFERENCE, RATIO = jb.DensityPower(1), jb.GaussianDifference(), jb.ExpQuadraticRatio()
 SHAPE = 12, 1000

@@ -9,8 +9,8 @@ import pytest
 
 import jaxbreg as jb
 from jaxbreg.applications.cli import main
-from jaxbreg.core.batch import wide
 from jaxbreg.batch.lanes import run_in_lanes
+from jaxbreg.core.batch import wide
 
 DIFFERENCE = jb.DensityPower(1), jb.GaussianDifference()
 RATIO = jb.DensityPower(0.1), jb.ExpQuadraticRatio()

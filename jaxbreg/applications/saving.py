@@ -16,12 +16,12 @@ import jax
 import numpy as np
 
 from jaxbreg.applications.files import replacing
-from jaxbreg.core.standardise import Frame
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.result import Fit
+from jaxbreg.core.standardise import Frame
 from jaxbreg.estimators.additive.model import AdditiveRatio
 from jaxbreg.estimators.additive.terms import Bumps, Polynomial, Steps
 from jaxbreg.estimators.additive.views import Axis

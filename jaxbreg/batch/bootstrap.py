@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.batch import wide
-from jaxbreg.core.batch.driver import Strategy, fit_batch, is_wide
+from jaxbreg.batch.cores import even_share
+from jaxbreg.batch.devices import replicates_that_fit
+from jaxbreg.batch.fit_batch import fit_batch
+from jaxbreg.batch.map_batch import Strategy, is_wide
+from jaxbreg.core.arguments import bind, theta_template
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.inference.uncertainty import allow_for_noise, normal_quantile, null_noise
+from jaxbreg.core.inference.sandwich import allow_for_noise, normal_quantile, null_noise
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.objective import bind, theta_template
 from jaxbreg.core.resampling import bootstrap_weights
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample
@@ -81,8 +83,8 @@ def bootstrap(
     fit = refit([sample.weights[None] for sample in samples])[0]
     if fit.status == Status.NON_FINITE.value:
         raise ValueError(f"Nothing to resample: {Status.NON_FINITE.message}.")
-    most = wide.replicates_that_fit(sum(sample.points.nbytes for sample in samples))
-    size, blocks = wide.even_share(replicates, most), []
+    most = replicates_that_fit(sum(sample.points.nbytes for sample in samples))
+    size, blocks = even_share(replicates, most), []
     for first in range(0, replicates, size):
         indices = np.arange(first, first + size)
         weights = [_resampled(*pair, indices) for pair in zip(samples, keys, strict=False)]
@@ -93,8 +95,8 @@ def bootstrap(
     l1 = jnp.where(fit.converged & (failed <= replicates / 2), fits.l1, jnp.nan)
     limits = jnp.nanquantile(l1, jnp.array([1 - level, 1 + level], l1.dtype) / 2)
     noise = null_noise([sample.size.astype(l1.dtype) for sample in samples])
-    freedom = bound.freedom(theta_template(bound, samples))
-    interval = allow_for_noise(limits, fit.l1, noise, freedom, quantile)
+    parameters = bound.parameter_count(theta_template(bound, samples))
+    interval = allow_for_noise(limits, fit.l1, noise, parameters, quantile)
     return Bootstrap(fit, fits, jnp.nanstd(l1, ddof=1), interval, failed)
 
 

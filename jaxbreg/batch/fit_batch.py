@@ -108,7 +108,9 @@ def _attempt(
         rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
         each_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
         workers = stages.PaddedCores.for_replicates(count, each_bytes)
-    return run_stages(workers, route.fit_stages(score, penalty, model, solver, retry), replicates, indices)
+    return run_stages(
+        workers, route.fit_stages(score, penalty, model, solver, retry), replicates, indices
+    )
 
 
 def _inits(model: Model, init: Theta, samples: Sequence[Sample]) -> Theta:

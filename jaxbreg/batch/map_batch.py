@@ -66,7 +66,9 @@ def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indi
     A stage is called with the workers, a mask of the chunk's slots that are in use, the chunk of
     `arguments`, and the outputs of the stages before it.
     """
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *workers.run(stages, arguments, indices))
+    return jax.tree.map(
+        lambda *parts: np.concatenate(parts), *workers.run(stages, arguments, indices)
+    )
 
 
 def workers_for(strategy: Strategy, count: int, replicate_bytes: int, shared_bytes: int) -> Workers:
@@ -113,9 +115,7 @@ def total_bytes(tree: Any) -> int:
 
 
 def _map_chunk(fn: Partial, workers: Workers, due: Array, chunk: Any) -> Any:
-    return workers.each(
-        lambda *one: _without_keys(_with_keys(fn)(*_with_keys(one))), due, *chunk
-    )
+    return workers.each(lambda *one: _without_keys(_with_keys(fn)(*_with_keys(one))), due, *chunk)
 
 
 def _stacked(argument: Any) -> Any:

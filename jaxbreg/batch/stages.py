@@ -37,7 +37,9 @@ class PaddedCores(Cores):
         yield in_slots((pad(samples, coarse=False), init), self.size)
 
 
-def fit_stages(score: Score, penalty: Any, model: Model, solver: Solver, retry: bool) -> list[Partial]:
+def fit_stages(
+    score: Score, penalty: Any, model: Model, solver: Solver, retry: bool
+) -> list[Partial]:
     # Only the solver depends on the score, so other scores share the rest.
     splitter = solver if solver.stops_early else None
     return [
@@ -71,7 +73,9 @@ def _solve(
         return Problem(score, penalty, *setup)
 
     if not isinstance(workers, Devices):
-        return workers.each(lambda at, first: stages.solve(solver, problem(at), first), due, *prepared)
+        return workers.each(
+            lambda at, first: stages.solve(solver, problem(at), first), due, *prepared
+        )
 
     def begin(setup: Setup, first: Solution) -> tuple[Setup, Any]:
         setup = setup._replace(model=setup.model.tabulated())
@@ -90,4 +94,6 @@ def _solve(
 def _finish(
     sees_scale: Array, workers: Any, due: Array, _: Any, prepared: Prepared, solutions: Solution
 ) -> Any:
-    return workers.each(lambda at, found: stages.finish(at, sees_scale, found), due, prepared[0], solutions)
+    return workers.each(
+        lambda at, found: stages.finish(at, sees_scale, found), due, prepared[0], solutions
+    )

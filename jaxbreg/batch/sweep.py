@@ -1,5 +1,6 @@
 """Fits over a range of α and of penalties, and the choice among them by cross-validation."""
 
+import numbers
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,17 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxbreg.core.batch.driver import map_replicates
-from jaxbreg.core.compiling import jit
-from jaxbreg.core.fit import checked_solver, fit_checked
-from jaxbreg.core.models.base import Model, Target
-from jaxbreg.core.objective import Integrals, as_function, bind, checked_score
+from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
+from jaxbreg.core.arguments import bind, checked_penalty, checked_score
+from jaxbreg.core.compiling import in_full_precision, is_eager, is_traced, jit
+from jaxbreg.core.fit import fit_values, fit_with_derivatives, without_padding
+from jaxbreg.core.models.base import Model
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.pytree import Frozen
 from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower, Score
-from jaxbreg.core.solvers.newton import Solver
+from jaxbreg.core.solvers.base import Solver
+from jaxbreg.core.solvers.choice import checked_solver
+from jaxbreg.core.tiles import Tiles, pad
 
 
 class Sweep(NamedTuple):
@@ -40,7 +46,7 @@ class Sweep(NamedTuple):
     def best(self) -> Array:
         """The index of the least held-out score, so that `fits[best]` is the chosen fit."""
         usable = jnp.isfinite(self.held_out)
-        if not isinstance(usable, jax.core.Tracer) and not usable.any(-1).all():
+        if not is_traced(usable) and not usable.any(-1).all():
             raise ValueError(
                 "No setting is best: each failed on all the rows or on a fold. "
                 "See fits.status, and try other values or another model."
@@ -58,15 +64,17 @@ def sweep(
     penalty: Any = None,
     folds: int = 5,
     solver: Solver | optax.GradientTransformation | None = None,
+    strategy: Strategy = "auto",
 ) -> Sweep:
-    """Fit every pair of an α and a ridge in one compiled program, and choose among them.
+    """Fit every pair of an α and a ridge as one batch, and choose among them.
 
     Scores of different α cannot be compared, so one bounded score judges all the held-out rows:
     `Brier()` for a log-ratio model, and `DensityPower(1)` for any other.
 
     Args:
         alpha: values to put in place of the score's own, for a ratio or a density.
-        penalty: ridges. The other arguments are as for `fit`.
+        penalty: ridges.
+        strategy: as for `map_batch`. The other arguments are as for `fit`.
 
     >>> spoilt = np.where(np.arange(1000) < 100, 9.0, x)
     >>> found = jb.sweep(jb.DensityPower(), jb.Gaussian(), spoilt, alpha=[0.01, 0.5])
@@ -75,49 +83,76 @@ def sweep(
     """
     if alpha is None and penalty is None:
         raise ValueError("Give the values to try: alpha, penalty or both.")
-    if not isinstance(folds, int) or folds < 2:
+    if not isinstance(folds, numbers.Integral) or folds < 2:
         raise ValueError(f"folds must be a whole number, 2 or more, not {folds!r}.")
     score = checked_score(score, model)
     if alpha is not None and (model.signed or not hasattr(score, "alpha")):
         raise ValueError(f"{score} on {model} has no alpha that can vary within one program.")
     model, samples = bind(model, x, y)
-    given = {name: v for name, v in (("alpha", alpha), ("penalty", penalty)) if v is not None}
-    axes = {name: jnp.asarray(v, samples[0].points.dtype).ravel() for name, v in given.items()}
-    for name, axis in axes.items():
-        if not isinstance(axis, jax.core.Tracer):
-            for value in np.asarray(axis).tolist() or [np.nan]:
-                (DensityPower if name == "alpha" else as_function)(value)
-    grid = dict(zip(axes, map(jnp.ravel, jnp.meshgrid(*axes.values(), indexing="ij")), strict=True))
     solver = checked_solver(solver, model, samples, penalty)
-    fits, held_out = _sweep(score, model, solver, samples, grid, folds)
+    eager = is_eager((score, model, samples, alpha, penalty))
+    grid = _grid({"alpha": alpha, "penalty": penalty}, samples[0].points.dtype)
+    rows = pad(samples, coarse=not model.flexible) if eager else samples
+
+    # No row is in the last fold, so that its fit is to all of them.
+    count, runs = len(jax.tree.leaves(grid)[0]), int(folds) + 1
+    settings = {name: values.repeat(runs) for name, values in grid.items()}
+    layout = Frozen((eager, eager and not is_wide(strategy)))
+    one = Partial(_fit_fold, score, model, solver, rows, _folds(rows, int(folds)), layout)
+    fits, scores = map_batch(one, settings, np.tile(np.arange(runs), count), strategy=strategy)
+    fits, held_out = _by_setting(fits, scores, runs)
+    if eager:
+        fits, grid = jax.device_put((without_padding(fits, samples), grid))
     return Sweep(grid.get("alpha"), grid.get("penalty"), fits, held_out)
 
 
-@partial(jit, static_argnums=5)
-def _sweep(
-    score: Any, model: Model, solver: Solver, samples: Sequence[Sample], grid: Any, folds: int
+def _grid(given: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    """Every combination of the values that were given."""
+    xp: Any = jnp if is_traced(given) else np
+    axes = {name: xp.asarray(v, dtype).ravel() for name, v in given.items() if v is not None}
+    for name, axis in axes.items():
+        if not is_traced(given[name]):
+            for value in np.ravel(given[name]).tolist() or [np.nan]:
+                (DensityPower if name == "alpha" else checked_penalty)(value)
+    return dict(zip(axes, map(xp.ravel, xp.meshgrid(*axes.values(), indexing="ij")), strict=True))
+
+
+@partial(jit, static_argnums=1)
+def _folds(samples: Sequence[Sample], folds: int) -> list[Array]:
+    """For each sample, the rows of each fold, and then none. Shape (folds + 1, n)."""
+    edges = np.minimum(np.arange(folds + 2) / folds, 1).astype(samples[0].points.dtype)
+    keys = jax.random.split(jax.random.key(0), len(samples))
+    return [
+        jax.vmap(partial(split, sample, key))(edges[:-1], edges[1:])
+        for sample, key in zip(samples, keys, strict=True)
+    ]
+
+
+@in_full_precision
+def _fit_fold(
+    score: Score,
+    model: Model,
+    solver: Solver,
+    samples: Sequence[Sample],
+    folds: Sequence[Array],
+    layout: Frozen,
+    setting: dict[str, Array],
+    fold: Array,
 ) -> tuple[Fit, Array]:
-    rows = [Rows.of(sample) for sample in samples]
-    keys = jax.random.split(jax.random.key(0), len(rows))
-    judge = Brier() if model.target is Target.RATIO and not model.signed else DensityPower(1)
+    """The fit to the rows outside a fold, and its score on those inside."""
+    (eager, padded), rows = layout.value, [Rows.of(sample) for sample in samples]
+    score = score.with_alpha(setting["alpha"]) if "alpha" in setting else score
+    training = [Sample(*r.only(rest(masks[fold]))) for r, masks in zip(rows, folds, strict=True)]
+    arguments = score, checked_penalty(setting.get("penalty")), model, solver, training, None
+    fit = fit_values(*arguments, padded) if eager else fit_with_derivatives(*arguments)
+    judge = DensityPower(1) if model.target.per_volume or model.signed else Brier()
+    tested = Tiles.of([r.only(masks[fold]) for r, masks in zip(rows, folds, strict=True)], padded)
+    return fit, Problem(judge, None, fit.model, fit.frame, tested).loss(fit.standard_theta)
 
-    def one(setting: dict[str, Array], fold: Array) -> tuple[Fit, Array]:
-        inside = [
-            split(sample, key, fold / folds, jnp.minimum(fold + 1, folds) / folds)
-            for sample, key in zip(samples, keys, strict=True)
-        ]
-        own = score.with_alpha(setting["alpha"]) if "alpha" in setting else score
-        training = [Sample(*r.only(rest(mask))) for r, mask in zip(rows, inside, strict=True)]
-        fit = fit_checked(own, model, as_function(setting.get("penalty")), solver, training, None)
-        tested = [r.only(mask) for r, mask in zip(rows, inside, strict=True)]
-        data, base = Integrals.of(judge, fit.model, tested, fit.frame)
-        return fit, judge.combine(data(fit.standard_theta), base(fit.standard_theta))
 
-    # No row is in the last fold, so that its fit is to all of them.
-    count = len(jax.tree.leaves(grid)[0])
-    settings = jax.tree.map(lambda values: jnp.repeat(values, folds + 1), grid)
-    found = map_replicates(
-        one, settings, jnp.tile(jnp.arange(folds + 1, dtype=rows[0].points.dtype), count)
+@partial(jit, static_argnums=2)
+def _by_setting(fits: Fit, scores: Array, runs: int) -> tuple[Fit, Array]:
+    fits, scores = jax.tree.map(
+        lambda part: part.reshape(-1, runs, *part.shape[1:]), (fits, scores)
     )
-    fits, scores = jax.tree.map(lambda part: part.reshape(count, folds + 1, *part.shape[1:]), found)
     return fits[:, -1], jnp.where(fits.converged.all(1), scores[:, :-1].mean(1), jnp.inf)

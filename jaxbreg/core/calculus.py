@@ -19,7 +19,9 @@ class Expansion(NamedTuple):
     hessian: Any = None
 
 
-def expand(fn: Callable[[Array], tuple[Array, Any]], at: Array, order: int) -> tuple[Expansion, Any]:
+def expand(
+    fn: Callable[[Array], tuple[Array, Any]], at: Array, order: int
+) -> tuple[Expansion, Any]:
     """For a function that returns a scalar and an auxiliary value, which is passed on."""
 
     def first_order(at: Array) -> Any:

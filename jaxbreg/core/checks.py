@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.sample import Sample, in_range
 
 PROBED_ROWS = 128
@@ -28,7 +29,7 @@ def checked_samples(*samples: Sample, batched: bool = False) -> tuple[Sample, ..
 
 def checked_share(contamination: Any) -> jax.Array:
     share = jnp.asarray(contamination)
-    if not isinstance(share, jax.core.Tracer) and not ((share >= 0) & (share < 1)).all():
+    if not is_traced(share) and not ((share >= 0) & (share < 1)).all():
         raise ValueError(f"contamination is a share, at least 0 and below 1; got {contamination}.")
     return share
 
@@ -69,10 +70,11 @@ def _in_dtype(samples: Sequence[Sample], dtype: np.dtype) -> tuple[Sample, ...]:
 
     def cast(sample: Sample, points: Any) -> Sample:
         weights, size = sample.given_weights, sample.given_size
+        xp: Any = jnp if is_traced(size) else np
         return Sample(
             points,
             None if weights is None else in_range(weights).astype(dtype, copy=False),
-            None if size is None else jnp.broadcast_to(jnp.asarray(size, dtype), points.shape[:-2]),
+            None if size is None else xp.broadcast_to(xp.asarray(size, dtype), points.shape[:-2]),
         )
 
     return tuple(map(cast, samples, points))

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxbreg.core.arguments import Penalty, bind, checked_penalty, checked_score, checked_theta
 from jaxbreg.core.compiling import is_eager, jit
-from jaxbreg.core.implicit import defined_where, follow_minimum
+from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
@@ -22,7 +22,6 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.stages import Setup, finish, prepare, solve
-from jaxbreg.core.status import Status, succeeded
 from jaxbreg.core.tiles import Tiles, pad
 
 
@@ -121,18 +120,6 @@ def fit_with_derivatives(
         tiles = Tiles.of([Rows.of(sample) for sample in samples])
         if not found.held_out:
             theta = follow_minimum(Problem(score, penalty, model, frame, tiles), theta)
-        valid = jnp.asarray(Status.CONVERGED, jnp.int32)
-        return Fit.of(model, frame, tiles, theta, valid, found.steps, found.held_out)
+        return Fit.of(model, frame, tiles, theta, found.status, found.steps, found.held_out)
 
-    def estimates(*inputs: Any) -> Any:
-        fit = report(*inputs)
-        return fit.theta, fit.distances, fit.standard_theta
-
-    inputs = score, penalty, model, samples, found
-    theta, distances, standard = defined_where(
-        found.converged, estimates, *inputs, differentiable=succeeded(found.status)
-    )
-    model = found.model.with_arrays_of(model)
-    return dataclasses.replace(
-        found, theta=theta, distances=distances, model=model, standard_theta=standard
-    )
+    return Fit.derived(report, found.status, score, penalty, model, samples, found)

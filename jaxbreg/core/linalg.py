@@ -99,7 +99,9 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     factor = _cholesky(*primals)
     inverse = _invert_lower(factor)
     inner = matmul(inverse, (tangents[0] + tangents[0].T) / 2, inverse.T)
-    return factor, matmul(factor, inner * (jnp.tri(len(inner), dtype=inner.dtype) - identity(inner) / 2))
+    return factor, matmul(
+        factor, inner * (jnp.tri(len(inner), dtype=inner.dtype) - identity(inner) / 2)
+    )
 
 
 @_invert_lower.defjvp

@@ -1,7 +1,8 @@
 """Distances between two samples, as smooth functions of their points and weights."""
 
 import math
-from collections.abc import Sequence
+import numbers
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import NormalDist
 from typing import Any
@@ -11,16 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.arguments import checked_penalty
 from jaxbreg.core.checks import checked_samples
-from jaxbreg.core.compiling import jit
-from jaxbreg.core.fit import fit_checked
-from jaxbreg.core.standardise import Margins
+from jaxbreg.core.compiling import is_eager, jit
+from jaxbreg.core.fit import fit_with_derivatives
+from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.linalg import matvec
+from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
-from jaxbreg.core.objective import Integrals, as_function
+from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Rows, Sample, as_sample
-from jaxbreg.core.scores import DensityPower, Logistic
+from jaxbreg.core.scores import DensityPower, Logistic, Score
 from jaxbreg.core.solvers.newton import Newton
+from jaxbreg.core.standardise import Margins
+from jaxbreg.core.tiles import Tiles, pad
 
 APART = 4.0  # standard deviations
 CONVEX = Newton(radius=10.0)
@@ -64,7 +69,8 @@ def l2_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any
 
 
 def _checked(x: Any, y: Any) -> Sequence[Sample]:
-    return checked_samples(as_sample(x), as_sample(y))
+    samples = checked_samples(as_sample(x), as_sample(y))
+    return pad(samples, coarse=False) if is_eager(samples) else samples
 
 
 @partial(jit, static_argnums=1)
@@ -74,15 +80,17 @@ def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: An
     joint, width = jnp.sqrt(1 + gap**2 / 4)[None], jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
     rows = [Rows(jnp.arcsinh(z / joint) / width, weights) for z, weights in rows]
     centres = jnp.asarray(_spread_out(count, len(gap)), gap.dtype) / width
-    fit = _fit(Logistic(), KernelRatio(centres, 1.0), penalty, rows)
 
-    def terms(points: Array) -> Array:
-        """Halves of what to average over (p + q) / 2. Neither can be negative."""
-        log = fit.model.evaluate(fit.theta, points).log
-        tilt = jnp.tanh(log / 2)
-        return jnp.stack([jnp.abs(tilt), jax.nn.sigmoid(log) * log - tilt])
+    def estimates(model: Model, theta: Theta, tiles: Tiles) -> Array:
+        def terms(points: Array) -> Array:
+            """Their means under p and q add up to L1 and to KL. Neither can be negative."""
+            log = model.evaluate(theta, points)[0]
+            tilt = jnp.tanh(log / 2)
+            return jnp.stack([jnp.abs(tilt), jax.nn.sigmoid(log) * log - tilt])
 
-    l1, kl = jnp.maximum(rows[0].expect(terms) + rows[1].expect(terms), 0)
+        return jnp.maximum(tiles.means(terms).sum(0), 0)
+
+    l1, kl = _at_minimum(estimates, Logistic(), KernelRatio(centres, 1.0), penalty, rows)
     # Once the bulks part, no fit can tell how far. KL then goes on rising as it does for normals.
     return jnp.stack([l1, kl + jnp.maximum((gap * gap).sum() - APART**2, 0) / 2])
 
@@ -96,14 +104,25 @@ def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Arra
     sides = np.resize([0.5, -0.5], (count, 1)).astype(gap.dtype)
     centres = (jnp.asarray(_spread_out(count, len(gap)), gap.dtype) + sides * gap[None]) / width
     own = (4 * math.pi) ** (-len(gap) / 2)  # the integral of a kernel's square
-    fit = _fit(DensityPower(1), KernelDifference(centres, 1.0), penalty * own, rows)
-    data, base = Integrals.of(DensityPower(1), fit.model, rows)
-    square = jnp.maximum(2 * data(fit.theta) - base(fit.theta), jnp.finfo(gap.dtype).tiny)
-    return jnp.sqrt(square) * jnp.exp(-jnp.log(spread * width).sum() / 2)
+
+    def norm(model: Model, theta: Theta, tiles: Tiles) -> Array:
+        square = -Problem(DensityPower(1), None, model, None, tiles).loss(theta)
+        return jnp.sqrt(jnp.maximum(square, jnp.finfo(gap.dtype).tiny))
+
+    found = _at_minimum(norm, DensityPower(1), KernelDifference(centres, 1.0), penalty * own, rows)
+    return found * jnp.exp(-jnp.log(spread * width).sum() / 2)
 
 
-def _fit(score: Any, model: Any, penalty: Any, rows: Sequence[Rows]) -> Any:
-    return fit_checked(score, model, as_function(penalty), CONVEX, [Sample(*r) for r in rows], None)
+def _at_minimum(
+    fn: Callable[[Model, Theta, Tiles], Array],
+    score: Score,
+    model: Model,
+    penalty: Any,
+    rows: Sequence[Rows],
+) -> Array:
+    samples = [Sample(*one) for one in rows]
+    fit = fit_with_derivatives(score, checked_penalty(penalty), model, CONVEX, samples, None)
+    return defined_where(fit.converged, fn, model, fit.theta, Tiles.of(rows))
 
 
 def _standardised(samples: Sequence[Sample]) -> tuple[list[Rows], Array, Array]:
@@ -121,7 +140,7 @@ def _smooth_margins(rows: Rows) -> tuple[Array, Array]:
 
     Unlike a median, the fixed point is smooth in the points and in the weights.
     """
-    median, spread = Margins.of(lax.stop_gradient(rows))
+    median, spread = Margins.of(*lax.stop_gradient((rows.points.T, rows.weights)))
     unit, fade = jnp.where(spread > 0, spread, 1), 0.2
     z = jnp.clip((rows.points - median[None]) / unit[None], -1e3, 1e3).T
 
@@ -139,7 +158,7 @@ def _smooth_margins(rows: Rows) -> tuple[Array, Array]:
 
 def _spread_out(count: int, d: int) -> np.ndarray:
     """Evenly scattered draws of N(0, 1.5²), from the generalised golden ratio."""
-    if not isinstance(count, int) or count < 2:
+    if not isinstance(count, numbers.Integral) or count < 2:
         raise ValueError(f"centres must be a whole number, 2 or more, not {count!r}.")
     root = 2.0
     for _ in range(50):

@@ -10,9 +10,9 @@ Each takes `size`, the number of observations that it stands for in a standard e
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.sample import Sample, as_sample
 
 NODES = 4001  # far more than smooth means need, for the kink in a ratio's L1
@@ -91,5 +91,5 @@ def _placed(z: np.ndarray, weights: np.ndarray, location: Any, scale: Any, size:
 
 
 def _require_positive(value: Any, name: str) -> None:
-    if not isinstance(value, jax.core.Tracer) and not value > 0:
+    if not is_traced(value) and not value > 0:
         raise ValueError(f"{name} must be positive, not {value}.")

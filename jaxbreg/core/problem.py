@@ -34,11 +34,11 @@ class Problem(NamedTuple):
 
     def loss(self, theta: Theta) -> Array:
         """The objective, up to a positive factor and a constant."""
-        return self._combine(self._means(theta), self._base(theta)) + self._penalty(theta)
+        return self.combine(self._means(theta), self.base(theta)) + self._penalty(theta)
 
     def integrals(self, theta: Theta) -> tuple[Array, Array]:
         """The score's A and N."""
-        return self.model.target.integrals(self._means(theta), self._base(theta))
+        return self.model.target.integrals(self._means(theta), self.base(theta))
 
     def around(self, theta: Theta) -> tuple[Callable[[Array], Array], Array]:
         """The loss as a function of the step from θ, for autodiff, and the zero step."""
@@ -62,14 +62,14 @@ class Problem(NamedTuple):
         def loss(step: Array) -> tuple[Array, Array]:
             """With the means to first order. Their curvature is added below."""
             moved = self.model.move(theta, step)
-            base = self._base(moved)
+            base = self.base(moved)
             near = means + matvec(slopes, step if change is None else change(step).ravel())
-            return self._combine(near, base) + self._penalty(moved), base
+            return self.combine(near, base) + self._penalty(moved), base
 
         found, base = expand(loss, origin, order)
         if order == 1:
             return found
-        factors = jax.grad(self._combine)(means, base)
+        factors = jax.grad(self.combine)(means, base)
         curvature = sum(factors[i] * curvatures[i] for i in range(len(means)))
         if change is not None:
             jacobian = with_jacobian(change)(origin)[1].reshape(len(origin), -1)
@@ -104,7 +104,7 @@ class Problem(NamedTuple):
         bound = functools.cache(lambda term: functools.partial(tile, term))
         return self.samples.sums(list(map(bound, self.terms())))
 
-    def _base(self, theta: Theta) -> Array:
+    def base(self, theta: Theta) -> Array:
         """The integral of the score's base term over space, if the target needs it."""
         if not self.model.target.per_volume:
             return jnp.zeros((), self.samples.points.dtype)
@@ -116,7 +116,8 @@ class Problem(NamedTuple):
         )
         return found if (frame := self._units()) is None else found * jnp.exp(frame.log_volume)
 
-    def _combine(self, means: Array, base: Array) -> Array:
+    def combine(self, means: Array, base: Array) -> Array:
+        """The score, from the samples' mean terms and `base`."""
         return self.score.combine(*self.model.target.integrals(means, base))
 
     def _penalty(self, theta: Theta) -> Array | float:
@@ -154,4 +155,6 @@ def _by_features(
         return (features[a] * (second[a, b] * weights)[None]) @ features[b].T
 
     each = range(len(features))
-    return Expansion(values @ weights, gradient, jnp.block([[block(a, b) for b in each] for a in each]))
+    return Expansion(
+        values @ weights, gradient, jnp.block([[block(a, b) for b in each] for a in each])
+    )

@@ -1,6 +1,7 @@
 """The result of a fit."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +14,8 @@ from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Frame, standardiser
-from jaxbreg.core.status import Status, is_estimate
-from jaxbreg.core.tiles import MAX_WIDTH, Tiles, padded_length
+from jaxbreg.core.status import Status, is_estimate, succeeded
+from jaxbreg.core.tiles import Tiles, in_blocks, padded_length
 from jaxbreg.core.values import Values
 
 
@@ -73,6 +74,20 @@ class Fit:
             (model.transform(theta, frame), found, theta),
         )
         return cls(natural, found, status, steps, model, frame, theta, held_out)
+
+    @staticmethod
+    def derived(make: Callable[..., "Fit"], status: Array, *inputs: Any) -> "Fit":
+        """`make(*inputs)`, which has this status. If it failed, masking it keeps derivatives right."""
+        made: list[Fit] = []
+
+        def estimates(*inputs: Any) -> Any:
+            made.append(fit := make(*inputs))
+            return fit.theta, fit.distances, fit.standard_theta
+
+        theta, found, standard = defined_where(
+            is_estimate(status), estimates, *inputs, differentiable=succeeded(status)
+        )
+        return dataclasses.replace(made[0], theta=theta, distances=found, standard_theta=standard)
 
     @property
     def l1(self) -> Array:
@@ -147,17 +162,13 @@ def _predict(fit: Fit, points: Array) -> Array:
     return defined_where(fit.converged, values, fit.model, fit.frame, fit.standard_theta, points)
 
 
-def values_at(model: Model, frame: Frame, theta: Theta, points: Array) -> Values:
+def values_at(model: Model, frame: Frame | None, theta: Theta, points: Array) -> Values:
     """g in the units of `frame`, for a θ in it and points (n, d) that are not."""
-    if len(points) <= MAX_WIDTH:
-        return model.evaluate(theta, standardiser(frame)(points))
-    blocks = jnp.pad(points, [(0, -len(points) % MAX_WIDTH), (0, 0)], "edge")
-    blocks = blocks.reshape(-1, MAX_WIDTH, points.shape[1])
-    values = jax.lax.map(lambda block: values_at(model, frame, theta, block), blocks)
-    return jax.tree.map(lambda part: part.ravel()[: len(points)], values)
+    standardise = standardiser(frame)
+    return in_blocks(lambda block: model.evaluate(theta, standardise(block)), points)
 
 
-def distances(model: Model, frame: Frame, theta: Theta, samples: Any) -> tuple[Array, ...]:
+def distances(model: Model, frame: Frame | None, theta: Theta, samples: Any) -> tuple[Array, ...]:
     """`Fit.l1` and `Fit.l1_plug_in` for a θ in `frame`, or nothing for a density."""
     standardise = standardiser(frame)
     return model.target.distances(

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbreg.core.compiling import is_traced
+
 
 @jax.tree_util.register_pytree_node_class
 class Sample:
@@ -159,9 +161,7 @@ def _aligned(weights: Any, points: Any) -> Any:
 
 
 def _as_array(values: Any, name: str) -> Any:
-    traced = isinstance(values, list | tuple) and any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)
-    )
+    traced = isinstance(values, list | tuple) and is_traced(values)
     if np.ma.is_masked(values):
         raise TypeError(f"{name} is a masked array. Drop the masked rows, or give them weight 0.")
     array = jnp.asarray(values) if traced or isinstance(values, Array) else np.asarray(values)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.models.base import Model, Search, Theta
@@ -41,7 +40,7 @@ class Setup(NamedTuple):
             given = self.model.transform(init, self.frame.inverse())
             theta = select(self.model.is_pinned | self.model.vanishes(given), theta, given)
         status = first_of((finite, Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
-        return Solution(theta, status, jnp.zeros((), jnp.int32))
+        return Solution.at(theta)._replace(status=status)
 
 
 def prepare(

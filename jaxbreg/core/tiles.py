@@ -47,7 +47,7 @@ class Tiles:
             on_cpu = jax.default_backend() == "cpu"
             width = math.gcd(longest, CACHED_WIDTH if on_cpu else 8 * MAX_WIDTH)
         else:
-            width = -(-longest // -(-longest // MAX_WIDTH))
+            width = _even_width(longest)
         length = -(-longest // width) * width
 
         def extended(part: Array, mode: str) -> Array:
@@ -124,6 +124,21 @@ class Tiles:
 
     def is_finite(self) -> Array:
         return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
+
+
+def in_blocks(fn: Callable[[Array], Any], points: Array) -> Any:
+    """A function from rows to rows, shown at most `MAX_WIDTH` of them at a time."""
+    count = len(points)
+    if count <= MAX_WIDTH:
+        return fn(points)
+    width = _even_width(count)
+    blocks = jnp.pad(points, [(0, -count % width)] + [(0, 0)] * (points.ndim - 1), "edge")
+    found = lax.map(fn, blocks.reshape(-1, width, *points.shape[1:]))
+    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], found)
+
+
+def _even_width(rows: int) -> int:
+    return -(-rows // -(-rows // MAX_WIDTH))
 
 
 def padded_length(rows: int, coarse: bool) -> int:

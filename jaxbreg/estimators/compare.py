@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.batch.threaded import map_in_threads
+from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies

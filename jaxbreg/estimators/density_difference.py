@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.inputs import checked_pair, generator, new_points

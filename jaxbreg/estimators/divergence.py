@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.core.inference.uncertainty import uncertainty
+from jaxbreg.batch.uncertainty import uncertainty
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.copies import merge_copies

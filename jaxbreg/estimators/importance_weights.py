@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.balance import calibrated, imbalance, reweighted_size
 from jaxbreg.estimators.coverage import uncovered_share

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbreg.core.arguments import checked_score
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
-from jaxbreg.core.objective import checked_score
 from jaxbreg.core.scores import DensityPower, Score
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.linear import LinearFit
+from jaxbreg.core.inference.leave_one_out import LinearFit
 from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.status import Status
 from jaxbreg.estimators.padded import in_tiles

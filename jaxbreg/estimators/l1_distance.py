@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.objective import Penalty
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.divergence import Distance, divergence
 

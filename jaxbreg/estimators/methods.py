@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit
-from jaxbreg.core.models.base import Model, Target
-from jaxbreg.core.objective import Penalty
+from jaxbreg.core.models.base import Model
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
+from jaxbreg.core.targets import Target
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
@@ -129,7 +130,9 @@ class NamedLogRatio:
         if fit.held_out:  # a network is evaluated only on rows that it was not trained on
             pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
         else:  # approximate leave-one-out, with every row at the mean leverage
-            optimism = fit.model.freedom(fit.theta) * sum(1 / size for size in pool.sizes) / 2
+            optimism = (
+                fit.model.parameter_count(fit.theta) * sum(1 / size for size in pool.sizes) / 2
+            )
         values = self(pool.points)
         held_out = values - optimism * np.sign(pool.p - pool.q)
         return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)

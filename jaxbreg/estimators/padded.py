@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.core.inference.leave_one_out import Design, LinearFit, Link, fit_linear
+from jaxbreg.core.inference.leave_one_out import Design, LinearFit, fit_linear
+from jaxbreg.core.models.linear import Link
 from jaxbreg.core.scores import Score
 from jaxbreg.core.smoothing import Profile, kernel_sum
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.core.inference.leave_one_out import LinearFit, Link
+from jaxbreg.core.inference.leave_one_out import LinearFit
+from jaxbreg.core.models.linear import Link
 from jaxbreg.core.scores import KullbackLeibler, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive

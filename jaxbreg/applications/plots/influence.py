@@ -6,14 +6,16 @@ import jax
 import numpy as np
 
 from jaxbreg.applications.plots.axes import new_axes
-from jaxbreg.core.standardise import bulks_of
+from jaxbreg.core.arguments import Penalty, bind
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.inference.influence import Influence, influence
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.objective import Penalty, bind
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import Score
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import require_minimum
+from jaxbreg.core.tiles import Tiles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -117,7 +119,7 @@ def _positions(model: Model, p: Any, q: Any, z: Any) -> np.ndarray:
         raise ValueError("Influence plots are for one column. For more, vmap jb.influence.")
     if z is not None:
         return np.asarray(z, float).ravel()
-    bulks = jax.jit(bulks_of)([Rows.of(sample) for sample in samples])
+    bulks = jit(bulks_of)(Tiles.of([Rows.of(sample) for sample in samples]))
     ends = np.concatenate(
         [bulk.place(np.array([[-5.0], [5.0]], bulk.centre.dtype)) for bulk in bulks]
     )

@@ -19,7 +19,7 @@ from jaxbreg.applications.study.design import Cell, Design
 from jaxbreg.applications.study.laws import true_l1
 from jaxbreg.applications.study.run import Block, blocks, run_block
 from jaxbreg.applications.study.shipped import find_config
-from jaxbreg.core.batch.driver import Strategy
+from jaxbreg.batch.map_batch import Strategy
 
 
 def study(config: Path, folder: Path, strategy: Strategy, cluster: Cluster) -> None:

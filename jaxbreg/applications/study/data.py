@@ -10,8 +10,9 @@ from jax import Array
 import jaxbreg as jb
 from jaxbreg.applications.study.design import Design
 from jaxbreg.applications.study.laws import Law
-from jaxbreg.core.batch import wide
 from jaxbreg.batch.cores import map_in_threads
+from jaxbreg.batch.devices import local_sharding
+from jaxbreg.core.compiling import jit
 
 # Each tile of a sample has its own key, so that one compilation draws samples of every size.
 TILE = 256
@@ -45,7 +46,7 @@ def draw_on_devices(design: Design, n: int, outliers: int, replicates: range) ->
 
     Rows of weight 0 bring each sample up to `padded_rows`.
     """
-    sharding, rows = wide.local_sharding(), padded_rows(design, n + outliers)
+    sharding, rows = local_sharding(), padded_rows(design, n + outliers)
     indices = replicates.start + np.arange(
         len(replicates) + -len(replicates) % sharding.num_devices
     )
@@ -73,14 +74,14 @@ def _keys(design: Design, n: int, outliers: int) -> np.ndarray:
     )
 
 
-@jax.jit
+@jit
 @functools.partial(jax.vmap, in_axes=(None, None, 0, 0))
 def _tiles(law: Law, key: Array, replicate: Array, tile: Array) -> Array:
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
     return law.draw(jax.random.fold_in(jax.random.fold_in(key, replicate), tile), TILE)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _padded(
     rows: int, law: Law, outlier: Law, keys: Array, n: Array, outliers: Array, indices: Array
 ) -> jb.Sample:

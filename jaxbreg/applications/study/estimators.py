@@ -9,8 +9,8 @@ import numpy as np
 import jaxbreg as jb
 from jaxbreg.applications.config import Entry
 from jaxbreg.applications.one_of import OneOf
-from jaxbreg.core.batch.driver import Strategy
-from jaxbreg.core.models.base import Target
+from jaxbreg.batch.map_batch import Strategy
+from jaxbreg.core.targets import Target
 
 _SCALED = jb.Scaled(jb.GaussianDifference())
 

@@ -11,9 +11,9 @@ import jaxbreg as jb
 from jaxbreg.applications.study import data
 from jaxbreg.applications.study.design import Design
 from jaxbreg.applications.study.estimators import Estimates, Method, Route, estimate
-from jaxbreg.core.batch import wide
-from jaxbreg.core.batch.driver import Strategy, is_wide
-from jaxbreg.batch.cores import cores, map_in_threads
+from jaxbreg.batch.cores import cores, even_share, map_in_threads
+from jaxbreg.batch.devices import local_devices, replicates_that_fit
+from jaxbreg.batch.map_batch import Strategy, is_wide
 
 POINTS_A_CORE = 2_000_000
 MOST_LINES = 2**18  # of results, from one process for one block
@@ -42,11 +42,11 @@ def blocks(design: Design, done: int, strategy: Strategy, processes: int) -> Ite
     """The work that is left after the first `done` replicates, counted through the settings."""
     for index, (n, outliers) in enumerate(design.settings):
         if is_wide(strategy):
-            most = wide.replicates_that_fit(2 * 8 * data.padded_rows(design, n + outliers))
+            most = replicates_that_fit(2 * 8 * data.padded_rows(design, n + outliers))
         else:
             most = max(1, cores() * POINTS_A_CORE // (2 * max(n + outliers, data.TILE)))
         most = min(most, MOST_LINES // len(design.estimators))
-        room = wide.even_share(design.replicates, most * processes)
+        room = even_share(design.replicates, most * processes)
         for first in range(max(done - index * design.replicates, 0), design.replicates, room):
             yield Block(n, outliers, first, min(room, design.replicates - first), room)
 
@@ -71,7 +71,7 @@ def run_block(design: Design, block: Block, strategy: Strategy) -> list[Estimate
         )
 
     # Side by side their compilations overlap, but programs that span devices could deadlock.
-    spans_devices = is_wide(strategy) and len(wide.local_devices()) > 1
+    spans_devices = is_wide(strategy) and len(local_devices()) > 1
     routes = list(dict.fromkeys(method.route for method in methods))
     found = ChainMap(*(map(follow, routes) if spans_devices else map_in_threads(follow, routes)))
     results = []

@@ -34,7 +34,9 @@ MAX_CONFIRMING_STEPS = 8
 ON_SUMMARY, CONFIRMING, ON_DATA = range(3)
 
 
-def fit_stages(score: Score, penalty: Any, model: Model, solver: Solver, retry: bool) -> list[Partial]:
+def fit_stages(
+    score: Score, penalty: Any, model: Model, solver: Solver, retry: bool
+) -> list[Partial]:
     return [
         Partial(_prepare_retry if retry else _prepare, model),
         Partial(_solve, score, penalty, solver),
@@ -120,7 +122,9 @@ def _by_newton(
         (setup, (summary, data)), theta = lane
         sums = problem(setup, jnp.where(phase == ON_DATA, data, summary), NARROW).read(theta)
         exact = lax.cond(
-            phase == CONFIRMING, lambda: problem(setup, data, WIDE).read(theta, 1)[:2], lambda: sums[:2]
+            phase == CONFIRMING,
+            lambda: problem(setup, data, WIDE).read(theta, 1)[:2],
+            lambda: sums[:2],
         )
         return Expansion(*exact, sums.hessian)
 
@@ -146,8 +150,12 @@ def _by_newton(
         return setup._replace(model=setup.model.tabulated()), state
 
     def end(setup: Setup, spans: Array, state: NewtonState) -> Solution:
-        hopeful = Solution(state.trial, first_of(otherwise=Status.CONVERGED), state.solution.steps + 1)
-        return select(nearly_there(state), hopeful, solver.result(problem(setup, spans[0], NARROW), state))
+        hopeful = Solution(
+            state.trial, first_of(otherwise=Status.CONVERGED), state.solution.steps + 1
+        )
+        return select(
+            nearly_there(state), hopeful, solver.result(problem(setup, spans[0], NARROW), state)
+        )
 
     setups, states = jax.vmap(begin)(setups, spans, firsts)
     states = run_in_lanes(step, searching, states, (setups, spans), due, LANES)
@@ -164,6 +172,8 @@ def _finish(
     solutions: Solution,
 ) -> Any:
     def one(setup: Setup, spans: Array, solution: Solution) -> Any:
-        return stages.finish(setup._replace(samples=chunk.tiles(spans[1], WIDE)), sees_scale, solution)
+        return stages.finish(
+            setup._replace(samples=chunk.tiles(spans[1], WIDE)), sees_scale, solution
+        )
 
     return workers.each(one, due, prepared[0], chunk.spans, solutions)

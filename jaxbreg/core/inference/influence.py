@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.checks import checked_share
-from jaxbreg.core.compiling import jit
-from jaxbreg.core.standardise import bulks_of
-from jaxbreg.core.inference.linearised import Effect, Linearised, Question
-from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.objective import Penalty, values_at
+from jaxbreg.core.compiling import is_eager, jit
+from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
+from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.quadrature import Grids
-from jaxbreg.core.result import Fit
+from jaxbreg.core.result import Fit, values_at
+from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
 
 
@@ -66,15 +68,15 @@ def influence(
     >>> print(f"{far.l1:.2f} {far.condition:.0f}")
     -0.76 188
     """
-    question = Question.of(score, model, theta, p, q, penalty)
-    return _influence(question, _outliers(question, z_p, z_q), matrix_free)
+    arguments = Arguments.checked(score, model, theta, p, q, penalty)
+    return _influence(arguments.padded(), _outliers(arguments, z_p, z_q), matrix_free)
 
 
 @partial(jit, static_argnums=2)
 def _influence(
-    question: Question, outliers: Sequence[Array | None], matrix_free: bool
+    arguments: Arguments, outliers: Sequence[Array | None], matrix_free: bool
 ) -> Influence:
-    linear = Linearised.of(question, matrix_free)
+    linear = Linearised.of(arguments, matrix_free)
     step, l1 = _joint_effect(linear, outliers)
     undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
     status = first_of((undefined, Status.NON_FINITE), otherwise=linear.status)
@@ -111,12 +113,23 @@ def row_influence(
     >>> rows.y.l1.shape
     (1000,)
     """
-    return _row_influence(Question.of(score, model, fit, x, y, penalty), of, matrix_free)
+    arguments = Arguments.checked(score, model, fit, x, y, penalty)
+    found = _row_influence(arguments.padded(), of, matrix_free)
+    if not is_eager(arguments):
+        return found
+
+    def unpadded(rows: Influence, sample: Sample) -> Influence:
+        theta, l1 = jax.tree.map(
+            lambda part: jax.device_put(np.asarray(part)[: len(sample.points)]), rows[:2]
+        )
+        return rows._replace(theta=theta, l1=l1)
+
+    return RowInfluence(*map(unpadded, found, arguments.samples))
 
 
 @partial(jit, static_argnums=(1, 2))
-def _row_influence(question: Question, of: Any, matrix_free: bool) -> RowInfluence:
-    linear, reports = Linearised.of(question, matrix_free), []
+def _row_influence(arguments: Arguments, of: Any, matrix_free: bool) -> RowInfluence:
+    linear, reports = Linearised.of(arguments, matrix_free), []
     for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
         real = (weights != 0).astype(weights.dtype)
         if changes is not None:
@@ -149,36 +162,38 @@ def bias_bound(
     >>> print(jb.bias_bound(score, model, fit, x, y, z_q=-9.0, contamination=0.01) > 2)
     True
     """
-    if model.target is Target.DENSITY:
+    if model.target.samples == 1:
         raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
-    question = Question.of(score, model, theta, p, q, penalty)
-    return checked_share(contamination) * _bias_rate(question, _outliers(question, z_p, z_q))
+    arguments = Arguments.checked(score, model, theta, p, q, penalty)
+    return checked_share(contamination) * _bias_rate(
+        arguments.padded(), _outliers(arguments, z_p, z_q)
+    )
 
 
 @jit
-def _bias_rate(question: Question, outliers: Sequence[Array | None]) -> Array:
-    linear = Linearised.of(question)
-    setting, step = linear.problem.setting, _joint_effect(linear, outliers).step[0]
-    if setting.model.target is Target.RATIO:
-        points, weights = linear.rows[1]
+def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
+    linear = Linearised.of(arguments)
+    _, _, model, frame, samples, *_ = linear.problem
+    assert frame is not None
+    if model.target.per_volume:
+        points, weights = Grids.around(samples, bulks_of(samples)).rule()
     else:
-        points, weights = Grids.around(linear.rows, bulks_of(linear.rows)).rule()
-        weights *= jnp.exp(-setting.frame.log_volume)
+        points, weights = linear.rows[1]
 
     def values(step: Array) -> Array:
-        return values_at(
-            setting.model, setting.move(linear.theta, step), points, setting.frame
-        ).value
+        g = values_at(model, frame, model.move(linear.theta, step), points)
+        return model.target.in_natural_units(g, frame).value
 
-    _, change = jax.jvp(values, (setting.no_step(),), (step,))
+    step = _joint_effect(linear, outliers).step[0]
+    _, change = jax.jvp(values, (jnp.zeros_like(step),), (step,))
     return (weights * jnp.abs(change)).sum() * linear.l1_validity
 
 
-def _outliers(question: Question, *given: ArrayLike | None) -> list[Array | None]:
+def _outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
     """Each sample's outlier as an array of shape (1, d), or None."""
-    like = question.samples[0].points
-    if given[1] is not None and len(question.samples) == 1:
-        raise ValueError(f"{question.model} is a model of one density: give it z_p and no z_q.")
+    like = arguments.samples[0].points
+    if given[1] is not None and len(arguments.samples) == 1:
+        raise ValueError(f"{arguments.model} is a model of one density: give it z_p and no z_q.")
     if all(z is None for z in given):
         raise ValueError("Give the outlier's position: z_p, z_q or both.")
     points = [None if z is None else jnp.atleast_1d(jnp.asarray(z, like.dtype)) for z in given]

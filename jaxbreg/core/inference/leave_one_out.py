@@ -1,11 +1,6 @@
-"""Fits of models that are linear in θ, or whose logarithm is.
-
-Each row then enters the score through one number, its index. The chain rule turns autodiff of the
-score's terms into the Hessian at the cost of one matrix product, and gives leave-one-out fits too.
-"""
+"""Penalised fits on given features, with each row's fit as if it had been left out."""
 
 import dataclasses
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,23 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxbreg.core.calculus import expand_columns
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.standardise import Frame
-from jaxbreg.core.linalg import matmul, matvec
-from jaxbreg.core.models.base import Model, Target, Theta
-from jaxbreg.core.problem import Expansion, Setting
+from jaxbreg.core.models.linear import Linear, Link
+from jaxbreg.core.problem import Problem
 from jaxbreg.core.scores import Score
+from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.newton import Newton
-from jaxbreg.core.values import Positive, Signed, Values
+from jaxbreg.core.tiles import CACHED_WIDTH, Tiles
 
-#: `Positive` if the index is log g, and `Signed` if it is g.
-Link = type[Positive] | type[Signed]
+SOLVER = Newton(60, 1e-4, radius=100)
 
 
 class Design(NamedTuple):
     """A separable score's A and N as sums over rows. A row with neither weight is padding."""
 
-    features: Array  # (n, k)
+    features: Array  # (n, k), with n a multiple of `CACHED_WIDTH`
     data_weights: Array  # (n,)
     base_weights: Array  # (n,)
 
@@ -43,88 +37,63 @@ class LinearFit(NamedTuple):
     inverse_hessian: Any
     index: Any
     slope: Any  # of the score in the index
-    bend: Any
+    curvature: Any
     leverage: Any  # the variance of the index, if the score is a log-likelihood
     held_out: Any  # the index in a fit without the row, to one Newton step
     held_out_score: Any
 
 
-@partial(jit, static_argnums=1)
+@partial(jit, static_argnums=1, serial=True)
 def fit_linear(
     score: Score, link: Link, design: Design, penalty: Array, init: Array, left_out: Array
 ) -> LinearFit:
     """Minimise the score plus θᵀ penalty θ / 2. `left_out` is the share of a row to hold out."""
-    setting = Setting(_Features(link), Frame.identity(init[:1]), init, jnp.asarray(False))
-    problem: Any = _LinearProblem(score, link, design, penalty, setting)
-    solver = Newton(60, 1e-4, radius=100)
-    state = lax.while_loop(
-        solver.searching, partial(solver.advance, problem), solver.begin(problem, init)
+    features, data, base = design
+    problem = Problem(
+        score, lambda t: t @ penalty @ t / 2, Linear(link), None, _SharedRows.of_design(design)
     )
-    theta, status, _ = solver.finish(problem, state)
-    axes, curvatures = state.bowl.axes, jnp.maximum(state.bowl.curvatures, state.bowl.noise)
-    inverse = matmul(axes / curvatures[None], axes.T)
-    index = problem.index(theta)
-    _, slope, bend = problem.expand_rows(index)
-    leverage = (matmul(design.features, inverse) * design.features).sum(1)
-    held_out = index + left_out * leverage * slope / jnp.maximum(
-        1 - left_out * leverage * bend, 1e-3
-    )
-    return LinearFit(
-        *(theta, status, state.bowl.value, inverse),
-        *(index, slope, bend, leverage, held_out, problem.row_scores(held_out)),
-    )
+    state = SOLVER.search(problem, Solution.at(init))
+    theta, status, _ = SOLVER.result(problem, state)
+    value, _, axes, _, curvatures, _ = state.quadratic
+    inverse = axes / jnp.maximum(curvatures, state.quadratic.noise)[None] @ axes.T
+
+    def row_scores(index: Array) -> Array:
+        g = link(index[0])
+        return score.combine(
+            jnp.where(data != 0, data * score.data_term(g), 0),
+            jnp.where(base != 0, base * score.base_term(g), 0),
+        )
+
+    index = features @ theta
+    _, (slope,), ((curvature,),) = expand_columns(row_scores, index[None], 2)
+    leverage = (features @ inverse * features).sum(1)
+    shift = left_out * leverage * slope / jnp.maximum(1 - left_out * leverage * curvature, 1e-3)
+    by_row = index, slope, curvature, leverage, index + shift, row_scores((index + shift)[None])
+    return LinearFit(theta, status, value, inverse, *by_row)
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Features(Model):
-    """Any linear model, once its points have been replaced by their features."""
+class _SharedRows(Tiles):
+    """Two weightings of one array of points (n, k). `counts` has each one's range of tiles."""
 
-    link: Link
-    target = Target.RATIO
+    counts: Array
 
-    def evaluate(self, theta: Theta, points: Array) -> Values:
-        return self.link(matvec(points, theta))
+    @classmethod
+    def of_design(cls, design: Design) -> "_SharedRows":
+        weights = jnp.stack(design[1:])
+        used = (weights != 0).reshape(2, -1, CACHED_WIDTH).any(2)
+        ranges = jnp.stack([used.argmax(1), used.shape[1] - used[:, ::-1].argmax(1)], 1)
+        return cls(design.features, weights, ranges.astype(jnp.uint32), CACHED_WIDTH)
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
-        return jnp.zeros_like(bulks[0].centre)
+    def count(self, sample: Any) -> Array:
+        return self.counts[sample, 1] - self.counts[sample, 0]
 
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
-        return theta
-
-
-@dataclasses.dataclass(frozen=True)
-class _LinearProblem:
-    """All that Newton's method asks of a `Problem`."""
-
-    score: Score
-    link: Link
-    design: Design
-    penalty: Array
-    setting: Setting
-
-    def index(self, theta: Array) -> Array:
-        return matvec(self.design.features, theta)
-
-    def row_scores(self, index: Array) -> Array:
-        g, (_, data, base) = self.link(index), self.design
-        return self.score.combine(
-            jnp.where(data != 0, data * self.score.data_term(g), 0),
-            jnp.where(base != 0, base * self.score.base_term(g), 0),
+    def tile(self, sample: Any, index: Any) -> tuple[Array, Array]:
+        points, weights = (
+            lax.dynamic_slice_in_dim(
+                part, (self.counts[sample, 0] + index) * self.width, self.width
+            )
+            for part in (self.points, self.weights[sample])
         )
-
-    def expand_rows(self, index: Array) -> tuple[Array, Array, Array]:
-        ones = (jnp.ones_like(index),)
-        (value, slope), (_, bend) = jax.jvp(
-            lambda at: jax.jvp(self.row_scores, (at,), ones), (index,), ones
-        )
-        return value, slope, bend
-
-    def expand(self, theta: Array) -> Expansion:
-        features, pull = self.design.features, matvec(self.penalty, theta)
-        value, slope, bend = self.expand_rows(self.index(theta))
-        return Expansion(
-            value.sum() + (pull * theta).sum() / 2,
-            matvec(features.T, slope) + pull,
-            matmul(features.T, bend[:, None] * features) + self.penalty,
-        )
+        return jnp.where(weights[:, None] != 0, points, 0), weights

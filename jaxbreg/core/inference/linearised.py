@@ -5,31 +5,37 @@ Influence functions, each row's influence and standard errors are all this one d
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core import krylov, linalg
-from jaxbreg.core.convergence import Bowl, default_tolerance
-from jaxbreg.core.standardise import bulks_of
+from jaxbreg.core.arguments import Penalty, bind, checked_penalty, checked_score, checked_theta
+from jaxbreg.core.calculus import Expansion, with_jacobian
+from jaxbreg.core.compiling import is_eager
 from jaxbreg.core.linalg import matmul, matvec
-from jaxbreg.core.models.base import Model, Target, Theta
+from jaxbreg.core.models.base import Model, Search, Theta
 from jaxbreg.core.models.frozen import thaw
-from jaxbreg.core.objective import Mean, Penalty, as_function, bind, checked_score, checked_theta
-from jaxbreg.core.problem import Expansion, Problem, Setting
-from jaxbreg.core.result import Fit, implied_l1, ratio_l1_term
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.pytree import Node
+from jaxbreg.core.result import Fit, distances, values_at
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
+from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
+from jaxbreg.core.stages import prepare
+from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
+from jaxbreg.core.tiles import Tiles, in_blocks, pad
 
 LEAST_GAIN = 1e-5  # a relative fall in the score that shows θ is not its minimum
 
 
-class Question(NamedTuple):
+class Arguments(NamedTuple):
     """Checked arguments that can cross `jit`: a score and model, at a θ or a fit, on samples."""
 
     score: Score
@@ -39,7 +45,7 @@ class Question(NamedTuple):
     samples: Sequence[Sample]
 
     @classmethod
-    def of(
+    def checked(
         cls,
         score: Score,
         model: Model,
@@ -48,28 +54,42 @@ class Question(NamedTuple):
         y: Any,
         penalty: Penalty,
         batched: bool = False,
-    ) -> "Question":
+    ) -> "Arguments":
         score = checked_score(score, model)
         model, samples = bind(model, x, y, batched)
         if not isinstance(at, Fit):
-            return cls(
-                score, model, as_function(penalty), checked_theta(model, at, samples), samples
-            )
+            at = checked_theta(model, at, samples)
+            return cls(score, model, checked_penalty(penalty), at, samples)
         *replicates, _, d = samples[0].points.shape
-        if str(at.model) != str(model) or at.frame.centre.shape != (*replicates, d):
+        if _kind(at.model) != _kind(model) or at.frame.centre.shape != (*replicates, d):
             raise ValueError(
                 f"The fit is of {at.model} with (replicates, columns) {at.frame.centre.shape}, "
                 f"but the call has {model} with {(*replicates, d)}."
             )
         dtype = at.frame.centre.dtype
-        samples = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), samples)
-        return cls(score, model, as_function(penalty), at, samples)
+        samples = jax.tree.map(lambda leaf: leaf.astype(dtype, copy=False), samples)
+        return cls(score, model, checked_penalty(penalty), at, samples)
+
+    def padded(self) -> "Arguments":
+        """With rows of weight 0 added, if the call is eager, so that few row counts compile."""
+        if not is_eager(self):
+            return self
+        at, samples = self.at, pad(self.samples, coarse=not self.model.flexible)
+        if isinstance(at, Fit) and at.held_out:
+            length = len(samples[0].points)
+            masks = tuple(np.pad(mask, (0, length - len(mask))) for mask in at.held_out)
+            at = dataclasses.replace(at, held_out=masks)
+        return self._replace(at=at, samples=samples)
+
+
+def _kind(model: Any) -> Any:
+    return type(model), [_kind(part) for part in vars(model).values() if isinstance(part, Node)]
 
 
 class Effect(NamedTuple):
     """Derivatives in ε, as a sample moves a share ε of its weight to each of n points."""
 
-    step: Array  # (n, freedom), as `Model.move` takes it
+    step: Array  # (n, parameters), as `Model.move` takes it
     l1: Array  # (n,)
 
 
@@ -80,29 +100,35 @@ class Linearised:
     theta: Theta  # in the problem's frame
     fit_status: Array
     matrix_free: bool
-    plug_in: bool  # whether L1 is `Fit.l1_plug_in`
+    distance: int  # the index of L1 in `Fit.distances`
 
     @classmethod
     def of(
-        cls, question: Question, matrix_free: bool = False, plug_in: bool = False
+        cls, arguments: Arguments, matrix_free: bool = False, plug_in: bool = False
     ) -> "Linearised":
-        score, model, penalty, at, samples = question
+        score, model, penalty, at, samples = arguments
         rows = [Rows.of(sample) for sample in samples]
         if isinstance(at, Fit):
-            setting = Setting(at.model, at.frame, at.standard_theta, at.pinned)
             theta, status = at.standard_theta, at.status
+            problem = Problem(score, penalty, at.model, at.frame, Tiles.of(rows), theta)
         else:
-            setting = Setting.of(model, rows, bulks_of(rows))
-            theta, status = model.transform(at, setting.frame.inverse()), first_of(otherwise=0)
-        matrix_free |= setting.model.freedom(theta) > krylov.DENSE_PARAMETERS
-        problem = Problem.of(score, penalty, rows, setting)
-        return cls(problem, rows, theta, status, matrix_free, plug_in)
+            setup, bulks = prepare(model, None, samples, padded=False)
+            setup = setup.for_retry(bulks) if model.reads_rows else setup
+            theta = model.transform(at, setup.frame.inverse())
+            converged = first_of(otherwise=Status.CONVERGED)
+            status, _ = setup.model.assess(Search(theta, theta, converged, setup.samples, True))
+            problem = Problem(score, penalty, *setup)
+        problem = problem._replace(model=problem.model.tabulated())
+        matrix_free |= model.parameter_count(theta) > krylov.DENSE_PARAMETERS
+        return cls(problem, rows, theta, status, matrix_free, int(plug_in))
 
     def effect(self, index: int, points: Array) -> Effect:
         """For the sample with this index, at points of shape (n, d). It takes n solves."""
 
         def slope(point: Array) -> Array:
-            return self._gradient(lambda theta: self._added_loss(index, point[None], theta)[0])
+            return jax.grad(lambda step: self._added_loss(index, point[None], step)[0])(
+                self._origin
+            )
 
         step = -self._solve(jax.vmap(slope)(points) - self._usual_slopes[index][None])
         return Effect(step, matvec(step, self._l1_gradient) + self._direct_l1(index, points))
@@ -117,10 +143,15 @@ class Linearised:
             gradients = jnp.vstack([gradients, self._gradient(lambda t: ravel_pytree(shown(t))[0])])
         steps, effects = self._solve(gradients), []
         for index, (points, _) in enumerate(self.rows):
-            rates = self._along(partial(self._added_loss, index, points), steps)
-            changes = (matvec(steps, self._usual_slopes[index])[:, None] - rates).T
-            on_theta = None if shown is None else changes[:, 1:] * self._theta_validity
-            effects.append((on_theta, changes[:, 0] + self._direct_l1(index, points)))
+            usual = matvec(steps, self._usual_slopes[index])
+
+            def changes(points: Array, index: int = index, usual: Array = usual) -> Array:
+                rates = self._along(lambda step: self._added_loss(index, points, step), steps)
+                return (usual[:, None] - rates).T
+
+            found = in_blocks(changes, points)
+            on_theta = None if shown is None else found[:, 1:] * self._theta_validity
+            effects.append((on_theta, found[:, 0] + self._direct_l1(index, points)))
         return effects
 
     def shaped_as(self, of: Callable[[Theta], Any] | None, flat: Array) -> Any:
@@ -129,10 +160,9 @@ class Linearised:
         return None if shown is None else ravel_pytree(shown(self.theta))[1](flat)
 
     def in_natural_units(self, steps: Array) -> Array:
-        """Steps (n, freedom) as changes to the flattened θ; NaN if θ is not determined."""
-        return (
-            self._along(lambda t: ravel_pytree(self._natural(t))[0], steps) * self._theta_validity
-        )
+        """Steps (n, parameters) as changes to the flattened θ; NaN if θ is not determined."""
+        changes = self._along(lambda step: ravel_pytree(self._natural(self._moved(step)))[0], steps)
+        return changes * self._theta_validity
 
     def unflatten(self, flat: Array) -> Theta:
         return ravel_pytree(self.theta)[1](flat)
@@ -143,33 +173,34 @@ class Linearised:
         if self.matrix_free:  # the extremes within a subspace, and so a lower bound
             sizes = jnp.abs(jnp.linalg.eigvalsh(krylov.lanczos(self._times, 0 * self._origin)[1]))
             return sizes.max() / sizes.min()
-        turn = self._along(lambda theta: ravel_pytree(theta)[0], linalg.identity(self._origin)).T
-        units = self.problem.setting.model.units(self.theta)
-        back = linalg.invert_lower(jnp.linalg.qr(turn / units[:, None], mode="r").T)
+        model = self.problem.model
+        jacobian = with_jacobian(lambda step: ravel_pytree(self._moved(step))[0])(self._origin)[1]
+        back = linalg.invert_lower(
+            jnp.linalg.qr(jacobian.T / model.units(self.theta)[:, None], "r").T
+        )
         sizes = jnp.abs(jnp.linalg.eigvalsh(matmul(back, self._expansion.hessian, back.T)))
-        singular = self.problem.setting.model.vanishes(self.theta) | (sizes.min() == 0)
+        singular = model.vanishes(self.theta) | (sizes.min() == 0)
         return jnp.where(singular, jnp.inf, sizes.max() / sizes.min())
 
     @cached_property
     def status(self) -> Array:
-        model = self.problem.setting.model
-        bowl = (
-            Bowl.in_subspace(self.problem, self.theta)
+        model, true = self.problem.model, jnp.asarray(True)
+        quadratic = (
+            QuadraticModel.in_subspace(self.problem, self.theta)
             if self.matrix_free
-            else Bowl.of(self._expansion)
+            else QuadraticModel.of(self._expansion)
         )
-        finite = self.rows[0].is_finite() & self.rows[-1].is_finite()
-        finite &= jnp.isfinite(self._flat).all()
-        ridge = model.diagnose(self.theta, self.theta, finite) == Status.RIDGE.value
+        finite = self.problem.samples.is_finite() & jnp.isfinite(ravel_pytree(self.theta)[0]).all()
+        ridge = model.diagnose(self.theta, self.theta, true, true) == Status.RIDGE.value
         # Looser than any solver's own rule, which a θ rounded to natural units might just miss.
-        allowed = jnp.where(ridge, 10 * default_tolerance(bowl.value.dtype), LEAST_GAIN)
-        at_minimum = bowl.descend(1.0)[1] <= allowed * jnp.abs(bowl.value)
+        allowed = jnp.where(ridge, 10 * default_tolerance(quadratic.value.dtype), LEAST_GAIN)
+        at_minimum = quadratic.descend(1.0)[1] <= allowed * jnp.abs(quadratic.value)
         at_minimum |= model.vanishes(self.theta)
+        failed = ~succeeded(self.fit_status)
         return first_of(
-            (~succeeded(self.fit_status), self.fit_status),
+            (failed & (finite | (self.fit_status != Status.BAD_INTEGRAL.value)), self.fit_status),
             (~finite, Status.NON_FINITE),
-            (~model.integrates_well(self.theta, self.rows), Status.BAD_INTEGRAL),
-            (~at_minimum | ~jnp.isfinite(bowl.value), Status.NOT_A_MINIMUM),
+            (~at_minimum | ~jnp.isfinite(quadratic.value), Status.NOT_A_MINIMUM),
             (ridge | ~(self.condition < self._eps**-0.5), Status.RIDGE),
             otherwise=self.fit_status,
         )
@@ -177,45 +208,52 @@ class Linearised:
     @cached_property
     def l1_validity(self) -> Array:
         """1 where L1 has a derivative, else NaN. It has none where g is zero, or for a density."""
-        model = self.problem.setting.model
-        smooth = (
-            succeeded(self.status)
-            & ~model.vanishes(self.theta)
-            & (model.target is not Target.DENSITY)
-        )
-        return jnp.where(smooth, jnp.ones_like(self._flat[0]), jnp.nan)
+        model = self.problem.model
+        smooth = succeeded(self.status) & ~model.vanishes(self.theta) & (len(self.rows) == 2)
+        return jnp.where(smooth, jnp.ones_like(self._origin[0]), jnp.nan)
 
     @cached_property
     def _theta_validity(self) -> Array:
         determined = succeeded(self.status) & (self.condition * self._eps < 0.1)
-        return jnp.where(determined, jnp.ones_like(self._flat[0]), jnp.nan)
+        return jnp.where(determined, jnp.ones_like(self._origin[0]), jnp.nan)
 
-    def _added_loss(self, index: int, points: Array, theta: Theta) -> Array:
-        """What unit weight at each point adds to the score, to first order around the minimum."""
-        prices, price_slopes = self._prices
-        current = prices + matvec(price_slopes, ravel_pytree(theta)[0] - self._flat)
-        total = jnp.zeros_like(points[:, 0])
-        for price, integral in zip(current, self.problem.integrals, strict=True):
-            if isinstance(integral, Mean) and (sign := integral.sign_of(self.rows[index])):
-                total += sign * price * integral.term(theta, points)
-        return total
+    def _added_loss(self, index: int, points: Array, step: Array) -> Array:
+        """What unit weight at each point adds to the score, to first order in the step."""
+        factors, slopes = self._factors
+        model, z = self.problem.model, standardiser(self.problem.frame)(points)
+        if (structure := model.structure(self.theta)) is None:
+            g = model.evaluate(self._moved(step), z)
+        else:
+            indices, features = structure.design(z)
+            change = step[None] if structure.change is None else structure.change(step)
+            g = structure.link(indices + jnp.stack([change[a] @ f for a, f in enumerate(features)]))
+        return (factors[index] + slopes[:, index] @ step) * self.problem.terms()[index](g)
 
     def _direct_l1(self, index: int, points: Array) -> Array | float:
         """A ratio's L1 averages over the rows, and so moves with them even if θ stays."""
-        model, frame, *_ = self.problem.setting
-        if model.target is not Target.RATIO or (self.plug_in and index == 0):
+        model, frame = self.problem.model, self.problem.frame
+        if model.target.per_volume:
             return 0.0
-        term = partial(ratio_l1_term, model, frame, self.theta, self.plug_in)
-        return term(points) - self.rows[index].expect(term)
+
+        def with_means(at: Array) -> Array:
+            """L1, were this sample's means those at each point, and the other's 0."""
+
+            def means(term: Any) -> Array:
+                values = term(values_at(model, frame, self.theta, at))
+                return jnp.stack([values if i == index else jnp.zeros_like(values) for i in (0, 1)])
+
+            return model.target.distances(lambda: model.l1(self.theta), means)[self.distance]
+
+        return with_means(points) - with_means(self.rows[index].points) @ self.rows[index].weights
 
     @cached_property
     def _usual_slopes(self) -> list[Array]:
         """The slope of each sample's mean added loss: the effect of the weight taken from it."""
-
-        def slope(index: int, rows: Rows) -> Array:
-            return self._gradient(lambda t: rows.expect(lambda at: self._added_loss(index, at, t)))
-
-        usual = [slope(*each) for each in enumerate(self.rows)]
+        (factors, slopes), (means, gradients) = self._factors, self._means
+        usual = [
+            factors[index] * gradients[index] + slopes[:, index] * means[index]
+            for index in range(len(self.rows))
+        ]
         if self.problem.penalty is None:
             # Shrinking all weights alike cannot move a score that is blind to scale. Saying so
             # exactly keeps rounding error out of an influence that redescends to zero.
@@ -223,17 +261,33 @@ class Linearised:
         return usual
 
     @cached_property
-    def _prices(self) -> tuple[Array, Array]:
-        """The score's derivatives in A and N, and theirs in θ."""
-        found = [jax.value_and_grad(integral)(self.theta) for integral in self.problem.integrals]
-        values = jnp.stack([value for value, _ in found])
-        slopes = jnp.stack([ravel_pytree(gradient)[0] for _, gradient in found])
-        prices = jax.grad(lambda values: self.problem.score.combine(*values))
-        return prices(values), matmul(jax.jacfwd(prices)(values), slopes)
+    def _sums(self) -> Expansion:
+        return self.problem.read(self.theta, 1 if self.matrix_free else 2)
+
+    @cached_property
+    def _means(self) -> tuple[Array, Array]:
+        """Each sample's mean term, and its gradient in the step."""
+        means, gradients, _ = self._sums
+        structure = self.problem.model.structure(self.theta)
+        if structure is None or structure.change is None:
+            return means, gradients
+        change = structure.change
+        return means, jax.jacrev(lambda step: gradients @ change(step).ravel())(self._origin)
+
+    @cached_property
+    def _factors(self) -> tuple[Array, Array]:
+        """The score's derivatives in the samples' means, and theirs in the step."""
+        means, gradients = self._means
+        base, base_gradient = jax.value_and_grad(lambda step: self.problem.base(self._moved(step)))(
+            self._origin
+        )
+        factors = jax.grad(self.problem.combine)
+        by_means, by_base = jax.jacfwd(factors, (0, 1))(means, base)
+        return factors(means, base), (by_means @ gradients + jnp.outer(by_base, base_gradient)).T
 
     @cached_property
     def _expansion(self) -> Expansion:
-        return self.problem.expand(self.theta)
+        return self.problem.expand(self.theta, sums=self._sums)
 
     @cached_property
     def _inverse_hessian(self) -> Array:
@@ -247,34 +301,30 @@ class Linearised:
     def _solve(self, vectors: Array) -> Array:
         """The inverse Hessian times each row."""
         if self.matrix_free:
-            return jax.lax.map(partial(krylov.solve, self._times), vectors)
+            return jax.lax.map(lambda vector: krylov.solve(self._times, vector), vectors)
         return matmul(vectors, self._inverse_hessian)
 
     @cached_property
     def _l1_gradient(self) -> Array:
-        model, frame, *_ = self.problem.setting
-        if model.target is Target.DENSITY:
+        if len(self.rows) == 1:
             return self._origin
-        return self._gradient(
-            lambda theta: implied_l1(model, frame, theta, self.rows, self.plug_in)
-        )
+        _, _, model, frame, samples, *_ = self.problem
+        return self._gradient(lambda theta: distances(model, frame, theta, samples)[self.distance])
 
     def _gradient(self, fn: Callable[[Theta], Array]) -> Array:
         """In the step."""
-        return jax.jacrev(lambda step: fn(self.problem.setting.move(self.theta, step)))(
-            self._origin
-        )
+        return jax.jacrev(lambda step: fn(self._moved(step)))(self._origin)
 
-    def _along(self, fn: Callable[[Theta], Array], steps: Array) -> Array:
-        """The rate of change of `fn` along each of some steps."""
+    def _along(self, fn: Callable[[Array], Array], steps: Array) -> Array:
+        """The rate of change of a function of the step along each of some steps."""
+        return jax.vmap(lambda step: jax.jvp(fn, (self._origin,), (step,))[1])(steps)
 
-        def moved(step: Array) -> Array:
-            return fn(self.problem.setting.move(self.theta, step))
-
-        return jax.vmap(lambda step: jax.jvp(moved, (self._origin,), (step,))[1])(steps)
+    def _moved(self, step: Array) -> Theta:
+        return self.problem.model.move(self.theta, step)
 
     def _natural(self, theta: Theta) -> Theta:
-        return self.problem.setting.model.transform(theta, self.problem.setting.frame)
+        assert self.problem.frame is not None
+        return self.problem.model.transform(theta, self.problem.frame)
 
     def _shown(self, of: Callable[[Theta], Any] | None) -> Callable[[Theta], Any] | None:
         if of is not None:
@@ -283,12 +333,8 @@ class Linearised:
 
     @cached_property
     def _origin(self) -> Array:
-        return self.problem.setting.no_step()
-
-    @cached_property
-    def _flat(self) -> Array:
-        return ravel_pytree(self.theta)[0]
+        return self.problem.zero_step(self.theta)
 
     @property
     def _eps(self) -> float:
-        return float(jnp.finfo(self.rows[0].points.dtype).eps)
+        return float(jnp.finfo(self._origin.dtype).eps)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core import linalg
-from jaxbreg.core.standardise import Frame, faded_moments, reweighted
 from jaxbreg.core.sample import Rows
+from jaxbreg.core.standardise import Frame, faded_moments, reweighted
 
 NEIGHBOURS = 4
 CHANCE_ROWS = 10

@@ -18,7 +18,7 @@ from jaxbreg.core.models.quadrature import Grids, crossing_correction, trimmed
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
-from jaxbreg.core.tiles import MAX_WIDTH, Tiles
+from jaxbreg.core.tiles import Tiles, in_blocks
 from jaxbreg.core.values import Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
@@ -82,9 +82,8 @@ class _Custom(Model):
         return theta
 
     def _call(self, theta: Theta, points: Array) -> Array:
-        at, rows = partial(self.fn, thaw(theta)), points.reshape(-1, *self.point_shape)
-        many = len(rows) > MAX_WIDTH
-        values = lax.map(at, rows, batch_size=MAX_WIDTH // 8) if many else jax.vmap(at)(rows)
+        at = jax.vmap(partial(self.fn, thaw(theta)))
+        values = in_blocks(at, points.reshape(-1, *self.point_shape))
         if values.size != len(points):
             raise ValueError(f"{self} must return one number a point, not {values.shape[1:]}.")
         return values.reshape(-1).astype(points.dtype)
@@ -132,7 +131,7 @@ class _Integrated(_Custom):
         return dataclasses.replace(self, grids=Grids.around(samples, bulks))
 
     def tabulated(self) -> Self:
-        if self.grids is None:
+        if self.grids is None or self.quadrature is not None:
             return self
         return dataclasses.replace(self, quadrature=self.grids.rule())
 
@@ -179,7 +178,7 @@ class _Integrated(_Custom):
 
     def rule(self, theta: Theta) -> tuple[Array, Array]:
         """Points (m, d) and weights (m,) for integrals over the whole space."""
-        if (quadrature := self.tabulated().quadrature if self.reads_rows else self.quadrature) is None:
+        if (quadrature := self.tabulated().quadrature) is None:
             raise ValueError(f"{self} integrates around the data: use the model of a fit.")
         dtype = jnp.result_type(*jax.tree.leaves(theta))
         points, weights = (jnp.asarray(part, dtype) for part in quadrature)

@@ -77,7 +77,9 @@ class _Normals(Model):
 
         def design(points: Array) -> tuple[Array, list[Array]]:
             zs = [standardise(points).T for standardise, _ in own]
-            logs = [peak - linalg.column_sums(z * z) / 2 for z, (_, peak) in zip(zs, own, strict=True)]
+            logs = [
+                peak - linalg.column_sums(z * z) / 2 for z, (_, peak) in zip(zs, own, strict=True)
+            ]
             return jnp.stack(logs), list(map(quadratic.features, zs))
 
         def change(step: Array) -> Array:

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.scipy.special import ndtr
 
 from jaxbreg.core import linalg
-from jaxbreg.core.standardise import Frame
 from jaxbreg.core.linalg import matmul, matvec
+from jaxbreg.core.standardise import Frame
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -55,7 +55,9 @@ def power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
     # Both are computed: a `cond` takes three times as long to differentiate.
     mean, excess = (jnp.where(near, part, 0) for part in (gap.mean, gap.excess))
     return jnp.where(
-        near, _near_power_integral(first, mean, excess, k), _far_power_integral(first, second, gap, k)
+        near,
+        _near_power_integral(first, mean, excess, k),
+        _far_power_integral(first, second, gap, k),
     )
 
 
@@ -72,7 +74,9 @@ def _square_integral(gap: Gap) -> Array:
     return rise * rise - 2 * jnp.exp(-log_det / 4) * jnp.expm1(-(log_unlike + distance) / 4)
 
 
-def _log_overlap(mean: Array, excess: Array, log_det: Array, k: int, t: Array) -> tuple[Array, Array]:
+def _log_overlap(
+    mean: Array, excess: Array, log_det: Array, k: int, t: Array
+) -> tuple[Array, Array]:
     """log(∫ φ1^(k−t) φ2^t / ∫ φ1^k) for real or complex t, and the inverse matrix it needs."""
     share = 1 - t / k
     inverse, log_mixed = linalg.invert_identity_plus(share * excess)

@@ -18,7 +18,9 @@ def coefficients(constant: Array, linear: Array, quadratic: Array) -> Array:
     """Those of constant + linear · z + zᵀ quadratic z."""
     left, right = np.tril_indices(len(linear))
     halves = np.where(left == right, 0.5, 1).astype(linear.dtype)
-    return jnp.concatenate([constant[None], linear, (quadratic + quadratic.T)[left, right] * halves])
+    return jnp.concatenate(
+        [constant[None], linear, (quadratic + quadratic.T)[left, right] * halves]
+    )
 
 
 def symmetric(lower: Array, d: int, off_diagonal: float) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.models.clusters import densest_cluster
-from jaxbreg.core.standardise import Frame
 from jaxbreg.core.sample import Rows
+from jaxbreg.core.standardise import Frame
 from jaxbreg.core.tiles import Tiles
 
 NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
@@ -38,7 +38,9 @@ class Grids(NamedTuple):
                 f"dimensions; the data has {d}. Use a ratio model, or give your own model a "
                 "quadrature."
             )
-        slots = jax.tree.map(lambda part: jnp.broadcast_to(part, (MOST_GRIDS, *part.shape)), bulks[0])
+        slots = jax.tree.map(
+            lambda part: jnp.broadcast_to(part, (MOST_GRIDS, *part.shape)), bulks[0]
+        )
         first = cls(slots, jnp.ones((), jnp.int32))
         return first if len(bulks) == 1 else first._covering(bulks[1])
 
@@ -92,7 +94,9 @@ class Grids(NamedTuple):
         _, spacing = self._layout(False)
 
         def finest(least: Array, frame: Frame) -> Array:
-            return jnp.minimum(least, _cell_volume(frame.standardise(points), frame.log_volume, spacing))
+            return jnp.minimum(
+                least, _cell_volume(frame.standardise(points), frame.log_volume, spacing)
+            )
 
         return self._fold(finest, jnp.full_like(points[:, 0], jnp.inf))
 

@@ -117,7 +117,9 @@ class Scaled(Model):
 
     def assess(self, search: Search) -> tuple[Array, Array]:
         start, theta = _shape(search.start), _shape(search.theta)
-        return self.model.assess(search._replace(start=start, theta=theta, scale=search.theta["scale"]))
+        return self.model.assess(
+            search._replace(start=start, theta=theta, scale=search.theta["scale"])
+        )
 
     @property
     def retries(self) -> bool:

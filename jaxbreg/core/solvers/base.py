@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Model, Theta
@@ -21,6 +22,10 @@ class Solution(NamedTuple):
     theta: Theta
     status: Array
     steps: Array
+
+    @classmethod
+    def at(cls, theta: Theta) -> "Solution":
+        return cls(theta, jnp.asarray(Status.OUT_OF_STEPS, jnp.int32), jnp.zeros((), jnp.int32))
 
     @property
     def unfinished(self) -> Array:
@@ -61,7 +66,12 @@ class Solver(abc.ABC):
     def searching(self, state: Any) -> Array:
         return state.solution.unfinished & (state.solution.steps < self.max_steps)
 
+    def search(self, problem: Problem, first: Solution) -> Any:
+        """The last state."""
+        return lax.while_loop(
+            self.searching, partial(self.step, problem), self.init(problem, first)
+        )
+
     def solve(self, problem: Problem, first: Solution) -> Solution:
         """Descend to a local minimum, unless `first` has failed already."""
-        state = lax.while_loop(self.searching, partial(self.step, problem), self.init(problem, first))
-        return select(first.unfinished, self.result(problem, state), first)
+        return select(first.unfinished, self.result(problem, self.search(problem, first)), first)

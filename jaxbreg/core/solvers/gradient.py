@@ -110,11 +110,15 @@ class BFGS(_GradientSolver):
         """Restart from the Hessian that the check has just formed, made positive definite."""
         value, gradient, axes, slopes, curvatures, _ = quadratic
         radius = jnp.maximum(state.radius, FIRST_RADIUS / 100)
-        floor = jnp.maximum(jnp.abs(slopes) / radius, quadratic.noise / jnp.finfo(value.dtype).eps ** 0.5)
+        floor = jnp.maximum(
+            jnp.abs(slopes) / radius, quadratic.noise / jnp.finfo(value.dtype).eps ** 0.5
+        )
         inverse = linalg.matmul(axes / jnp.maximum(jnp.abs(curvatures), floor)[None], axes.T)
         return _BFGSState(value, gradient, inverse, radius)
 
-    def _descend(self, problem: Problem, theta: Theta, state: _BFGSState) -> tuple[Theta, Any, Array]:
+    def _descend(
+        self, problem: Problem, theta: Theta, state: _BFGSState
+    ) -> tuple[Theta, Any, Array]:
         step = -matvec(state.inverse_hessian, state.gradient)
         longest = jnp.abs(step).max()
         step *= jnp.minimum(1, state.radius / longest)
@@ -159,8 +163,12 @@ class Optax(_GradientSolver):
         require_optimiser(self.optimiser)
 
     def checked(self, model: Model, theta: Theta) -> "Optax":
-        flat = jax.ShapeDtypeStruct((model.parameter_count(theta),), jax.tree.leaves(theta)[0].dtype)
-        return dataclasses.replace(self, optimiser=canonical(self.optimiser, flat, "one flat vector"))
+        flat = jax.ShapeDtypeStruct(
+            (model.parameter_count(theta),), jax.tree.leaves(theta)[0].dtype
+        )
+        return dataclasses.replace(
+            self, optimiser=canonical(self.optimiser, flat, "one flat vector")
+        )
 
     def _first_state(self, zero_step: Array) -> tuple[Array, optax.OptState]:
         return zero_step, self.optimiser.init(zero_step)

@@ -43,6 +43,7 @@ def _canonical(given: Any, structure: Any, shapes: Any, seen_as: str, eager: boo
     def step(theta: Any) -> Any:
         value, gradient = jax.value_and_grad(loss)(theta)
         first = optimiser.init(theta)
+
         # In a loop, so that the update is traced for any state, and must keep its types.
         def update(_: int, carry: Any) -> Any:
             extras = {"value": value, "grad": gradient, "value_fn": loss}

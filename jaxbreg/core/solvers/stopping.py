@@ -33,7 +33,9 @@ class QuadraticModel(NamedTuple):
         units = jnp.where((stiffness > scale) & (scale > 0), jnp.sqrt(scale / stiffness), 1)
         balanced = hessian * units[:, None] * units[None]
         finite = jnp.isfinite(balanced).all() & jnp.isfinite(gradient).all()
-        curvatures, vectors = jnp.linalg.eigh(jnp.where(finite, balanced, 0), symmetrize_input=False)
+        curvatures, vectors = jnp.linalg.eigh(
+            jnp.where(finite, balanced, 0), symmetrize_input=False
+        )
         axes = units[:, None] * vectors
         value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
         return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
@@ -82,7 +84,11 @@ class Initial(NamedTuple):
 
     @classmethod
     def of(cls, quadratic: QuadraticModel) -> "Initial":
-        return cls(quadratic.value, quadratic.scale, jnp.abs(quadratic.curvatures).min() <= 100 * quadratic.noise)
+        return cls(
+            quadratic.value,
+            quadratic.scale,
+            jnp.abs(quadratic.curvatures).min() <= 100 * quadratic.noise,
+        )
 
 
 def default_tolerance(dtype: Any) -> float:

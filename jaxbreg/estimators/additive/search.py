@@ -81,7 +81,7 @@ def search(
         threshold = max(LATER_THRESHOLD, NEGLIGIBLE * (best.evidence - null.evidence))
         threshold = threshold if best.groups else FIRST_THRESHOLD
         chance = (1 + np.tanh(best.fit.index / 2) * [[1], [-1]]) / 2
-        residuals = Residuals(pool.counts, pool.counts.sum(0) * chance, best.fit.bend)
+        residuals = Residuals(pool.counts, pool.counts.sum(0) * chance, best.fit.curvature)
         groups = ranked(proposer.simple(residuals))
         if not groups or groups[0].gain < CLEAR * groups[0].basis.shape[1]:
             groups += ranked(proposer.joint(residuals, best.axes))
@@ -110,7 +110,7 @@ def _shortlist(groups: list[Group]) -> list[Group]:
 def _predict_gain(term: Term, view: View, pool: Pool, current: AdditiveFit) -> Group:
     """What a term would add to the evidence, by one Newton step from the current fit."""
     features, fit = term.features(view), current.fit
-    root = np.sqrt(fit.bend)[:, None]
+    root = np.sqrt(fit.curvature)[:, None]
     rooted = features * root
     shared = rooted.T @ (current.features * root)
     curvatures, axes = np.linalg.eigh(rooted.T @ rooted - shared @ fit.inverse_hessian @ shared.T)

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.fit import fit
 from jaxbreg.core.inference.influence import influence
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.objective import Penalty
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.scores import Score

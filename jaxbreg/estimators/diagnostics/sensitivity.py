@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.standardise import bulks_of
-from jaxbreg.core.inference.linearised import Linearised, Question
+from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.objective import Penalty
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import require_minimum
 
 # Distances from the data, in its standard deviations. Influence that still grows between the
@@ -74,9 +74,9 @@ def sensitivity(
     >>> jb.sensitivity(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), truth, p, q)
     Sensitivity(gross_error=unbounded, redescends=False, l1=unbounded)
     """
-    question = Question.of(score, model, theta, p, q, penalty)
-    z, radii = _rays(question.samples[0].points.shape[1])
-    status, *found = _along_rays(question, z)
+    arguments = Arguments.checked(score, model, theta, p, q, penalty).padded()
+    z, radii = _rays(arguments.samples[0].points.shape[1])
+    status, *found = _along_rays(arguments, z)
     require_minimum(status)
     points, thetas, l1 = jax.tree.map(lambda part: np.asarray(part, float), found)
     radii = np.tile(radii, len(points) // len(radii))
@@ -104,10 +104,10 @@ def _rays(d: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @jit
-def _along_rays(question: Question, z: Array) -> tuple[Array, Array, list[Theta], list[Array]]:
-    linear = Linearised.of(question)
+def _along_rays(arguments: Arguments, z: Array) -> tuple[Array, Array, list[Theta], list[Array]]:
+    linear = Linearised.of(arguments)
     z = z.astype(linear.rows[0].points.dtype)
-    points = jnp.concatenate([bulk.place(z) for bulk in bulks_of(linear.rows)])
+    points = jnp.concatenate([bulk.place(z) for bulk in bulks_of(linear.problem.samples)])
     effects = [linear.effect(index, points) for index in range(len(linear.rows))]
     thetas = [jax.vmap(linear.unflatten)(linear.in_natural_units(step)) for step, _ in effects]
     return linear.status, points, thetas, [l1 * linear.l1_validity for _, l1 in effects]

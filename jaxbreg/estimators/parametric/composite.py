@@ -6,17 +6,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbreg.core.batch.driver import map_replicates
+from jaxbreg.batch.map_batch import map_batch
+from jaxbreg.core.arguments import bind
 from jaxbreg.core.checks import checked_share
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.compiling import is_eager, jit
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.scaled import Scaled
-from jaxbreg.core.objective import Integrals, bind
+from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import DensityPower, PseudoSpherical, Tsallis
+from jaxbreg.core.tiles import Tiles, pad
 
 
 def two_step(p: Fit, q: Fit) -> Fit:
@@ -35,18 +37,20 @@ def two_step(p: Fit, q: Fit) -> Fit:
             "Both fits need the same (replicates, columns), "
             f"not {p.frame.centre.shape} and {q.frame.centre.shape}."
         )
-    return _two_step(p, q)
+    return map_batch(_two_step, p, q) if p.status.ndim else _two_step(p, q)
 
 
 @jit
 def _two_step(p: Fit, q: Fit) -> Fit:
-    if p.status.ndim:
-        return map_replicates(_two_step, p, q)
-    model = GaussianDifference()
-    (first,), (second,) = Gaussian().normals(p.standard_theta), Gaussian().normals(q.standard_theta)
-    theta = model.start([first, q.frame.seen_from(p.frame).after(second)])
     status = jnp.maximum(p.status, q.status)
-    return Fit.of(model, p.frame, theta, status, p.steps + q.steps, ())
+
+    def joined(p: Fit, q: Fit) -> Fit:
+        model = GaussianDifference()
+        (first,), (second,) = (Gaussian().normals(fit.standard_theta) for fit in (p, q))
+        theta = model.start([first, q.frame.seen_from(p.frame).after(second)])
+        return Fit.of(model, p.frame, None, theta, status, p.steps + q.steps)
+
+    return Fit.derived(joined, status, p, q)
 
 
 def two_stage(
@@ -64,15 +68,19 @@ def two_stage(
     if not isinstance(score, DensityPower | Tsallis):
         raise TypeError(f"Theorem 3 is about the density-power score, not {score!r}.")
     shape = fit(PseudoSpherical(score.alpha), model, x, y, **options)
-    return _with_scale(score, shape, bind(model, x, y)[1])
+    _, samples = bind(model, x, y)
+    return _with_scale(score, shape, pad(samples) if is_eager(samples) else samples)
 
 
 @jit
 def _with_scale(score: DensityPower, shape: Fit, samples: Any) -> Fit:
-    rows, theta = [Rows.of(sample) for sample in samples], shape.standard_theta
-    data, base = Integrals.of(score, shape.model, rows, shape.frame)
-    theta = theta | {"scale": data(theta) / base(theta)}
-    return Fit.of(Scaled(shape.model), shape.frame, theta, shape.status, shape.steps, rows)
+    def scaled(score: DensityPower, shape: Fit, samples: Any) -> Fit:
+        tiles, theta = Tiles.of([Rows.of(sample) for sample in samples]), shape.standard_theta
+        data, base = Problem(score, None, shape.model, shape.frame, tiles).integrals(theta)
+        theta = theta | {"scale": data / base}
+        return Fit.of(Scaled(shape.model), shape.frame, tiles, theta, shape.status, shape.steps)
+
+    return Fit.derived(scaled, shape.status, score, shape, samples)
 
 
 def corrected_l1(l1: ArrayLike, contamination: ArrayLike) -> Array:

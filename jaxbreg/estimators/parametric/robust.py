@@ -7,18 +7,22 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.batch.driver import Strategy, fit_batch, map_replicates
-from jaxbreg.core.compiling import jit
+from jaxbreg.batch.fit_batch import fit_batch
+from jaxbreg.batch.map_batch import Strategy, map_batch
+from jaxbreg.core.arguments import bind, checked_score
+from jaxbreg.core.compiling import is_eager, jit
 from jaxbreg.core.fit import fit
-from jaxbreg.core.standardise import bulks_of
+from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
-from jaxbreg.core.objective import bind, checked_score
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower
+from jaxbreg.core.solvers.choice import checked_solver
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import succeeded
+from jaxbreg.core.tiles import Tiles, pad
 
 
 class RobustFit(NamedTuple):
@@ -58,11 +62,11 @@ def difference_auto(
     """
     score, model = DensityPower(alpha), GaussianDifference()
     checked_score(score, model)
-    _, samples = bind(model, x, y, batched)
+    samples = _samples(model, x, y, batched)
     fitter = _fitter(batched, strategy)
     masses = [fitter(DensityPower(0.5), Scaled(Gaussian()), sample) for sample in samples]
     shares = [jnp.clip(1 - mass.theta["scale"], 0, 0.5) for mass in masses]
-    found = fitter(score, model, *map(_each(_less_far_mass, batched), samples, shares))
+    found = fitter(score, model, *map(_each(_less_far_mass, batched, strategy), samples, shares))
     failure = jnp.maximum(*(mass.status for mass in masses))
     status = jnp.where(succeeded(failure), found.status, failure)
     return RobustFit(found.l1, status, jnp.stack(shares, -1), found)
@@ -88,8 +92,8 @@ def ratio_robust(
     >>> print(f"{jb.ratio_robust(x, spoilt).l1:.1f}")
     0.8
     """
-    _, samples = bind(ExpQuadraticRatio(), x, y, batched)
-    inside, shares = _each(_inside_window, batched)(samples)
+    samples = _samples(ExpQuadraticRatio(), x, y, batched)
+    inside, shares = _each(_inside_window, batched, strategy)(samples)
     found = _fitter(batched, strategy)(Brier(), ExpQuadraticRatio(), *inside)
     return RobustFit(found.l1, found.status, shares, found)
 
@@ -98,7 +102,7 @@ def ratio_robust(
 def _inside_window(samples: Sequence[Sample]) -> tuple[list[Sample], Array]:
     rows = [Rows.of(sample) for sample in samples]
     inside, shares = [], []
-    for (points, weights), bulk in zip(rows, bulks_of(rows), strict=True):
+    for (points, weights), bulk in zip(rows, bulks_of(Tiles.of(rows)), strict=True):
         # Non-finite rows stay, for the fit to report.
         far = bulk.is_far(points) & jnp.isfinite(points).all(1)
         inside.append(Sample(points, jnp.where(far, 0, weights)))
@@ -110,8 +114,11 @@ def _fitter(batched: bool, strategy: Strategy) -> Callable[..., Fit]:
     return partial(fit_batch, strategy=strategy) if batched else fit
 
 
-def _each(fn: Callable[..., Any], batched: bool) -> Callable[..., Any]:
-    return partial(_map, fn) if batched else fn
+def _each(fn: Callable[..., Any], batched: bool, strategy: Strategy) -> Callable[..., Any]:
+    return partial(map_batch, fn, strategy=strategy) if batched else fn
 
 
-_map = jit(map_replicates, static_argnums=0)
+def _samples(model: Model, x: Any, y: Any, batched: bool) -> Sequence[Sample]:
+    _, samples = bind(model, x, y, batched)
+    checked_solver(None, model, samples, None)  # padding would hide too few rows
+    return pad(samples, coarse=False) if is_eager(samples) and not batched else samples

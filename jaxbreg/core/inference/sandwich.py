@@ -1,7 +1,6 @@
 """Standard errors and intervals by the two-sample sandwich."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -10,16 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.batch.driver import map_replicates
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.inference.linearised import Linearised, Question
+from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.linalg import matmul
-from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.objective import Penalty
+from jaxbreg.core.models.base import Theta
 from jaxbreg.core.resampling import variance_weights
 from jaxbreg.core.result import Fit, ratio_sign
 from jaxbreg.core.sample import Rows, Sample
-from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, succeeded
 
 
@@ -43,62 +39,18 @@ class Uncertainty(NamedTuple):
     status: Array
 
 
-def uncertainty(
-    score: Score,
-    model: Model,
-    fit: Fit,
-    x: Any,
-    y: Any = None,
-    *,
-    level: float = 0.95,
-    of: Callable[[Theta], Any] | None = None,
-    penalty: Penalty = None,
-    matrix_free: bool = False,
-    plug_in: bool = False,
-) -> Uncertainty:
-    """The sandwich covariance of a fit, and a standard error and interval for its L1.
-
-    The arguments are those that made `fit`, by `fit` or by `fit_batch`. Weights are sampling
-    weights, or counts if the `Sample` has a `size`. The interval starts at 0 unless L1 is too large
-    to be noise. A fit that stopped early takes its error from the rows that it held out.
-
-    Args:
-        of: a function of θ. `covariance` and `theta_stderr` are then of its result.
-        matrix_free: use Hessian-vector products alone, as it always does past 1,500 parameters.
-        plug_in: give the error and interval of `fit.l1_plug_in` in place of `fit.l1`.
-
-    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
-    >>> errors = jb.uncertainty(score, model, jb.fit(score, model, x, y), x, y)
-    >>> print(f"{errors.l1_stderr:.2f}")
-    0.03
-    """
-    if not isinstance(fit, Fit):
-        raise TypeError(
-            f"uncertainty takes what jb.fit or jb.fit_batch returns, not a {type(fit).__name__}."
-        )
-    question = Question.of(score, model, fit, x, y, penalty, batched=jnp.ndim(fit.status) > 0)
-    return _uncertainty(question, normal_quantile(level), of, matrix_free, plug_in)
-
-
 @partial(jit, static_argnums=(2, 3, 4))
-def _uncertainty(
-    question: Question, quantile: Array, of: Any, matrix_free: bool, plug_in: bool
+def sandwich(
+    arguments: Arguments, quantile: Array, of: Any, matrix_free: bool, plug_in: bool
 ) -> Uncertainty:
-    fit = question.at
-    if fit.status.ndim:
-        return map_replicates(
-            lambda at, samples: _uncertainty(
-                question._replace(at=at, samples=samples), quantile, of, matrix_free, plug_in
-            ),
-            fit,
-            question.samples,
-        )
-    sizes = [sample.size.astype(fit.l1.dtype) for sample in question.samples]
+    """`uncertainty` for one fit, on checked arguments."""
+    fit = arguments.at
+    sizes = [sample.size.astype(fit.frame.centre.dtype) for sample in arguments.samples]
     if fit.held_out:
-        return _from_held_out(fit, question.samples, quantile)
-    linear, moments = Linearised.of(question, matrix_free, plug_in), []
-    fit = dataclasses.replace(fit, l1=fit.l1_plug_in) if plug_in else fit
-    for (changes, l1), sample in zip(linear.effects_on(of), question.samples, strict=True):
+        return _from_held_out(fit, arguments.samples, quantile)
+    linear, moments = Linearised.of(arguments, matrix_free, plug_in), []
+    estimate = fit.l1_plug_in if plug_in else fit.l1
+    for (changes, l1), sample in zip(linear.effects_on(of), arguments.samples, strict=True):
         shares = variance_weights(sample)
         spread = None if changes is None else matmul(changes.T * shares[None], changes)
         moments.append((spread, (shares * l1 * l1).sum()))
@@ -110,10 +62,12 @@ def _uncertainty(
 
     # Where g is zero L1 has no derivative, and the noise between equal laws stands in.
     noise = null_noise(sizes)
-    stderr = jnp.where(fit.l1 > jnp.finfo(noise.dtype).eps ** 0.5, jnp.sqrt(variance), noise)
-    stderr *= jnp.where(succeeded(linear.status) & (fit.l1 >= 0), 1, jnp.nan)
-    limits = fit.l1 + quantile * jnp.stack([-stderr, stderr])
-    interval = allow_for_noise(limits, fit.l1, noise, fit.model.freedom(fit.theta), quantile)
+    stderr = jnp.where(estimate > jnp.finfo(noise.dtype).eps ** 0.5, jnp.sqrt(variance), noise)
+    stderr *= jnp.where(succeeded(linear.status) & (estimate >= 0), 1, jnp.nan)
+    limits = estimate + quantile * jnp.stack([-stderr, stderr])
+    interval = allow_for_noise(
+        limits, estimate, noise, fit.model.parameter_count(fit.theta), quantile
+    )
     return Uncertainty(covariance, theta_stderr, stderr, interval, linear.status)
 
 
@@ -143,12 +97,14 @@ def null_noise(sizes: Sequence[Array]) -> Array:
     return jnp.sqrt((1 / jnp.stack(sizes)).sum())
 
 
-def allow_for_noise(limits: Array, l1: Array, noise: Array, freedom: int, quantile: Any) -> Array:
+def allow_for_noise(
+    limits: Array, l1: Array, noise: Array, parameters: int, quantile: Any
+) -> Array:
     """Widen an interval to 0 if L1 could have come from equal laws, and keep it within [0, 2].
 
-    There L1 is a norm of noise in `freedom` directions, which a chi variable bounds.
+    There L1 is a norm of noise in `parameters` directions, which a chi variable bounds.
     """
-    spread = 2 / (9 * freedom)
-    chi = (freedom * (1 - spread + quantile * spread**0.5) ** 3) ** 0.5  # Wilson and Hilferty
+    spread = 2 / (9 * parameters)
+    chi = (parameters * (1 - spread + quantile * spread**0.5) ** 3) ** 0.5  # Wilson and Hilferty
     widened = jnp.stack([0 * limits[0], jnp.maximum(limits[1], l1 + quantile * noise)])
     return jnp.clip(jnp.where(l1 <= chi * noise, widened, limits), 0, 2)
