@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables import layout
+from jaxbreg.applications.tables import splitting
 from jaxbreg.applications.tables.options import Reading, key
 from jaxbreg.applications.tables.reading import read
 
@@ -135,7 +135,7 @@ def test_doubt_and_damage_are_named(content, message, cells):
 def test_limits_are_stated(cells, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="limits are .* 2,000 columns"):
         cells("\n".join(3 * [",".join(f"c{j}" for j in range(2001))]))
-    monkeypatch.setattr(layout, "MOST_TEXT_BYTES", 10)
+    monkeypatch.setattr(splitting, "MOST_TEXT_BYTES", 10)
     with pytest.raises(InputError, match="limit for text"):
         cells(CLEAN)
     np.save(tmp_path / "objects.npy", np.array([{}, {}]))

@@ -15,7 +15,19 @@ from jaxbreg.extras import MissingExtraError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    try:
+        try:
+            return _run(_parser().parse_args(arguments))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        # Python flushes both again at exit.
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141  # what a shell reports for SIGPIPE
+
+
+def _run(options: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a name's letters
     # The commands keep every core busy themselves, and BLAS's own threads would only wait.
@@ -24,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from jaxbreg.applications.commands import run
 
         return run(options)
+    except BrokenPipeError:
+        raise
     except (InputError, MissingExtraError, OSError, MemoryError) as error:
         print(f"jaxbreg: error: {error}", file=sys.stderr)
         return 2
@@ -91,13 +105,17 @@ def _add_table_commands(commands: Any) -> None:
             "--missing", action="append", default=[], metavar="TEXT", help="a missing cell"
         )
         group.add_argument("--delimiter", type=_delimiter, metavar="CHAR", help="such as ; or tab")
-        group.add_argument("--encoding", metavar="NAME", help="such as cp1251")
-        group.add_argument("--skip", type=int, metavar="N", help="the lines above the header")
+        group.add_argument(
+            "--encoding", type=_encoding, metavar="NAME", help="if not Unicode, such as cp1251"
+        )
+        group.add_argument("--skip", type=_count, metavar="N", help="the lines above the header")
 
 
 def _add_research_commands(commands: Any) -> None:
     command = commands.add_parser("study", help="run a simulation study of L1 estimators")
-    command.add_argument("config", type=Path, help="a TOML file, such as configs/table1.toml")
+    command.add_argument(
+        "config", type=Path, help="a TOML file, or the name of a shipped one, such as table1"
+    )
     command.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
     command.add_argument(
         "--strategy",
@@ -132,6 +150,20 @@ def _distance(text: str) -> float:
 
 def _cap(text: str) -> float | str | None:
     return {"auto": "auto", "none": None}[text] if text in ("auto", "none") else float(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding of text") from None
+    return text
 
 
 def _delimiter(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What each command does with its parsed options."""
+"""What each command does with its parsed options. Each imports only what it needs."""
 
 import argparse
 import dataclasses
@@ -6,17 +6,10 @@ import gc
 
 import jax
 
-from jaxbreg.applications import cluster
 from jaxbreg.applications.compile_cache import private_cache
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.study.command import study
-from jaxbreg.applications.tables.compare import compare
 from jaxbreg.applications.tables.messages import as_input_errors
 from jaxbreg.applications.tables.options import Reading
-from jaxbreg.applications.tables.pairing import Pair
-from jaxbreg.applications.tables.weights import weights
-from jaxbreg.applications.tables.writing import check_output
-from jaxbreg.applications.verify.command import verify
 from jaxbreg.extras import require
 
 
@@ -31,6 +24,10 @@ def run(options: argparse.Namespace) -> int:
 
 @as_input_errors()
 def _compare(options: argparse.Namespace) -> int:
+    from jaxbreg.applications.tables.compare import compare
+    from jaxbreg.applications.tables.pairing import Pair
+    from jaxbreg.applications.tables.writing import check_output
+
     if (options.b is None) == (options.by is None):
         raise InputError("Give two files, or one file and --by COLUMN.")
     if options.plot:
@@ -47,6 +44,10 @@ def _compare(options: argparse.Namespace) -> int:
 
 @as_input_errors()
 def _weights(options: argparse.Namespace) -> None:
+    from jaxbreg.applications.tables.pairing import Pair
+    from jaxbreg.applications.tables.weights import weights
+    from jaxbreg.applications.tables.writing import check_output
+
     check_output(options.out, (options.source, options.target), (".csv", ".tsv", ".parquet"))
     pair = Pair.of_files(options.source, options.target, _reading(options))
     weights(pair, options.cap, options.seed, options.out)
@@ -57,9 +58,14 @@ def _reading(options: argparse.Namespace) -> Reading:
 
 
 def _study(options: argparse.Namespace) -> None:
+    from jaxbreg.applications import cluster
+    from jaxbreg.applications.study.command import study
+
     joined = cluster.join(options.coordinator, options.listen, options.processes, options.rank)
     study(options.config, options.out, options.strategy, joined)
 
 
 def _verify(options: argparse.Namespace) -> int:
+    from jaxbreg.applications.verify.command import verify
+
     return verify(options.config, options.json)

@@ -1,7 +1,7 @@
 """Fitted functions in files: a zip of one JSON record and its arrays, with no code in it.
 
-Format 1 stores each part as its class's name and fields. To rename either, raise `FORMAT` and
-convert the older records in `load`.
+Each part is stored as its class's name and fields. To add a field, give it a default and raise
+`FORMAT`. To rename either, also convert the older records in `load`. Format 2 added `Field.format`.
 """
 
 import dataclasses
@@ -31,15 +31,16 @@ from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio, 
 from jaxbreg.estimators.methods import NamedFit, NamedLogRatio
 from jaxbreg.estimators.penalised import PenalisedDensity
 from jaxbreg.estimators.scaling import Bulk, Scaling
+from jaxbreg.estimators.tables.cells import Format, Spelling
 from jaxbreg.estimators.tables.encoding import Encoding, Field
 
-FORMAT = 1
+FORMAT = 2
 Fitted = DensityRatio | DensityDifference | KDE | PenalisedDensity
 PARTS: dict[str, Any] = {
     part.__name__: part
     for part in (
         *(DensityRatio, DensityDifference, KDE, PenalisedDensity, Encoding, Field, Scaling, Bulk),
-        *(AdditiveRatio, Axis, Bumps, Polynomial, Steps),
+        *(AdditiveRatio, Axis, Bumps, Polynomial, Steps, Format, Spelling),
         *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),
         *(ExpQuadraticRatio, GaussianDifference, KernelDifference, KernelRatio, Scaled),
     )

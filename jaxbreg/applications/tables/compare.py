@@ -131,7 +131,7 @@ def _shown(cell: Any) -> str:
 
 def _figure(pair: Pair, found: "jb.Comparison") -> Any:
     """The columns' distances, and beside them the farthest ones' samples and ratios."""
-    leading = found.columns[:SHOWN_CELLS]
+    leading = [column for column in found.columns if column.name not in pair.left_out][:SHOWN_CELLS]
     figure = require("matplotlib.figure", "Plotting").Figure(
         figsize=(4 + 3.6 * len(leading), 6), layout="constrained"
     )

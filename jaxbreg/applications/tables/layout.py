@@ -1,27 +1,32 @@
-"""From a text file to its columns of cells: the encoding, the delimiter and the header."""
+"""Which of a text file's rows are its header and its data."""
 
 import contextlib
 import csv
 import gc
-import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables.cells import AMOUNT, DATE, MISSING, tidied
 from jaxbreg.applications.tables.messages import note
 from jaxbreg.applications.tables.options import Reading
+from jaxbreg.applications.tables.splitting import MOST_TEXT_BYTES, decoded, split
+from jaxbreg.estimators.tables.amounts import AMOUNT
+from jaxbreg.estimators.tables.cells import MISSING, tidied
+from jaxbreg.estimators.tables.dates import CLOCK, DATE
 from jaxbreg.estimators.tables.table import check_size
-from jaxbreg.extras import require
 
-MOST_TEXT_BYTES = 500_000_000
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-DELIMITERS = [",", ";", "\t", "|"]
 TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
+UNIT = re.compile(
+    r"[(\[].+[)\]]|[%$€£¥₹]|°[CF]?|USD|EUR|GBP|CHF|(?!n/)[^\W\d]{1,4}/[^\W\d]{1,3}\d?"
+    r"|[kcmμn]?(?:[gmslLVWJ]|Hz|Pa|Wh|mol)[23]?|mmHg|bpm|ppm|lbs?|oz|ft|in|mi|mph|[kMG]B"
+    r"|sec|min|h|hrs?|(?:second|minute|hour|day|week|month|year|yr)s?|percent|(?i:y+-m+-d+)"
+)
+ONE_NUMBER = re.compile(r"[-+]?[\d.]+(,\d+([eE][-+]?\d+)?)?\s*")
+LOOKED_AT = 100  # rows, to tell what the columns hold
 
 Row = list[str]
 
@@ -35,10 +40,12 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, path: Path, reading: Reading) -> "Layout":
         with _for_many_cells():
-            text = _decoded(path, reading.encoding)
-            delimiter = reading.delimiter or _delimiter(text, reading, path)
-            lines, rows = _rows(text, delimiter, reading.skip or 0, path)
+            text = decoded(path, reading.encoding)
+            delimiter, numbered = split(text, reading.delimiter, reading.skip or 0, path)
+            lines, rows = _filled_rows(numbered, text.count("\n"), path)
             del text
+            if delimiter == "," and not reading.delimiter and _is_one_column(rows, reading, path):
+                delimiter, rows = ";", [[",".join(row)] for row in rows]
             first = 0 if reading.skip is not None else _header_place(rows, lines)
             if len(rows) <= first + 1:
                 raise InputError(f"{path} has no rows of data.")
@@ -46,14 +53,15 @@ class Layout(NamedTuple):
                 note(
                     f"{path}: the table starts on line {lines[first]}. Use --skip to say otherwise."
                 )
-            names = [" ".join(name.split()) for name in rows[first]]
-            has_header = reading.skip is not None or _names_columns(
-                names, rows[first + 1 : first + 6]
-            )
+            lines, rows = lines[first:], rows[first:]
+            names = [" ".join(tidied(name).split()) for name in rows[0]]
+            has_header = reading.skip is not None or _names_columns(names, rows[1:6])
             if not has_header or names == list(map(str, range(len(names)))):
                 names = [f"column {j}" for j in range(len(names))]
-            lines, rows = lines[first + has_header :], rows[first + has_header :]
+            lines, rows = _data_rows(lines, rows, has_header, path)
             _check_rows(rows, lines, names, path)
+            if len(names) == 1 and not reading.delimiter:
+                _check_spaces(names[0], rows, path)
             # A trailing delimiter makes a column of nothing.
             every = zip(names, itertools.zip_longest(*rows, fillvalue=""), strict=False)
             kept = [(name, cells) for name, cells in every if name or any(map(str.strip, cells))]
@@ -72,77 +80,39 @@ def _for_many_cells() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _decoded(path: Path, encoding: str | None) -> str:
-    if path.stat().st_size > MOST_TEXT_BYTES:
-        raise InputError(
-            f"{path} is over {MOST_TEXT_BYTES // 10**6} MB, the limit for text. Use Parquet."
-        )
-    from_path = require("charset_normalizer", "Reading CSV", "charset-normalizer").from_path
-    # Its judge of messiness is off: tables look messy to it, and these few cannot be confused.
-    candidates = [encoding] if encoding else ENCODINGS
-    found = from_path(
-        path, cp_isolation=candidates, threshold=1e9, preemptive_behaviour=False
-    ).best()
-    if found is None or "\0" in (text := str(found)):
-        raise InputError(
-            f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}, or holds a NUL. "
-            "Use --encoding."
-        )
-    return text
-
-
-def _delimiter(text: str, reading: Reading, path: Path) -> str:
-    """A table of one column gets a tab, which splits nothing."""
-    lines = list(filter(str.strip, text[:30_000].splitlines()[reading.skip :]))[:100]
-    if len(lines) < 2:
-        return "\t"
-    dialect = require("clevercsv", "Reading CSV").Sniffer().sniff("\n".join(lines), DELIMITERS)
-    found = dialect.delimiter if dialect else ""
-    figures = [line for line in lines if re.fullmatch(r"[-+]?[\d.]+(,\d+)?\s*", line)]
-    heads = lines[: len(lines) - len(figures)]
-    if found == "," and len(heads) <= 3 and figures == lines[len(heads) :]:
-        # With decimal commas one column looks like two, except in its header.
-        if reading.decimal == "," or (heads and "," not in heads[-1]):
-            return "\t"
-        pointless = not any("." in line for line in figures)
-        if pointless and not reading.decimal and (not heads or ", " in heads[-1]):
-            raise InputError(
-                f"{path}: {figures[0]!r} may be one number or two. Use --decimal , or --delimiter ,"
-            )
-    widths = {len(line.split()) for line in lines}
-    if not found and len(widths) == 1 and widths != {1} and all(map(_is_figure, lines[1].split())):
-        raise InputError(
-            f'{path} may have spaces between columns. Use --delimiter " " or --delimiter tab.'
-        )
-    return found or "\t"
-
-
-def _rows(text: str, delimiter: str, skip: int, path: Path) -> tuple[list[int], list[Row]]:
-    """The rows that are not empty, and their lines."""
-    kept = itertools.islice(io.StringIO(text, newline=""), skip, None)
-    body = (line.lstrip(" ") if line.isspace() else line for line in kept)
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    lines, rows, empty, line = [], [], 0, skip + 1
-    try:
-        for row in reader:
-            if any(map(str.strip, row)) or row == [""]:
-                lines.append(line)
-                rows.append(row)
-                if len(rows) in (2, 50):
-                    check_size(text.count("\n"), len(row), str(path))
-            else:
-                empty += len(row) > 1
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: a quotation mark is not closed properly ({error})."
-        ) from None
+def _filled_rows(
+    numbered: Iterable[tuple[int, Row]], about: int, path: Path
+) -> tuple[list[int], list[Row]]:
+    """The rows that are not empty, and their lines. There are `about` so many."""
+    lines, rows, empty = [], [], 0
+    for line, row in numbered:
+        if any(map(str.strip, row)):
+            lines.append(line)
+            rows.append(row)
+            if len(rows) in (2, 50):
+                check_size(about, len(row), str(path))
+        else:
+            empty += len(row) > 1
     if empty:
         note(f"{path}: skipped {empty:,} rows with nothing in any cell")
-    # A lone pair of quotes is a missing cell in a table of one column, and nothing in any other.
-    if any(len(row) > 1 for row in rows[-100:]):
-        return list(itertools.compress(lines, map(any, rows))), list(filter(any, rows))
     return lines, rows
+
+
+def _is_one_column(rows: list[Row], reading: Reading, path: Path) -> bool:
+    """Whether the commas are decimal marks, as they are under a header of one name."""
+    are_numbers = [bool(ONE_NUMBER.fullmatch(",".join(row))) for row in rows[:LOOKED_AT]]
+    start = are_numbers.index(True) if any(are_numbers) else 0
+    below = (",".join(row) for row in rows[start:LOOKED_AT])
+    if not rows or not all(ONE_NUMBER.fullmatch(t) or t.casefold() in MISSING for t in below):
+        return False
+    if reading.decimal == "," or (start and len(rows[start - 1]) == 1):
+        return True
+    if not start and not reading.decimal and not any("." in row[0] for row in rows):
+        raise InputError(
+            f"{path}: {','.join(rows[0])!r} may be one number or two. "
+            "Use --decimal , or --delimiter ,"
+        )
+    return False
 
 
 def _header_place(rows: list[Row], lines: list[int]) -> int:
@@ -165,16 +135,22 @@ def _header_place(rows: list[Row], lines: list[int]) -> int:
         named = all(cell.strip().casefold() not in MISSING for cell in row)
         unlike = all(name not in cells for name, cells in zip(row, below, strict=False))
         repeats = any(len(cells) >= 20 and len(set(cells)) <= len(cells) / 4 for cells in below)
-        above_figures = any(all(map(_is_figure, cells[:5])) for cells in below)
-        was_title = apart or width == 1 or filled[place - 1] < filled[place]
-        if named and unlike and (above_figures and was_title or apart and repeats):
+        above_figures = any(map(_holds_figures, below))
+        names_one = width == 1 and not UNIT.fullmatch(tidied(row[0])) and row[0][:1].isalpha()
+        was_title = names_one if width == 1 else apart or filled[place - 1] < filled[place]
+        if named and unlike and (above_figures and was_title or apart and repeats and width > 1):
             return place
     return first
 
 
 def _is_figure(cell: str) -> bool:
     amount = AMOUNT.fullmatch(cell := tidied(cell))
-    return bool(DATE.fullmatch(cell) or amount and not cell[-1].isalpha())
+    return bool(DATE.fullmatch(cell) or CLOCK.fullmatch(cell) or amount and not cell[-1].isalpha())
+
+
+def _holds_figures(cells: Iterable[str]) -> bool:
+    given = [cell for cell in cells if cell.strip().casefold() not in MISSING]
+    return bool(given) and all(map(_is_figure, given))
 
 
 def _names_columns(row: Row, below: list[Row]) -> bool:
@@ -187,6 +163,75 @@ def _names_columns(row: Row, below: list[Row]) -> bool:
     return counts and (
         start == 0 or 1900 <= start <= 2100 and not any(r[0][:2] == row[0][:2] for r in below)
     )
+
+
+def _data_rows(
+    lines: list[int], rows: list[Row], has_header: bool, path: Path
+) -> tuple[list[int], list[Row]]:
+    """Without the header, its repeats, a row of units under it, or footnotes."""
+    top, end = int(has_header), len(rows)
+    if has_header and _are_units(rows[1], rows[2 : 2 + LOOKED_AT]):
+        note(
+            f"{path}, line {lines[1]}: left out a row of units, {', '.join(filter(None, rows[1]))}"
+        )
+        top = 2
+    if len(rows[0]) == 1:
+        return _with_blank_cells(lines[max(top - 1, 0) :], rows[max(top - 1, 0) :], top > 0, path)
+    start = end
+    while start > top + 1 and not any(rows[start - 1][1:]) and not _is_figure(rows[start - 1][0]):
+        start -= 1
+        if lines[start] > lines[start - 1] + 1 and rows[start][0] not in (
+            r[0] for r in rows[:start]
+        ):
+            note(f"{path}: left out the footnotes from line {lines[start]} on")
+            end = start
+            break
+    kept = [place for place in range(top, end) if not has_header or rows[place] != rows[0]]
+    if len(kept) < end - top:
+        note(f"{path}: left out {end - top - len(kept):,} repeats of the header")
+    if not kept:
+        raise InputError(f"{path} has no rows of data.")
+    return [lines[place] for place in kept], [rows[place] for place in kept]
+
+
+def _are_units(row: Row, below: list[Row]) -> bool:
+    """It has no figures, and above columns of nothing else it has a known unit or several words."""
+    columns = zip(map(tidied, row), zip(*below, strict=False), strict=False)
+    words = {cell for cell, cells in columns if _holds_figures(cells)}
+    words = {word for word in words if word.casefold() not in MISSING}
+    return not any(map(_is_figure, row)) and (len(words) > 1 or any(map(UNIT.fullmatch, words)))
+
+
+def _with_blank_cells(
+    lines: list[int], rows: list[Row], has_header: bool, path: Path
+) -> tuple[list[int], list[Row]]:
+    """In a table of one column, a blank line above the last value is a missing cell."""
+    spans = [1 + row[0].count("\n") for row in rows]
+    blanks = [
+        range(line + span, after)
+        for line, span, after in zip(lines, spans, lines[1:], strict=False)
+    ]
+    if len(blanks) > 3 and all(len(gap) == 1 for gap in blanks[1:]):
+        raise InputError(
+            f"{path}: every other line is blank, which may be spacing or missing cells. "
+            "Remove the blank lines, or write NA in them."
+        )
+    cells = dict(zip(lines[has_header:], rows[has_header:], strict=True))
+    if missing := {line: [""] for gap in blanks for line in gap}:
+        note(f"{path}: read {len(missing):,} blank lines as missing cells")
+    lines = sorted(cells := cells | missing)
+    return lines, [cells[line] for line in lines]
+
+
+def _check_spaces(name: str, rows: list[Row], path: Path) -> None:
+    parts = [row[0].split() for row in rows[:LOOKED_AT] if row[0]]
+    widths = {len(own) for own in parts}
+    fits = name == "column 0" or widths == {len(name.split())}
+    if len(widths) == 1 and widths != {1} and fits and all(map(_is_figure, parts[0])):
+        if not DATE.fullmatch(rows[0][0]):
+            raise InputError(
+                f'{path} may have spaces between columns. Use --delimiter " " or --delimiter tab.'
+            )
 
 
 def _check_rows(rows: list[Row], lines: list[int], names: list[str], path: Path) -> None:

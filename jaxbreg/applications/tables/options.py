@@ -19,9 +19,16 @@ class Reading:
     decimal: str | None = None
     dates: str | None = None
 
-    def wants(self, name: str) -> bool:
-        chosen = self.columns is None or key(name) in map(key, self.columns)
-        return chosen and key(name) not in map(key, self.ignore)
+    def wanted(self, names: Sequence[str]) -> list[str]:
+        chosen = names if self.columns is None else meant(self.columns, names)
+        ignored = meant(self.ignore, names)
+        return [name for name in chosen if name not in ignored]
+
+
+def meant(asked: Collection[str], names: Sequence[str]) -> list[str]:
+    """The names that were asked for: exactly or, failing that, in another spelling."""
+    loose = {key(name) for name in asked if name not in names}
+    return [name for name in names if name in asked or key(name) in loose]
 
 
 def key(name: str) -> str:

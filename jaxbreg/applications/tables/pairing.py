@@ -10,32 +10,31 @@ import numpy as np
 
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.tables.messages import note
-from jaxbreg.applications.tables.options import Reading, key
-from jaxbreg.applications.tables.reading import Source, read
+from jaxbreg.applications.tables.options import Reading, key, meant
+from jaxbreg.applications.tables.reading import Source, read, read_together
 from jaxbreg.estimators.summary import left_out_remark
 from jaxbreg.estimators.tables.encoding import Encoding
-from jaxbreg.estimators.tables.table import Column, Table
+from jaxbreg.estimators.tables.table import Table
 
 ROW_LABELS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
 @dataclasses.dataclass(frozen=True)
 class Pair:
-    """Two tables with the same columns, less any identifiers."""
+    """Two tables with the same columns."""
 
     names: tuple[str, str]
     tables: tuple[Table, Table]
     rows: tuple[np.ndarray, np.ndarray]  # their numbers in their files, from 1
-    columns: list[str]
+    columns: list[str] | None  # if the user chose them
     left_out: list[str]
     source: Source  # the first file
 
     @classmethod
     def of_files(cls, first: Path, second: Path, reading: Reading) -> "Pair":
-        source, other = read(first, reading), read(second, reading)
+        source, other = read_together([first, second], reading)
         _check_options(reading, [*source.names, *other.names])
-        spelt = {key(name): name for name in source.names}
-        tables = source.table, Table({spelt.get(key(n), n): c for n, c in other.table.items()})
+        tables = source.table, other.table
         rows = [np.arange(table.rows) for table in tables]
         names = str(first), str(second) + " again" * (first == second)
         return cls._of(names, tables, rows, source, reading)
@@ -49,17 +48,18 @@ class Pair:
         )
         source = read(path, wider)
         _check_options(wider, source.names)
-        by = next(name for name in source.names if key(name) == key(by))
         table = Table(source.table)
-        groups = table.pop(by)
-        if len(groups.levels) != 2 or len(groups.present) < len(groups.values):
-            found = [*groups.levels, *["(missing)"] * (len(groups.present) < len(groups.values))]
+        if len(fitting := meant([by], list(table))) != 1:
+            raise InputError(f"--by {by} may mean any of {fitting}.")
+        groups = table.pop(by := fitting[0])
+        if len(groups.levels) != 2 or groups.missing.any():
+            found = [*groups.levels, *["(missing)"] * bool(groups.missing.any())]
             raise InputError(
                 f"--by needs a column with two values and no missing cell. {by!r} has "
                 f"{len(found)}: {', '.join(found[:8])}{', ...' * (len(found) > 8)}."
             )
         levels = sorted(groups.levels)
-        rows = [np.flatnonzero(groups.values == groups.levels.index(level)) for level in levels]
+        rows = [np.flatnonzero(groups.codes == groups.levels.index(level)) for level in levels]
         names = f"{by} = {levels[0]}", f"{by} = {levels[1]}"
         return cls._of(names, (table.take(rows[0]), table.take(rows[1])), rows, source, reading)
 
@@ -89,29 +89,14 @@ class Pair:
                 )
             if table and table.rows < 2:
                 raise InputError(f"{name} needs at least 2 rows, and has {table.rows}.")
-        for name, column in tables[0].items():
-            kinds = {table[name].kind for table in tables if len(table[name].present)}
-            if len(kinds) > 1:
-                raise InputError(
-                    f"Column {name!r} holds {column.kind} values in {names[0]}, but "
-                    f"{tables[1][name].kind} values in {names[1]}. Use --categories or --ignore."
-                )
         tables = _spelt_alike(*tables)
-        encoding = Encoding.of(
-            dict(zip(names, tables, strict=True)), reading.columns and list(tables[0])
-        )
+        columns = list(tables[0]) if reading.columns else None
+        encoding = Encoding.of(dict(zip(names, tables, strict=True)), columns)
         for name, table in zip(names, tables, strict=True):
             encoding(table, name)  # so that any error names the file
         if left_out := [name or "(unnamed)" for name in labels] + encoding.left_out:
             note(f"{left_out_remark(left_out)}. Use --columns to choose.")
-        return cls(
-            names,
-            tables,
-            (rows[0] + 1, rows[1] + 1),
-            list(encoding.places),
-            left_out,
-            source,
-        )
+        return cls(names, tables, (rows[0] + 1, rows[1] + 1), columns, left_out, source)
 
 
 def _without(table: Table, names: Sequence[str]) -> Table:
@@ -126,15 +111,13 @@ def _spelt_alike(first: Table, second: Table) -> tuple[Table, Table]:
         for table in tables:
             if levels := table[name].levels:
                 own = [spelt.setdefault(level.casefold(), level) for level in levels]
-                _, codes, merged, _ = Column.of_text([*own, None])
-                values = codes[np.nan_to_num(table[name].values, nan=-1).astype(int)]
-                table[name] = Column("text", values, merged)
+                table[name] = table[name].relabelled(own)
     return tables
 
 
 def _check_options(reading: Reading, names: list[str]) -> None:
     for name in *(reading.columns or ()), *reading.ignore, *reading.categories:
-        if key(name) not in map(key, names):
+        if not meant([name], names):
             guesses = "".join(
                 f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1)
             )

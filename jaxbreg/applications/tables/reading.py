@@ -1,67 +1,123 @@
 """Tables from CSV, TSV, Parquet and .npy files."""
 
 import dataclasses
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables.cells import CellError, Spelling, interpret
 from jaxbreg.applications.tables.layout import Layout
-from jaxbreg.applications.tables.options import Reading, key
-from jaxbreg.estimators.tables.table import Table, as_table, check_size
+from jaxbreg.applications.tables.messages import note
+from jaxbreg.applications.tables.options import Reading, key, meant
+from jaxbreg.estimators.tables.amounts import AMOUNT, FIGURES
+from jaxbreg.estimators.tables.cells import MISSING, Cells, Format, Spelling
+from jaxbreg.estimators.tables.table import CellError, Column, Table, as_table, check_size
 from jaxbreg.extras import require
+
+NOT_PLAIN = re.compile(r"[^-+.\deE]")
+SHOWN_WORDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     """A file's wanted columns, and the means to write all of it again."""
 
+    path: Path
     table: Table
     names: list[str]
     cells: Any  # every column as it was stored: lists of text, or a pyarrow table
+    lines: Sequence[int] = ()  # where each row of a text file starts
     delimiter: str = ","
-    decimal: str = "."
+    decimal: str | None = None
+
+    def locate(self, name: str, row: int) -> str:
+        place = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
+        return f"{self.path}, {place}, column {name!r}"
 
 
 def read(path: Path, reading: Reading) -> Source:
+    return read_together([path], reading)[0]
+
+
+def read_together(paths: Sequence[Path], reading: Reading) -> list[Source]:
+    """Files whose columns have the first one's names, and whose cells mean the same in each."""
+    absent = MISSING | {word.casefold() for word in reading.missing}
+    first, *others = (_stored(path, reading, absent) for path in paths)
+    sources = [first, *(_named_like(other, first) for other in others)]
+    texts = [
+        {name: Cells(column, absent) for name, column in s.table.items() if column.kind == "text"}
+        for s in sources
+    ]
+    formats = {}
+    for name in {name for own in texts for name in own}:
+        cells = [own[name] for own in texts if name in own]
+        typed = [s.table[name] for s in sources if name in s.table]
+        as_text = any(one.column.categorical for one in cells)
+        formats[name] = Format() if as_text else Format.of(cells, typed, reading.dates)
+    return [_interpreted(s, own, formats, reading) for s, own in zip(sources, texts, strict=True)]
+
+
+def _stored(path: Path, reading: Reading, absent: Collection[str]) -> Source:
+    """With its text not yet interpreted, except for plain numbers."""
     with path.open("rb") as file:
         start = file.read(6)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf", b"\x1f\x8b")):
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive. Save or unpack it as CSV.")
     if start.startswith((b"PAR1", b"\x93NUMPY")) or path.suffix.lower() in (".parquet", ".npy"):
-        return _read_typed(
-            path, reading, start.startswith(b"\x93") or path.suffix.lower() == ".npy"
-        )
+        return _typed(path, reading, start.startswith(b"\x93") or path.suffix.lower() == ".npy")
     names, columns, lines, delimiter = Layout.of(path, reading)
     _check_names(names, path)
-    cells = dict(zip(names, columns, strict=True))
-    table, decimal = _interpreted(
-        cells, lambda row: f"{path}, line {lines[row]}", delimiter, reading
-    )
-    return Source(table, names, cells, delimiter, decimal)
+    cells, table, decimal = dict(zip(names, columns, strict=True)), Table(), None
+    as_text = meant(reading.categories, names)
+    for name in reading.wanted(names):
+        plain = name not in as_text and reading.decimal != ","
+        if plain and (numbers := _plain_numbers(cells[name], absent)) is not None:
+            table[name] = Column.of_values("number", numbers)
+            decimal = decimal or (
+                "." if any("." in cell for cell in cells[name] if cell != ".") else None
+            )
+        else:
+            table[name] = Column.of_text(cells[name])._replace(categorical=name in as_text)
+    return Source(path, table, names, cells, lines, delimiter, decimal)
 
 
-def _read_typed(path: Path, reading: Reading, is_array: bool) -> Source:
+def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray | None:
+    """Numbers as a program writes them, with no doubt about their points. Most columns are."""
+    words = cells
+    if NOT_PLAIN.search(joined := "".join(cells)) or any(map(AMOUNT.fullmatch, absent)):
+        words = ["" if cell.casefold() in absent else cell for cell in cells]
+        if NOT_PLAIN.search(joined := "".join(words).casefold().replace("inf", "")):
+            return None
+    if "." in joined and all(FIGURES[","].fullmatch(word.lstrip("+-")) for word in words):
+        return None
+    try:
+        return np.array([word or "nan" for word in words], float)
+    except ValueError:
+        return None
+
+
+def _typed(path: Path, reading: Reading, is_array: bool) -> Source:
     arrow = require("pyarrow", "Reading Parquet and .npy files")
     try:
         stored = _array_columns(path, arrow) if is_array else _parquet_columns(path)
     except (arrow.ArrowException, ValueError, EOFError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
-    _check_names(stored.column_names, path)
-    wanted, text = list(filter(reading.wants, stored.column_names)), {}
-    table = as_table(stored, str(path), wanted)
+    names = stored.column_names
+    _check_names(names, path)
+    table, as_text = (
+        as_table(stored, str(path), reading.wanted(names)),
+        meant(reading.categories, names),
+    )
     assert table is not None
     # Text means what it would in CSV, so that one table in two formats does not differ.
     for name, column in table.items():
-        if column.kind == "text" or key(name) in map(key, reading.categories):
-            cells = ("" if cell is None else cell for cell in map(column.cell, range(table.rows)))
-            text[name] = [c if isinstance(c, str) else str(c).removesuffix(".0") for c in cells]
-    table.update(_interpreted(text, lambda row: f"{path}, row {row + 1}", ",", reading)[0])
-    return Source(table, stored.column_names, stored)
+        own = column.as_text() if name in as_text else column
+        table[name] = own._replace(categorical=name in as_text)
+    return Source(path, table, names, stored)
 
 
 def _parquet_columns(path: Path) -> Any:
@@ -83,42 +139,52 @@ def _array_columns(path: Path, arrow: Any) -> Any:
 
 
 def _check_names(names: list[str], path: Path) -> None:
-    for name, count in Counter(map(key, names)).items():
+    for name, count in Counter(names).items():
         if count > 1:
             raise InputError(
                 f"{path} has {count} columns named {name!r}. Rename them, or use --skip."
             )
 
 
-def _interpreted(
-    columns: Mapping[str, Sequence[str]],
-    locate: Callable[[int], str],
-    delimiter: str,
-    reading: Reading,
-) -> tuple[Table, str]:
-    """The wanted columns, and the file's decimal mark."""
-    as_text, given = set(map(key, reading.categories)), Spelling(reading.decimal, reading.dates)
-    parsed = {
-        name: interpret(cells, reading.missing, key(name) in as_text, given)
-        for name, cells in columns.items()
-        if reading.wants(name)
-    }
-    shown = [cells.shown() for cells in parsed.values()]
-    marks, orders = ({one[part] for one in shown} - {None} for part in (0, 1))
-    # 1.234 has its usual meaning, unless semicolons hint that the comma is a decimal mark.
-    plain = delimiter != ";" and not any(cells.has_comma for cells in parsed.values())
-    usual = Spelling(
-        next(iter(marks)) if len(marks) == 1 else "." if plain and not marks else None,
-        next(iter(orders)) if len(orders) == 1 else None,
+def _named_like(source: Source, model: Source) -> Source:
+    """A name that the model lacks takes the model's spelling, if only one fits."""
+    own, theirs = (
+        [name for name in one.table if name not in other.table]
+        for one, other in ((source, model), (model, source))
     )
-    table = Table()
-    for name, cells in parsed.items():
+    keys = Counter(map(key, own + theirs))
+    spelt = {key(name): name for name in theirs if keys[key(name)] == 2}
+    names = {name: spelt.get(key(name), name) for name in own}
+    table = Table({names.get(name, name): column for name, column in source.table.items()})
+    return dataclasses.replace(source, table=table)
+
+
+def _interpreted(
+    source: Source, texts: dict[str, Cells], formats: dict[str, Format], reading: Reading
+) -> Source:
+    shown = [Spelling(source.decimal), *(c.shown(formats[name]) for name, c in texts.items())]
+    # 1.234 has its usual meaning, unless semicolons hint that the comma is a decimal mark.
+    has_comma = any(cells.has_comma(formats[name]) for name, cells in texts.items())
+    plain = source.delimiter != ";" and not has_comma
+    usual = Spelling.agreed(shown).otherwise(Spelling("." if plain else None))
+    table = Table(source.table)
+    for name, cells in texts.items():
+        form = formats[name]
+        form = form._replace(usual=usual.otherwise(Spelling(order=form.usual.order)))
         try:
-            table[name] = cells.read(given, usual)
+            table[name] = column = cells.read(form, Spelling(reading.decimal, reading.dates))
         except CellError as error:
-            row = columns[name].index(error.cell)
-            hint = " If it is the header, use --skip." * (row == 0 and " is not a " in f" {error}")
-            raise InputError(
-                f"{locate(row)}, column {name!r}: {error.cell!r} {error}{hint}"
-            ) from None
-    return table, reading.decimal or usual.decimal or "."
+            advice = f"Use {error.option}, or correct it." if error.option else "Correct it."
+            where = source.locate(name, cells.column.row_of(error.cell))
+            raise InputError(f"{where}: {error.cell!r} {error}. {advice}") from None
+        if column.kind != "text" and column.levels:
+            words = ", ".join(map(repr, column.levels[:SHOWN_WORDS]))
+            note(
+                f"{source.locate(name, column.row_of(column.levels[0]))}: among the {column.kind}s "
+                f"are words, each read as a value of its own: {words}"
+                f"{', ...' * (len(column.levels) > SHOWN_WORDS)}. See --missing and --categories."
+            )
+        if form.pattern == "date" and form.first_year and cells.has_short_years(reading.dates):
+            years = f"{form.first_year} to {form.first_year + 99}"
+            note(f"{source.path}, column {name!r}: two-digit years are read as {years}")
+    return dataclasses.replace(source, table=table, decimal=reading.decimal or usual.decimal)

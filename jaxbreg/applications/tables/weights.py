@@ -13,7 +13,7 @@ from jaxbreg.applications.tables.writing import write
 def weights(pair: Pair, cap: float | str | None, seed: int, out: Path) -> None:
     source, target = pair.tables
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The samples barely overlap")  # it is printed below
+        warnings.simplefilter("ignore", UserWarning)  # the result's note is printed below
         found = jb.importance_weights(
             source=source, target=target, columns=pair.columns, cap=cap, seed=seed
         )
@@ -24,7 +24,9 @@ def weights(pair: Pair, cap: float | str | None, seed: int, out: Path) -> None:
 
     print(
         f"Effective sample size {found.effective_size:,.0f} of {source.rows:,} rows, largest "
-        f"weight {found.weights.max():.3g}\n\nStandardised mean differences"
+        f"weight {found.weights.max():.3g}\n"
+        f"The source does not cover {found.uncovered:.1%} of the target.\n\n"
+        "Standardised mean differences"
     )
     width = max(len(printable(column)) for column in ["column", *found.balance])
     print(f"{'column':{width}}  before   after")

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.files import partial_name, replacing
-from jaxbreg.applications.tables.cells import AMOUNT
 from jaxbreg.applications.tables.reading import Source
+from jaxbreg.estimators.tables.amounts import AMOUNT
 from jaxbreg.extras import require
 
 BARE = re.compile(r"\s*-?(?!0\d)[\d.,]+([eE][-+]?\d+)?\s*")
@@ -39,14 +39,22 @@ def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
                 table.append_column(name, [values]), file
             )
             return
-        columns = cells if isinstance(cells, dict) else cells.to_pydict()
+        columns = cells if isinstance(cells, dict) else {n: _listed(cells[n]) for n in source.names}
         delimiter = "\t" if out.suffix.lower() == ".tsv" else source.delimiter.replace("\t", ",")
-        added = (repr(value).replace(".", source.decimal) for value in values.tolist())
+        added = (repr(value).replace(".", source.decimal or ".") for value in values.tolist())
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(text, delimiter=delimiter)
         writer.writerow(map(_inert, [*columns, name]))
         writer.writerows(zip(*(map(_inert, own) for own in columns.values()), added, strict=True))
         text.detach()
+
+
+def _listed(column: Any) -> list[Any]:
+    """A pyarrow column's cells. Python's own times have no nanoseconds."""
+    if getattr(column.type, "unit", None) == "ns":
+        is_duration = column.type == "duration[ns]"
+        column = column.cast("duration[us]" if is_duration else "string", safe=False)
+    return column.to_pylist()
 
 
 def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +66,7 @@ def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
             for cell, gone in zip(cells[name], np.isnan(column.values), strict=True)
             if not gone
         )
-        bare = column.kind == "number" and all(map(BARE.fullmatch, given))
+        bare = column.kind == "number" and not column.levels and all(map(BARE.fullmatch, given))
         if bare and np.abs(column.present).max(initial=0) < 2**53:
             numbers = arrow.array(column.values, from_pandas=True)
             typed[name] = numbers if (column.present % 1).any() else numbers.cast("int64")

@@ -1,47 +1,44 @@
 """How the columns of tables become columns of numbers."""
 
 import dataclasses
-import re
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbreg.estimators.tables.table import Column, Table
-
-MOST_CATEGORIES = 100_000
-ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|key|uuid|guid|row|no|number)$|^index$|^id[\W_]|^unnamed|^$)|[a-z]I[dD]$"
-)
+from jaxbreg.estimators.tables.amounts import match_amount
+from jaxbreg.estimators.tables.cells import Cells, Format, Spelling
+from jaxbreg.estimators.tables.identifiers import FEWEST_ROWS, is_identifier
+from jaxbreg.estimators.tables.table import MOST_CATEGORIES, CellError, Column, Table
 
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """One column. A missing number is filled in and flagged; missing text is one more category.
+    """One column, as one or two columns of numbers.
 
     A category's code is its middle rank among the rows, with the commonest first. So no category
-    is far from the others, and the model's steps can give each a ratio of its own.
+    is far from the others, and the model's steps can give each a ratio of its own. Missing text is
+    one more category. Among numbers, a word or a missing cell is filled in and flagged: the flag
+    is 0 for a number, 1 for a missing cell, and a word's code in between. Of an identifier, only
+    the flag is kept.
     """
 
     name: str
-    kind: str
+    kind: str  # a column's, or "identifier"
     fill: float  # for a missing cell
     flagged: bool = False
     single: bool = False  # then 0.1 must round alike in every table
     codes: dict[str, float] = dataclasses.field(default_factory=dict)
+    format: Format | None = None  # if its values were read from text
 
     @classmethod
-    def of(cls, name: str, columns: Sequence[Column]) -> "Field":
-        kind = next((column.kind for column in columns if len(column.present)), "number")
-        present = np.concatenate([column.present for column in columns])
-        missing = sum(len(column.values) for column in columns) - len(present)
-        if kind != "text":
-            fill = float(np.median(present)) if len(present) else 0.0
-            return cls(name, kind, fill, missing > 0, any(column.single for column in columns))
+    def of(cls, name: str, columns: Sequence[Column], form: Format | None) -> "Field":
+        kind = next((column.kind for column in columns if not column.missing.all()), "number")
+        missing = sum(np.count_nonzero(column.missing) for column in columns)
         counts = Counter[str]()
-        for column in (column for column in columns if column.levels):
-            own = np.bincount(column.present.astype(int), minlength=len(column.levels))
-            counts += Counter(dict(zip(column.levels, own.tolist(), strict=True)))
+        for column in columns:
+            counts += Counter(dict(zip(column.levels, column.counts.tolist(), strict=True)))
         if len(counts) > MOST_CATEGORIES:
             raise ValueError(
                 f"Column {name!r} has {len(counts):,} categories; the limit is "
@@ -49,29 +46,50 @@ class Field:
             )
         levels = sorted(counts, key=lambda level: (-counts[level], level))
         sizes = np.array([*map(counts.get, levels), missing])
-        *codes, fill = ((sizes.cumsum() - sizes / 2) / sizes.sum()).tolist()
-        return cls(name, kind, fill, codes=dict(zip(levels, codes, strict=True)))
+        *ranks, fill = ((sizes.cumsum() - sizes / 2) / max(sizes.sum(), 1)).tolist()
+        codes = dict(zip(levels, ranks, strict=True))
+        if kind == "text":
+            return cls(name, kind, fill, codes=codes)
+        present = np.concatenate([column.present for column in columns])
+        fill = float(np.median(present)) if len(present) else 0.0
+        single = any(column.single for column in columns)
+        return cls(name, kind, fill, bool(missing or codes), single, codes, form)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its encoded columns."""
+        flag = f"{self.name} {'as a word' if self.codes else 'missing'}"
+        return [flag] if self.kind == "identifier" else [self.name, flag][: 1 + self.flagged]
 
     def __call__(self, column: Column, sample: str) -> list[np.ndarray]:
-        if len(column.present) and column.kind != self.kind:
-            example = column.cell(int(np.isnan(column.values).argmin()))
-            raise ValueError(
-                f"Column {self.name!r} is of the kind {self.kind}, but in {sample} it is "
-                f"{column.kind}, such as {example!r}. Convert one, or leave it out."
-            )
+        if self.kind == "identifier":
+            return [1.0 * _read(self.name, column, self.format, sample).missing]
+        column = self._in_own_kind(column, sample)
         for row in np.flatnonzero(np.isinf(column.values))[:1]:
             raise ValueError(
                 f"{sample} holds {column.values[row]} in row {row} (counting from 0), column "
                 f"{self.name!r}. Every value must be finite or missing."
             )
-        missing = np.isnan(column.values)
-        if self.kind == "text":  # a category that is new counts as the rarest
-            codes = np.array([*(self.codes.get(level, 1.0) for level in column.levels), self.fill])
-            return [codes[np.where(missing, -1, column.values).astype(int)]]
-        values = np.where(missing, self.fill, column.values)
-        return [values.astype(np.float32).astype(float) if self.single else values, 1.0 * missing][
-            : 1 + self.flagged
-        ]
+        codes = [self.codes.get(level, 1.0) for level in column.levels]  # a new one is the rarest
+        if self.kind == "text":
+            return [np.array([*codes, self.fill])[column.codes]]
+        values = np.where(np.isnan(column.values), self.fill, column.values)
+        values = values.astype(np.float32).astype(float) if self.single else values
+        flags = np.array([*codes, 0.0])[column.codes] + column.missing
+        return [values, flags][: 1 + self.flagged]
+
+    def _in_own_kind(self, given: Column, sample: str) -> Column:
+        column = given.as_text() if self.kind == "text" else given
+        if column.kind == "text" and self.kind != "text":
+            typical = Column.of_values(
+                "date" if self.kind == "date" else "number", np.r_[self.fill]
+            )
+            form = self.format or Format.of([Cells(column)], [typical])
+            column = _read(self.name, column, form, sample)
+        is_wrong = ~np.isnan(column.values) & (column.kind != self.kind)
+        for row in np.flatnonzero(is_wrong | (column.codes >= 0) & (not self.codes))[:1]:
+            raise ValueError(_clash(self.name, self.kind, sample, column, row))
+        return column
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,31 +110,36 @@ class Encoding:
         names = every if chosen is None else list(dict.fromkeys(map(str, chosen)))
         for sample, table in tables.items():
             _require_columns(names, table, sample)
-        columns = {name: [table[name] for table in tables.values()] for name in names}
-        left_out = [n for n in names if chosen is None and _is_identifier(n, columns[n])]
-        if len(left_out) == len(names):
+        columns = {name: {sample: t[name] for sample, t in tables.items()} for name in names}
+        formats, fields, left_out = _formats(columns), {}, []
+        for name, given in columns.items():
+            form = formats.get(name)
+            read = {sample: _read(name, column, form, sample) for sample, column in given.items()}
+            own = _of_one_kind(name, read)
+            if chosen is not None or not is_identifier(name, own):
+                fields[name] = Field.of(name, own, form)
+                continue
+            left_out.append(name)
+            if any(column.missing.any() for column in own):
+                fields[name] = Field(name, "identifier", 0.0, format=form)
+        if not fields:
             raise ValueError(
                 f"No column is left to compare. Identifiers and free text are left out unless you "
                 f"choose them: {left_out}."
             )
         # In order of name, so that the order of the columns cannot matter.
-        return cls(
-            [Field.of(n, columns[n]) for n in sorted({*names} - {*left_out})], left_out, True
-        )
+        return cls([fields[name] for name in sorted(fields)], left_out, True)
 
     @property
     def names(self) -> list[str]:
         """Of each encoded column."""
-        return [n for f in self.fields for n in (f.name, f"{f.name} missing")[: 1 + f.flagged]]
+        return [name for field in self.fields for name in field.names]
 
     @property
     def places(self) -> dict[str, list[int]]:
         """Each field's encoded columns."""
-        ends = np.cumsum([1 + field.flagged for field in self.fields]).tolist()
-        return {
-            f.name: [*range(end - 1 - f.flagged, end)]
-            for f, end in zip(self.fields, ends, strict=True)
-        }
+        places = itertools.count()
+        return {field.name: [next(places) for _ in field.names] for field in self.fields}
 
     def __call__(self, table: Table, sample: str) -> np.ndarray:
         _require_columns([field.name for field in self.fields], table, sample)
@@ -131,29 +154,61 @@ def _require_columns(names: Sequence[str], table: Table, sample: str) -> None:
         )
 
 
-def _is_identifier(name: str, columns: Sequence[Column]) -> bool:
-    """Whether its values mostly name one row each, and so say nothing of a distribution."""
-    columns = [column for column in columns if len(column.present)]
-    if not columns:
-        return False
-    rows = np.array([len(column.present) for column in columns])
-    distinct = np.array([len(np.unique(column.present)) for column in columns])
-    named, largest = bool(ID_NAME.search(name)), rows.argmax()
-    mostly_unique = distinct[largest] > rows[largest] / 2
-    if columns[0].kind == "text":
-        return bool(
-            mostly_unique and (named or distinct[largest] >= 20) or named and distinct.max() > 1000
-        )
-    values = np.concatenate([column.present for column in columns])
-    if columns[0].kind == "date" or not np.isfinite(values).all() or (values % 1).any():
-        return False
-    # Unnamed, it must count the rows: each number once, filling a range or in even steps.
-    counts = (distinct == rows).all() and rows.max() >= 20
-    dense = all(np.ptp(column.present) < 2 * len(values) for column in columns)
-    gaps = np.concatenate([np.diff(column.present) for column in columns])
-    return bool(
-        named
-        and mostly_unique
-        or counts
-        and (dense or 0 < gaps.min() <= gaps.max() < 25 * np.median(gaps))
+def _formats(columns: dict[str, dict[str, Column]]) -> dict[str, Format]:
+    """For the text that stands for dates, times or measurements. Other text is categories."""
+    formats = {}
+    for name, own in columns.items():
+        texts = [Cells(column) for column in own.values() if column.kind == "text"]
+        typed = [column for column in own.values() if len(column.present)]
+        if not texts or any(cells.column.categorical for cells in texts):
+            continue
+        form = Format.of(texts, typed)
+        is_measured = form.pattern == "amount" and any(map(_are_measurements, texts))
+        if is_measured or form.pattern in ("date", "clock") or (typed and form.pattern != "text"):
+            formats[name] = form
+    order = Spelling(order=Spelling.agreed(form.usual for form in formats.values()).order)
+    return {name: f._replace(usual=f.usual.otherwise(order)) for name, f in formats.items()}
+
+
+def _are_measurements(cells: Cells) -> bool:
+    """Whole numbers that recur are more likely codes, since someone chose to hold them as text."""
+    matches = cells.matches("amount")
+    has_fractions = any(not match["figure"].isdecimal() for match in matches.values())
+    return len(matches) >= FEWEST_ROWS and (has_fractions or len(matches) > cells.rows(matches) / 2)
+
+
+def _read(name: str, column: Column, form: Format | None, sample: str) -> Column:
+    if form is None or column.kind != "text":
+        return column
+    try:
+        return Cells(column).read(form)
+    except CellError as error:
+        row = column.row_of(error.cell)
+        raise ValueError(
+            f"{sample}, row {row} (counting from 0), column {name!r}: {error.cell!r} {error}. "
+            "Convert the column to dates, numbers or a categorical."
+        ) from None
+
+
+def _of_one_kind(name: str, columns: dict[str, Column]) -> list[Column]:
+    """Numbers and words may mix, but only numbers in one table and only words in another cannot."""
+    filled = {sample: column for sample, column in columns.items() if not column.missing.all()}
+    if any(
+        column.categorical and any(map(match_amount, column.levels)) for column in filled.values()
+    ):
+        return [column.as_text() for column in columns.values()]
+    kinds = {s: c.kind if len(c.present) else "text" for s, c in filled.items()}
+    for (sample, kind), (other, other_kind) in itertools.combinations(kinds.items(), 2):
+        share_words = filled[sample].counts.any() and filled[other].counts.any()
+        if kind != other_kind and not (share_words and "text" in (kind, other_kind)):
+            row = np.argmin(filled[other].missing)
+            raise ValueError(_clash(name, kind, other, filled[other], row))
+    return list(columns.values())
+
+
+def _clash(name: str, kind: str, sample: str, column: Column, row: np.integer) -> str:
+    found = "text" if column.codes[row] >= 0 else column.kind
+    return (
+        f"Column {name!r} is of the kind {kind}, but in {sample} it is {found}, such as "
+        f"{column.cell(int(row))!r}. Convert one, or leave it out."
     )

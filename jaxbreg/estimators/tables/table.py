@@ -1,43 +1,95 @@
 """One form for the tables of every library and file type."""
 
 import datetime
+import itertools
 import numbers
+import sys
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxbreg.extras import require
 
 MOST_ROWS, MOST_COLUMNS, MOST_CELLS = 20_000_000, 2000, 200_000_000
+MOST_CATEGORIES = 100_000
+TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+class CellError(Exception):
+    """A column's problem, the cell that shows it, and any option of the commands that helps."""
+
+    def __init__(self, cell: str, problem: str, option: str = "") -> None:
+        super().__init__(problem)
+        self.cell, self.option = cell, option
 
 
 class Column(NamedTuple):
-    """Floats, with NaN where a cell is missing. Dates are seconds, and text indexes `levels`."""
+    """Each cell is a value, a word or missing. Dates and times are seconds. Text has no values."""
 
     kind: Literal["number", "date", "text"]
-    values: np.ndarray
+    values: np.ndarray  # NaN for a word or a missing cell
+    codes: np.ndarray  # each word's place in `levels`, and -1 for any other cell
     levels: Sequence[str] = ()
     single: bool = False  # whether it was stored in float32
+    categorical: bool = False  # then its text is never read as numbers or dates
+
+    @classmethod
+    def of_values(cls, kind: Literal["number", "date"], values: np.ndarray) -> "Column":
+        return cls(kind, values, np.broadcast_to(-1, len(values)))
 
     @classmethod
     def of_text(cls, cells: Iterable[str | None]) -> "Column":
-        codes: dict[str, int] = {}
-        values = [np.nan if cell is None else codes.setdefault(cell, len(codes)) for cell in cells]
-        return cls("text", np.array(values, float), list(codes))
+        places: dict[str, int] = {}
+        codes = [-1 if cell is None else places.setdefault(cell, len(places)) for cell in cells]
+        return cls("text", np.broadcast_to(np.nan, len(codes)), np.array(codes, int), list(places))
 
     @property
     def present(self) -> np.ndarray:
         return self.values[~np.isnan(self.values)]
 
+    @property
+    def missing(self) -> np.ndarray:
+        return np.isnan(self.values) & (self.codes < 0)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Of each level."""
+        return np.bincount(self.codes[self.codes >= 0], minlength=len(self.levels))
+
+    @property
+    def distinct(self) -> int:
+        return len(np.unique(self.present)) + int(np.count_nonzero(self.counts))
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(np.isfinite(values := self.present).all() and (values == values.round()).all())
+
     def cell(self, row: int) -> str | float | None:
         value = float(self.values[row])
         if np.isnan(value):
-            return None
+            return self.levels[self.codes[row]] if self.codes[row] >= 0 else None
         if self.kind == "date":
             return str(np.datetime64(round(value), "s")).removesuffix("T00:00:00")
-        return self.levels[int(value)] if self.kind == "text" else value
+        return value
+
+    def row_of(self, level: str) -> int:
+        """The first that holds it."""
+        return int(np.argmax(self.codes == self.levels.index(level)))
+
+    def relabelled(self, labels: Sequence[str | None]) -> "Column":
+        """With a label for each level. Equal labels merge, and None is missing."""
+        new = Column.of_text([*labels, None])
+        return self._replace(codes=new.codes[self.codes], levels=new.levels)
+
+    def as_text(self) -> "Column":
+        if self.kind == "text":
+            return self
+        cells = map(self.cell, range(len(self.values)))
+        return Column.of_text(None if cell is None else _label(cell) for cell in cells)
 
 
 class Table(dict[str, Column]):
@@ -48,7 +100,9 @@ class Table(dict[str, Column]):
         return len(next(iter(self.values())).values) if self else 0
 
     def take(self, rows: np.ndarray) -> "Table":
-        return Table({name: c._replace(values=c.values[rows]) for name, c in self.items()})
+        return Table(
+            {n: c._replace(values=c.values[rows], codes=c.codes[rows]) for n, c in self.items()}
+        )
 
 
 def check_size(rows: int, columns: int, name: str) -> None:
@@ -60,23 +114,46 @@ def check_size(rows: int, columns: int, name: str) -> None:
 
 
 def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Table | None:
-    """A data frame, or one column of text or dates, as a table. None for anything else."""
+    """A data frame, or a column of text, categories or times, as a table. None for numbers."""
     if isinstance(given, Table):
         return given
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(given, arrow.RecordBatch):
+        given = arrow.Table.from_batches([given])
+    if arrow and isinstance(given, arrow.Array | arrow.ChunkedArray):
+        plain = arrow.types.is_primitive(given.type) and not arrow.types.is_temporal(given.type)
+        return None if plain else _from_frame(arrow.table({"value": given}), name, None)
     if hasattr(given, "collect_schema") or hasattr(given, "columns"):
         return _from_frame(given, name, wanted)
-    listed = isinstance(given, list | tuple) and any(isinstance(cell, str) for cell in given)
-    if listed or (hasattr(given, "dtype") and np.ndim(given) == 1 and _holds_objects(given)):
+    if isinstance(given, list | tuple):
+        if any(issubclass(kind, (str, *TIMES)) for kind in set(map(type, given))):
+            return Table(value=_from_objects(list(given), name))
+        _refuse_na(given, name)
+        return None
+    if not hasattr(given, "dtype") or isinstance(given, jax.Array) or np.ndim(given) == 0:
+        return None
+    kind, categorical = np.asarray(given[:100]).dtype.kind, str(given.dtype) == "category"
+    if np.ndim(given) == 1 and (kind in "OUTMm" or categorical):
         if hasattr(given, "to_frame"):
             return Table(value=_from_frame(given.to_frame(), name, None).popitem()[1])
-        dates = not listed and np.asarray(given).dtype.kind == "M"
-        cells = np.asarray(given).astype("datetime64[us]") if dates else np.asarray(given, object)
-        return Table(value=_from_objects(cells.tolist(), name))
+        return Table(value=_from_array(np.asarray(given), name, categorical))
+    if np.ndim(given) == 2 and kind in "Mm":
+        names = ["value"] if given.shape[1] == 1 else map("column {}".format, itertools.count())
+        return Table(zip(names, (_from_array(cells, name) for cells in given.T), strict=False))
+    if kind == "O":
+        _refuse_na(given.tolist(), name)
     return None
 
 
-def _holds_objects(given: Any) -> bool:
-    return not hasattr(given, "aval") and np.asarray(given[:100]).dtype.kind in "OUM"
+def _refuse_na(rows: Sequence[Any], name: str) -> None:
+    """NumPy cannot make a NaN of pandas' NA, and does not say where it is."""
+    if pandas := sys.modules.get("pandas"):
+        for row, cells in enumerate(rows):
+            nested = isinstance(cells, list | tuple)
+            if cells is pandas.NA or (nested and type(pandas.NA) in map(type, cells)):
+                raise ValueError(
+                    f"{name} holds pd.NA in row {row} (counting from 0). Every value must be "
+                    "finite. In a data frame, a cell may be missing."
+                )
 
 
 def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
@@ -84,19 +161,29 @@ def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
     frame = nw.from_native(given)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
     check_size(len(frame), len(frame.columns), name)
-    table = Table()
+    labels, table = Counter(map(str, frame.columns)), Table()
     for series in frame.iter_columns():
         dtype, label = series.dtype, str(series.name)
         if wanted is not None and label not in wanted:
             continue
+        if labels[label] > 1:
+            alike = " and ".join(repr(other) for other in frame.columns if str(other) == label)
+            raise ValueError(f"{name} has the columns {alike}, which are one name. Rename one.")
+        where = f"Column {label!r} of {name}"
         if dtype.is_float() or dtype.is_integer():
-            table[label] = Column("number", _floats(series), single=dtype == nw.Float32)
+            numbers = Column.of_values("number", _floats(series))
+            table[label] = numbers._replace(single=dtype == nw.Float32)
         elif dtype == nw.Datetime:
-            table[label] = Column("date", _floats(series.dt.timestamp("us")) / 1e6)
+            table[label] = Column.of_values("date", _floats(series.dt.timestamp("us")) / 1e6)
+        elif dtype == nw.Duration:
+            table[label] = _from_array(series.to_numpy(), where)
+        elif dtype == nw.Time:  # Python's times have no nanoseconds
+            times = series.to_arrow().cast("time64[us]", safe=False)
+            table[label] = _from_objects(times.to_pylist(), where)
         else:
             cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
-            where = f"Column {label!r} of {name}"
-            table[label] = _from_objects([None if null else cell for cell, null in cells], where)
+            categorical = dtype in (nw.Categorical, nw.Enum)
+            table[label] = _from_objects([None if n else c for c, n in cells], where, categorical)
     return table
 
 
@@ -106,34 +193,60 @@ def _floats(series: Any) -> np.ndarray:
     )
 
 
-def _from_objects(cells: list[Any], where: str) -> Column:
-    kinds = {type(cell) for cell in cells if cell is not None}
+def _from_array(cells: np.ndarray, where: str, categorical: bool = False) -> Column:
+    if cells.dtype.kind in "Mm":
+        return Column.of_values("date" if cells.dtype.kind == "M" else "number", _in_seconds(cells))
+    return _from_objects(cells.tolist(), where, categorical)
+
+
+def _in_seconds(times: Any) -> Any:
+    """Of NumPy's dates or durations, in any unit. NaT becomes NaN."""
+    if times.dtype.kind == "M":
+        times = times.astype("datetime64[us]") - np.datetime64(0, "us")
+    # Years and months divide by seconds only after a cast.
+    coarse = np.datetime_data(times.dtype)[0] in "YM"
+    return (times.astype("timedelta64[s]") if coarse else times) / np.timedelta64(1, "s")
+
+
+def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Column:
+    kinds = set(map(type, cells))
     if any(issubclass(kind, list | dict | tuple | np.ndarray) for kind in kinds):
         raise ValueError(f"{where} holds lists or records. Flatten it, or leave it out.")
+    na = getattr(sys.modules.get("pandas"), "NA", None)
+    cells = [None if cell is na or cell != cell else cell for cell in cells]
+    kinds = set(map(type, cells)) - {type(None)}
     for kind, types, convert in _CONVERSIONS:
-        if all(issubclass(one, types) for one in kinds):
-            return Column(
-                kind, np.array([np.nan if c is None else convert(c) for c in cells], float)
-            )
-    if sum(isinstance(cell, numbers.Real) and cell == cell for cell in cells) > len(cells) / 2:
-        word = next(
-            cell for cell in cells if cell is not None and not isinstance(cell, numbers.Real)
-        )
-        raise ValueError(f"{where} holds numbers, and also {word!r}. Make it all one or the other.")
-    return Column.of_text(None if cell is None or cell != cell else str(cell) for cell in cells)
+        are_codes = categorical and convert is _number and kinds != {bool}
+        if not are_codes and all(issubclass(one, types) for one in kinds):
+            values = [np.nan if cell is None else convert(cell) for cell in cells]
+            return Column.of_values(kind, np.array(values, float))
+    text = Column.of_text(None if cell is None else _label(cell) for cell in cells)
+    return text._replace(categorical=categorical)
 
 
-def seconds(moment: datetime.date) -> float:
+def _label(cell: Any) -> str:
+    """1 and 1.0 are one category."""
+    return str(cell).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
+
+
+def _number(cell: Any) -> float:
+    if isinstance(cell, datetime.timedelta):
+        return cell / datetime.timedelta(seconds=1)
+    return _in_seconds(cell) if isinstance(cell, np.timedelta64) else float(cell)
+
+
+def seconds(moment: datetime.date | np.datetime64) -> float:
     """Since 1970. A time without a zone is taken as UTC."""
+    if isinstance(moment, np.datetime64):
+        return _in_seconds(moment)
     if not isinstance(moment, datetime.datetime):
         moment = datetime.datetime.combine(moment, datetime.time())
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
 
 _CONVERSIONS: list[tuple[Any, Any, Any]] = [
-    ("number", (numbers.Real, np.bool_, Decimal), float),
-    ("date", datetime.date, seconds),
-    ("number", datetime.timedelta, datetime.timedelta.total_seconds),
+    ("number", (numbers.Real, np.bool_, Decimal, datetime.timedelta), _number),
+    ("date", (datetime.date, np.datetime64), seconds),
     (
         "number",
         datetime.time,
