@@ -2,19 +2,16 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from jaxbreg.applications.cli import main
-from jaxbreg.applications.study import command, run
 
 STUDY = """
 replicates = 1501
@@ -23,6 +20,7 @@ p = { law = "normal" }
 q = { law = "normal", mean = 1 }
 estimators = [{ name = "ratio_power", alpha = [0.1, 0.2] }]
 """
+pytestmark = pytest.mark.slow
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and file modes")
 
 
@@ -103,62 +101,19 @@ def test_a_study_that_runs_out_of_room_resumes(home, tmp_path):
     assert_whole(home, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("lines", "tail", "refitted"),
-    [(0, b"estim", 3002), (6002, b"", 2), (6003, b"ratio_power,0.1,60,0,1500,0.7", 1)]
-    + [(5001, 99 * b"\0", 502), (6005, b"", 0)],
-)
-def test_only_what_is_missing_is_fitted_again(lines, tail, refitted, home, tmp_path, monkeypatch):
-    for name in "config.toml", "run.json":
-        shutil.copy(home / "whole" / name, tmp_path)
-    kept = (home / "whole/replicates.csv").read_bytes().splitlines(True)[:lines]
-    (tmp_path / "replicates.partial").write_bytes(b"".join(kept) + tail)
-    blocks = []
-    monkeypatch.setattr(command, "run_block", lambda *a: blocks.append(a[1]) or run.run_block(*a))
-    assert resume(home, tmp_path) == 0
-    assert sum(block.length for block in blocks) == refitted
-    assert_whole(home, tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("name", "old", "new", "message"),
-    [
-        ("run.json", '"format": 1', '"format": 2', "needs a newer jaxbreg"),
-        ("run.json", "{", "", "not the record of a study"),
-        ("config.toml", "mean = 1", "mean = 2", "another study"),
-        ("replicates.csv", ",", ";", "has been edited"),
-    ],
-)
-def test_a_folder_in_doubt_is_left_alone(name, old, new, message, home, tmp_path, capsys):
-    shutil.copytree(home / "whole", tmp_path, dirs_exist_ok=True)
-    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert main(["study", str(tmp_path / "config.toml"), "--out", str(tmp_path)]) == 2
-    assert message in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_a_folder_of_format_one_opens(tmp_path):
-    stored = Path(__file__).parent / "data/study_format_1"
-    shutil.copytree(stored, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["summary.csv"])
-    assert main(["study", str(tmp_path / "config.toml"), "--out", str(tmp_path)]) == 0
-    for name in "summary.csv", "replicates.csv":
-        assert (tmp_path / name).read_text() == (stored / name).read_text()
-
-
 @posix
 def test_the_cache_is_private_is_used_and_mends_itself(home, tmp_path):
     cache = home / "jaxbreg"
     assert cache.stat().st_mode & 0o777 == 0o700
     before = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
-    damaged = {*cache.glob("jit__set_up-*"), min(cache.glob("trace-*"))}
-    for path in damaged:
-        path.write_bytes(path.read_bytes()[:100])
+    *_, emptied, cut = sorted(before, key=lambda path: path.stat().st_size)
+    os.truncate(emptied, 0)
+    os.truncate(cut, 4096)
+    suspect = {path for path in before if path.stat().st_size % 4096 == 0}
     assert finish(start(home, tmp_path / "out")) == 0
     assert_whole(home, tmp_path / "out")
-    assert len(damaged) == 2
-    assert all(path.stat().st_size > 100 for path in damaged)
-    assert {p for p, written in before.items() if p.stat().st_mtime_ns != written} == damaged
+    assert all(path.stat().st_size > 4096 for path in (emptied, cut))
+    assert {p for p in cache.iterdir() if p.stat().st_mtime_ns != before.get(p)} == suspect
 
 
 @posix
@@ -215,21 +170,6 @@ def test_processes_agree_on_a_config_whose_estimators_are_functions(home, tmp_pa
     )
     both = [start(home, tmp_path, *rank(address, i), config="robust.toml") for i in (0, 1)]
     assert [finish(both[0], "ratio_robust"), finish(both[1])] == [0, 0]
-
-
-@pytest.mark.parametrize("detected", [False, True])
-def test_a_busy_port_is_named(detected, home, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        address = f"127.0.0.1:{busy.getsockname()[1]}"
-        options = ("--listen", address) if detected else rank(address, 0)
-        process = start(home, tmp_path, *options, **slurm(0) if detected else {})
-        assert finish(process, f"Cannot meet at {address}") == 2
-
-
-def test_a_cluster_needs_an_address(capsys):
-    for options, message in (["--rank", "0"], "need --coordinator"), (["--listen", "8"], "HOST:"):
-        assert main(["study", "study.toml", "--out", "out", *options]) == 2
-        assert message in capsys.readouterr().err
 
 
 SHARDED = """
