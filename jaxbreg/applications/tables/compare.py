@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-import jaxbreg as jb
-from jaxbreg.applications.files import replacing
-from jaxbreg.applications.plots.axes import PLAIN, label
+from jaxbreg.applications.plots.axes import label
 from jaxbreg.applications.tables.messages import note, printable
 from jaxbreg.applications.tables.pairing import Pair
-from jaxbreg.extras import require
+from jaxbreg.estimators import comparison
 
 SHOWN_COLUMNS, SHOWN_ROWS, SHOWN_CELLS = 30, 5, 3
 LEAST_LOG_RATIO = math.log(1.5)  # for a row to count as atypical
@@ -38,7 +35,7 @@ def compare(
             bar.total = steps
             bar.update(done - bar.n)
 
-        found = jb.compare(
+        found = comparison.compare(
             *pair.tables,
             columns=pair.columns,
             permutations=permutations,
@@ -52,16 +49,16 @@ def compare(
         else "\n".join(map(printable, _lines(report)))
     )
     if plot:
-        with replacing(plot) as file, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            _figure(pair, found).savefig(file, format=plot.suffix[1:].lower(), dpi=130)
+        from jaxbreg.applications.tables.figure import write_figure
+
+        write_figure(pair, found, plot)
     if fail_above is not None and found.distance.interval[0] > fail_above:
         note(f"the distance is significantly above {fail_above:g}")
         return 1
     return 0
 
 
-def _report(pair: Pair, found: "jb.Comparison") -> dict[str, Any]:
+def _report(pair: Pair, found: comparison.Comparison) -> dict[str, Any]:
     leading = [column.name for column in found.columns[:SHOWN_CELLS]]
     samples = []
     for name, table, rows, logs, sign in zip(
@@ -127,26 +124,3 @@ def _shown(cell: Any) -> str:
     return (
         "(missing)" if cell is None else f"{cell:.10g}" if isinstance(cell, float) else label(cell)
     )
-
-
-def _figure(pair: Pair, found: "jb.Comparison") -> Any:
-    """The columns' distances, and beside them the farthest ones' samples and ratios."""
-    leading = [column for column in found.columns if column.name not in pair.left_out][:SHOWN_CELLS]
-    figure = require("matplotlib.figure", "Plotting").Figure(
-        figsize=(4 + 3.6 * len(leading), 6), layout="constrained"
-    )
-    grid = figure.add_gridspec(2, 1 + len(leading), height_ratios=[3, 2])
-    jb.plot_columns(found, ax=figure.add_subplot(grid[:, 0]))
-    for place, column in enumerate(leading, 1):
-        above = jb.plot_samples(
-            *pair.tables, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
-        )
-        below = jb.plot_ratio(*pair.tables, column.name, ax=figure.add_subplot(grid[1, place]))
-        below.set(xlim=above.get_xlim(), ylabel="ratio A / B")
-    first, second = (label(name if len(name) < 29 else Path(name).name) for name in pair.names)
-    figures = f"L1 {found.distance.value:.3f}, p = {found.test.pvalue:.3g}"
-    figure.suptitle(
-        f"A: {first}     B: {second}     {figures}",
-        **PLAIN,
-    )
-    return figure

@@ -43,6 +43,7 @@ class Layout(NamedTuple):
             text = decoded(path, reading.encoding)
             delimiter, numbered = split(text, reading.delimiter, reading.skip or 0, path)
             lines, rows = _filled_rows(numbered, text.count("\n"), path)
+            trailing = text.count("\n", len(text.rstrip())) - 1
             del text
             if delimiter == "," and not reading.delimiter and _is_one_column(rows, reading, path):
                 delimiter, rows = ";", [[",".join(row)] for row in rows]
@@ -60,6 +61,8 @@ class Layout(NamedTuple):
                 names = [f"column {j}" for j in range(len(names))]
             lines, rows = _data_rows(lines, rows, has_header, path)
             _check_rows(rows, lines, names, path)
+            if len(names) == 1 and trailing > 0:
+                note(f"{path}: left out {trailing:,} blank lines at the end. Write NA to keep one.")
             if len(names) == 1 and not reading.delimiter:
                 _check_spaces(names[0], rows, path)
             # A trailing delimiter makes a column of nothing.
@@ -86,7 +89,7 @@ def _filled_rows(
     """The rows that are not empty, and their lines. There are `about` so many."""
     lines, rows, empty = [], [], 0
     for line, row in numbered:
-        if any(map(str.strip, row)):
+        if any(map(str.strip, row)) or row == [""]:
             lines.append(line)
             rows.append(row)
             if len(rows) in (2, 50):
@@ -95,6 +98,9 @@ def _filled_rows(
             empty += len(row) > 1
     if empty:
         note(f"{path}: skipped {empty:,} rows with nothing in any cell")
+    # A lone pair of quotes is a missing cell in a table of one column, and nothing in any other.
+    if any(len(row) > 1 for row in rows[-LOOKED_AT:]):
+        return list(itertools.compress(lines, map(any, rows))), list(filter(any, rows))
     return lines, rows
 
 
@@ -137,7 +143,9 @@ def _header_place(rows: list[Row], lines: list[int]) -> int:
         repeats = any(len(cells) >= 20 and len(set(cells)) <= len(cells) / 4 for cells in below)
         above_figures = any(map(_holds_figures, below))
         names_one = width == 1 and not UNIT.fullmatch(tidied(row[0])) and row[0][:1].isalpha()
-        was_title = names_one if width == 1 else apart or filled[place - 1] < filled[place]
+        # A comma splits the title "Sales, March 2024" into as many cells as two columns have.
+        dated = width == 2 and _is_figure(rows[place - 1][-1])
+        was_title = names_one if width == 1 else apart or dated or filled[place - 1] < filled[place]
         if named and unlike and (above_figures and was_title or apart and repeats and width > 1):
             return place
     return first
@@ -227,11 +235,11 @@ def _check_spaces(name: str, rows: list[Row], path: Path) -> None:
     parts = [row[0].split() for row in rows[:LOOKED_AT] if row[0]]
     widths = {len(own) for own in parts}
     fits = name == "column 0" or widths == {len(name.split())}
-    if len(widths) == 1 and widths != {1} and fits and all(map(_is_figure, parts[0])):
-        if not DATE.fullmatch(rows[0][0]):
-            raise InputError(
-                f'{path} may have spaces between columns. Use --delimiter " " or --delimiter tab.'
-            )
+    even = len(widths) == 1 and widths != {1}
+    if even and fits and all(map(_is_figure, parts[0])) and not DATE.fullmatch(" ".join(parts[0])):
+        raise InputError(
+            f'{path} may have spaces between columns. Use --delimiter " " or --delimiter tab.'
+        )
 
 
 def _check_rows(rows: list[Row], lines: list[int], names: list[str], path: Path) -> None:

@@ -3,18 +3,18 @@
 import warnings
 from pathlib import Path
 
-import jaxbreg as jb
 from jaxbreg.applications.tables.messages import note, printable
 from jaxbreg.applications.tables.options import key
 from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.applications.tables.writing import write
+from jaxbreg.estimators.weights import importance_weights
 
 
 def weights(pair: Pair, cap: float | str | None, seed: int, out: Path) -> None:
     source, target = pair.tables
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # the result's note is printed below
-        found = jb.importance_weights(
+        found = importance_weights(
             source=source, target=target, columns=pair.columns, cap=cap, seed=seed
         )
     name, taken = "weight", set(map(key, pair.source.names))

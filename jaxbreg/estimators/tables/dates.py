@@ -101,14 +101,19 @@ def read_dates(
     unordered = {cell: date for cell, date in dates.items() if not date.order}
     dotted = "dmy" if all(date.mark == "." for date in unordered.values()) else None
     order = given or shown_order(unordered.values()) or dotted or usual
+    year_first = _may_start_with_year(unordered.values())
     for cell, date in unordered.items():
-        if date.mark == "-" and len(date.parts[2]) == 2 and not given:
+        if (date.mark == "-" or year_first) and len(date.parts[2]) == 2 and not given:
             raise CellError(
-                cell, "may start with the day, month or year", "--dates dmy, mdy or ymd"
+                cell,
+                "has an unclear order: it may start with the day, month or year",
+                "--dates dmy, mdy or ymd",
             )
         if not order and date.day("dmy") != date.day("mdy"):
             raise CellError(
-                cell, "may have the day or the month first", "--dates dmy or --dates mdy"
+                cell,
+                "has an unclear order: it may have the day or the month first",
+                "--dates dmy or --dates mdy",
             )
     values = {}
     for cell, date in dates.items():
@@ -120,10 +125,22 @@ def read_dates(
         if day and not misplaced:
             with contextlib.suppress(ValueError, OverflowError):
                 values[cell] = seconds(_at_time(day, date.time, cell))
-        elif date.day("ydm") if date.order == "ymd" else not date.order:
-            if given or any(map(date.day, ("dmy", "mdy", "ymd", "ydm"))):
-                raise CellError(cell, f"is not a date in the order {own}", "--dates")
+        elif _contradicts(date, given):
+            raise CellError(cell, f"is not a date in the order {own}", "--dates")
     return values
+
+
+def _may_start_with_year(dates: Collection[Written]) -> bool:
+    """24/03/15 is read with the year last, unless the column has more of such years than days."""
+    first, last = ({date.parts[place] for date in dates} for place in (0, 2))
+    return len(first) < len(last) and all(date.day("ymd") for date in dates)
+
+
+def _contradicts(date: Written, given: str | None) -> bool:
+    """Whether the order is why it is no date. Otherwise it is a word, as 00/00/0000 is."""
+    if date.order:
+        return date.order == "ymd" and bool(date.day("ydm"))
+    return bool(given) or any(map(date.day, ("dmy", "mdy", "ymd", "ydm")))
 
 
 def _at_time(day: datetime.datetime, time: str | None, cell: str) -> datetime.datetime:

@@ -132,7 +132,7 @@ def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Ta
     if not hasattr(given, "dtype") or isinstance(given, jax.Array) or np.ndim(given) == 0:
         return None
     kind, categorical = np.asarray(given[:100]).dtype.kind, str(given.dtype) == "category"
-    if np.ndim(given) == 1 and (kind in "OUTMm" or categorical):
+    if np.ndim(given) == 1 and (kind in "OSUTMm" or categorical):
         if hasattr(given, "to_frame"):
             return Table(value=_from_frame(given.to_frame(), name, None).popitem()[1])
         return Table(value=_from_array(np.asarray(given), name, categorical))
@@ -145,15 +145,20 @@ def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Ta
 
 
 def _refuse_na(rows: Sequence[Any], name: str) -> None:
-    """NumPy cannot make a NaN of pandas' NA, and does not say where it is."""
-    if pandas := sys.modules.get("pandas"):
-        for row, cells in enumerate(rows):
-            nested = isinstance(cells, list | tuple)
-            if cells is pandas.NA or (nested and type(pandas.NA) in map(type, cells)):
-                raise ValueError(
-                    f"{name} holds pd.NA in row {row} (counting from 0). Every value must be "
-                    "finite. In a data frame, a cell may be missing."
-                )
+    """NumPy makes no NaN of None or of pandas' NA, and does not say where it is."""
+    blanks = {type(None), type(_pandas_na())}
+    for row, cells in enumerate(rows):
+        if found := blanks.intersection(
+            map(type, cells if type(cells) in (list, tuple) else [cells])
+        ):
+            raise ValueError(
+                f"{name} holds {'None' if type(None) in found else 'pd.NA'} in row {row} (counting "
+                "from 0). Every value must be finite. In a data frame, a cell may be missing."
+            )
+
+
+def _pandas_na() -> Any:
+    return getattr(sys.modules.get("pandas"), "NA", None)
 
 
 def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
@@ -212,11 +217,11 @@ def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Co
     kinds = set(map(type, cells))
     if any(issubclass(kind, list | dict | tuple | np.ndarray) for kind in kinds):
         raise ValueError(f"{where} holds lists or records. Flatten it, or leave it out.")
-    na = getattr(sys.modules.get("pandas"), "NA", None)
+    na = _pandas_na()
     cells = [None if cell is na or cell != cell else cell for cell in cells]
     kinds = set(map(type, cells)) - {type(None)}
+    are_codes = categorical and not all(issubclass(one, (bool, *TIMES)) for one in kinds)
     for kind, types, convert in _CONVERSIONS:
-        are_codes = categorical and convert is _number and kinds != {bool}
         if not are_codes and all(issubclass(one, types) for one in kinds):
             values = [np.nan if cell is None else convert(cell) for cell in cells]
             return Column.of_values(kind, np.array(values, float))
@@ -225,8 +230,14 @@ def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Co
 
 
 def _label(cell: Any) -> str:
-    """1 and 1.0 are one category."""
-    return str(cell).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
+    """1 and 1.0 are one category, and so are 0.3, 0.1 * 3 and 0.3 in float32."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    if not isinstance(cell, float | np.floating):
+        return str(cell)
+    if not np.isfinite(cell) or not cell % 1:
+        return f"{cell:.0f}"
+    return str(np.float32(cell)) if float(np.float32(cell)) == cell else f"{cell:.14g}"
 
 
 def _number(cell: Any) -> float:
