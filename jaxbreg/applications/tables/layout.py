@@ -47,6 +47,9 @@ class Layout(NamedTuple):
             del text
             if delimiter == "," and not reading.delimiter and _is_one_column(rows, reading, path):
                 delimiter, rows = ";", [[",".join(row)] for row in rows]
+            # A lone pair of quotes is a missing cell in one column, and nothing among several.
+            if any(len(row) > 1 for row in rows[-LOOKED_AT:]):
+                lines, rows = [*itertools.compress(lines, map(any, rows))], [*filter(any, rows)]
             first = 0 if reading.skip is not None else _header_place(rows, lines)
             if len(rows) <= first + 1:
                 raise InputError(f"{path} has no rows of data.")
@@ -98,9 +101,6 @@ def _filled_rows(
             empty += len(row) > 1
     if empty:
         note(f"{path}: skipped {empty:,} rows with nothing in any cell")
-    # A lone pair of quotes is a missing cell in a table of one column, and nothing in any other.
-    if any(len(row) > 1 for row in rows[-LOOKED_AT:]):
-        return list(itertools.compress(lines, map(any, rows))), list(filter(any, rows))
     return lines, rows
 
 
@@ -138,14 +138,13 @@ def _header_place(rows: list[Row], lines: list[int]) -> int:
         if len(row) < width - 1 or any(map(_is_figure, row)):
             continue
         apart = lines[place] > lines[place - 1] + 1 and lines[place + 1] == lines[place] + 1
+        # A comma splits the title "Sales, March 2024" into as many cells as two columns have.
+        apart = apart or (width == 2 and place == first + 1 and _is_figure(rows[first][-1]))
         named = all(cell.strip().casefold() not in MISSING for cell in row)
         unlike = all(name not in cells for name, cells in zip(row, below, strict=False))
         repeats = any(len(cells) >= 20 and len(set(cells)) <= len(cells) / 4 for cells in below)
         above_figures = any(map(_holds_figures, below))
-        names_one = width == 1 and not UNIT.fullmatch(tidied(row[0])) and row[0][:1].isalpha()
-        # A comma splits the title "Sales, March 2024" into as many cells as two columns have.
-        dated = width == 2 and _is_figure(rows[place - 1][-1])
-        was_title = names_one if width == 1 else apart or dated or filled[place - 1] < filled[place]
+        was_title = _is_name(row[0]) if width == 1 else apart or filled[place - 1] < filled[place]
         if named and unlike and (above_figures and was_title or apart and repeats and width > 1):
             return place
     return first
@@ -154,6 +153,12 @@ def _header_place(rows: list[Row], lines: list[int]) -> int:
 def _is_figure(cell: str) -> bool:
     amount = AMOUNT.fullmatch(cell := tidied(cell))
     return bool(DATE.fullmatch(cell) or CLOCK.fullmatch(cell) or amount and not cell[-1].isalpha())
+
+
+def _is_name(cell: str) -> bool:
+    """Above a lone column of figures, it might instead be a unit or a value such as "about 12"."""
+    is_value = cell.casefold() == "inf" or any(map(_is_figure, cell.split()))
+    return cell[:1].isalpha() and not is_value and not UNIT.fullmatch(tidied(cell))
 
 
 def _holds_figures(cells: Iterable[str]) -> bool:

@@ -33,7 +33,10 @@ def decoded(path: Path, encoding: str | None) -> str:
         ("utf", codecs.lookup(expected[1]).name)
     ):
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or {expected[1]}. Use --encoding.")
-    return found.unicode_markup
+    if (place := (text := found.unicode_markup).find("\0")) >= 0:
+        line = text.count("\n", 0, place) + 1
+        raise InputError(f"{path}, line {line}: it holds a NUL. Remove it, or use --encoding.")
+    return text
 
 
 def split(
@@ -47,7 +50,8 @@ def split(
         sample = next(FIRST_ROWS.finditer(text, start))[0]
         dialect = require("clevercsv", "Reading CSV").Sniffer().sniff(sample, DELIMITERS)
         delimiter = dialect and dialect.delimiter or "\t"
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    body = (line.lstrip(" ") if line.isspace() else line for line in lines)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def rows() -> Iterator[tuple[int, list[str]]]:
         line = skip + 1

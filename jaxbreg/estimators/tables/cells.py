@@ -167,4 +167,4 @@ class Cells:
 def tidied(cell: str) -> str:
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", cell).translate(LOOKALIKES)
-    return cell.replace("\r\n", "\n").strip("\0").strip()
+    return cell.replace("\r\n", "\n").strip()
