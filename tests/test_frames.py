@@ -10,6 +10,7 @@ import pytest
 from helpers import approx
 
 import jaxbreg as jb
+from jaxbreg.estimators.inputs import checked_pair
 
 
 def columns(rng, shift, n=500):
@@ -41,6 +42,7 @@ def test_every_library_and_order_of_columns_gives_one_answer(rng):
         pl.DataFrame,
         pl.LazyFrame,
         pa.table,
+        pa.RecordBatch.from_pydict,
         lambda d: pd.DataFrame(d).convert_dtypes().astype({"kind": "category"}),
     )
     for kind in kinds:
@@ -85,7 +87,10 @@ def test_a_lacking_or_mismatched_column_is_named(frames):
         (x.drop(columns="flag"), y, "x has no column 'flag'"),
         (x, y.assign(size="big"), "'size' is of the kind number, but in y it is text"),
         (x.assign(size="big"), y, "'size' is of the kind text, but in y it is number"),
-        (x, y.assign(size=["n/a", *range(499)]), "numbers, and also 'n/a'"),
+        (x, y.assign(day=["01/02/2024", "03/04/2024"] * 250), "y, row 0 .* month first"),
+        (x, y.rename(columns={"size": 1, "kind": "1"}), "y has the columns 1 and '1'"),
+        ([1.0, pd.NA, 2.0], [1, 2], "x holds pd.NA in row 1"),
+        ([[1, 2], [3, 4]], [[1, 2], [3, 4], [5, None]], "y holds None in row 2"),
         (x, y.assign(size=np.inf), "y holds inf in row 0 .* column 'size'"),
         (x, np.ones((9, 5)), "y is not a data frame"),
         (x, y[:0], "y is empty"),
@@ -136,6 +141,71 @@ def test_identifiers_are_left_out_unless_chosen(rng):
     assert (found.value, found.left_out) == (0, ["n", "orderId", "remark"])
     assert "left out as identifiers or free text: n, orderId, remark" in str(found)
     assert jb.l1_distance(x, y, columns=["n"]).value > 1.9
+
+
+@pytest.mark.parametrize("name", ["salary", "copy_number", "NO", "index", "row", "paid"])
+def test_a_sorted_and_distinct_measurement_counts(name, rng):
+    x, y = (
+        pd.DataFrame({name: start + rng.integers(20, 60, 40).cumsum(), "k": 1})
+        for start in (1000, 5000)
+    )
+    found = jb.l1_distance(x, y)
+    assert found.left_out == []
+    assert found.value > 1.7
+
+
+def test_whether_an_identifier_is_missing_counts():
+    x = pd.DataFrame({"email": [f"u{i}@example.org" for i in range(500)]})
+    found = jb.l1_distance(x, ("other" + x).mask(x.index.to_series() < 200))
+    assert (found.value, found.left_out) == (approx(0.8, abs=0.03), ["email"])
+
+
+def encoded(x, y):
+    first, second, _ = checked_pair(x, y, None)
+    return first.points, second.points
+
+
+@pytest.mark.parametrize("kind", "Mm")
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(pd.Series, pd.Index, list, pl.from_pandas, pa.array),
+        lambda times: times.to_numpy(),
+        lambda times: times.to_numpy()[:, None],
+        lambda times: times.astype("category"),
+        lambda times: times.astype(str),
+    ],
+)
+def test_times_are_seconds_in_any_unit_and_nat_is_missing(kind, form, rng):
+    seconds = rng.integers(10**6, size=50)
+    times = pd.Series(seconds.astype(f"{kind}8[s]")).mask(np.arange(50) < 5)
+    for points in encoded(times, form(times.dt.as_unit("ns"))):
+        assert points[5:, 0] == approx(seconds[5:])
+        assert points[:, 1].tolist() == [1] * 5 + [0] * 45
+
+
+@pytest.mark.parametrize(
+    "form", ["%d %b %Y", "%B %d, %Y", "%d/%m/%y", "%m/%d/%Y %I:%M %p", "%Y-%m-%dT%H:%M:%SZ"]
+)
+def test_dates_held_as_text_are_dates(form, rng):
+    days = pd.Series((rng.integers(9000, size=60) - 9000).astype("M8[D]"))
+    typed, text = encoded(days.to_frame("day"), days.dt.strftime(form).to_frame("day"))
+    assert (typed == text).all()
+
+
+def test_categories_are_the_same_however_they_are_stored(rng):
+    k = rng.choice([1, 2, 30], 60)
+    for first, second in [
+        (pd.Categorical(k), k),
+        (pd.Categorical(k), pd.Categorical(1.0 * k, categories=[30.0, 2.0, 1.0])),
+        (pd.Categorical(k), k.astype(str)),
+        (pd.Categorical(k * 0.1 * 3), pd.Categorical((k * 3 / 10).astype(np.float32))),
+        ([1, 2, "4+"] * 20, ["1", "2", "4+"] * 20),
+        ([b"a", b"b", b"c"] * 20, [*"abc"] * 20),
+    ]:
+        x, y, encoding = checked_pair(pd.DataFrame({"v": first}), pd.DataFrame({"v": second}), None)
+        assert (x.points == y.points).all()
+        assert (encoding.fields[0].kind, len(encoding.fields[0].codes)) == ("text", 3)
 
 
 def test_adjusted_p_values_hold_the_familywise_level(rng):

@@ -1,12 +1,14 @@
 """Files as people save them."""
 
+import re
+
 import numpy as np
 import pytest
 
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.tables import splitting
 from jaxbreg.applications.tables.options import Reading, key
-from jaxbreg.applications.tables.reading import read
+from jaxbreg.applications.tables.reading import read, read_together
 
 CLEAN = """price,town,day,paid
 1234.5,Köln,2024-03-14,true
@@ -45,7 +47,7 @@ def cells(tmp_path):
     "content",
     [
         *(CLEAN, GERMAN, AMERICAN),
-        *(GERMAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        *(GERMAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
         *(CLEAN.replace(",", mark) for mark in ("\t", "|", ", ", ";")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", ",\n", "\n\n", "\n,,,\n", "\n  \n")),
         *(title + GERMAN for title in ("Sales, March\n\n", "Sales;;;\n;;;\n", "sep=;\n")),
@@ -89,6 +91,18 @@ def test_each_spelling_gives_the_same_table(content, cells):
         ),
         ("a,b\n1,x\n-999,y\n2,z\n", {"missing": ["-999"]}, [1, None, 2]),
         ("a,b\n01,x\n1,y\n", {"categories": ["A"]}, ["01", "1"]),
+        ('a\n1,5\n2\n""\n""\n', {}, [1.5, 2, None, None]),
+        ("a\ninf\n1\n2\n", {}, [np.inf, 1, 2]),
+        ("1,5;2,5\n2,25;3,5\n", {}, [1.5, 2.25]),
+        ("Net, EUR;Mass, kg\n1,5;2,5\n2,25;3,5\n", {}, [1.5, 2.25]),
+        ("Sales, March\na;b\n" + 9 * "1,5;x, y, z\n", {}, 9 * [1.5]),
+        ("Sales, March 2024\na,b\n1,x\n2,y\n", {}, [1, 2]),
+        ("# made by\n# one, two\na,b\n1,2\n3,4\n", {}, [1, 3]),
+        ("a,b\n1,x|y|z\n2,x|y|z\n", {}, [1, 2]),
+        ('a,b\n1,"x; y\nx; y\nx; y"\n2,"x; y\nx; y"\n', {}, [1, 2]),
+        ("a,b\n24/03/15,x\n24/04/01,y\n", {"dates": "ymd"}, ["2024-03-15", "2024-04-01"]),
+        ("a,b\n31/12/99,x\n01/01/00,y\n", {}, ["1999-12-31", "2000-01-01"]),
+        *(("a\n" + f"{word}\nb\n", {}, [word, "b"]) for word in ("✓", "≥ 5", "€", "東京")),
         ("a,b\n1st,x\n2nd,y\n3rd,z\n", {}, ["1st", "2nd", "3rd"]),
         ("a,b\nМосква,x\nТверь,y\n".encode("cp1251"), {"encoding": "cp1251"}, ["Москва", "Тверь"]),
     ],
@@ -109,7 +123,6 @@ def test_a_file_of_numbers_needs_no_header(cells):
         ("a;b\n1,234;x\n5,678;y\n", "line 2, column 'a': '1,234' .* --decimal"),
         ("a;b\n1.234;x\n5.678;y\n", "line 2, column 'a': '1.234' .* --decimal"),
         ("a;b\n1.5;x\n2,5;y\n", "line 3, column 'a': '2,5'"),
-        ("a,b\n1,x\n2,y\nlots,z\n", "line 4, column 'a': 'lots' is not a number.*--missing"),
         ("a,b\n01/02/2024,x\n03/04/2024,y\n", "day or the month first. Use --dates"),
         ("a,b\n13/02/2024,x\n03/14/2024,y\n", "line 2"),
         ("a,b\n1,2\n3,4\n1,5,6\n7,8\n", "line 4: it has 3 cells"),
@@ -117,11 +130,16 @@ def test_a_file_of_numbers_needs_no_header(cells):
         ('a,b\n1,x\n2,"y\n3,z\n', "line 3: a quotation mark"),
         ("1,5\n2,25\n3,75\n", "one number or two"),
         ("x y\n1 200\n2 300\n", "spaces between columns"),
-        ("a,b\n900,x\n1.2k,y\n850,z\n", "line 3, column 'a': '1.2k'"),
-        ("a,b\n5%,x\n7,y\n6%,z\n", "line 3, column 'a': '7'"),
+        ("a,b\n24/03/15,x\n24/04/01,y\n23/12/28,z\n", "day, month or year. Use --dates"),
+        ("a,b\n13/02/1890,x\n13/02/2020,y\n13/02/10,z\n", "line 4.* either century"),
+        ("a\n" + "1\n\n" * 9, "every other line is blank"),
+        ("genres\n" + "a|b\nc|d\n" * 9, "line 2: it may be the header, or data"),
+        ("a,b\n1,x\0\n2,y\n", "line 2: it holds a NUL"),
+        ("a\n東京\n大阪\n".encode("shift_jis"), "--encoding"),
+        ("", "no rows"),
         ("a,b\n24-03-01,x\n24-03-15,y\n", "day, month or year"),
         ("a,b\n2024-03-01 10:00 EST,x\n", "zone with no offset"),
-        ("a,A\n1,2\n", "2 columns named 'a'"),
+        ("a,a\n1,2\n", "2 columns named 'a'"),
         ("a,b\n", "no rows"),
         (b"PK\x03\x04", "workbook"),
         (b"PAR1 cut short", "cannot be read"),
@@ -130,6 +148,62 @@ def test_a_file_of_numbers_needs_no_header(cells):
 def test_doubt_and_damage_are_named(content, message, cells):
     with pytest.raises(InputError, match=message):
         cells(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "remark"),
+    [
+        ("a,b\n12,x\n13-15,y\nother,z\n9,z\n", [12, "13-15", "other", 9], "line 3.* '13-15'"),
+        ("a,b\n120,x\n120B,y\n121,z\n", [120, "120B", 121], "words.* '120B'"),
+        ("a,b\n5%,x\n7,y\n6%,z\n", [0.05, "7", 0.06], "words.* '7'"),
+        ("a,b\nunknown,x\n1,y\n2,z\n", ["unknown", 1, 2], "words.* 'unknown'"),
+        ("a\n1\n\n  \n2\n", [1, None, None, 2], "2 blank lines as missing"),
+        ("a\n1\n2\n\n\n", [1, 2], "2 blank lines at the end"),
+        ("a\nkg\n1\n2\n", [1, 2], "line 2: left out a row of units"),
+        ("a,b\nknots,-\n1,x\n2,y\n", [1, 2], "row of units"),
+        ("a,b\nfathoms,stone\n1,3\n2,4\n", [1, 2], "row of units"),
+        ("a,b,c\nµg/m³,1,°C\n1,3,5\n2,4,6\n", [1, 2], "row of units"),
+        ("Title\n\na;b\n[m];text\n1,5;x\n2;y\n", [1.5, 2], "line 4: left out a row of units"),
+        ("a,b\n1,x\na,b\n2,y\n", [1, 2], "1 repeats of the header"),
+        ("a,b\n1,x\n2,y\n\nSource: a survey\n", [1, 2], "footnotes from line 5"),
+    ],
+)
+def test_what_is_no_plain_value_gets_a_note(content, expected, remark, cells, capsys):
+    assert cells(content)["a"] == expected
+    assert re.search(remark, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("cell", "order"),
+    [("13/02/2024", "mdy"), ("02/13/24", "dmy"), ("01/02/2024", "ymd"), ("13.02.24", "mdy")],
+)
+def test_a_date_that_contradicts_the_given_order_is_refused(cell, order, cells):
+    with pytest.raises(InputError, match=f"line 2.* not a date in the order {order}"):
+        cells(f"a,b\n{cell},x\n{cell},y\n", dates=order)
+
+
+@pytest.mark.parametrize("century", [18, 19, 20])
+def test_the_other_table_shows_the_century_and_the_order(century, tmp_path):
+    paths = [tmp_path / "short.csv", tmp_path / "full.csv"]
+    paths[0].write_text("a\n01/02/25\n03/04/70\n")
+    paths[1].write_text(f"a\n13/02/{century}30\n01/02/{century}60\n")
+    column = read_together(paths, Reading())[0].table["a"]
+    assert [column.cell(0), column.cell(1)] == [f"{century}25-02-01", f"{century}70-04-03"]
+
+
+def test_names_that_differ_only_in_case_are_two_columns(tmp_path):
+    paths = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    paths[0].write_text("t,T\n1,2\n")
+    paths[1].write_text("T,t\n2,1\n")
+    for source in read_together(paths, Reading()):
+        assert {name: column.cell(0) for name, column in source.table.items()} == {"t": 1, "T": 2}
+
+
+def test_a_header_of_40_000_characters(cells):
+    names = [f"embedding dimension {j}" for j in range(1800)]
+    assert cells("\n".join([",".join(names), ",".join(1800 * ["1.5"])])) == {
+        n: [1.5] for n in names
+    }
 
 
 def test_limits_are_stated(cells, tmp_path, monkeypatch):

@@ -59,6 +59,14 @@ def test_files_of_format_one_open():
         assert jb.load(STORED / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values)
 
 
+def test_the_reading_of_text_is_saved(tmp_path):
+    days = pd.Series(pd.date_range("1931-01-01", periods=200))
+    jb.save(fitted := jb.kde(days.dt.strftime("%d/%m/%Y")), tmp_path / "kde")
+    expected = fitted([pd.Timestamp("1931-02-01")])
+    assert expected[0] > 0
+    assert jb.load(tmp_path / "kde")(["01/02/31"]) == approx(expected, rel=1e-9, abs=0)
+
+
 def test_damaged_and_newer_files_are_named(pair, tmp_path, monkeypatch):
     path = tmp_path / "kde"
     jb.save(jb.kde(pair[0]), path)

@@ -1,6 +1,8 @@
 """`jaxbreg compare` and `jaxbreg weights`."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -137,9 +139,9 @@ def test_a_failed_write_leaves_the_old_file(frames, tmp_path, monkeypatch):
 
 
 def test_a_missing_extra_gets_its_install_command(frames, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "clevercsv", None)
+    monkeypatch.setitem(sys.modules, "bs4", None)
     assert main(["compare", "a.csv", "b.csv"]) == 2
-    assert "pip install clevercsv" in capsys.readouterr().err
+    assert "pip install beautifulsoup4" in capsys.readouterr().err
 
 
 def test_help_does_not_import_jax():
@@ -147,6 +149,62 @@ def test_help_does_not_import_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--fail-above" in done.stdout
     assert not {"jax", "numpy"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+@pytest.mark.slow
+def test_nanosecond_parquet_needs_no_pandas_and_no_other_command(frames, rng):
+    ticks = rng.integers(10**13, size=200)
+    times = pd.DataFrame(
+        {"at": pd.to_datetime(ticks, unit="ns", utc=True), "wait": pd.to_timedelta(ticks, "ns")}
+    )
+    times.loc[:9] = pd.NaT
+    times.to_parquet("a.parquet")
+    program = """
+import sys
+
+class WithoutPandas:
+    def find_spec(name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, WithoutPandas)
+from jaxbreg.applications.cli import main
+assert main(["weights", "a.parquet", "a.parquet", "--out", "w.csv"]) == 0
+assert main(["compare", "a.parquet", "w.csv", "--ignore", "weight", "--fail-above", "0"]) == 0
+unused = ("study", "verify", "cluster", "saving", "plots.samples")
+assert not {f"jaxbreg.applications.{name}" for name in unused} & set(sys.modules)
+"""
+    assert "L1 distance 0.000" in subprocess.check_output(
+        [sys.executable, "-c", program], text=True
+    )
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_gives_no_traceback(frames):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "jaxbreg", "compare", "a.csv", "b.csv", "--columns", "town"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == 141
+    assert "Error" not in done.stderr
+
+
+def test_weights_says_how_much_of_the_target_is_not_covered(frames, capsys):
+    target = frames[0].copy()
+    target.loc[:124, "noise"] += 20
+    target.to_csv("b.csv", index=False)
+    assert main(["weights", "a.csv", "b.csv", "--out", "w.csv"]) == 0
+    share = re.search(r"does not cover ([\d.]+)% of the target", capsys.readouterr().out)[1]
+    assert float(share) == approx(25, abs=3)
+
+
+def test_numbers_and_words_are_each_compared(frames, report, rng):
+    """The numbers are alike, and 30% of the probability moves from one word to another."""
+    for name, words in ("a.csv", ["13-15"] * 180), ("b.csv", ["other"] * 180):
+        cells = [*rng.normal(size=420).round(2), *words]
+        pd.DataFrame({"v": rng.permutation(cells), "k": 1}).to_csv(name, index=False)
+    assert report("a.csv", "b.csv")["l1"] == approx(0.6, abs=0.05)
 
 
 def test_one_frame_as_csv_and_as_parquet_does_not_differ(frames, report, rng):

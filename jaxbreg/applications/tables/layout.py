@@ -21,7 +21,7 @@ from jaxbreg.estimators.tables.table import check_size
 
 TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 UNIT = re.compile(
-    r"[(\[].+[)\]]|[%$€£¥₹]|°[CF]?|USD|EUR|GBP|CHF|(?!n/)[^\W\d]{1,4}/[^\W\d]{1,3}\d?"
+    r"[(\[].+[)\]]|[%$€£¥₹]|°[CF]?|USD|EUR|GBP|CHF|(?!n/)[^\W\d]{1,4}/[^\W\d]{1,3}\^?\d?"
     r"|[kcmμn]?(?:[gmslLVWJ]|Hz|Pa|Wh|mol)[23]?|mmHg|bpm|ppm|lbs?|oz|ft|in|mi|mph|[kMG]B"
     r"|sec|min|h|hrs?|(?:second|minute|hour|day|week|month|year|yr)s?|percent|(?i:y+-m+-d+)"
 )
@@ -54,6 +54,7 @@ class Layout(NamedTuple):
             if len(rows) <= first + 1:
                 raise InputError(f"{path} has no rows of data.")
             if first:
+                _check_header(rows[first - 1 : first + LOOKED_AT], lines[first], path)
                 note(
                     f"{path}: the table starts on line {lines[first]}. Use --skip to say otherwise."
                 )
@@ -140,6 +141,7 @@ def _header_place(rows: list[Row], lines: list[int]) -> int:
         apart = lines[place] > lines[place - 1] + 1 and lines[place + 1] == lines[place] + 1
         # A comma splits the title "Sales, March 2024" into as many cells as two columns have.
         apart = apart or (width == 2 and place == first + 1 and _is_figure(rows[first][-1]))
+        apart = apart or rows[place - 1][0].startswith("# ")
         named = all(cell.strip().casefold() not in MISSING for cell in row)
         unlike = all(name not in cells for name, cells in zip(row, below, strict=False))
         repeats = any(len(cells) >= 20 and len(set(cells)) <= len(cells) / 4 for cells in below)
@@ -156,9 +158,8 @@ def _is_figure(cell: str) -> bool:
 
 
 def _is_name(cell: str) -> bool:
-    """Above a lone column of figures, it might instead be a unit or a value such as "about 12"."""
-    is_value = cell.casefold() == "inf" or any(map(_is_figure, cell.split()))
-    return cell[:1].isalpha() and not is_value and not UNIT.fullmatch(tidied(cell))
+    """Above a lone column of figures, a word might instead be its unit."""
+    return cell[:1].isalpha() and cell.casefold() != "inf" and not UNIT.fullmatch(tidied(cell))
 
 
 def _holds_figures(cells: Iterable[str]) -> bool:
@@ -208,11 +209,15 @@ def _data_rows(
 
 
 def _are_units(row: Row, below: list[Row]) -> bool:
-    """It has no figures, and above columns of nothing else it has a known unit or several words."""
+    """Whether its words above columns of figures are units, and not one row's odd values."""
     columns = zip(map(tidied, row), zip(*below, strict=False), strict=False)
-    words = {cell for cell, cells in columns if _holds_figures(cells)}
+    words = {cell for cell, cells in columns if _holds_figures(cells) and not _is_figure(cell)}
     words = {word for word in words if word.casefold() not in MISSING}
-    return not any(map(_is_figure, row)) and (len(words) > 1 or any(map(UNIT.fullmatch, words)))
+    known = sum(bool(UNIT.fullmatch(word)) for word in words)
+    if any(map(_is_figure, row)):  # a ratio's unit is 1
+        return known > 1
+    alone = len(row) > 1 and sum(tidied(cell).casefold() not in MISSING for cell in row) == 1
+    return bool(known or len(words) > 1 or (words and alone))
 
 
 def _with_blank_cells(
@@ -234,6 +239,17 @@ def _with_blank_cells(
         note(f"{path}: read {len(missing):,} blank lines as missing cells")
     lines = sorted(cells := cells | missing)
     return lines, [cells[line] for line in lines]
+
+
+def _check_header(rows: list[Row], line: int, path: Path) -> None:
+    """One column of cells like a|b, under its name, looks like a table under a title."""
+    title, header, *below = rows
+    columns = zip(header, zip(*below, strict=False), strict=False)
+    if len(title) == 1 and any(name and cells.count(name) > 4 for name, cells in columns):
+        raise InputError(
+            f"{path}, line {line}: it may be the header, or data. Use --skip, or --delimiter tab "
+            "for a single column."
+        )
 
 
 def _check_spaces(name: str, rows: list[Row], path: Path) -> None:

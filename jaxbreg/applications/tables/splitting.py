@@ -5,17 +5,16 @@ import csv
 import io
 import itertools
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxbreg.applications.config import InputError
 from jaxbreg.extras import require
 
 MOST_TEXT_BYTES = 500_000_000
-DELIMITERS = [",", ";", "\t", "|"]
-# The first 100 rows. Quoted line breaks do not end one.
-FIRST_ROWS = re.compile(r'(?:(?:[^"\r\n]++|"[^"]*+"|")*+[\r\n]*+){,100}')
+DELIMITERS = ["\t", ";", "|", ","]  # a tie goes to the one that is rarer inside cells
+SAMPLED_ROWS = 200
 
 
 def decoded(path: Path, encoding: str | None) -> str:
@@ -45,13 +44,15 @@ def split(
     """The delimiter, and each row with the line that it starts on. One column gets a tab."""
     # Python's csv module ends lines so on Windows, unless it is told not to.
     lines = io.StringIO(text.replace("\r\r\n", "\n"), newline="")
-    start = sum(map(len, itertools.islice(lines, skip)))
-    if delimiter is None:
-        sample = next(FIRST_ROWS.finditer(text, start))[0]
-        dialect = require("clevercsv", "Reading CSV").Sniffer().sniff(sample, DELIMITERS)
-        delimiter = dialect and dialect.delimiter or "\t"
-    body = (line.lstrip(" ") if line.isspace() else line for line in lines)
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+    def parsed(delimiter: str, strict: bool = False) -> Any:
+        lines.seek(0)
+        kept = itertools.islice(lines, skip, None)
+        body = (line.lstrip(" ") if line.isspace() else line for line in kept)
+        return csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+    delimiter = delimiter or max(DELIMITERS, key=lambda mark: _evenness(parsed(mark)))
+    reader = parsed(delimiter, strict=True)
 
     def rows() -> Iterator[tuple[int, list[str]]]:
         line = skip + 1
@@ -65,3 +66,16 @@ def split(
             ) from None
 
     return delimiter, rows()
+
+
+def _evenness(rows: Iterator[list[str]]) -> float:
+    """How often a row is split into as many cells as the one above. 0 if few are split at all.
+
+    The sniffers of csv, CleverCSV and DuckDB misread 1;a, b, c as three cells, or fail on a title.
+    """
+    widths = [len(row) for row in itertools.islice(rows, SAMPLED_ROWS) if row]
+    if sum(width > 1 for width in widths) <= len(widths) / 3:
+        return 0
+    return (1 + sum(above == width > 1 for above, width in itertools.pairwise(widths))) / len(
+        widths
+    )

@@ -37,9 +37,9 @@ def unit(match: re.Match[str]) -> str:
     return SYMBOLS.get(before, before) + SYMBOLS.get(after, after).casefold().replace("chf", "CHF")
 
 
-def shared_units(tables: Sequence[Collection[re.Match[str]]]) -> tuple[str, ...]:
+def shared_units(tables: Sequence[Collection[str]]) -> tuple[str, ...]:
     """The units of one column's numbers. 5, 5k and 5% are not one number, but 5 and $5 are."""
-    own = [Counter(map(unit, matches)) for matches in tables]
+    own = list(map(Counter, tables))
     counts = sum(own, Counter[str]())
     # A label such as 1A is the only one with its letter.
     ranked = sorted(

@@ -3,6 +3,7 @@
 The tables of a comparison are read together, so that a cell means the same in each.
 """
 
+import itertools
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
@@ -59,7 +60,7 @@ class Format(NamedTuple):
             return cls("truth")
         formats = [cls(p) for p in PATTERNS if any(cells.may_hold(p) for cells in texts)]
         if cls("amount") in formats:
-            units = amounts.shared_units([cells.matches("amount").values() for cells in texts])
+            units = amounts.shared_units([cells.units for cells in texts])
             formats[-1] = cls("amount", units=units)
 
         def rows(form: Format) -> int:
@@ -100,6 +101,11 @@ class Cells:
     def dates(self) -> dict[str, dates.Written]:
         return {cell: dates.Written.of(match) for cell, match in self.matches("date").items()}
 
+    @cached_property
+    def units(self) -> list[str]:
+        """Of each amount."""
+        return list(map(amounts.unit, self.matches("amount").values()))
+
     @property
     def are_truths(self) -> bool:
         words = (tidied(cell).casefold() for cell in self.column.levels)
@@ -119,9 +125,9 @@ class Cells:
 
     def fitting(self, form: Format) -> dict[str, Any]:
         matches = self.matches(form.pattern)
-        if form.pattern != "amount":
+        if form.pattern != "amount" or set(self.units).issubset(form.units):
             return matches
-        return {cell: match for cell, match in matches.items() if amounts.unit(match) in form.units}
+        return dict(itertools.compress(matches.items(), map(form.units.__contains__, self.units)))
 
     def rows(self, cells: Collection[str]) -> int:
         counts = zip(self.column.levels, self.column.counts.tolist(), strict=True)

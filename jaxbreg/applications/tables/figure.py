@@ -1,0 +1,46 @@
+"""The figure of `jaxbreg compare --plot`."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from jaxbreg.applications.files import replacing
+from jaxbreg.applications.plots.axes import PLAIN, label
+from jaxbreg.applications.plots.results import plot_columns
+from jaxbreg.applications.plots.samples import plot_ratio, plot_samples
+from jaxbreg.applications.tables.pairing import Pair
+from jaxbreg.estimators.comparison import Comparison
+from jaxbreg.extras import require
+
+SHOWN_COLUMNS = 3
+
+
+def write_figure(pair: Pair, found: Comparison, path: Path) -> None:
+    with replacing(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        _figure(pair, found).savefig(file, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _figure(pair: Pair, found: Comparison) -> Any:
+    """The columns' distances, and beside them the farthest ones' samples and ratios."""
+    leading = [column for column in found.columns if column.name not in pair.left_out][
+        :SHOWN_COLUMNS
+    ]
+    figure = require("matplotlib.figure", "Plotting").Figure(
+        figsize=(4 + 3.6 * len(leading), 6), layout="constrained"
+    )
+    grid = figure.add_gridspec(2, 1 + len(leading), height_ratios=[3, 2])
+    plot_columns(found, ax=figure.add_subplot(grid[:, 0]))
+    for place, column in enumerate(leading, 1):
+        above = plot_samples(
+            *pair.tables, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
+        )
+        below = plot_ratio(*pair.tables, column.name, ax=figure.add_subplot(grid[1, place]))
+        below.set(xlim=above.get_xlim(), ylabel="ratio A / B")
+    first, second = (label(name if len(name) < 29 else Path(name).name) for name in pair.names)
+    figures = f"L1 {found.distance.value:.3f}, p = {found.test.pvalue:.3g}"
+    figure.suptitle(
+        f"A: {first}     B: {second}     {figures}",
+        **PLAIN,
+    )
+    return figure
