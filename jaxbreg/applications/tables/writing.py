@@ -1,6 +1,7 @@
 """A source's rows with one more column."""
 
 import csv
+import datetime
 import io
 import re
 from collections.abc import Iterable
@@ -51,10 +52,15 @@ def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
 
 def _listed(column: Any) -> list[Any]:
     """A pyarrow column's cells. Python's own times have no nanoseconds."""
-    if getattr(column.type, "unit", None) == "ns":
-        is_duration = column.type == "duration[ns]"
-        column = column.cast("duration[us]" if is_duration else "string", safe=False)
-    return column.to_pylist()
+    if column.type == "duration[ns]":
+        return [None if t is None else _duration(t) for t in column.cast("int64").to_pylist()]
+    is_finer = getattr(column.type, "unit", None) == "ns"
+    return (column.cast("string") if is_finer else column).to_pylist()
+
+
+def _duration(nanoseconds: int) -> str:
+    seconds, rest = divmod(nanoseconds, 10**9)
+    return f"{datetime.timedelta(seconds=seconds)}" + f".{rest:09}" * bool(rest)
 
 
 def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:

@@ -183,8 +183,8 @@ def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
         elif dtype == nw.Duration:
             table[label] = _from_array(series.to_numpy(), where)
         elif dtype == nw.Time:  # Python's times have no nanoseconds
-            times = series.to_arrow().cast("time64[us]", safe=False)
-            table[label] = _from_objects(times.to_pylist(), where)
+            ticks = series.to_arrow().cast("time64[ns]").cast("int64")
+            table[label] = Column.of_values("number", np.array(ticks.to_pylist(), float) / 1e9)
         else:
             cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
             categorical = dtype in (nw.Categorical, nw.Enum)
