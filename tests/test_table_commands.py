@@ -200,9 +200,10 @@ def test_weights_says_how_much_of_the_target_is_not_covered(frames, capsys):
 
 
 def test_numbers_and_words_are_each_compared(frames, report, rng):
-    """The numbers are alike, and 30% of the probability moves from one word to another."""
-    for name, words in ("a.csv", ["13-15"] * 180), ("b.csv", ["other"] * 180):
-        cells = [*rng.normal(size=420).round(2), *words]
+    """The numbers are the same, and 30% of the probability moves from one word to another."""
+    numbers = rng.normal(size=420).round(2)
+    for name, word in ("a.csv", "13-15"), ("b.csv", "other"):
+        cells = [*numbers, *[word] * 180]
         pd.DataFrame({"v": rng.permutation(cells), "k": 1}).to_csv(name, index=False)
     assert report("a.csv", "b.csv")["l1"] == approx(0.6, abs=0.05)
 
