@@ -140,6 +140,8 @@ def test_identifiers_are_left_out_unless_chosen(rng):
     found = jb.l1_distance(x, y)
     assert (found.value, found.left_out) == (0, ["n", "orderId", "remark"])
     assert "left out as identifiers or free text: n, orderId, remark" in str(found)
+    renamed = y.assign(orderId=y.remark)  # a clash of kinds is no error in what is left out
+    assert jb.l1_distance(x, renamed).left_out == found.left_out
     assert jb.l1_distance(x, y, columns=["n"]).value > 1.9
 
 

@@ -115,8 +115,10 @@ class Encoding:
         for name, given in columns.items():
             form = formats.get(name)
             read = {sample: _read(name, column, form, sample) for sample, column in given.items()}
-            own = _of_one_kind(name, read)
+            read = _with_shared_categories(read)
+            own = list(read.values())
             if chosen is not None or not is_identifier(name, own):
+                _require_one_kind(name, read)
                 fields[name] = Field.of(name, own, form)
                 continue
             left_out.append(name)
@@ -190,20 +192,22 @@ def _read(name: str, column: Column, form: Format | None, sample: str) -> Column
         ) from None
 
 
-def _of_one_kind(name: str, columns: dict[str, Column]) -> list[Column]:
+def _with_shared_categories(columns: dict[str, Column]) -> dict[str, Column]:
+    """Numbers that are categories in one table are so in each."""
+    if any(c.categorical and any(map(match_amount, c.levels)) for c in columns.values()):
+        return {sample: column.as_text() for sample, column in columns.items()}
+    return columns
+
+
+def _require_one_kind(name: str, columns: dict[str, Column]) -> None:
     """Numbers and words may mix, but only numbers in one table and only words in another cannot."""
     filled = {sample: column for sample, column in columns.items() if not column.missing.all()}
-    if any(
-        column.categorical and any(map(match_amount, column.levels)) for column in filled.values()
-    ):
-        return [column.as_text() for column in columns.values()]
     kinds = {s: c.kind if len(c.present) else "text" for s, c in filled.items()}
     for (sample, kind), (other, other_kind) in itertools.combinations(kinds.items(), 2):
         share_words = filled[sample].counts.any() and filled[other].counts.any()
         if kind != other_kind and not (share_words and "text" in (kind, other_kind)):
             row = np.argmin(filled[other].missing)
             raise ValueError(_clash(name, kind, other, filled[other], row))
-    return list(columns.values())
 
 
 def _clash(name: str, kind: str, sample: str, column: Column, row: np.integer) -> str:

@@ -25,7 +25,7 @@ def is_identifier(name: str, columns: Sequence[Column]) -> bool:
     named, hinted = bool(ID_NAME.search(name)), bool(COUNTER_NAME.search(name))
     # In every table: a column that one has overwritten with a constant is a difference.
     mostly_distinct = bool((distinct > rows / 2).all())
-    if columns[0].kind == "text":
+    if all(column.kind == "text" for column in columns):
         unique = rows.max() >= FEWEST_ROWS and (distinct >= 0.9 * rows).all()
         too_many = distinct.sum() > MOST_CATEGORIES
         return bool(
@@ -35,7 +35,8 @@ def is_identifier(name: str, columns: Sequence[Column]) -> bool:
         )
     if named:
         return mostly_distinct
-    return bool((distinct == rows).all()) and _counts_rows([c.present for c in columns], hinted)
+    never_repeat = all(len(np.unique(c.present)) == n for c, n in zip(columns, rows, strict=True))
+    return never_repeat and _counts_rows([c.present for c in columns], hinted)
 
 
 def _counts_rows(tables: list[np.ndarray], hinted: bool) -> bool:
