@@ -34,7 +34,7 @@ class PaddedCores(Cores):
     @contextlib.contextmanager
     def laid_out(self, replicates: Any) -> Iterator[Any]:
         samples, init = replicates
-        yield in_slots((pad(samples, coarse=False), init), self.size)
+        yield pad(samples, coarse=False, slots=self.size), in_slots(init, self.size)
 
 
 def fit_stages(

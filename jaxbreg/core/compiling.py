@@ -18,6 +18,7 @@ SERIAL = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion",
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_parallel_codegen_split_count": 2,
+    "xla_cpu_use_fusion_emitters": False,  # before jax 0.11, this halves the time to compile
     "xla_cpu_prefer_vector_width": 512,
 }
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxbreg.core.pytree import unstack
+from jaxbreg.core.special import log, log1p, reciprocal
 
 SMALL = 64
 
@@ -29,43 +30,23 @@ def matvec(matrix: Array, vector: Array) -> Array:
     return (matrix * vector[None, :]).sum(1)
 
 
-# JAX's own derivatives of these two divide again at every order, and XLA compiles and launches
-# each division as a kernel of its own. These share one.
-
-
-@jax.custom_jvp
-def reciprocal(x: Array) -> Array:
-    return 1 / x
-
-
-@jax.custom_jvp
-def log(x: Array) -> Array:
-    return jnp.log(x)
-
-
-@jax.custom_jvp
-def log1p(x: Array) -> Array:
-    return jnp.log1p(x)
-
-
-@reciprocal.defjvp
-def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    inverse = reciprocal(*primals)
-    return inverse, -tangents[0] * inverse * inverse
-
-
-@log.defjvp
-def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return log(*primals), tangents[0] * reciprocal(*primals)
-
-
-@log1p.defjvp
-def _log1p_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return log1p(*primals), tangents[0] * reciprocal(1 + primals[0])
-
-
 def identity(like: Array) -> Array:
     return jnp.eye(len(like), dtype=like.dtype)
+
+
+def transform_columns(matrix: Array, columns: Array) -> Array:
+    """matrix @ columns. Written out for a few rows, it fuses with its neighbours."""
+    if len(columns) > 4:
+        return matmul(matrix, columns)
+    return reduce(jnp.add, (matrix[:, i : i + 1] * columns[i : i + 1] for i in range(len(columns))))
+
+
+def gram(left: Array, right: Array, weights: Array) -> Array:
+    """Σ weights · left rightᵀ over the columns. For few rows a matrix-vector product is faster."""
+    if len(left) * len(right) > 16:
+        return matmul(left * weights[None], right.T)
+    pairs = (left[:, None] * right[None]).reshape(-1, len(weights))
+    return jnp.matmul(pairs, weights, precision="highest").reshape(len(left), len(right))
 
 
 def column_sums(matrix: Array) -> Array:

@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxbreg.core.calculus import Expansion, expand, expand_columns, with_jacobian
-from jaxbreg.core.linalg import matmul, matvec
+from jaxbreg.core.calculus import FEW_VARIABLES, Expansion, expand, expand_columns, with_jacobian
+from jaxbreg.core.krylov import DENSE_PARAMETERS
+from jaxbreg.core.linalg import gram, matmul, matvec
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.targets import Term
 from jaxbreg.core.tiles import TileFunction, Tiles
 from jaxbreg.core.values import Values
+
+# The effort spent on a Gram matrix: none, float32, or the data's own precision.
+SKIPPED, ROUGH, EXACT = range(3)
 
 
 class Problem(NamedTuple):
@@ -48,6 +52,12 @@ class Problem(NamedTuple):
     def zero_step(self, theta: Theta) -> Array:
         return jnp.zeros(self.model.parameter_count(theta), self.samples.points.dtype)
 
+    def is_large_and_linear(self, theta: Theta) -> bool:
+        """Whether shortcuts for a well-conditioned Gram matrix are worth a branch."""
+        structure = self.model.structure(theta)
+        linear = structure is not None and structure.change is None
+        return linear and self.samples.sequential and FEW_VARIABLES < len(self.zero_step(theta)) <= DENSE_PARAMETERS
+
     def terms(self) -> list[Term]:
         """For each sample, the function of g whose mean the score needs."""
         in_units = functools.cache(lambda term: lambda g: term(self._in_units(g)))
@@ -76,17 +86,18 @@ class Problem(NamedTuple):
             curvature = matmul(jacobian, curvature, jacobian.T)
         return found._replace(hessian=found.hessian + curvature)
 
-    def read(self, theta: Theta, order: int = 2) -> Expansion:
+    def read(self, theta: Theta, order: int = 2, effort: Array | None = None) -> Expansion:
         """Each sample's mean term and its derivatives: the only pass over the rows.
 
-        The derivatives are in the coefficients of the model's features, if it has any.
+        The derivatives are in the coefficients of the model's features, if it has any. Their Gram
+        matrix takes the given `effort`, by default EXACT.
         """
         structure, standardise = self.model.structure(theta), standardiser(self.frame)
 
         def tile(term: Term, points: Array, weights: Array) -> Expansion:
             z = standardise(points)
             if structure is not None:
-                return _by_features(structure, term, z, weights, order)
+                return _by_features(structure, term, z, weights, order, effort)
 
             def mean(step: Array) -> tuple[Array, None]:
                 return term(self.model.evaluate(self.model.move(theta, step), z)) @ weights, None
@@ -139,7 +150,7 @@ class Problem(NamedTuple):
 
 
 def _by_features(
-    structure: Structure, term: Term, points: Array, weights: Array, order: int
+    structure: Structure, term: Term, points: Array, weights: Array, order: int, effort: Array | None
 ) -> Expansion:
     """By the chain rule, the Hessian is a Gram matrix weighted by the term's second derivatives."""
     indices, features = structure.design(points)
@@ -152,7 +163,16 @@ def _by_features(
     def block(a: int, b: int) -> Array:
         if a > b:
             return block(b, a).T
-        return (features[a] * (second[a, b] * weights)[None]) @ features[b].T
+
+        parts = features[a], features[b], second[a, b] * weights
+        if effort is None:
+            return gram(*parts)
+        efforts = [
+            lambda: jnp.zeros((len(features[a]), len(features[b])), weights.dtype),
+            lambda: gram(*(part.astype(jnp.float32) for part in parts)).astype(weights.dtype),
+            lambda: gram(*parts),
+        ]
+        return lax.switch(effort, efforts)
 
     each = range(len(features))
     return Expansion(

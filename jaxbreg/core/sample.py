@@ -86,8 +86,9 @@ class Rows(NamedTuple):
             return cls(points, jnp.full(len(points), 1 / len(points), points.dtype))
         weights = jnp.asarray(sample.given_weights)
         # Padding borrows a real row's position, so that it cannot contribute 0 * inf.
-        stand_in = jax.lax.stop_gradient(points[jnp.argmax(weights)])
         real = weights != 0
+        last = jnp.where(real, jnp.arange(len(real), dtype=jnp.int32), 0).max()
+        stand_in = jax.lax.stop_gradient(jax.lax.dynamic_index_in_dim(points, last, keepdims=False))
         weights = jnp.where(real, weights, 0) / jax.lax.stop_gradient(jnp.abs(weights).max())
         total = weights.sum()
         return cls(

@@ -18,6 +18,7 @@ from jax import Array
 
 from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.pytree import Node
+from jaxbreg.core.special import sigmoid, softplus
 from jaxbreg.core.values import Positive, Signed, Values
 
 
@@ -248,10 +249,10 @@ class Logistic(Score):
     """
 
     def data_term(self, g: Positive) -> Array:
-        return -jax.nn.softplus(-g.log)
+        return -softplus(-g.log)
 
     def base_term(self, g: Positive) -> Array:
-        return jax.nn.softplus(g.log)
+        return softplus(g.log)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -263,10 +264,10 @@ class Brier(Score):
     """
 
     def data_term(self, g: Positive) -> Array:
-        return -(jax.nn.sigmoid(-g.log) ** 2)
+        return -(sigmoid(-g.log) ** 2)
 
     def base_term(self, g: Positive) -> Array:
-        return jax.nn.sigmoid(g.log) ** 2
+        return sigmoid(g.log) ** 2
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jaxbreg.core import linalg
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.pytree import select, unstack
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.values import exp
+from jaxbreg.core.special import exp
 
 # A normal's standard deviation, in median and in mean absolute deviations.
 SD_PER_MAD = 1.482602218505602
@@ -20,6 +20,8 @@ SD_PER_MEAN_DEVIATION = 1.2533141373155
 HALF = 0.5 + 1e-6
 # A row is far if it lies this many standard deviations beyond a typical one.
 FAR = 3.5
+MEDIAN_SLACK = 0.01  # of the weight
+INTERPOLATIONS = 16
 MAX_PASSES = 6
 SETTLED = 0.1  # a pass that moves a bulk by less, in its standard deviations, is the last
 
@@ -74,7 +76,7 @@ def standardiser(frame: Frame | None) -> Callable[[Array], Array]:
         return lambda points: points
     inverse = linalg.invert_lower(frame.factor)
     limit = float(jnp.finfo(inverse.dtype).max) ** 0.75  # leaves room to divide by a small width
-    return lambda x: jnp.clip(matmul(inverse, x.T - frame.centre[:, None]), -limit, limit).T
+    return lambda x: jnp.clip(linalg.transform_columns(inverse, x.T - frame.centre[:, None]), -limit, limit).T
 
 
 class Margins(NamedTuple):
@@ -89,39 +91,57 @@ class Margins(NamedTuple):
         weights = jnp.maximum(weights, 0)
         weights /= weights.sum()
 
-        def median(centre: Array, of_deviations: Array) -> tuple[Array, Array]:
-            values = jnp.where(of_deviations, jnp.abs(columns - centre[:, None]), columns)
-            return 2 * (_weighted_median(values, weights),)
+        # One column must match the batches' summaries. Several are refined by more passes.
+        slack = 1.5 * jnp.where(weights > 0, weights, 1).min()
+        slack = slack if len(columns) == 1 else jnp.maximum(slack, MEDIAN_SLACK)
 
-        centre, mad = lax.scan(median, jnp.zeros_like(columns[:, 0]), jnp.arange(2) == 1)[1]
-        mean = jnp.abs(columns - centre[:, None]) @ weights
+        def median(centre: Array, of_deviations: Array) -> tuple[Array, tuple[Array, Array]]:
+            values = jnp.where(of_deviations, jnp.abs(columns - centre[:, None]), columns)
+            mean = values @ weights
+            found = _weighted_median(values, weights, mean, slack)
+            return found, (found, mean)
+
+        first = jnp.zeros_like(columns[:, 0])
+        (centre, mad), (_, mean) = lax.scan(median, first, jnp.arange(2) == 1)[1]
         return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
 
 
-def _weighted_median(values: Array, weights: Array) -> Array:
-    """Each row's first value past half the weight, found bit by bit: XLA sorts far slower."""
-    bits = jnp.finfo(values.dtype).bits
-    unsigned = jnp.dtype(f"uint{bits}").type
-    sign = unsigned(1 << (bits - 1))
-    one_row = 1.5 * jnp.where(weights > 0, weights, 1).min()
+def _weighted_median(values: Array, weights: Array, mean: Array, slack: Array) -> Array:
+    """Each row's first value past half the weight, less `slack`. XLA sorts far slower than this.
 
-    def value(key: Array) -> Array:
+    Interpolation narrows a bracket quickly on smooth data. Ties and outliers defeat it, so it gives
+    way to bisection of the floats' bits, which takes at most one pass a bit.
+    """
+    info = jnp.finfo(values.dtype)
+    unsigned = jnp.dtype(f"uint{info.bits}").type
+    sign = unsigned(1 << (info.bits - 1))
+
+    def key(value: Array) -> Array:
         """Keys are ordered as their values are."""
-        return lax.bitcast_convert_type(jnp.where(key >= sign, key ^ sign, ~key), values.dtype)
+        raw = lax.bitcast_convert_type(value, unsigned)
+        return jnp.where(raw >= sign, ~raw, raw | sign)
 
-    def bisect(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        low, bit, below_low, below_high = state
-        below = (values < value(low | bit)[:, None]).astype(weights.dtype) @ weights
-        rise = below <= HALF
-        low, below_low = select(rise, (low | bit, below), (low, below_low))
-        return low, bit >> 1, below_low, jnp.where(rise, below_high, below)
+    def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (low, high), (below_low, below_high), passes = state
+        share = jnp.clip((HALF - below_low) / (below_high - below_low), 0.1, 0.9)
+        between, middle = low + share * (high - low), key(low) + ((key(high) - key(low)) >> 1)
+        middle = jnp.where(middle >= sign, middle ^ sign, ~middle)
+        useful = (passes < INTERPOLATIONS) & (low < between) & (between < high)
+        pivot = jnp.where(useful, between, lax.bitcast_convert_type(middle, values.dtype))
+        below = (values < pivot[:, None]).astype(weights.dtype) @ weights
+        moved = jnp.stack([below <= HALF, below > HALF]) & is_wide(state)[None]
+        return *select(moved, (pivot[None], below[None]), state[:2]), passes + 1
 
-    def holds_several(state: tuple[Array, Array, Array, Array]) -> Array:
-        return ((state[1] > 0) & (state[3] - state[2] > one_row)).any()
+    def is_wide(state: tuple[Array, Array, Array]) -> Array:
+        (low, high), (below_low, below_high), _ = state
+        return (below_high - below_low > slack) & (key(high) - key(low) > 1) & (low < high)
 
-    none = jnp.zeros_like(values[:, 0])
-    state = none.astype(unsigned), jnp.asarray(sign), none, none + 1
-    low = value(lax.while_loop(holds_several, bisect, state)[0])
+    reach = 2.5 * (jnp.abs(values - mean[:, None]) @ weights)  # by Markov's inequality
+    ends = jnp.stack([jnp.where(reach < info.max, mean + way * reach, way * jnp.inf) for way in (-1, 1)])
+    state = ends, jnp.stack([jnp.zeros_like(mean), jnp.ones_like(mean)]), jnp.zeros((), jnp.int32)
+    low = lax.while_loop(lambda state: is_wide(state).any(), narrow, state)[0][0]
+    if len(values) > 1:
+        return low
     return jnp.where((values < low[:, None]) | (weights == 0)[None], jnp.inf, values).min(1)
 
 
@@ -171,10 +191,10 @@ def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> S
 
 def faded_moments(points: Array, weights: Array, centre: Array, whitening: Array) -> Array:
     """Σ w [1, z] [1, z]ᵀ for standardised rows z, with weights that fade with their distance."""
-    z = jnp.clip(matmul(whitening, points.T - centre[:, None]), -1e3, 1e3)
+    z = jnp.clip(linalg.transform_columns(whitening, points.T - centre[:, None]), -1e3, 1e3)
     lifted = jnp.pad(z, [(1, 0), (0, 0)], constant_values=1)
     faded = weights * exp(-_fade(len(z)) / 2 * linalg.column_sums(z * z))
-    return (lifted * faded[None]) @ lifted.T
+    return linalg.gram(lifted, lifted, faded)
 
 
 def reweighted(moments: Array) -> Frame:

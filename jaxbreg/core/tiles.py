@@ -15,7 +15,7 @@ from jaxbreg.core.sample import Rows, Sample
 # The most rows that a model sees at once. Under a caller's own `jit` or `grad`, where
 # `compiling.SAFE` cannot apply, jax 0.10.2 gets sums of products wrong past 16,384 rows.
 MAX_WIDTH = 8192
-CACHED_WIDTH = 512  # the features of this many rows stay in a core's cache
+CACHED_WIDTH = 1024  # the features of this many rows stay in a core's cache
 COARSE_LENGTHS = 2048, 8192, 32768
 
 #: Maps a tile's points (n, d), its weights (n,) and any further arguments to a pytree of sums.
@@ -59,6 +59,11 @@ class Tiles:
         tile = jnp.arange(length, dtype=jnp.int32)[None] // width
         counts = jnp.where(weights != 0, tile + 1, 0).max(1) if padded else None
         return cls(points, weights, counts, width)
+
+    @property
+    def sequential(self) -> bool:
+        """Whether one CPU core reads them, and not a `vmap`, so that a branch saves work."""
+        return self.counts is not None and jax.default_backend() == "cpu"
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -149,17 +154,29 @@ def padded_length(rows: int, coarse: bool) -> int:
     return -(-rows // unit) * unit
 
 
-def pad(samples: Sequence[Sample], coarse: bool = True) -> tuple[Sample, ...]:
-    """Checked samples on the host, brought to one `padded_length` by rows of weight 0."""
+def pad(samples: Sequence[Sample], coarse: bool = True, slots: int = 0) -> tuple[Sample, ...]:
+    """Checked samples on the host, brought to one `padded_length` by rows of weight 0.
+
+    For replicates, `slots` is the length of the leading axis, whose unused part is undefined.
+    """
     length = padded_length(max(sample.points.shape[-2] for sample in samples), coarse)
 
     def padded(sample: Sample) -> Sample:
         *replicates, n, d = sample.points.shape
-        points = np.zeros((*replicates, length, d), sample.points.dtype)
-        weights = np.zeros((*replicates, length), sample.points.dtype)
-        points[..., :n, :] = sample.points
-        weights[..., :n] = 1 if sample.given_weights is None else sample.given_weights
-        size = None if sample.given_size is None else np.asarray(sample.given_size)
+        lead, used = ((slots,), slice(replicates[0])) if replicates else ((), ...)
+        points = aligned_empty((*lead, length, d), sample.points.dtype)
+        weights = aligned_empty((*lead, length), sample.points.dtype)
+        points[used][..., :n, :], points[used][..., n:, :] = sample.points, 0
+        weights[used][..., :n] = 1 if sample.given_weights is None else sample.given_weights
+        weights[used][..., n:] = 0
+        size = None if sample.given_size is None else np.resize(sample.given_size, lead)
         return Sample(points, weights, size)
 
     return tuple(map(padded, samples))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """JAX reads a host array in place if it starts on a 64-byte boundary."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

@@ -6,11 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-
-def exp(log: Array) -> Array:
-    """exp, with derivatives of 0 rather than 0 * inf at the far outliers where it underflows."""
-    underflow = 2 * jnp.finfo(log.dtype).minexp
-    return jnp.exp(jnp.where(log < underflow, underflow, log))
+from jaxbreg.core.special import exp
 
 
 class Signed(NamedTuple):

@@ -122,15 +122,14 @@ def _encoded(
     return {name: encoding(table, name) for name, table in tables.items()}, encoding
 
 
-<<<<<<< ours
 def _points(given: Any) -> Any:
     return given.given_points if isinstance(given, Sample) else given
-=======
+
+
 def _lone_column(given: Any, name: str) -> Table:
     if (rows := _as_rows(given, name)).shape[1] != 1:
         raise ValueError(f"{name} has {rows.shape[1]} columns, but the other sample has 1.")
     return Table(value=Column.of_values("number", rows[:, 0].astype(float)))
->>>>>>> theirs
 
 
 def _numeric_places(encoding: Encoding) -> list[list[int]]:

@@ -129,18 +129,11 @@ class _PlottedColumn:
         return as_samples(*kept)
 
     def notes(self) -> list[str]:
-<<<<<<< ours
         shares = [sample.weights @ _flagged(sample.points) for sample in self.samples]
         if self.levels or not any(shares):
             return ["", ""]
         what = "missing or words" if self.field.codes else "missing"
         return [f" ({share:.0%} {what})" for share in shares]
-=======
-        shares = [sample.weights @ (sample.points[:, 1:] == 1).any(1) for sample in self.samples]
-        return [
-            f" ({share:.0%} missing)" * bool(any(shares) and not self.levels) for share in shares
-        ]
->>>>>>> theirs
 
     @property
     def places(self) -> np.ndarray:
@@ -173,11 +166,7 @@ class _PlottedColumn:
             ]
         edges = self.places
         return [
-<<<<<<< ours
             np.histogram(p[:, 0], edges, weights=w * ~_flagged(p))[0] / np.diff(edges)
-=======
-            np.histogram(p[:, 0], edges, weights=w * ~p[:, 1:].any(1))[0] / np.diff(edges)
->>>>>>> theirs
             for p, w, _ in self.samples
         ]
 

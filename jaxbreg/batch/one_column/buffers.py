@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.batch.one_column.summary import Replicates
-from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.tiles import Tiles, aligned_empty
 
 # Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.
 NARROW, WIDE = 128, 1024
@@ -87,9 +87,8 @@ def buffers(capacity: int, dtype: np.dtype) -> Iterator[np.ndarray]:
         raw = _spare.pop()
     except IndexError:
         raw = np.empty(0, np.uint8)
-    if len(raw) < size + 64:
-        raw = np.empty(size + 64, np.uint8)
-    skip = -raw.ctypes.data % 64  # JAX reads a buffer in place if it starts on such a boundary
-    yield raw[skip : skip + size].view(dtype).reshape(2, capacity)
+    if len(raw) < size:
+        raw = aligned_empty((size,), np.uint8)
+    yield raw[:size].view(dtype).reshape(2, capacity)
     if capacity == MIN_CAPACITY:
         _spare.append(raw)

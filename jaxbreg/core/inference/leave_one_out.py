@@ -52,7 +52,9 @@ def fit_linear(
     problem = Problem(
         score, lambda t: t @ penalty @ t / 2, Linear(link), None, _SharedRows.of_design(design)
     )
-    state = SOLVER.search(problem, Solution.at(init))
+    first = SOLVER.init(problem, Solution.at(init))
+    # Leverages need the exact Hessian.
+    state = SOLVER.search(problem, first._replace(well_conditioned=jnp.asarray(False)))
     theta, status, _ = SOLVER.result(problem, state)
     value, _, axes, _, curvatures, _ = state.quadratic
     inverse = axes / jnp.maximum(curvatures, state.quadratic.noise)[None] @ axes.T

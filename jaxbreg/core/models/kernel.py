@@ -16,6 +16,7 @@ from jaxbreg.core.linalg import column_sums, matmul
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
+from jaxbreg.core.special import exp
 from jaxbreg.core.values import Positive, Signed, Values
 
 NODES = 16_384
@@ -52,7 +53,7 @@ class _Kernels(Model):
         """exp(−‖x − c‖² / 2σ²) for points (n, d). Shape (n, k)."""
         centres, width = self._geometry(points.dtype)
         gaps = (points.T[:, None] - centres.T[:, :, None]) * (1 / width)[:, None, None]
-        return jnp.exp(-column_sums(jnp.square(jnp.clip(gaps, -40, 40))) / 2).T
+        return exp(-column_sums(jnp.square(jnp.clip(gaps, -40, 40))) / 2).T
 
     def _geometry(self, dtype: Any) -> tuple[Array, Array]:
         centres = jnp.asarray(self.centres, dtype).reshape(len(self.centres), -1)

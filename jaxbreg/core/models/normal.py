@@ -19,7 +19,8 @@ from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.values import Positive, Signed, Values, exp
+from jaxbreg.core.values import Positive, Signed, Values
+from jaxbreg.core.special import exp
 
 # Widths relative to the start's.
 COLLAPSED_WIDTH = 0.2

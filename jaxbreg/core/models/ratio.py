@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.linalg import column_sums, matmul, matvec
+from jaxbreg.core.linalg import column_sums, matmul, matvec, transform_columns
 from jaxbreg.core.models import quadratic
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.standardise import Frame
@@ -30,7 +30,7 @@ class ExpQuadraticRatio(Model):
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         t0, t1, t2 = _unpack(theta)
-        return Positive(t0 + column_sums((t1[:, None] + matmul(t2, points.T)) * points.T))
+        return Positive(t0 + column_sums((t1[:, None] + transform_columns(t2, points.T)) * points.T))
 
     def structure(self, theta: Theta) -> Structure:
         coefficients = quadratic.coefficients(*_unpack(theta))

@@ -66,12 +66,13 @@ class Solver(abc.ABC):
     def searching(self, state: Any) -> Array:
         return state.solution.unfinished & (state.solution.steps < self.max_steps)
 
-    def search(self, problem: Problem, first: Solution) -> Any:
+    def search(self, problem: Problem, state: Any) -> Any:
         """The last state."""
         return lax.while_loop(
-            self.searching, partial(self.step, problem), self.init(problem, first)
+            self.searching, partial(self.step, problem), state
         )
 
     def solve(self, problem: Problem, first: Solution) -> Solution:
         """Descend to a local minimum, unless `first` has failed already."""
-        return select(first.unfinished, self.result(problem, self.search(problem, first)), first)
+        last = self.search(problem, self.init(problem, first))
+        return select(first.unfinished, self.result(problem, last), first)

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.problem import EXACT, ROUGH, SKIPPED, Problem
 from jaxbreg.core.pytree import select
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.stopping import Initial, QuadraticModel, decrease, judge, last_moves
 from jaxbreg.core.status import succeeded
 
 FIRST_RADIUS = 0.25
+ROUGH_CONDITION = 1e3  # the worst at which an approximate Hessian will do
+SHORT_STEP, MAX_REUSES = 1e-3, 2
 
 
 class NewtonState(NamedTuple):
@@ -28,6 +30,8 @@ class NewtonState(NamedTuple):
     length: Array
     predicted: Array
     trial: Theta
+    well_conditioned: Array  # at every point so far
+    reuses: Array  # of a Hessian at another point
 
 
 @jax.tree_util.register_static
@@ -61,11 +65,27 @@ class Newton(Solver):
         zero, blank = origin[0], QuadraticModel.blank(origin)
         solution = first._replace(steps=first.steps - 1)
         return NewtonState(
-            solution, blank, Initial.of(blank), zero + self.radius, origin, zero, zero, first.theta
+            solution, blank, Initial.of(blank), zero + self.radius, origin, zero, zero, first.theta, jnp.asarray(True), jnp.zeros((), jnp.int32)
         )
 
     def step(self, problem: Problem, state: NewtonState) -> NewtonState:
-        return self.update(problem, state, QuadraticModel.at(problem, state.trial))
+        if not problem.is_large_and_linear(state.trial):
+            return self.update(problem, state, QuadraticModel.at(problem, state.trial))
+        # While the Hessian is well conditioned, float32 is enough for it, and so is the last one
+        # after a very short step. The gradient is always exact, and so is the minimum.
+        close = (state.length > 0) & (state.length < jnp.minimum(state.radius, SHORT_STEP))
+        skip = state.well_conditioned & close & (state.reuses < MAX_REUSES)
+        effort = jnp.where(skip, SKIPPED, jnp.where(state.well_conditioned, ROUGH, EXACT))
+        found = problem.expand(state.trial, sums=problem.read(state.trial, effort=effort))
+        there = lax.cond(
+            skip,
+            lambda: state.quadratic.moved(found.value, found.gradient),
+            lambda: QuadraticModel.of(found, by_cholesky=True),
+        )
+        sizes = jnp.abs(there.curvatures)
+        enough = ~state.well_conditioned | (sizes.min() * ROUGH_CONDITION > sizes.max())
+        moved = self.update(problem, state, there)._replace(reuses=state.reuses + skip.astype(jnp.int32))
+        return select(enough, moved, state._replace(well_conditioned=enough))
 
     def update(self, problem: Problem, state: NewtonState, there: QuadraticModel) -> NewtonState:
         """The next state, given the loss around the trial."""
@@ -89,6 +109,8 @@ class Newton(Solver):
             jnp.abs(moves).max(),
             predicted,
             problem.model.move(theta, step),
+            state.well_conditioned,
+            state.reuses,
         )
 
     def result(self, problem: Problem, state: NewtonState) -> Solution:

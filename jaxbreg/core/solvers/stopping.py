@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxbreg.core import krylov
+from jaxbreg.core import krylov, linalg
 from jaxbreg.core.calculus import Expansion
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Theta
@@ -15,17 +15,18 @@ from jaxbreg.core.status import Status, first_of
 
 
 class QuadraticModel(NamedTuple):
-    """An expansion along the Hessian's principal axes."""
+    """An expansion along axes that make its Hessian diagonal."""
 
     value: Array
     gradient: Array
     axes: Array  # columns are steps
     slopes: Array
-    curvatures: Array  # ascending
+    curvatures: Array
     scale: Array  # a typical change of the loss over a unit step
 
     @classmethod
-    def of(cls, expansion: Expansion) -> "QuadraticModel":
+    def of(cls, expansion: Expansion, by_cholesky: bool = False) -> "QuadraticModel":
+        """The principal axes, or if `by_cholesky` and the Hessian allows it, conjugate ones."""
         value, gradient, hessian = expansion
         stiffness = jnp.abs(jnp.diagonal(hessian))
         scale = jnp.maximum(jnp.abs(value), stiffness.min())
@@ -33,9 +34,8 @@ class QuadraticModel(NamedTuple):
         units = jnp.where((stiffness > scale) & (scale > 0), jnp.sqrt(scale / stiffness), 1)
         balanced = hessian * units[:, None] * units[None]
         finite = jnp.isfinite(balanced).all() & jnp.isfinite(gradient).all()
-        curvatures, vectors = jnp.linalg.eigh(
-            jnp.where(finite, balanced, 0), symmetrize_input=False
-        )
+        diagonalise = _conjugate_axes if by_cholesky else _principal_axes
+        curvatures, vectors = diagonalise(jnp.where(finite, balanced, 0))
         axes = units[:, None] * vectors
         value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
         return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
@@ -47,9 +47,9 @@ class QuadraticModel(NamedTuple):
 
     @classmethod
     def at(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
-        if problem.model.parameter_count(theta) <= krylov.DENSE_PARAMETERS:
-            return cls.of(problem.expand(theta))
-        return cls.in_subspace(problem, theta)
+        if problem.model.parameter_count(theta) > krylov.DENSE_PARAMETERS:
+            return cls.in_subspace(problem, theta)
+        return cls.of(problem.expand(theta))
 
     @classmethod
     def in_subspace(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
@@ -60,10 +60,15 @@ class QuadraticModel(NamedTuple):
         small = cls.of(Expansion(value, matvec(basis, gradient), hessian))
         return small._replace(gradient=gradient, axes=matmul(basis.T, small.axes))
 
+    def moved(self, value: Array, gradient: Array) -> "QuadraticModel":
+        """The model at a point so near that the Hessian is the same."""
+        value = jnp.where(jnp.isfinite(gradient).all(), value, jnp.nan)
+        return self._replace(value=value, gradient=gradient, slopes=matvec(self.axes.T, gradient))
+
     @property
     def noise(self) -> Array:
         """Slopes and curvatures below this are rounding error."""
-        return 8 * jnp.finfo(self.value.dtype).eps * (self.scale + self.curvatures[-1])
+        return 8 * jnp.finfo(self.value.dtype).eps * (self.scale + self.curvatures.max())
 
     def descend(self, radius: Array | float) -> tuple[Array, Array]:
         """The best move along each axis within `radius`, and the total gain predicted."""
@@ -73,6 +78,21 @@ class QuadraticModel(NamedTuple):
         level = (jnp.abs(slopes) <= self.noise) & (jnp.abs(curvatures) <= self.noise)
         moves = jnp.where(level, 0, moves)
         return moves, -(moves * (slopes + moves * curvatures / 2)).sum()
+
+
+def _principal_axes(hessian: Array) -> tuple[Array, Array]:
+    curvatures, axes = jnp.linalg.eigh(hessian, symmetrize_input=False)
+    return curvatures, axes
+
+
+def _conjugate_axes(hessian: Array) -> tuple[Array, Array]:
+    """Unit axes from a Cholesky factor, unless the Hessian is indefinite or nearly singular."""
+    inverse = linalg.invert_lower(linalg.cholesky(hessian))
+    curvatures = 1 / jnp.square(inverse).sum(1)
+    regular = curvatures.min() > 10 * jnp.finfo(hessian.dtype).eps ** 0.5 * curvatures.max()
+    return lax.cond(
+        regular, lambda: (curvatures, inverse.T * jnp.sqrt(curvatures)[None]), lambda: _principal_axes(hessian)
+    )
 
 
 class Initial(NamedTuple):
@@ -115,17 +135,17 @@ def judge(
     # A small gradient alone is weak evidence, and so is a short step under huge curvature.
     short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(slopes) <= noise)).all()
     stationary = settled & short_step & (jnp.abs(gradient) <= tolerance * scale).all()
-    flat = stationary & (jnp.abs(curvatures[0]) <= noise)
+    flat = stationary & (jnp.abs(curvatures.min()) <= noise)
     # Redundant parameters are flat from the start, and leave g as it is if the score sees its
     # scale. Flatness that sets in on the way is an escape to infinity.
-    redundant = initial.flat & problem.score.sees_scale & (curvatures[-1] > noise)
-    faded = scale + curvatures[-1] <= eps * initial.scale
+    redundant = initial.flat & problem.score.sees_scale & (curvatures.max() > noise)
+    faded = scale + curvatures.max() <= eps * initial.scale
     return first_of(
         (~(jnp.abs(value) < jnp.inf), Status.DIVERGED),
         (verdict != Status.OUT_OF_STEPS.value, verdict),
         (faded | (value < -initial.scale / eps), Status.DIVERGED),
         (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
-        (stationary & (curvatures[0] > 0), Status.CONVERGED),
+        (stationary & (curvatures.min() > 0), Status.CONVERGED),
         otherwise=Status.OUT_OF_STEPS,
     )
 

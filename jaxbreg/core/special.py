@@ -1,0 +1,109 @@
+"""Elementary functions in forms that XLA vectorises and differentiates cheaply."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# log 2 in two parts, the first so short that its multiples are exact.
+LOG_2 = 726817 / 2**20, 4.7493250390316726e-07
+# The numerator of the [6/6] Padé approximant of exp. The denominator is the same at −x.
+PADE = [math.comb(6, k) / math.perm(12, k) for k in range(7)]
+
+
+def _is_scalar_code(x: Array) -> bool:
+    """The CPU code generator that `compiling` picks before jax 0.11 calls libm for each float64."""
+    old = jax.__version_info__ < (0, 11)
+    return old and x.dtype == jnp.float64 and x.size > 64 and jax.default_backend() == "cpu"
+
+
+def exp(log: Array) -> Array:
+    """exp, with derivatives of 0 rather than 0 * inf at the far outliers where it underflows."""
+    underflow = 2 * jnp.finfo(log.dtype).minexp
+    log = jnp.where(log < underflow, underflow, log)
+    return _exp(log) if _is_scalar_code(log) else jnp.exp(log)
+
+
+@jax.custom_jvp
+@jax.jit
+def _exp(x: Array) -> Array:
+    x = jnp.clip(x, -709.0, 710.0)
+    power = jnp.floor(x * (1 / math.log(2)) + 0.5)
+    rest = x - power * LOG_2[0] - power * LOG_2[1]
+    square = rest * rest
+    even = ((PADE[6] * square + PADE[4]) * square + PADE[2]) * square + 1
+    odd = ((PADE[5] * square + PADE[3]) * square + PADE[1]) * rest
+    exponent = jnp.maximum(power.astype(jnp.int32) + 1022, 0).astype(jnp.int64)
+    # Ending on a division keeps XLA from copying all this into every kernel that uses it.
+    return lax.bitcast_convert_type(exponent << 52, x.dtype) * (even + odd) / ((even - odd) / 2)
+
+
+@_exp.defjvp
+def _exp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value = _exp(*primals)
+    return value, value * tangents[0]
+
+
+@jax.custom_jvp
+def sigmoid(x: Array) -> Array:
+    small = exp(-jnp.abs(x))
+    return jnp.where(x < 0, small, 1) / (1 + small)
+
+
+@jax.custom_jvp
+def softplus(x: Array) -> Array:
+    small = exp(-jnp.abs(x))
+    if not _is_scalar_code(x):
+        return jnp.maximum(x, 0) + jnp.log1p(small)
+    # log(1 + u) = 2 artanh(u / (2 + u)), by its series.
+    ratio, series = small / (2 + small), jnp.zeros_like(x)
+    for order in range(33, 0, -2):
+        series = series * (ratio * ratio) + 2 / order
+    return jnp.maximum(x, 0) + ratio * series
+
+
+@sigmoid.defjvp
+def _sigmoid_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value = sigmoid(*primals)
+    return value, tangents[0] * (value * sigmoid(-primals[0]))
+
+
+@softplus.defjvp
+def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return softplus(*primals), tangents[0] * sigmoid(*primals)
+
+
+# JAX's own derivatives of these three divide again at every order, and XLA compiles and launches
+# each division as a kernel of its own. These share one.
+
+
+@jax.custom_jvp
+def reciprocal(x: Array) -> Array:
+    return 1 / x
+
+
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    return jnp.log(x)
+
+
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    return jnp.log1p(x)
+
+
+@reciprocal.defjvp
+def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = reciprocal(*primals)
+    return inverse, -tangents[0] * inverse * inverse
+
+
+@log.defjvp
+def _log_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log(*primals), tangents[0] * reciprocal(*primals)
+
+
+@log1p.defjvp
+def _log1p_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return log1p(*primals), tangents[0] * reciprocal(1 + primals[0])
