@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -70,21 +71,25 @@ class Cores:
         """The last stage's results for consecutive chunks of these replicates, on the host."""
         stages, arguments = jax.device_get((stages, arguments))
 
-        @contextlib.contextmanager
-        def inputs(chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
-            with self.laid_out(take(arguments, chosen)) as chunk:
-                yield np.arange(self.size) < len(chosen), chunk
-
         def run_chunk(chosen: np.ndarray) -> Any:
-            with inputs(chosen) as chunk:
-                return jax.tree.map(lambda part: np.asarray(part)[: len(chosen)], pipeline(*chunk))
+            with self.laid_out(take(arguments, chosen)) as chunk:
+                found = pipeline(np.arange(self.size) < len(chosen), chunk)
+                return jax.tree.map(lambda part: np.asarray(part)[: len(chosen)], found)
 
         share = self.share(len(indices))
         chunks = [indices[first : first + share] for first in range(0, len(indices), share)]
+        leaves, structure = jax.tree.flatten(arguments)
+        like = _chunk_shapes(self, structure, tuple((a.shape[1:], a.dtype) for a in leaves))
         with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
-            with inputs(indices[:1]) as example:
-                pipeline = Pipeline.compile(self, stages, example)
+            pipeline = Pipeline.compile(self, stages, (np.zeros(self.size, bool), like))
             return map_in_threads(run_chunk, chunks, self.spare_threads)
+
+
+@functools.lru_cache(64)
+def _chunk_shapes(workers: Cores, structure: Any, shapes: Any) -> Any:
+    one = jax.tree.unflatten(structure, [np.ones((1, *shape), dtype) for shape, dtype in shapes])
+    with workers.laid_out(one) as chunk:
+        return workers.shapes_of(chunk)
 
 
 def _row(part: Array, index: Array) -> Array:

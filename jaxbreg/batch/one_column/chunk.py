@@ -60,8 +60,7 @@ class Summarisers(Cores):
             fill = np.errstate(all="ignore")(list)
             blocks = _summariser.submit(fill, _fill(room, samples)).result()
             slots = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
-            chunk = Chunk._make((*room, *in_slots((*slots, init), SLOTS)))
-            yield jax.device_put(chunk, may_alias=True)
+            yield Chunk._make((*room, *in_slots((*slots, init), SLOTS)))
 
 
 def _room_needed(samples: Sequence[Sample]) -> int:
@@ -80,11 +79,11 @@ def _fill(room: np.ndarray, samples: Sequence[Sample]) -> Iterator[Any]:
         summaries, data, margins, finite = [], [], [], []
         for sample in jax.tree.map(lambda part, at=first: part[at : at + size], samples):
             rows, is_finite = summary.cleaned(sample.points[..., 0], sample.given_weights)
-            centre, spread = summary.margins(rows)
-            summaries.append(summary.summarise(rows, centre, spread))
+            nodes, lengths, centre, spread = summary.summarise(rows)
+            summaries.append((nodes, lengths))
             data.append((rows, rows.points.shape[1]))
             margins.append((centre, spread))
             finite.append(is_finite)
         spans, used = pack(summaries + data, room[0], room[1], used)
-        stacked = Margins._make(np.moveaxis(margins, 0, 2))
+        stacked = Margins._make(np.moveaxis(np.array(margins), 0, 2))
         yield spans.reshape(-1, 2, len(samples), 3), stacked, np.all(finite, 0)

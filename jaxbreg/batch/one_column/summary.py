@@ -5,20 +5,20 @@ on which a smooth function has very nearly the mean that it has on the full samp
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbreg.core.standardise import HALF, SD_PER_MAD, SD_PER_MEAN_DEVIATION
 
-# The summary interpolates on panels of Chebyshev nodes around the median. Points reach the
+# The summary interpolates on panels of Chebyshev nodes around the middle. Points reach the
 # nodes through the first three moments of narrow bins. Points beyond the panels are kept.
 PANELS = 7
 PANEL_WIDTH = 1.6  # robust standard deviations
 NODES = 16
 BINS = 128
 
-PROBES = 127
+PROBES = 127  # rows from which the panels are first placed
 
 
 class Replicates(NamedTuple):
@@ -43,79 +43,103 @@ def cleaned(points: np.ndarray, weights: np.ndarray | None) -> tuple[Replicates,
     return Replicates(points, weights), finite
 
 
-def margins(sample: Replicates) -> tuple[np.ndarray, np.ndarray]:
-    """The host's version of `Margins.of`: medians and spreads, each (R, 1)."""
+class Summary(NamedTuple):
+    """Summaries padded to a common length, their own lengths, and the samples' exact margins."""
+
+    rows: Replicates
+    lengths: np.ndarray
+    median: np.ndarray  # (R, 1), as is spread
+    spread: np.ndarray
+
+
+def summarise(sample: Replicates) -> Summary:
+    """The panels are placed by a few rows. Their bins then bracket the medians, which is far
+    quicker than a selection.
+    """
+    probes = np.sort(sample.points[:, :: -(-sample.points.shape[1] // PROBES)]).astype(float)
+    low, centre, high = (probes[:, [probes.shape[1] * k // 4]] for k in (1, 2, 3))
+    guess = SD_PER_MAD * (high - low) / 2
+    rows, lengths, masses = _on_panels(sample, centre, guess)
+    median, spread = _margins(sample, masses, centre, PANEL_WIDTH * guess / BINS)
+    good = (abs(median - centre) <= spread) & (guess <= 1.8 * spread) & (spread <= 1.8 * guess)
+    if not good.all():
+        centre, guess = np.where(good, (centre, guess), (median, spread))
+        rows, lengths, _ = _on_panels(sample, centre, guess)
+    return Summary(rows, lengths, median, spread)
+
+
+def _margins(
+    sample: Replicates, masses: np.ndarray, centre: np.ndarray, bin_width: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The host's version of `Margins.of`, given the weight in each bin around `centre`."""
     points, weights = sample
-    if weights is not None:
+    if weights is not None and weights.min() < 0:
         weights = np.maximum(weights, 0)
         weights /= weights.sum(1, keepdims=True)
-    deviations = points.copy()
-    centre = _median(deviations, weights)
-    deviations -= centre
-    spread = SD_PER_MAD * _median(np.abs(deviations, out=deviations), weights)
+    totals, radii = masses.cumsum(1), np.arange(BINS)
+    middle = (totals <= HALF).sum(1, keepdims=True)
+    first = centre + bin_width * (middle - masses.shape[1] / 2)
+    median = _median(points, weights, first, first + bin_width)
+
+    below, above = (
+        np.take_along_axis(totals, ends.clip(0, totals.shape[1] - 1), 1)
+        for ends in (middle - radii - 1, middle + radii)
+    )
+    radius = (above - below <= HALF).sum(1, keepdims=True)
+    deviations = points - median
+    np.abs(deviations, out=deviations)
+    spread = SD_PER_MAD * _median(deviations, weights, (radius - 1) * bin_width, (radius + 1) * bin_width)
     if not spread.all():
         mean = np.average(deviations, 1, weights, keepdims=True)
         spread = np.where(spread > 0, spread, SD_PER_MEAN_DEVIATION * mean)
-    return centre, spread.astype(centre.dtype)
+    return median, spread.astype(median.dtype)
 
 
-def _median(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """The first value past half the weight. Without weights, this reorders the values."""
-    if weights is not None:
-        return _weighted_median(values, weights)
-    middle = values.shape[1] // 2
-    values.partition(middle)
-    return values[:, [middle]]
-
-
-def _weighted_median(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Bisection among a few values brackets it, and only the bracket is sorted."""
+def _median(values: np.ndarray, weights: np.ndarray | None, low: Any, high: Any) -> np.ndarray:
+    """The first value past half the weight. It is quick if that lies from `low` up to `high`."""
     count, n = values.shape
-    probes = np.sort(values[:, :: -(-n // PROBES)])
-    edges = np.hstack([np.full((count, 1), -np.inf), probes, np.full((count, 1), np.nan)])
 
-    def reaching(edge: np.ndarray) -> np.ndarray:
-        return values >= np.take_along_axis(edges, edge, 1)  # none reaches the last, not even ∞
+    def share(chosen: np.ndarray) -> np.ndarray:
+        total = np.count_nonzero(chosen, 1) / n if weights is None else np.vecdot(weights, chosen)
+        return total[:, None]
 
-    low, high = np.zeros((count, 1), int), np.full((count, 1), edges.shape[1] - 1)
-    below = np.zeros((count, 1))
-    while (high - low).max() > 1:
-        middle = (low + high) // 2
-        share = np.vecdot(weights, ~reaching(middle))[:, None]
-        low, high = np.where(share <= HALF, (middle, high), (low, middle))
-        below = np.where(share <= HALF, share, below)
-
-    inside = np.flatnonzero(reaching(low) & ~reaching(high) & (weights > 0))
+    under, over = values < low, values >= high
+    below = share(under)
+    inside = np.flatnonzero(~(under | over))
+    masses = np.full(len(inside), 1 / n) if weights is None else weights.ravel()[inside]
     row = inside // n
+    missed = (below > HALF) | (below + np.bincount(row, masses, count)[:, None] <= HALF)
+    if missed.any():  # no value is beyond a NaN
+        return _median(values, weights, *np.where(missed, np.nan, (low, high)))
+
     column = np.arange(len(row)) - np.searchsorted(row, np.arange(count))[row]
     found = np.full((count, column.max() + 1), np.inf, values.dtype)
-    found[row, column] = values.ravel()[inside]
-    masses, order = np.zeros(found.shape), found.argsort(kind="stable")
-    masses[row, column] = weights.ravel()[inside]
-    middle = (below + np.take_along_axis(masses, order, 1).cumsum(1) <= HALF).sum(1, keepdims=True)
-    last = np.bincount(row)[:, None] - 1
-    return np.take_along_axis(found, np.take_along_axis(order, np.minimum(middle, last), 1), 1)
+    shares = np.zeros(found.shape)
+    found[row, column], shares[row, column] = values.ravel()[inside], masses
+    order = found.argsort()
+    rank = (below + np.take_along_axis(shares, order, 1).cumsum(1) <= HALF).sum(1, keepdims=True)
+    return np.take_along_axis(found, np.take_along_axis(order, rank.clip(max=column.max()), 1), 1)
 
 
-def summarise(
+def _on_panels(
     sample: Replicates, centre: np.ndarray, spread: np.ndarray
-) -> tuple[Replicates, np.ndarray]:
-    """Each replicate's summary, padded to a common length, and the lengths without padding."""
+) -> tuple[Replicates, np.ndarray, np.ndarray]:
+    """The summaries, their lengths, and the weight in each bin."""
     points, weights = sample
     count, n = points.shape
     bins = PANELS * BINS
     width = PANEL_WIDTH * spread.astype(float)
 
-    # Bin 0 catches the points to keep.
+    # The first and last bins catch the points to keep.
     position = np.subtract(points, centre, dtype=float)
     position *= BINS / np.maximum(width, 1e-300)
     position += bins / 2 + 1
     all_inside = position.min() >= 1 and position.max() < bins + 1
     kept_at = np.flatnonzero(False if all_inside else ~((position >= 1) & (position < bins + 1)))
-    position.flat[kept_at] = 0
+    position.flat[kept_at] = np.where(position.flat[kept_at] < 1, 0, bins + 1)
     cell = position.astype(np.intp)
     offset = np.subtract(position, cell, out=position).ravel()
-    cell += (bins + 1) * np.arange(count)[:, None]
+    cell += (bins + 2) * np.arange(count)[:, None]
     cell = cell.ravel()
 
     # As the parts of a complex number, two moments are added up in one pass.
@@ -124,11 +148,11 @@ def summarise(
     np.multiply(np.multiply(mass, offset, out=higher.real), offset, out=higher.imag)
     nodes, shares = _interpolation()
     node_weights = np.zeros((count, PANELS, NODES))
-    for amount, share in zip((mass, higher), shares, strict=True):
-        moments = np.zeros((count, bins + 1), np.result_type(amount, float))
-        np.add.at(moments.ravel(), cell, amount)
+    moments = [np.zeros((count, bins + 2), kind) for kind in (float, complex)]
+    for amount, moment, share in zip((mass, higher), moments, shares, strict=True):
+        np.add.at(moment.ravel(), cell, amount)
         # One product for each replicate, or its rounding would depend on the size of the chunk.
-        node_weights += moments[:, 1:].view(float).reshape(count, PANELS, -1) @ share
+        node_weights += moment[:, 1:-1].view(float).reshape(count, PANELS, -1) @ share
 
     row = kept_at // n
     kept = np.bincount(row, minlength=count)
@@ -141,7 +165,8 @@ def summarise(
     summary_weights[row, column] = 1 if weights is None else weights[row, kept_at % n]
     if weights is None:
         summary_weights /= n
-    return Replicates(summary_points, summary_weights), len(nodes) + kept
+        moments[0] /= n
+    return Replicates(summary_points, summary_weights), len(nodes) + kept, moments[0]
 
 
 @functools.cache

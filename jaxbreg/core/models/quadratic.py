@@ -9,7 +9,11 @@ def features(columns: Array) -> Array:
     """1, z and the lower triangle of z zᵀ, for z of shape (d, n). Shape (k, n)."""
     d = len(columns)
     limit = float(jnp.finfo(columns.dtype).max) ** (1 / 4.2)  # keeps fourth powers finite
-    lifted = jnp.pad(jnp.clip(columns, -limit, limit), [(1, 0), (0, 0)], constant_values=1)
+    z = jnp.clip(columns, -limit, limit)
+    if d == 1:
+        power = np.arange(3)[:, None]
+        return jnp.where(power > 0, z, 1) * jnp.where(power > 1, z, 1)
+    lifted = jnp.pad(z, [(1, 0), (0, 0)], constant_values=1)
     left, right = np.tril_indices(d)
     return lifted[np.r_[: d + 1, left + 1]] * lifted[np.r_[np.zeros(d + 1, int), right + 1]]
 
