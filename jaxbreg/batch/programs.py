@@ -1,6 +1,7 @@
 """Compiling the stages of a batch, side by side and ahead of the threads that run them."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from jaxbreg.core.compiling import options
 MAX_PROGRAMS = 128  # kept in memory
 
 _compiler = ThreadPoolExecutor(4)
+# Tracing holds the GIL. Callers that take turns at it start their compilations sooner.
+_tracing = threading.RLock()
 _apply = jax.jit(lambda workers, stage, *arguments: workers.apply(stage, *arguments))
 
 
@@ -28,8 +31,9 @@ class Pipeline(NamedTuple):
         """It traces on the caller's thread, and so under the caller's JAX settings."""
         arguments, started = list(workers.shapes_of(inputs)), []
         for stage in stages:
-            traced = _apply.trace(workers, stage, *arguments)
-            started.append(_program_of(traced.jaxpr, workers)(traced))
+            with _tracing:
+                traced = _apply.trace(workers, stage, *arguments)
+                started.append(_program_of(traced.jaxpr, workers)(traced))
             arguments.append(workers.shapes_of(traced.out_info))
         return cls(workers, stages, [program.result() for program in started])
 

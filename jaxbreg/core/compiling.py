@@ -13,13 +13,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 # crash in 0.11.0. Its plain matrix products are sound. This can go once both are unsupported.
 SAFE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
-# For loops of small kernels, which lose more by moving to another core than they gain.
+# For a CPU's loops of small kernels, which lose more by moving to another core than they gain.
 SERIAL = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion",
+    # The second pass is slow and gains nothing here. The third would remove each `barrier`.
+    "xla_disable_hlo_passes": (
+        "cpu-parallel-task-assigner,while-loop-invariant-code-motion,cse_barrier_expander"
+    ),
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
-    "xla_cpu_parallel_codegen_split_count": 2,
-    "xla_cpu_use_fusion_emitters": False,  # before jax 0.11, this halves the time to compile
     "xla_cpu_prefer_vector_width": 512,
+    # These shorten compiling. The last, which halves it, went in jax 0.11.
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_parallel_codegen_split_count": 2,
+    "xla_cpu_use_fusion_emitters": False,
 }
 
 
@@ -53,7 +58,7 @@ def in_full_precision(fn: F) -> F:
 @functools.cache
 def options(serial: bool) -> dict[str, Any]:
     """Those that this release of XLA has. It retires some, and then refuses them."""
-    wanted = SAFE | SERIAL if serial else SAFE
+    wanted = SAFE | SERIAL if serial and jax.default_backend() == "cpu" else SAFE
     if _accepted(wanted):
         return wanted
     return {name: value for name, value in wanted.items() if _accepted({name: value})}
@@ -65,6 +70,11 @@ def _accepted(options: dict[str, Any]) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def barrier(tree: Any) -> Any:
+    """Compute these once. On a CPU, XLA otherwise copies their arithmetic into every user."""
+    return jax.lax.optimization_barrier(tree) if jax.default_backend() == "cpu" else tree
 
 
 def at_top_level() -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.calculus import FEW_VARIABLES, Expansion, expand, expand_columns, with_jacobian
+from jaxbreg.core.compiling import barrier
 from jaxbreg.core.krylov import DENSE_PARAMETERS
 from jaxbreg.core.linalg import gram, matmul, matvec
 from jaxbreg.core.models.base import Model, Structure, Theta
@@ -71,7 +72,7 @@ class Problem(NamedTuple):
 
         def loss(step: Array) -> tuple[Array, Array]:
             """With the means to first order. Their curvature is added below."""
-            moved = self.model.move(theta, step)
+            moved = barrier(self.model.move(theta, step))
             base = self.base(moved)
             near = means + matvec(slopes, step if change is None else change(step).ravel())
             return self.combine(near, base) + self._penalty(moved), base

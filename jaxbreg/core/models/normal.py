@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core import linalg
+from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models import normal_integrals as integrals
 from jaxbreg.core.models import quadratic
@@ -212,7 +213,7 @@ class GaussianDifference(_Normals):
 
     def power_integral(self, theta: Theta, exponent: int) -> Array:
         first, second = self.normals(theta)
-        return integrals.power_integral(first, second, self._gap(theta), exponent)
+        return integrals.power_integral(first, second, barrier(self._gap(theta)), exponent)
 
     def l1(self, theta: Theta) -> Array:
         return integrals.l1_between(self._gap(theta))
@@ -235,7 +236,7 @@ class GaussianDifference(_Normals):
         shrink = jax.lax.rsqrt(1 + length * length)
         sideways = shrink * (length * relative - radial * gap)
         change = sideways + jnp.expm1(shrink * radial) * (gap + sideways)
-        return common[None] + np.array([[-0.5], [0.5]], gap.dtype) * change[None]
+        return barrier(common[None] + np.array([[-0.5], [0.5]], gap.dtype) * change[None])
 
     def vanishes(self, theta: Theta) -> Array:
         separation = self._gap(theta).squared_separation
