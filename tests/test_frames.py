@@ -228,3 +228,16 @@ def test_long_columns_are_compared_through_counts(rng):
     assert (first.name, first.l1) == ("v", approx(0.766, abs=0.04))
     assert np.ptp(first.interval) == approx(0.075, abs=0.02)
     assert second.l1 == 0
+
+
+def test_a_lone_column_of_objects_or_categories_meets_plain_numbers(rng):
+    k = rng.integers(3, size=60)
+    for dtype in "category", object:
+        x, y = encoded(pd.Series(k, dtype=dtype), k)
+        assert (x == y).all()
+
+
+def test_words_among_numbers_are_plotted_by_name():
+    x, y = pd.DataFrame({"v": [1, 2] * 9}), pd.DataFrame({"v": [1, 2, "4+", "other", None] * 9})
+    labels = {label.get_text() for label in jb.plot_samples(x, y).get_xticklabels()}
+    assert labels == {"1", "2", "4+", "other", "(missing)"}

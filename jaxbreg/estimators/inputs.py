@@ -13,7 +13,7 @@ from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.estimators import rounding
 from jaxbreg.estimators.data import Data, effective_size, repeats
 from jaxbreg.estimators.tables.encoding import Encoding
-from jaxbreg.estimators.tables.table import as_table
+from jaxbreg.estimators.tables.table import Column, Table, as_table
 
 
 class Inputs(NamedTuple):
@@ -98,6 +98,9 @@ def _encoded(
     }
     if not tables and columns is None:
         return samples, None
+    if tables and all(list(table) == ["value"] for table in tables.values()):
+        # A lone column of categories or durations may be compared with one of plain numbers.
+        tables = {n: tables.get(n) or _lone_column(given, n) for n, given in samples.items()}
     if len(tables) < len(samples):
         array = next(name for name in samples if name not in tables)
         raise ValueError(f"{array} is not a data frame, so its columns cannot be matched by name.")
@@ -121,6 +124,12 @@ def _encoded(
 
 def _points(given: Any) -> Any:
     return given.given_points if isinstance(given, Sample) else given
+
+
+def _lone_column(given: Any, name: str) -> Table:
+    if (rows := _as_rows(given, name)).shape[1] != 1:
+        raise ValueError(f"{name} has {rows.shape[1]} columns, but the other sample has 1.")
+    return Table(value=Column.of_values("number", rows[:, 0].astype(float)))
 
 
 def _numeric_places(encoding: Encoding) -> list[list[int]]:
