@@ -1,7 +1,8 @@
 """Run a task in a private environment under `.venv`, which is set up on first use.
 
 python scripts/run.py table1      the paper's Table 1, into results/table1
-python scripts/run.py test        the tests; further arguments go to pytest
+python scripts/run.py test        the quick tests; further arguments go to pytest
+python scripts/run.py slow        the statistical and many-process tests
 python scripts/run.py lint        ruff and mypy
 python scripts/run.py benchmark   the batch engine's speed against SciPy
 python scripts/run.py estimators  the model-free estimators' accuracy and speed against peers
@@ -9,6 +10,7 @@ python scripts/run.py example     a batch of fits on real data
 """
 
 import os
+import shlex
 import subprocess
 import sys
 import venv
@@ -16,10 +18,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
+PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
+
 # The extras that each task needs, and its Python commands.
 TASKS = {
     "table1": ("plot", ["-m jaxbreg study configs/table1.toml --out results/table1"]),
-    "test": ("test", ["-m pytest -n auto --maxprocesses 4 --dist loadfile"]),
+    "test": ("test", [f"{PYTEST} -m 'not slow'"]),
+    "slow": ("test", [f"{PYTEST} -m slow"]),
     "lint": ("lint,plot", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
     "benchmark": ("examples,plot", ["scripts/benchmark.py"]),
     "estimators": ("benchmark", ["scripts/benchmark_estimators.py"]),
@@ -51,7 +56,7 @@ def main(task=None, *arguments):
     try:
         python = environment(extras)
         for command in commands:
-            subprocess.run([python, *command.split(), *arguments], cwd=ROOT, check=True)
+            subprocess.run([python, *shlex.split(command), *arguments], cwd=ROOT, check=True)
     except subprocess.CalledProcessError as error:
         return error.returncode
 

@@ -10,22 +10,27 @@ import matplotlib
 import numpy as np
 import pytest
 
+from jaxbreg.core import compiling
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 3)
 matplotlib.use("agg")
 
-# Compiling is most of a run. Before 0.11, XLA also has an older code generator that is quicker.
-os.environ.setdefault(
-    "XLA_FLAGS",
+# Before 0.11, XLA also has an older code generator that is quicker.
+QUICK_COMPILER = (
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
+    + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 )
 gc.set_threshold(200_000)
 
 
 def pytest_configure(config):
-    """A run's workers share a compile cache that lasts as long as it does."""
+    """Compiling is most of a run. Its workers share a cache that lasts as long as it does."""
+    if config.option.markexpr == "not slow":  # any run with slow tests compiles as users do
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+        compiling.SERIAL["xla_backend_optimization_level"] = 0
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)

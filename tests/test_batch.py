@@ -7,6 +7,7 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.batch.one_column import summary
+from jaxbreg.core.standardise import Margins
 
 POWER, DIFFERENCE, RATIO = jb.DensityPower(1), jb.GaussianDifference(), jb.ExpQuadraticRatio()
 SHAPE = 12, 1000
@@ -39,7 +40,7 @@ def assert_same(batch, plain, tolerance=1e-7):
 
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize(("score", "model"), [(POWER, DIFFERENCE), (jb.DensityPower(0.1), RATIO)])
-def test_the_fast_path_agrees_with_the_plain_one(score, model, data, rng):
+def test_a_batch_on_summaries_agrees_with_single_fits(score, model, data, rng):
     xs, ys = (DATA[data](rng, mean) for mean in (0, 1))
     tolerance = (
         1e-4 if data in ("one law", "mostly zero") else 1e-7
@@ -53,8 +54,10 @@ def test_a_wrong_summary_cannot_change_the_answer(damage, rng, monkeypatch):
     honest = summary.summarise
 
     def summarise(*arguments):
-        (points, weights), lengths = honest(*arguments)
-        return summary.Replicates(points, weights * (1 + damage * np.sin(3 * points))), lengths
+        found = honest(*arguments)
+        points, weights = found.rows
+        spoilt = summary.Replicates(points, weights * (1 + damage * np.sin(3 * points)))
+        return found._replace(rows=spoilt)
 
     monkeypatch.setattr(summary, "summarise", summarise)
     fits = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
@@ -66,7 +69,7 @@ def test_a_wrong_summary_cannot_change_the_answer(damage, rng, monkeypatch):
 def test_a_summary_has_the_means_of_its_sample(weighted, rng):
     weights = rng.dirichlet(np.ones(5000), 3) if weighted else None
     rows = summary.Replicates(rng.standard_t(2, (3, 5000)), weights)
-    (points, shares), lengths = summary.summarise(rows, *summary.margins(rows))
+    (points, shares), lengths, *_ = summary.summarise(rows)
     assert lengths.max() < 400
     for fn in np.cos, np.square:
         expected = np.average(fn(rows.points), 1, weights)
@@ -75,14 +78,17 @@ def test_a_summary_has_the_means_of_its_sample(weighted, rng):
 
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("n", [2, 7, 1000])
-def test_the_hosts_medians_are_exact(data, n, rng):
+def test_the_medians_are_exact_on_the_host_and_the_device(data, n, rng):
     points = DATA[data](rng, 1)[:, :n]
     points[0].sort()
     counts = rng.poisson(1, points.shape) + (np.arange(n) == 0)
     for weights in None, counts:
         repeats = np.ones_like(counts) if weights is None else counts
         rows = [np.sort(row.repeat(times)) for row, times in zip(points, repeats, strict=True)]
-        centre, spread = summary.margins(summary.cleaned(points, weights)[0])
+        with np.errstate(all="ignore"):
+            *_, centre, spread = summary.summarise(summary.cleaned(points, weights)[0])
+        ours = jax.vmap(Margins.of)(points[:, None], 1.0 * repeats)
+        assert np.array(ours) == approx([centre, spread], rel=1e-12, abs=1e-300)
         assert centre[:, 0].tolist() == [row[len(row) // 2] for row in rows]
         mad = np.array(
             [np.sort(abs(row - at))[len(row) // 2] for row, at in zip(rows, centre, strict=True)]
@@ -136,7 +142,7 @@ def test_init_penalty_and_step_limit_apply(rng):
         assert fits.l1[0] == approx(plain.l1[0])
 
 
-def test_several_columns_take_the_plain_path(rng):
+def test_several_columns(rng):
     xs = rng.normal(size=(19, 300, 3))
     fits = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), xs)
     np.testing.assert_allclose(fits.theta["mu"], xs.mean(1), atol=1e-9)

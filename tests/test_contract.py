@@ -155,3 +155,135 @@ def test_random_maps_orders_and_integer_weights(score, model, seed):
     slope, shift = rng.choice([-1, 1]) * 10 ** rng.uniform(-5, 5), rng.normal(0, 100)
     moved = (slope * (rng.permutation(sample) + shift) for sample in (np.repeat(x, counts), y))
     assert jb.fit(score, model, *moved).l1 == approx(repeated.l1)
+
+
+class Hellinger(jb.Score):
+    """As in the docs, which leave out the decorator."""
+
+    def data_term(self, g):
+        return -g.power(-0.5)
+
+    def base_term(self, g):
+        return g.power(0.5)
+
+
+class Tilt(jb.Model):
+    target, has_scale = jb.Target.RATIO, True
+
+    def evaluate(self, theta, points):
+        return jb.Positive(theta["a"] + points @ theta["b"])
+
+    def start(self, bulks):
+        return {"a": 0 * bulks[0].centre[0], "b": 0 * bulks[0].centre}
+
+    def transform(self, theta, frame):
+        b = jnp.linalg.solve(frame.factor.T, theta["b"])
+        return {"a": theta["a"] - b @ frame.centre, "b": b}
+
+
+@jax.tree_util.register_static
+class DecoratedHellinger(Hellinger):
+    pass
+
+
+@jax.tree_util.register_static
+class DecoratedTilt(Tilt):
+    pass
+
+
+class Power(jb.Score):
+    """The density-power score, with an attribute that follows from its α."""
+
+    def __init__(self, alpha):
+        self.alpha, self.higher = alpha, 1 + alpha
+
+    def data_term(self, g):
+        return g.power(self.alpha) / self.alpha
+
+    def base_term(self, g):
+        return g.power(self.higher) / self.higher
+
+
+# Every score and every model appears.
+PAIRS = [
+    (jb.Gamma(0.5), "Gaussian"),
+    (jb.DensityPower(0.5), "Scaled density"),
+    (jb.KullbackLeibler(), "DensityModel"),
+    (jb.PseudoSpherical(1), "GaussianDifference"),
+    (jb.Tsallis(2), "Scaled difference"),
+    (jb.Bregman(jnp.cosh), "DifferenceModel"),
+    (jb.DensityPower(1), "KernelDifference"),
+    (DecoratedHellinger(), "ExpQuadraticRatio"),
+    (jb.Brier(), "RatioModel"),
+    (jb.Logistic(), "KernelRatio"),
+    (jb.DensityPower(1), "linear KernelRatio"),
+    (Hellinger(), Tilt),
+    (Power(0.2), DecoratedTilt),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("score", "name"), PAIRS, ids=str)
+def test_every_route_gives_one_answer(score, name, rng):
+    """Each call gets a new instance of a user's model."""
+
+    def model():
+        return MODELS[name][0] if name in MODELS else name()
+
+    def flat(fit):
+        return np.asarray(ravel_pytree(fit.theta)[0])
+
+    ridge = {"penalty": 1e-3}
+    data = rng.normal([[[0.3]], [[1.2]]], [[[0.9]], [[1.2]]], (2, 2, 500))[: model().target.samples]
+    x, *others = data[:, 0]
+    fit = jb.fit(score, model(), x, *others, **ridge)
+    assert fit.status == jb.Status.CONVERGED
+    slopes = jax.grad(jb.objective(score, model(), **ridge))(fit.theta, x, *others)
+    assert ravel_pytree(slopes)[0] == approx(0, abs=1e-7)
+
+    for strategy in "cpu", "gpu":
+        fits = jb.fit_batch(score, model(), *data, strategy=strategy, **ridge)
+        assert flat(fits[0]) == approx(flat(fit), abs=1e-6)
+    swept = jb.sweep(score, model(), x, *others, penalty=[1e-3])
+    assert flat(swept.fits[swept.best]) == approx(flat(fit), abs=1e-6)
+
+    def refit(weights):
+        found = jb.fit(score, model(), jb.Sample(x, weights), *others, **ridge)
+        return ravel_pytree(found.theta)[0][-1]
+
+    # Row 0's influence is the derivative along this change of the weights.
+    weights, way = np.full(500, 1 / 500), np.eye(500)[0] - 1 / 500
+    expected = (refit(weights + 1e-5 * way) - refit(weights - 1e-5 * way)) / 2e-5
+    gradient = jax.jit(jax.grad(refit))(weights)
+    assert gradient @ way == approx(expected, rel=1e-4)
+    found = jb.influence(score, model(), fit, x, *others, z_p=x[0], **ridge)
+    assert ravel_pytree(found.theta)[0][-1] == approx(expected, rel=1e-4)
+
+    # With no error from y, the standard error is the spread of those influences.
+    exact = [jb.Sample(y, size=1e30) for y in others]
+    errors = jb.uncertainty(score, model(), fit, x, *exact, **ridge)
+    assert ravel_pytree(errors.theta_stderr)[0][-1] == approx(np.std(gradient) / 500**0.5, rel=1e-5)
+
+
+def test_a_users_alpha_can_be_swept(pair):
+    found = jb.sweep(Power(1.0), Tilt(), *pair, alpha=[0.1, 0.3])
+    alone = jb.fit(jb.DensityPower(0.3), Tilt(), *pair)
+    assert found.fits.l1[1] == approx(alone.l1)
+    assert jb.uncertainty(jb.DensityPower(0.3), Tilt(), alone, *pair).status == jb.Status.CONVERGED
+    with pytest.raises(ValueError, match="The fit is of Tilt"):
+        jb.uncertainty(jb.DensityPower(0.3), jb.ExpQuadraticRatio(), alone, *pair)
+
+
+def test_subclasses_are_pytrees_that_compare_by_value():
+    assert Power(0.2) == Power(0.2) != Power(0.3)
+    assert hash(DecoratedTilt()) == hash(DecoratedTilt())
+    slope = jax.grad(lambda score: score.higher**2)(Power(jnp.asarray(0.5)))
+    assert (slope.alpha, slope.higher) == (0, 3)
+
+
+def test_a_scaled_model_keeps_its_nature(pair):
+    def layer(theta, x):
+        return jnp.tanh(x - jnp.linspace(-3, 3, 60)) @ theta["out"]
+
+    network = jb.Scaled(jb.RatioModel(layer, {"out": np.zeros(60)}))
+    assert jb.fit(jb.Logistic(), network, *pair).status == jb.Status.STOPPED_EARLY

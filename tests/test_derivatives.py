@@ -1,8 +1,11 @@
 """A fit under the caller's transforms. Derivatives are checked by refitting."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from helpers import approx
 
 import jaxbreg as jb
@@ -73,3 +76,89 @@ def test_scores_and_models_cross_jit_as_arguments(pair):
     theta = {"mu1": 0.0, "mu2": 1.0, "sigma1": 1.0, "sigma2": 1.0}
     expected = jb.objective(jb.DensityPower(3), DIFFERENCE)(theta, *pair)
     assert loss(jb.DensityPower(3.0), DIFFERENCE, theta) == approx(expected)
+
+
+def each(fn):
+    return lambda s: jax.vmap(fn)(jnp.stack([s, s + 0.1])).sum()
+
+
+def in_turn(fn):
+    return lambda s: jax.lax.scan(lambda a, at: (a + fn(at), None), 0.0, jnp.stack([s, s + 0.1]))[0]
+
+
+def by_hand(fn):
+    return lambda s: fn(s) + fn(s + 0.1)
+
+
+def slope(fn, h=0.01):
+    return lambda s: (8 * (fn(s + h) - fn(s - h)) - fn(s + 2 * h) + fn(s - 2 * h)) / (12 * h)
+
+
+# Each transform of a function of one number, and the same by loops and finite differences.
+TRANSFORMS = {
+    "jit": (jax.jit, lambda fn: fn),
+    "vmap": (each, by_hand),
+    "scan": (in_turn, by_hand),
+    "grad": (jax.grad, slope),
+    "hessian": (jax.hessian, lambda fn: slope(slope(fn))),
+}
+POINTS = np.array([-1.2, -0.4, 0.1, 0.3, 0.9, 1.6])
+TILT = jb.RatioModel(lambda t, x: t * x - t * t / 2, 0.0)
+
+
+def tilt(shift):
+    return jb.fit(jb.Logistic(), TILT, POINTS * (1 + shift) + shift, POINTS).theta
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", itertools.permutations(TRANSFORMS, 3), ids="-".join)
+def test_every_order_of_transforms(order):
+    found = expected = tilt
+    for name in reversed(order):
+        found, expected = (
+            way(fn) for way, fn in zip(TRANSFORMS[name], (found, expected), strict=True)
+        )
+    assert found(jnp.asarray(0.4)) == approx(expected(0.4), rel=1e-4)
+
+
+def test_the_gradient_of_a_batch_of_losses(rng):
+    xs, ys = rng.normal(size=(2, 3, 200))
+
+    def loss(shift):
+        return jax.vmap(lambda x, y: jb.kl_loss(x + shift, y))(xs, ys).mean()
+
+    value_and_grad = jax.jit(jax.value_and_grad(loss))
+    assert value_and_grad(1.0)[1] == approx(slope(lambda s: value_and_grad(s)[0])(1.0), rel=1e-4)
+
+
+def test_masked_failures_leave_the_other_gradients_right(rng):
+    xs, ys = rng.normal([[[0]], [[1]]], 1, (2, 4, 300))
+    ys[2] += 30
+    ys[3, 0] = np.nan
+
+    def total(at, mask=True):
+        def one(x, y):
+            fit = jb.fit(jb.Logistic(), RATIO, x + at[0], y, penalty=lambda t: at[1] * t["t2"] ** 2)
+            found = fit.l1 + fit.theta["t1"] + fit.predict(at[:1])[0]
+            return jnp.where(fit.converged | ~mask, found, 0)
+
+        return jax.vmap(one)(xs, ys).sum()
+
+    at, both = np.array([0.1, 0.5]), jax.jit(jax.value_and_grad(total))
+    expected = [by_refitting(lambda at: both(at, np.True_)[0], at, way) for way in np.eye(2)]
+    assert both(at, np.True_)[1] == approx(expected, rel=1e-5)
+    assert np.isnan(both(at, np.False_)[1][0])
+
+
+@pytest.mark.parametrize(
+    "method", [(jb.KullbackLeibler(), jb.Gaussian()), (POWER, DIFFERENCE), (jb.Logistic(), RATIO)]
+)
+def test_a_good_fit_passes_debug_nans(method, pair):
+    samples = pair[: method[1].target.samples]
+
+    def first(x):
+        return jax.tree.leaves(jb.fit(*method, x, *samples[1:]).theta)[0]
+
+    with jax.debug_nans(True):
+        assert jb.fit(*method, *samples).converged
+        assert np.isfinite(jax.grad(first)(samples[0])).all()

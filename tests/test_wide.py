@@ -1,5 +1,6 @@
 """The GPU strategy gives the CPU strategy's results. Without a GPU it runs on three CPU devices."""
 
+import contextlib
 import csv
 
 import jax
@@ -9,8 +10,8 @@ import pytest
 
 import jaxbreg as jb
 from jaxbreg.applications.cli import main
+from jaxbreg.batch import devices
 from jaxbreg.batch.lanes import run_in_lanes
-from jaxbreg.core.batch import wide
 
 DIFFERENCE = jb.DensityPower(1), jb.GaussianDifference()
 RATIO = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
@@ -34,8 +35,8 @@ def test_easy_slow_failed_and_pinned_fits_in_several_uneven_chunks(rng, monkeypa
     xs, ys = rng.normal([[[0]], [[1]]], 1, (2, 101, 1000))
     ys[60:] -= 1
     xs[3, 0], xs[4], xs[5, :50] = np.nan, 0, 100
-    monkeypatch.setattr(wide, "device_memory", lambda: 2**23)
-    assert wide.replicates_that_fit(16_000) < 101
+    monkeypatch.setattr(devices, "device_memory", lambda: 2**23)
+    assert devices.replicates_that_fit(16_000) < 101
     found, expected = (jb.fit_batch(*DIFFERENCE, xs, ys, strategy=s) for s in ("gpu", "cpu"))
     assert_same(found[:60], expected[:60])
     assert_same(found[60:], expected[60:], 1e-4)  # a ridge stops once L1 has settled
@@ -75,17 +76,69 @@ def test_a_slow_search_holds_up_no_other():
     assert len(turns) < 50  # four fixed groups would take 160
 
 
-def test_chunks_shrink_until_they_fit(rng, monkeypatch):
-    xs, ys = rng.normal([[[0]], [[1]]], 1, (2, 200, 1000))
+def test_chunks_shrink_until_their_work_fits(rng, monkeypatch):
+    """Each replicate is small, and needs a megabyte for a moment."""
+    needed, scratch_bytes = [], devices._scratch_bytes
+    monkeypatch.setattr(devices, "device_memory", lambda: 2**25)
+    monkeypatch.setattr(
+        devices, "_scratch_bytes", lambda found: needed.append(scratch_bytes(found)) or needed[-1]
+    )
+    xs = rng.normal(size=(200, 360))
+    found = jb.map_batch(
+        lambda x: jnp.linalg.norm(jnp.cos(jnp.outer(x, x)) @ jnp.outer(x, x)), xs, strategy="gpu"
+    )
+    expected = [np.linalg.norm(np.cos(np.outer(x, x)) @ np.outer(x, x)) for x in xs]
+    np.testing.assert_allclose(found, expected)
+    assert needed[0] > 2**25 > 8 * needed[-1]
 
-    def fit_chunk(sharding, lanes, shared, each):
-        (x, y), *_ = jax.device_get(each)
-        if len(x.points) > 60:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return jb.fit_batch(*RATIO, x, y, strategy="cpu")
 
-    monkeypatch.setattr(wide, "_fit_chunk", fit_chunk)
-    assert_same(*(jb.fit_batch(*RATIO, xs, ys, strategy=s) for s in ("gpu", "cpu")))
+def test_a_sweep_on_devices(pair):
+    options = {"alpha": [0.1, 0.3], "penalty": [0.001, 0.1]}
+    found, expected = (jb.sweep(*RATIO, *pair, strategy=s, **options) for s in ("gpu", "cpu"))
+    assert_same(found.fits, expected.fits)
+    np.testing.assert_allclose(found.held_out, expected.held_out)
+
+
+@pytest.mark.parametrize("within", [False, True])
+def test_arrays_with_explicit_axes(within, rng):
+    mesh = jax.make_mesh((len(jax.devices()),), ("all",))
+    sharding = jax.NamedSharding(mesh, jax.P("all"))
+    xs, ys = rng.normal([[[0]], [[1]]], 1, (2, 2 * mesh.size, 100 * mesh.size))
+    expected = jb.fit_batch(*RATIO, xs, ys, strategy="cpu")
+
+    def l1(x, y):
+        return jb.fit(*RATIO, x, y).l1
+
+    slope, errors = jax.grad(l1)(xs[0], ys[0]), jb.uncertainty(*RATIO, expected, xs, ys).l1_stderr
+    x, y, xs, ys = jax.device_put((xs[0], ys[0], xs, ys), sharding)
+    with jax.set_mesh(mesh) if within else contextlib.nullcontext():
+        for strategy in "cpu", "gpu":
+            assert_same(fits := jb.fit_batch(*RATIO, xs, ys, strategy=strategy), expected)
+            means = jb.map_batch(jnp.mean, xs, strategy=strategy)
+            np.testing.assert_allclose(means, np.mean(np.asarray(xs), 1))
+        np.testing.assert_allclose(jb.uncertainty(*RATIO, fits, xs, ys).l1_stderr, errors)
+        np.testing.assert_allclose(jax.jit(jax.vmap(l1))(xs, ys), expected.l1)
+        np.testing.assert_allclose([l1(x, y), jax.jit(l1)(x, y)], np.asarray(expected.l1)[0])
+        np.testing.assert_allclose(jax.jit(jax.grad(l1))(x, y), slope, atol=1e-12)
+        fit = jb.fit(*RATIO, x, y)
+        np.testing.assert_allclose(
+            jb.uncertainty(*RATIO, fit, x, y).l1_stderr, np.asarray(errors)[0]
+        )
+        assert np.isfinite(
+            [jb.objective(*RATIO)(fit.theta, x, y), *np.asarray(fit.predict(x))]
+        ).all()
+
+
+def test_a_users_model_gets_no_tf32(pair):
+    model = jb.RatioModel(lambda t, x: t @ jnp.stack([1, x]), np.zeros(2))
+    text = (
+        jax.jit(jax.grad(lambda x: jb.fit(jb.Logistic(), model, x, pair[1]).l1))
+        .lower(pair[0])
+        .as_text()
+    )
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
 
 
 def test_the_bootstrap_draws_the_same_weights(pair):

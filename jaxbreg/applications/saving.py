@@ -1,7 +1,7 @@
 """Fitted functions in files: a zip of one JSON record and its arrays, with no code in it.
 
 Each part is stored as its class's name and fields. To add a field, give it a default and raise
-`FORMAT`. To rename either, also convert the older records in `load`. Format 2 added `Field.format`.
+`FORMAT`. To rename either, also convert the older records in `load`.
 """
 
 import dataclasses
@@ -125,4 +125,15 @@ def _restored(record: Any, arrays: dict[str, Any]) -> Any:
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(_restored(item, arrays) for item in content)
     fields = {name: _restored(field, arrays) for name, field in content.items()}
+    if kind == "Fit" and "l1" in fields:
+        fields = _from_format_1(**fields)
     return fields if kind == "dict" else PARTS[kind](**fields)
+
+
+def _from_format_1(l1: Any, pinned: Any, model: Any, **fields: Any) -> dict[str, Any]:
+    """A fit had only the paper's L1, and held what is now its model's `pinned`."""
+    if pinned:
+        inner = GaussianDifference(pinned=pinned)
+        model = Scaled(inner) if isinstance(model, Scaled) else inner
+    bounded = l1 if model.target.per_volume else np.nan * l1
+    return fields | {"model": model, "distances": (bounded, l1)}

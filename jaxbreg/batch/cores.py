@@ -127,7 +127,7 @@ def cores() -> int:
 
 def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any], spare: int = 0) -> list[Any]:
     """`fn` of each item, on every core, with the caller's choice of precision and device."""
-    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    x64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
 
     def run(item: Any) -> Any:
         with jax.enable_x64(x64), jax.default_device(device):

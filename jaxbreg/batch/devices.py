@@ -21,7 +21,7 @@ WORK_PER_DATA = 32  # a first guess at a replicate's scratch memory
 
 def local_devices() -> list[Any]:
     """This process's devices, or the one that the caller has made JAX's default."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.values["jax_default_device"]
     return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
 
 

@@ -110,7 +110,7 @@ def _grid(given: dict[str, Any], dtype: Any) -> dict[str, Any]:
     """Every combination of the values that were given."""
     xp: Any = jnp if is_traced(given) else np
     axes = {name: xp.asarray(v, dtype).ravel() for name, v in given.items() if v is not None}
-    for name, axis in axes.items():
+    for name in axes:
         if not is_traced(given[name]):
             for value in np.ravel(given[name]).tolist() or [np.nan]:
                 (DensityPower if name == "alpha" else checked_penalty)(value)
@@ -120,7 +120,7 @@ def _grid(given: dict[str, Any], dtype: Any) -> dict[str, Any]:
 @partial(jit, static_argnums=1)
 def _folds(samples: Sequence[Sample], folds: int) -> list[Array]:
     """For each sample, the rows of each fold, and then none. Shape (folds + 1, n)."""
-    edges = np.minimum(np.arange(folds + 2) / folds, 1).astype(samples[0].points.dtype)
+    edges = jnp.asarray(np.minimum(np.arange(folds + 2) / folds, 1), samples[0].points.dtype)
     keys = jax.random.split(jax.random.key(0), len(samples))
     return [
         jax.vmap(partial(split, sample, key))(edges[:-1], edges[1:])

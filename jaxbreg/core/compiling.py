@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 # YNNPACK's fused reductions give wrong sums on the CPU in jax 0.10.2 (jax-ml/jax#39103), and can
 # crash in 0.11.0. Its plain matrix products are sound. This can go once both are unsupported.
@@ -28,7 +28,9 @@ SERIAL = {
 }
 
 
-def jit(fn: F, static_argnums: int | tuple[int, ...] = (), serial: bool = False) -> F:
+def jit(
+    fn: Callable[..., T], static_argnums: int | tuple[int, ...] = (), serial: bool = False
+) -> Callable[..., T]:
     """Under a caller's transform the options are left out: JAX takes them only at the top level."""
     body = in_full_precision(fn)
     nested = jax.jit(body, static_argnums=static_argnums)
@@ -38,21 +40,21 @@ def jit(fn: F, static_argnums: int | tuple[int, ...] = (), serial: bool = False)
         return jax.jit(body, static_argnums=static_argnums, compiler_options=options(serial))
 
     @functools.wraps(fn)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any) -> T:
         return (top() if at_top_level() else nested)(*arguments)
 
-    return cast(F, call)
+    return call
 
 
-def in_full_precision(fn: F) -> F:
+def in_full_precision(fn: Callable[..., T]) -> Callable[..., T]:
     """By default a GPU rounds the float32 inputs of a matrix product to TF32."""
 
     @functools.wraps(fn)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> T:
         with jax.default_matmul_precision("highest"):
-            return fn(*arguments)
+            return fn(*arguments, **options)
 
-    return cast(F, call)
+    return call
 
 
 @functools.cache

@@ -73,7 +73,7 @@ def _checked(x: Any, y: Any) -> Sequence[Sample]:
     return pad(samples, coarse=False) if is_eager(samples) else samples
 
 
-@partial(jit, static_argnums=1)
+@partial(jit, static_argnums=1, serial=True)
 def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
     rows, gap, _ = _standardised(samples)
     # A ratio survives any one-to-one map. This one keeps a long tail and far outliers apart.
@@ -95,7 +95,7 @@ def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: An
     return jnp.stack([l1, kl + jnp.maximum((gap * gap).sum() - APART**2, 0) / 2])
 
 
-@partial(jit, static_argnums=1)
+@partial(jit, static_argnums=1, serial=True)
 def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
     rows, gap, spread = _standardised(samples)
     width = jnp.asarray(width, gap.dtype) * len(gap) ** 0.5

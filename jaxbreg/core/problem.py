@@ -57,7 +57,11 @@ class Problem(NamedTuple):
         """Whether shortcuts for a well-conditioned Gram matrix are worth a branch."""
         structure = self.model.structure(theta)
         linear = structure is not None and structure.change is None
-        return linear and self.samples.sequential and FEW_VARIABLES < len(self.zero_step(theta)) <= DENSE_PARAMETERS
+        return (
+            linear
+            and self.samples.sequential
+            and FEW_VARIABLES < len(self.zero_step(theta)) <= DENSE_PARAMETERS
+        )
 
     def terms(self) -> list[Term]:
         """For each sample, the function of g whose mean the score needs."""
@@ -81,7 +85,7 @@ class Problem(NamedTuple):
         if order == 1:
             return found
         factors = jax.grad(self.combine)(means, base)
-        curvature = sum(factors[i] * curvatures[i] for i in range(len(means)))
+        curvature: Any = sum(factors[i] * curvatures[i] for i in range(len(means)))
         if change is not None:
             jacobian = with_jacobian(change)(origin)[1].reshape(len(origin), -1)
             curvature = matmul(jacobian, curvature, jacobian.T)
@@ -151,7 +155,12 @@ class Problem(NamedTuple):
 
 
 def _by_features(
-    structure: Structure, term: Term, points: Array, weights: Array, order: int, effort: Array | None
+    structure: Structure,
+    term: Term,
+    points: Array,
+    weights: Array,
+    order: int,
+    effort: Array | None,
 ) -> Expansion:
     """By the chain rule, the Hessian is a Gram matrix weighted by the term's second derivatives."""
     indices, features = structure.design(points)

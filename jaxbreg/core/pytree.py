@@ -65,7 +65,8 @@ class Node:
     """
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
-        _register(cls)  # not when the class is defined, because a decorator comes after that
+        # Not when the class is defined, because a decorator comes after that.
+        _register(cls)  # type: ignore[arg-type]
         return super().__new__(cls)
 
     def __eq__(self, other: object) -> bool:
@@ -99,7 +100,8 @@ def _flatten(node: Node) -> tuple[list[Any], Any]:
 
 
 def _unflatten(cls: type, static: Any, children: Any) -> Any:
-    node, (names, rest) = object.__new__(cls), static
+    node: Any = object.__new__(cls)
+    names, rest = static
     vars(node).update(rest.value, **dict(zip(names, children, strict=True)))
     if names:
         vars(node)[_CHILDREN] = names

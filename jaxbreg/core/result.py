@@ -48,7 +48,7 @@ class Fit:
     model: Model
     frame: Frame
     standard_theta: Theta
-    held_out: tuple[Array, ...] = ()
+    held_out: tuple[Any, ...] = ()
 
     @classmethod
     def of(
@@ -62,6 +62,7 @@ class Fit:
         held_out: tuple[Array, ...] = (),
     ) -> "Fit":
         """The result for a θ in `frame`. Only a ratio needs the samples."""
+        found: tuple[Array, ...]
         if samples is not None and held_out:
             samples = samples.only(held_out)
             x, y = samples.means(lambda points: ratio_sign(model, frame, theta, points))

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxbreg.core import linalg
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.pytree import select, unstack
-from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.special import exp
+from jaxbreg.core.tiles import Tiles
 
 # A normal's standard deviation, in median and in mean absolute deviations.
 SD_PER_MAD = 1.482602218505602
@@ -76,7 +76,9 @@ def standardiser(frame: Frame | None) -> Callable[[Array], Array]:
         return lambda points: points
     inverse = linalg.invert_lower(frame.factor)
     limit = float(jnp.finfo(inverse.dtype).max) ** 0.75  # leaves room to divide by a small width
-    return lambda x: jnp.clip(linalg.transform_columns(inverse, x.T - frame.centre[:, None]), -limit, limit).T
+    return lambda x: (
+        jnp.clip(linalg.transform_columns(inverse, x.T - frame.centre[:, None]), -limit, limit).T
+    )
 
 
 class Margins(NamedTuple):
@@ -137,7 +139,9 @@ def _weighted_median(values: Array, weights: Array, mean: Array, slack: Array) -
         return (below_high - below_low > slack) & (key(high) - key(low) > 1) & (low < high)
 
     reach = 2.5 * (jnp.abs(values - mean[:, None]) @ weights)  # by Markov's inequality
-    ends = jnp.stack([jnp.where(reach < info.max, mean + way * reach, way * jnp.inf) for way in (-1, 1)])
+    ends = jnp.stack(
+        [jnp.where(reach < info.max, mean + way * reach, way * jnp.inf) for way in (-1, 1)]
+    )
     state = ends, jnp.stack([jnp.zeros_like(mean), jnp.ones_like(mean)]), jnp.zeros((), jnp.int32)
     low = lax.while_loop(lambda state: is_wide(state).any(), narrow, state)[0][0]
     if len(values) > 1:

@@ -73,7 +73,9 @@ def run_block(design: Design, block: Block, strategy: Strategy) -> list[Estimate
     # Side by side their compilations overlap, but programs that span devices could deadlock.
     spans_devices = is_wide(strategy) and len(local_devices()) > 1
     routes = list(dict.fromkeys(method.route for method in methods))
-    found = ChainMap(*(map(follow, routes) if spans_devices else map_in_threads(follow, routes, len(routes))))
+    found = ChainMap(
+        *(map(follow, routes) if spans_devices else map_in_threads(follow, routes, len(routes)))
+    )
     results = []
     for estimator in design.estimators_for(outliers):
         l1, status, interval = (part[:length] for part in found[estimator.method])

@@ -121,12 +121,12 @@ def _by_newton(
     def read(lane: tuple[tuple[Setup, Array], Theta]) -> Expansion:
         (setup, (summary, data)), theta = lane
         sums = problem(setup, jnp.where(phase == ON_DATA, data, summary), NARROW).read(theta)
-        exact = lax.cond(
+        value, gradient = lax.cond(
             phase == CONFIRMING,
             lambda: problem(setup, data, WIDE).read(theta, 1)[:2],
             lambda: sums[:2],
         )
-        return Expansion(*exact, sums.hessian)
+        return Expansion(value, gradient, sums.hessian)
 
     def update(given: tuple[Setup, Array], state: NewtonState, sums: Expansion) -> NewtonState:
         own = problem(given[0], given[1][0], NARROW)

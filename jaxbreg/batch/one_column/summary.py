@@ -88,7 +88,9 @@ def _margins(
     radius = (above - below <= HALF).sum(1, keepdims=True)
     deviations = points - median
     np.abs(deviations, out=deviations)
-    spread = SD_PER_MAD * _median(deviations, weights, (radius - 1) * bin_width, (radius + 1) * bin_width)
+    spread = SD_PER_MAD * _median(
+        deviations, weights, (radius - 1) * bin_width, (radius + 1) * bin_width
+    )
     if not spread.all():
         mean = np.average(deviations, 1, weights, keepdims=True)
         spread = np.where(spread > 0, spread, SD_PER_MEAN_DEVIATION * mean)

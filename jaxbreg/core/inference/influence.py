@@ -72,7 +72,7 @@ def influence(
     return _influence(arguments.padded(), _outliers(arguments, z_p, z_q), matrix_free)
 
 
-@partial(jit, static_argnums=2)
+@partial(jit, static_argnums=2, serial=True)
 def _influence(
     arguments: Arguments, outliers: Sequence[Array | None], matrix_free: bool
 ) -> Influence:
@@ -118,7 +118,7 @@ def row_influence(
     if not is_eager(arguments):
         return found
 
-    def unpadded(rows: Influence, sample: Sample) -> Influence:
+    def unpadded(rows: Any, sample: Sample) -> Influence:
         theta, l1 = jax.tree.map(
             lambda part: jax.device_put(np.asarray(part)[: len(sample.points)]), rows[:2]
         )
@@ -127,7 +127,7 @@ def row_influence(
     return RowInfluence(*map(unpadded, found, arguments.samples))
 
 
-@partial(jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2), serial=True)
 def _row_influence(arguments: Arguments, of: Any, matrix_free: bool) -> RowInfluence:
     linear, reports = Linearised.of(arguments, matrix_free), []
     for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
@@ -170,7 +170,7 @@ def bias_bound(
     )
 
 
-@jit
+@partial(jit, serial=True)
 def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
     linear = Linearised.of(arguments)
     _, _, model, frame, samples, *_ = linear.problem

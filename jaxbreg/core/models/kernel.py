@@ -14,9 +14,9 @@ from jax import Array
 from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.linalg import column_sums, matmul
 from jaxbreg.core.models.base import Model, Structure, Theta
+from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
-from jaxbreg.core.special import exp
 from jaxbreg.core.values import Positive, Signed, Values
 
 NODES = 16_384

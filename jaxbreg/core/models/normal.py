@@ -16,12 +16,12 @@ from jaxbreg.core.models import normal_integrals as integrals
 from jaxbreg.core.models import quadratic
 from jaxbreg.core.models.base import Model, Search, Structure, Theta
 from jaxbreg.core.pytree import stack, unstack
+from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Positive, Signed, Values
-from jaxbreg.core.special import exp
 
 # Widths relative to the start's.
 COLLAPSED_WIDTH = 0.2

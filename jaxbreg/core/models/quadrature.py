@@ -20,14 +20,14 @@ COARSEST = 2.5  # a cluster gets its own grid if the others' cells are this much
 
 
 class Grids(NamedTuple):
-    """A grid on each of the first `count` frames, which are stacked along a leading axis.
+    """A grid on each of the first `used` frames, which are stacked along a leading axis.
 
     A grid is even in asinh(z): fine at its centre, and long enough for heavy tails. Each place
     belongs, by a smooth partition of unity, to the grids that are finest there.
     """
 
     frames: Frame
-    count: Array
+    used: Array
 
     @classmethod
     def on(cls, bulks: Sequence[Frame]) -> "Grids":
@@ -68,7 +68,7 @@ class Grids(NamedTuple):
         d = self.frames.centre.shape[1]
         side, spacing = self._layout(wider)
         index = jnp.arange(NODES[d - 1], dtype=jnp.int32)
-        owner = jnp.minimum(index // side**d, self.count - 1)
+        owner = jnp.minimum(index // side**d, self.used - 1)
         digits = jnp.stack([index // side**axis % side for axis in range(d)], 1)
         z = jnp.sinh((2 * digits + 1 - side).astype(spacing.dtype) * spacing / 2)
         centre, factor = (part[owner] for part in self.frames)
@@ -87,7 +87,7 @@ class Grids(NamedTuple):
             return total + jnp.exp(fineness(frame.standardise(points), frame.log_volume) - own)
 
         weights = _cell_volume(z, log_volume, spacing) / self._fold(add, jnp.zeros_like(own))
-        return points, jnp.where(index < self.count * side**d, weights, 0)
+        return points, jnp.where(index < self.used * side**d, weights, 0)
 
     def cell_volume(self, points: Array) -> Array:
         """The volume of the finest grid's cells at each of the points (n, d)."""
@@ -104,15 +104,15 @@ class Grids(NamedTuple):
         def step(index: Array, total: Array) -> Array:
             return fn(total, jax.tree.map(lambda part: part[index], self.frames))
 
-        return lax.fori_loop(0 * self.count, self.count, step, first)
+        return lax.fori_loop(0 * self.used, self.used, step, first)
 
     def _layout(self, wider: Array | bool) -> tuple[Array, Array]:
         """The nodes on each axis of a grid, and their spacing in asinh(z)."""
         d, dtype = self.frames.centre.shape[1], self.frames.centre.dtype
         sides = ((NODES[d - 1] / np.arange(1, MOST_GRIDS + 1)) ** (1 / d) + 1e-6).astype(np.int32)
         spacings = jnp.asarray(2 * np.minimum(0.65 * np.sqrt(sides), 8) / sides, dtype)
-        spacing = spacings[self.count - 1]
-        return jnp.asarray(sides)[self.count - 1], jnp.where(wider, 1.15 * spacing, spacing)
+        spacing = spacings[self.used - 1]
+        return jnp.asarray(sides)[self.used - 1], jnp.where(wider, 1.15 * spacing, spacing)
 
     def _covering(self, cluster: Frame) -> "Grids":
         """With a grid for the cluster, if it needs one and there is room."""
@@ -124,14 +124,14 @@ class Grids(NamedTuple):
             return jnp.maximum(cell * (1 + distance), 1 / cell)
 
         best = jnp.where(self._in_use, jax.vmap(coarseness)(self.frames), jnp.inf).min()
-        needed = (best > COARSEST**2) & jnp.isfinite(best) & (self.count < MOST_GRIDS)
-        slot = jnp.where(needed, self.count, MOST_GRIDS)
+        needed = (best > COARSEST**2) & jnp.isfinite(best) & (self.used < MOST_GRIDS)
+        slot = jnp.where(needed, self.used, MOST_GRIDS)
         frames = jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop"), self.frames, cluster)
-        return Grids(frames, self.count + needed.astype(jnp.int32))
+        return Grids(frames, self.used + needed.astype(jnp.int32))
 
     @property
     def _in_use(self) -> Array:
-        return jnp.arange(MOST_GRIDS, dtype=jnp.int32) < self.count
+        return jnp.arange(MOST_GRIDS, dtype=jnp.int32) < self.used
 
 
 def _cell_volume(z: Array, log_volume: Array, spacing: Array) -> Array:

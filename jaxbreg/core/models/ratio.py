@@ -30,7 +30,9 @@ class ExpQuadraticRatio(Model):
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         t0, t1, t2 = _unpack(theta)
-        return Positive(t0 + column_sums((t1[:, None] + transform_columns(t2, points.T)) * points.T))
+        return Positive(
+            t0 + column_sums((t1[:, None] + transform_columns(t2, points.T)) * points.T)
+        )
 
     def structure(self, theta: Theta) -> Structure:
         coefficients = quadratic.coefficients(*_unpack(theta))

@@ -68,9 +68,7 @@ class Solver(abc.ABC):
 
     def search(self, problem: Problem, state: Any) -> Any:
         """The last state."""
-        return lax.while_loop(
-            self.searching, partial(self.step, problem), state
-        )
+        return lax.while_loop(self.searching, partial(self.step, problem), state)
 
     def solve(self, problem: Problem, first: Solution) -> Solution:
         """Descend to a local minimum, unless `first` has failed already."""

@@ -138,7 +138,8 @@ class BFGS(_GradientSolver):
         moved = _BFGSState(value, gradient, updated, jnp.maximum(state.radius, 2 * length))
         accept &= jnp.isfinite(updated).all()
         short = longest < (self.tolerance or default_tolerance(step.dtype))
-        return *select(accept, (trial, moved), (theta, state._replace(radius=length / 3))), short
+        theta, state = select(accept, (trial, moved), (theta, state._replace(radius=length / 3)))
+        return theta, state, short
 
 
 @jax.tree_util.register_static

@@ -66,7 +66,16 @@ class Newton(Solver):
         zero, blank = origin[0], QuadraticModel.blank(origin)
         solution = first._replace(steps=first.steps - 1)
         return NewtonState(
-            solution, blank, Initial.of(blank), zero + self.radius, origin, zero, zero, first.theta, jnp.asarray(True), jnp.zeros((), jnp.int32)
+            solution,
+            blank,
+            Initial.of(blank),
+            zero + self.radius,
+            origin,
+            zero,
+            zero,
+            first.theta,
+            jnp.asarray(True),
+            jnp.zeros((), jnp.int32),
         )
 
     def step(self, problem: Problem, state: NewtonState) -> NewtonState:
@@ -85,7 +94,9 @@ class Newton(Solver):
         )
         sizes = jnp.abs(there.curvatures)
         enough = ~state.well_conditioned | (sizes.min() * ROUGH_CONDITION > sizes.max())
-        moved = self.update(problem, state, there)._replace(reuses=state.reuses + skip.astype(jnp.int32))
+        moved = self.update(problem, state, there)._replace(
+            reuses=state.reuses + skip.astype(jnp.int32)
+        )
         return select(enough, moved, state._replace(well_conditioned=enough))
 
     def update(self, problem: Problem, state: NewtonState, there: QuadraticModel) -> NewtonState:

@@ -37,7 +37,7 @@ def canonical(given: Any, parameters: Any, seen_as: str) -> optax.GradientTransf
 def _canonical(given: Any, structure: Any, shapes: Any, seen_as: str, eager: bool) -> Any:
     optimiser = optax.with_extra_args_support(given)
 
-    def loss(theta: Any) -> jax.Array:
+    def loss(theta: Any) -> Any:
         return sum((leaf * leaf).sum() for leaf in jax.tree.leaves(theta))
 
     def step(theta: Any) -> Any:

@@ -91,7 +91,9 @@ def _conjugate_axes(hessian: Array) -> tuple[Array, Array]:
     curvatures = 1 / jnp.square(inverse).sum(1)
     regular = curvatures.min() > 10 * jnp.finfo(hessian.dtype).eps ** 0.5 * curvatures.max()
     return lax.cond(
-        regular, lambda: (curvatures, inverse.T * jnp.sqrt(curvatures)[None]), lambda: _principal_axes(hessian)
+        regular,
+        lambda: (curvatures, inverse.T * jnp.sqrt(curvatures)[None]),
+        lambda: _principal_axes(hessian),
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -103,7 +104,7 @@ def _rays(d: int) -> tuple[np.ndarray, np.ndarray]:
     return z.reshape(-1, d), np.repeat(radii, z.shape[1])
 
 
-@jit
+@partial(jit, serial=True)
 def _along_rays(arguments: Arguments, z: Array) -> tuple[Array, Array, list[Theta], list[Array]]:
     linear = Linearised.of(arguments)
     z = z.astype(linear.rows[0].points.dtype)

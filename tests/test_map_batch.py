@@ -1,0 +1,62 @@
+"""`map_batch` gives what a loop gives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import approx
+
+import jaxbreg as jb
+
+STRATEGIES = pytest.mark.parametrize("strategy", ["cpu", "gpu"])
+
+
+@STRATEGIES
+@pytest.mark.parametrize("count", [1, 37])
+def test_pytrees_go_in_and_out(strategy, count, rng):
+    xs, scales = rng.normal(size=(count, 50, 2)), rng.random(count)
+
+    def fn(x, given):
+        return {"mean": x.mean(0) * given["scale"], "positive": (x > 0).sum()}
+
+    found = jb.map_batch(fn, xs, {"scale": scales}, strategy=strategy)
+    assert found["mean"] == approx(xs.mean(1) * scales[:, None])
+    assert found["positive"].tolist() == (xs > 0).sum((1, 2)).tolist()
+
+
+@STRATEGIES
+def test_random_keys(strategy):
+    def draw(key):
+        return jax.random.normal(key, (3,)), jax.random.fold_in(key, 1)
+
+    keys = jax.random.split(jax.random.key(0), 20)
+    (found, later), (expected, other) = (
+        jb.map_batch(draw, keys, strategy=strategy),
+        jax.vmap(draw)(keys),
+    )
+    assert found == approx(expected)
+    assert (later == other).all()
+
+
+def test_samples_of_unequal_sizes_and_fits(rng):
+    xs = [rng.normal(size=n) for n in (30, 200, 71)]
+    fits = jb.map_batch(lambda x: jb.fit(jb.KullbackLeibler(), jb.Gaussian(), x), xs)
+    assert fits.theta["mu"] == approx([x.mean() for x in xs])
+
+
+def test_under_transforms_and_the_callers_settings(rng):
+    xs = rng.normal(size=(5, 9))
+    slope = jax.jit(jax.grad(lambda s: jb.map_batch(lambda x: jnp.sum(s * x), xs).sum()))(1.0)
+    assert slope == approx(xs.sum())
+    with jax.enable_x64(False):
+        assert jb.map_batch(jnp.sum, xs).dtype == np.float32
+    with pytest.raises(ValueError, match="rank_promotion"):
+        jb.map_batch(lambda x: x[None] + x, xs)
+
+
+@pytest.mark.parametrize(
+    "arguments", [(np.ones(3), np.ones(4)), (np.ones(3), 2.0), (np.ones(0),), ()]
+)
+def test_arguments_need_the_same_replicates(arguments):
+    with pytest.raises(ValueError, match="same number of replicates"):
+        jb.map_batch(lambda *_: 0, *arguments)
