@@ -39,7 +39,7 @@ def test_other_row_counts_do_not_compile(pair):
     def analyse(x, y):
         fit = jb.fit(*method, x, y)
         assert jb.row_influence(*method, fit, x, y).y.l1.shape == (len(y),)
-        return fit.predict(x[:50]), jb.uncertainty(*method, fit, x, y)
+        return fit.predict(np.asarray(x)[:50]), jb.uncertainty(*method, fit, x, y)
 
     analyse(*pair)
     on_device = jax.device_put(pair[0][:77]), jax.device_put(pair[1][:901])
@@ -51,7 +51,9 @@ def test_other_row_counts_do_not_compile(pair):
 
 def test_an_equal_optimiser_does_not_compile_and_another_does(pair):
     def steps(rate):
-        return jb.fit(jb.Logistic(), jb.ExpQuadraticRatio(), *pair, solver=optax.adam(rate)).steps
+        return jb.fit(
+            jb.Logistic(), jb.ExpQuadraticRatio(), *pair, solver=optax.adam(rate)
+        ).steps.item()
 
     first = steps(0.05)
     with compilations() as seen:

@@ -136,7 +136,15 @@ def test_a_fit_keeps_the_contract_too(pair):
             np.float32([0.1, 0.2]), np.float32(0)
         )
     assert slopes.dtype == np.float32
-    assert slopes == approx([-0.7, -0.7], abs=0.1)
+
+    def by_refitting(alpha, h=1e-5):
+        ends = (
+            jb.fit(jb.DensityPower(alpha), jb.ExpQuadraticRatio(), pair[0] + s, pair[1])
+            for s in (h, -h)
+        )
+        return np.subtract(*(fit.l1 for fit in ends)) / (2 * h)
+
+    assert slopes == approx([by_refitting(0.1), by_refitting(0.2)], rel=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -111,7 +111,7 @@ def tilt(shift):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", itertools.permutations(TRANSFORMS, 3), ids="-".join)
+@pytest.mark.parametrize("order", [*itertools.permutations(TRANSFORMS, 3)], ids="-".join)
 def test_every_order_of_transforms(order):
     found = expected = tilt
     for name in reversed(order):

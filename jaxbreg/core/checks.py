@@ -35,7 +35,7 @@ def checked_share(contamination: Any) -> jax.Array:
 
 
 def _shaped(sample: Sample, name: str, batch_axes: int) -> Sample:
-    points, weights = sample.points, sample.given_weights
+    points, weights = jax.tree.map(_as_view, (sample.points, sample.given_weights))
     if points.ndim - batch_axes not in (1, 2):
         expected = "(R, n) or (R, n, d)" if batch_axes else "(n,) or (n, d)"
         other = "fit takes one sample" if batch_axes else "fit_batch takes many replicates"
@@ -46,6 +46,15 @@ def _shaped(sample: Sample, name: str, batch_axes: int) -> Sample:
     if weights is not None and weights.shape != rows:
         raise ValueError(f"{name} needs one weight a row, shape {rows}, not {weights.shape}.")
     return Sample(points.reshape(*rows, -1), weights, sample.given_size)
+
+
+def _as_view(array: Any) -> Any:
+    """An array on one CPU device as NumPy's, whose operations do not compile for each shape."""
+    if isinstance(array, np.ndarray) or is_traced(array):
+        return array
+    return (
+        np.asarray(array) if [d.platform for d in array.sharding.device_set] == ["cpu"] else array
+    )
 
 
 def _common_dtype(arrays: list[Any]) -> np.dtype:

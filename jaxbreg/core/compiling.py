@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
+
+from jaxbreg.core.pytree import Frozen
 
 T = TypeVar("T")
 
@@ -41,9 +44,30 @@ def jit(
 
     @functools.wraps(fn)
     def call(*arguments: Any) -> T:
-        return (top() if at_top_level() else nested)(*arguments)
+        if not (mesh := _explicit_mesh(arguments)):
+            return (top() if at_top_level() else nested)(*arguments)
+        # The loops here do not keep their shardings, so leave those to the compiler.
+        static = np.atleast_1d(static_argnums)
+        arguments_ = [Frozen(one) if i in static else one for i, one in enumerate(arguments)]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return _with_auto_axes(nested, arguments_)
 
     return call
+
+
+def _explicit_mesh(arguments: Any) -> Any:
+    """The caller's mesh or that of an argument, if it has Explicit axes."""
+    arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_auto_axes(fn: Callable[..., Any], arguments: Any) -> Any:
+    def call(arguments: Any) -> Any:
+        return fn(*(one.value if isinstance(one, Frozen) else one for one in arguments))
+
+    return jax.sharding.auto_axes(call, out_sharding=jax.P())(arguments)
 
 
 def in_full_precision(fn: Callable[..., T]) -> Callable[..., T]:

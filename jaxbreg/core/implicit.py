@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core import krylov
 from jaxbreg.core.linalg import matvec, pseudo_inverse
@@ -27,7 +28,9 @@ def follow_minimum(problem: Problem, theta: Theta) -> Theta:
                 times, vector, lambda _, vector: matvec(inverse, vector), symmetric=True
             )
 
-    step = lax.custom_root(jax.grad(loss), origin, lambda _, root: root, solve)
+    # A custom derivative must be batched wherever its tangent is, so this depends on θ.
+    root = origin + 0 * lax.stop_gradient(ravel_pytree(theta)[0][0])
+    step = lax.custom_root(jax.grad(loss), root, lambda _, root: root, solve)
     return problem.model.move(theta, step)
 
 
@@ -66,7 +69,7 @@ def _is_float(leaf: Any) -> bool:
 @jax.custom_jvp
 def _zero(smooth: Array, x: Array) -> Array:
     """Zeros like x. Unless `smooth`, each tangent or cotangent that is not 0 becomes NaN."""
-    return jnp.zeros_like(x)
+    return jnp.where(smooth & (x == 0), x, 0)  # batched wherever either argument is
 
 
 @_zero.defjvp

@@ -51,7 +51,7 @@ def gram(left: Array, right: Array, weights: Array) -> Array:
 
 def column_sums(matrix: Array) -> Array:
     """XLA vectorises a written-out sum, but not a reduction over a short first axis."""
-    return matrix.sum(0) if len(matrix) > 16 else reduce(jnp.add, unstack(matrix))
+    return reduce(jnp.add, unstack(matrix)) if 0 < len(matrix) <= 16 else matrix.sum(0)
 
 
 def cholesky(matrix: Array) -> Array:

@@ -182,7 +182,8 @@ def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> S
         bulks, moving, passes = state
         centres, factors = in_natural_units(bulks)
         moments = samples.sums(faded_moments, centres, jax.vmap(linalg.invert_lower)(factors))
-        return *jax.vmap(improved)(bulks, moments, moving), passes + 1
+        bulks, moving = jax.vmap(improved)(bulks, moments, moving)
+        return bulks, moving, passes + 1
 
     unit = Frame(0 * spread, jnp.broadcast_to(linalg.identity(median[0]), (count, d, d)))
     state = unit, jnp.broadcast_to(enough_rows, count), jnp.zeros((), jnp.int32)

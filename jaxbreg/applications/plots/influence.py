@@ -121,7 +121,7 @@ def _positions(model: Model, p: Any, q: Any, z: Any) -> np.ndarray:
         return np.asarray(z, float).ravel()
     bulks = jit(bulks_of)(Tiles.of([Rows.of(sample) for sample in samples]))
     ends = np.concatenate(
-        [bulk.place(np.array([[-5.0], [5.0]], bulk.centre.dtype)) for bulk in bulks]
+        [bulk.centre + bulk.factor[0] * np.array([-5, 5], bulk.centre.dtype) for bulk in bulks]
     )
     return np.linspace(ends.min(), ends.max(), 201)
 

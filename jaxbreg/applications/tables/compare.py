@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxbreg.applications.plots.axes import label
 from jaxbreg.applications.tables.messages import note, printable
 from jaxbreg.applications.tables.pairing import Pair
-from jaxbreg.estimators import comparison
+from jaxbreg.estimators import compare as comparison
 
 SHOWN_COLUMNS, SHOWN_ROWS, SHOWN_CELLS = 30, 5, 3
 LEAST_LOG_RATIO = math.log(1.5)  # for a row to count as atypical

@@ -5,7 +5,7 @@ Influence functions, each row's influence and standard errors are all this one d
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -112,11 +112,14 @@ class Linearised:
             theta, status = at.standard_theta, at.status
             problem = Problem(score, penalty, at.model, at.frame, Tiles.of(rows), theta)
         else:
-            setup, bulks = prepare(model, None, samples, padded=False)
-            setup = setup.for_retry(bulks) if model.reads_rows else setup
+            first, bulks = prepare(model, None, samples, padded=False)
+            setup = first
             theta = model.transform(at, setup.frame.inverse())
-            converged = first_of(otherwise=Status.CONVERGED)
-            status, _ = setup.model.assess(Search(theta, theta, converged, setup.samples, True))
+            search = Search(theta, theta, first_of(otherwise=Status.CONVERGED), setup.samples, True)
+            if model.reads_rows:  # as a fit would
+                _, retry = setup.model.assess(search)
+                setup = jax.lax.cond(retry, lambda: first.for_retry(bulks), lambda: first)
+            status, _ = setup.model.assess(search)
             problem = Problem(score, penalty, *setup)
         problem = problem._replace(model=problem.model.tabulated())
         matrix_free |= model.parameter_count(theta) > krylov.DENSE_PARAMETERS
@@ -301,7 +304,7 @@ class Linearised:
     def _solve(self, vectors: Array) -> Array:
         """The inverse Hessian times each row."""
         if self.matrix_free:
-            return jax.lax.map(lambda vector: krylov.solve(self._times, vector), vectors)
+            return jax.lax.map(partial(krylov.solve, self._times), vectors)
         return matmul(vectors, self._inverse_hessian)
 
     @cached_property

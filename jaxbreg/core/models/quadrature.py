@@ -163,4 +163,8 @@ def trimmed(points: Array, weights: Array, inside: Callable[[Array], Array]) -> 
 
     halves = 0.5 ** jnp.arange(1, 17, dtype=weights.dtype)
     reach, _ = lax.scan(refine, jnp.zeros(len(last), weights.dtype), halves)
-    return weights * jnp.ones_like(weights).at[last].add(reach - 0.5, mode="drop")
+    # The last cell ends at the edge, and its neighbour corrects for the slope (Euler–Maclaurin).
+    slope = 1 / 12 - reach * reach / 2
+    factors = jnp.ones_like(weights).at[last].add(reach - 0.5 - slope, mode="drop")
+    inner = jnp.where(before < len(points), 2 * last - beyond, len(points))
+    return weights * factors.at[inner].add(slope, mode="drop")
