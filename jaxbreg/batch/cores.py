@@ -39,6 +39,9 @@ class Cores:
 
     def each(self, fn: Callable[..., Any], due: Array, *arguments: Any) -> Any:
         """`fn` of the replicates that are `due`, which come first in a chunk."""
+        if len(due) == 1:  # a long replicate is not copied in and out
+            found = fn(*jax.tree.map(lambda part: part[0], arguments))
+            return jax.tree.map(lambda part: jnp.asarray(part)[None], found)
         at = jax.jit(  # traced once, for its shapes and for the loop
             lambda index: fn(*jax.tree.map(lambda part: _row(part, index), arguments))
         )

@@ -53,12 +53,10 @@ class Problem(NamedTuple):
     def zero_step(self, theta: Theta) -> Array:
         return jnp.zeros(self.model.parameter_count(theta), self.samples.points.dtype)
 
-    def is_large_and_linear(self, theta: Theta) -> bool:
+    def has_large_gram(self, theta: Theta) -> bool:
         """Whether shortcuts for a well-conditioned Gram matrix are worth a branch."""
-        structure = self.model.structure(theta)
-        linear = structure is not None and structure.change is None
         return (
-            linear
+            self.model.structure(theta) is not None
             and self.samples.sequential
             and FEW_VARIABLES < len(self.zero_step(theta)) <= DENSE_PARAMETERS
         )
@@ -72,12 +70,14 @@ class Problem(NamedTuple):
         """The loss and its derivatives. `sums` is what `read` gives, if that has been called."""
         means, slopes, curvatures = self.read(theta, order) if sums is None else sums
         structure, origin = self.model.structure(theta), self.zero_step(theta)
-        change = None if structure is None else structure.change
+        change, square = (
+            (None, None) if structure is None else (structure.change, structure.square_integral)
+        )
 
         def loss(step: Array) -> tuple[Array, Array]:
             """With the means to first order. Their curvature is added below."""
             moved = barrier(self.model.move(theta, step))
-            base = self.base(moved)
+            base = self.base(moved, None if square is None else lambda: square(step))
             near = means + matvec(slopes, step if change is None else change(step).ravel())
             return self.combine(near, base) + self._penalty(moved), base
 
@@ -120,11 +120,17 @@ class Problem(NamedTuple):
         bound = functools.cache(lambda term: functools.partial(tile, term))
         return self.samples.sums(list(map(bound, self.terms())))
 
-    def base(self, theta: Theta) -> Array:
+    def base(self, theta: Theta, square: Callable[[], Array] | None = None) -> Array:
         """The integral of the score's base term over space, if the target needs it."""
         if not self.model.target.per_volume:
             return jnp.zeros((), self.samples.points.dtype)
-        closed = self.score.closed_base(functools.partial(self.model.power_integral, theta))
+
+        def power_integral(exponent: Any) -> Array:
+            return (
+                square() if square and exponent == 2 else self.model.power_integral(theta, exponent)
+            )
+
+        closed = self.score.closed_base(power_integral)
         if closed is not None:
             return closed
         found = self.model.integrate(
@@ -182,7 +188,8 @@ def _by_features(
             lambda: gram(*(part.astype(jnp.float32) for part in parts)).astype(weights.dtype),
             lambda: gram(*parts),
         ]
-        return lax.switch(effort, efforts)
+        # Under least squares, two indices that add have no cross term.
+        return lax.switch(effort if a == b else jnp.where(parts[2].any(), effort, SKIPPED), efforts)
 
     each = range(len(features))
     return Expansion(

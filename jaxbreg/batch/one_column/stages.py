@@ -79,6 +79,7 @@ def _solve(
     prepared: Prepared,
 ) -> Solution:
     setups, firsts = prepared
+    setups = setups._replace(model=jax.vmap(lambda setup: setup.model.tabulated())(setups))
 
     def problem(setup: Setup, spans: Array, width: int) -> Problem:
         return Problem(score, penalty, *setup._replace(samples=chunk.tiles(spans, width)))
@@ -145,9 +146,8 @@ def _by_newton(
         unconfirmed = (phase == CONFIRMING) & (states.solution.steps >= MAX_CONFIRMING_STEPS)
         return solver.searching(states) & ~nearly_there(states) & ~unconfirmed
 
-    def begin(setup: Setup, spans: Array, first: Solution) -> tuple[Setup, NewtonState]:
-        state = solver.init(problem(setup, spans[0], NARROW), first)
-        return setup._replace(model=setup.model.tabulated()), state
+    def begin(setup: Setup, spans: Array, first: Solution) -> NewtonState:
+        return solver.init(problem(setup, spans[0], NARROW), first)
 
     def end(setup: Setup, spans: Array, state: NewtonState) -> Solution:
         hopeful = Solution(
@@ -157,7 +157,7 @@ def _by_newton(
             nearly_there(state), hopeful, solver.result(problem(setup, spans[0], NARROW), state)
         )
 
-    setups, states = jax.vmap(begin)(setups, spans, firsts)
+    states = jax.vmap(begin)(setups, spans, firsts)
     states = run_in_lanes(step, searching, states, (setups, spans), due, LANES)
     return jax.vmap(end)(setups, spans, states)
 

@@ -29,12 +29,15 @@ class Structure(NamedTuple):
         change: maps a step to the change in the features' coefficients, (m, k). It need hold only
             to second order. None if that is the step itself.
         scaling: the change in the coefficients that multiplies g by e, if there is one.
+        square_integral: maps a step to ∫ g² dx, to second order, if that is cheaper to
+            differentiate than `power_integral` after `move`.
     """
 
     design: Callable[[Array], tuple[Array, Sequence[Array]]]
     link: Callable[[Array], Values]
     change: Callable[[Array], Array] | None = None
     scaling: Any = None
+    square_integral: Callable[[Array], Array] | None = None
 
 
 class Search(NamedTuple):

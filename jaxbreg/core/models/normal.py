@@ -78,7 +78,7 @@ class _Normals(Model):
         d = len(normals[0].centre)
 
         def design(points: Array) -> tuple[Array, list[Array]]:
-            zs = [standardise(points).T for standardise, _ in own]
+            zs = barrier([standardise(points).T for standardise, _ in own])
             logs = [
                 peak - linalg.column_sums(z * z) / 2 for z, (_, peak) in zip(zs, own, strict=True)
             ]
@@ -214,6 +214,20 @@ class GaussianDifference(_Normals):
     def power_integral(self, theta: Theta, exponent: int) -> Array:
         first, second = self.normals(theta)
         return integrals.power_integral(first, second, barrier(self._gap(theta)), exponent)
+
+    def structure(self, theta: Theta) -> Structure:
+        first, second = self.normals(theta)
+        # The derivatives below cancel as the normals meet, which only float64 can afford.
+        if (d := len(first.centre)) == 1 or first.centre.dtype != jnp.float64:
+            return super().structure(theta)
+        relative, exact = second.seen_from(first), self.power_integral(theta, 2)
+
+        def square_integral(step: Array) -> Array:
+            moves = jax.vmap(lambda one: _shift_and_stretch(one, d))(self.own_steps(theta, step))
+            rough = integrals.square_integral_after(first, relative, *moves)
+            return exact + (rough - jax.lax.stop_gradient(rough))
+
+        return super().structure(theta)._replace(square_integral=square_integral)
 
     def l1(self, theta: Theta) -> Array:
         return integrals.l1_between(self._gap(theta))

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.scipy.special import ndtr
 
 from jaxbreg.core import linalg, special
+from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.standardise import Frame
 
@@ -72,6 +73,25 @@ def _square_integral(gap: Gap) -> Array:
     log_unlike = jnp.where(small, log_unlike, 2 * log_mixed - gap.log_det)
     rise = jnp.expm1(-log_det / 4)
     return rise * rise - 2 * jnp.exp(-log_det / 4) * jnp.expm1(-(log_unlike + distance) / 4)
+
+
+def square_integral_after(first: Frame, relative: Frame, shifts: Array, stretches: Array) -> Array:
+    """∫ (φ1 − φ2)² dx, to second order in each normal's shift and log-stretch.
+
+    `relative` is the second normal in the coordinates of the first.
+    """
+    growth = stretches + jax.vmap(matmul)(stretches, stretches)  # half of exp(2 stretch) − I
+    second = matmul(relative.factor, growth[1] + linalg.identity(shifts[1]) / 2, relative.factor.T)
+    inverse, log_mixed = linalg.invert_identity_plus(
+        growth[0] + second - linalg.identity(second) / 2
+    )
+    gap = relative.centre + matvec(relative.factor, shifts[1]) - shifts[0]
+    own = -jnp.trace(stretches, axis1=1, axis2=2)
+    mixed = -log_mixed / 2 - (inverse * jnp.outer(gap, gap)).sum() / 4
+    terms = jnp.exp(
+        jnp.stack([own[0], own[1] - relative.log_volume, mixed]) + log_power_integral(first, 2)
+    )
+    return terms[0] + terms[1] - 2 * terms[2]
 
 
 def _log_overlap(
@@ -191,33 +211,43 @@ def _l1_by_crossings(gap: Gap) -> Array:
 def _l1_by_inversion(gap: Gap) -> Array:
     """Along the principal axes it takes a tenth of the time, but they have no derivative."""
     excesses, axes = jnp.linalg.eigh(gap.excess)
-    along = jax.vmap(_log_overlap, (0, 0, None, None, None))
-
-    def log_overlap(mean: Array, excess: Array, log_det: Array, t: Array) -> Array:
-        each, _ = along(mean[:, None], excess[:, None, None], 0 * log_det, 1, t)
-        return each.sum() + (1 - t) * log_det / 2
-
-    return _invert(log_overlap, matvec(axes.T, gap.mean), excesses, gap.log_det)
+    means, omega = matvec(axes.T, gap.mean), jnp.asarray(np.sinh(_NODES) / 2, excesses.dtype)[None]
+    real, imaginary = 1 + excesses[:, None] / 2, -omega * excesses[:, None]  # of 1 + (1 − t) excess
+    norms = real * real + imaginary * imaginary
+    decay = (0.25 + omega * omega) * jnp.square(means)[:, None] / norms
+    log_size = gap.log_det / 4 - linalg.column_sums(jnp.log(norms) / 4 + decay * real / 2)
+    phase = (
+        linalg.column_sums(decay * imaginary - jnp.arctan(imaginary / real))
+        - omega[0] * gap.log_det
+    )
+    return _invert(log_size, phase / 2)
 
 
 @_l1_by_inversion.defjvp
 def _l1_by_inversion_jvp(primals: tuple[Gap], tangents: tuple[Gap]) -> tuple[Array, Array]:
-    def log_overlap(mean: Array, excess: Array, log_det: Array, t: Array) -> Array:
-        return _log_overlap(mean, excess, log_det, 1, t)[0]
+    def l1(gap: Gap) -> Array:
+        t = jnp.asarray(
+            (1 + 1j * np.sinh(_NODES)) / 2, np.result_type(gap.mean.dtype, np.complex64)
+        )
+        parts = (part.astype(t.dtype) for part in (gap.mean, gap.excess, gap.log_det))
+        logs, _ = jax.vmap(functools.partial(_log_overlap, *parts, 1))(t)
+        return _invert(logs.real, logs.imag)
 
-    return jax.jvp(lambda g: _invert(log_overlap, g.mean, g.excess, g.log_det), primals, tangents)
+    return jax.jvp(l1, primals, tangents)
 
 
-def _invert(log_overlap: Callable[..., Array], *parts: Array) -> Array:
-    """(4/π) ∫ (1 − Re F(t)) / cosh(u) du over u > 0, with t = (1 + i sinh u) / 2 and k = 1."""
-    real, spacing = parts[0].dtype, 1 / 64
-    u = (np.arange(24 * 64) + 0.5) * spacing
-    t = jnp.asarray((1 + 1j * np.sinh(u)) / 2, np.result_type(real, np.complex64))
-    logs = jax.vmap(functools.partial(log_overlap, *(part.astype(t.dtype) for part in parts)))(t)
+_SPACING = 1 / 64
+_NODES = (np.arange(24 * 64) + 0.5) * _SPACING
+
+
+def _invert(log_size: Array, phase: Array) -> Array:
+    """(4/π) ∫ (1 − Re F(t)) / cosh(u) du over u > 0, from log F at t = (1 + i sinh u) / 2."""
     # Where F oscillates too fast for the nodes its contributions cancel, so fade it out.
-    turn = lax.stop_gradient(jnp.abs(jnp.asarray(jnp.gradient(logs.imag))))
-    overlap = jnp.exp(jnp.where(turn < 2, logs.real - turn**6, -jnp.inf)) * jnp.cos(logs.imag)
-    weights = jnp.asarray(4 / np.pi * spacing / np.cosh(u), real)
+    log_size, phase = barrier((log_size, phase))
+    rate = barrier(lax.stop_gradient(jnp.abs(jnp.asarray(jnp.gradient(phase)))))
+    overlap = special.exp(jnp.where(rate < 2, log_size - rate**6, -jnp.inf))
+    overlap *= jnp.cos(jnp.where(rate < 2, phase, 0))
+    weights = jnp.asarray(4 / np.pi * _SPACING / np.cosh(_NODES), phase.dtype)
     return jnp.maximum((1 - overlap) @ weights, 0)
 
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.compiling import barrier
 from jaxbreg.core.models.clusters import densest_cluster
 from jaxbreg.core.sample import Rows
+from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.tiles import Tiles
 
@@ -70,23 +72,26 @@ class Grids(NamedTuple):
         index = jnp.arange(NODES[d - 1], dtype=jnp.int32)
         owner = jnp.minimum(index // side**d, self.used - 1)
         digits = jnp.stack([index // side**axis % side for axis in range(d)], 1)
-        z = jnp.sinh((2 * digits + 1 - side).astype(spacing.dtype) * spacing / 2)
+        growth = exp((2 * digits + 1 - side).astype(spacing.dtype) * spacing / 2)
+        z = (growth - 1 / growth) / 2
         centre, factor = (part[owner] for part in self.frames)
         points = centre + (factor * z[:, None]).sum(-1)
         edge = jnp.sinh(side.astype(spacing.dtype) * spacing / 2)
 
-        def fineness(z: Array, log_volume: Array) -> Array:
-            """A grid fades out towards its edge, so that another takes over smoothly."""
+        def fineness(z: Array, log_volume: Array) -> tuple[Array, Array]:
+            """A grid's claim is exp(second) / first³. It fades out towards its edge."""
             squares = jnp.square(jnp.clip(z, -10 * edge, 10 * edge)).sum(1)
-            return -3 * jnp.log(1 + squares) - 6 * log_volume / d - 40 * squares / edge**2
+            return 1 + squares, -6 * log_volume / d - 40 * squares / edge**2
 
-        log_volume = jax.vmap(lambda frame: frame.log_volume)(self.frames)[owner]
-        own = fineness(z, log_volume)
+        log_volumes = jax.vmap(lambda frame: frame.log_volume)(self.frames)
+        own_square, own_log = fineness(z, log_volumes[owner])
 
         def add(total: Array, frame: Frame) -> Array:
-            return total + jnp.exp(fineness(frame.standardise(points), frame.log_volume) - own)
+            square, log = fineness(frame.standardise(points), frame.log_volume)
+            return total + (own_square / square) ** 3 * exp(log - own_log)
 
-        weights = _cell_volume(z, log_volume, spacing) / self._fold(add, jnp.zeros_like(own))
+        volumes = _cell_volume(z, jnp.exp(log_volumes)[owner], spacing)
+        weights = volumes / self._fold(add, jnp.zeros_like(own_log))
         return points, jnp.where(index < self.used * side**d, weights, 0)
 
     def cell_volume(self, points: Array) -> Array:
@@ -95,7 +100,10 @@ class Grids(NamedTuple):
 
         def finest(least: Array, frame: Frame) -> Array:
             return jnp.minimum(
-                least, _cell_volume(frame.standardise(points), frame.log_volume, spacing)
+                least,
+                _cell_volume(
+                    frame.standardise(points), barrier(jnp.exp(frame.log_volume)), spacing
+                ),
             )
 
         return self._fold(finest, jnp.full_like(points[:, 0], jnp.inf))
@@ -134,8 +142,8 @@ class Grids(NamedTuple):
         return jnp.arange(MOST_GRIDS, dtype=jnp.int32) < self.used
 
 
-def _cell_volume(z: Array, log_volume: Array, spacing: Array) -> Array:
-    return jnp.exp(log_volume) * jnp.sqrt(1 + z * z).prod(1) * spacing ** z.shape[1]
+def _cell_volume(z: Array, volume: Array, spacing: Array) -> Array:
+    return volume * jnp.sqrt(1 + z * z).prod(1) * spacing ** z.shape[1]
 
 
 def crossing_correction(masses: Array) -> Array:

@@ -93,7 +93,19 @@ class Scaled(Model):
             shape = step[None, :-1] if inner.change is None else inner.change(step[:-1])
             return shape + self._log_factor(step) * jnp.asarray(inner.scaling, step.dtype)
 
-        return Structure(inner.design, lambda at: inner.link(at).times(theta["scale"]), change)
+        def square(step: Array) -> Array:
+            assert inner.square_integral is not None
+            return (theta["scale"] * jnp.exp(self._log_factor(step))) ** 2 * inner.square_integral(
+                step[:-1]
+            )
+
+        return Structure(
+            inner.design,
+            lambda at: inner.link(at).times(theta["scale"]),
+            change,
+            None,
+            inner.square_integral and square,
+        )
 
     def parameter_count(self, theta: Theta) -> int:
         return self.model.parameter_count(_shape(theta)) + 1

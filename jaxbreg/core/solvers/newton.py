@@ -18,6 +18,7 @@ from jaxbreg.core.status import succeeded
 
 FIRST_RADIUS = 0.25
 ROUGH_CONDITION = 1e3  # the worst at which an approximate Hessian will do
+EIGEN_PARAMETERS = 40  # beyond this, eigenvectors cost as much as a pass over the rows
 SHORT_STEP, MAX_REUSES = 1e-3, 2
 
 
@@ -79,7 +80,7 @@ class Newton(Solver):
         )
 
     def step(self, problem: Problem, state: NewtonState) -> NewtonState:
-        if not problem.is_large_and_linear(state.trial):
+        if not problem.has_large_gram(state.trial):
             return self.update(problem, state, QuadraticModel.at(problem, state.trial))
         # While the Hessian is well conditioned, float32 is enough for it, and so is the last one
         # after a very short step. The gradient is always exact, and so is the minimum.
@@ -90,7 +91,7 @@ class Newton(Solver):
         there = lax.cond(
             skip,
             lambda: state.quadratic.moved(found.value, found.gradient),
-            lambda: QuadraticModel.of(found, by_cholesky=True),
+            lambda: QuadraticModel.of(found, by_cholesky=len(state.step) > EIGEN_PARAMETERS),
         )
         sizes = jnp.abs(there.curvatures)
         enough = ~state.well_conditioned | (sizes.min() * ROUGH_CONDITION > sizes.max())

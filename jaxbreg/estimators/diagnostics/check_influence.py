@@ -151,7 +151,9 @@ def _usual_rows(samples: Sequence[Sample], like: tuple[Any, ...]) -> Iterator[li
 
 def contaminated(sample: Sample, outlier: Any, share: float) -> Sample:
     """(1 − share) sample + share δ(outlier). With no outlier, the sample with a row of padding."""
-    points, weights = np.asarray(sample.points, float), np.asarray(sample.weights, float)
+    points, given = np.asarray(sample.points, float), sample.given_weights
+    weights = np.ones(len(points)) if given is None else np.asarray(given, float)
+    weights = weights / weights.sum()
     point, share = (points[0], 0) if outlier is None else (outlier, share)
     point = np.reshape(point, points[:1].shape)
     return Sample(np.concatenate([points, point]), np.append((1 - share) * weights, share))
