@@ -186,6 +186,7 @@ def test_one_wild_value_moves_little(pair):
         assert jb.kde(wild, bandwidth=rule).bandwidth == approx(clean, rel=0.03)
 
 
+@pytest.mark.slow
 def test_many_rows_need_little_memory_and_show_a_faint_difference(rng):
     x, y = rng.normal(size=200_000), rng.normal(0.03, 1, 200_000)
     tracemalloc.start()

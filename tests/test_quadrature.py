@@ -49,7 +49,7 @@ def test_far_and_narrow_components_have_their_mass(d, rng):
         assert loss(theta, x) + likelihood + 1 == approx(1, abs=2e-3), case
 
 
-@pytest.mark.parametrize("d", [1, 3])
+@pytest.mark.parametrize("d", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_fit_is_the_maximum_likelihood_one(d, rng):
     for name in "far", "rare and remote", "even":
         x, theta = mixture(rng, d, *MIXTURES[name])

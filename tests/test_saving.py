@@ -39,6 +39,7 @@ def each_kind():
     }
 
 
+@pytest.mark.slow
 def test_another_process_gets_identical_output(tmp_path):
     fits = each_kind()
     for name, fitted in fits.items():

@@ -21,6 +21,7 @@ def verify(text, folder, *options):
     return main(["verify", str(folder / "verify.toml"), *options])
 
 
+@pytest.mark.slow
 def test_every_claim_holds_and_every_printed_formula_is_off(capsys):
     assert main(["verify", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

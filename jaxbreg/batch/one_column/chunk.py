@@ -18,7 +18,7 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Margins
 
 SLOTS = 50  # replicates in a chunk
-BLOCK_POINTS = 90_000  # summarised at once, within a core's cache
+BLOCK_POINTS = 130_000  # summarised at once; fewer cost more in calls than they save in cache
 
 # One thread, because several that make short NumPy calls spend longer passing the GIL than they
 # save. It lasts between calls, because a new one must fault in a heap of its own.
