@@ -11,7 +11,9 @@ from jaxbreg.batch.sweep import Sweep, sweep
 from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.core import populations
 from jaxbreg.core.fit import fit
-from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
+from jaxbreg.core.inference.bias_bound import bias_bound
+from jaxbreg.core.inference.influence import Influence, influence
+from jaxbreg.core.inference.row_influence import row_influence
 from jaxbreg.core.inference.sandwich import Uncertainty
 from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
 from jaxbreg.core.models.base import Model
@@ -51,8 +53,12 @@ from jaxbreg.estimators.divergence import Distance, divergence
 from jaxbreg.estimators.importance_weights import Weights, importance_weights
 from jaxbreg.estimators.kde import KDE, kde
 from jaxbreg.estimators.l1_distance import l1_distance
-from jaxbreg.estimators.parametric.composite import corrected_l1, two_stage, two_step
-from jaxbreg.estimators.parametric.robust import RobustFit, difference_auto, ratio_robust
+from jaxbreg.estimators.parametric.corrected_l1 import corrected_l1
+from jaxbreg.estimators.parametric.difference_auto import difference_auto
+from jaxbreg.estimators.parametric.ratio_robust import ratio_robust
+from jaxbreg.estimators.parametric.robust import RobustFit
+from jaxbreg.estimators.parametric.two_stage import two_stage
+from jaxbreg.estimators.parametric.two_step import two_step
 from jaxbreg.estimators.penalised_density import PenalisedDensity, penalised_density
 from jaxbreg.estimators.two_sample_test import TwoSampleTest, two_sample_test
 

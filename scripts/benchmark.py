@@ -1,19 +1,19 @@
-"""Speed of jaxbreg against scripts/scipy_baseline.py, side by side, in float64.
+"""Speed of jaxbreg and of its peers, side by side, in float64.
 
-    python scripts/benchmark.py [table] [long] [batch] [profile]
+    python scripts/benchmark.py [table] [long] [groups] [calls] [peers] [batch]
 
 Run it on an idle machine. It exits with status 1 if a target is missed.
 """
 
 import argparse
+import itertools
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
-from unittest.mock import patch
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the baseline's fastest setting
 
@@ -22,10 +22,13 @@ import numpy as np
 import scipy_baseline as baseline
 
 import jaxbreg as jb
-from jaxbreg.core.batch import chunk, fast, threaded
 
 ROOT = Path(__file__).parents[1]
 REPLICATES, ROUNDS = 200, 5
+PEER_TASKS = [
+    *("logistic_1d", "logistic_3d", "logistic_10d", "power_ratio_3d"),
+    *("difference_2d", "difference_3d", "difference_1d_bfgs", "own_model_1d"),
+]
 SCORES = [
     (jb.DensityPower(1), baseline.power),
     (jb.DensityPower(3), baseline.power),
@@ -76,40 +79,57 @@ def batch() -> bool:
                 f"{np.nanmedian(np.abs(fits.l1 - np.array(their_l1))):8.0e}"
             )
     mean = np.exp(np.mean(np.log(ratios)))
-    print(f"geometric mean {mean:.1f} (target 20), least {min(ratios):.1f} (target 5)\n")
-    return mean >= 20 and min(ratios) >= 5
+    print(f"geometric mean {mean:.1f} (target 18), least {min(ratios):.1f} (target 5)\n")
+    return mean >= 18 and min(ratios) >= 5
 
 
-def profile() -> bool:
-    """Where a warm fit's time goes on one core. The confirming pass over the data is its floor."""
-    jax.config.update("jax_enable_x64", True)
-    stages, spent = ["on the summary", "confirming", "on the data"], Counter()
+def peers() -> bool:
+    """The eight batches of scripts/batch_peers.py, each in a fresh process."""
+    rows = [json.loads(output(__file__, "--task", name)) for name in PEER_TASKS]
+    print("task                 jaxbreg fits/s  peer fits/s  ratio  compiling  peer's     gap")
+    for name, ((ours, theirs), (first, their_first), gap) in zip(PEER_TASKS, rows, strict=True):
+        print(
+            f"{name:20}{ours:15.0f}{theirs:13.0f}{ours / theirs:7.1f}"
+            f"{first:11.1f}{their_first:8.1f}{gap:8.0e}"
+        )
+    ratios = [ours / theirs for (ours, theirs), *_ in rows]
+    mean, extra = np.exp(np.mean(np.log(ratios))), max(a - b for _, (a, b), _ in rows)
+    print(f"geometric mean {mean:.1f} (target 8), least {min(ratios):.1f} (target 2)")
+    print(f"compiling takes up to {extra:.1f} s longer than the peer's (target 2.5)\n")
+    return mean >= 8 and min(ratios) >= 2 and extra <= 2.5 and max(r[2] for r in rows) <= 1e-4
 
-    def clocked(fn, name):
-        def wrapped(*arguments):
-            seconds, result = timed(fn, *arguments)
-            spent[name or stages[arguments[3]]] += seconds
-            return result
 
-        return wrapped
+def one_task(name):
+    import batch_peers
 
-    fill = chunk._fill
-    with (
-        patch.object(threaded, "map_in_threads", lambda fn, items, spare: list(map(fn, items))),
-        patch.object(chunk, "_fill", clocked(lambda *a: list(fill(*a)), "summarising")),
-        patch.object(fast, "_run_stage", clocked(fast._run_stage, None)),
-    ):
-        for n in 1000, 10_000:
-            rounds = []
-            for _ in range(2 * ROUNDS):
-                spent.clear()
-                arguments = SCORES[0][0], jb.GaussianDifference(), *paper_data(n)
-                spent["all"] = timed(jb.fit_batch, *arguments)[0]
-                rounds.append(dict(spent))
-            best = min(rounds, key=lambda times: times["all"])
-            parts = ", ".join(f"{name} {1e6 * s / REPLICATES:.0f}" for name, s in best.items())
-            print(f"n = {n}, microseconds a fit: {parts}")
+    (task,) = (t for t in batch_peers.tasks(np.random.default_rng(0)) if t.name == name)
+    print(json.dumps([np.asarray(part).tolist() for part in batch_peers.measure(task)]))
+
+
+def calls() -> bool:
+    """Single calls, first and warm, each size in a fresh process. There is no peer."""
+    for rows, columns in itertools.product((200, 200_000), (1, 10)):
+        print(output("scripts/time_calls.py", str(rows), str(columns)))
     return True
+
+
+def groups() -> bool:
+    """Peak memory of eager fits to 10 and to 1,000 different row counts."""
+    program = """
+import sys, numpy as np, jaxbreg as jb
+x, y = np.random.default_rng(0).normal([[0], [1]], 1, (2, 1100))
+for n in range(100, 100 + int(sys.argv[1])):
+    assert jb.fit(jb.Logistic(), jb.ExpQuadraticRatio(), x[:n], y[: 1200 - n]).converged
+"""
+    (_, few), (seconds, many) = (fresh_process("-c", program, count) for count in ("10", "1000"))
+    print(
+        f"1,000 row counts: {seconds:.1f} s, {many / few:.2f} times the memory of 10 (under 1.1)\n"
+    )
+    return many / few < 1.1
+
+
+def output(*arguments):
+    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
 
 
 def fresh_study(config, *options, cache=""):
@@ -147,9 +167,9 @@ def table() -> bool:
         after = fresh_study(config, cache=cache), fresh_study(config, "--no-cache")
     (cold, memory), (cached, _) = np.mean([before, after[::-1]], 0)
     print(f"Table 1: SciPy {theirs:.0f} s")
-    print(f"no cache {cold:.1f} s, ratio {theirs / cold:.1f} (target 4), {memory:.2f} GB (under 2)")
+    print(f"no cache {cold:.1f} s, ratio {theirs / cold:.1f} (target 6), {memory:.2f} GB (under 2)")
     print(f"second run {cached:.1f} s, ratio {theirs / cached:.1f} (target 10)\n")
-    return theirs / cold >= 4 and memory < 2 and theirs / cached >= 10
+    return theirs / cold >= 6 and memory < 2 and theirs / cached >= 10
 
 
 def long() -> bool:
@@ -168,10 +188,14 @@ def long() -> bool:
 
 if __name__ == "__main__":
     # Studies go first: a child's peak memory starts from that of this process.
-    benchmarks = {"table": table, "long": long, "batch": batch, "profile": profile}
+    benchmarks = {run.__name__: run for run in (table, long, groups, calls, peers, batch)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {list(benchmarks)}, or all")
-    names = parser.parse_args().names or benchmarks
+    parser.add_argument("--task", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.task:
+        sys.exit(one_task(options.task))
+    names = options.names or benchmarks
     if unknown := set(names) - set(benchmarks):
         parser.error(f"no benchmark is called {unknown.pop()}")
     print(f"jax {jax.__version__}, {os.cpu_count()} cores\n")

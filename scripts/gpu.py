@@ -2,7 +2,7 @@
 
     python scripts/gpu.py [--out figures.json]
 
-It needs jax, optax, tqdm, pytest and matplotlib, and uses the checkout's jaxbreg. Without a GPU it
+It needs the `benchmark` extra and pytest, and uses the checkout's jaxbreg. Without a GPU it
 runs the same steps on the CPU at a small size, and judges no speed. It exits with status 1 if a
 step fails or a target is missed.
 """
@@ -15,7 +15,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[1]
 DEADLINE = time.monotonic() + 470
@@ -72,6 +74,41 @@ def batch(_):
     return json.loads(python(__file__, "--measure-batch")[0])
 
 
+def measure_peers():
+    """The eight tasks of batch_peers.py. optimistix runs on the same device, and scikit-learn,
+    which has no GPU solver, on the host.
+    """
+    import batch_peers
+    import jax
+    import numpy as np
+
+    import jaxbreg as jb
+
+    on_gpu = jax.default_backend() != "cpu"
+    with patch.object(jb, "fit_batch", partial(jb.fit_batch, strategy="gpu")):
+        for task in batch_peers.tasks(np.random.default_rng(0), 2000 if on_gpu else 1000):
+            task = task if on_gpu else task._replace(data=[part[:4] for part in task.data])
+            (ours, theirs), compiling, gap = batch_peers.measure(task)
+            found = {
+                "fits_a_second": ours,
+                "times_the_peer": ours / theirs,
+                "compile_seconds": compiling.tolist(),
+                "gap": float(gap),
+                "passed": bool(gap <= 1e-4 and (ours >= 2 * theirs or not on_gpu)),
+            }
+            print(json.dumps({task.name: found}), flush=True)
+
+
+def peers(_):
+    """It comes last, and keeps the tasks that end before the deadline."""
+    try:
+        lines, whole = python(__file__, "--measure-peers")[0], True
+    except subprocess.TimeoutExpired as error:
+        lines, whole = (error.output or b"").decode(), False
+    tasks = {name: one for line in lines.splitlines() for name, one in json.loads(line).items()}
+    return tasks | {"passed": whole and all(one["passed"] for one in tasks.values())}
+
+
 def table(figures):
     """Table 1 from a fresh process, with no cache and then with one, against the CPU strategy."""
     on_gpu = figures["batch"].get("on_gpu")
@@ -110,13 +147,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=ROOT / "results/gpu.json")
     parser.add_argument("--measure-batch", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--measure-peers", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.measure_peers:
+        return measure_peers()
     if options.measure_batch:
         print(json.dumps(measure_batch()))
         return 0
     options.out.parent.mkdir(parents=True, exist_ok=True)
     figures = {}
-    for step in batch, tests, table:
+    for step in batch, tests, table, peers:
         try:
             figures[step.__name__] = step(figures)
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:

@@ -4,7 +4,7 @@ python scripts/run.py table1      the paper's Table 1, into results/table1
 python scripts/run.py test        the quick tests; further arguments go to pytest
 python scripts/run.py slow        the statistical and many-process tests
 python scripts/run.py lint        ruff and mypy
-python scripts/run.py benchmark   the batch engine's speed against SciPy
+python scripts/run.py benchmark   the batch engine's speed against its peers
 python scripts/run.py estimators  the model-free estimators' accuracy and speed against peers
 python scripts/run.py example     a batch of fits on real data
 """
@@ -18,15 +18,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-PYTEST = "-m pytest -n auto --maxprocesses 4 --dist loadfile"
+PYTEST = "-m pytest -n auto --maxprocesses 4"
 
 # The extras that each task needs, and its Python commands.
 TASKS = {
     "table1": ("plot", ["-m jaxbreg study configs/table1.toml --out results/table1"]),
-    "test": ("test", [f"{PYTEST} -m 'not slow'"]),
-    "slow": ("test", [f"{PYTEST} -m slow"]),
+    "test": ("test", [f"{PYTEST} --dist loadfile -m 'not slow'"]),
+    "slow": ("test", [f"{PYTEST} --dist worksteal -m slow"]),
     "lint": ("lint,plot", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
-    "benchmark": ("examples,plot", ["scripts/benchmark.py"]),
+    "benchmark": ("benchmark", ["scripts/benchmark.py"]),
     "estimators": ("benchmark", ["scripts/benchmark_estimators.py"]),
     "example": ("examples", ["scripts/breast_cancer.py"]),
 }

@@ -231,7 +231,7 @@ PAIRS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("score", "name"), PAIRS, ids=str)
+@pytest.mark.parametrize(("score", "name"), PAIRS, ids=[str(name) for _, name in PAIRS])
 def test_every_route_gives_one_answer(score, name, rng):
     """Each call gets a new instance of a user's model."""
 

@@ -68,10 +68,10 @@ def test_a_slow_search_holds_up_no_other():
         return left - 1, states[1] + 1
 
     turns, lengths = [], jnp.tile(jnp.array([40, 1, 1, 1]), 4).at[5].set(9)
-    states, due = (lengths, 0 * lengths), jnp.arange(16) != 5
-    left, taken = run_in_lanes(advance, lambda states: states[0] > 0, states, (), due, 4)
-    assert taken.tolist() == jnp.where(due, lengths, 0).tolist()
-    assert left.tolist() == jnp.where(due, 0, 9).tolist()
+    states, active = (lengths, 0 * lengths), jnp.arange(16) != 5
+    left, taken = run_in_lanes(advance, lambda states: states[0] > 0, states, (), active, 4)
+    assert taken.tolist() == jnp.where(active, lengths, 0).tolist()
+    assert left.tolist() == jnp.where(active, 0, 9).tolist()
     jax.effects_barrier()
     assert len(turns) < 50  # four fixed groups would take 160
 

@@ -37,9 +37,9 @@ class Cores:
     def apply(self, stage: Partial, *arguments: Any) -> Any:
         return stage(self, *arguments)
 
-    def each(self, fn: Callable[..., Any], due: Array, *arguments: Any) -> Any:
-        """`fn` of the replicates that are `due`, which come first in a chunk."""
-        if len(due) == 1:  # a long replicate is not copied in and out
+    def each(self, fn: Callable[..., Any], active: Array, *arguments: Any) -> Any:
+        """`fn` of the replicates that are `active`, which come first in a chunk."""
+        if len(active) == 1:  # a long replicate is not copied in and out
             found = fn(*jax.tree.map(lambda part: part[0], arguments))
             return jax.tree.map(lambda part: jnp.asarray(part)[None], found)
         at = jax.jit(  # traced once, for its shapes and for the loop
@@ -55,9 +55,9 @@ class Cores:
 
         first = jnp.zeros((), jnp.uint32)
         empty = jax.tree.map(
-            lambda like: jnp.zeros((len(due), *like.shape), like.dtype), at.eval_shape(first)
+            lambda like: jnp.zeros((len(active), *like.shape), like.dtype), at.eval_shape(first)
         )
-        return lax.fori_loop(first, due.sum(dtype=first.dtype), fill, empty)
+        return lax.fori_loop(first, active.sum(dtype=first.dtype), fill, empty)
 
     def shapes_of(self, tree: Any) -> Any:
         return jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), tree)

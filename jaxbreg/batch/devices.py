@@ -67,7 +67,7 @@ class Devices:
             check_vma=False,  # or the gradient at a start that devices share is summed over them
         )(stage, arguments)
 
-    def each(self, fn: Callable[..., Any], due: Array, *arguments: Any) -> Any:
+    def each(self, fn: Callable[..., Any], active: Array, *arguments: Any) -> Any:
         return lax.map(lambda one: fn(*one), arguments, batch_size=self.lanes)
 
     def shapes_of(self, tree: Any) -> Any:

@@ -13,21 +13,21 @@ def run_in_lanes(
     searching: Callable[[Any], Array],
     states: Any,
     given: Any,
-    due: Array,
+    active: Array,
     lanes: int,
 ) -> Any:
-    """The states, after advancing each one that is `due` until it is no longer `searching`.
+    """The states, after advancing each one that is `active` until it is no longer `searching`.
 
-    `states` and `given` have a leading replicate axis. Every turn regroups: it takes the first
+    `states` and `given` have a leading replicate axis. Every iteration regroups: it takes the first
     `lanes` unfinished replicates, and calls `advance(given, states)` on those. Spare lanes hold
     zeros, and their results are dropped.
     """
-    count = len(due)
+    count = len(active)
     (fixed, unpack_given), (packed, unpack) = _packed(given), _packed(states)
 
-    def turn(carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        packed, due = carry
-        (chosen,) = jnp.nonzero(due, size=lanes, fill_value=count)
+    def iterate(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        packed, active = carry
+        (chosen,) = jnp.nonzero(active, size=lanes, fill_value=count)
         given, states = jax.tree.map(
             lambda part: part.at[chosen].get(mode="fill", fill_value=0), (fixed, packed)
         )
@@ -38,8 +38,8 @@ def run_in_lanes(
             (_packed(moved)[0], searching(moved)),
         )
 
-    carry = packed, due & searching(states)
-    return unpack(lax.while_loop(lambda carry: carry[1].any(), turn, carry)[0])
+    carry = packed, active & searching(states)
+    return unpack(lax.while_loop(lambda carry: carry[1].any(), iterate, carry)[0])
 
 
 def _packed(tree: Any) -> tuple[dict[str, Array], Callable[[dict[str, Array]], Any]]:

@@ -114,8 +114,10 @@ def total_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
-def _map_chunk(fn: Partial, workers: Workers, due: Array, chunk: Any) -> Any:
-    return workers.each(lambda *one: _without_keys(_with_keys(fn)(*_with_keys(one))), due, *chunk)
+def _map_chunk(fn: Partial, workers: Workers, active: Array, chunk: Any) -> Any:
+    return workers.each(
+        lambda *one: _without_keys(_with_keys(fn)(*_with_keys(one))), active, *chunk
+    )
 
 
 def _stacked(argument: Any) -> Any:

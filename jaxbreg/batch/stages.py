@@ -51,14 +51,19 @@ def fit_stages(
 
 @in_full_precision
 def _prepare(
-    model: Model, solver: Solver | None, workers: Any, due: Array, chunk: Any, retry: bool = False
+    model: Model,
+    solver: Solver | None,
+    workers: Any,
+    active: Array,
+    chunk: Any,
+    retry: bool = False,
 ) -> Prepared:
     def one(samples: Sequence[Sample], init: Theta) -> Prepared:
         setup, bulks = stages.prepare(model, solver, samples, isinstance(workers, PaddedCores))
         setup = setup.for_retry(bulks) if retry else setup
         return setup, setup.first_solution(init, setup.samples.is_finite())
 
-    return workers.each(one, due, *chunk)
+    return workers.each(one, active, *chunk)
 
 
 def _prepare_retry(*arguments: Any) -> Prepared:
@@ -67,14 +72,20 @@ def _prepare_retry(*arguments: Any) -> Prepared:
 
 @in_full_precision
 def _solve(
-    score: Score, penalty: Any, solver: Solver, workers: Any, due: Array, _: Any, prepared: Prepared
+    score: Score,
+    penalty: Any,
+    solver: Solver,
+    workers: Any,
+    active: Array,
+    _: Any,
+    prepared: Prepared,
 ) -> Solution:
     def problem(setup: Setup) -> Problem:
         return Problem(score, penalty, *setup)
 
     if not isinstance(workers, Devices):
         return workers.each(
-            lambda at, first: stages.solve(solver, problem(at), first), due, *prepared
+            lambda at, first: stages.solve(solver, problem(at), first), active, *prepared
         )
 
     def begin(setup: Setup, first: Solution) -> tuple[Setup, Any]:
@@ -84,16 +95,16 @@ def _solve(
     def end(setup: Setup, state: Any, first: Solution) -> Solution:
         return select(first.unfinished, solver.result(problem(setup), state), first)
 
-    setups, states = workers.each(begin, due, *prepared)
+    setups, states = workers.each(begin, active, *prepared)
     step = jax.vmap(lambda setup, state: solver.step(problem(setup), state))
-    states = run_in_lanes(step, solver.searching, states, setups, due, workers.lanes)
-    return workers.each(end, due, setups, states, prepared[1])
+    states = run_in_lanes(step, solver.searching, states, setups, active, workers.lanes)
+    return workers.each(end, active, setups, states, prepared[1])
 
 
 @in_full_precision
 def _finish(
-    sees_scale: Array, workers: Any, due: Array, _: Any, prepared: Prepared, solutions: Solution
+    sees_scale: Array, workers: Any, active: Array, _: Any, prepared: Prepared, solutions: Solution
 ) -> Any:
     return workers.each(
-        lambda at, found: stages.finish(at, sees_scale, found), due, prepared[0], solutions
+        lambda at, found: stages.finish(at, sees_scale, found), active, prepared[0], solutions
     )

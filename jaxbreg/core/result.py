@@ -78,7 +78,7 @@ class Fit:
 
     @staticmethod
     def derived(make: Callable[..., "Fit"], status: Array, *inputs: Any) -> "Fit":
-        """`make(*inputs)`, which has this status. If it failed, masking it keeps derivatives right."""
+        """`make(*inputs)`, which has this status, with derivatives as for `defined_where`."""
         made: list[Fit] = []
 
         def estimates(*inputs: Any) -> Any:

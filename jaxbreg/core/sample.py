@@ -167,8 +167,16 @@ def _as_array(values: Any, name: str) -> Any:
         raise TypeError(f"{name} is a masked array. Drop the masked rows, or give them weight 0.")
     array = jnp.asarray(values) if traced or isinstance(values, Array) else np.asarray(values)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
+        raise TypeError(f"{name} must hold real numbers, not {_first_non_number(array)}.")
     return array
+
+
+def _first_non_number(array: Any) -> str:
+    if array.dtype == object:
+        for index, value in np.ndenumerate(array):
+            if index and not isinstance(value, numbers.Real):
+                return f"{value!r} (row {index[0]})"
+    return str(array.dtype)
 
 
 def in_range(weights: Any) -> Any:

@@ -26,6 +26,11 @@ MAX_PASSES = 6
 SETTLED = 0.1  # a pass that moves a bulk by less, in its standard deviations, is the last
 
 
+def far_distance(d: int) -> float:
+    """The standardised distance beyond which a row of d columns is far from a normal bulk."""
+    return FAR + d**0.5
+
+
 class Frame(NamedTuple):
     """The map x = centre + factor z, and so also the normal with that mean and Cholesky factor."""
 
@@ -51,7 +56,7 @@ class Frame(NamedTuple):
     def is_far(self, points: Array) -> Array:
         """Which of the points (n, d) this normal would not have drawn."""
         z = self.standardise(points)
-        return (z * z).sum(1) > (FAR + z.shape[1] ** 0.5) ** 2
+        return (z * z).sum(1) > far_distance(z.shape[1]) ** 2
 
     def place(self, z: Array) -> Array:
         """x for standardised points z of shape (n, d)."""

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.standardise import SD_PER_MAD
+from jaxbreg.core.standardise import SD_PER_MAD, far_distance
 
 FAR = 1e100  # squares of this are still finite
-REACH = 3.5  # how many standard deviations the bulk reaches beyond a typical row
 
 
 def quantile(values: np.ndarray, weights: np.ndarray, level: float = 0.5) -> float:
@@ -89,7 +88,7 @@ class Bulk(NamedTuple):
 
     @property
     def reach(self) -> float:
-        return REACH + len(self.mean) ** 0.5
+        return far_distance(len(self.mean))
 
     @property
     def whitening(self) -> np.ndarray:

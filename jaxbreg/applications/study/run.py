@@ -20,7 +20,7 @@ MOST_LINES = 2**18  # of results, from one process for one block
 
 
 class Block(NamedTuple):
-    """Consecutive replicates of one setting, out of `room` that blocks like it have."""
+    """Consecutive replicates of one setting. `room` is the length of a full block."""
 
     n: int
     outliers: int

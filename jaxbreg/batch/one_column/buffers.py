@@ -25,7 +25,7 @@ _spare: list[np.ndarray] = []
 class Spans(Tiles):
     """One-column samples within two flat buffers, `points` and `weights`.
 
-    `counts` has a row for each sample: where its points start and stop, and where its weights start.
+    A sample's row of `counts` has the start and stop of its points, and the start of its weights.
     """
 
     counts: Array

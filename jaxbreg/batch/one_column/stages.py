@@ -46,7 +46,7 @@ def fit_stages(
 
 @in_full_precision
 def _prepare(
-    model: Model, workers: Summarisers, due: Array, chunk: Chunk, retry: bool = False
+    model: Model, workers: Summarisers, active: Array, chunk: Chunk, retry: bool = False
 ) -> Prepared:
     """The setups leave out the samples, which stay in the chunk."""
 
@@ -57,7 +57,7 @@ def _prepare(
 
     bulks = workers.each(
         lambda spans, margins: find_bulks(chunk.tiles(spans[0], NARROW), margins, True),
-        due,
+        active,
         chunk.spans,
         chunk.margins,
     )
@@ -74,7 +74,7 @@ def _solve(
     penalty: Any,
     solver: Solver,
     workers: Summarisers,
-    due: Array,
+    active: Array,
     chunk: Chunk,
     prepared: Prepared,
 ) -> Solution:
@@ -86,7 +86,7 @@ def _solve(
 
     def run_phase(phase: Array, earlier: Solution) -> Solution:
         confirming = phase == CONFIRMING
-        wanted = due & firsts.unfinished
+        wanted = active & firsts.unfinished
         wanted &= (phase == ON_SUMMARY) | (succeeded(earlier.status) == confirming)
         begun = firsts._replace(theta=select(confirming, earlier.theta, firsts.theta))
         if isinstance(solver, Newton):
@@ -100,7 +100,7 @@ def _solve(
 
                 return lax.cond(wanted, solve, lambda: first)
 
-            found = workers.each(one, due, setups, spans, begun, wanted)
+            found = workers.each(one, active, setups, spans, begun, wanted)
         steps = found.steps + jnp.where(confirming, earlier.steps, 0)
         status = first_of((steps > solver.max_steps, Status.OUT_OF_STEPS), otherwise=found.status)
         return jax.vmap(select)(wanted, Solution(found.theta, status, steps), earlier)
@@ -115,9 +115,9 @@ def _by_newton(
     setups: Setup,
     spans: Array,
     firsts: Solution,
-    due: Array,
+    active: Array,
 ) -> Solution:
-    """In lanes. While confirming, the gradient comes from the data and the Hessian from the summary."""
+    """In lanes. To confirm, the gradient comes from the data and the Hessian from the summary."""
 
     def read(lane: tuple[tuple[Setup, Array], Theta]) -> Expansion:
         (setup, (summary, data)), theta = lane
@@ -158,7 +158,7 @@ def _by_newton(
         )
 
     states = jax.vmap(begin)(setups, spans, firsts)
-    states = run_in_lanes(step, searching, states, (setups, spans), due, LANES)
+    states = run_in_lanes(step, searching, states, (setups, spans), active, LANES)
     return jax.vmap(end)(setups, spans, states)
 
 
@@ -166,7 +166,7 @@ def _by_newton(
 def _finish(
     sees_scale: Array,
     workers: Summarisers,
-    due: Array,
+    active: Array,
     chunk: Chunk,
     prepared: Prepared,
     solutions: Solution,
@@ -176,4 +176,4 @@ def _finish(
             setup._replace(samples=chunk.tiles(spans[1], WIDE)), sees_scale, solution
         )
 
-    return workers.each(one, due, prepared[0], chunk.spans, solutions)
+    return workers.each(one, active, prepared[0], chunk.spans, solutions)

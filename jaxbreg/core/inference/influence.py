@@ -1,25 +1,20 @@
-"""How far one outlier, or one observed row, moves a fit."""
+"""How far one outlier moves a fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.checks import checked_share
-from jaxbreg.core.compiling import is_eager, jit
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.models.quadrature import Grids
-from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
 
 
@@ -69,7 +64,7 @@ def influence(
     -0.76 188
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    return _influence(arguments.padded(), _outliers(arguments, z_p, z_q), matrix_free)
+    return _influence(arguments.padded(), checked_outliers(arguments, z_p, z_q), matrix_free)
 
 
 @partial(jit, static_argnums=2, serial=True)
@@ -77,119 +72,14 @@ def _influence(
     arguments: Arguments, outliers: Sequence[Array | None], matrix_free: bool
 ) -> Influence:
     linear = Linearised.of(arguments, matrix_free)
-    step, l1 = _joint_effect(linear, outliers)
+    step, l1 = joint_effect(linear, outliers)
     undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
     status = first_of((undefined, Status.NON_FINITE), otherwise=linear.status)
     theta = linear.unflatten(linear.in_natural_units(step)[0])
     return Influence(theta, l1[0] * linear.l1_validity, linear.condition, status)
 
 
-class RowInfluence(NamedTuple):
-    """An `Influence` for each sample, whose `theta` and `l1` have a leading axis of rows."""
-
-    x: Influence
-    y: Influence | None = None
-
-
-def row_influence(
-    score: Score,
-    model: Model,
-    fit: Fit,
-    x: Any,
-    y: Any = None,
-    *,
-    of: Callable[[Theta], Any] | None = None,
-    penalty: Penalty = None,
-    matrix_free: bool = False,
-) -> RowInfluence:
-    """The influence function at each observed row, to find the rows that drive a fit.
-
-    Dropping one of n equally weighted rows changes the estimate by about −influence / (n − 1).
-    Rows of weight 0 get 0. The arguments are those that made `fit`, and `of` and `matrix_free`
-    are as for `uncertainty`.
-
-    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
-    >>> rows = jb.row_influence(score, model, jb.fit(score, model, x, y), x, y)
-    >>> rows.y.l1.shape
-    (1000,)
-    """
-    arguments = Arguments.checked(score, model, fit, x, y, penalty)
-    found = _row_influence(arguments.padded(), of, matrix_free)
-    if not is_eager(arguments):
-        return found
-
-    def unpadded(rows: Any, sample: Sample) -> Influence:
-        theta, l1 = jax.tree.map(
-            lambda part: jax.device_put(np.asarray(part)[: len(sample.points)]), rows[:2]
-        )
-        return rows._replace(theta=theta, l1=l1)
-
-    return RowInfluence(*map(unpadded, found, arguments.samples))
-
-
-@partial(jit, static_argnums=(1, 2), serial=True)
-def _row_influence(arguments: Arguments, of: Any, matrix_free: bool) -> RowInfluence:
-    linear, reports = Linearised.of(arguments, matrix_free), []
-    for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
-        real = (weights != 0).astype(weights.dtype)
-        if changes is not None:
-            changes = jax.vmap(partial(linear.shaped_as, of))(changes * real[:, None])
-        reports.append(
-            Influence(changes, l1 * real * linear.l1_validity, linear.condition, linear.status)
-        )
-    return RowInfluence(*reports)
-
-
-def bias_bound(
-    score: Score,
-    model: Model,
-    theta: Theta | Fit,
-    p: Any,
-    q: Any,
-    z_p: ArrayLike | None = None,
-    z_q: ArrayLike | None = None,
-    *,
-    contamination: ArrayLike,
-    penalty: Penalty = None,
-) -> Array:
-    """The paper's first-order bound on how far a share ε of outliers moves L1 through θ.
-
-    It is b_diff = ε ∫ |IF · ∂f| dx for a difference, in up to 3 dimensions, and
-    b_ratio = ε E_q |IF · ∂r| for a ratio. The other arguments are as for `influence`.
-
-    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
-    >>> fit = jb.fit(score, model, x, y)
-    >>> print(jb.bias_bound(score, model, fit, x, y, z_q=-9.0, contamination=0.01) > 2)
-    True
-    """
-    if model.target.samples == 1:
-        raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
-    arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    return checked_share(contamination) * _bias_rate(
-        arguments.padded(), _outliers(arguments, z_p, z_q)
-    )
-
-
-@partial(jit, serial=True)
-def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
-    linear = Linearised.of(arguments)
-    _, _, model, frame, samples, *_ = linear.problem
-    assert frame is not None
-    if model.target.per_volume:
-        points, weights = Grids.around(samples, bulks_of(samples)).rule()
-    else:
-        points, weights = linear.rows[1]
-
-    def values(step: Array) -> Array:
-        g = values_at(model, frame, model.move(linear.theta, step), points)
-        return model.target.in_natural_units(g, frame).value
-
-    step = _joint_effect(linear, outliers).step[0]
-    _, change = jax.jvp(values, (jnp.zeros_like(step),), (step,))
-    return (weights * jnp.abs(change)).sum() * linear.l1_validity
-
-
-def _outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
+def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
     """Each sample's outlier as an array of shape (1, d), or None."""
     like = arguments.samples[0].points
     if given[1] is not None and len(arguments.samples) == 1:
@@ -206,6 +96,6 @@ def _outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | No
     return [None if point is None else point[None] for point in points]
 
 
-def _joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
+def joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
     effects = [linear.effect(index, z) for index, z in enumerate(outliers) if z is not None]
     return jax.tree.map(lambda *parts: sum(parts), *effects)
