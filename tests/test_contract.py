@@ -217,13 +217,14 @@ PAIRS = [
     (jb.Gamma(0.5), "Gaussian"),
     (jb.DensityPower(0.5), "Scaled density"),
     (jb.KullbackLeibler(), "DensityModel"),
-    (jb.PseudoSpherical(1), "GaussianDifference"),
+    (jb.DensityPower(3), "GaussianDifference"),
     (jb.Tsallis(2), "Scaled difference"),
     (jb.Bregman(jnp.cosh), "DifferenceModel"),
     (jb.DensityPower(1), "KernelDifference"),
     (DecoratedHellinger(), "ExpQuadraticRatio"),
-    (jb.Brier(), "RatioModel"),
+    (jb.PseudoSpherical(0.3), "RatioModel"),
     (jb.Logistic(), "KernelRatio"),
+    (jb.Brier(), "KernelRatio"),
     (jb.DensityPower(1), "linear KernelRatio"),
     (Hellinger(), Tilt),
     (Power(0.2), DecoratedTilt),
@@ -241,7 +242,7 @@ def test_every_route_gives_one_answer(score, name, rng):
     def flat(fit):
         return np.asarray(ravel_pytree(fit.theta)[0])
 
-    ridge = {"penalty": 1e-3}
+    ridge = {"penalty": 1e-4}
     data = rng.normal([[[0.3]], [[1.2]]], [[[0.9]], [[1.2]]], (2, 2, 500))[: model().target.samples]
     x, *others = data[:, 0]
     fit = jb.fit(score, model(), x, *others, **ridge)
@@ -252,7 +253,7 @@ def test_every_route_gives_one_answer(score, name, rng):
     for strategy in "cpu", "gpu":
         fits = jb.fit_batch(score, model(), *data, strategy=strategy, **ridge)
         assert flat(fits[0]) == approx(flat(fit), abs=1e-6)
-    swept = jb.sweep(score, model(), x, *others, penalty=[1e-3])
+    swept = jb.sweep(score, model(), x, *others, penalty=[1e-4])
     assert flat(swept.fits[swept.best]) == approx(flat(fit), abs=1e-6)
 
     def refit(weights):

@@ -143,10 +143,16 @@ def slurm(index):
 
 
 def test_two_processes_give_the_results_of_one_and_listen_on_loopback(home, tmp_path, address):
-    first, second = (start(home, tmp_path / str(i), *rank(address, i)) for i in (0, 1))
+    def listeners(process):
+        return {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"}
+
+    first = start(home, tmp_path / "0", *rank(address, 0))
+    while not (listening := listeners(first)):  # it listens only until the others have joined
+        assert first.poll() is None
+        time.sleep(0.05)
+    second = start(home, tmp_path / "1", *rank(address, 1))
     wait_for_results(first, tmp_path / "0")
-    sockets = first.net_connections() + second.net_connections()
-    listening = {one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"}
+    listening |= listeners(first) | listeners(second)
     assert [finish(first, "Relative error"), finish(second)] == [0, 0]
     assert listening == {"127.0.0.1"}
     assert_whole(home, tmp_path / "0")

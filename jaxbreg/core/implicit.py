@@ -14,13 +14,16 @@ from jaxbreg.core.models.base import Theta
 from jaxbreg.core.problem import Problem
 
 
+CHORD_STEPS = 4
+
+
 def follow_minimum(problem: Problem, theta: Theta) -> Theta:
     """θ, a stationary point, with the derivatives that the implicit function theorem gives it."""
     loss, origin = problem.around(theta)
+    fixed, fixed_theta = lax.stop_gradient((problem, theta))
     solve: Callable[[krylov.Product, Array], Array] = krylov.solve
     if len(origin) <= krylov.DENSE_PARAMETERS:
-        hessian = lax.stop_gradient(problem).expand(theta).hessian
-        inverse = pseudo_inverse(lax.stop_gradient(hessian))
+        inverse = pseudo_inverse(lax.stop_gradient(fixed.expand(fixed_theta).hessian))
 
         def solve(times: krylov.Product, vector: Array) -> Array:
             # Higher derivatives come from `times`, so the inverse needs none.
@@ -28,10 +31,41 @@ def follow_minimum(problem: Problem, theta: Theta) -> Theta:
                 times, vector, lambda _, vector: matvec(inverse, vector), symmetric=True
             )
 
+    def root(gradient: Callable[[Array], Array], zero: Array) -> Array:
+        """Zero. Under a second derivative `scan` drops custom rules, and differentiates this.
+
+        Each step of the chord method makes one more of its derivatives right.
+        """
+
+        def chord_steps() -> Array:
+            times = jax.linearize(gradient, zero)[1]
+
+            def improve(step: Array, _: None) -> tuple[Array, None]:
+                residual = gradient(step)
+                return step - solve(times, residual - lax.stop_gradient(residual)), None
+
+            return lax.scan(improve, zero, length=CHORD_STEPS)[0]
+
+        return _derivatives_of(chord_steps, zero)
+
     # A custom derivative must be batched wherever its tangent is, so this depends on θ.
-    root = origin + 0 * lax.stop_gradient(ravel_pytree(theta)[0][0])
-    step = lax.custom_root(jax.grad(loss), root, lambda _, root: root, solve)
-    return problem.model.move(theta, step)
+    zero = origin + 0 * ravel_pytree(fixed_theta)[0][0]
+    return problem.model.move(theta, lax.custom_root(jax.grad(loss), zero, root, solve))
+
+
+def _derivatives_of(fn: Callable[[], Array], zero: Array) -> Array:
+    """`fn()`, which is zero, without running it unless it is differentiated.
+
+    It is the solution of a triangular system, whose matrix is the identity at this point.
+    """
+
+    def times(vector: Array) -> Array:
+        return vector - jnp.append(fn(), 0) * vector[-1]
+
+    def identity(_: Any, vector: Array) -> Array:
+        return vector
+
+    return lax.custom_linear_solve(times, jnp.append(zero, 1), identity, identity)[:-1]
 
 
 def defined_where(
@@ -69,7 +103,9 @@ def _is_float(leaf: Any) -> bool:
 @jax.custom_jvp
 def _zero(smooth: Array, x: Array) -> Array:
     """Zeros like x. Unless `smooth`, each tangent or cotangent that is not 0 becomes NaN."""
-    return jnp.where(smooth & (x == 0), x, 0)  # batched wherever either argument is
+    return jnp.where(
+        smooth & (x == 0), lax.stop_gradient(x), 0
+    )  # batched wherever either argument is
 
 
 @_zero.defjvp

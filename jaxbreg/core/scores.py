@@ -8,6 +8,7 @@ import abc
 import copy
 import dataclasses
 import inspect
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -308,7 +309,7 @@ class Bregman(Score):
     def require_signed(self) -> None:
         with jax.ensure_compile_time_eval():
             at_negative = self.potential(jnp.asarray(-1e-3))
-        if not is_traced(at_negative) and not jnp.isfinite(at_negative):
+        if not is_traced(at_negative) and not math.isfinite(at_negative):
             raise ValueError(
                 "This potential is not defined for negative values, and a density difference "
                 "is negative in places."

@@ -55,12 +55,12 @@ def sigmoid(x: Array) -> Array:
 def softplus(x: Array) -> Array:
     small = exp(-jnp.abs(x))
     if not _is_scalar_code(x):
-        return jnp.maximum(x, 0) + jnp.log1p(small)
+        return jnp.where(x < 0, 0, x) + jnp.log1p(small)
     # log(1 + u) = 2 artanh(u / (2 + u)), by its series.
     ratio, series = small / (2 + small), jnp.zeros_like(x)
     for order in range(33, 0, -2):
         series = series * (ratio * ratio) + 2 / order
-    return jnp.maximum(x, 0) + ratio * series
+    return jnp.where(x < 0, 0, x) + ratio * series
 
 
 @sigmoid.defjvp
