@@ -13,7 +13,6 @@ from jaxbreg.core.linalg import matvec, pseudo_inverse
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.problem import Problem
 
-
 CHORD_STEPS = 4
 
 
