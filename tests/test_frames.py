@@ -1,6 +1,7 @@
 """Data frames as input."""
 
 import datetime
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -241,3 +242,8 @@ def test_words_among_numbers_are_plotted_by_name():
     x, y = pd.DataFrame({"v": [1, 2] * 9}), pd.DataFrame({"v": [1, 2, "4+", "other", None] * 9})
     labels = {label.get_text() for label in jb.plot_samples(x, y).get_xticklabels()}
     assert labels == {"1", "2", "4+", "other", "(missing)"}
+
+
+def test_a_list_of_decimals_is_numbers():
+    x, y, _ = checked_pair([Decimal("0.1"), Decimal("2.5")], [0.1, 2.5], None)
+    assert x.points.tolist() == y.points.tolist() == [[0.1], [2.5]]

@@ -3,11 +3,13 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.tables import splitting
 from jaxbreg.applications.tables.options import Reading, key
+from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.applications.tables.reading import read, read_together
 
 CLEAN = """price,town,day,paid
@@ -66,6 +68,8 @@ def test_each_spelling_gives_the_same_table(content, cells):
         ("a;b\n1.234;0,5\n5.678;1\n", {}, [1234, 5678]),
         ("a;b\n1,234;x\n5,678;y\n", {"decimal": ","}, [1.234, 5.678]),
         ("a;b\n1 234,5 €;x\n−2 €;y\n", {}, [1234.5, -2]),
+        ("a\n\u20133.5\n\u2013\n2\n", {}, [-3.5, None, 2]),
+        ("a\n'-ve\n+ve\n'=x\n'tis\n", {}, ["-ve", "+ve", "=x", "'tis"]),
         ("1,5\n2,25\n", {"decimal": ","}, [1.5, 2.25]),
         ("Report\na\n1\n2\n", {}, [1, 2]),
         ("Sales report, March\n\na,b\n1,x\n2,y\n", {}, [1, 2]),
@@ -134,6 +138,7 @@ def test_a_file_of_numbers_needs_no_header(cells):
         ("a,b\n13/02/1890,x\n13/02/2020,y\n13/02/10,z\n", "line 4.* either century"),
         ("a\n" + "1\n\n" * 9, "every other line is blank"),
         ("genres\n" + "a|b\nc|d\n" * 9, "line 2: it may be the header, or data"),
+        ("tags\nred;big\nblue;small\nred;flat\n", "line 2: it may be the header, or data"),
         ("a,b\n1,x\0\n2,y\n", "line 2: it holds a NUL"),
         ("a\n東京\n大阪\n".encode("shift_jis"), "--encoding"),
         ("", "no rows"),
@@ -157,6 +162,9 @@ def test_doubt_and_damage_are_named(content, message, cells):
         ("a,b\n120,x\n120B,y\n121,z\n", [120, "120B", 121], "words.* '120B'"),
         ("a,b\n5%,x\n7,y\n6%,z\n", [0.05, "7", 0.06], "words.* '7'"),
         ("a,b\nunknown,x\n1,y\n2,z\n", ["unknown", 1, 2], "words.* 'unknown'"),
+        ("a,b,c\nlost,refused,x\n1,3,x\n2,4,y\n", ["lost", 1, 2], "words.* 'lost'"),
+        ("a,b\n5,x\n10²,y\n12.5¹,y\n7,x\n", [5, "10^2", "12.5^1", 7], "words"),
+        ("a\nkg\n1\n2\n<1\n4\n5\n", [1, 2, "<1", 4, 5], "line 2: left out a row of units"),
         ("a\n1\n\n  \n2\n", [1, None, None, 2], "2 blank lines as missing"),
         ("a\n1\n2\n\n\n", [1, 2], "2 blank lines at the end"),
         ("a\nkg\n1\n2\n", [1, 2], "line 2: left out a row of units"),
@@ -215,3 +223,16 @@ def test_limits_are_stated(cells, tmp_path, monkeypatch):
     np.save(tmp_path / "objects.npy", np.array([{}, {}]))
     with pytest.raises(InputError, match="cannot be read"):
         read(tmp_path / "objects.npy", Reading())
+
+
+def test_chosen_categories_are_the_same_in_each_format(tmp_path):
+    frame = pd.DataFrame({"code": [1.0, 2.0], "paid": [True, False], "dose": [0.1 * 3, 0.5]})
+    frame["wait"] = pd.to_timedelta([5, 30], "h")
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.astype({"code": int, "dose": "float32"}).to_parquet(tmp_path / "b.parquet")
+    frame.astype({"code": int}).to_csv(tmp_path / "b.csv", index=False)
+    for other in "b.parquet", "b.csv":
+        pair = Pair.of_files(tmp_path / "a.csv", tmp_path / other, Reading(categories=[*frame]))
+        first, second = ({n: c.levels for n, c in table.items()} for table in pair.tables)
+        assert first == second
+        assert [len(levels) for levels in first.values()] == [2, 2, 2, 2]

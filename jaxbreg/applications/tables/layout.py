@@ -142,7 +142,7 @@ def _header_place(rows: list[Row], lines: list[int]) -> int:
         # A comma splits the title "Sales, March 2024" into as many cells as two columns have.
         apart = apart or (width == 2 and place == first + 1 and _is_figure(rows[first][-1]))
         apart = apart or rows[place - 1][0].startswith("# ")
-        named = all(cell.strip().casefold() not in MISSING for cell in row)
+        named = all(map(_is_given, row))
         unlike = all(name not in cells for name, cells in zip(row, below, strict=False))
         repeats = any(len(cells) >= 20 and len(set(cells)) <= len(cells) / 4 for cells in below)
         above_figures = any(map(_holds_figures, below))
@@ -162,9 +162,13 @@ def _is_name(cell: str) -> bool:
     return cell[:1].isalpha() and cell.casefold() != "inf" and not UNIT.fullmatch(tidied(cell))
 
 
-def _holds_figures(cells: Iterable[str]) -> bool:
-    given = [cell for cell in cells if cell.strip().casefold() not in MISSING]
-    return bool(given) and all(map(_is_figure, given))
+def _is_given(cell: str) -> bool:
+    return tidied(cell).casefold() not in MISSING
+
+
+def _holds_figures(cells: Iterable[str], share: float = 1) -> bool:
+    given = list(filter(_is_given, cells))
+    return bool(given) and sum(map(_is_figure, given)) >= share * len(given)
 
 
 def _names_columns(row: Row, below: list[Row]) -> bool:
@@ -210,14 +214,15 @@ def _data_rows(
 
 def _are_units(row: Row, below: list[Row]) -> bool:
     """Whether its words above columns of figures are units, and not one row's odd values."""
-    columns = zip(map(tidied, row), zip(*below, strict=False), strict=False)
-    words = {cell for cell, cells in columns if _holds_figures(cells) and not _is_figure(cell)}
-    words = {word for word in words if word.casefold() not in MISSING}
+    columns = zip(row, zip(*below, strict=False), strict=False)
+    headed = [(c, cells) for c, cells in columns if _is_given(c) and not _is_figure(c)]
+    words = {tidied(cell) for cell, cells in headed if _holds_figures(cells, share=0.8)}
     known = sum(bool(UNIT.fullmatch(word)) for word in words)
     if any(map(_is_figure, row)):  # a ratio's unit is 1
         return known > 1
-    alone = len(row) > 1 and sum(tidied(cell).casefold() not in MISSING for cell in row) == 1
-    return bool(known or len(words) > 1 or (words and alone))
+    alone = len(row) > 1 and sum(map(_is_given, row)) == 1
+    recurs = any(cell in cells for cell, cells in headed)  # as values do, and units do not
+    return bool(known or (not recurs and (len(words) > 1 or (words and alone))))
 
 
 def _with_blank_cells(
@@ -244,8 +249,9 @@ def _with_blank_cells(
 def _check_header(rows: list[Row], line: int, path: Path) -> None:
     """One column of cells like a|b, under its name, looks like a table under a title."""
     title, header, *below = rows
-    columns = zip(header, zip(*below, strict=False), strict=False)
-    if len(title) == 1 and any(name and cells.count(name) > 4 for name, cells in columns):
+    pairs = (pair for row in below if row != header for pair in zip(header, row, strict=False))
+    recurs = any(name == cell and _is_name(name) and _is_given(name) for name, cell in pairs)
+    if len(title) == 1 and (recurs or below.count(header) > 4):
         raise InputError(
             f"{path}, line {line}: it may be the header, or data. Use --skip, or --delimiter tab "
             "for a single column."

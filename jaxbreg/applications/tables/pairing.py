@@ -17,6 +17,7 @@ from jaxbreg.estimators.tables.encoding import Encoding
 from jaxbreg.estimators.tables.table import Table
 
 ROW_LABELS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+WHOLE = re.compile(r"^(-?\d+)\.0$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,13 +105,13 @@ def _without(table: Table, names: Sequence[str]) -> Table:
 
 
 def _spelt_alike(first: Table, second: Table) -> tuple[Table, Table]:
-    """Categories that differ only in case are one, in the spelling that comes first."""
+    """Categories that differ only in case, or as 1 and 1.0, are one, in their first spelling."""
     tables = Table(first), Table(second)
     for name in first:
         spelt: dict[str, str] = {}
         for table in tables:
             if levels := table[name].levels:
-                own = [spelt.setdefault(level.casefold(), level) for level in levels]
+                own = [spelt.setdefault(WHOLE.sub(r"\1", one.casefold()), one) for one in levels]
                 table[name] = table[name].relabelled(own)
     return tables
 

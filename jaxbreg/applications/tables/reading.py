@@ -56,7 +56,8 @@ def read_together(paths: Sequence[Path], reading: Reading) -> list[Source]:
     for name in {name for own in texts for name in own}:
         cells = [own[name] for own in texts if name in own]
         typed = [s.table[name] for s in sources if name in s.table]
-        as_text = any(one.column.categorical for one in cells)
+        # Beside stored values, even categories are read, so that 1.0 is 1 and True is true.
+        as_text = all(column.categorical and column.kind == "text" for column in typed)
         formats[name] = Format() if as_text else Format.of(cells, typed, reading.dates)
     return [_interpreted(s, own, formats, reading) for s, own in zip(sources, texts, strict=True)]
 
@@ -115,8 +116,7 @@ def _typed(path: Path, reading: Reading, is_array: bool) -> Source:
     assert table is not None
     # Text means what it would in CSV, so that one table in two formats does not differ.
     for name, column in table.items():
-        own = column.as_text() if name in as_text else column
-        table[name] = own._replace(categorical=name in as_text)
+        table[name] = column._replace(categorical=name in as_text)
     return Source(path, table, names, stored)
 
 
@@ -177,7 +177,7 @@ def _interpreted(
             advice = f"Use {error.option}, or correct it." if error.option else "Correct it."
             where = source.locate(name, cells.column.row_of(error.cell))
             raise InputError(f"{where}: {error.cell!r} {error}. {advice}") from None
-        if column.kind != "text" and column.levels:
+        if column.levels and not column.categorical:
             words = ", ".join(map(repr, column.levels[:SHOWN_WORDS]))
             note(
                 f"{source.locate(name, column.row_of(column.levels[0]))}: among the {column.kind}s "
@@ -187,4 +187,7 @@ def _interpreted(
         if form.pattern == "date" and form.first_year and cells.has_short_years(reading.dates):
             years = f"{form.first_year} to {form.first_year + 99}"
             note(f"{source.path}, column {name!r}: two-digit years are read as {years}")
+    for name, column in table.items():
+        if column.categorical:
+            table[name] = column.as_text()._replace(categorical=True)
     return dataclasses.replace(source, table=table, decimal=reading.decimal or usual.decimal)

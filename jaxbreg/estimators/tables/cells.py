@@ -4,6 +4,7 @@ The tables of a comparison are read together, so that a cell means the same in e
 """
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
@@ -16,7 +17,7 @@ from jaxbreg.estimators.tables.table import Column
 
 MISSING = frozenset(
     {"", "na", "n/a", "nan", "nat", "null", "none", "#n/a", "<na>", "\\n"}
-    | {"-", "--", "–", "—", "?", "."}
+    | {"-", "--", "—", "?", "."}
 )
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 PATTERNS: dict[str, Callable[[str], Any]] = {
@@ -25,7 +26,8 @@ PATTERNS: dict[str, Callable[[str], Any]] = {
     "amount": amounts.match_amount,
 }
 SCREENED_ROWS = 2000
-LOOKALIKES = str.maketrans("\u2212\u2019", "-'", "\u200b\ufeff")
+LOOKALIKES = str.maketrans("\u2212\u2013\u2019", "--'", "\u200b\ufeff")
+POWER = re.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹])")  # NFKC would make 102 of 10²
 
 
 class Spelling(NamedTuple):
@@ -172,5 +174,7 @@ class Cells:
 
 def tidied(cell: str) -> str:
     if not cell.isascii():
-        cell = unicodedata.normalize("NFKC", cell).translate(LOOKALIKES)
+        cell = unicodedata.normalize("NFKC", POWER.sub("^", cell)).translate(LOOKALIKES)
+    if cell.startswith(("'=", "'+", "'-", "'@")):  # the apostrophe only keeps it from running
+        cell = cell[1:]
     return cell.replace("\r\n", "\n").strip()

@@ -125,7 +125,7 @@ def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Ta
     if hasattr(given, "collect_schema") or hasattr(given, "columns"):
         return _from_frame(given, name, wanted)
     if isinstance(given, list | tuple):
-        if any(issubclass(kind, (str, *TIMES)) for kind in set(map(type, given))):
+        if any(issubclass(kind, (str, Decimal, *TIMES)) for kind in set(map(type, given))):
             return Table(value=_from_objects(list(given), name))
         _refuse_na(given, name)
         return None
