@@ -165,6 +165,8 @@ def test_doubt_and_damage_are_named(content, message, cells):
         ("a,b,c\nlost,refused,x\n1,3,x\n2,4,y\n", ["lost", 1, 2], "words.* 'lost'"),
         ("a,b\n5,x\n10²,y\n12.5¹,y\n7,x\n", [5, "10^2", "12.5^1", 7], "words"),
         ("a\nkg\n1\n2\n<1\n4\n5\n", [1, 2, "<1", 4, 5], "line 2: left out a row of units"),
+        ("a\n(D)\n1\n2\n(D)\n4\n5\n", ["(D)", 1, 2, "(D)", 4, 5], "words"),
+        ("a,b\n<1,<2\n" + "3,4\n" * 4 + "<5,<6\n", ["<1", 3, 3, 3, 3, "<5"], "words"),
         ("a\n1\n\n  \n2\n", [1, None, None, 2], "2 blank lines as missing"),
         ("a\n1\n2\n\n\n", [1, 2], "2 blank lines at the end"),
         ("a\nkg\n1\n2\n", [1, 2], "line 2: left out a row of units"),

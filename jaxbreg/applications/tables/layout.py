@@ -216,12 +216,13 @@ def _are_units(row: Row, below: list[Row]) -> bool:
     """Whether its words above columns of figures are units, and not one row's odd values."""
     columns = zip(row, zip(*below, strict=False), strict=False)
     headed = [(c, cells) for c, cells in columns if _is_given(c) and not _is_figure(c)]
-    words = {tidied(cell) for cell, cells in headed if _holds_figures(cells, share=0.8)}
-    known = sum(bool(UNIT.fullmatch(word)) for word in words)
+    once = [(tidied(cell), cells) for cell, cells in headed if cell not in cells]
+    known = len({w for w, cells in once if UNIT.fullmatch(w) and _holds_figures(cells, share=0.8)})
     if any(map(_is_figure, row)):  # a ratio's unit is 1
         return known > 1
     alone = len(row) > 1 and sum(map(_is_given, row)) == 1
-    recurs = any(cell in cells for cell, cells in headed)  # as values do, and units do not
+    words = {word for word, cells in once if _holds_figures(cells)}
+    recurs = len(once) < len(headed)  # as values do, and units do not
     return bool(known or (not recurs and (len(words) > 1 or (words and alone))))
 
 
