@@ -285,7 +285,7 @@ def test_a_users_alpha_can_be_swept(pair):
 
 def test_subclasses_are_pytrees_that_compare_by_value():
     assert Power(0.2) == Power(0.2) != Power(0.3)
-    assert hash(DecoratedTilt()) == hash(DecoratedTilt())
+    assert hash(Tilt()) == hash(Tilt())
     slope = jax.grad(lambda score: score.higher**2)(Power(jnp.asarray(0.5)))
     assert (slope.alpha, slope.higher) == (0, 3)
 
@@ -296,3 +296,44 @@ def test_a_scaled_model_keeps_its_nature(pair):
 
     network = jb.Scaled(jb.RatioModel(layer, {"out": np.zeros(60)}))
     assert jb.fit(jb.Logistic(), network, *pair).status == jb.Status.STOPPED_EARLY
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_new_model_never_gets_an_earlier_ones_program(static, pair):
+    class Settings:
+        pass
+
+    class Stretched(Tilt):
+        __slots__ = ("settings",)
+
+        def __init__(self, settings):
+            self.settings = settings
+
+        def evaluate(self, theta, points):
+            return super().evaluate(theta, self.settings.factor * points)
+
+    if static:
+        jax.tree_util.register_static(Stretched)
+    settings, theta = Settings(), {"a": 0.0, "b": np.ones(1)}
+    for settings.factor in 1, 2:
+        found = jb.objective(jb.KullbackLeibler(), Stretched(settings))(theta, *pair)
+        x, y = settings.factor * np.array(pair)
+        assert found == approx(np.exp(y).mean() - x.mean() - 1)
+
+
+def test_a_subclass_is_fitted_as_it_evaluates(pair):
+    class Halved(jb.ExpQuadraticRatio):
+        def evaluate(self, theta, points):
+            return jb.Positive(super().evaluate(theta, points).log / 2)
+
+    own, parent = (jb.fit(jb.Logistic(), kind(), *pair) for kind in (Halved, jb.ExpQuadraticRatio))
+    assert (own.l1, own.theta["t1"]) == approx([parent.l1, 2 * parent.theta["t1"]])
+
+
+def test_an_alpha_that_cannot_be_replaced_is_refused(pair):
+    class Hidden(Power):
+        def __init__(self, alpha, extra=0):
+            self.alpha, self.higher = alpha, 1 + alpha + extra
+
+    with pytest.raises(ValueError, match="attribute of the same name"):
+        jb.sweep(Hidden(0.5, extra=1), Tilt(), *pair, alpha=[0.1])

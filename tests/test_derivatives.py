@@ -162,3 +162,11 @@ def test_a_good_fit_passes_debug_nans(method, pair):
     with jax.debug_nans(True):
         assert jb.fit(*method, *samples).converged
         assert np.isfinite(jax.grad(first)(samples[0])).all()
+
+
+def test_the_gradient_of_a_sweeps_score(pair):
+    def held_out(ridge):
+        return jb.sweep(jb.Logistic(), TILT, *pair, penalty=ridge, folds=2).held_out[0]
+
+    both = jax.jit(jax.value_and_grad(held_out))
+    assert both(0.3)[1] == approx(by_refitting(lambda at: both(at)[0], 0.3, 1), rel=1e-5)

@@ -60,3 +60,17 @@ def test_under_transforms_and_the_callers_settings(rng):
 def test_arguments_need_the_same_replicates(arguments):
     with pytest.raises(ValueError, match="same number of replicates"):
         jb.map_batch(lambda *_: 0, *arguments)
+
+
+def test_data_that_float32_would_blur_is_refused(rng, float32):
+    with pytest.raises(ValueError, match="cannot resolve the data"):
+        jb.map_batch(jnp.std, 1.7e9 + rng.normal(size=(3, 50)))
+
+
+def test_under_a_mesh_with_explicit_axes(rng):
+    mesh, xs = jax.make_mesh((3,), ("all",)), rng.normal(size=(6, 4))
+    sharded = jax.device_put(xs, jax.NamedSharding(mesh, jax.P("all")))
+    assert np.asarray(jax.jit(lambda xs: jb.map_batch(jnp.sum, xs))(sharded)) == approx(xs.sum(1))
+    with jax.set_mesh(mesh):
+        ones = jnp.ones(4)
+        assert np.asarray(jb.map_batch(lambda x: x @ ones, sharded)) == approx(xs.sum(1))

@@ -49,6 +49,7 @@ def test_the_hessian_is_that_of_the_loss(score, model, d, rng):
         assert found == approx(expected, rel=1e-9, abs=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # its successor needs Python 3.12
 def test_approximate_hessians_leave_the_minimum_exact(rng):
     """The last replicates are nearly collinear, exactly so, and hold a wild value."""
     xs, ys = rng.standard_t(6, (2, 6, 900, 3)) + [[[[0.4]]], [[[0]]]]

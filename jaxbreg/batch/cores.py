@@ -60,7 +60,7 @@ class Cores:
         return lax.fori_loop(first, active.sum(dtype=first.dtype), fill, empty)
 
     def shapes_of(self, tree: Any) -> Any:
-        return jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype), tree)
+        return jax.tree.map(shape_of, tree)
 
     @contextlib.contextmanager
     def laid_out(self, replicates: Any) -> Iterator[Any]:
@@ -82,7 +82,9 @@ class Cores:
         share = self.share(len(indices))
         chunks = [indices[first : first + share] for first in range(0, len(indices), share)]
         leaves, structure = jax.tree.flatten(arguments)
-        like = _chunk_shapes(self, structure, tuple((a.shape[1:], a.dtype) for a in leaves))
+        like = _chunk_shapes(
+            self, structure, tuple((a.shape[1:], shape_of(a).dtype) for a in leaves)
+        )
         with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
             pipeline = Pipeline.compile(self, stages, (np.zeros(self.size, bool), like))
             return map_in_threads(run_chunk, chunks, self.spare_threads)
@@ -93,6 +95,11 @@ def _chunk_shapes(workers: Cores, structure: Any, shapes: Any) -> Any:
     one = jax.tree.unflatten(structure, [np.ones((1, *shape), dtype) for shape, dtype in shapes])
     with workers.laid_out(one) as chunk:
         return workers.shapes_of(chunk)
+
+
+def shape_of(part: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(part.dtype)
+    return jax.ShapeDtypeStruct(part.shape, dtype, sharding=sharding)
 
 
 def _row(part: Array, index: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from jaxbreg.batch.cores import even_share, take
+from jaxbreg.batch.cores import even_share, shape_of, take
 from jaxbreg.batch.programs import Pipeline
 
 UNKNOWN_MEMORY = 2**30  # bytes, for a device that reports none, as a CPU does
@@ -71,9 +71,7 @@ class Devices:
         return lax.map(lambda one: fn(*one), arguments, batch_size=self.lanes)
 
     def shapes_of(self, tree: Any) -> Any:
-        return jax.tree.map(
-            lambda part: jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=self.sharding), tree
-        )
+        return jax.tree.map(lambda part: shape_of(part, self.sharding), tree)
 
     def run(self, stages: Sequence[Partial], arguments: Any, indices: np.ndarray) -> list[Any]:
         """The last stage's results for consecutive chunks of these replicates, on the host."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -14,7 +15,8 @@ from jax.tree_util import Partial
 
 from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
-from jaxbreg.core.compiling import is_eager, is_traced
+from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.compiling import explicit_mesh, is_eager, is_traced, jit
 from jaxbreg.core.sample import Sample, as_replicates
 
 Strategy = Literal["auto", "cpu", "gpu"]
@@ -25,7 +27,7 @@ BYTES_TO_FILL_A_GPU = 2**25
 def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "auto") -> Any:
     """`fn` of each replicate, on all cores or devices, in chunks that fit their memory.
 
-    Under `jit`, `vmap` or `grad` it is a `lax.map`. If the replicates are sharded over several
+    Under `jit`, `vmap`, `grad` or `jax.set_mesh` it is a `lax.map`. If the replicates are sharded over several
     processes, each maps its own, and the result is sharded alike.
 
     Args:
@@ -46,10 +48,11 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
     """
     arguments = tuple(map(_stacked, arguments))
     fn, count = fn if isinstance(fn, Partial) else Partial(fn), replicate_count(arguments)
-    if not is_eager((fn, arguments)):
+    # Under a caller's mesh, the arrays that `fn` closes over may belong to it.
+    if not is_eager((fn, arguments)) or explicit_mesh(()):
         each_bytes = total_bytes(arguments) // count + total_bytes(fn)
         group = min(count, max(1, BYTES_TO_FILL_A_GPU // each_bytes)) if is_wide(strategy) else None
-        return lax.map(lambda one: fn(*one), arguments, batch_size=group)
+        return _traced_map(fn, arguments, group)
 
     def on_this_process(arguments: Any) -> Any:
         count, stages = replicate_count(arguments), [Partial(_map_chunk, _without_keys(fn))]
@@ -58,6 +61,11 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
         return run_stages(workers, stages, arguments, np.arange(count))
 
     return _with_keys(on_own_replicates(on_this_process, arguments))
+
+
+@partial(jit, static_argnums=2)
+def _traced_map(fn: Partial, arguments: Any, group: int | None) -> Any:
+    return lax.map(lambda one: fn(*one), arguments, batch_size=group)
 
 
 def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indices: Any) -> Any:
@@ -121,16 +129,30 @@ def _map_chunk(fn: Partial, workers: Workers, active: Array, chunk: Any) -> Any:
 
 
 def _stacked(argument: Any) -> Any:
-    if isinstance(argument, range):
-        return np.asarray(argument)
+    """The argument as a pytree of arrays. Data that `fit_batch` would refuse to round is refused."""
+    if isinstance(argument, list) and argument and _is_keys(argument[0]):
+        return jnp.stack(argument)
     if isinstance(argument, list):
         argument = as_replicates(argument)
-        if argument.given_weights is None:
-            return argument.points
-    if isinstance(argument, Sample) and argument.given_size is not None:
-        sizes = jnp.broadcast_to(argument.given_size, argument.points.shape[:1])
-        return Sample(argument.points, argument.given_weights, sizes)
+        argument = argument.points if argument.given_weights is None else argument
+    if isinstance(argument, Sample):
+        (checked,) = checked_samples(argument, batched=True)
+        points = checked.points.reshape(argument.points.shape)
+        return Sample(points, checked.given_weights, checked.given_size)
+    argument = jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, Array) else np.asarray(leaf), argument
+    )
+    if (
+        isinstance(argument, np.ndarray)
+        and argument.dtype == np.float64
+        and argument.ndim in (2, 3)
+    ):
+        return _stacked(Sample(argument)).points
     return argument
+
+
+def _is_keys(leaf: Any) -> bool:
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _spans_processes(part: Any) -> bool:
@@ -148,7 +170,7 @@ class _Keys:
 
 def _without_keys(tree: Any) -> Any:
     def plain(leaf: Any) -> Any:
-        if isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if _is_keys(leaf):
             return _Keys(jax.random.key_data(leaf), jax.random.key_impl(leaf))
         return leaf
 

@@ -16,7 +16,8 @@ from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
 from jaxbreg.core.arguments import bind, checked_penalty, checked_score
 from jaxbreg.core.compiling import in_full_precision, is_eager, is_traced, jit
 from jaxbreg.core.fit import fit_values, fit_with_derivatives, without_padding
-from jaxbreg.core.models.base import Model
+from jaxbreg.core.implicit import defined_where
+from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.pytree import Frozen
 from jaxbreg.core.resampling import rest, split
@@ -25,6 +26,7 @@ from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower, Score
 from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.choice import checked_solver
+from jaxbreg.core.standardise import Frame
 from jaxbreg.core.tiles import Tiles, pad
 
 
@@ -146,8 +148,16 @@ def _fit_fold(
     arguments = score, checked_penalty(setting.get("penalty")), model, solver, training, None
     fit = fit_values(*arguments, padded) if eager else fit_with_derivatives(*arguments)
     judge = DensityPower(1) if model.target.per_volume or model.signed else Brier()
-    tested = Tiles.of([r.only(masks[fold]) for r, masks in zip(rows, folds, strict=True)], padded)
-    return fit, Problem(judge, None, fit.model, fit.frame, tested).loss(fit.standard_theta)
+
+    def held_out(model: Model, frame: Frame, theta: Theta, rows: Sequence[Rows]) -> Array:
+        # The last fold has no rows, and its score is not used.
+        parts = [masks[fold % (len(masks) - 1)] for masks in folds]
+        tested = Tiles.of(list(map(Rows.only, rows, parts)), padded)
+        return Problem(judge, None, model, frame, tested).loss(theta)
+
+    return fit, defined_where(
+        fit.converged, held_out, fit.model, fit.frame, fit.standard_theta, rows
+    )
 
 
 @partial(jit, static_argnums=2)

@@ -44,7 +44,7 @@ def jit(
 
     @functools.wraps(fn)
     def call(*arguments: Any) -> T:
-        if not (mesh := _explicit_mesh(arguments)):
+        if not (mesh := explicit_mesh(arguments)):
             return (top() if at_top_level() else nested)(*arguments)
         # The loops here do not keep their shardings, so leave those to the compiler.
         static = np.atleast_1d(static_argnums)
@@ -55,7 +55,7 @@ def jit(
     return call
 
 
-def _explicit_mesh(arguments: Any) -> Any:
+def explicit_mesh(arguments: Any) -> Any:
     """The caller's mesh or that of an argument, if it has Explicit axes."""
     arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)

@@ -130,10 +130,14 @@ def _sweep_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]
     return (inverse, log_det), change
 
 
+def flatness(dtype: Any) -> float:
+    """Curvatures below this share of the largest are the rounding in a sum over rows."""
+    return float(jnp.finfo(dtype).eps) ** 0.85
+
+
 def pseudo_inverse(hessian: Array) -> Array:
     """A Hessian's inverse, which holds still along any flat direction."""
     stiffness = lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)))
     units = jnp.where(stiffness > 0, stiffness**-0.5, 1)
     balance = jnp.outer(units, units)
-    cutoff = 4 * jnp.finfo(hessian.dtype).eps
-    return balance * jnp.linalg.pinv(balance * hessian, cutoff, hermitian=True)
+    return balance * jnp.linalg.pinv(balance * hessian, flatness(hessian.dtype), hermitian=True)

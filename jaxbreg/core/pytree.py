@@ -1,7 +1,9 @@
 """Pytree helpers, and the base class that makes scores and models into pytrees."""
 
-import contextlib
+import dataclasses
 import functools
+from inspect import ismemberdescriptor, isroutine
+from types import ModuleType
 from typing import Any, Self
 
 import jax
@@ -44,24 +46,60 @@ class Frozen:
         return f"Frozen({self.value!r})"
 
 
-def _key(value: Any) -> Any:
-    """Something hashable that is equal for equal values. Other objects go by their identity."""
-    if isinstance(value, list | tuple):
-        return type(value), *map(_key, value)
-    if isinstance(value, dict):
-        return dict, *map(_key, value.items())
-    if isinstance(value, np.ndarray):
+class _Identity:
+    """A key that equals only those of the same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _key(value: Any, depth: int = 8) -> Any:
+    """A hashable snapshot, which is equal for equal values."""
+    if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, value.tobytes()
-    if type(value).__hash__ is None or isinstance(value, Array):
-        return id(value)
-    return type(value), value
+    if hasattr(value, "dtype") or not depth:
+        return _Identity(value)
+    if isinstance(value, list | tuple):
+        return type(value), *(_key(item, depth - 1) for item in value)
+    if isinstance(value, dict):
+        return type(value), *((name, _key(item, depth - 1)) for name, item in value.items())
+    if isinstance(value, type | ModuleType) or isroutine(value):
+        return value
+    is_plain = type(value).__eq__ is object.__eq__ and not callable(value)
+    if (
+        dataclasses.is_dataclass(value)
+        or isinstance(value, Node)
+        or (is_plain and _attributes(value))
+    ):
+        return type(value), _key(_attributes(value), depth)
+    try:
+        return type(value), hash(value), value
+    except TypeError:
+        return _Identity(value)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = [
+        name
+        for kind in type(value).__mro__
+        for name, member in vars(kind).items()
+        if ismemberdescriptor(member) and not name.startswith("__")
+    ]
+    found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return found | getattr(value, "__dict__", {})
 
 
 class Node:
-    """A class whose instances can cross `jit`, and are equal if their attributes are.
+    """A class whose instances can cross `jit`.
 
-    Unless a decorator has registered the class, attributes that hold JAX arrays or other nodes
-    are its children, and the rest are static.
+    Unless a decorator has registered it, attributes that hold JAX arrays or other nodes are its
+    children, the rest are static, and instances are equal if their attributes are.
     """
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
@@ -70,13 +108,19 @@ class Node:
         return super().__new__(cls)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and _key(vars(self)) == _key(vars(other))
+        return isinstance(other, Node) and self._compared() == other._compared()
 
     def __hash__(self) -> int:
-        return hash((type(self), _key(vars(self))))
+        return hash(self._compared())
+
+    def _compared(self) -> Any:
+        # A static instance is its own cache key, and its attributes may have changed since.
+        kind: Any = type(self)
+        return _key(self) if _register(kind) else id(self)
 
     def __repr__(self) -> str:
-        shown = (f"{k}={v!r}" for k, v in vars(self).items() if isinstance(v, int | float | str))
+        attributes = _attributes(self).items()
+        shown = (f"{k}={v!r}" for k, v in attributes if isinstance(v, int | float | str))
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
@@ -84,9 +128,13 @@ _CHILDREN = "_children"  # their names, kept because JAX may replace their value
 
 
 @functools.cache
-def _register(cls: type) -> None:
-    with contextlib.suppress(ValueError):  # it is registered already
+def _register(cls: type) -> bool:
+    """False if the class was registered already."""
+    try:
         jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
+    except ValueError:
+        return False
+    return True
 
 
 def _flatten(node: Node) -> tuple[list[Any], Any]:
@@ -94,7 +142,7 @@ def _flatten(node: Node) -> tuple[list[Any], Any]:
         leaves = jax.tree.leaves(value, lambda leaf: isinstance(leaf, Node))
         return bool(leaves) and all(isinstance(leaf, Array | Node) for leaf in leaves)
 
-    rest = dict(vars(node))
+    rest = _attributes(node)
     names = rest.pop(_CHILDREN, None) or tuple(k for k, v in rest.items() if is_child(v))
     return [rest.pop(name) for name in names], (names, Frozen(rest))
 
@@ -102,7 +150,7 @@ def _flatten(node: Node) -> tuple[list[Any], Any]:
 def _unflatten(cls: type, static: Any, children: Any) -> Any:
     node: Any = object.__new__(cls)
     names, rest = static
-    vars(node).update(rest.value, **dict(zip(names, children, strict=True)))
-    if names:
-        vars(node)[_CHILDREN] = names
+    kept = {_CHILDREN: names} if names else {}
+    for name, value in (rest.value | dict(zip(names, children, strict=True)) | kept).items():
+        object.__setattr__(node, name, value)
     return node

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.compiling import is_traced
-from jaxbreg.core.pytree import Node
+from jaxbreg.core.pytree import Frozen, Node
 from jaxbreg.core.special import sigmoid, softplus
 from jaxbreg.core.values import Positive, Signed, Values
 
@@ -67,6 +67,11 @@ class Score(Node, abc.ABC):
         names = inspect.signature(type(self).__init__).parameters
         if "alpha" in names:  # the constructor may derive other attributes from it
             known = {name: getattr(self, name) for name in names if hasattr(self, name)}
+            if Frozen(type(self)(**known)) != Frozen(self):
+                raise ValueError(
+                    f"To vary its alpha, {type(self).__name__} must keep each of its arguments in "
+                    "an attribute of the same name."
+                )
             return type(self)(**known | {"alpha": alpha})
         other = copy.copy(self)
         vars(other)["alpha"] = alpha

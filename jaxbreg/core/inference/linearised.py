@@ -217,7 +217,9 @@ class Linearised:
 
     @cached_property
     def _theta_validity(self) -> Array:
-        determined = succeeded(self.status) & (self.condition * self._eps < 0.1)
+        determined = succeeded(self.status) & (
+            self.condition * linalg.flatness(self._origin.dtype) < 1
+        )
         return jnp.where(determined, jnp.ones_like(self._origin[0]), jnp.nan)
 
     def _added_loss(self, index: int, points: Array, step: Array) -> Array:

@@ -58,6 +58,11 @@ class Model(Node, abc.ABC):
     `integrate`. The rest have defaults.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "structure" not in vars(cls) and {"evaluate", "move", "units"} & set(vars(cls)):
+            cls.structure = Model.structure  # type: ignore[method-assign]  # a parent's is stale
+
     @property
     @abc.abstractmethod
     def target(self) -> Target:

@@ -1,5 +1,6 @@
 """The normal density, and the difference of two."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -233,7 +234,7 @@ class GaussianDifference(_Normals):
         return integrals.l1_between(self._gap(theta))
 
     def located(self, bulks: Sequence[Frame]) -> "GaussianDifference":
-        return GaussianDifference(pinned=jnp.asarray(False))
+        return self._with_pinned(False)
 
     def with_arrays_of(self, original: Model) -> Model:
         return self
@@ -287,7 +288,12 @@ class GaussianDifference(_Normals):
         return search.status, jax.lax.cond(collapsed, is_small, lambda: jnp.asarray(False))
 
     def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> "GaussianDifference":
-        return GaussianDifference(pinned=jnp.asarray(True))
+        return self._with_pinned(True)
+
+    def _with_pinned(self, pinned: bool) -> "GaussianDifference":
+        other = copy.copy(self)
+        vars(other)["pinned"] = jnp.asarray(pinned)
+        return other if jax.tree.leaves(other) else self  # a static subclass cannot be pinned
 
     @property
     def is_pinned(self) -> Array:

@@ -62,4 +62,5 @@ def _canonical(given: Any, structure: Any, shapes: Any, seen_as: str, eager: boo
         ) from error
     if not eager:  # it may hold a tracer, such as a learning rate
         return optimiser
-    return _by_program.setdefault(traced.lower().as_text(), optimiser)
+    program = traced.lower().as_text()  # it shows constants in full, but not a callback's code
+    return optimiser if "callback" in program else _by_program.setdefault(program, optimiser)
