@@ -74,3 +74,5 @@ def test_under_a_mesh_with_explicit_axes(rng):
     with jax.set_mesh(mesh):
         ones = jnp.ones(4)
         assert np.asarray(jb.map_batch(lambda x: x @ ones, sharded)) == approx(xs.sum(1))
+        model = jb.RatioModel(lambda t, x: t * x * ones[0] - t * t / 2, 0.0)
+        assert np.asarray(jb.fit(jb.Logistic(), model, xs[0], xs[0]).l1) == approx(0, abs=1e-9)

@@ -27,7 +27,7 @@ BYTES_TO_FILL_A_GPU = 2**25
 def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "auto") -> Any:
     """`fn` of each replicate, on all cores or devices, in chunks that fit their memory.
 
-    Under `jit`, `vmap`, `grad` or `jax.set_mesh` it is a `lax.map`. If the replicates are sharded over several
+    Under `jit`, `vmap` or `grad` it is a `lax.map`. If the replicates are sharded over several
     processes, each maps its own, and the result is sharded alike.
 
     Args:
@@ -48,8 +48,7 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
     """
     arguments = tuple(map(_stacked, arguments))
     fn, count = fn if isinstance(fn, Partial) else Partial(fn), replicate_count(arguments)
-    # Under a caller's mesh, the arrays that `fn` closes over may belong to it.
-    if not is_eager((fn, arguments)) or explicit_mesh(()):
+    if not is_eager((fn, arguments)) or _holds_mesh_arrays(fn, arguments):
         each_bytes = total_bytes(arguments) // count + total_bytes(fn)
         group = min(count, max(1, BYTES_TO_FILL_A_GPU // each_bytes)) if is_wide(strategy) else None
         return _traced_map(fn, arguments, group)
@@ -66,6 +65,17 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
 @partial(jit, static_argnums=2)
 def _traced_map(fn: Partial, arguments: Any, group: int | None) -> Any:
     return lax.map(lambda one: fn(*one), arguments, batch_size=group)
+
+
+def _holds_mesh_arrays(fn: Partial, arguments: Any) -> bool:
+    """Whether `fn` closes over arrays of a caller's Explicit mesh, which cannot leave it."""
+    if not explicit_mesh(()):
+        return False
+    one = jax.tree.map(
+        lambda part: jax.ShapeDtypeStruct(part.shape[1:], jax.typeof(part).dtype), arguments
+    )
+    constants = jax.make_jaxpr(lambda fn, one: fn(*one))(fn, one).consts
+    return any(jax.typeof(constant).sharding.mesh.explicit_axes for constant in constants)
 
 
 def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indices: Any) -> Any:
@@ -129,7 +139,7 @@ def _map_chunk(fn: Partial, workers: Workers, active: Array, chunk: Any) -> Any:
 
 
 def _stacked(argument: Any) -> Any:
-    """The argument as a pytree of arrays. Data that `fit_batch` would refuse to round is refused."""
+    """The argument as a pytree of arrays. As in a fit, data that rounding would blur is refused."""
     if isinstance(argument, list) and argument and _is_keys(argument[0]):
         return jnp.stack(argument)
     if isinstance(argument, list):

@@ -155,9 +155,8 @@ def _fit_fold(
         tested = Tiles.of(list(map(Rows.only, rows, parts)), padded)
         return Problem(judge, None, model, frame, tested).loss(theta)
 
-    return fit, defined_where(
-        fit.converged, held_out, fit.model, fit.frame, fit.standard_theta, rows
-    )
+    defined = fit.converged & Tiles.of(rows).is_finite()
+    return fit, defined_where(defined, held_out, fit.model, fit.frame, fit.standard_theta, rows)
 
 
 @partial(jit, static_argnums=2)

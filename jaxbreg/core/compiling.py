@@ -46,11 +46,13 @@ def jit(
     def call(*arguments: Any) -> T:
         if not (mesh := explicit_mesh(arguments)):
             return (top() if at_top_level() else nested)(*arguments)
-        # The loops here do not keep their shardings, so leave those to the compiler.
         static = np.atleast_1d(static_argnums)
-        arguments_ = [Frozen(one) if i in static else one for i, one in enumerate(arguments)]
+        hashed = [Frozen(one) if i in static else one for i, one in enumerate(arguments)]
         with jax.sharding.use_abstract_mesh(mesh):
-            return _with_auto_axes(nested, arguments_)
+            try:
+                return _on_mesh(nested, True, hashed)
+            except ValueError:  # a user's function closes over an array with Explicit axes
+                return _on_mesh(nested, False, hashed)
 
     return call
 
@@ -62,12 +64,16 @@ def explicit_mesh(arguments: Any) -> Any:
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _with_auto_axes(fn: Callable[..., Any], arguments: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _on_mesh(fn: Callable[..., Any], auto: bool, arguments: Any) -> Any:
+    """A loop's state must keep its sharding: leave that to the compiler, or replicate it all."""
+
     def call(arguments: Any) -> Any:
         return fn(*(one.value if isinstance(one, Frozen) else one for one in arguments))
 
-    return jax.sharding.auto_axes(call, out_sharding=jax.P())(arguments)
+    if auto:
+        return jax.sharding.auto_axes(call, out_sharding=jax.P())(arguments)
+    return call(jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, jax.P()), arguments))
 
 
 def in_full_precision(fn: Callable[..., T]) -> Callable[..., T]:

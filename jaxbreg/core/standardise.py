@@ -137,7 +137,8 @@ def _weighted_median(values: Array, weights: Array, mean: Array, slack: Array) -
         pivot = jnp.where(useful, between, lax.bitcast_convert_type(middle, values.dtype))
         below = (values < pivot[:, None]).astype(weights.dtype) @ weights
         moved = jnp.stack([below <= HALF, below > HALF]) & is_wide(state)[None]
-        return *select(moved, (pivot[None], below[None]), state[:2]), passes + 1
+        ends, shares = select(moved, (pivot[None], below[None]), state[:2])
+        return ends, shares, passes + 1
 
     def is_wide(state: tuple[Array, Array, Array]) -> Array:
         (low, high), (below_low, below_high), _ = state

@@ -228,8 +228,8 @@ def _l1_by_inversion_jvp(primals: tuple[Gap], tangents: tuple[Gap]) -> tuple[Arr
         t = jnp.asarray(
             (1 + 1j * np.sinh(_NODES)) / 2, np.result_type(gap.mean.dtype, np.complex64)
         )
-        parts = (part.astype(t.dtype) for part in (gap.mean, gap.excess, gap.log_det))
-        logs, _ = jax.vmap(functools.partial(_log_overlap, *parts, 1))(t)
+        mean, excess, _, log_det = (part.astype(t.dtype) for part in gap)
+        logs, _ = jax.vmap(functools.partial(_log_overlap, mean, excess, log_det, 1))(t)
         return _invert(logs.real, logs.imag)
 
     return jax.jvp(l1, primals, tangents)
