@@ -73,6 +73,8 @@ class Cores:
     def run(self, stages: Sequence[Partial], arguments: Any, indices: np.ndarray) -> list[Any]:
         """The last stage's results for consecutive chunks of these replicates, on the host."""
         stages, arguments = jax.device_get((stages, arguments))
+        # Once glibc has freed a block this large it keeps smaller ones, and so their pages.
+        np.empty(2**25 - 2**20, np.uint8)
 
         def run_chunk(chosen: np.ndarray) -> Any:
             with self.laid_out(take(arguments, chosen)) as chunk:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
@@ -47,6 +48,11 @@ def gram(left: Array, right: Array, weights: Array) -> Array:
         return matmul(left * weights[None], right.T)
     pairs = (left[:, None] * right[None]).reshape(-1, len(weights))
     return jnp.matmul(pairs, weights, precision="highest").reshape(len(left), len(right))
+
+
+def lifted_rows(matrix: Array, rows: np.ndarray) -> Array:
+    """Some rows of the matrix with a row of ones put first. XLA does not vectorise a padding."""
+    return jnp.where(rows[:, None] == 0, 1, matrix[np.maximum(rows - 1, 0)])
 
 
 def column_sums(matrix: Array) -> Array:

@@ -1,6 +1,7 @@
 """Elementary functions in forms that XLA vectorises and differentiates cheaply."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,17 +57,31 @@ def softplus(x: Array) -> Array:
     small = exp(-jnp.abs(x))
     if not _is_scalar_code(x):
         return jnp.where(x < 0, 0, x) + jnp.log1p(small)
-    # log(1 + u) = 2 artanh(u / (2 + u)), by its series.
-    ratio, series = small / (2 + small), jnp.zeros_like(x)
-    for order in range(33, 0, -2):
-        series = series * (ratio * ratio) + 2 / order
-    return jnp.where(x < 0, 0, x) + ratio * series
+    # log(1 + u) = 2 artanh(u / (2 + u)), by its series. Estrin's scheme keeps the chains short.
+    ratio = small / (2 + small)
+    power = ratio * ratio
+    terms: list[Any] = [2 / order for order in range(1, 32, 2)]
+    while len(terms) > 1:
+        terms = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=True)]
+        power *= power
+    return jnp.where(x < 0, 0, x) + ratio * terms[0]
+
+
+@jax.custom_jvp
+def _logistic_density(x: Array) -> Array:
+    small = exp(-jnp.abs(x))
+    return small / jnp.square(1 + small)
+
+
+@_logistic_density.defjvp
+def _logistic_density_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value = _logistic_density(*primals)
+    return value, tangents[0] * value * (1 - 2 * sigmoid(*primals))
 
 
 @sigmoid.defjvp
 def _sigmoid_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value = sigmoid(*primals)
-    return value, tangents[0] * (value * sigmoid(-primals[0]))
+    return sigmoid(*primals), tangents[0] * _logistic_density(*primals)
 
 
 @softplus.defjvp

@@ -4,6 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbreg.core.compiling import barrier
+from jaxbreg.core.linalg import lifted_rows
+
 
 def features(columns: Array) -> Array:
     """1, z and the lower triangle of z zᵀ, for z of shape (d, n). Shape (k, n)."""
@@ -13,9 +16,9 @@ def features(columns: Array) -> Array:
     if d == 1:
         power = np.arange(3)[:, None]
         return jnp.where(power > 0, z, 1) * jnp.where(power > 1, z, 1)
-    lifted = jnp.pad(z, [(1, 0), (0, 0)], constant_values=1)
-    left, right = np.tril_indices(d)
-    return lifted[np.r_[: d + 1, left + 1]] * lifted[np.r_[np.zeros(d + 1, int), right + 1]]
+    (left, right), z = np.tril_indices(d), barrier(z)
+    first, second = np.r_[: d + 1, left + 1], np.r_[np.zeros(d + 1, int), right + 1]
+    return lifted_rows(z, first) * lifted_rows(z, second)
 
 
 def coefficients(constant: Array, linear: Array, quadratic: Array) -> Array:
