@@ -16,7 +16,9 @@ from jaxbreg.extras import require
 def run(options: argparse.Namespace) -> int:
     if options.no_cache:
         jax.config.update("jax_enable_compilation_cache", False)
-    gc.freeze()  # JAX's own objects live for ever, and scanning them slows tracing by a fifth
+    # JAX's objects live for ever, and scanning them again and again slows tracing by a third.
+    gc.freeze()
+    gc.set_threshold(200_000)
     command = {"compare": _compare, "weights": _weights, "study": _study, "verify": _verify}
     with private_cache():
         return command[options.command](options) or 0
