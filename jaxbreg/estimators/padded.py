@@ -12,7 +12,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.smoothing import Profile, kernel_sum
 
 # Round sample sizes lie well inside the multiples of this.
-TILE = 3072
+TILE = 2560
 WIDTHS = 8, 32, 64, 128, 256
 KERNEL_TILE = 1024
 

@@ -9,21 +9,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.calculus import expand_columns
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.compiling import barrier, jit
 from jaxbreg.core.models.linear import Linear, Link
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.newton import Newton
-from jaxbreg.core.tiles import CACHED_WIDTH, Tiles
+from jaxbreg.core.tiles import Tiles
 
+WIDTH = 512
 SOLVER = Newton(60, 1e-4, radius=100)
 
 
 class Design(NamedTuple):
     """A separable score's A and N as sums over rows. A row with neither weight is padding."""
 
-    features: Array  # (n, k), with n a multiple of `CACHED_WIDTH`
+    features: Array  # (n, k), with n a multiple of `WIDTH`
     data_weights: Array  # (n,)
     base_weights: Array  # (n,)
 
@@ -77,25 +78,24 @@ def fit_linear(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _SharedRows(Tiles):
-    """Two weightings of one array of points (n, k). `counts` has each one's range of tiles."""
+    """Two weightings of one array of points (k, n). `counts` has each one's range of tiles."""
 
     counts: Array
 
     @classmethod
     def of_design(cls, design: Design) -> "_SharedRows":
         weights = jnp.stack(design[1:])
-        used = (weights != 0).reshape(2, -1, CACHED_WIDTH).any(2)
+        used = (weights != 0).reshape(2, -1, WIDTH).any(2)
         ranges = jnp.stack([used.argmax(1), used.shape[1] - used[:, ::-1].argmax(1)], 1)
-        return cls(design.features, weights, ranges.astype(jnp.uint32), CACHED_WIDTH)
+        return cls(barrier(design.features.T), weights, ranges.astype(jnp.uint32), WIDTH)
 
     def count(self, sample: Any) -> Array:
         return self.counts[sample, 1] - self.counts[sample, 0]
 
     def tile(self, sample: Any, index: Any) -> tuple[Array, Array]:
+        first = (self.counts[sample, 0] + index) * self.width
         points, weights = (
-            lax.dynamic_slice_in_dim(
-                part, (self.counts[sample, 0] + index) * self.width, self.width
-            )
+            lax.dynamic_slice_in_dim(part, first, self.width, -1)
             for part in (self.points, self.weights[sample])
         )
-        return jnp.where(weights[:, None] != 0, points, 0), weights
+        return barrier(jnp.where(weights[None] != 0, points, 0)).T, weights

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.compiling import is_traced
-from jaxbreg.core.linalg import column_sums, matmul
+from jaxbreg.core.compiling import barrier, is_traced
+from jaxbreg.core.linalg import column_sums, lifted_rows, matmul
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame
@@ -92,7 +92,8 @@ class KernelRatio(_Kernels):
         coefficients = jnp.append(theta["offset"], theta["weights"])
 
         def design(points: Array) -> tuple[Array, list[Array]]:
-            features = jnp.pad(self.kernels(points).T, [(1, 0), (0, 0)], constant_values=1)
+            kernels = barrier(self.kernels(barrier(points.T).T).T)
+            features = barrier(lifted_rows(kernels, np.arange(len(coefficients))))
             return (coefficients @ features)[None], [features]
 
         return Structure(design, lambda indices: self._link(indices[0]))
@@ -126,7 +127,7 @@ class KernelDifference(_Kernels):
 
     def structure(self, theta: Theta) -> Structure:
         def design(points: Array) -> tuple[Array, list[Array]]:
-            features = self.kernels(points).T
+            features = barrier(self.kernels(barrier(points.T).T).T)
             return (self._heights(theta) @ features)[None], [features]
 
         return Structure(
