@@ -46,6 +46,7 @@ print(len(summary.paper_figures(design.Design.parse(Entry.read(config)))))
     assert python("-c", program, cwd=tmp_path) == "112\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [

@@ -34,6 +34,7 @@ def test_every_claim_holds_and_every_printed_formula_is_off(capsys):
     assert less_typo == approx(1.7065, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_planted_sign_error_is_caught(tmp_path, monkeypatch, capsys):
     right = ClosedForm.influence
 
