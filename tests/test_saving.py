@@ -55,7 +55,7 @@ print(json.dumps({{name: [str(f), *f(pandas.DataFrame({POINTS}))] for name, f in
 
 def test_files_of_format_one_open():
     expected = json.loads((STORED / "values.json").read_text())
-    assert len(expected) == 7
+    assert len(expected) == 12
     for name, values in expected.items():
         assert jb.load(STORED / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values)
 

@@ -1,7 +1,7 @@
 """Fitted functions in files: a zip of one JSON record and its arrays, with no code in it.
 
 Each part is stored as its class's name and fields. To add a field, give it a default and raise
-`FORMAT`. To rename either, also convert the older records in `load`.
+`FORMAT`. To rename either, also convert the older records in `old_formats`.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxbreg.applications.files import replacing
+from jaxbreg.applications.old_formats import CONVERTERS
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
@@ -27,21 +28,22 @@ from jaxbreg.estimators.additive.terms import Bumps, Polynomial, Steps
 from jaxbreg.estimators.additive.views import Axis
 from jaxbreg.estimators.density_difference import DensityDifference
 from jaxbreg.estimators.density_ratio import DensityRatio
-from jaxbreg.estimators.kde import KDE
+from jaxbreg.estimators.fitted import Fitted
+from jaxbreg.estimators.kde import KDE, KernelAverage
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio, KernelSum
-from jaxbreg.estimators.methods import NamedFit, NamedLogRatio
-from jaxbreg.estimators.penalised_density import PenalisedDensity
+from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
+from jaxbreg.estimators.penalised_density import GridDensity, PenalisedDensity
 from jaxbreg.estimators.scaling import Bulk, Scaling
 from jaxbreg.estimators.tables.cells import Format, Spelling
 from jaxbreg.estimators.tables.encoding import Encoding, Field
 
-FORMAT = 2
-Fitted = DensityRatio | DensityDifference | KDE | PenalisedDensity
+FORMAT = 3
 PARTS: dict[str, Any] = {
     part.__name__: part
     for part in (
         *(DensityRatio, DensityDifference, KDE, PenalisedDensity, Encoding, Field, Scaling, Bulk),
         *(AdditiveRatio, Axis, Bumps, Polynomial, Steps, Format, Spelling),
+        *(KernelAverage, GridDensity),
         *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),
         *(ExpQuadraticRatio, GaussianDifference, KernelDifference, KernelRatio, Scaled),
     )
@@ -68,7 +70,7 @@ def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         np.savez(file, jaxbreg=np.frombuffer(record.encode(), np.uint8), **arrays)
 
 
-def load(path: str | os.PathLike[str]) -> Fitted:
+def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote. It runs no code from the file.
 
     >>> jb.load(jb.__file__)  # doctest: +ELLIPSIS
@@ -80,7 +82,8 @@ def load(path: str | os.PathLike[str]) -> Fitted:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
             record = json.loads(arrays["jaxbreg"].tobytes())
             if record["format"] <= FORMAT:
-                return _restored(record["fitted"], arrays)
+                makers = PARTS | CONVERTERS if record["format"] < FORMAT else PARTS
+                return _restored(record["fitted"], arrays, makers)
         except (
             zipfile.BadZipFile,
             zlib.error,
@@ -116,24 +119,14 @@ def _record(value: Any, arrays: dict[str, Any]) -> Any:
     return [kind, {name: _record(field, arrays) for name, field in fields.items()}]
 
 
-def _restored(record: Any, arrays: dict[str, Any]) -> Any:
+def _restored(record: Any, arrays: dict[str, Any], makers: dict[str, Any]) -> Any:
     if not isinstance(record, list):
         return record
     kind, content = record
     if kind == "array":
         return arrays[content]
     if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(_restored(item, arrays) for item in content)
-    fields = {name: _restored(field, arrays) for name, field in content.items()}
-    if kind == "Fit" and "l1" in fields:
-        fields = _from_format_1(**fields)
-    return fields if kind == "dict" else PARTS[kind](**fields)
-
-
-def _from_format_1(l1: Any, pinned: Any, model: Any, **fields: Any) -> dict[str, Any]:
-    """A fit had only the paper's L1, and held what is now its model's `pinned`."""
-    if pinned:
-        inner = GaussianDifference(pinned=pinned)
-        model = Scaled(inner) if isinstance(model, Scaled) else inner
-    bounded = l1 if model.target.per_volume else np.nan * l1
-    return fields | {"model": model, "distances": (bounded, l1)}
+        items = (_restored(item, arrays, makers) for item in content)
+        return list(items) if kind == "list" else tuple(items)
+    fields = {name: _restored(field, arrays, makers) for name, field in content.items()}
+    return fields if kind == "dict" else makers[kind](**fields)

@@ -4,33 +4,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.copies import merge_copies
-from jaxbreg.estimators.inputs import checked_pair, generator, new_points
-from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, fit_kernel_difference
-from jaxbreg.estimators.methods import FitOptions, NamedFit
+from jaxbreg.estimators.fitted import Fitted
+from jaxbreg.estimators.inputs import checked_pair, generator
+from jaxbreg.estimators.kernel_fits import fit_kernel_difference
+from jaxbreg.estimators.methods import FitOptions
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.tables.encoding import Encoding
+from jaxbreg.estimators.scaling import inverse_volume
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class DensityDifference:
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class DensityDifference(Fitted):
     """Call it on points (m,) or (m, d) for m values of p − q, in the data's units."""
-
-    fitted: KernelDifferenceFit | NamedFit
-    encoding: Encoding
-
-    @property
-    def method(self) -> str:
-        return self.fitted.describe(self.encoding.names)
-
-    def __call__(self, points: Any) -> np.ndarray:
-        return self.fitted(new_points(points, self.encoding))
 
     def __repr__(self) -> str:
         return summary("Density difference p - q", self.method, left_out=self.encoding.left_out)
@@ -62,4 +51,6 @@ def density_difference(
     if model is not None:
         return DensityDifference(options.fit_model(first, second), encoding)
     fitted, _ = fit_kernel_difference(Pool.of(*merge_copies(first, second)), generator(seed))
+    if fitted.found:
+        inverse_volume(fitted.log_volume)  # raises if float64 cannot hold it
     return DensityDifference(fitted, encoding)

@@ -4,38 +4,30 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
-from jaxbreg.estimators.evaluation import LARGEST_LOG, LogRatio
-from jaxbreg.estimators.inputs import Inputs, generator, new_points
+from jaxbreg.estimators.evaluation import LARGEST_LOG
+from jaxbreg.estimators.fitted import STATIC, Fitted
+from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.methods import RULSIF_SHARE, FitOptions
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.tables.encoding import Encoding
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class DensityRatio:
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class DensityRatio(Fitted):
     """Call it on points (m,) or (m, d) for m finite, positive ratios. `log` gives their logs."""
 
-    fitted: LogRatio
-    encoding: Encoding
-    relative: float
-    ties: Sequence[np.ndarray] = ()  # each column's repeated values
+    relative: float = dataclasses.field(metadata=STATIC)
 
-    @property
-    def method(self) -> str:
-        return self.fitted.describe(self.encoding.names)
+    def log(self, points: Any) -> Any:
+        log = self._values(points).clip(-LARGEST_LOG, LARGEST_LOG)
+        xp = log.__array_namespace__()
+        return log - xp.log1p(self.relative * xp.expm1(log)) if self.relative else log
 
-    def log(self, points: Any) -> np.ndarray:
-        at = new_points(points, self.encoding, self.ties)
-        log = np.clip(self.fitted(at), -LARGEST_LOG, LARGEST_LOG)
-        return log - np.log1p(self.relative * np.expm1(log))
-
-    def __call__(self, points: Any) -> np.ndarray:
-        return np.exp(self.log(points))
+    def __call__(self, points: Any) -> Any:
+        log = self.log(points)
+        return log.__array_namespace__().exp(log)
 
     def __repr__(self) -> str:
         below = f"({self.relative:g} p + {1 - self.relative:g} q)" if self.relative else "q"
@@ -73,4 +65,4 @@ def density_ratio(
     inputs = Inputs.of(given, columns, in_order=model is not None)
     x, y = inputs.samples
     fitted, _ = FitOptions(method, score, model, penalty).fit_ratio(x, y, generator(seed), share)
-    return DensityRatio(fitted, inputs.encoding, share, inputs.ties())
+    return DensityRatio(fitted, inputs.encoding, share, ties=inputs.ties())

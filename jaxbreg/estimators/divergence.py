@@ -18,7 +18,8 @@ from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.inputs import checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
-from jaxbreg.estimators.methods import FitOptions, NamedFit
+from jaxbreg.estimators.methods import FitOptions
+from jaxbreg.estimators.named_fit import NamedFit
 from jaxbreg.estimators.outliers import without_outliers
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary

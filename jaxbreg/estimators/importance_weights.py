@@ -15,6 +15,7 @@ from jaxbreg.estimators.balance import calibrated, imbalance, reweighted_size
 from jaxbreg.estimators.coverage import uncovered_share
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.evaluation import LARGEST_LOG
+from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.methods import FitOptions
 from jaxbreg.estimators.pool import Pool
@@ -95,7 +96,7 @@ def importance_weights(
     (given, wanted), encoding = inputs.samples, inputs.encoding
     options = FitOptions(method, score, model, penalty)
     ratio, evaluation = options.fit_ratio(wanted, given, generator(seed))
-    logs = ratio(given.points)
+    logs = evaluate(ratio, given.points)
     ratios = np.exp(np.maximum(logs - logs.max(), -2 * LARGEST_LOG))
     ratios /= given.weights @ ratios
     limit = _best_cap(ratios, given, wanted) if cap == "auto" else float(cap or np.inf)

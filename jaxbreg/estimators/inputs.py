@@ -220,12 +220,15 @@ def _require_finite(points: np.ndarray, name: str, counted: np.ndarray | None = 
         )
 
 
-def new_points(given: Any, encoding: Encoding, ties: Sequence[np.ndarray] = ()) -> np.ndarray:
+def new_points(given: Any, encoding: Encoding, ties: Sequence[np.ndarray] = ()) -> Any:
     """Points (m, d) to evaluate a fit at. One point may be given without its first axis.
 
-    A value that is one of its column's `ties` but for rounding is replaced by it.
+    A value that is one of its column's `ties` but for rounding is replaced by it. Of traced
+    points only the shape is checked.
     """
     rows = _new_rows(_points(given), encoding)
+    if isinstance(rows, jax.core.Tracer):
+        return rows
     points = np.array(rows, float)
     for j, *flag in _numeric_places(encoding) if ties else ():
         dtype = rounding.precision(_present(points, j, flag), _float_type(rows))
@@ -233,9 +236,11 @@ def new_points(given: Any, encoding: Encoding, ties: Sequence[np.ndarray] = ()) 
     return points
 
 
-def _new_rows(given: Any, encoding: Encoding) -> np.ndarray:
+def _new_rows(given: Any, encoding: Encoding) -> Any:
     columns = len(encoding.names)
-    if encoding.by_name and (table := as_table(given, "points", encoding.places)) is not None:
+    if traced := _holds_tracers(given):
+        given = jnp.asarray(given)
+    elif encoding.by_name and (table := as_table(given, "points", encoding.places)) is not None:
         return encoding(table, "points")
     if encoding.by_name and (columns > 1 or encoding.fields[0].kind != "number"):
         raise ValueError(
@@ -243,11 +248,24 @@ def _new_rows(given: Any, encoding: Encoding) -> np.ndarray:
         )
     shape = np.shape(given)
     single = shape == (() if columns == 1 else (columns,))
-    points = _as_rows(np.reshape(given, (1, -1)) if single else given, "points")
-    if points.shape[1] != columns:
+    if traced:
+        points = given.reshape(1, -1) if single else given[:, None] if len(shape) == 1 else given
+        is_float = jnp.issubdtype(points.dtype, jnp.floating)
+        points = points.astype(jnp.promote_types(points.dtype, "float32") if is_float else float)
+    else:
+        points = _as_rows(np.reshape(given, (1, -1)) if single else given, "points")
+    if points.shape[1:] != (columns,):
         raise ValueError(f"points must have shape (m, {columns}) like the data, not {shape}.")
-    _require_finite(points, "points")
+    if not traced:
+        _require_finite(points, "points")
     return points
+
+
+def _holds_tracers(given: Any) -> bool:
+    """Whether it is a traced array, or nested lists with traced numbers in them."""
+    if isinstance(given, list | tuple):
+        return any(map(_holds_tracers, given))
+    return isinstance(given, jax.core.Tracer)
 
 
 def whole_number(value: Any, name: str, least: int, most: float = np.inf) -> int:

@@ -4,49 +4,124 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from jaxbreg.core.smoothing import KERNELS
+from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.smoothing import KERNELS, kernel_sum
+from jaxbreg.core.tiles import in_blocks
 from jaxbreg.estimators.bandwidth import cross_validated, rule_of_thumb
 from jaxbreg.estimators.binning import binned_sum
 from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.fitted import STATIC, Fitted
 from jaxbreg.estimators.inputs import checked_one, new_points
-from jaxbreg.estimators.padded import exact_sum
+from jaxbreg.estimators.padded import KERNEL_TILE, padded
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.scaling import inverse_volume
+from jaxbreg.estimators.scaling import Scaling, inverse_volume
 from jaxbreg.estimators.tables.encoding import Encoding
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class KDE:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KernelAverage:
+    """A weighted mean of kernels, one on each row.
+
+    The rows are in bandwidths from a centre. They are padded with rows of weight 0 to a power of
+    two of tiles, so that few row counts need compiling.
+    """
+
+    scaling: Scaling  # its spread is the bandwidth
+    rows: np.ndarray
+    weights: np.ndarray
+    kernel: str = dataclasses.field(metadata=STATIC)
+    method: str = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def of(
+        cls,
+        points: np.ndarray,
+        weights: np.ndarray,
+        kernel: str,
+        bandwidth: np.ndarray,
+        method: str,
+    ) -> "KernelAverage":
+        scaling = Scaling(np.median(points[:: -(-len(points) // 99)], 0), bandwidth)
+        length = KERNEL_TILE << ((len(points) - 1) // KERNEL_TILE).bit_length()
+        return cls(
+            scaling, padded(scaling(points), length), padded(weights, length), kernel, method
+        )
+
+    def describe(self, names: Sequence[str]) -> str:
+        return self.method
+
+    def __call__(self, points: Array) -> Array:
+        far = float(jnp.finfo(points.dtype).max) ** 0.4  # a row may overflow in float32
+        rows = jnp.clip(self.rows, -far, far).reshape(-1, KERNEL_TILE, self.rows.shape[1])
+        tiles = rows, self.weights.reshape(-1, KERNEL_TILE)
+
+        def sums(at: Array) -> Array:
+            @jax.checkpoint  # or a gradient would keep every pair of a point and a row
+            def add(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
+                def more() -> Array:
+                    return total + kernel_sum(KERNELS[self.kernel].profile, *tile, at)
+
+                return lax.cond(tile[1].any(), more, lambda: total), None
+
+            return lax.scan(add, jnp.zeros_like(at[:, 0]), tiles)[0]
+
+        return in_blocks(sums, self.scaling(points)) * jnp.exp(-jnp.log(self.scaling.spread).sum())
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class KDE(Fitted):
     """A kernel density estimate. `bandwidth` has shape (d,), and `method` says how it was set."""
 
-    points: np.ndarray
-    weights: np.ndarray
-    kernel: str
-    bandwidth: np.ndarray
-    method: str
-    encoding: Encoding
+    function: KernelAverage
+    tile = 256
 
-    def __call__(self, points: Any, method: str = "exact") -> np.ndarray:
+    @property
+    def bandwidth(self) -> np.ndarray:
+        return self.function.scaling.spread
+
+    @property
+    def kernel(self) -> str:
+        return self.function.kernel
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Those of the rows that count, which sum to 1."""
+        return np.trim_zeros(self.function.weights, "b")
+
+    def __call__(self, points: Any, method: str = "exact") -> Any:
         """The density at points (m,) or (m, d).
 
-        "exact" takes time in proportion to m times the rows. "fft", for up to 3 columns, takes
-        time in proportion to their sum, and is accurate relative to the density's peak.
+        "exact" takes time in proportion to m times the rows. "fft", for up to 3 columns and not
+        under a JAX transform, takes time in proportion to their sum, and is accurate relative to
+        the density's peak.
         """
-        at, kernel = new_points(points, self.encoding), KERNELS[self.kernel]
-        if method == "exact":
-            sums = exact_sum(kernel.profile, self.points, self.weights, self.bandwidth, at)
-        elif method == "fft":
-            sums = binned_sum(kernel, self.points, self.weights, self.bandwidth, at)
-            sums = np.maximum(sums, 0) if kernel.order == 2 else sums
-        else:
+        if method not in ("exact", "fft"):
             raise ValueError(f'method must be "exact" or "fft", not {method!r}.')
+        if not is_traced(self.bandwidth):
+            inverse_volume(np.log(self.bandwidth).sum())  # raises if float64 cannot hold it
+        return self._values(points) if method == "exact" else self._binned(points)
+
+    def _binned(self, points: Any) -> np.ndarray:
+        at, kernel = new_points(points, self.encoding), KERNELS[self.kernel]
+        if is_traced((at, self.function)):
+            raise TypeError(
+                '"fft" sizes its grid by the points, so it cannot be traced. Use "exact".'
+            )
+        weights, unit = self.weights, np.ones_like(self.bandwidth)
+        rows, at = self.function.rows[: len(weights)], self.function.scaling(at)
+        sums = binned_sum(kernel, rows, weights, unit, at)
+        sums = np.maximum(sums, 0) if kernel.order == 2 else sums
         return sums * inverse_volume(np.log(self.bandwidth).sum())
 
     def __repr__(self) -> str:
         widths = ", ".join(f"{width:.3g}" for width in self.bandwidth)
-        head = f"Kernel density estimate from {len(self.points):,} rows"
+        head = f"Kernel density estimate from {len(self.weights):,} rows"
         return summary(
             head,
             f"{self.kernel} kernel, bandwidth {widths} ({self.method})",
@@ -81,7 +156,7 @@ def kde(
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
     sample, encoding = checked_one(x, weights, columns)
     widths, method = _bandwidth(sample.expanded(), kernel, bandwidth, encoding)
-    return KDE(sample.points, sample.weights, kernel, widths, method, encoding)
+    return KDE(KernelAverage.of(sample.points, sample.weights, kernel, widths, method), encoding)
 
 
 def _bandwidth(sample: Data, kernel: str, given: Any, encoding: Encoding) -> tuple[np.ndarray, str]:

@@ -6,24 +6,29 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxbreg.core.arguments import checked_score
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.scores import DensityPower, Score
 from jaxbreg.core.values import Positive, Signed
-from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
-from jaxbreg.estimators.kernel_grid import CENTRES, RIDGES, Candidate, Grid, kernels
-from jaxbreg.estimators.padded import LinearSolver, in_tiles
+from jaxbreg.estimators.evaluation import Evaluation
+from jaxbreg.estimators.fitted import STATIC, evaluate
+from jaxbreg.estimators.kernel_grid import CENTRES, RIDGES, Candidate, Grid
+from jaxbreg.estimators.named_fit import clipped_log
+from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.scaling import Scaling, inverse_volume
+from jaxbreg.estimators.scaling import Scaling
 
 NO_DIFFERENCE = "no difference was found"
 
 _overlaps = jit(KernelDifference.overlaps, static_argnums=1)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelSum:
     """offset + Σ weights · kernels, in standardised columns."""
@@ -41,37 +46,37 @@ class KernelSum:
             f"ridge {self.ridge:.2g}"
         )
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        z = self.scaling(points)
-        return self.offset + in_tiles(
-            lambda tile: kernels(self.centres, self.width, tile) @ self.weights, z
-        )
+    def __call__(self, points: Array) -> Array:
+        if not self.scaling.kept:  # every column is constant
+            return jnp.full(len(points), self.offset + self.weights.sum())
+        kernels = KernelRatio(self.centres, self.width).kernels(self.scaling(points))
+        return self.offset + kernels @ self.weights
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelLogRatio:
     """`index` is log g or, if linear, g, for g = p / (relative · p + (1 − relative) q)."""
 
     index: KernelSum
-    linear: bool
-    relative: float
-    name: str
+    linear: bool = dataclasses.field(metadata=STATIC)
+    relative: float = dataclasses.field(metadata=STATIC)
+    name: str = dataclasses.field(metadata=STATIC)
 
     def describe(self, names: Sequence[str]) -> str:
         return f"{self.name}; {self.index if self.index.weights.any() else NO_DIFFERENCE}"
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
+    def __call__(self, points: Array) -> Array:
         return self.from_index(self.index(points))
 
-    def from_index(self, index: np.ndarray) -> np.ndarray:
-        least = np.exp(-LARGEST_LOG)
-        g = (
-            np.maximum(index, least)
-            if self.linear
-            else np.exp(np.clip(index, -LARGEST_LOG, LARGEST_LOG))
-        )
+    def from_index(self, index: Array) -> Array:
+        log = clipped_log(Signed(index) if self.linear else Positive(index))
+        if not self.relative:
+            return log
         # Near its bound of 1 / relative, g no longer says how large p / q is.
-        return np.log((1 - self.relative) * g / np.maximum(1 - self.relative * g, 0.02))
+        return log + jnp.log(
+            (1 - self.relative) / jnp.maximum(1 - self.relative * jnp.exp(log), 0.02)
+        )
 
 
 def fit_kernel_ratio(
@@ -95,12 +100,14 @@ def fit_kernel_ratio(
     theta = fit.theta if found else np.eye(len(fit.theta))[0] * linear
     index = KernelSum(grid.scaling, grid.centres, width, ridge, theta[0], theta[1:])
     ratio = KernelLogRatio(index, linear, relative, name)
+    logs = jax.tree_util.Partial(KernelLogRatio.from_index, ratio)
     evaluation = Evaluation.of(
-        pool, ratio(pool.points), grid.rows, part, ratio.from_index(fit.held_out)
+        pool, evaluate(ratio, pool.points), grid.rows, part, evaluate(logs, fit.held_out)
     )
-    return ratio, evaluation._replace(rejected=None if found else ratio.from_index(fit.index))
+    return ratio, evaluation._replace(rejected=None if found else evaluate(logs, fit.index))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelDifferenceFit:
     """p − q is `index` over the volume exp(log_volume)."""
@@ -113,8 +120,8 @@ class KernelDifferenceFit:
     def describe(self, names: Sequence[str]) -> str:
         return f"least-squares density difference; {self.index if self.found else NO_DIFFERENCE}"
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        return self.index(points) * (inverse_volume(self.log_volume) if self.found else 0)
+    def __call__(self, points: Array) -> Array:
+        return self.index(points) * jnp.where(self.found, jnp.exp(-self.log_volume), 0)
 
     def integrate(self, power: float) -> float:
         """∫ |index|^power dx, over the volume."""
@@ -160,5 +167,5 @@ def fit_kernel_difference(
     index = KernelSum(grid.scaling, grid.centres, width, ridge, 0, centring @ fit.theta)
     log_volume = np.log(grid.scaling.spread[grid.scaling.varying] * width * np.pi**0.5).sum()
     difference = KernelDifferenceFit(index, log_volume, found, width == grid.widths[-1])
-    evaluation = Evaluation.of(pool, index(pool.points), grid.rows, part, fit.held_out)
+    evaluation = Evaluation.of(pool, evaluate(index, pool.points), grid.rows, part, fit.held_out)
     return difference, evaluation._replace(rejected=None if found else fit.index)

@@ -1,25 +1,23 @@
 """Fitting by the user's method, score or model, or else by the default model."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.compiling import jit
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.estimators.additive.model import fit_additive
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
-from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation, LogRatio
+from jaxbreg.estimators.evaluation import Evaluation
+from jaxbreg.estimators.fitted import Function, evaluate
 from jaxbreg.estimators.kernel_fits import fit_kernel_ratio
-from jaxbreg.estimators.padded import in_tiles
+from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
 from jaxbreg.estimators.pool import Pool
 
 # Each classic method's name in print, score, and whether its model is linear.
@@ -74,13 +72,13 @@ class FitOptions:
 
     def fit_ratio(
         self, x: Data, y: Data, rng: np.random.Generator, relative: float = RULSIF_SHARE
-    ) -> tuple[LogRatio, Evaluation]:
+    ) -> tuple[Function, Evaluation]:
         pool = Pool.of(x, y) if self.model else Pool.of(*merge_copies(x, y))
         if self.is_difference:
             raise ValueError(f"This needs a ratio, and {self.model or 'lsdd'} fits a difference.")
         if self.model is not None:
             ratio = NamedLogRatio(self.fit_model(x, y))
-            return ratio, ratio.evaluate(pool)
+            return ratio, _evaluation(ratio, pool)
         if self.method is not None:
             name, score, linear = CLASSICS[self.method]
             return fit_kernel_ratio(
@@ -88,9 +86,9 @@ class FitOptions:
             )
         if self.score is not None:
             return fit_kernel_ratio(pool, rng, self.score, False, 0, str(self.score))
-        return fit_additive(pool, rng)
+        return fit_additive(pool, rng)  # type: ignore[return-value]
 
-    def fit_model(self, x: Data, y: Data) -> "NamedFit":
+    def fit_model(self, x: Data, y: Data) -> NamedFit:
         assert self.model is not None
         score = self.score_of_model
         with jax.enable_x64(True):
@@ -98,44 +96,16 @@ class FitOptions:
         if not found.converged:
             status = Status(int(found.status))
             raise ValueError(f"{self.model} could not be fitted. {status.name}: {status.message}.")
-        return NamedFit(str(score), found)
+        extent = np.max([np.abs(s.points - found.frame.centre).max(0) for s in (x, y)], 0)
+        return NamedFit.of(str(score), found, extent)
 
 
-@dataclasses.dataclass(frozen=True)
-class NamedFit:
-    """A fit of the user's own choice of model."""
-
-    score: str
-    fit: Fit
-
-    def describe(self, names: Sequence[str]) -> str:
-        return f"{self.score}; {self.fit.model}"
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        return in_tiles(lambda tile: _predict(self.fit, tile), points)
-
-
-@dataclasses.dataclass(frozen=True)
-class NamedLogRatio:
-    ratio: NamedFit
-
-    def describe(self, names: Sequence[str]) -> str:
-        return self.ratio.describe(names)
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        return np.log(np.clip(self.ratio(points), np.exp(-LARGEST_LOG), np.exp(LARGEST_LOG)))
-
-    def evaluate(self, pool: Pool) -> Evaluation:
-        fit, optimism = self.ratio.fit, 0.0
-        if fit.held_out:  # a network is evaluated only on rows that it was not trained on
-            pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
-        else:  # approximate leave-one-out, with every row at the mean leverage
-            optimism = (
-                fit.model.parameter_count(fit.theta) * sum(1 / size for size in pool.sizes) / 2
-            )
-        values = self(pool.points)
-        held_out = values - optimism * np.sign(pool.p - pool.q)
-        return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
-
-
-_predict = jit(Fit.predict)
+def _evaluation(ratio: NamedLogRatio, pool: Pool) -> Evaluation:
+    fit, optimism = ratio.ratio.fit, 0.0
+    if fit.held_out:  # a network is evaluated only on rows that it was not trained on
+        pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
+    else:  # approximate leave-one-out, with every row at the mean leverage
+        optimism = fit.model.parameter_count(fit.theta) * sum(1 / size for size in pool.sizes) / 2
+    values = evaluate(ratio, pool.points)
+    held_out = values - optimism * np.sign(pool.p - pool.q)
+    return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)

@@ -1,9 +1,13 @@
 """Densities that minimise a score plus a roughness penalty, found numerically on a grid."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxbreg.core.inference.leave_one_out import LinearFit
 from jaxbreg.core.models.linear import Link
@@ -12,10 +16,10 @@ from jaxbreg.core.status import Status
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.binning import linear_bins
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.inputs import checked_one, new_points
+from jaxbreg.estimators.fitted import Fitted
+from jaxbreg.estimators.inputs import checked_one
 from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.scaling import Scaling
-from jaxbreg.estimators.tables.encoding import Encoding
 
 NODES, MODES, MARGIN = 512, 128, 1.0
 LINEAR_RANGE = 2.0  # standard deviations, beyond which the grid's spacing grows
@@ -45,23 +49,37 @@ class GridProblem:
         return self.solver(np.diag(penalty * self.roughness), init)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class PenalisedDensity:
-    """Call it on points (m,) for m values of the density."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GridDensity:
+    """One column's density, from that of its asinh at evenly spaced nodes."""
 
     scaling: Scaling
     nodes: np.ndarray
     log_density: np.ndarray
     penalty: float
-    encoding: Encoding
 
-    def __call__(self, points: Any) -> np.ndarray:
-        z = self.scaling(new_points(points, self.encoding))[:, 0] / LINEAR_RANGE
-        log = np.interp(np.arcsinh(z), self.nodes, self.log_density, -np.inf, -np.inf)
-        return np.exp(log) / (np.hypot(1, z) * LINEAR_RANGE * self.scaling.spread[0])
+    def describe(self, names: Sequence[str]) -> str:
+        return f"penalty {self.penalty:.2g}"
+
+    def __call__(self, points: Array) -> Array:
+        z = self.scaling(points)[:, 0] / LINEAR_RANGE
+        log = jnp.interp(jnp.arcsinh(z), self.nodes, self.log_density, -jnp.inf, -jnp.inf)
+        return jnp.exp(log) * jax.lax.rsqrt(1 + z * z) / (LINEAR_RANGE * self.scaling.spread[0])
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class PenalisedDensity(Fitted):
+    """Call it on points (m,) for m values of the density."""
+
+    function: GridDensity
+
+    @property
+    def penalty(self) -> float:
+        return self.function.penalty
 
     def __repr__(self) -> str:
-        return f"Penalised log-score density\n  penalty {self.penalty:.2g}"
+        return f"Penalised log-score density\n  {self.method}"
 
 
 def penalised_density(
@@ -95,8 +113,8 @@ def penalised_density(
         fit = grid.solve(weight, fit)
     if fit is None or fit.status > Status.RIDGE:
         raise ValueError("The fit did not converge. Give a larger penalty.")
-    log = fit.index
-    return PenalisedDensity(scaling, nodes, log - np.log(_mass(nodes, log)), penalty, encoding)
+    log = fit.index - np.log(_mass(nodes, fit.index))
+    return PenalisedDensity(GridDensity(scaling, nodes, log, penalty), encoding)
 
 
 def _cross_validated(grid: GridProblem, size: float) -> float | None:

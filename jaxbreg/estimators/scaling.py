@@ -1,12 +1,16 @@
 """Coordinates that do not depend on the data's units, and that outliers do not move."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxbreg.core.standardise import SD_PER_MAD, far_distance
 
-FAR = 1e100  # squares of this are still finite
+FAR, FAR_IN_FLOAT32 = 1e100, 1e12  # cubes of these are still finite
 
 
 def quantile(values: np.ndarray, weights: np.ndarray, level: float = 0.5) -> float:
@@ -25,11 +29,26 @@ def inverse_volume(log_volume: float) -> float:
     return float(np.exp(-log_volume))
 
 
-class Scaling(NamedTuple):
-    """The median and robust standard deviation of each column. A constant one has spread 0."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """The median and robust standard deviation of each column. A constant one has spread 0.
 
-    centre: np.ndarray
-    spread: np.ndarray
+    The other fields follow from those. They are held because JAX may trace the first two, or
+    round them to float32.
+    """
+
+    centre: Any
+    spread: Any
+    remainder: Any = None  # what rounding the centre to float32's digits loses
+    kept: Any = dataclasses.field(default=None, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        if self.kept is None:
+            mantissa, exponent = np.frexp(self.centre)
+            rounded = np.ldexp(mantissa.astype(np.float32).astype(float), exponent)
+            object.__setattr__(self, "remainder", self.centre - rounded)
+            object.__setattr__(self, "kept", tuple(np.flatnonzero(self.spread).tolist()))
 
     @classmethod
     def of(cls, points: np.ndarray, weights: np.ndarray, if_tied: float = 0.5) -> "Scaling":
@@ -49,13 +68,24 @@ class Scaling(NamedTuple):
 
     @property
     def varying(self) -> np.ndarray:
-        return np.flatnonzero(self.spread)
+        return np.array(self.kept, int)
 
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        """The columns that vary, standardised."""
+    def __call__(self, points: Any) -> Any:
+        """The columns that vary, standardised. NumPy's and JAX's results agree only to rounding."""
         kept = self.varying
-        with np.errstate(over="ignore"):
-            return np.clip((points[:, kept] - self.centre[kept]) / self.spread[kept], -FAR, FAR)
+        if isinstance(points, np.ndarray):
+            with np.errstate(over="ignore"):
+                return np.clip((points[:, kept] - self.centre[kept]) / self.spread[kept], -FAR, FAR)
+        centre, remainder, spread = (
+            jnp.asarray(part, points.dtype)[None, kept]
+            for part in (self.centre, self.remainder, self.spread)
+        )
+        rounded = lax.reduce_precision(centre, jnp.finfo(points.dtype).nexp, 23)
+        columns = points if len(kept) == points.shape[1] else points[:, kept]
+        # Without the barrier, XLA would add two constants together first.
+        gaps = lax.optimization_barrier(columns - rounded) - remainder
+        far = FAR if points.dtype == jnp.float64 else FAR_IN_FLOAT32
+        return jnp.clip(gaps / spread, -far, far)
 
 
 class Bulk(NamedTuple):

@@ -1,0 +1,97 @@
+"""The one kind of fitted function: a pure function of encoded rows, and the way to those rows."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbreg.core.compiling import is_traced, jit
+from jaxbreg.core.pytree import Frozen
+from jaxbreg.estimators.inputs import new_points
+from jaxbreg.estimators.padded import TILE, in_tiles
+from jaxbreg.estimators.tables.encoding import Encoding
+
+#: Metadata for a dataclass field that is not a child of its pytree.
+STATIC = {"static": True}
+
+
+class Function(Protocol):
+    """A registered pytree. Its float leaves are cast to the points' dtype before it is called.
+
+    To keep the digits of offset data in float32, it should start with a `Scaling`.
+    """
+
+    def describe(self, names: Sequence[str]) -> str:
+        """How it was fitted, given the columns' names."""
+
+    def __call__(self, points: Array) -> Array:
+        """Its values (m,) at points (m, d), in pure JAX."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Fitted:
+    """A fitted function. Each subclass is a dataclass, and is registered here as a pytree.
+
+    Concrete points are checked, and give NumPy float64 whether or not x64 is on. Traced points
+    give a traced array of their own dtype.
+    """
+
+    function: Function
+    encoding: Encoding = dataclasses.field(metadata=STATIC)
+    #: Each column's repeated values, to which concrete points are snapped.
+    ties: Sequence[np.ndarray] = dataclasses.field(default=(), kw_only=True, metadata=STATIC)
+
+    tile: ClassVar[int] = TILE
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        static = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        names = tuple(f.name for f in dataclasses.fields(self) if not f.metadata.get("static"))
+        return [static.pop(name) for name in names], (names, Frozen(static))
+
+    @classmethod
+    def _unflatten(cls, static: Any, children: Any) -> Self:
+        return cls(**dict(zip(static[0], children, strict=True)), **static[1].value)
+
+    @property
+    def method(self) -> str:
+        """The score and the model that were chosen."""
+        return self.function.describe(self.encoding.names)
+
+    def __call__(self, points: Any) -> Any:
+        """The values (m,) at points (m,) or (m, d), or at the rows of a table."""
+        return self._values(points)
+
+    def _values(self, points: Any) -> Any:
+        rows = new_points(points, self.encoding, self.ties)
+        if is_traced((self.function, rows)):
+            return _apply(self.function, jnp.asarray(rows))
+        return evaluate(self.function, rows, self.tile)
+
+
+def evaluate(function: Any, points: np.ndarray, tile: int = TILE) -> np.ndarray:
+    """A concrete `Function` on rows of the host, in float64 and in tiles of one shape.
+
+    It may return several values for a row, along axes after the first.
+    """
+    if jax.tree_util.all_leaves([function]):  # the additive model, which is not yet a pytree
+        return function(points)
+    with jax.core.eval_context(), jax.enable_x64(True):
+        function = jax.device_put(function)
+        return in_tiles(lambda rows: _apply(function, rows), np.asarray(points, float), tile)
+
+
+def _in_dtype_of_points(function: Function, points: Array) -> Array:
+    def cast(leaf: Array) -> Array:
+        return leaf.astype(points.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(cast, function)(points)
+
+
+_apply = jit(_in_dtype_of_points, serial=True)
