@@ -34,7 +34,7 @@ class Sample:
         if not _is_table(points):
             self.points = _as_array(points, "points")
         self.given_weights = (
-            None if weights is None else _as_array(_aligned(weights, points), "weights")
+            None if weights is None else _as_array(aligned(weights, points), "weights")
         )
         if isinstance(size, numbers.Real) and not float(size) > 0:
             raise ValueError(f"size is a number of observations, and cannot be {size}.")
@@ -147,18 +147,18 @@ def _is_table(points: Any) -> bool:
     return (array := np.asarray(points)).ndim == 1 and array.dtype.kind in "OUTMm"
 
 
-def _aligned(weights: Any, points: Any) -> Any:
-    """Weights in the order of the points, if both have a pandas index."""
-    if not (hasattr(weights, "loc") and hasattr(points, "loc")):
-        return weights
-    if weights.index.equals(points.index):
-        return weights
-    if not (weights.index.is_unique and points.index.isin(weights.index).all()):
+def aligned(values: Any, points: Any, name: str = "weights") -> Any:
+    """A value for each row in the order of the points, if both have a pandas index."""
+    if not (hasattr(values, "loc") and hasattr(points, "loc")):
+        return values
+    if values.index.equals(points.index):
+        return values
+    if not (values.index.is_unique and points.index.isin(values.index).all()):
         raise ValueError(
-            "The index of the weights repeats a label, or lacks one that the rows' index has. "
-            "To match them by position instead, give weights.to_numpy()."
+            f"The index of the {name} repeats a label, or lacks one that the rows' index has. "
+            f"To match them by position instead, give {name}.to_numpy()."
         )
-    return weights.loc[points.index]
+    return values.loc[points.index]
 
 
 def _as_array(values: Any, name: str) -> Any:

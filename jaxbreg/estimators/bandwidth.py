@@ -17,7 +17,7 @@ MULTIPLES, PASSES = 3 * 1.25 ** -np.arange(18.0), 4
 
 def rule_of_thumb(sample: Data, kernel: Kernel) -> np.ndarray:
     """Silverman's rule, with the median absolute deviation for the standard deviation."""
-    points, weights, _ = sample
+    points, weights, *_ = sample
     some = _thinned(sample, SCALED_ROWS)
     spread = Scaling.of(some.points, some.weights).spread
     if not spread.all():
@@ -70,7 +70,7 @@ def _thinned(sample: Data, most: int) -> Data:
 
 
 def _exact_pairs(sample: Data) -> Callable[..., float]:
-    points, weights, _ = sample
+    points, weights, *_ = sample
     return lambda profile, bandwidth: (
         weights @ exact_sum(profile, points, weights, bandwidth, points)
     )
@@ -78,7 +78,7 @@ def _exact_pairs(sample: Data) -> Callable[..., float]:
 
 def _binned_pairs(sample: Data, unit: np.ndarray) -> Callable[..., float]:
     """Sums over all pairs of one column, on a periodic grid so that no outlier can widen it."""
-    points, weights, _ = sample
+    points, weights, *_ = sample
     centre, spacing, counts = (
         np.median(points[:: -(-len(points) // 99)]),
         unit / 4,

@@ -11,6 +11,8 @@ def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
     Equal rows are copies, rather than chance ties, if they seldom occur in the other sample and
     some column's values are not on a grid. A table of counts is treated as its raw rows are.
     """
+    if x.groups is not None:
+        return x, y
     x, y = x.expanded(), y.expanded()
     x_keys, y_keys = _keys(x.points), _keys(y.points)
     return _merged(x, x_keys, y_keys), _merged(y, y_keys, x_keys)
@@ -27,7 +29,7 @@ def _merged(sample: Data, keys: np.ndarray, others: np.ndarray) -> Data:
     weights = np.bincount(home, sample.weights, len(keys))
     kept = weights > 0
     share = effective_size(weights) / effective_size(sample.weights)
-    return Data(sample.points[kept], weights[kept], sample.size * share)
+    return sample.take(kept, weights[kept], sample.size * share)
 
 
 def _on_grid(column: np.ndarray) -> bool:

@@ -18,11 +18,15 @@ class Data(NamedTuple):
     """Finite points (n, d), positive weights (n,) that sum to 1, and the number of observations.
 
     For sampling weights `size` is their effective size. For counts it is their sum, which is more.
+    Rows with one code in `groups` (n,) depend on each other, and two samples share their codes.
+    `categorical` says which columns hold category codes, and is empty if none does.
     """
 
     points: np.ndarray
     weights: np.ndarray
     size: float
+    groups: np.ndarray | None = None
+    categorical: tuple[bool, ...] = ()
 
     @property
     def are_counts(self) -> bool:
@@ -39,6 +43,15 @@ class Data(NamedTuple):
             return np.minimum(1 / (self.weights * self.size), 1)
         return np.ones_like(self.weights)
 
+    def take(self, rows: np.ndarray, weights: np.ndarray, size: float) -> "Data":
+        """Some rows, with new weights in any units and a new size."""
+        groups = None if self.groups is None else self.groups[rows]
+        return Data(self.points[rows], weights / weights.sum(), size, groups, self.categorical)
+
+    def columns(self, places: list[int]) -> "Data":
+        flags = tuple(self.categorical[j] for j in places) if self.categorical else ()
+        return self._replace(points=self.points[:, places], categorical=flags if any(flags) else ())
+
     def only(self, kept: np.ndarray) -> "Data":
         """`kept` is a mask of the rows or, for counts, the share to keep of each."""
         rows = kept > 0
@@ -48,7 +61,7 @@ class Data(NamedTuple):
             if self.are_counts
             else effective_size(weights) / effective_size(self.weights)
         )
-        return Data(self.points[rows], weights / weights.sum(), self.size * share)
+        return self.take(rows, weights, self.size * share)
 
     def expanded(self) -> "Data":
         """Counts as repeated rows, so that whatever looks for ties finds those of the raw rows."""
@@ -56,7 +69,7 @@ class Data(NamedTuple):
             return self
         parts = repeats(self.weights, self.size, self.points.shape[1])
         rows = np.repeat(np.arange(len(parts)), parts)
-        return Data(self.points[rows], (self.weights / parts)[rows], self.size)
+        return self.take(rows, (self.weights / parts)[rows], self.size)
 
     def thinned(self, most: int, rng: np.random.Generator) -> tuple[np.ndarray, "Data"]:
         """Up to `most` rows, ascending, and the sample that they make of the same distribution.
@@ -79,7 +92,7 @@ class Data(NamedTuple):
             if self.are_counts
             else self.size * effective_size(weights) / effective_size(self.weights)
         )
-        return rows, Data(self.points[rows], weights / weights.sum(), size)
+        return rows, self.take(rows, weights, size)
 
 
 def repeats(weights: np.ndarray, size: float, columns: int) -> np.ndarray:
@@ -98,7 +111,7 @@ def as_samples(*samples: Data) -> list[Sample]:
             weights,
             None if math.isclose(size, effective_size(weights)) else size,
         )
-        for points, weights, size in samples
+        for points, weights, size, *_ in samples
     ]
 
 

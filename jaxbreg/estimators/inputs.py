@@ -12,6 +12,7 @@ import numpy as np
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.estimators import rounding
 from jaxbreg.estimators.data import Data, effective_size, repeats
+from jaxbreg.estimators.groups import group_codes
 from jaxbreg.estimators.tables.encoding import Encoding
 from jaxbreg.estimators.tables.table import Column, Table, as_table
 
@@ -26,14 +27,21 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(
-        cls, given: dict[str, Any], columns: Sequence[str] | None, *, in_order: bool = False
+        cls,
+        given: dict[str, Any],
+        columns: Sequence[str] | None,
+        *,
+        in_order: bool = False,
+        groups: Any = None,
     ) -> "Inputs":
         """From arrays, tables or `Sample`s, by the names that messages call them.
 
         A table's columns are sorted by name, so that their order cannot matter. Settings for each
         column need `in_order`, which keeps the order of `columns`, or else of the first table.
+        `groups` is each sample's labels, or the name of a column of them, which is not compared.
         """
-        rows, encoding = _encoded(given, columns, in_order)
+        label = str(groups) if np.isscalar(groups) else None
+        rows, encoding = _encoded(given, columns, in_order, label)
         arrays = {name: _as_rows(own, name) for name, own in rows.items()}
         samples, counted = zip(*(_weighted(arrays[n], given[n], n) for n in given), strict=True)
         (first, width), *others = ((name, own.shape[1]) for name, own in arrays.items())
@@ -51,6 +59,10 @@ class Inputs(NamedTuple):
             joined = rounding.reconciled([s.points[:, j] for s in samples], precisions[j])
             for sample, column in zip(samples, joined, strict=True):
                 sample.points[:, j] = column
+        samples = tuple(s._replace(categorical=_categorical(encoding)) for s in samples)
+        if groups is not None:
+            codes = group_codes(given, groups, list(counted))
+            samples = tuple(map(_grouped, samples, codes, given))
         return cls(list(samples), encoding, list(counted), precisions)
 
     def by_given_row(self, side: int, values: np.ndarray, fill: float) -> np.ndarray:
@@ -70,9 +82,10 @@ class Inputs(NamedTuple):
 
 
 def checked_pair(
-    x: Any, y: Any, columns: Sequence[str] | None, *, in_order: bool = False
+    x: Any, y: Any, columns: Sequence[str] | None, *, in_order: bool = False, groups: Any = None
 ) -> tuple[Data, Data, Encoding]:
-    (first, second), encoding, *_ = Inputs.of({"x": x, "y": y}, columns, in_order=in_order)
+    given = {"x": x, "y": y}
+    (first, second), encoding, *_ = Inputs.of(given, columns, in_order=in_order, groups=groups)
     return first, second, encoding
 
 
@@ -85,7 +98,7 @@ def checked_one(x: Any, weights: Any, columns: Sequence[str] | None) -> tuple[Da
 
 
 def _encoded(
-    given: dict[str, Any], columns: Sequence[str] | None, in_order: bool
+    given: dict[str, Any], columns: Sequence[str] | None, in_order: bool, label: str | None
 ) -> tuple[dict[str, Any], Encoding | None]:
     """Each sample's points, with tables turned into arrays, and the tables' encoding."""
     if columns is not None:
@@ -96,6 +109,10 @@ def _encoded(
         for name, points in samples.items()
         if (table := as_table(points, name, columns)) is not None
     }
+    if label is not None:
+        if label in (columns or ()):
+            raise ValueError(f"Column {label!r} labels the groups, so columns= cannot choose it.")
+        tables = {n: Table({c: t[c] for c in t if c != label}) for n, t in tables.items()}
     if not tables and columns is None:
         return samples, None
     if tables and all(list(table) == ["value"] for table in tables.values()):
@@ -120,6 +137,21 @@ def _encoded(
         fields = sorted(encoding.fields, key=lambda field: order.index(field.name))
         encoding = dataclasses.replace(encoding, fields=fields)
     return {name: encoding(table, name) for name, table in tables.items()}, encoding
+
+
+def _categorical(encoding: Encoding) -> tuple[bool, ...]:
+    """Words have their codes in a field's last column, which among numbers is the flag."""
+    flags = [name == f.names[-1] and bool(f.codes) for f in encoding.fields for name in f.names]
+    return tuple(flags) if any(flags) else ()
+
+
+def _grouped(sample: Data, codes: np.ndarray, name: str) -> Data:
+    if sample.are_counts:
+        raise ValueError(
+            f"{name} is a table of counts, whose observations are independent, so it cannot have "
+            "groups. Repeat each row by its count."
+        )
+    return sample._replace(groups=codes)
 
 
 def _points(given: Any) -> Any:

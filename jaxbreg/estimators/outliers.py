@@ -17,7 +17,7 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
     if not most:
         return sample, 0.0
     sample = sample.expanded()
-    points, weights, _ = sample
+    points, weights, *_ = sample
     z = Scaling.of(points, weights, if_tied=0.25)(points)
     bulk = Bulk.of(z, weights)
     # A rare category is not far, however small its column's variance.

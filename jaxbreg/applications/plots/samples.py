@@ -109,7 +109,7 @@ class _PlottedColumn:
         if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
             raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
         field = encoding.fields[place]
-        samples = [s._replace(points=s.points[:, encoding.places[field.name]]) for s in both]
+        samples = [sample.columns(encoding.places[field.name]) for sample in both]
         rows, tie = np.unique(np.vstack([s.points for s in samples]), axis=0, return_inverse=True)
         mass = np.bincount(tie.ravel(), np.concatenate([s.weights * s.size for s in samples]))
         words = {field.fill: "(missing)"} | {code: level for level, code in field.codes.items()}
@@ -124,7 +124,7 @@ class _PlottedColumn:
         kept = []
         for sample in self.samples:
             there = ~_flagged(sample.points)
-            values = sample._replace(points=sample.points[:, :1])
+            values = sample.columns([0])
             kept.append(values.only(there) if there.sum() > 1 else values)
         return as_samples(*kept)
 
@@ -142,7 +142,7 @@ class _PlottedColumn:
             return np.arange(len(self.levels))
         values = np.concatenate([sample.points[:, 0] for sample in self.samples])
         ends = []
-        for own, weights, _ in self.samples:
+        for own, weights, *_ in self.samples:
             low, high, least, most = (
                 quantile(own[:, 0], weights, q) for q in (0.1, 0.9, 0.002, 0.998)
             )
@@ -162,12 +162,12 @@ class _PlottedColumn:
         if self.levels:
             return [
                 np.array([w @ (p == row).all(1) for row in self.levels.values()])
-                for p, w, _ in self.samples
+                for p, w, *_ in self.samples
             ]
         edges = self.places
         return [
             np.histogram(p[:, 0], edges, weights=w * ~_flagged(p))[0] / np.diff(edges)
-            for p, w, _ in self.samples
+            for p, w, *_ in self.samples
         ]
 
     def finish(self, ax: "Axes", height: str) -> "Axes":

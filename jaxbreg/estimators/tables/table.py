@@ -89,7 +89,7 @@ class Column(NamedTuple):
         if self.kind == "text":
             return self
         cells = map(self.cell, range(len(self.values)))
-        return Column.of_text(None if cell is None else _label(cell) for cell in cells)
+        return Column.of_text(None if cell is None else label_of(cell) for cell in cells)
 
 
 class Table(dict[str, Column]):
@@ -225,11 +225,11 @@ def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Co
         if not are_codes and all(issubclass(one, types) for one in kinds):
             values = [np.nan if cell is None else convert(cell) for cell in cells]
             return Column.of_values(kind, np.array(values, float))
-    text = Column.of_text(None if cell is None else _label(cell) for cell in cells)
+    text = Column.of_text(None if cell is None else label_of(cell) for cell in cells)
     return text._replace(categorical=categorical)
 
 
-def _label(cell: Any) -> str:
+def label_of(cell: Any) -> str:
     """1 and 1.0 are one category, and so are 0.3, 0.1 * 3 and 0.3 in float32."""
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
