@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.additive.model import fit_additive
+from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergence import Distance
@@ -88,12 +88,12 @@ def compare(
     def one_column(places: list[int]) -> readout.Estimate:
         own = (sample._replace(points=sample.points[:, places]) for sample in (first, second))
         pool = Pool.of(*merge_copies(*own))
-        _, evaluation = fit_additive(_binned(pool) if binnable else pool, generator(seed))
+        _, evaluation = learn(_binned(pool) if binnable else pool, generator(seed))
         return readout.from_ratio(readout.L1, evaluation)
 
     jobs: list[Callable[[], Any]] = [
         partial(run_test, first, second, encoding, permutations, generator(seed)),
-        partial(fit_additive, Pool.of(*merge_copies(first, second)), generator(seed)),
+        partial(learn, Pool.of(*merge_copies(first, second)), generator(seed)),
         *(partial(one_column, places) for places in encoding.places.values()),
     ]
     done = itertools.count(1)

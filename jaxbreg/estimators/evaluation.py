@@ -31,6 +31,8 @@ class Evaluation(NamedTuple):
     fitted_pool: Pool  # those rows, weighted as the fit saw them
     #: Where the fit is a constant, the values of the best model that was rejected.
     rejected: np.ndarray | None = None
+    #: The most variance that the true function may have beyond the fitted one's.
+    unexplained: float = 0
 
     @classmethod
     def of(
@@ -40,6 +42,14 @@ class Evaluation(NamedTuple):
         everywhere = values.copy()
         everywhere[fitted] = held_out
         return cls(pool, values, everywhere, np.zeros_like(values), fitted, part)
+
+    def among(self, pool: Pool, fitted: np.ndarray, values: np.ndarray) -> "Evaluation":
+        """On a larger pool with these values, in which this one's rows are the `fitted` ones."""
+        values, held_out, deviation = values.copy(), values.copy(), np.zeros_like(values)
+        values[fitted], held_out[fitted], deviation[fitted] = self[1:4]
+        return self._replace(
+            pool=pool, values=values, held_out=held_out, deviation=deviation, fitted=fitted
+        )
 
     def on_fitted(self) -> "Evaluation":
         rows = self.fitted

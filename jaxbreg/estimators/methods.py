@@ -11,7 +11,7 @@ from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
-from jaxbreg.estimators.additive.model import fit_additive
+from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.evaluation import Evaluation
@@ -86,7 +86,7 @@ class FitOptions:
             )
         if self.score is not None:
             return fit_kernel_ratio(pool, rng, self.score, False, 0, str(self.score))
-        return fit_additive(pool, rng)  # type: ignore[return-value]
+        return learn(pool, rng)  # type: ignore[return-value]
 
     def fit_model(self, x: Data, y: Data) -> NamedFit:
         assert self.model is not None

@@ -18,6 +18,8 @@ class Pool(NamedTuple):
     q: np.ndarray
     observation_share: np.ndarray
     sizes: tuple[float, float]
+    groups: np.ndarray | None = None
+    categorical: tuple[bool, ...] = ()
 
     @classmethod
     def of(cls, x: Data, y: Data) -> "Pool":
@@ -29,6 +31,8 @@ class Pool(NamedTuple):
             weights * ~from_x,
             np.concatenate([x.observation_share, y.observation_share]),
             (x.size, y.size),
+            None if x.groups is None or y.groups is None else np.append(x.groups, y.groups),
+            x.categorical,
         )
 
     @property
@@ -43,10 +47,50 @@ class Pool(NamedTuple):
 
     @property
     def samples(self) -> list[Data]:
+        both = Data(self.points, self.mixture, 0, self.groups, self.categorical)
         return [
-            Data(self.points[weights > 0], weights[weights > 0], size)
+            both.take(weights > 0, weights[weights > 0], size)
             for weights, size in zip((self.p, self.q), self.sizes, strict=True)
         ]
+
+    def in_folds(self, count: int, rng: np.random.Generator) -> tuple["Pool", np.ndarray]:
+        """The pool and each row's fold. A group stays whole, and a row of counts is split."""
+        n = len(self.points)
+        if self.observation_share.min() < 0.6:
+            observations = np.round(1 / self.observation_share).astype(int)
+            parts = rng.multinomial(observations, np.full(count, 1 / count))
+            rows, labels = np.nonzero(parts)
+            shares = parts[rows, labels] / observations[rows]
+            split = self._replace(
+                points=self.points[rows],
+                p=self.p[rows] * shares,
+                q=self.q[rows] * shares,
+                observation_share=1 / parts[rows, labels],
+            )
+            return split, labels
+        groups = np.arange(n) if self.groups is None else self.groups
+        # Dealt in turn from x's to y's, so that each fold has its share of both.
+        side = np.sign(np.bincount(groups, self.p)) - np.sign(np.bincount(groups, self.q))
+        labels = np.empty(len(side), int)
+        order = rng.permutation(len(side))
+        labels[order[np.argsort(side[order].astype(np.int8), kind="stable")]] = np.arange(len(side)) % count
+        return self, labels[groups]
+
+    def as_independent(self) -> "Pool":
+        """With each size divided by the largest design effect that the groups give any column."""
+        if self.groups is None:
+            return self
+        effects = np.ones(2)
+        ungrouped = self._replace(groups=None)
+        for column in self.points.T:
+            _, tie, rows = np.unique(column, return_inverse=True, return_counts=True)
+            ranks = ((rows.cumsum() - rows / 2) / len(column))[tie]
+            for values in ranks, np.abs(ranks - 0.5):
+                for side, weights in enumerate((self.p, self.q)):
+                    centred = values - weights @ values
+                    plain = ungrouped.variance(centred, weights) + 1e-12
+                    effects[side] = max(effects[side], self.variance(centred, weights) / plain)
+        return self._replace(sizes=(self.sizes[0] / effects[0], self.sizes[1] / effects[1]))
 
     def thinned(
         self, rng: np.random.Generator, most: int = FITTED_ROWS
@@ -67,4 +111,8 @@ class Pool(NamedTuple):
 
     def variance(self, centred: np.ndarray, weights: np.ndarray) -> float:
         """The variance of the mean of `centred` under p or q, times that sample's size."""
-        return np.average(centred**2, weights=weights**2 * self.observation_share)
+        if self.groups is None:
+            return np.average(centred**2, weights=weights**2 * self.observation_share)
+        totals, mass = (np.bincount(self.groups, part) for part in (weights * centred, weights))
+        # Centring takes its share of each group's total, and more so the fewer they are.
+        return np.sum(totals**2 / np.maximum(1 - mass, 0.01) ** 2) / np.sum(weights**2)

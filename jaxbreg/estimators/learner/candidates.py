@@ -1,0 +1,115 @@
+"""The bases that the search may try. The coefficients of each share one ridge."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbreg.core.learner.terms import Basis, Boxes, Bumps, Monomials
+from jaxbreg.core.learner.view import RANKED
+from jaxbreg.estimators.learner.axes import Axis
+from jaxbreg.estimators.padded import padded
+
+#: Features are padded to one of these numbers.
+WIDTHS = 16, 64, 128, 256
+CURVE_WIDTHS = 1.2, 0.48, 0.2, 0.08
+SURFACE_WIDTHS = 0.7, 0.35, 0.17  # times the root of the number of axes
+
+
+def width_for(count: int) -> int:
+    return next((width for width in WIDTHS if width >= count), count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """Its `charge` is minus the logarithm of its prior probability."""
+
+    kind: str
+    axes: tuple[Axis, ...]
+    key: Any  # tells it from others of its kind on these axes
+    name: str = dataclasses.field(compare=False)
+    basis: Basis = dataclasses.field(compare=False)
+    size: int = dataclasses.field(compare=False)  # the features that are not padding
+    charge: float = dataclasses.field(compare=False)
+
+
+def monomials(system: int, left: np.ndarray, right: np.ndarray) -> Monomials:
+    width = width_for(len(left))
+    factors = padded(np.array([left, right], np.int32), 2, width)
+    return Monomials(np.int32(system), factors, padded(np.where(left == right, 0.5, 1), width))
+
+
+def bumps(count: int, slots: Sequence[int], width: float, centres: np.ndarray) -> Bumps:
+    """For a view of `count` axes, and centres (k, slots)."""
+    sharpness, scaled = np.zeros(count), np.zeros((width_for(len(centres)), count))
+    sharpness[slots], scaled[: len(centres), slots] = 1 / width, centres / width
+    return Bumps(sharpness, scaled, padded(np.ones(len(centres)), len(scaled)))
+
+
+def boxes(slots: Sequence[int], bounds: np.ndarray) -> Boxes:
+    """From bounds (k, slots, 2)."""
+    lows, highs = (np.full((3, width_for(len(bounds))), end) for end in (-np.inf, np.inf))
+    lows[:, len(bounds) :] = np.inf
+    lows[: len(slots), : len(bounds)], highs[: len(slots), : len(bounds)] = bounds.T
+    return Boxes(padded(np.array(slots, np.int32), 3), lows, highs)
+
+
+def polynomial(
+    system: int, left: np.ndarray, right: np.ndarray, columns: Sequence[Axis], charge: float
+) -> Candidate:
+    degree = "quadratic in" if left.any() else "linear in"
+    name = degree + " the ranks of" * (system == RANKED)
+    axes = tuple(columns[slot - 1] for slot in np.union1d(left, right) if slot)
+    key = system, left.tobytes(), right.tobytes()
+    return Candidate(name, axes, key, name, monomials(system, left, right), len(left), charge)
+
+
+def kernels(
+    count: int, axes: Sequence[Axis], width: float, centres: np.ndarray, charge: float
+) -> Candidate:
+    basis = bumps(count, [axis.slot for axis in axes], width, centres)
+    kind, name = "smooth" if width > 0.3 else "rough", f"kernels of width {width:.2g} in"
+    return Candidate(kind, tuple(axes), width, name, basis, len(centres), charge + 1)
+
+
+def curves(count: int, axis: Axis) -> list[Candidate]:
+    return [
+        kernels(count, [axis], w, np.linspace(-2.4, 2.4, round(4.8 / w) + 1)[:, None], axis.charge)
+        for w in CURVE_WIDTHS
+    ]
+
+
+def surfaces(places: np.ndarray, axes: Sequence[Axis], charge: float) -> list[Candidate]:
+    """Kernels at some rows' places (A, k). Narrow ones cannot fill many dimensions."""
+    axes = sorted(axes, key=lambda axis: axis.slot)
+    centres = places[[axis.slot for axis in axes]].T.astype(float)
+    widths = SURFACE_WIDTHS[: 3 if len(axes) <= 3 else 2 if len(axes) <= 8 else 1]
+    return [kernels(len(places), axes, w * len(axes) ** 0.5, centres, charge) for w in widths]
+
+
+def steps(axis: Axis, bounds: np.ndarray, charge: float) -> Candidate:
+    """On intervals (k, 2): spikes, point masses, far clusters and edges."""
+    name, basis = "steps in" if len(bounds) > 1 else "a step in", boxes([axis.slot], bounds[:, None])
+    return Candidate("steps", (axis,), bounds.tobytes(), name, basis, len(bounds), charge)
+
+
+def point_masses(axis: Axis) -> Candidate:
+    """A step on each common value, which makes a free function of a category."""
+    values, cells = axis.knots[axis.common], 2 * axis.common + 1
+    margin = 1e-6 * np.abs(values) + 1e-30  # so that float32 can tell the ends apart
+    lows = np.maximum(values - margin, axis.edges[cells])
+    highs = np.minimum(values + margin, axis.edges[cells + 1])
+    return steps(axis, np.c_[lows, highs], axis.charge + 1)
+
+
+def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], charge: float) -> Candidate:
+    """A step on each joint bin of two or three axes, given the bin of each of their cells."""
+    sides = [
+        itertools.pairwise(np.unique([-np.inf, *axis.edges[1:-1][np.diff(own) > 0], np.inf]))
+        for axis, own in zip(axes, bins, strict=True)
+    ]
+    bounds = np.array(list(itertools.product(*sides)))
+    basis = boxes([axis.slot for axis in axes], bounds)
+    return Candidate("table", tuple(axes), len(bounds), "a table of", basis, len(bounds), charge)

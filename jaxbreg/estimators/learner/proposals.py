@@ -1,0 +1,168 @@
+"""Cheap statistics of a fit's residuals, which say which terms to try and what they may gain."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxbreg.core.learner import sums
+from jaxbreg.core.learner.sums import PAIR_BINS, Residuals
+from jaxbreg.core.learner.view import CLIPPED, FADED, RANKED
+from jaxbreg.estimators.learner import candidates, scan
+from jaxbreg.estimators.learner.axes import CELLS, Axis
+from jaxbreg.estimators.learner.candidates import Candidate
+from jaxbreg.estimators.learner.directions import SEARCHED_TILES, find_directions
+from jaxbreg.estimators.learner.rows import Rows, each, total
+from jaxbreg.estimators.padded import padded
+
+CENTRES = 64
+MOST_MONOMIALS, MOST_PAIRED = 231, 136
+# Five low harmonics of the bins, for smooth interactions.
+HARMONICS = np.cos(np.outer(np.arange(1, 6), np.arange(PAIR_BINS) + 0.5) * np.pi / PAIR_BINS)
+
+#: A candidate, and the most that it is likely to gain.
+Proposal = tuple[Candidate, float]
+
+
+class Proposer:
+    def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
+        self.rows, self.rng, self.axes = rows, rng, list(rows.axes)
+        weights = rows.pool.mixture[rows.order[: rows.length]]
+        self.centres = rng.choice(len(weights), min(CENTRES, len(weights)), False, weights / weights.sum())
+        of_x, of_y = ([np.asarray(tile)[side] for tile in rows.counts] for side in (0, 1))
+        self.observed = self._histograms(of_x, of_y)
+        is_far = any(np.asarray(view.lifted)[FADED, 0].min() < 1 for view in rows.views)
+        self.systems = [CLIPPED, RANKED] + [FADED] * is_far
+        self.tied = {axis: axis.common for axis in rows.columns if len(axis.knots) > 2}
+
+    def simple(self, residuals: list[Residuals]) -> Iterator[Proposal]:
+        """Polynomials, and functions of one axis."""
+        for system in self.systems:
+            yield from self._polynomials(system, residuals)
+        excess, variance = self._by_cell(residuals)
+        slots, cells = [axis.slot for axis in self.axes], max(len(a.rows) for a in self.axes)
+        gains, _ = scan.best_intervals(excess[slots, :cells], variance[slots, :cells])
+        gain_of = dict(zip(self.axes, gains, strict=True))
+        net = {axis: gain_of[axis] - axis.charge - 2 * scan.edge_charge(axis) for axis in gain_of}
+        self.axes.sort(key=lambda axis: -net[axis])
+        for axis in self.axes[:2]:
+            hope = 3 * gain_of[axis]
+            if net[axis] > -3:
+                yield self._steps(axis, excess, variance, self.observed), hope
+            if net[axis] > -3 or axis is self.axes[0]:
+                yield from ((curve, hope) for curve in candidates.curves(len(excess), axis))
+
+        def chi_square(axis: Axis) -> float:
+            at = axis.slot, 2 * self.tied[axis] + 1
+            return (excess[at] ** 2 / (variance[at] + 1) - 1).sum() / 2 - len(at[1]) ** 0.5 - 2
+
+        # Many categories that each differ a little make no interval stand out.
+        if self.tied and (gain := chi_square(axis := max(self.tied, key=chi_square))) > 0:
+            yield candidates.point_masses(axis), 2 * gain + 10
+
+    def joint(
+        self, residuals: list[Residuals], used: list[Axis], kept: list[Axis]
+    ) -> Iterator[Candidate]:
+        """Functions of several columns, which cost more to find.
+
+        `used` are the axes of the fit's simpler terms, and `kept` those of all its terms.
+        """
+        rows, d = self.rows, len(self.rows.columns)
+        if d < 2:
+            return
+        variance = sum(float(np.asarray(tile.curvature).sum()) for tile in residuals)
+        directions, height = find_directions(rows, residuals, self.rng)
+        charge = 1.5 * d + 1  # for the numbers that were fitted in a direction
+        if height / variance > charge:
+            mixes = [rows.bulk.whitening @ direction for direction in directions]
+            if axes := rows.add_mixes(mixes, charge, kept + self.axes):
+                counts = ([np.asarray(tile)[side] for tile in rows.counts] for side in (0, 1))
+                yield self._steps(axes[0], *self._by_cell(residuals), self._histograms(*counts))
+                yield from candidates.curves(len(self.observed[0]), axes[0])
+                yield from self._surfaces(axes, 2 * charge)[:2] if d > 2 else ()
+        yield from self._surfaces(rows.columns, 0)
+        yield from self._surfaces(used, 1) if len(used) > 1 else ()
+        yield from self._pairs(residuals)
+        yield from self._triples(residuals[:SEARCHED_TILES]) if d > 2 else ()
+
+    def _histograms(self, first: list, second: list) -> np.ndarray:
+        cells = [view.cells for view in self.rows.views]
+        both = total(each(sums.histograms, cells, first, second, CELLS))
+        return np.stack([both.real, both.imag])
+
+    def _by_cell(self, residuals: list[Residuals]) -> tuple[np.ndarray, np.ndarray]:
+        """The excess of x over what the fit expects, and its variance."""
+        slopes, variance = self._histograms(
+            [tile.slope for tile in residuals], [tile.curvature for tile in residuals]
+        )
+        return -slopes, variance
+
+    def _steps(
+        self, axis: Axis, excess: np.ndarray, variance: np.ndarray, observed: np.ndarray
+    ) -> Candidate:
+        at = axis.slot
+        cells, charge = scan.intervals(axis, excess[at], variance[at], observed[:, at])
+        return candidates.steps(axis, axis.edges[cells], charge)
+
+    def _surfaces(self, axes: list[Axis], charge: float) -> list[Candidate]:
+        places = np.asarray(self.rows.views[0].places)[:, self.centres]
+        return candidates.surfaces(places, axes, charge)
+
+    def _polynomials(self, system: int, residuals: list[Residuals]) -> Iterator[Proposal]:
+        """Among linear terms, squares and all products: the whole family, and the few best."""
+        columns, lifted = self.rows.columns, [view.lifted for view in self.rows.views]
+        slopes, means, squares = total(each(sums.products, lifted, np.int32(system), residuals))
+        spread = np.maximum(squares - means**2 / (means[0, 0] + 1e-9), 0)
+        left, right = (part[1:] for part in np.triu_indices(len(columns) + 1))
+        gains = (slopes**2 / (2 * spread + 2))[left, right]
+
+        def proposal(chosen: np.ndarray, charge: float) -> Proposal:
+            chosen, charge = np.sort(chosen), charge + 2 * (system == RANKED)
+            found = candidates.polynomial(system, left[chosen], right[chosen], columns, charge)
+            return found, 1.5 * gains[chosen].sum() - len(chosen) - charge
+
+        for family in map(np.flatnonzero, (left == 0, left == right, left > 0)):
+            size, linear = len(family), left[family[0]] == 0
+            stands_out = gains[family].sum() > size / 2 + 1.5 * size**0.5  # noise gains size / 2
+            if stands_out and (linear or size <= MOST_MONOMIALS):
+                yield proposal(family, 0 if linear else 1)
+            order = family[np.argsort(-gains[family])][:64]
+            counts = np.arange(1, len(order) + 1)
+            charges = np.cumsum(np.log((size + 1 - counts) / counts) + 0.5) - 0.5 * linear
+            predicted = np.cumsum(gains[order] - 2) - charges
+            if predicted.max() > 0 or linear:
+                yield proposal(order[: predicted.argmax() + 1], charges[predicted.argmax()])
+
+    def _paired(self) -> tuple[list[Axis], np.ndarray, np.int32]:
+        axes, length = self.axes[:MOST_PAIRED], min(len(self.observed[0]), MOST_PAIRED)
+        slots = padded(np.array([axis.slot for axis in axes], np.int32), length)
+        return axes, slots, np.int32(len(axes))
+
+    def _pairs(self, residuals: list[Residuals]) -> Iterator[Candidate]:
+        """Kernels on the pair with most smooth structure, and a table of the one with most."""
+        (axes, slots, count), cells = self._paired(), [view.cells for view in self.rows.views]
+        bins = self.rows.bins(PAIR_BINS, axes)
+        both = total(each(sums.pairs, cells, bins, slots, count, residuals))[: count // 2, :count]
+        squares = both.real**2 / (both.imag + 1)
+        rough = (squares - both.imag / (both.imag + 1)).sum(2) / 2
+        scaled = (both.real / np.sqrt(both.imag + 1)).reshape(-1, PAIR_BINS, PAIR_BINS)
+        waves = HARMONICS @ scaled @ HARMONICS.T * 2 / PAIR_BINS
+        smooth = np.maximum(waves**2 - 1, 0).sum((1, 2)).reshape(rough.shape) / 2
+        for gains in smooth, rough:
+            shift, first = np.unravel_index(gains.argmax(), gains.shape)
+            pair = sorted((axes[first], axes[(first + shift + 1) % count]), key=lambda a: a.slot)
+            if gains.max() > 10 + (charge := pair[0].charge + pair[1].charge - np.log(2)):
+                yield from self._surfaces(pair, charge) if gains is smooth else ()
+                yield candidates.table(pair, [axis.bins(PAIR_BINS) for axis in pair], charge + 2)
+
+    def _triples(self, residuals: list[Residuals]) -> Iterator[Candidate]:
+        """The three axes whose signs' product gains most, as in a parity."""
+        (axes, slots, count), places = self._paired(), [view.places for view in self.rows.views]
+        slopes = total(each(sums.triples, places, slots, count, residuals))[:count, :count, :count]
+        variance = sum(float(np.asarray(tile.curvature).sum()) for tile in residuals)
+        i, j, k = np.ogrid[:count, :count, :count]
+        gains = np.where((i < j) & (j < k), slopes**2 / (2 * variance + 2), 0)
+        three = sorted((axes[i] for i in np.unravel_index(gains.argmax(), gains.shape)), key=lambda a: a.slot)
+        if gains.max() > 4 + (charge := sum(axis.charge for axis in three) - np.log(6)):
+            halves = [np.r_[0, np.repeat(axis.scores > 0, 2)] for axis in three]
+            yield candidates.table(three, halves, charge + 1)
+            yield from self._surfaces(three, charge)[:2]

@@ -1,0 +1,124 @@
+"""A pool's rows on the device, in tiles of one shape."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbreg.core.learner.view import Coordinates, View
+from jaxbreg.estimators.learner.axes import CELLS, MIXES, Axis, coordinates_of, slots_for
+from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.scaling import Bulk, Scaling
+
+MOST_THIN = 4
+
+
+def total(parts: Iterable[Any]) -> Any:
+    """The sum of the tiles' results, in double precision on the host."""
+
+    def add(*leaves: Any) -> np.ndarray:
+        found = np.array(leaves[0], np.promote_types(leaves[0].dtype, float))
+        for leaf in leaves[1:]:
+            found += np.asarray(leaf)
+        return found
+
+    return jax.tree.map(add, *parts)
+
+
+def single(array: Any) -> np.ndarray:
+    return np.asarray(array, np.float32)
+
+
+def tile_length(columns: int) -> int:
+    """Short enough to stay in a core's cache, or long enough to fill a GPU."""
+    length = 2048 if jax.default_backend() == "cpu" else 32768
+    return length if columns < 128 else length // 8
+
+
+class Rows:
+    """The rows in a random order, so that any tile is a fair sample of them."""
+
+    def __init__(self, pool: Pool, rng: np.random.Generator) -> None:
+        self.pool, self.order = pool, rng.permutation(len(pool.points))
+        self.scaling = Scaling.of(pool.points, pool.mixture)
+        self.z = self.scaling(pool.points)
+        self.bulk = Bulk.of(self.z, pool.mixture)
+        d = self.z.shape[1]
+        self.slots, self.length = slots_for(d), tile_length(d)
+        self.counts = self.tiles(single(pool.counts))
+        self.columns = [
+            dataclasses.replace(
+                self._axis(slot, np.log(d), pool.points[:, j]),
+                unordered=bool(pool.categorical and pool.categorical[j]),
+            )
+            for slot, j in enumerate(self.scaling.varying, 1)
+        ]
+        self.mixes: list[tuple[np.ndarray, Axis]] = []
+        # Between nearly collinear columns, the samples can differ where no column shows it.
+        thin = self.bulk.axes.T[self.bulk.deviations < 0.2][:MOST_THIN]
+        self.axes = self.columns + self.add_mixes(thin, np.log(d or 1), [])
+
+    def add_mixes(self, directions: Iterable[np.ndarray], charge: float, kept: list[Axis]) -> list[Axis]:
+        """New axes, for as many directions as there is room for. Mixes not `kept` make room."""
+        free = [i for i in range(MIXES) if i >= len(self.mixes) or self.mixes[i][1] not in kept]
+        added = []
+        for i, direction in zip(free, directions, strict=False):
+            added.append(self._axis(self.slots + i, charge, np.einsum("ij,j", self.z, direction)))
+            self.mixes[i : i + 1] = [(direction, added[-1])]
+        quantiles = [(axis.knots, axis.scores) for axis in self.every_axis]
+        self.coordinates: Coordinates = coordinates_of(
+            self.scaling, self.bulk, [direction for direction, _ in self.mixes], quantiles
+        )
+        self.views: list[View] = [
+            self.coordinates(tile.T).single() for tile in self._split(self.pool.points.T)
+        ]
+        return added
+
+    @property
+    def every_axis(self) -> list[Axis]:
+        return self.columns + [axis for _, axis in self.mixes]
+
+    def _axis(self, slot: int, charge: float, values: np.ndarray) -> Axis:
+        n = np.count_nonzero(self.pool.p)
+        x, y = values[:n], values[n:]
+        ends = [x.argmin(), x.argmax(), n + y.argmin(), n + y.argmax()]
+        return Axis.of(slot, charge, values, self.pool.mixture, [*map(int, ends)])
+
+    def label(self, name: str, slots: Iterable[int]) -> tuple[str, tuple[int, ...]]:
+        """A term's name, and its axes as columns of the points."""
+        return name, tuple(int(self.coordinates.columns[s]) if s < self.slots else -1 for s in slots)
+
+    def bins(self, most: int, axes: Sequence[Axis]) -> np.ndarray:
+        """The bin of each cell of each axis."""
+        table = np.zeros((len(self.coordinates.knots), CELLS), np.int32)
+        for axis in axes:
+            table[axis.slot, : len(axis.rows)] = axis.bins(most)
+        return table
+
+    def _split(self, values: np.ndarray) -> list[np.ndarray]:
+        count = -(-len(self.order) // self.length)
+        return np.split(values[..., padded(self.order, count * self.length)], count, -1)
+
+    def tiles(self, values: np.ndarray, fill: float = 0) -> list[jax.Array]:
+        """From values (..., n) in the pool's order."""
+        parts = self._split(values)
+        parts[-1][..., (len(self.order) - 1) % self.length + 1 :] = fill
+        return jax.device_put(parts)
+
+    def joined(self, tiles: Iterable[Any]) -> np.ndarray:
+        """The inverse of `tiles`."""
+        shuffled = np.concatenate([*map(np.asarray, tiles)], -1)[..., : len(self.order)]
+        found = np.empty_like(shuffled)
+        found[..., self.order] = shuffled
+        return found
+
+
+def each(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """`fn` on every tile. An argument that is a list has one entry for each."""
+    count = min(len(one) for one in arguments if isinstance(one, list))
+    return [
+        fn(*(one[i] if isinstance(one, list) else one for one in arguments)) for i in range(count)
+    ]
