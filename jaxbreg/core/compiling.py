@@ -59,9 +59,16 @@ def jit(
 
 def explicit_mesh(arguments: Any) -> Any:
     """The caller's mesh or that of an argument, if it has Explicit axes."""
-    arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
+    arrays = (leaf for leaf in jax.tree.leaves(arguments) if _may_have_mesh(leaf))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def _may_have_mesh(leaf: Any) -> bool:
+    """Far quicker than asking for its type."""
+    if isinstance(leaf, jax.core.Tracer):
+        return True
+    return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

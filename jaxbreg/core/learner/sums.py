@@ -67,21 +67,19 @@ def index_of(theta: Array, features: Array) -> Array:
 
 
 @partial(jit, serial=True)
-def moments(features: Array, found: Residuals) -> tuple[Array, Array]:
-    """The score's gradient and Hessian in the features' coefficients."""
-    return features @ found.slope, gram(features, features, found.curvature)
+def moments(features: Array, found: Residuals, counts: Array) -> tuple[Array, Array, Array]:
+    """The score's gradient and Hessian in the features' coefficients, and the features' power.
+
+    That is their sum of squares, and the number of observations that they act on.
+    """
+    squares = barrier(jnp.ones_like(features[:, 0]) @ jnp.square(features))
+    power = jnp.stack([squares, squares > 1e-6]) @ (counts[0] + counts[1])
+    return features @ found.slope, gram(features, features, found.curvature), power
 
 
 @partial(jit, serial=True)
 def shared_curvature(new: Array, features: Array, found: Residuals) -> Array:
     return gram(new, features, found.curvature)
-
-
-@partial(jit, serial=True)
-def power(features: Array, counts: Array) -> tuple[Array, Array]:
-    """The features' sum of squares, and how many observations they act on."""
-    squares, total = jnp.ones_like(features[:, 0]) @ jnp.square(features), counts[0] + counts[1]
-    return squares @ total, jnp.where(squares > 1e-6, total, 0).sum()
 
 
 @partial(jit, serial=True)

@@ -11,8 +11,8 @@ from jaxbreg.core.learner.sums import expand_rows, row_scores, scatter
 from jaxbreg.core.learner.view import View, lookup, take
 
 import os
-BINS, DEPTH, TRIED = int(os.environ.get("BINS", 64)), int(os.environ.get("DEPTH", 5)), int(os.environ.get("TRIED", 8))
-RATE, RIDGE, LEAST_GAIN = float(os.environ.get("RATE", .25)), float(os.environ.get("RIDGE", 3)), float(os.environ.get("LEAST", 2))
+BINS, DEPTH, TRIED = int(os.environ.get("BINS", 32)), int(os.environ.get("DEPTH", 5)), int(os.environ.get("TRIED", 6))
+RATE, RIDGE, LEAST_GAIN = float(os.environ.get("RATE", .4)), float(os.environ.get("RIDGE", 15)), float(os.environ.get("LEAST", 0))
 LEAVES = 2**DEPTH
 
 

@@ -45,7 +45,7 @@ class Expansion(NamedTuple):
     @classmethod
     def at(cls, theta: np.ndarray, features: list[Any], counts: list[Any]) -> "Expansion":
         values, residuals = map(list, zip(*each(sums.residuals, index_at(theta, features), counts)))
-        gradient, hessian = total(each(sums.moments, features, residuals))
+        gradient, hessian, _ = total(each(sums.moments, features, residuals, counts))
         k = len(theta)
         hessian = hessian[:k, :k] * (1 + ROUNDING * np.eye(k))
         return cls(theta, float(total(values)), gradient[:k], hessian, residuals)

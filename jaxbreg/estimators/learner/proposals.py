@@ -28,8 +28,7 @@ class Proposer:
         self.rows, self.rng, self.axes = rows, rng, list(rows.axes)
         weights = rows.pool.mixture[rows.order[: rows.length]]
         self.centres = rng.choice(len(weights), min(CENTRES, len(weights)), False, weights / weights.sum())
-        of_x, of_y = ([np.asarray(tile)[side] for tile in rows.counts] for side in (0, 1))
-        self.observed = self._histograms(of_x, of_y)
+        self.observed = self._observed()
         is_far = any(np.asarray(view.lifted)[FADED, 0].min() < 1 for view in rows.views)
         self.systems = [CLIPPED, RANKED] + [FADED] * is_far
         self.tied = {axis: axis.common for axis in rows.columns if len(axis.knots) > 2}
@@ -44,12 +43,11 @@ class Proposer:
         gain_of = dict(zip(self.axes, gains, strict=True))
         net = {axis: gain_of[axis] - axis.charge - 2 * scan.edge_charge(axis) for axis in gain_of}
         self.axes.sort(key=lambda axis: -net[axis])
-        for axis in self.axes[:2]:
-            hope = 3 * gain_of[axis]
+        for axis, widths in zip(self.axes, (2, 1), strict=False):
             if net[axis] > -3:
-                yield self._steps(axis, excess, variance, self.observed), hope
-            if net[axis] > -3 or axis is self.axes[0]:
-                yield from ((curve, hope) for curve in candidates.curves(len(excess), axis))
+                yield self._steps(axis, excess, variance, self.observed, gain_of[axis])
+            if net[axis] > -3 or widths > 1:
+                yield from self._curves(axis, excess, variance, gain_of[axis])[:widths]
 
         def chi_square(axis: Axis) -> float:
             at = axis.slot, 2 * self.tied[axis] + 1
@@ -61,7 +59,7 @@ class Proposer:
 
     def joint(
         self, residuals: list[Residuals], used: list[Axis], kept: list[Axis]
-    ) -> Iterator[Candidate]:
+    ) -> Iterator[Proposal]:
         """Functions of several columns, which cost more to find.
 
         `used` are the axes of the fit's simpler terms, and `kept` those of all its terms.
@@ -75,14 +73,21 @@ class Proposer:
         if height / variance > charge:
             mixes = [rows.bulk.whitening @ direction for direction in directions]
             if axes := rows.add_mixes(mixes, charge, kept + self.axes):
-                counts = ([np.asarray(tile)[side] for tile in rows.counts] for side in (0, 1))
-                yield self._steps(axes[0], *self._by_cell(residuals), self._histograms(*counts))
-                yield from candidates.curves(len(self.observed[0]), axes[0])
-                yield from self._surfaces(axes, 2 * charge)[:2] if d > 2 else ()
-        yield from self._surfaces(rows.columns, 0)
-        yield from self._surfaces(used, 1) if len(used) > 1 else ()
+                excess, spread = self._by_cell(residuals)
+                (gain,), _ = scan.best_intervals(excess[[axes[0].slot]], spread[[axes[0].slot]])
+                yield self._steps(axes[0], excess, spread, self._observed(), gain)
+                yield from self._curves(axes[0], excess, spread, gain)[:2]
+                hope = 6 * height / variance - 2 * charge
+                yield from ((one, hope) for one in self._surfaces(axes, 2 * charge)[: 2 * (d > 2)])
+        yield from ((one, np.inf) for one in self._surfaces(rows.columns, 0))
+        if 1 < len(used) < d:
+            yield from ((one, np.inf) for one in self._surfaces(used, 1)[-2:])
         yield from self._pairs(residuals)
         yield from self._triples(residuals[:SEARCHED_TILES]) if d > 2 else ()
+
+    def _observed(self) -> np.ndarray:
+        """The counts of x and of y in each cell."""
+        return self._histograms(*([np.asarray(t)[side] for t in self.rows.counts] for side in (0, 1)))
 
     def _histograms(self, first: list, second: list) -> np.ndarray:
         cells = [view.cells for view in self.rows.views]
@@ -97,11 +102,25 @@ class Proposer:
         return -slopes, variance
 
     def _steps(
-        self, axis: Axis, excess: np.ndarray, variance: np.ndarray, observed: np.ndarray
-    ) -> Candidate:
+        self, axis: Axis, excess: np.ndarray, variance: np.ndarray, observed: np.ndarray, gain: float
+    ) -> Proposal:
+        """`gain` is that of its best interval, here and in `_curves`."""
         at = axis.slot
         cells, charge = scan.intervals(axis, excess[at], variance[at], observed[:, at])
-        return candidates.steps(axis, axis.edges[cells], charge)
+        return candidates.steps(axis, axis.edges[cells], charge), (1 + len(cells) / 2) * gain - charge
+
+    def _curves(
+        self, axis: Axis, excess: np.ndarray, variance: np.ndarray, gain: float
+    ) -> list[Proposal]:
+        """The most hopeful first, by the cosines in the ranks that each can follow."""
+        curves, cells = candidates.curves(len(excess), axis), len(axis.rows)
+        ranks = (axis.rows.cumsum() - axis.rows / 2) / axis.rows.sum()
+        count = min(curves[-1].size, len(axis.knots) - 1)
+        waves = np.cos(np.outer(np.arange(1, count + 1), np.pi * ranks).astype(np.float32))
+        gains = (waves @ excess[axis.slot, :cells]) ** 2 / (waves**2 @ variance[axis.slot, :cells] + 1)
+        sizes = np.minimum([curve.size - 1 for curve in curves], count)
+        hopes = 1.3 * np.maximum(gains.cumsum()[sizes - 1] / 2, gain) - 1.2 * sizes - axis.charge
+        return sorted(zip(curves, hopes, strict=True), key=lambda proposal: -proposal[1])
 
     def _surfaces(self, axes: list[Axis], charge: float) -> list[Candidate]:
         places = np.asarray(self.rows.views[0].places)[:, self.centres]
@@ -137,7 +156,7 @@ class Proposer:
         slots = padded(np.array([axis.slot for axis in axes], np.int32), length)
         return axes, slots, np.int32(len(axes))
 
-    def _pairs(self, residuals: list[Residuals]) -> Iterator[Candidate]:
+    def _pairs(self, residuals: list[Residuals]) -> Iterator[Proposal]:
         """Kernels on the pair with most smooth structure, and a table of the one with most."""
         (axes, slots, count), cells = self._paired(), [view.cells for view in self.rows.views]
         bins = self.rows.bins(PAIR_BINS, axes)
@@ -151,10 +170,11 @@ class Proposer:
             shift, first = np.unravel_index(gains.argmax(), gains.shape)
             pair = sorted((axes[first], axes[(first + shift + 1) % count]), key=lambda a: a.slot)
             if gains.max() > 10 + (charge := pair[0].charge + pair[1].charge - np.log(2)):
-                yield from self._surfaces(pair, charge) if gains is smooth else ()
-                yield candidates.table(pair, [axis.bins(PAIR_BINS) for axis in pair], charge + 2)
+                table = candidates.table(pair, [axis.bins(PAIR_BINS) for axis in pair], charge + 2)
+                found = self._surfaces(pair, charge) if gains is smooth else [table]
+                yield from ((one, 3 * gains.max() - charge) for one in found)
 
-    def _triples(self, residuals: list[Residuals]) -> Iterator[Candidate]:
+    def _triples(self, residuals: list[Residuals]) -> Iterator[Proposal]:
         """The three axes whose signs' product gains most, as in a parity."""
         (axes, slots, count), places = self._paired(), [view.places for view in self.rows.views]
         slopes = total(each(sums.triples, places, slots, count, residuals))[:count, :count, :count]
@@ -164,5 +184,5 @@ class Proposer:
         three = sorted((axes[i] for i in np.unravel_index(gains.argmax(), gains.shape)), key=lambda a: a.slot)
         if gains.max() > 4 + (charge := sum(axis.charge for axis in three) - np.log(6)):
             halves = [np.r_[0, np.repeat(axis.scores > 0, 2)] for axis in three]
-            yield candidates.table(three, halves, charge + 1)
-            yield from self._surfaces(three, charge)[:2]
+            found = candidates.table(three, halves, charge + 1), *self._surfaces(three, charge)[:2]
+            yield from ((one, 3 * len(self.rows.views) * gains.max()) for one in found)

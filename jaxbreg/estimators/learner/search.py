@@ -52,19 +52,18 @@ class Search:
 
     def run(self) -> Posterior:
         """Leaves the fit in `best`, and returns the last one that was tried."""
-        joint: list[Candidate] = []
+        joint: list[Proposal] = []
         joint_gain, tried = np.inf, self.best
         for _ in range(MOST_ROUNDS if self.rows.columns else 0):
             threshold = max(LATER_THRESHOLD, NEGLIGIBLE * self.evidence)
             threshold = threshold if self.best.groups else FIRST_THRESHOLD
             residuals = self.best.here.residuals
-            trials = self._ranked([*self.proposer.simple(residuals), *self._hopes(joint)], [])
+            trials = self._ranked([*self.proposer.simple(residuals), *joint], [])
             gain, size = (trials[0].gain, len(trials[0].group.mixing)) if trials else (0, 1)
             # Joint terms are costly to find, so the last ones serve while the gains hold up.
             if gain < threshold or gain < min(CLEAR * size, joint_gain / 4):
                 joint = list(self.proposer.joint(residuals, self._axes(3), self._axes(np.inf)))
-                self.known = {one: gain for one, gain in self.known.items() if one not in joint or gain < 0}
-                trials = self._ranked(self._hopes(joint), trials)
+                trials = self._ranked(joint, trials)
                 joint_gain = trials[0].gain if trials else 0
             if not trials or (trials[0].gain < threshold / 2 and self.best.groups):
                 break
@@ -80,17 +79,14 @@ class Search:
         axes = (c.axes for c in groups if len(c.axes) <= most and not isinstance(c.basis, Monomials))
         return list(dict.fromkeys(axis for some in axes for axis in some))
 
-    def _hopes(self, joint: list[Candidate]) -> list[Proposal]:
-        return [(candidate, self.known.get(candidate, np.inf)) for candidate in joint]
-
     def _ranked(self, proposals: Iterable[Proposal], trials: list[Trial]) -> list[Trial]:
         """The best first. A gain seldom rises, so a candidate far behind is not tried again."""
         done = {trial.group.candidate for trial in trials}
         hopes = {one: hope for one, hope in proposals if one not in done}
-        hopes = {one: min(hope, 1.5 * self.known.get(one, np.inf) + 3) for one, hope in hopes.items()}
+        hopes = {one: min(hope, 1.2 * self.known.get(one, np.inf) + 3) for one, hope in hopes.items()}
         for candidate in sorted(hopes, key=lambda one: -hopes[one]):
             best = max((trial.gain for trial in trials), default=-np.inf)
-            if hopes[candidate] < min(best, CLOSE * best) or (self.best.groups and hopes[candidate] < 0):
+            if hopes[candidate] < (max(best, 0) if self.best.groups else min(best, CLOSE * best)):
                 break
             trials = [*trials, self._trial(candidate, best)]
             self.known[candidate] = trials[-1].gain
@@ -99,7 +95,7 @@ class Search:
     def _shortlist(self, trials: list[Trial]) -> list[Trial]:
         """The best, and simpler ones close behind: one Newton step favours flexible terms."""
         shortlist = trials[:1]
-        for trial in trials[1:] if len(self.best.groups) < 3 else ():
+        for trial in trials[1:] if len(self.best.groups) < 2 else ():
             simpler = len(trial.group.mixing) <= len(shortlist[-1].group.mixing)
             kinds = [other.group.candidate.kind for other in shortlist]
             if simpler and trial.group.candidate.kind not in kinds and trial.gain > CLOSE * trials[0].gain:
@@ -109,14 +105,9 @@ class Search:
     def _trial(self, candidate: Candidate, rival: float) -> Trial:
         fit, k, rows = self.best, candidate.size, self.rows
         residuals, features = fit.here.residuals, each(evaluate, candidate.basis, rows.views)
-        (slopes, own), shared, (power, acted_on) = map(
-            total,
-            [
-                each(sums.moments, features, residuals),
-                each(sums.shared_curvature, features, fit.features, residuals),
-                each(sums.power, features, rows.counts),
-            ],
-        )
+        moments = each(sums.moments, features, residuals, rows.counts)
+        shared = total(each(sums.shared_curvature, features, fit.features, residuals))
+        slopes, own, (power, acted_on) = total(moments)
         shared = shared[:k, : len(fit.step)]
         rooted = shared @ fit.root.T
         curvatures, axes = np.linalg.eigh(own[:k, :k] - rooted @ rooted.T)
@@ -143,7 +134,7 @@ class Search:
             gain, charge = falls.max() - excess - occam[chosen], charge + excess
             length = lengths[falls.argmax()]
         wanted = max(int(np.count_nonzero(signal_to_noise[chosen] > 0.02)), 1)
-        kept = slice(k - min(wanted, WIDTHS[-1] - len(others)), k)
+        kept = slice(k - max(min(wanted, (WIDTHS[-2] if k <= 64 else WIDTHS[-1]) - len(others)), 0), k)
         mixing = padded(axes.T[kept] * variance**0.5, k - kept.start, len(features[0]))
         theta = np.r_[fit.here.theta + length * others, length * step[kept] / (variance**0.5 + 1e-100)]
         gain = gain if len(mixing) else -np.inf

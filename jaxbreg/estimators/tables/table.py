@@ -215,6 +215,8 @@ def _in_seconds(times: Any) -> Any:
 
 def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Column:
     kinds = set(map(type, cells))
+    if kinds - {type(None)} == {str}:
+        return Column.of_text(cells)._replace(categorical=categorical)
     if any(issubclass(kind, list | dict | tuple | np.ndarray) for kind in kinds):
         raise ValueError(f"{where} holds lists or records. Flatten it, or leave it out.")
     na = _pandas_na()
