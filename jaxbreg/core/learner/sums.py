@@ -159,9 +159,9 @@ def waves(view: View, frequencies: Array, found: Residuals) -> tuple[Array, Arra
     """Σ slope · (1, z) · cos(ω · z), and the same with sin, for whitened z and each ω (m, C)."""
     faded = view.lifted[FADED]
     lifted = jnp.where(jnp.arange(len(faded))[:, None] == 0, 1, faded)
-    weighted = barrier(lifted * (found.slope * faded[0])[None])
-    turns = frequencies / (2 * jnp.pi) @ faded
-    return _sine(turns + 0.25) @ weighted.T, _sine(turns) @ weighted.T
+    weighted = barrier(lifted * (found.slope * faded[0])[None]).T
+    weighted, turns = barrier((weighted, frequencies / (2 * jnp.pi) @ faded))
+    return _sine(turns + 0.25) @ weighted, _sine(turns) @ weighted
 
 
 def _sine(turns: Array) -> Array:

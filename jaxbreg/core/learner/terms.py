@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.compiling import barrier, jit
 from jaxbreg.core.learner.trees import Trees
 from jaxbreg.core.learner.view import Coordinates, View, in_dtype, take
 from jaxbreg.core.special import exp
@@ -39,9 +39,11 @@ class Bumps(NamedTuple):
 
     def __call__(self, view: View) -> Array:
         sharpness, centres, heights = in_dtype(self, view.places.dtype)
-        along = (centres * sharpness[None]) @ view.places
-        squares = (sharpness**2 @ jnp.square(view.places))[None] + (centres**2).sum(1)[:, None]
-        return heights[:, None] * exp(jnp.maximum(along - squares / 2, -30))
+        # With a spare row, XLA cannot overwrite the product, in a loop that it does not vectorise.
+        along = barrier(jnp.pad(centres * sharpness[None], [(0, 1), (0, 0)]) @ view.places)[:-1]
+        of_rows, of_centres = barrier((sharpness**2 @ jnp.square(view.places), (centres**2).sum(1)))
+        exponent = along - of_rows[None] / 2 - of_centres[:, None] / 2
+        return heights[:, None] * exp(jnp.maximum(exponent, -30))
 
 
 class Boxes(NamedTuple):

@@ -19,7 +19,7 @@ SURFACE_WIDTHS = 0.7, 0.35, 0.17  # times the root of the number of axes
 
 
 def width_for(count: int) -> int:
-    return next((width for width in WIDTHS if width >= count), count)
+    return next((width for width in WIDTHS if width >= count), 1 << (count - 1).bit_length())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ def find_directions(
     directions[:, :3] = [moments[0, own], *by_spread.T[[0, -1]]]
     directions = _unit(directions.reshape(-1, len(by_spread)))
     omega, frequencies = np.repeat(FREQUENCIES, STARTS)[:, None], np.zeros((len(directions), rows.slots))
-    for turn in range(PASSES + 4 * (len(residuals) > SEARCHED_TILES)):
+    for turn in range(PASSES + 2 * (len(residuals) > SEARCHED_TILES)):
         # FastICA's fixed-point step, which is exact if the other directions hold normal noise.
         frequencies[:, own] = omega * directions
         some = residuals[:SEARCHED_TILES] if turn < PASSES else residuals

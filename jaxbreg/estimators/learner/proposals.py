@@ -1,5 +1,6 @@
 """Cheap statistics of a fit's residuals, which say which terms to try and what they may gain."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,6 +24,10 @@ HARMONICS = np.cos(np.outer(np.arange(1, 6), np.arange(PAIR_BINS) + 0.5) * np.pi
 Proposal = tuple[Candidate, float]
 
 
+def _most_hope(proposals: list[Proposal]) -> float:
+    return max((hope for _, hope in proposals), default=-np.inf)
+
+
 class Proposer:
     def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
         self.rows, self.rng, self.axes = rows, rng, list(rows.axes)
@@ -31,12 +36,15 @@ class Proposer:
         self.observed = self._observed()
         is_far = any(np.asarray(view.lifted)[FADED, 0].min() < 1 for view in rows.views)
         self.systems = [CLIPPED, RANKED] + [FADED] * is_far
+        self.products: list[Proposal] = []
         self.tied = {axis: axis.common for axis in rows.columns if len(axis.knots) > 2}
 
     def simple(self, residuals: list[Residuals]) -> Iterator[Proposal]:
         """Polynomials, and functions of one axis."""
-        for system in self.systems:
-            yield from self._polynomials(system, residuals)
+        families = [list(self._polynomials(system, residuals)) for system in self.systems]
+        linear, squares, products = zip(*families, strict=True)
+        self.products = max(products, key=_most_hope)
+        yield from itertools.chain(*linear, max(squares, key=_most_hope))
         excess, variance = self._by_cell(residuals)
         slots, cells = [axis.slot for axis in self.axes], max(len(a.rows) for a in self.axes)
         gains, _ = scan.best_intervals(excess[slots, :cells], variance[slots, :cells])
@@ -67,6 +75,7 @@ class Proposer:
         rows, d = self.rows, len(self.rows.columns)
         if d < 2:
             return
+        yield from self.products
         variance = sum(float(np.asarray(tile.curvature).sum()) for tile in residuals)
         directions, height = find_directions(rows, residuals, self.rng)
         charge = 1.5 * d + 1  # for the numbers that were fitted in a direction
@@ -126,7 +135,7 @@ class Proposer:
         places = np.asarray(self.rows.views[0].places)[:, self.centres]
         return candidates.surfaces(places, axes, charge)
 
-    def _polynomials(self, system: int, residuals: list[Residuals]) -> Iterator[Proposal]:
+    def _polynomials(self, system: int, residuals: list[Residuals]) -> Iterator[list[Proposal]]:
         """Among linear terms, squares and all products: the whole family, and the few best."""
         columns, lifted = self.rows.columns, [view.lifted for view in self.rows.views]
         slopes, means, squares = total(each(sums.products, lifted, np.int32(system), residuals))
@@ -137,19 +146,21 @@ class Proposer:
         def proposal(chosen: np.ndarray, charge: float) -> Proposal:
             chosen, charge = np.sort(chosen), charge + 2 * (system == RANKED)
             found = candidates.polynomial(system, left[chosen], right[chosen], columns, charge)
-            return found, 1.5 * gains[chosen].sum() - len(chosen) - charge
+            optimism = 1.3 if system == RANKED and left[chosen].any() else 1.5
+            return found, optimism * gains[chosen].sum() - len(chosen) - charge
 
         for family in map(np.flatnonzero, (left == 0, left == right, left > 0)):
             size, linear = len(family), left[family[0]] == 0
             stands_out = gains[family].sum() > size / 2 + 1.5 * size**0.5  # noise gains size / 2
-            if stands_out and (linear or size <= MOST_MONOMIALS):
-                yield proposal(family, 0 if linear else 1)
+            is_whole = stands_out and (linear or size <= MOST_MONOMIALS)
+            found = [proposal(family, 0 if linear else 1)] if is_whole else []
             order = family[np.argsort(-gains[family])][:64]
             counts = np.arange(1, len(order) + 1)
             charges = np.cumsum(np.log((size + 1 - counts) / counts) + 0.5) - 0.5 * linear
             predicted = np.cumsum(gains[order] - 2) - charges
             if predicted.max() > 0 or linear:
-                yield proposal(order[: predicted.argmax() + 1], charges[predicted.argmax()])
+                found.append(proposal(order[: predicted.argmax() + 1], charges[predicted.argmax()]))
+            yield found
 
     def _paired(self) -> tuple[list[Axis], np.ndarray, np.int32]:
         axes, length = self.axes[:MOST_PAIRED], min(len(self.observed[0]), MOST_PAIRED)

@@ -25,6 +25,7 @@ NEGLIGIBLE = float(os.environ.get("NEG", 3e-3))  # of the evidence so far
 CLEAR = 15  # nats a feature, from which a simple term is taken without looking further
 CLOSE = 0.75  # of the best gain, from which another candidate is worth a closer look
 MOST_ROUNDS = int(os.environ.get("ROUNDS", 30))
+MOST_COEFFICIENTS = int(os.environ.get("COEF", 100))  # past which trees gain more for the time
 # A term's prior standard deviations in log r, on the rows where it acts.
 SIZES = np.geomspace(0.1, 30, 12)
 
@@ -71,6 +72,8 @@ class Search:
             if not tried.evidence > self.best.evidence + threshold:
                 break
             self.best = self._pruned(tried)
+            if len(self.best.theta) > MOST_COEFFICIENTS:
+                break
         return tried
 
     def _axes(self, most: float) -> list[Axis]:
@@ -134,10 +137,10 @@ class Search:
             gain, charge = falls.max() - excess - occam[chosen], charge + excess
             length = lengths[falls.argmax()]
         wanted = max(int(np.count_nonzero(signal_to_noise[chosen] > 0.02)), 1)
-        kept = slice(k - max(min(wanted, (WIDTHS[-2] if k <= 64 else WIDTHS[-1]) - len(others)), 0), k)
+        room = max(width_for(k), WIDTHS[-2]) - len(others)
+        kept = slice(k - min(wanted, max(room, WIDTHS[0])), k)
         mixing = padded(axes.T[kept] * variance**0.5, k - kept.start, len(features[0]))
         theta = np.r_[fit.here.theta + length * others, length * step[kept] / (variance**0.5 + 1e-100)]
-        gain = gain if len(mixing) else -np.inf
         return Trial(float(gain), Group(candidate, mixing, 1.0, charge), features, theta)
 
     def _extended(self, trial: Trial) -> Posterior:
