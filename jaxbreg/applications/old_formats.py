@@ -1,10 +1,13 @@
 """The parts of files in formats 1 and 2, as today's classes."""
 
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from jaxbreg.applications.old_terms import term_sum
 from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.result import Fit
@@ -34,4 +37,6 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "PenalisedDensity": lambda encoding, **rest: PenalisedDensity(GridDensity(**rest), encoding),
     "NamedFit": lambda score, fit: NamedFit.of(score, fit, np.diag(fit.frame.factor)),
     "Fit": _fit,
+    "AdditiveRatio": term_sum,
+    **{kind: partial(SimpleNamespace, kind=kind) for kind in ("Axis", "Bumps", "Polynomial", "Steps")},
 }

@@ -17,15 +17,15 @@ import numpy as np
 
 from jaxbreg.applications.files import replacing
 from jaxbreg.applications.old_formats import CONVERTERS
+from jaxbreg.core.learner.terms import Boxes, Bumps, Linear, Lookup, Monomials, TermSum
+from jaxbreg.core.learner.trees import Tree, Trees
+from jaxbreg.core.learner.view import Coordinates
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.result import Fit
 from jaxbreg.core.standardise import Frame
-from jaxbreg.estimators.additive.model import AdditiveRatio
-from jaxbreg.estimators.additive.terms import Bumps, Polynomial, Steps
-from jaxbreg.estimators.additive.views import Axis
 from jaxbreg.estimators.density_difference import DensityDifference
 from jaxbreg.estimators.density_ratio import DensityRatio
 from jaxbreg.estimators.fitted import Fitted
@@ -42,7 +42,8 @@ PARTS: dict[str, Any] = {
     part.__name__: part
     for part in (
         *(DensityRatio, DensityDifference, KDE, PenalisedDensity, Encoding, Field, Scaling, Bulk),
-        *(AdditiveRatio, Axis, Bumps, Polynomial, Steps, Format, Spelling),
+        *(TermSum, Coordinates, Linear, Monomials, Bumps, Boxes, Lookup, Trees, Tree),
+        *(Format, Spelling),
         *(KernelAverage, GridDensity),
         *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),
         *(ExpQuadraticRatio, GaussianDifference, KernelDifference, KernelRatio, Scaled),

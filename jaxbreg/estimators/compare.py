@@ -14,11 +14,12 @@ from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergence import Distance
+from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.two_sample_test import TwoSampleTest, run_test
 
-CELLS = 600  # to count a long column into
+CELLS, OWN_CELLS = 300, 2000  # to count a long column into, and for its repeated values
 MANY_ROWS = 40_000
 
 
@@ -62,6 +63,7 @@ def compare(
     y: Any,
     *,
     columns: Sequence[str] | None = None,
+    groups: Any = None,
     permutations: int | None = None,
     seed: int = 0,
     progress: Callable[[int, int], Any] = lambda done, steps: None,
@@ -69,7 +71,7 @@ def compare(
     """The L1 distance and the test between two tables or arrays, overall and column by column.
 
     Args:
-        columns, seed: as for `l1_distance`.
+        columns, groups, seed: as for `l1_distance`.
         permutations: 999 by default, or 199 for over 40,000 rows.
         progress: called with the steps done and the steps in all.
 
@@ -77,16 +79,17 @@ def compare(
     >>> found.columns[0].name, found.columns[0].pvalue
     ('column 1', 0.01)
     """
-    inputs = Inputs.of({"x": x, "y": y}, columns)
+    inputs = Inputs.of({"x": x, "y": y}, columns, groups=groups)
     (first, second), encoding = inputs.samples, inputs.encoding
     if permutations is None:
         permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
 
     # Bins hold counts, in which a heavy sampled row would pass for many observations.
     binnable = all(sample.equally_weighted or sample.are_counts for sample in inputs.samples)
+    binnable &= groups is None
 
     def one_column(places: list[int]) -> readout.Estimate:
-        own = (sample._replace(points=sample.points[:, places]) for sample in (first, second))
+        own = (sample.columns(places) for sample in (first, second))
         pool = Pool.of(*merge_copies(*own))
         _, evaluation = learn(_binned(pool) if binnable else pool, generator(seed))
         return readout.from_ratio(readout.L1, evaluation)
@@ -114,7 +117,7 @@ def compare(
     ]
     found.sort(key=lambda column: (-column.l1, column.pvalue))
     of_x, of_y = (
-        inputs.by_given_row(side, ratio(sample.points), np.nan)
+        inputs.by_given_row(side, evaluate(ratio, sample.points), np.nan)
         for side, sample in enumerate(inputs.samples)
     )
     return Comparison(distance, test, found, (of_x, of_y), left_out)
@@ -122,15 +125,18 @@ def compare(
 
 def _binned(pool: Pool) -> Pool:
     """A column, and any flag beside it, as counts in narrow cells. A common value has its own."""
-    if len(pool.points) <= 4 * CELLS:
+    if len(pool.points) <= MANY_ROWS / 2:
         return pool
     values = pool.points[:, 0]
-    knots = np.unique(np.quantile(values, np.linspace(0, 1, CELLS), method="inverted_cdf"))
+    distinct, rows = np.unique(values, return_counts=True)
+    common = np.argsort(-rows, kind="stable")[: None if pool.categorical else OWN_CELLS]
+    quantiles = np.searchsorted(rows.cumsum(), np.linspace(0, len(values), CELLS))
+    knots = distinct[np.union1d(quantiles, common[rows[common] > 1])]
     above = np.searchsorted(knots, values)
     cells = 4 * above + 2 * (knots[above] == values) + pool.points[:, 1:].sum(1)
     _, member, cell = np.unique(cells, return_index=True, return_inverse=True)
     sides = []
     for weights, size in zip((pool.p, pool.q), pool.sizes, strict=True):
         mass = np.bincount(cell, weights)
-        sides.append(Data(pool.points[member[mass > 0]], mass[mass > 0], size))
+        sides.append(Data(pool.points[member[mass > 0]], mass[mass > 0], size, None, pool.categorical))
     return Pool.of(*sides)

@@ -77,6 +77,7 @@ def divergence(
     kind: str | Callable[[Any], Any] = "kl",
     *,
     columns: Sequence[str] | None = None,
+    groups: Any = None,
     contamination: float | str = 0.0,
     method: str | None = None,
     score: Score | None = None,
@@ -97,7 +98,7 @@ def divergence(
     False
     """
     options = FitOptions(method, score, model, penalty)
-    x, y, encoding = checked_pair(x, y, columns, in_order=model is not None)
+    x, y, encoding = checked_pair(x, y, columns, in_order=model is not None, groups=groups)
     (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in (x, y))
     name, fitted, (value, low, high, note) = _estimate(x, y, kind, options, generator(seed))
     how = fitted.describe(encoding.names)

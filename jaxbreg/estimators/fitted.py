@@ -80,8 +80,6 @@ def evaluate(function: Any, points: np.ndarray, tile: int = TILE) -> np.ndarray:
 
     It may return several values for a row, along axes after the first.
     """
-    if jax.tree_util.all_leaves([function]):  # the additive model, which is not yet a pytree
-        return function(points)
     with jax.core.eval_context(), jax.enable_x64(True):
         function = jax.device_put(function)
         return in_tiles(lambda rows: _apply(function, rows), np.asarray(points, float), tile)
@@ -94,4 +92,9 @@ def _in_dtype_of_points(function: Function, points: Array) -> Array:
     return jax.tree.map(cast, function)(points)
 
 
-_apply = jit(_in_dtype_of_points, serial=True)
+_compiled = jit(_in_dtype_of_points, serial=True)
+
+
+def _apply(function: Function, points: Any) -> Array:
+    """A function whose structure changes from fit to fit compiles its own parts."""
+    return function(points) if getattr(function, "in_parts", False) else _compiled(function, points)

@@ -14,6 +14,7 @@ def l1_distance(
     y: Any,
     *,
     columns: Sequence[str] | None = None,
+    groups: Any = None,
     contamination: float | str = 0.0,
     method: str | None = None,
     score: Score | None = None,
@@ -27,6 +28,8 @@ def l1_distance(
         x, y: draws from p and q, as arrays of shape (n,) or (n, d), weighted `Sample`s, or
             pandas, polars or pyarrow tables.
         columns: those of the tables to use. By default, all but identifiers and free text.
+        groups: labels for the rows of x and of y, as a pair of shapes (n,) and (m,), or the name
+            of a column. Rows with one label may depend on each other.
         contamination: the most far-lying mass to set aside from each sample, or "auto" for all
             of it. By default every row counts.
         method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd".
@@ -44,6 +47,7 @@ def l1_distance(
         y,
         "l1",
         columns=columns,
+        groups=groups,
         contamination=contamination,
         method=method,
         score=score,

@@ -86,7 +86,7 @@ class FitOptions:
             )
         if self.score is not None:
             return fit_kernel_ratio(pool, rng, self.score, False, 0, str(self.score))
-        return learn(pool, rng)  # type: ignore[return-value]
+        return learn(pool, rng)
 
     def fit_model(self, x: Data, y: Data) -> NamedFit:
         assert self.model is not None

@@ -46,6 +46,14 @@ class Pool(NamedTuple):
         return np.stack([self.p * self.sizes[0], self.q * self.sizes[1]])
 
     @property
+    def heaviest(self) -> np.ndarray:
+        """The largest weight of one observation or group, under p and under q."""
+        weights = self.p * self.observation_share, self.q * self.observation_share
+        if self.groups is not None:
+            return np.array([np.bincount(self.groups, own).max() for own in weights])
+        return np.max(weights, 1)
+
+    @property
     def samples(self) -> list[Data]:
         both = Data(self.points, self.mixture, 0, self.groups, self.categorical)
         return [

@@ -19,6 +19,9 @@ from jaxbreg.estimators.kernel_fits import KernelDifferenceFit
 from jaxbreg.estimators.scaling import inverse_volume
 
 Z = 1.959964  # for 95%
+LOG_LIMITS = 2, 3.5, 5, 7, 12
+NORMAL_QUARTERS = np.array([-1.27, -0.325, 0.325, 1.27])  # the mean of each
+UNRESOLVED_SHARE = 0.2
 
 
 class Estimate(NamedTuple):
@@ -106,31 +109,65 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         # No difference was found. The upper end is the rejected model's value plus a margin.
         margin = Z * math.sqrt(sum(1 / size for size in fitted.pool.sizes))
         widened = fitted.rejected + np.copysign(margin, fitted.rejected)
-        return Estimate.within(0, 0, fitted.pool.mixture @ phi.pooled(widened), most)
+        high = max(fitted.pool.mixture @ phi.pooled(widened), _with_unexplained(phi, fitted))
+        return Estimate.within(0, 0, high, most)
 
     pool, values, held_out, deviation, *_ = everywhere
     plug_in = pool.mixture @ phi.pooled(values)
-    in_sample, _ = pool.difference(*phi.witness(values))
-    out_of_sample, error = pool.difference(*phi.witness(held_out, deviation))
+    in_sample, out_of_sample = _bounds(phi, everywhere)
+    bound = (3 * max(in_sample, 0) + max(out_of_sample, 0)) / 4
     # The fit's error depends on the rows that it was fitted to, so they set the upper end.
-    on_fitted_rows, _ = fitted.pool.difference(*phi.witness(fitted.values))
-    margin = Z * _model_error(phi, fitted)
-    bound = (max(in_sample, 0) + max(out_of_sample, 0)) / 2
+    seen, unseen = _bounds(phi, fitted)
+    error = _model_error(phi, fitted)
+    # A fit that does better on the rows it saw would still gain from more.
+    unlearnt = max(seen - max(unseen, 0) - error / 2, 0)
     if most == math.inf:  # one huge ratio can then dominate the variational bound
-        bound = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in)
+        bound, unlearnt = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in), min(unlearnt, plug_in / 2)
+    low = _lower_end(phi, everywhere)
     estimate = Estimate.within(
-        (plug_in + bound) / 2,
-        min(out_of_sample - Z * error, plug_in - margin),
-        max(plug_in, on_fitted_rows) + margin,
+        (plug_in + 4 * bound) / 5 if most < math.inf else (plug_in + bound) / 2,
+        min(low, plug_in - Z * error),
+        max(plug_in, _with_unexplained(phi, fitted), seen) + unlearnt + Z * error,
         most,
     )
-    for sign, own, other in (1, "x", "y"), (-1, "y", "x"):
-        if phi.is_unbounded(sign) and (share := _outside_share(phi, everywhere, sign)):
-            low = min(max(out_of_sample - Z * error, 0), estimate.value)
-            return estimate._replace(low=low).unbounded(
-                f"{share:.1%} of {own} lies beyond all of {other}"
-            )
+    sides = zip((1, -1), ("xy", "yx"), pool.sizes[::-1], strict=True)
+    for sign, (own, other), size in (side for side in sides if phi.is_unbounded(side[0])):
+        unbounded = estimate._replace(low=min(max(low, 0), estimate.value)).unbounded
+        if share := _outside_share(phi, everywhere, sign):
+            return unbounded(f"{share:.1%} of {own} lies beyond all of {other}")
+        # Where the ratio is as large as the other sample, that has no rows to tell it from more.
+        if (share := 2 * pool.mixture @ (sign * values > math.log(size))) > UNRESOLVED_SHARE:
+            return unbounded(f"{share:.1%} of {own} lies where {other} has too few rows")
     return estimate
+
+
+def _bounds(phi: Phi, evaluation: Evaluation) -> tuple[float, float]:
+    """The variational bound on the rows as fitted, and as held out."""
+    pool, values, held_out, deviation, *_ = evaluation
+    witnesses = phi.witness(values), phi.witness(held_out, deviation)
+    seen, unseen = (float(pool.p @ on_x - pool.q @ on_y) for on_x, on_y in witnesses)
+    return seen, unseen
+
+
+def _lower_end(phi: Phi, evaluation: Evaluation) -> float:
+    """The held-out bound less its error, which holds for any ratio, and so for a clipped one.
+
+    A standard error cannot see the rare terms that a sample happens to lack. So each sample is
+    also charged for one more row, as heavy as any and with the worst term of either.
+    """
+    pool, ends = evaluation.pool, []
+    largest = np.abs(evaluation.held_out).max()
+    for limit in np.unique(np.minimum(LOG_LIMITS if phi is not L1 else LOG_LIMITS[-1], largest)):
+        terms = phi.witness(np.clip(evaluation.held_out, -limit, limit), evaluation.deviation)
+        bound, error = pool.difference(*terms)
+        ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.heaviest)
+    return float(max(ends))
+
+
+def _with_unexplained(phi: Phi, evaluation: Evaluation) -> float:
+    """The plug-in, with normal noise of the unexplained variance added to the log-ratio."""
+    noise = math.sqrt(evaluation.unexplained) * NORMAL_QUARTERS
+    return float(evaluation.pool.mixture @ phi.pooled(evaluation.values + noise[:, None]).mean(0))
 
 
 def _model_error(phi: Phi, evaluation: Evaluation) -> float:

@@ -6,7 +6,7 @@ A basis is k features of a view. Padding features are 0.
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Bumps(NamedTuple):
 
 
 class Boxes(NamedTuple):
-    """Indicators of low < value ≤ high on each of up to three axes."""
+    """Indicators of low < value ≤ high on each of up to three axes. Equal ends make a point."""
 
     axes: Any  # (3,)
     lows: Any  # (3, k)
@@ -57,7 +57,7 @@ class Boxes(NamedTuple):
         inside: Any = True
         for axis, lows, highs in zip(*in_dtype(self, view.values.dtype), strict=True):
             values = view.values[axis][None]
-            inside &= (lows[:, None] < values) & (values <= highs[:, None])
+            inside &= (lows[:, None] < values) & (values < highs[:, None]) | (values == highs[:, None])
         return inside.astype(view.places.dtype)
 
 
@@ -107,6 +107,8 @@ class TermSum:
     intercept: Any
     terms: tuple[Term, ...]
     labels: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata={"static": True})
+
+    in_parts: ClassVar[bool] = True
 
     def __call__(self, points: Any) -> Array:
         return self.at(self.coordinates(points))

@@ -4,6 +4,7 @@ An axis is a column, or one of a few mixes of the standardised columns. Axis 0 i
 and the columns are padded, so that few shapes need compiling.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +31,11 @@ class Coordinates(NamedTuple):
 
     def __call__(self, points: Any) -> "View":
         """The view of points (n, d)."""
-        return _view(self, points.T[self.columns])
+        return _view(self, _gathered(points, self.columns))
+
+    def label(self, name: str, axes: Iterable[int]) -> tuple[str, tuple[int, ...]]:
+        """A term's name, and its axes as columns of the points. A mix is −1."""
+        return name, tuple(int(self.columns[i]) if i < len(self.columns) else -1 for i in axes)
 
 
 class View(NamedTuple):
@@ -54,6 +59,7 @@ class View(NamedTuple):
         return self._replace(places=_single(self.places), lifted=_single(self.lifted))
 
 
+_gathered = jit(lambda points, columns: points.T[columns])
 _single = jit(lambda array: array.astype(jnp.float32))
 
 

@@ -64,13 +64,15 @@ def boosted(
     rows: Rows, folds: np.ndarray, index: np.ndarray, start: float, used: list[Axis], rng: np.random.Generator
 ) -> Boosted | None:
     """From each fold's index (folds, n), whose held-out score is `start`. `used` axes go first."""
-    axes = list(dict.fromkeys(rows.axes + used))
+    # Rounding may move a tie on a mix of columns from one bin to the next.
+    mixes = [axis for _, axis in rows.mixes if axis in rows.axes + used and not axis.common.size]
+    axes = rows.columns + mixes
     table = rows.bins(BINS, axes)
     cells = rows.joined(view.cells for view in rows.views)
     bins = np.take_along_axis(table.astype(np.uint8), cells, 1)
     promise = np.zeros((len(index), len(table)))
     promise[:, [axis.slot for axis in axes]] = min(1, 2 * TRIED / len(axes)) ** 2 / 2
-    promise[:, [axis.slot for axis in used]] = 1
+    promise[:, [axis.slot for axis in used if axis in axes]] = 1
     boosters = [
         _Booster(rows, bins, folds == k, own, child)
         for k, (own, child) in enumerate(zip(index, rng.spawn(len(index)), strict=True))

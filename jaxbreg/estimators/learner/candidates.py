@@ -56,11 +56,14 @@ def boxes(slots: Sequence[int], bounds: np.ndarray) -> Boxes:
     return Boxes(padded(np.array(slots, np.int32), 3), lows, highs)
 
 
+def degree(system: int, left: np.ndarray) -> str:
+    return ("quadratic in" if left.any() else "linear in") + " the ranks of" * (system == RANKED)
+
+
 def polynomial(
     system: int, left: np.ndarray, right: np.ndarray, columns: Sequence[Axis], charge: float
 ) -> Candidate:
-    degree = "quadratic in" if left.any() else "linear in"
-    name = degree + " the ranks of" * (system == RANKED)
+    name = degree(system, left)
     axes = tuple(columns[slot - 1] for slot in np.union1d(left, right) if slot)
     key = system, left.tobytes(), right.tobytes()
     return Candidate(name, axes, key, name, monomials(system, left, right), len(left), charge)
@@ -97,11 +100,8 @@ def steps(axis: Axis, bounds: np.ndarray, charge: float) -> Candidate:
 
 def point_masses(axis: Axis) -> Candidate:
     """A step on each common value, which makes a free function of a category."""
-    values, cells = axis.knots[axis.common], 2 * axis.common + 1
-    margin = 1e-6 * np.abs(values) + 1e-30  # so that float32 can tell the ends apart
-    lows = np.maximum(values - margin, axis.edges[cells])
-    highs = np.minimum(values + margin, axis.edges[cells + 1])
-    return steps(axis, np.c_[lows, highs], axis.charge + 1)
+    values = axis.knots[axis.common]
+    return steps(axis, np.c_[values, values], axis.charge + 1)
 
 
 def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], charge: float) -> Candidate:

@@ -70,13 +70,14 @@ def _completed(
             terms += trees.terms
             names.append(("trees on", tuple(trees.axes)))
 
-    labelled = tuple(rows.label(name, [axis.slot for axis in axes]) for name, axes in names)
+    labelled = tuple(rows.coordinates.label(name, [axis.slot for axis in axes]) for name, axes in names)
     intercept = np.asarray(theta[0] - odds if fit.groups else 0.0)
     function = TermSum(rows.coordinates, intercept, tuple(terms), labelled)
     left_out, deviation = _left_out(rows, fit)
     held_out = folds.held_out(folds.index)
     if pool.groups is None:
         held_out = held_out + left_out - folds.held_out(smooth)
+    held_out = held_out + _optimism(rows, fit)
     DEBUG.update(folds=folds.index - odds, smooth=smooth - odds, labels=labels, left_out=left_out - odds, k=len(theta), groups=len(fit.groups))
     values, every = (folds.index[-1] - odds) * bool(terms), np.arange(len(labels))
     rejected = None if terms else rows.joined(index_at(tried.theta, tried.features)) - odds
@@ -92,6 +93,16 @@ def _left_out(rows: Rows, fit: Posterior) -> tuple[np.ndarray, np.ndarray]:
     index, slope, curvature = rows.joined(map(np.stack, fit.here.residuals)).astype(float)
     share = rows.pool.observation_share * leverage
     return index + share * slope / np.maximum(1 - share * curvature, 1e-3), np.sqrt(leverage)
+
+
+def _optimism(rows: Rows, fit: Posterior) -> np.ndarray:
+    """How far each row's index would fall back if the row had not helped to choose the terms.
+
+    A term's charge is about 1.5 nats for each number that was chosen in it.
+    """
+    _, slope, curvature = rows.joined(map(np.stack, fit.here.residuals)).astype(float)
+    chosen = sum(group.candidate.charge for group in fit.groups) / 1.5
+    return chosen / (curvature.sum() + chosen + 1) * slope * rows.pool.observation_share
 
 
 def _unexplained(rows: Rows, fit: Posterior) -> float:

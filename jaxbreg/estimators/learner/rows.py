@@ -87,10 +87,6 @@ class Rows:
         ends = [x.argmin(), x.argmax(), n + y.argmin(), n + y.argmax()]
         return Axis.of(slot, charge, values, self.pool.mixture, [*map(int, ends)])
 
-    def label(self, name: str, slots: Iterable[int]) -> tuple[str, tuple[int, ...]]:
-        """A term's name, and its axes as columns of the points."""
-        return name, tuple(int(self.coordinates.columns[s]) if s < self.slots else -1 for s in slots)
-
     def bins(self, most: int, axes: Sequence[Axis]) -> np.ndarray:
         """The bin of each cell of each axis."""
         table = np.zeros((len(self.coordinates.knots), CELLS), np.int32)

@@ -44,7 +44,7 @@ def with_segments(function: TermSum, rows: Rows, pool: Pool) -> tuple[TermSum, n
         function = dataclasses.replace(
             function,
             terms=(*function.terms, Linear(step.basis, padded(effects, candidates.WIDTHS[0]))),
-            labels=(*function.labels, rows.label(step.name, [axis.slot])),
+            labels=(*function.labels, rows.coordinates.label(step.name, [axis.slot])),
         )
     return function, values
 
