@@ -110,7 +110,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         margin = Z * math.sqrt(sum(1 / size for size in fitted.pool.sizes))
         widened = fitted.rejected + np.copysign(margin, fitted.rejected)
         high = max(fitted.pool.mixture @ phi.pooled(widened), _with_unexplained(phi, fitted))
-        return Estimate.within(0, 0, high, most)
+        return Estimate.within(0, 0, high + fitted.pool.heaviest.sum(), most)
 
     pool, values, held_out, deviation, *_ = everywhere
     plug_in = pool.mixture @ phi.pooled(values)
