@@ -10,9 +10,8 @@ from jaxbreg.core.compiling import barrier, jit
 from jaxbreg.core.learner.sums import expand_rows, row_scores, scatter
 from jaxbreg.core.learner.view import View, lookup, take
 
-import os
-BINS, DEPTH, TRIED = int(os.environ.get("BINS", 32)), int(os.environ.get("DEPTH", 5)), int(os.environ.get("TRIED", 6))
-RATE, RIDGE, LEAST_GAIN = float(os.environ.get("RATE", .4)), float(os.environ.get("RIDGE", 15)), float(os.environ.get("LEAST", 0))
+BINS, DEPTH = 32, 5
+RATE, RIDGE = 0.4, 15
 LEAVES = 2**DEPTH
 
 
@@ -149,7 +148,7 @@ def _split(slopes: Array, curvatures: Array, unordered: Array) -> tuple[Array, .
         - jnp.where(is_last, jnp.where(unordered[None, :, None], noise, jnp.inf), 0)
     )
     gains = barrier(gains.reshape(len(gains), -1))
-    best, gain = gains.argmax(1).astype(jnp.int32), gains.max(1) - LEAST_GAIN
+    best, gain = gains.argmax(1).astype(jnp.int32), gains.max(1)
     axis, cut, each = best // BINS, (best % BINS)[:, None], jnp.arange(len(gains))
     right = jnp.where(cut == BINS - 1, high[each, axis], jnp.arange(BINS)[None] > cut)
     right &= gain[:, None] > 0

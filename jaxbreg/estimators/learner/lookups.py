@@ -1,14 +1,14 @@
 """An effect for each of a column's repeated values, where they are too many for a basis."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
 from jaxbreg.core.learner.terms import Lookup
 from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
-from jaxbreg.estimators.learner.folds import Folds
-from jaxbreg.estimators.learner.rows import each, total
+from jaxbreg.estimators.learner.folds import FOLDS, Folds
+from jaxbreg.estimators.learner.rows import by_cell, counts_by_cell
 from jaxbreg.estimators.padded import padded
 
 PRIOR_COUNTS = 30, 10, 3, 1, 0.3, 0.1, 0.01
@@ -29,37 +29,26 @@ def add_lookups(folds: Folds) -> Iterator[tuple[Axis, Lookup]]:
             continue
         values, tie, counts = np.unique(rows.pool.points[:, column], False, True, True)
         repeated = counts > 1
-        if np.count_nonzero(repeated) <= COMMON_VALUES / 4:
+        if (count := int(repeated.sum())) <= COMMON_VALUES / 4:
             continue
+        # A power of 8, with room for the values that are not repeated.
+        size = 8 ** max(-(-count.bit_length() // 3), 3)
+        known = np.r_[values[repeated], np.full(size - count, np.inf)]
         for cells in 1 * repeated, repeated.cumsum() * repeated:
-            if (effects := _fitted(folds, cells[tie])) is not None:
-                size = _size_for(np.count_nonzero(repeated))
-                known = np.r_[values[repeated], np.full(size - repeated.sum(), np.inf)]
+            if (effects := _fitted(folds, cells[tie], size)) is not None:
                 own = padded(effects[cells[repeated]], size)
                 yield axis, Lookup(np.int32(axis.slot), known, own, np.asarray(effects[0]))
 
 
-def _fitted(folds: Folds, cells: np.ndarray) -> np.ndarray | None:
+def _fitted(folds: Folds, cells: np.ndarray, size: int) -> Any:
     """Each cell's effect, if held-out rows gain from them. They are then added to `folds`."""
-    rows, count = folds.rows, cells.max() + 1
-    tiles = rows.tiles(cells[None].astype(np.int32))
-    excess, variance = _sums(tiles, count, folds.residuals[-1])
+    tiles = folds.rows.tiles(cells[None].astype(np.int32))
+    (excess,), (variance,) = by_cell(tiles, folds.residuals(FOLDS), size)
     noise = variance / (variance + 0.25)
-    if (excess**2 / (variance + 0.25) - noise).sum() < 6 + 2 * np.sqrt(2 * noise @ noise):
+    if (excess**2 / (variance + 0.25) - noise).sum() < 6 + 2 * np.sqrt(2 * (noise**2).sum()):
         return None
-    excess = np.stack([_sums(tiles, count, own)[0] for own in folds.residuals])
-    observed = np.stack([_sums(tiles, count, own) for own in folds.sides], 1) * [[[-1]], [[1]]]
-    tables = [effects_of(observed, excess, prior) for prior in PRIOR_COUNTS]
-    best = max(tables, key=lambda table: folds.gain(table[:, cells])[0])
+    excess = np.stack([by_cell(tiles, folds.residuals(k), size)[0, 0] for k in range(FOLDS + 1)])
+    observed = np.stack([counts_by_cell(tiles, own, size)[:, 0] for own in folds.counts], 1)
+    tables = (effects_of(observed, excess, prior) for prior in PRIOR_COUNTS)
+    best = min(tables, key=lambda table: folds.scores(table[:, cells]).sum())
     return best[-1] if folds.accept(best[:, cells]) else None
-
-
-def _size_for(count: int) -> int:
-    """A power of 8 that exceeds it."""
-    return 8 ** max(-(-int(count).bit_length() // 3), 3)
-
-
-def _sums(cells: list, count: int, parts: list) -> np.ndarray:
-    first, second = ([part[i] for part in parts] for i in (-2, -1))
-    both = total(each(sums.histograms, cells, first, second, _size_for(count)))[0, :count]
-    return np.stack([-both.real, both.imag])

@@ -44,7 +44,8 @@ class Expansion(NamedTuple):
 
     @classmethod
     def at(cls, theta: np.ndarray, features: list[Any], counts: list[Any]) -> "Expansion":
-        values, residuals = map(list, zip(*each(sums.residuals, index_at(theta, features), counts)))
+        found = each(sums.residuals, index_at(theta, features), counts)
+        values, residuals = map(list, zip(*found, strict=True))
         gradient, hessian, _ = total(each(sums.moments, features, residuals, counts))
         k = len(theta)
         hessian = hessian[:k, :k] * (1 + ROUNDING * np.eye(k))
@@ -70,8 +71,7 @@ class Posterior:
     def of_constant(cls, rows: Rows) -> "Posterior":
         ones = single(padded(np.ones((1, rows.length)), width_for(1)))
         features = [jax.device_put(ones)] * len(rows.counts)
-        odds = np.log([rows.pool.sizes[0] / rows.pool.sizes[1]])
-        return cls([], features, Expansion.at(odds, features, rows.counts))
+        return cls([], features, Expansion.at(np.array([rows.odds]), features, rows.counts))
 
     @cached_property
     def slices(self) -> list[slice]:
@@ -124,7 +124,7 @@ class Posterior:
                 found, updates = dataclasses.replace(found, groups=groups), updates - 1
             if found.decrement < tolerance:
                 return found
-            # A fall of 0 allows for the rounding in a long sum.
+            # The slack allows for the rounding in a long sum.
             limit = found.here.penalised(found.ridges) + 1e-6 * found.here.value
             for length in 1, 0.3, 0.1, 0.01:
                 there = Expansion.at(found.here.theta + length * found.step, self.features, counts)

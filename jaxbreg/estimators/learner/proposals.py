@@ -9,10 +9,10 @@ from jaxbreg.core.learner import sums
 from jaxbreg.core.learner.sums import PAIR_BINS, Residuals
 from jaxbreg.core.learner.view import CLIPPED, FADED, RANKED
 from jaxbreg.estimators.learner import candidates, scan
-from jaxbreg.estimators.learner.axes import CELLS, Axis
+from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.candidates import Candidate
 from jaxbreg.estimators.learner.directions import SEARCHED_TILES, find_directions
-from jaxbreg.estimators.learner.rows import Rows, each, total
+from jaxbreg.estimators.learner.rows import Rows, by_cell, counts_by_cell, each, total
 from jaxbreg.estimators.padded import padded
 
 CENTRES = 64
@@ -33,7 +33,7 @@ class Proposer:
         self.rows, self.rng, self.axes = rows, rng, list(rows.axes)
         weights = rows.pool.mixture[rows.order[: rows.length]]
         self.centres = rng.choice(len(weights), min(CENTRES, len(weights)), False, weights / weights.sum())
-        self.observed = self._observed()
+        self.observed = counts_by_cell(rows.cells, rows.counts)
         is_far = any(np.asarray(view.lifted)[FADED, 0].min() < 1 for view in rows.views)
         self.systems = [CLIPPED, RANKED] + [FADED] * is_far
         self.products: list[Proposal] = []
@@ -45,7 +45,7 @@ class Proposer:
         linear, squares, products = zip(*families, strict=True)
         self.products = max(products, key=_most_hope)
         yield from itertools.chain(*linear, max(squares, key=_most_hope))
-        excess, variance = self._by_cell(residuals)
+        excess, variance = by_cell(self.rows.cells, residuals)
         slots, cells = [axis.slot for axis in self.axes], max(len(a.rows) for a in self.axes)
         gains, _ = scan.best_intervals(excess[slots, :cells], variance[slots, :cells])
         gain_of = dict(zip(self.axes, gains, strict=True))
@@ -82,9 +82,9 @@ class Proposer:
         if height / variance > charge:
             mixes = [rows.bulk.whitening @ direction for direction in directions]
             if axes := rows.add_mixes(mixes, charge, kept + self.axes):
-                excess, spread = self._by_cell(residuals)
+                excess, spread = by_cell(rows.cells, residuals)
                 (gain,), _ = scan.best_intervals(excess[[axes[0].slot]], spread[[axes[0].slot]])
-                yield self._steps(axes[0], excess, spread, self._observed(), gain)
+                yield self._steps(axes[0], excess, spread, counts_by_cell(rows.cells, rows.counts), gain)
                 yield from self._curves(axes[0], excess, spread, gain)[:2]
                 hope = 6 * height / variance - 2 * charge
                 yield from ((one, hope) for one in self._surfaces(axes, 2 * charge)[: 2 * (d > 2)])
@@ -93,22 +93,6 @@ class Proposer:
             yield from ((one, np.inf) for one in self._surfaces(used, 1)[-2:])
         yield from self._pairs(residuals)
         yield from self._triples(residuals[:SEARCHED_TILES]) if d > 2 else ()
-
-    def _observed(self) -> np.ndarray:
-        """The counts of x and of y in each cell."""
-        return self._histograms(*([np.asarray(t)[side] for t in self.rows.counts] for side in (0, 1)))
-
-    def _histograms(self, first: list, second: list) -> np.ndarray:
-        cells = [view.cells for view in self.rows.views]
-        both = total(each(sums.histograms, cells, first, second, CELLS))
-        return np.stack([both.real, both.imag])
-
-    def _by_cell(self, residuals: list[Residuals]) -> tuple[np.ndarray, np.ndarray]:
-        """The excess of x over what the fit expects, and its variance."""
-        slopes, variance = self._histograms(
-            [tile.slope for tile in residuals], [tile.curvature for tile in residuals]
-        )
-        return -slopes, variance
 
     def _steps(
         self, axis: Axis, excess: np.ndarray, variance: np.ndarray, observed: np.ndarray, gain: float
@@ -169,7 +153,7 @@ class Proposer:
 
     def _pairs(self, residuals: list[Residuals]) -> Iterator[Proposal]:
         """Kernels on the pair with most smooth structure, and a table of the one with most."""
-        (axes, slots, count), cells = self._paired(), [view.cells for view in self.rows.views]
+        (axes, slots, count), cells = self._paired(), self.rows.cells
         bins = self.rows.bins(PAIR_BINS, axes)
         both = total(each(sums.pairs, cells, bins, slots, count, residuals))[: count // 2, :count]
         squares = both.real**2 / (both.imag + 1)

@@ -1,12 +1,14 @@
 """A pool's rows on the device, in tiles of one shape."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbreg.core.learner import sums
 from jaxbreg.core.learner.view import Coordinates, View
 from jaxbreg.estimators.learner.axes import CELLS, MIXES, Axis, coordinates_of, slots_for
 from jaxbreg.estimators.padded import padded
@@ -48,6 +50,8 @@ class Rows:
         self.bulk = Bulk.of(self.z, pool.mixture)
         d = self.z.shape[1]
         self.slots, self.length = slots_for(d), tile_length(d)
+        # The index is the log-odds of x against y: the log-ratio plus this.
+        self.odds = math.log(pool.sizes[0] / pool.sizes[1])
         self.counts = self.tiles(single(pool.counts))
         self.columns = [
             dataclasses.replace(
@@ -76,6 +80,10 @@ class Rows:
             self.coordinates(tile.T).single() for tile in self._split(self.pool.points.T)
         ]
         return added
+
+    @property
+    def cells(self) -> list[jax.Array]:
+        return [view.cells for view in self.views]
 
     @property
     def every_axis(self) -> list[Axis]:
@@ -118,3 +126,17 @@ def each(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
     return [
         fn(*(one[i] if isinstance(one, list) else one for one in arguments)) for i in range(count)
     ]
+
+
+def by_cell(cells: list[Any], residuals: list[sums.Residuals], size: int = CELLS) -> np.ndarray:
+    """The excess of x over what a fit expects, and its variance. Shape (2, axes, size)."""
+    slopes, curvatures = ([tile[i] for tile in residuals] for i in (1, 2))
+    both = total(each(sums.histograms, cells, slopes, curvatures, size))
+    return np.stack([-both.real, both.imag])
+
+
+def counts_by_cell(cells: list[Any], counts: list[Any], size: int = CELLS) -> np.ndarray:
+    """The observations of x and of y. Shape (2, axes, size)."""
+    of_x, of_y = ([np.asarray(tile)[side] for tile in counts] for side in (0, 1))
+    both = total(each(sums.histograms, cells, of_x, of_y, size))
+    return np.stack([both.real, both.imag])

@@ -18,14 +18,13 @@ from jaxbreg.estimators.learner.proposals import Proposal, Proposer
 from jaxbreg.estimators.learner.rows import Rows, each, single, total
 from jaxbreg.estimators.padded import padded
 
-import os
 #: The evidence in nats, beyond its charge, that the first term needs, and each one after.
 FIRST_THRESHOLD, LATER_THRESHOLD = 3.0, 2.5
-NEGLIGIBLE = float(os.environ.get("NEG", 3e-3))  # of the evidence so far
+NEGLIGIBLE = 5e-3  # of the evidence so far
 CLEAR = 15  # nats a feature, from which a simple term is taken without looking further
 CLOSE = 0.75  # of the best gain, from which another candidate is worth a closer look
-MOST_ROUNDS = int(os.environ.get("ROUNDS", 30))
-MOST_COEFFICIENTS = int(os.environ.get("COEF", 100))  # past which trees gain more for the time
+MOST_ROUNDS = 30
+MOST_COEFFICIENTS = 64  # past which trees gain more for the time
 # A term's prior standard deviations in log r, on the rows where it acts.
 SIZES = np.geomspace(0.1, 30, 12)
 

@@ -10,7 +10,7 @@ from jaxbreg.core.learner.terms import Linear, TermSum
 from jaxbreg.estimators.learner import candidates, scan
 from jaxbreg.estimators.learner.axes import CELLS
 from jaxbreg.estimators.learner.lookups import effects_of
-from jaxbreg.estimators.learner.rows import Rows, single
+from jaxbreg.estimators.learner.rows import Rows, by_cell, counts_by_cell, single
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.pool import Pool
 
@@ -25,17 +25,17 @@ def with_segments(function: TermSum, rows: Rows, pool: Pool) -> tuple[TermSum, n
     if pool.groups is not None:
         counts /= np.bincount(pool.groups)[pool.groups]
     for left in range(MOST_SEGMENTS, -1, -1):
-        values, (slopes, variance), observed = _read(function, pool.points, counts, rows.length)
+        values, (excess, variance), observed = _read(function, pool.points, counts, rows.length)
         found = []
         for axis in rows.axes if left else ():
             at = axis.slot
-            cells, charge = scan.intervals(axis, -slopes[at], variance[at], observed[:, at])
-            below = np.pad(np.r_[observed[:, at], -slopes[at][None]].cumsum(1), [(0, 0), (1, 0)])
-            *seen, excess = below[:, cells[:, 1]] - below[:, cells[:, 0]]
-            effects = effects_of(np.array(seen), excess, 0.5)
+            cells, charge = scan.intervals(axis, excess[at], variance[at], observed[:, at])
+            below = np.pad(np.r_[observed[:, at], excess[at][None]].cumsum(1), [(0, 0), (1, 0)])
+            *seen, more = below[:, cells[:, 1]] - below[:, cells[:, 0]]
+            effects = effects_of(np.array(seen), more, 0.5)
             large = np.abs(effects) > LEAST_EFFECT
             # Half a step's gain to first order, which a rare cell cannot exaggerate.
-            gain = np.minimum(excess * effects / 2, np.abs(excess)) @ large - charge
+            gain = np.minimum(more * effects / 2, np.abs(more)) @ large - charge
             found.append((gain, axis, axis.edges[cells[large]], effects[large]))
         if not found or (best := max(found, key=lambda one: one[0]))[0] < LEAST_GAIN:
             break
@@ -54,16 +54,14 @@ def _read(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The values, and sums over each axis's cells of the residuals and of the counts."""
     values, odds = np.empty(len(points)), np.log(counts[0].sum() / counts[1].sum())
-    both = np.zeros((2, len(function.coordinates.knots), CELLS), complex)
-    on_device = jax.device_put(function)
+    excess, observed = np.zeros((2, 2, len(function.coordinates.knots), CELLS))
+    function = jax.device_put(function)
     for first in range(0, len(points), length):
         own = slice(first, first + length)
         view = function.coordinates(padded(points[own], length))
-        index = np.asarray(on_device.at(view))
+        index = np.asarray(function.at(view))
         values[own] = index[: len(values[own])]
         weights = single(padded(counts[:, own], 2, length))
-        _, found = sums.residuals(single(index + odds), weights)
-        both[0] += sums.histograms(view.cells, found.slope, found.curvature, CELLS)
-        both[1] += sums.histograms(view.cells, *weights, CELLS)
-    residuals, observed = np.stack([both.real, both.imag], 1)
-    return values, residuals, observed
+        excess += by_cell([view.cells], [sums.residuals(single(index + odds), weights)[1]])
+        observed += counts_by_cell([view.cells], [weights])
+    return values, excess, observed

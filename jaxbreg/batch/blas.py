@@ -1,0 +1,34 @@
+"""One thread for BLAS. Ours are small products, and its idle threads would spin against XLA's."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Iterator
+
+from threadpoolctl import ThreadpoolController
+
+_lock, _limit, _callers = threading.Lock(), contextlib.ExitStack(), 0
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Also a decorator. The limit is the process's, so the last caller to leave lifts it."""
+    global _callers
+    with _lock:
+        if not _callers:
+            _limit.enter_context(_libraries("scipy.linalg" in sys.modules).limit(limits=1))
+        _callers += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _callers -= 1
+            if not _callers:
+                _limit.close()
+
+
+@functools.cache
+def _libraries(with_scipy: bool) -> ThreadpoolController:
+    """They are slow to find. JAX loads SciPy's when it first needs LAPACK."""
+    return ThreadpoolController().select(user_api="blas")
