@@ -120,7 +120,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     seen, unseen = _bounds(phi, fitted)
     error = _model_error(phi, fitted)
     # A fit that does better on the rows it saw would still gain from more.
-    unlearnt = max(seen - max(unseen, 0) - error / 2, 0)
+    unlearnt = max(seen - max(unseen, 0), 0)
     if most == math.inf:  # one huge ratio can then dominate the variational bound
         bound, unlearnt = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in), min(unlearnt, plug_in / 2)
     low = _lower_end(phi, everywhere)

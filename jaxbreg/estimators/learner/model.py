@@ -81,9 +81,10 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
         held_out = index + share * slope / np.maximum(1 - share * curvature, 1e-3)
     else:
         held_out = folds.held_out(folds.index)
-    # Each row also helped to choose the terms, at about 1.5 nats of charge for each number chosen.
-    chosen = sum(group.candidate.charge for group in fit.groups) / 1.5
-    held_out = held_out + chosen / (curvature.sum() + chosen + 1) * slope * pool.observation_share
+    # Each row also helped to choose any direction, whose numbers have about the mean leverage.
+    chosen = {axis for g in fit.groups for axis in g.candidate.axes} - set(rows.axes)
+    extra = len(chosen) * len(rows.columns) / (curvature.sum() + len(rows.columns) + 1)
+    held_out = held_out + extra * slope * pool.observation_share
 
     def log_ratio(of: Posterior) -> np.ndarray:
         return rows.joined(index_at(of.theta, of.features)).astype(float) - rows.odds
@@ -92,7 +93,7 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
         pool,
         np.zeros_like(index) if rejected else log_ratio(fit) + folds.added[-1],
         held_out - rows.odds,
-        np.sqrt(leverage),
+        np.sqrt(leverage + extra),
         np.arange(len(index)),
         pool,
         rejected and log_ratio(rejected),
