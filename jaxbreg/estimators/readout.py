@@ -21,7 +21,7 @@ from jaxbreg.estimators.scaling import inverse_volume
 Z = 1.959964  # for 95%
 LOG_LIMITS = 2, 3.5, 5, 7, 12
 NORMAL_QUARTERS = np.array([-1.27, -0.325, 0.325, 1.27])  # the mean of each
-UNRESOLVED_SHARE = 0.2
+ERROR_SHARE, UNRESOLVED_SHARE = 0.35, 0.2
 
 
 class Estimate(NamedTuple):
@@ -120,7 +120,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     seen, unseen = _bounds(phi, fitted)
     error = _model_error(phi, fitted)
     # A fit that does better on the rows it saw would still gain from more.
-    unlearnt = max(seen - max(unseen, 0), 0)
+    unlearnt = max(seen - max(unseen, 0) - 2 * error, _gain_from_error(phi, fitted))
     if most == math.inf:  # one huge ratio can then dominate the variational bound
         bound, unlearnt = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in), min(unlearnt, plug_in / 2)
     low = _lower_end(phi, everywhere)
@@ -162,6 +162,18 @@ def _lower_end(phi: Phi, evaluation: Evaluation) -> float:
         bound, error = pool.difference(*terms)
         ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.heaviest)
     return float(max(ends))
+
+
+def _gain_from_error(phi: Phi, evaluation: Evaluation) -> float:
+    """What the plug-in gains if each log-ratio moves from 0 by a share of the fit's own error.
+
+    The mean square of that error is about four times the held-out rows' excess in logistic score.
+    """
+    pool, values, held_out, *_ = evaluation
+    sides = np.sign(pool.q - pool.p)
+    excess = pool.mixture @ (np.logaddexp(0, sides * held_out) - np.logaddexp(0, sides * values))
+    moved = values + np.copysign(ERROR_SHARE * math.sqrt(4 * max(excess, 0)), values)
+    return float(pool.mixture @ (phi.pooled(moved) - phi.pooled(values)))
 
 
 def _with_unexplained(phi: Phi, evaluation: Evaluation) -> float:
