@@ -15,6 +15,7 @@ from jaxbreg.core.inference.bias_bound import bias_bound
 from jaxbreg.core.inference.influence import Influence, influence
 from jaxbreg.core.inference.row_influence import row_influence
 from jaxbreg.core.inference.sandwich import Uncertainty
+from jaxbreg.core.kernel_fit import kernel_fit
 from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
@@ -122,6 +123,7 @@ __all__ = [
     "importance_weights",
     "influence",
     "kde",
+    "kernel_fit",
     "kl_loss",
     "l1_distance",
     "l1_loss",

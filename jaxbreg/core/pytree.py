@@ -16,6 +16,17 @@ def select(condition: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
+def floats_as(dtype: Any, tree: Any) -> Any:
+    def cast(leaf: Array) -> Array:
+        return (
+            jnp.asarray(leaf, dtype)
+            if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+            else leaf
+        )
+
+    return jax.tree.map(cast, tree)
+
+
 def stack(trees: Any) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.compiling import is_traced, jit
-from jaxbreg.core.pytree import Frozen
+from jaxbreg.core.pytree import Frozen, floats_as
 from jaxbreg.estimators.inputs import new_points
 from jaxbreg.estimators.padded import TILE, in_tiles
 from jaxbreg.estimators.tables.encoding import Encoding
@@ -88,10 +88,7 @@ def evaluate(function: Any, points: np.ndarray, tile: int = TILE) -> np.ndarray:
 
 
 def _in_dtype_of_points(function: Function, points: Array) -> Array:
-    def cast(leaf: Array) -> Array:
-        return leaf.astype(points.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-
-    return jax.tree.map(cast, function)(points)
+    return floats_as(points.dtype, function)(points)
 
 
 _apply = jit(_in_dtype_of_points, serial=True)

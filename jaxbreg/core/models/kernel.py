@@ -9,10 +9,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxbreg.core.compiling import barrier, is_traced
-from jaxbreg.core.linalg import column_sums, lifted_rows, matmul
+from jaxbreg.core.linalg import column_sums, lifted_rows, matmul, matvec
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame
@@ -20,6 +20,7 @@ from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed, Values
 
 NODES = 16_384
+FAR_GAP = 1e6  # standard deviations, at which every kernel is 0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -30,7 +31,8 @@ class _Kernels(Model):
     width: Any
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.centres)} centres)"
+        count = np.shape(self.centres)[-2:][0]  # a batch of fits has a leading axis
+        return f"{type(self).__name__}({count} centres)"
 
     def for_points(self, shape: tuple[int, ...]) -> Self:
         centres, width, d = jnp.asarray(self.centres), jnp.asarray(self.width), math.prod(shape)
@@ -86,7 +88,7 @@ class KernelRatio(_Kernels):
         return self.linear
 
     def evaluate(self, theta: Theta, points: Array) -> Values:
-        return self._link(theta["offset"] + self.kernels(points) @ theta["weights"])
+        return linked(theta["offset"] + self.kernels(points) @ theta["weights"], self.linear)
 
     def structure(self, theta: Theta) -> Structure:
         coefficients = jnp.append(theta["offset"], theta["weights"])
@@ -96,14 +98,106 @@ class KernelRatio(_Kernels):
             features = barrier(lifted_rows(kernels, np.arange(len(coefficients))))
             return (coefficients @ features)[None], [features]
 
-        return Structure(design, lambda indices: self._link(indices[0]))
-
-    def _link(self, index: Array) -> Values:
-        return Signed(1 + index) if self.linear else Positive(index)
+        return Structure(design, lambda indices: linked(indices[0], self.linear))
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
         dtype = bulks[0].centre.dtype
         return {"offset": jnp.zeros((), dtype), "weights": jnp.zeros(len(self.centres), dtype)}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class RidgeKernelRatio(KernelRatio):
+    """The model that `kernel_fit` chose, with its ridge."""
+
+    ridge: Any = 0.0
+
+    @property
+    def penalty(self) -> Callable[[Theta], Array]:
+        """(ridge / 2) ‖weights‖², for the `penalty` of `fit`, `uncertainty` and the like."""
+        return jax.tree_util.Partial(_ridge_on_weights, self.ridge)
+
+
+def _ridge_on_weights(ridge: Array, theta: Theta) -> Array:
+    return ridge / 2 * jnp.square(theta["weights"]).sum()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class KernelsOfDistances(Model):
+    """A `KernelRatio` of rows that hold a 0 and their squared distances from the centres.
+
+    One array of those serves every width. θ (1 + k,) multiplies the kernels less `shift`, of which
+    the first is 1, and a step is in the columns of `basis`. With `centred`, the kernels' mean is
+    taken from each of them, so that the weights sum to 0 in effect.
+    """
+
+    width: Array
+    shift: Array
+    basis: Array
+    linear: bool = dataclasses.field(metadata={"static": True})
+    centred: bool = dataclasses.field(metadata={"static": True})
+    target = Target.RATIO
+
+    def features(self, points: Array) -> Array:
+        distances = barrier(points.T[: len(self.shift)])
+        kernels = exp(distances * (-0.5 / self.width**2))
+        if not self.centred:
+            return barrier(kernels - self.shift[:, None])
+        own = (jnp.arange(len(kernels)) > 0).astype(kernels.dtype)
+        kernels = barrier(kernels)
+        return barrier(own[:, None] * (kernels - (own / own.sum() @ kernels)[None]))
+
+    def natural(self, theta: Array) -> Theta:
+        """θ as a `KernelRatio` has it."""
+        return {"offset": theta[0] - theta @ self.shift, "weights": theta[1:]}
+
+    def evaluate(self, theta: Array, points: Array) -> Values:
+        return linked(theta @ self.features(points), self.linear)
+
+    def structure(self, theta: Array) -> Structure:
+        def design(points: Array) -> tuple[Array, list[Array]]:
+            features = self.features(points)
+            return (theta @ features)[None], [features]
+
+        return Structure(
+            design,
+            lambda indices: linked(indices[0], self.linear),
+            lambda step: matvec(self.basis, step)[None],
+        )
+
+    def move(self, theta: Array, step: Array) -> Array:
+        return theta + matvec(self.basis, step)
+
+    def start(self, bulks: Sequence[Frame]) -> Array:
+        return jnp.zeros_like(self.shift)
+
+    def transform(self, theta: Array, frame: Frame) -> Array:
+        return theta
+
+
+def linked(index: Array, linear: bool) -> Values:
+    return Signed(1 + index) if linear else Positive(index)
+
+
+def squared_distances(columns: Array, centres: Array, scales: Array) -> Array:
+    """Shape (s, k, n), for s samples' columns (s, d, n),
+    and centres and the scales of their gaps, both (k, d).
+
+    Expanding the square would be quicker, but lose the digits of narrow kernels and far rows.
+    """
+
+    @jax.checkpoint
+    def add(total: Array, one: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        column, centre, scale = one
+        gaps = (column[:, None] - centre[None, :, None]) * scale[None, :, None]
+        return total + jnp.square(jnp.clip(gaps, -FAR_GAP, FAR_GAP)), None
+
+    count, d, n = columns.shape
+    each = columns.swapaxes(0, 1), centres.T, scales.T
+    return lax.scan(
+        add, jnp.zeros((count, len(centres), n), columns.dtype), each, unroll=min(d, 4)
+    )[0]
 
 
 @jax.tree_util.register_dataclass

@@ -1,0 +1,325 @@
+"""The score of a kernel sum at any width and ridge, and its value on held-out rows."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxbreg.core.calculus import Expansion, expand_columns
+from jaxbreg.core.compiling import barrier
+from jaxbreg.core.linalg import gram, matmul, matvec
+from jaxbreg.core.models.kernel import KernelsOfDistances, linked, squared_distances
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.scores import Score
+from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.values import Signed
+
+FOLDS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Witness(Score):
+    """2 E_q f − 2 E_p f. With ∫ f² it is the least-squares score of a density difference."""
+
+    def data_term(self, g: Signed) -> Array:
+        return 2 * g.value
+
+    base_term = data_term
+
+
+class Step(NamedTuple):
+    """The minima of the score's quadratic model. With folds, there is a leading axis of the fits
+    without each, and last the whole fit.
+    """
+
+    axes: Array  # (1 + k, 1 + k): columns along which the Hessian is diagonal, the offset's first
+    inverses: Array  # (ridges, 1 + k): of its curvatures, with each ridge
+    thetas: Array  # (ridges, 1 + k); NaN where there is no minimum
+
+
+class _Tile(NamedTuple):
+    """Some rows of one sample, each with the score slope · index + curvature · index² / 2."""
+
+    side: Array
+    features: Array
+    weights: Array
+    slope: Array
+    curvature: Array
+    share: Array  # of the row that is one observation
+    fold: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KernelProblem:
+    """Two samples, as squared distances from k centres.
+
+    Attributes:
+        score: `Witness()` for a density difference, whose weights then sum to 0.
+        samples: for each row a 0, which makes the offset's feature, and its k distances; then its
+            fold, if `folded`. Otherwise rows are held out one at a time.
+        between: the distances between the centres, (k, k).
+        sizes: for each sample of counts its size, and otherwise 0.
+        columns: how many columns vary.
+    """
+
+    score: Score
+    samples: Tiles
+    between: Array
+    sizes: Array
+    columns: Array
+    linear: bool = dataclasses.field(metadata={"static": True})
+    folded: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        score: Score,
+        samples: Tiles,
+        sizes: Array,
+        centres: Array,
+        spread: Array,
+        linear: bool,
+        folds: Array | None = None,
+    ) -> "KernelProblem":
+        """`spread` (d,) has the columns' units, inf for a constant. `folds` (2, n) is below FOLDS."""
+        lifted = jnp.concatenate([centres[:1], centres])
+        scales = (jnp.arange(len(lifted)) > 0)[:, None] / spread[None]
+        points = squared_distances(samples.points, lifted, scales)
+        if folds is not None:
+            points = jnp.concatenate([points, folds[:, None].astype(points.dtype)], 1)
+        between = squared_distances(centres.T[None], centres, scales[1:])[0]
+        columns = jnp.isfinite(spread).sum().astype(spread.dtype)
+        samples = dataclasses.replace(samples, points=points)
+        return cls(score, samples, between, sizes, columns, linear, folds is not None)
+
+    @property
+    def is_difference(self) -> bool:
+        return isinstance(self.score, Witness)
+
+    def model(self, width: Array) -> KernelsOfDistances:
+        """Wide kernels are nearly constant, and their Gram matrix keeps more digits without that."""
+        means = jnp.exp(self.between / (-2 * width**2)).mean(1)
+        shift = jnp.append(0 * width, 0 * means if self.is_difference else means)
+        basis = jnp.zeros((len(shift), len(shift)), shift.dtype)
+        return KernelsOfDistances(width, shift, basis, self.linear, self.is_difference)
+
+    def with_ridge(self, model: KernelsOfDistances, ridge: Array) -> Problem:
+        """The score plus (ridge / 2) ‖weights‖²."""
+        overlaps = self._overlaps(model) if self.is_difference else None
+        return Problem(self.score, Partial(_penalty, ridge, overlaps), model, None, self.samples)
+
+    def curvature(self) -> Array:
+        """The score's second derivative at no difference, which is the unit of the ridges."""
+        zero = jnp.zeros((), self.between.dtype)
+        if self.is_difference:
+            return zero + 10  # its kernels overlap more than they vary, so they need more
+        return jax.grad(jax.grad(lambda index: self.score.combine(*self._terms(index))))(zero)
+
+    def is_convex(self) -> Array:
+        """Whether each sample's term is convex in the index, to judge by a few values."""
+        probes = jnp.linspace(-3, 3, 7, dtype=self.between.dtype)
+        curvatures = jnp.stack([self._expanded(side, probes).hessian for side in range(2)])
+        return (curvatures >= -1e-4 * self.curvature()).all()
+
+    def cross_validated(
+        self, model: KernelsOfDistances, ridges: Array, around: KernelsOfDistances, theta: Array
+    ) -> tuple[Step, Array, Array]:
+        """A Newton step for each ridge from the fit (`around`, θ), its gain over no difference on
+        held-out rows, and that gain's standard error.
+        """
+
+        def sums(fn: Callable[[_Tile], Any]) -> Any:
+            return self.samples.sums(
+                lambda *rows: fn(self._tile(model, around, theta, *rows)),
+                jnp.arange(2, dtype=jnp.int32),
+            )
+
+        step = self._step(model, ridges, sums)
+        means, total, first, second, implied = jnp.moveaxis(
+            sums(partial(self._moments, step)), 1, 0
+        )
+        variances = jnp.maximum(second - 2 * means * first + means**2 * total, 0)
+        # Where x has rows and y has none, a huge ratio gains much and seems to risk nothing.
+        of_y = jnp.maximum(variances[1], (implied[0] - means[1] ** 2) * total[1])
+        error = jnp.sqrt(self._factors() ** 2 @ jnp.stack([variances[0], of_y]))
+        null = self._null()
+        gain = self.score.combine(*null) - self.score.combine(*(null[:, None] + means))
+        if self.is_difference:
+            gain -= _squares(self._overlaps(model), self.whole(step).thetas)
+        return step, gain, error
+
+    def held_out(self, model: KernelsOfDistances, theta: Array, step: Step) -> Array:
+        """Each row's index (2, n) without it, for a step with one ridge from this fit."""
+        samples, counts = self.samples, [self.samples.count(side) for side in range(2)]
+
+        def fill(place: Array, found: Array) -> Array:
+            side = (place >= counts[0]).astype(place.dtype)
+            at = place - side * counts[0]
+            tile = self._tile(model, model, theta, *samples.tile(side, at), side)
+            own = self._without_own(step, tile)
+            return lax.dynamic_update_slice(found, own, (side, at * samples.width))
+
+        total = jnp.asarray(sum(counts), jnp.int32)
+        return lax.fori_loop(0 * total, total, fill, jnp.zeros_like(samples.weights))
+
+    def whole(self, step: Step) -> Step:
+        """The step with no fold left out."""
+        return Step(*(part[-1] for part in step)) if self.folded else step
+
+    # The score as a function of the index.
+
+    def _terms(self, index: Array) -> tuple[Array, Array]:
+        g, score = linked(index.ravel(), self.linear), self.score
+        return score.data_term(g).reshape(index.shape), score.base_term(g).reshape(index.shape)
+
+    def _null(self) -> Array:
+        return jnp.stack(self._terms(jnp.zeros((), self.between.dtype)))
+
+    def _factors(self) -> Array:
+        """The weights of the two samples' terms."""
+        return jax.grad(lambda means: self.score.combine(*means))(self._null())
+
+    def _expanded(self, side: int, index: Array) -> Expansion:
+        found = expand_columns(lambda at: self._terms(at[0])[side], index[None], 2)
+        return Expansion(*(self._factors()[side] * part.ravel() for part in found))
+
+    def _derivatives(self, side: Array, index: Array) -> tuple[Array, Array]:
+        """Of a row's score. If that is not convex, the second is its mean over the two samples."""
+
+        def expected() -> tuple[Array, Array]:
+            x, y = (self._expanded(own, index) for own in range(2))
+            chance = 1 / (1 + jnp.maximum(linked(index, self.linear).value, 0))  # of a row of y
+            curvature = jnp.maximum(x.hessian + chance * (y.hessian - x.hessian), 0)
+            return jnp.where(side, y.gradient, x.gradient), curvature
+
+        observed = [lambda own=own: self._expanded(own, index)[1:] for own in range(2)]
+        return lax.switch(jnp.where(self.is_convex(), side, 2), [*observed, expected])
+
+    def _overlaps(self, model: KernelsOfDistances) -> Array:
+        """The integral of each product of two kernels, over that of one's square."""
+        return jnp.exp(self.between / (-4 * model.width**2))
+
+    # Passes over the rows.
+
+    def _tile(
+        self,
+        model: KernelsOfDistances,
+        around: KernelsOfDistances,
+        theta: Array,
+        points: Array,
+        weights: Array,
+        side: Array,
+    ) -> _Tile:
+        index = barrier(theta @ around.features(points))
+        slope, curvature = self._derivatives(side, index)
+        parts = (
+            jnp.where(weights != 0, weights * p, 0) for p in (slope - curvature * index, curvature)
+        )
+        share = 1 / jnp.maximum(weights * self.sizes[side], 1)
+        return _Tile(
+            side, model.features(points), *barrier((weights, *parts, share)), points[:, -1]
+        )
+
+    def _step(self, model: KernelsOfDistances, ridges: Array, sums: Callable[..., Any]) -> Step:
+        def expansion(tile: _Tile, kept: Any = 1) -> tuple[Array, Array, Array]:
+            features, mass = tile.features, (kept * tile.weights).sum()
+            gradient = features @ (kept * tile.slope)
+            if self.is_difference:  # its score is linear in the rows
+                return mass, gradient, 0 * mass
+            return mass, gradient, gram(features, features, kept * tile.curvature)
+
+        if not self.folded:
+            return self._minima(model, ridges, *(part[0] + part[1] for part in sums(expansion)[1:]))
+
+        def by_fold(tile: _Tile) -> Any:
+            return lax.map(lambda fold: expansion(tile, tile.fold == fold), jnp.arange(FOLDS + 1))
+
+        # The last fold is empty, so that the fit without it is the whole fit.
+        mass, *parts = (part.sum(1, keepdims=True) - part for part in sums(by_fold))
+        parts = [jnp.einsum("sf...,sf->f...", part, 1 / mass) for part in parts]
+        return jax.vmap(partial(self._minima, model, ridges))(*parts)
+
+    def _minima(
+        self, model: KernelsOfDistances, ridges: Array, gradient: Array, hessian: Array
+    ) -> Step:
+        """The offset has no ridge, so it is eliminated first."""
+        k, dtype = len(self.between), gradient.dtype
+        if self.is_difference:
+            centring = jnp.eye(k, dtype=dtype) - 1 / k
+            block = 2 * matmul(centring, self._overlaps(model), centring)
+            stiffness, means = jnp.ones((), dtype), jnp.zeros(k, dtype)
+        else:
+            stiffness, means = hessian[0, 0], hessian[0, 1:] / hessian[0, 0]
+            block = hessian[1:, 1:] - stiffness * jnp.outer(means, means)
+        finite = jnp.isfinite(block).all()
+        values, vectors = jnp.linalg.eigh(jnp.where(finite, block, 0), symmetrize_input=False)
+        lead = jnp.eye(k + 1, 1, dtype=dtype)
+        axes = jnp.hstack([lead, jnp.vstack([-matmul(means[None], vectors), vectors])])
+        curvatures = values[None] + ridges[:, None]
+        usable = (
+            finite & (stiffness > 0) & (curvatures[:, 0] > 4 * jnp.finfo(dtype).eps * values[-1])
+        )
+        curvatures = jnp.hstack([jnp.full((len(ridges), 1), stiffness), curvatures])
+        inverses = barrier(jnp.where(usable[:, None], 1 / curvatures, jnp.nan))
+        return Step(axes, inverses, -matmul(inverses * matvec(axes.T, gradient)[None], axes.T))
+
+    def _without_own(self, step: Step, tile: _Tile) -> Array:
+        """The rows' indices (ridges, n), each in the step that was taken without it."""
+        if self.folded:
+            each = jnp.einsum("frk,kn->frn", step.thetas[:FOLDS], tile.features)
+            return jnp.select([tile.fold[None] == fold for fold in range(FOLDS)], list(each))
+        index = matmul(step.thetas, tile.features)
+        # The offset stays, as each sample's weights would still sum to 1.
+        inverses = step.inverses * (jnp.arange(len(step.axes)) > 0)[None]
+        leverage = matmul(inverses, barrier(jnp.square(matmul(step.axes.T, tile.features))))
+        leverage, curvature = leverage * tile.share[None], tile.curvature[None]
+        slope = tile.slope[None] + curvature * index
+        return index + leverage * slope / jnp.maximum(1 - leverage * curvature, 1e-4)
+
+    def _moments(self, step: Step, tile: _Tile) -> Array:
+        """Sums of the held-out terms less those of no difference, and of their squares.
+
+        The last, from the rows of x, is the mean square of y's term if the fitted ratio is right.
+        """
+        index, null = barrier(self._without_own(step, tile)), self._null()
+
+        def of_x() -> tuple[Array, Array]:
+            data, base = self._terms(index)
+            if self.is_difference:
+                return data - null[0], jnp.zeros_like(index)
+            ratio = jnp.maximum(linked(index, self.linear).value, 1)
+            return data - null[0], jnp.square(base - null[1]) / ratio
+
+        def of_y() -> tuple[Array, Array]:
+            return self._terms(index)[1] - null[1], jnp.zeros_like(index)
+
+        terms, implied = (
+            jnp.where(tile.weights[None] != 0, part, 0)
+            for part in lax.switch(tile.side, [of_x, of_y])
+        )
+        weights, spread = tile.weights, tile.weights**2 * tile.share
+        total = jnp.broadcast_to(spread.sum(), len(terms))
+        return jnp.stack(
+            [terms @ weights, total, terms @ spread, terms**2 @ spread, implied @ weights]
+        )
+
+
+def _squares(overlaps: Array, thetas: Array) -> Array:
+    """∫ f² for each of `thetas`."""
+    weights = thetas[:, 1:] - thetas[:, 1:].mean(1, keepdims=True)
+    return (matmul(weights, overlaps) * weights).sum(1)
+
+
+def _penalty(ridge: Array, overlaps: Array | None, theta: Array) -> Array:
+    total = ridge / 2 * theta[1:] @ theta[1:]
+    return (
+        total
+        if overlaps is None
+        else total + theta[0] ** 2 / 2 + _squares(overlaps, theta[None])[0]
+    )
