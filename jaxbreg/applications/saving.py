@@ -30,7 +30,8 @@ from jaxbreg.estimators.density_difference import DensityDifference
 from jaxbreg.estimators.density_ratio import DensityRatio
 from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.kde import KDE, KernelAverage
-from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio, KernelSum
+from jaxbreg.estimators.kernel_choice import KernelSum
+from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
 from jaxbreg.estimators.penalised_density import GridDensity, PenalisedDensity
 from jaxbreg.estimators.scaling import Bulk, Scaling

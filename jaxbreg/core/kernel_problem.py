@@ -168,6 +168,10 @@ class KernelProblem:
         total = jnp.asarray(sum(counts), jnp.int32)
         return lax.fori_loop(0 * total, total, fill, jnp.zeros_like(samples.weights))
 
+    def row_scores(self, indices: Array) -> Array:
+        """Each row's part of the score, for indices (2, n)."""
+        return jnp.stack([self._expanded(side, indices[side]).value for side in range(2)])
+
     def whole(self, step: Step) -> Step:
         """The step with no fold left out."""
         return Step(*(part[-1] for part in step)) if self.folded else step

@@ -35,6 +35,7 @@ class Choice(NamedTuple):
     model: KernelsOfDistances
     solution: Solution
     place: Array  # the ridge's, in RIDGES
+    gain: Array  # over no difference, on held-out rows
     rank: Array  # positive if the fit is significantly better than no difference
     step: Step  # from this fit, for this ridge alone
 
@@ -61,7 +62,7 @@ def search(problem: KernelProblem) -> Choice:
     unsolved = Solution.at(jnp.zeros_like(model.shift))._replace(status=status)
     lead, size = (FOLDS + 1,) * problem.folded, len(model.shift)
     blank = Step(*(jnp.zeros((*lead, rows, size), jnp.float32) for rows in (size, 1, 1)))
-    null = Choice(model, unsolved, zero - 1, jnp.float32(-jnp.inf), blank)
+    null = Choice(model, unsolved, zero - 1, jnp.float32(0), jnp.float32(-jnp.inf), blank)
     first = _State(null, null, jnp.where(finite, zero, len(WIDTHS)), jnp.array(False), tried)
     last = lax.while_loop(lambda state: state.level < len(WIDTHS), partial(_visit, rough), first)
     if dtype == jnp.float32:
@@ -98,7 +99,9 @@ def _visit(problem: KernelProblem, state: _State) -> _State:
     ranks = jnp.where(jnp.isfinite(ranks), ranks, -jnp.inf)
 
     own = (lax.dynamic_slice_in_dim(part, around.place, 1, -2) for part in step[1:])
-    scored = around._replace(rank=ranks[around.place], step=Step(step.axes, *own))
+    scored = around._replace(
+        gain=gain[around.place], rank=ranks[around.place], step=Step(step.axes, *own)
+    )
     best = select(pending & (scored.rank > best.rank), scored, best)
     # A score that is not convex may have no minimum under a weak ridge, so those come in turn.
     barred = tried | (~problem.is_convex() & (places > best.place + 1))
@@ -128,13 +131,13 @@ def _visit(problem: KernelProblem, state: _State) -> _State:
     return lax.cond(promises[chosen] > bar, solve, narrow)
 
 
-def _width(problem: KernelProblem, level: Any) -> Array:
+def width_of(problem: KernelProblem, level: Any) -> Array:
     typical = jnp.sqrt(jnp.maximum(2 * problem.columns - 1, 1))  # between standard normal rows
     return typical * jnp.asarray(WIDTHS, typical.dtype)[level]
 
 
 def _model(problem: KernelProblem, level: Array) -> KernelsOfDistances:
-    return problem.model(_width(problem, level))
+    return problem.model(width_of(problem, level))
 
 
 def _solve(problem: KernelProblem, choice: Choice, start: Array) -> Solution:

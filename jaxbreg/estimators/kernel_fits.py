@@ -1,7 +1,7 @@
 """The classic kernel methods, with the width and ridge that do best on left-out rows."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,47 +10,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.arguments import checked_score
 from jaxbreg.core.compiling import jit
-from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
-from jaxbreg.core.scores import DensityPower, Score
+from jaxbreg.core.kernel_problem import Witness
+from jaxbreg.core.models.kernel import KernelDifference
+from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import STATIC, evaluate
-from jaxbreg.estimators.kernel_grid import CENTRES, RIDGES, Candidate, Grid
+from jaxbreg.estimators.kernel_choice import KernelSum, choose_kernels
 from jaxbreg.estimators.named_fit import clipped_log
-from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.scaling import Scaling
 
 NO_DIFFERENCE = "no difference was found"
-
-_overlaps = jit(KernelDifference.overlaps, static_argnums=1)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class KernelSum:
-    """offset + Σ weights · kernels, in standardised columns."""
+class RelativeLeastSquares(Score):
+    """`DensityPower(1)` for the ratio of p to relative · p + (1 − relative) q."""
 
-    scaling: Scaling
-    centres: np.ndarray
-    width: float
-    ridge: float
-    offset: float
-    weights: np.ndarray
+    relative: float = 0.0
 
-    def __str__(self) -> str:
-        return (
-            f"{len(self.centres)} kernels of width {self.width:.2g} standard deviations, "
-            f"ridge {self.ridge:.2g}"
-        )
+    def data_term(self, g: Signed) -> Array:
+        return (2 - self.relative * g.value) * g.value
 
-    def __call__(self, points: Array) -> Array:
-        if not self.scaling.kept:  # every column is constant
-            return jnp.full(len(points), self.offset + self.weights.sum())
-        kernels = KernelRatio(self.centres, self.width).kernels(self.scaling(points))
-        return self.offset + kernels @ self.weights
+    def base_term(self, g: Signed) -> Array:
+        return (1 - self.relative) * g.value**2
 
 
 @jax.tree_util.register_dataclass
@@ -80,31 +65,22 @@ class KernelLogRatio:
 
 
 def fit_kernel_ratio(
-    pool: Pool, rng: np.random.Generator, score: Score, linear: bool, relative: float, name: str
+    pool: Pool, rng: np.random.Generator, score: Score, name: str
 ) -> tuple[KernelLogRatio, Evaluation]:
-    checked_score(score, KernelRatio(np.zeros(CENTRES), 1, linear))
-    grid = Grid.of(pool, rng)
-    part, link = grid.part, Signed if linear else Positive
-    base = relative * part.p + (1 - relative) * part.q
+    """The kernels add up to the ratio under `RelativeLeastSquares`, and otherwise to its log."""
+    linear = isinstance(score, RelativeLeastSquares)
+    relative = score.relative if isinstance(score, RelativeLeastSquares) else 0.0
+    index, found, _, rows, part, held_out = choose_kernels(pool, rng, score, linear)
 
-    def path(width: float) -> Iterator[Candidate]:
-        features = np.hstack([np.ones((len(part.p), 1)), grid.kernels(width)])
-        solve = LinearSolver(score, link, features, part.p, base, part.observation_share)
-        shrunk = np.diag(np.arange(features.shape[1]) > 0) * (np.var(features, 0).mean() + 1e-9)
-        constant = fit = solve(shrunk * 1e12, np.eye(features.shape[1])[0] * linear)
-        for ridge in RIDGES:
-            fit = solve(ridge * shrunk, fit.theta)
-            yield Candidate(width, ridge, fit, fit.held_out_score - constant.held_out_score)
+    def ratio_of(offset: float, weights: np.ndarray) -> KernelLogRatio:
+        own = dataclasses.replace(index, offset=offset + linear, weights=weights)
+        return KernelLogRatio(own, linear, relative, name)
 
-    (width, ridge, fit, *_), found = grid.best(path)
-    theta = fit.theta if found else np.eye(len(fit.theta))[0] * linear
-    index = KernelSum(grid.scaling, grid.centres, width, ridge, theta[0], theta[1:])
-    ratio = KernelLogRatio(index, linear, relative, name)
-    logs = jax.tree_util.Partial(KernelLogRatio.from_index, ratio)
-    evaluation = Evaluation.of(
-        pool, evaluate(ratio, pool.points), grid.rows, part, evaluate(logs, fit.held_out)
-    )
-    return ratio, evaluation._replace(rejected=None if found else evaluate(logs, fit.index))
+    best = ratio_of(index.offset, index.weights)
+    ratio = best if found else ratio_of(0.0, 0 * index.weights)
+    held_out = evaluate(jax.tree_util.Partial(KernelLogRatio.from_index, best), held_out + linear)
+    evaluation = Evaluation.of(pool, evaluate(ratio, pool.points), rows, part, held_out)
+    return ratio, evaluation._replace(rejected=None if found else evaluate(best, part.points))
 
 
 @jax.tree_util.register_dataclass
@@ -143,29 +119,10 @@ def _absolute_power(model: KernelDifference, theta: Any, power: float) -> Any:
 def fit_kernel_difference(
     pool: Pool, rng: np.random.Generator
 ) -> tuple[KernelDifferenceFit, Evaluation]:
-    """The score is quadratic, so the solver's first step is the closed form."""
-    grid = Grid.of(pool, rng)
-    part, (k, d) = grid.part, grid.centres.shape
-    centring, signed = np.eye(k) - 1 / k, part.p - part.q
-
-    def path(width: float) -> Iterator[Candidate]:
-        model = KernelDifference(grid.centres, width)
-        with jax.enable_x64(True):
-            gram = centring @ np.asarray(_overlaps(model, np.float64)) @ centring
-        features = grid.kernels(width) @ centring
-        solve = LinearSolver(
-            DensityPower(1), Signed, features, signed, 0 * signed, part.observation_share
-        )
-        shrunk = (np.diag(gram).mean() + 1e-9) * np.eye(k)
-        for ridge in RIDGES:
-            fit = solve(2 * gram + ridge * shrunk, np.zeros(k))
-            scores = fit.held_out_score + part.mixture * (fit.theta @ gram @ fit.theta)
-            # Each width's scores are in units of its own kernel's volume.
-            yield Candidate(width, ridge, fit, scores, -d * np.log(width))
-
-    (width, ridge, fit, *_), found = grid.best(path)
-    index = KernelSum(grid.scaling, grid.centres, width, ridge, 0, centring @ fit.theta)
-    log_volume = np.log(grid.scaling.spread[grid.scaling.varying] * width * np.pi**0.5).sum()
-    difference = KernelDifferenceFit(index, log_volume, found, width == grid.widths[-1])
-    evaluation = Evaluation.of(pool, evaluate(index, pool.points), grid.rows, part, fit.held_out)
-    return difference, evaluation._replace(rejected=None if found else fit.index)
+    index, found, narrowest, rows, part, held_out = choose_kernels(pool, rng, Witness(), True)
+    spread = index.scaling.spread[index.scaling.varying]
+    log_volume = np.log(spread * index.width * np.pi**0.5).sum()
+    evaluation = Evaluation.of(pool, evaluate(index, pool.points), rows, part, held_out)
+    return KernelDifferenceFit(index, log_volume, found, narrowest), evaluation._replace(
+        rejected=None if found else evaluation.values[rows]
+    )

@@ -5,9 +5,10 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxbreg.core.arguments import Penalty
+from jaxbreg.core.arguments import Penalty, checked_score
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
+from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
@@ -16,16 +17,16 @@ from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import Function, evaluate
-from jaxbreg.estimators.kernel_fits import fit_kernel_ratio
+from jaxbreg.estimators.kernel_fits import RelativeLeastSquares, fit_kernel_ratio
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
 from jaxbreg.estimators.pool import Pool
 
-# Each classic method's name in print, score, and whether its model is linear.
+# Each classic method's name in print, and its score.
 CLASSICS = {
-    "ulsif": ("uLSIF", DensityPower(1), True),
-    "rulsif": ("relative uLSIF", DensityPower(1), True),
-    "kliep": ("KLIEP", KullbackLeibler(), False),
-    "logistic": ("kernel logistic regression", Logistic(), False),
+    "ulsif": ("uLSIF", RelativeLeastSquares()),
+    "rulsif": ("relative uLSIF", RelativeLeastSquares()),
+    "kliep": ("KLIEP", KullbackLeibler()),
+    "logistic": ("kernel logistic regression", Logistic()),
 }
 RULSIF_SHARE = 0.1
 
@@ -80,12 +81,12 @@ class FitOptions:
             ratio = NamedLogRatio(self.fit_model(x, y))
             return ratio, _evaluation(ratio, pool)
         if self.method is not None:
-            name, score, linear = CLASSICS[self.method]
-            return fit_kernel_ratio(
-                pool, rng, score, linear, relative * (self.method == "rulsif"), name
-            )
+            name, score = CLASSICS[self.method]
+            score = RelativeLeastSquares(relative) if self.method == "rulsif" else score
+            return fit_kernel_ratio(pool, rng, score, name)
         if self.score is not None:
-            return fit_kernel_ratio(pool, rng, self.score, False, 0, str(self.score))
+            score = checked_score(self.score, KernelRatio(np.zeros(1), 1))
+            return fit_kernel_ratio(pool, rng, score, str(self.score))
         return learn(pool, rng)  # type: ignore[return-value]
 
     def fit_model(self, x: Data, y: Data) -> NamedFit:

@@ -93,7 +93,11 @@ def along(
     change, lengths = first + second, jnp.asarray((0, *LENGTHS), first.dtype)
     scores = row_scores(found.index[None] + lengths[:, None] * change[None], counts[:, None])
     squares = jnp.square(found.slope * change)
-    return (scores[1:] - scores[:1]) @ jnp.ones_like(change), squares.sum(), squares @ (1 / heaviness)
+    return (
+        (scores[1:] - scores[:1]) @ jnp.ones_like(change),
+        squares.sum(),
+        squares @ (1 / heaviness),
+    )
 
 
 @partial(jit, serial=True)

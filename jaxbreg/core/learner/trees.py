@@ -11,8 +11,17 @@ from jaxbreg.core.learner.sums import expand_rows, row_scores, scatter
 from jaxbreg.core.learner.view import View, lookup, take
 
 import os
-BINS, DEPTH, TRIED = int(os.environ.get("BINS", 32)), int(os.environ.get("DEPTH", 5)), int(os.environ.get("TRIED", 6))
-RATE, RIDGE, LEAST_GAIN = float(os.environ.get("RATE", .4)), float(os.environ.get("RIDGE", 15)), float(os.environ.get("LEAST", 0))
+
+BINS, DEPTH, TRIED = (
+    int(os.environ.get("BINS", 32)),
+    int(os.environ.get("DEPTH", 5)),
+    int(os.environ.get("TRIED", 6)),
+)
+RATE, RIDGE, LEAST_GAIN = (
+    float(os.environ.get("RATE", 0.4)),
+    float(os.environ.get("RIDGE", 15)),
+    float(os.environ.get("LEAST", 0)),
+)
 LEAVES = 2**DEPTH
 
 
@@ -32,7 +41,10 @@ class Tree(NamedTuple):
     def __call__(self, bins: Array) -> Array:
         leaves, root = len(self.values), jnp.ones(bins.shape[1], jnp.int32)
         depth = leaves.bit_length() - 1
-        return take(self.values, lax.fori_loop(0, depth, lambda _, at: self.descend(bins, at), root) - leaves)
+        return take(
+            self.values,
+            lax.fori_loop(0, depth, lambda _, at: self.descend(bins, at), root) - leaves,
+        )
 
 
 class Trees(NamedTuple):

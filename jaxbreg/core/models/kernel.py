@@ -150,6 +150,8 @@ class KernelsOfDistances(Model):
 
     def natural(self, theta: Array) -> Theta:
         """θ as a `KernelRatio` has it."""
+        if self.centred:
+            return {"offset": 0 * theta[0], "weights": theta[1:] - theta[1:].mean()}
         return {"offset": theta[0] - theta @ self.shift, "weights": theta[1:]}
 
     def evaluate(self, theta: Array, points: Array) -> Values:
