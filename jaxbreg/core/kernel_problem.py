@@ -32,6 +32,59 @@ class Witness(Score):
     base_term = data_term
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class IndexScore:
+    """A score as a function of the index, which is r − 1 if `linear` and otherwise log r.
+
+    Attributes:
+        null, factors: the two samples' terms at no difference, and the score's slopes in them.
+        curvature: the score's second derivative there, which is the unit of the ridges.
+        tame: whether a long Newton step can be trusted: the terms are convex in a linear index, or
+            both have the same curvature in log r, as the logistic score's do.
+    """
+
+    score: Score
+    linear: bool = dataclasses.field(metadata={"static": True})
+    null: Any = None
+    factors: Any = None
+    curvature: Any = None
+    tame: Any = None
+
+    @classmethod
+    def of(cls, score: Score, linear: bool, dtype: Any) -> "IndexScore":
+        null = jnp.concatenate(cls(score, linear).terms(jnp.zeros(1, dtype)))
+        factors = jax.grad(lambda means: score.combine(*means))(null)
+        partial_score, probes = cls(score, linear, null, factors), jnp.arange(-3, 4, dtype=dtype)
+        of_x, of_y = (partial_score.expanded(side, probes).hessian for side in range(2))
+        # A difference's kernels overlap more than a ratio's vary, so they need more of a ridge.
+        unit = jnp.asarray(10, dtype) if isinstance(score, Witness) else of_x[3] + of_y[3]
+        faults = -jnp.minimum(of_x, of_y) if linear else jnp.abs(of_x - of_y)
+        return cls(score, linear, null, factors, unit, (faults <= 1e-3 * unit).all())
+
+    def terms(self, index: Array) -> tuple[Array, Array]:
+        """As for a row of x, and as for one of y."""
+        g, score = linked(index.ravel(), self.linear), self.score
+        return score.data_term(g).reshape(index.shape), score.base_term(g).reshape(index.shape)
+
+    def expanded(self, side: int, index: Array) -> Expansion:
+        """The score of rows of one sample, and its derivatives. Each is (n,)."""
+        found = expand_columns(lambda at: self.terms(at[0])[side], index[None], 2)
+        return Expansion(*(self.factors[side] * part.ravel() for part in found))
+
+    def derivatives(self, side: Array, index: Array) -> tuple[Array, Array]:
+        """The slope of a row's score, and its curvature.
+
+        Unless `tame`, the curvature is its mean over the two samples, as in Fisher scoring. A step
+        would otherwise overshoot where y has few rows.
+        """
+        x, y = (self.expanded(own, index) for own in range(2))
+        chance = 1 / (1 + jnp.maximum(linked(index, self.linear).value, 0))  # of a row of y
+        chance = jnp.where(self.tame, side, chance)
+        curvature = jnp.maximum((1 - chance) * x.hessian + chance * y.hessian, 0)
+        return jnp.where(side, y.gradient, x.gradient), curvature
+
+
 class Step(NamedTuple):
     """The minima of the score's quadratic model. With folds, there is a leading axis of the fits
     without each, and last the whole fit.
@@ -60,7 +113,7 @@ class KernelProblem:
     """Two samples, as squared distances from k centres.
 
     Attributes:
-        score: `Witness()` for a density difference, whose weights then sum to 0.
+        score: of `Witness()` for a density difference, whose weights then sum to 0.
         samples: for each row a 0, which makes the offset's feature, and its k distances; then its
             fold, if `folded`. Otherwise rows are held out one at a time.
         between: the distances between the centres, (k, k).
@@ -68,12 +121,11 @@ class KernelProblem:
         columns: how many columns vary.
     """
 
-    score: Score
+    score: IndexScore
     samples: Tiles
     between: Array
     sizes: Array
     columns: Array
-    linear: bool = dataclasses.field(metadata={"static": True})
     folded: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -96,36 +148,25 @@ class KernelProblem:
         between = squared_distances(centres.T[None], centres, scales[1:])[0]
         columns = jnp.isfinite(spread).sum().astype(spread.dtype)
         samples = dataclasses.replace(samples, points=points)
-        return cls(score, samples, between, sizes, columns, linear, folds is not None)
+        by_index = IndexScore.of(score, linear, spread.dtype)
+        return cls(by_index, samples, between, sizes, columns, folds is not None)
 
     @property
     def is_difference(self) -> bool:
-        return isinstance(self.score, Witness)
+        return isinstance(self.score.score, Witness)
 
     def model(self, width: Array) -> KernelsOfDistances:
         """Wide kernels are nearly constant, and their Gram matrix keeps more digits without that."""
         means = jnp.exp(self.between / (-2 * width**2)).mean(1)
         shift = jnp.append(0 * width, 0 * means if self.is_difference else means)
         basis = jnp.zeros((len(shift), len(shift)), shift.dtype)
-        return KernelsOfDistances(width, shift, basis, self.linear, self.is_difference)
+        return KernelsOfDistances(width, shift, basis, self.score.linear, self.is_difference)
 
     def with_ridge(self, model: KernelsOfDistances, ridge: Array) -> Problem:
         """The score plus (ridge / 2) ‖weights‖²."""
         overlaps = self._overlaps(model) if self.is_difference else None
-        return Problem(self.score, Partial(_penalty, ridge, overlaps), model, None, self.samples)
-
-    def curvature(self) -> Array:
-        """The score's second derivative at no difference, which is the unit of the ridges."""
-        zero = jnp.zeros((), self.between.dtype)
-        if self.is_difference:
-            return zero + 10  # its kernels overlap more than they vary, so they need more
-        return jax.grad(jax.grad(lambda index: self.score.combine(*self._terms(index))))(zero)
-
-    def is_convex(self) -> Array:
-        """Whether each sample's term is convex in the index, to judge by a few values."""
-        probes = jnp.linspace(-3, 3, 7, dtype=self.between.dtype)
-        curvatures = jnp.stack([self._expanded(side, probes).hessian for side in range(2)])
-        return (curvatures >= -1e-4 * self.curvature()).all()
+        penalty = Partial(_penalty, ridge, overlaps)
+        return Problem(self.score.score, penalty, model, None, self.samples)
 
     def cross_validated(
         self, model: KernelsOfDistances, ridges: Array, around: KernelsOfDistances, theta: Array
@@ -147,9 +188,9 @@ class KernelProblem:
         variances = jnp.maximum(second - 2 * means * first + means**2 * total, 0)
         # Where x has rows and y has none, a huge ratio gains much and seems to risk nothing.
         of_y = jnp.maximum(variances[1], (implied[0] - means[1] ** 2) * total[1])
-        error = jnp.sqrt(self._factors() ** 2 @ jnp.stack([variances[0], of_y]))
-        null = self._null()
-        gain = self.score.combine(*null) - self.score.combine(*(null[:, None] + means))
+        error = jnp.sqrt(self.score.factors**2 @ jnp.stack([variances[0], of_y]))
+        null, combine = self.score.null, self.score.score.combine
+        gain = combine(*null) - combine(*(null[:, None] + means))
         if self.is_difference:
             gain -= _squares(self._overlaps(model), self.whole(step).thetas)
         return step, gain, error
@@ -170,40 +211,11 @@ class KernelProblem:
 
     def row_scores(self, indices: Array) -> Array:
         """Each row's part of the score, for indices (2, n)."""
-        return jnp.stack([self._expanded(side, indices[side]).value for side in range(2)])
+        return jnp.stack([self.score.expanded(side, indices[side]).value for side in range(2)])
 
     def whole(self, step: Step) -> Step:
         """The step with no fold left out."""
         return Step(*(part[-1] for part in step)) if self.folded else step
-
-    # The score as a function of the index.
-
-    def _terms(self, index: Array) -> tuple[Array, Array]:
-        g, score = linked(index.ravel(), self.linear), self.score
-        return score.data_term(g).reshape(index.shape), score.base_term(g).reshape(index.shape)
-
-    def _null(self) -> Array:
-        return jnp.stack(self._terms(jnp.zeros((), self.between.dtype)))
-
-    def _factors(self) -> Array:
-        """The weights of the two samples' terms."""
-        return jax.grad(lambda means: self.score.combine(*means))(self._null())
-
-    def _expanded(self, side: int, index: Array) -> Expansion:
-        found = expand_columns(lambda at: self._terms(at[0])[side], index[None], 2)
-        return Expansion(*(self._factors()[side] * part.ravel() for part in found))
-
-    def _derivatives(self, side: Array, index: Array) -> tuple[Array, Array]:
-        """Of a row's score. If that is not convex, the second is its mean over the two samples."""
-
-        def expected() -> tuple[Array, Array]:
-            x, y = (self._expanded(own, index) for own in range(2))
-            chance = 1 / (1 + jnp.maximum(linked(index, self.linear).value, 0))  # of a row of y
-            curvature = jnp.maximum(x.hessian + chance * (y.hessian - x.hessian), 0)
-            return jnp.where(side, y.gradient, x.gradient), curvature
-
-        observed = [lambda own=own: self._expanded(own, index)[1:] for own in range(2)]
-        return lax.switch(jnp.where(self.is_convex(), side, 2), [*observed, expected])
 
     def _overlaps(self, model: KernelsOfDistances) -> Array:
         """The integral of each product of two kernels, over that of one's square."""
@@ -221,7 +233,7 @@ class KernelProblem:
         side: Array,
     ) -> _Tile:
         index = barrier(theta @ around.features(points))
-        slope, curvature = self._derivatives(side, index)
+        slope, curvature = self.score.derivatives(side, index)
         parts = (
             jnp.where(weights != 0, weights * p, 0) for p in (slope - curvature * index, curvature)
         )
@@ -291,22 +303,12 @@ class KernelProblem:
 
         The last, from the rows of x, is the mean square of y's term if the fitted ratio is right.
         """
-        index, null = barrier(self._without_own(step, tile)), self._null()
-
-        def of_x() -> tuple[Array, Array]:
-            data, base = self._terms(index)
-            if self.is_difference:
-                return data - null[0], jnp.zeros_like(index)
-            ratio = jnp.maximum(linked(index, self.linear).value, 1)
-            return data - null[0], jnp.square(base - null[1]) / ratio
-
-        def of_y() -> tuple[Array, Array]:
-            return self._terms(index)[1] - null[1], jnp.zeros_like(index)
-
-        terms, implied = (
-            jnp.where(tile.weights[None] != 0, part, 0)
-            for part in lax.switch(tile.side, [of_x, of_y])
-        )
+        index, null = barrier(self._without_own(step, tile)), self.score.null
+        of_x, of_y = (term - null[side] for side, term in enumerate(self.score.terms(index)))
+        ratio = jnp.maximum(linked(index, self.score.linear).value, 1)
+        implied = 0 * of_y if self.is_difference else of_y**2 / ratio
+        parts = jnp.where(tile.side, of_y, of_x), implied
+        terms, implied = barrier([jnp.where(tile.weights[None] != 0, part, 0) for part in parts])
         weights, spread = tile.weights, tile.weights**2 * tile.share
         total = jnp.broadcast_to(spread.sum(), len(terms))
         return jnp.stack(

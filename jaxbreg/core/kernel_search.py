@@ -19,9 +19,11 @@ from jaxbreg.core.models.kernel import KernelsOfDistances
 from jaxbreg.core.pytree import floats_as, select
 from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.newton import Newton, NewtonState
+from jaxbreg.core.solvers.stopping import QuadraticModel
 from jaxbreg.core.status import Status, first_of, succeeded
 
-WIDTHS = 2.0 ** np.arange(1, -6, -1)  # in typical distances between rows
+# In typical distances between rows. In several columns a fit changes fastest with the middle ones.
+WIDTHS = np.array([2, 1, 0.5, 0.32, 0.2, 0.125, 0.06, 0.03])
 RIDGES = np.geomspace(1, 1e-7, 8)  # times the score's curvature
 #: The best of many noisy scores is too good. So a fit is ranked by its gain less DISCOUNT standard
 #: errors, and counts as a difference only if it gains SIGNIFICANT of them.
@@ -74,7 +76,7 @@ def search(problem: KernelProblem) -> Choice:
 
 
 def ridge_of(problem: KernelProblem, place: Any) -> Array:
-    return problem.curvature() * jnp.asarray(RIDGES, problem.between.dtype)[place]
+    return problem.score.curvature * jnp.asarray(RIDGES, problem.between.dtype)[place]
 
 
 def held_out(problem: KernelProblem, choice: Choice) -> Array:
@@ -92,43 +94,50 @@ def _visit(problem: KernelProblem, state: _State) -> _State:
     step, gain, error = problem.cross_validated(
         model, ridge_of(problem, places), around.model, around.theta
     )
-    lowest = gain - SIGNIFICANT * error - 1e-6 * problem.curvature()  # less the rounding
+    significant = gain > SIGNIFICANT * error + 1e-6 * problem.score.curvature  # and the rounding
     # This is about what one more parameter costs. Near ties then go to the smoother fit.
-    slight = jnp.where(lowest > 0, error**2 / (4 * gain), 0)
-    ranks = jnp.where(lowest > 0, gain - DISCOUNT * error - places * slight, lowest)
-    ranks = jnp.where(jnp.isfinite(ranks), ranks, -jnp.inf)
+    slight = jnp.where(significant, error**2 / (4 * gain), 0)
+    # If no fit is significant, the first that is solved under the strongest ridge stands.
+    otherwise = jnp.where(places == 0, -1, -jnp.inf)
+    ranks = jnp.where(
+        significant & (gain < jnp.inf), gain - DISCOUNT * error - places * slight, otherwise
+    )
 
     own = (lax.dynamic_slice_in_dim(part, around.place, 1, -2) for part in step[1:])
     scored = around._replace(
         gain=gain[around.place], rank=ranks[around.place], step=Step(step.axes, *own)
     )
-    best = select(pending & (scored.rank > best.rank), scored, best)
-    # A score that is not convex may have no minimum under a weak ridge, so those come in turn.
-    barred = tried | (~problem.is_convex() & (places > best.place + 1))
+    better = pending & (scored.rank > best.rank)
+    best = lax.cond(better, lambda: scored, lambda: best)
+    # Under a weak ridge a score that is not tame may run away, so those come in turn.
+    barred = tried | (~problem.score.tame & (places > best.place + 1))
     promises = jnp.where(barred, -jnp.inf, ranks - slight)
     chosen = promises.argmax().astype(places.dtype)
 
     def solve() -> _State:
         axes, inverses, thetas = problem.whole(step)
         # In these steps the Hessian is nearly the identity, which float32 needs.
-        basis = axes * jnp.sqrt(inverses[chosen] * problem.curvature())[None]
+        basis = axes * jnp.sqrt(inverses[chosen] * problem.score.curvature)[None]
         found = best._replace(model=dataclasses.replace(model, basis=basis), place=chosen)
         found = found._replace(solution=_solve(problem, found, thetas[chosen]))
-        good = succeeded(found.solution.status)
-        done = tried | jnp.where(good, places == chosen, places >= chosen)
-        return _State(best, select(good, found, best), level, good, done)
+        solved = _State(best, found, level, jnp.array(True), tried | (places == chosen))
+        return lax.cond(succeeded(found.solution.status), lambda: solved, lambda: retreat(chosen))
+
+    def retreat(place: Array) -> _State:
+        """Go back to the best fit, as this ridge and the weaker ones are too weak."""
+        return _State(best, best, level, jnp.array(False), tried | (places >= place))
 
     def narrow() -> _State:
         rank, reset = best.rank, (jnp.array(False), jnp.zeros_like(tried))
         if problem.is_difference:  # its score is in units of its kernels' volume
-            rank = jnp.where(rank > 0, jnp.maximum(rank * 2**-problem.columns, 1e-30), rank)
+            volume = (width_of(problem, level + 1) / model.width) ** problem.columns
+            rank = jnp.where(rank > 0, jnp.maximum(rank * volume, 1e-30), rank)
             return _State(best._replace(rank=rank), best, level + 1, *reset)
         hopeless = (rank > 0) & (ranks.max() < HOPELESS * rank) & ~tried.any()
         return _State(best, best, jnp.where(hopeless, len(WIDTHS), level + 1), *reset)
 
-    # Without a significant gain, a ridge is solved only so that there is some fit.
-    bar = jnp.where(jnp.isfinite(best.rank), jnp.maximum(best.rank, 0), best.rank)
-    return lax.cond(promises[chosen] > bar, solve, narrow)
+    action = jnp.where(pending & ~better, 0, jnp.where(promises[chosen] > best.rank, 1, 2))
+    return lax.switch(action, [lambda: retreat(around.place), solve, narrow])
 
 
 def width_of(problem: KernelProblem, level: Any) -> Array:
@@ -144,11 +153,14 @@ def _solve(problem: KernelProblem, choice: Choice, start: Array) -> Solution:
     """The minimum near `start`. The search ends early where the score curves downwards."""
     solver = Newton(25, 1e-4 if start.dtype == jnp.float64 else 3e-3, radius=1)
     fixed = problem.with_ridge(choice.model, ridge_of(problem, choice.place))
-    convex = problem.is_convex()
 
     def searching(state: NewtonState) -> Array:
-        return solver.searching(state) & (convex | (state.quadratic.curvatures.min() >= 0))
+        return solver.searching(state) & (state.quadratic.curvatures.min() >= 0)
 
-    # The Gram matrix is summed before the change of basis, so no shortcut for it is safe.
-    first = solver.init(fixed, Solution.at(start))._replace(well_conditioned=jnp.array(False))
-    return solver.result(fixed, lax.while_loop(searching, partial(solver.step, fixed), first))
+    def step(state: NewtonState) -> NewtonState:
+        # The Gram matrix is summed before the change of basis, so `Newton.step` may not round it.
+        there = QuadraticModel.of(fixed.expand(state.trial), by_cholesky=True)
+        return solver.update(fixed, state, there)
+
+    first = solver.init(fixed, Solution.at(start))
+    return solver.result(fixed, lax.while_loop(searching, step, first))
