@@ -193,6 +193,9 @@ class KernelProblem:
         gain = combine(*null) - combine(*(null[:, None] + means))
         if self.is_difference:
             gain -= _squares(self._overlaps(model), self.whole(step).thetas)
+        elif not self.folded:  # the offset moves against a held-out row, also with no difference
+            slope = self.score.expanded(0, jnp.zeros(1, gain.dtype)).gradient
+            gain += slope**2 * (total[0] + total[1]) / self.score.curvature
         return step, gain, error
 
     def held_out(self, model: KernelsOfDistances, theta: Array, step: Step) -> Array:
@@ -291,9 +294,7 @@ class KernelProblem:
             each = jnp.einsum("frk,kn->frn", step.thetas[:FOLDS], tile.features)
             return jnp.select([tile.fold[None] == fold for fold in range(FOLDS)], list(each))
         index = matmul(step.thetas, tile.features)
-        # The offset stays, as each sample's weights would still sum to 1.
-        inverses = step.inverses * (jnp.arange(len(step.axes)) > 0)[None]
-        leverage = matmul(inverses, barrier(jnp.square(matmul(step.axes.T, tile.features))))
+        leverage = matmul(step.inverses, barrier(jnp.square(matmul(step.axes.T, tile.features))))
         leverage, curvature = leverage * tile.share[None], tile.curvature[None]
         slope = tile.slope[None] + curvature * index
         return index + leverage * slope / jnp.maximum(1 - leverage * curvature, 1e-4)

@@ -2,28 +2,39 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.inference.leave_one_out import LinearFit
-from jaxbreg.core.models.linear import Link
+from jaxbreg.core.compiling import jit
+from jaxbreg.core.models.linear import Linear, Link
+from jaxbreg.core.problem import Problem
 from jaxbreg.core.scores import KullbackLeibler, Score
+from jaxbreg.core.solvers.base import Solution
+from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import Status
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.binning import linear_bins
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.inputs import checked_one
-from jaxbreg.estimators.padded import LinearSolver
 from jaxbreg.estimators.scaling import Scaling
 
 NODES, MODES, MARGIN = 512, 128, 1.0
 LINEAR_RANGE = 2.0  # standard deviations, beyond which the grid's spacing grows
 PENALTIES = np.geomspace(0.1, 1e-9, 17)
+
+
+class GridFit(NamedTuple):
+    theta: Any
+    status: Any
+    index: Any  # at each node
+    leverage: Any  # the variance of the index, if the score is a log-likelihood
 
 
 class GridProblem:
@@ -40,13 +51,31 @@ class GridProblem:
         derivative = np.diff(np.eye(count), order, axis=0) / spacing**order
         roughness, shapes = np.linalg.eigh(derivative.T @ derivative * spacing)
         self.roughness = np.where(np.arange(modes) < order, 0, roughness[:modes])
-        widths = np.full(count, spacing)
-        self.solver = LinearSolver(score, link, shapes[:, :modes], self.mass, widths, 0 * widths)
+        # The nodes are both samples: the binned data, and the rule for the integral over space.
+        weights = np.stack([self.mass, np.full(count, spacing)])
+        self.nodes: Any = np.stack(2 * [shapes[:, :modes].T]), weights
+        self.score, self.link = score, link
 
-    def solve(self, penalty: float, start: LinearFit | None = None) -> LinearFit:
+    def solve(self, penalty: float, start: GridFit | None = None) -> GridFit:
         """The minimum of the score plus (penalty / 2) ∫ (the index's derivative)²."""
         init = 0 * self.roughness if start is None else start.theta
-        return self.solver(np.diag(penalty * self.roughness), init)
+        with jax.enable_x64(True):
+            found = _solve(self.score, self.link, *self.nodes, penalty * self.roughness, init)
+            return jax.device_get(found)
+
+
+@partial(jit, static_argnums=1, serial=True)
+def _solve(
+    score: Score, link: Link, modes: Array, weights: Array, ridges: Array, init: Array
+) -> GridFit:
+    nodes = Tiles(modes, weights, None, weights.shape[1])
+    problem = Problem(score, lambda theta: ridges @ theta**2 / 2, Linear(link), None, nodes)
+    solver = Newton(60, 1e-4, radius=100)
+    state = solver.search(problem, solver.init(problem, Solution.at(init)))
+    theta, status, _ = solver.result(problem, state)
+    quadratic = state.quadratic
+    variances = 1 / jnp.maximum(quadratic.curvatures, quadratic.noise)
+    return GridFit(theta, status, theta @ modes[0], variances @ (quadratic.axes.T @ modes[0]) ** 2)
 
 
 @jax.tree_util.register_dataclass
