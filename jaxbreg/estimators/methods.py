@@ -87,7 +87,7 @@ class FitOptions:
         if self.score is not None:
             score = checked_score(self.score, KernelRatio(np.zeros(1), 1))
             return fit_kernel_ratio(pool, rng, score, str(self.score))
-        return learn(pool, rng)  # type: ignore[return-value]
+        return learn(pool, rng)
 
     def fit_model(self, x: Data, y: Data) -> NamedFit:
         assert self.model is not None

@@ -6,13 +6,13 @@ A basis is k features of a view. Padding features are 0.
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.compiling import barrier, jit
 from jaxbreg.core.learner.trees import Trees
 from jaxbreg.core.learner.view import Coordinates, View, in_dtype, take
 from jaxbreg.core.special import exp
@@ -39,13 +39,15 @@ class Bumps(NamedTuple):
 
     def __call__(self, view: View) -> Array:
         sharpness, centres, heights = in_dtype(self, view.places.dtype)
-        along = (centres * sharpness[None]) @ view.places
-        squares = (sharpness**2 @ jnp.square(view.places))[None] + (centres**2).sum(1)[:, None]
-        return heights[:, None] * exp(jnp.maximum(along - squares / 2, -30))
+        # With a spare row, XLA cannot overwrite the product, in a loop that it does not vectorise.
+        along = barrier(jnp.pad(centres * sharpness[None], [(0, 1), (0, 0)]) @ view.places)[:-1]
+        of_rows, of_centres = barrier((sharpness**2 @ jnp.square(view.places), (centres**2).sum(1)))
+        exponent = along - of_rows[None] / 2 - of_centres[:, None] / 2
+        return heights[:, None] * exp(jnp.maximum(exponent, -30))
 
 
 class Boxes(NamedTuple):
-    """Indicators of low < value ≤ high on each of up to three axes."""
+    """Indicators of low < value ≤ high on each of up to three axes. Equal ends make a point."""
 
     axes: Any  # (3,)
     lows: Any  # (3, k)
@@ -55,7 +57,7 @@ class Boxes(NamedTuple):
         inside: Any = True
         for axis, lows, highs in zip(*in_dtype(self, view.values.dtype), strict=True):
             values = view.values[axis][None]
-            inside &= (lows[:, None] < values) & (values <= highs[:, None])
+            inside &= (lows[:, None] < values) & (values < highs[:, None]) | (values == highs[:, None])
         return inside.astype(view.places.dtype)
 
 
@@ -105,6 +107,8 @@ class TermSum:
     intercept: Any
     terms: tuple[Term, ...]
     labels: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata={"static": True})
+
+    in_parts: ClassVar[bool] = True
 
     def __call__(self, points: Any) -> Array:
         return self.at(self.coordinates(points))
