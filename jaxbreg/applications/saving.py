@@ -20,6 +20,7 @@ from jaxbreg.applications.old_formats import CONVERTERS
 from jaxbreg.core.learner.terms import Boxes, Bumps, Linear, Lookup, Monomials, TermSum
 from jaxbreg.core.learner.trees import Tree, Trees
 from jaxbreg.core.learner.view import Coordinates
+from jaxbreg.core.links import Correction, Normal
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
@@ -33,10 +34,12 @@ from jaxbreg.estimators.kde import KDE, KernelAverage
 from jaxbreg.estimators.kernel_choice import KernelSum
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
+from jaxbreg.estimators.normal_scores import NormalScores
 from jaxbreg.estimators.penalised_density import GridDensity, PenalisedDensity
 from jaxbreg.estimators.scaling import Bulk, Scaling
 from jaxbreg.estimators.tables.cells import Format, Spelling
 from jaxbreg.estimators.tables.encoding import Encoding, Field
+from jaxbreg.estimators.telescoping import Telescope
 
 FORMAT = 3
 PARTS: dict[str, Any] = {
@@ -45,7 +48,7 @@ PARTS: dict[str, Any] = {
         *(DensityRatio, DensityDifference, KDE, PenalisedDensity, Encoding, Field, Scaling, Bulk),
         *(TermSum, Coordinates, Linear, Monomials, Bumps, Boxes, Lookup, Trees, Tree),
         *(Format, Spelling),
-        *(KernelAverage, GridDensity),
+        *(KernelAverage, GridDensity, Telescope, NormalScores, Normal, Correction),
         *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),
         *(ExpQuadraticRatio, GaussianDifference, KernelDifference, KernelRatio, Scaled),
     )

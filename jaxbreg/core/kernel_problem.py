@@ -262,7 +262,8 @@ class KernelProblem:
         # The last fold is empty, so that the fit without it is the whole fit.
         mass, *parts = (part.sum(1, keepdims=True) - part for part in sums(by_fold))
         parts = [jnp.einsum("sf...,sf->f...", part, 1 / mass) for part in parts]
-        return jax.vmap(partial(self._minima, model, ridges))(*parts)
+        # A batched `eigh` waits for XLA's threads, and for ever if other fits hold them all.
+        return lax.map(lambda one: self._minima(model, ridges, *one), parts)
 
     def _minima(
         self, model: KernelsOfDistances, ridges: Array, gradient: Array, hessian: Array

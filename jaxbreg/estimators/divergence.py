@@ -24,6 +24,7 @@ from jaxbreg.estimators.outliers import without_outliers
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.readout import Estimate, Phi
+from jaxbreg.estimators.telescoping import Telescope, kl_of_chain
 
 # Each divergence's name in print, its φ, and what turns E_q φ(r) into it.
 NAMED: dict[str, tuple[str, Phi, Callable[[float], float]]] = {
@@ -125,6 +126,8 @@ def _estimate(
         else NAMED["l1" if power else kind.lower()]
     )
     ratio, evaluation = options.fit_ratio(x, y, rng)
+    if isinstance(ratio, Telescope) and phi is readout.KL:
+        return name, ratio, kl_of_chain(ratio, evaluation)
     return name, ratio, readout.from_ratio(phi, evaluation).map(finish)
 
 

@@ -12,7 +12,7 @@ from jax import Array
 from jaxbreg.core.compiling import is_traced, jit
 from jaxbreg.core.pytree import Frozen, floats_as
 from jaxbreg.estimators.inputs import new_points
-from jaxbreg.estimators.padded import TILE, in_tiles
+from jaxbreg.estimators.padded import TILE, in_float64, in_tiles
 from jaxbreg.estimators.tables.encoding import Encoding
 
 #: Metadata for a dataclass field that is not a child of its pytree.
@@ -80,7 +80,7 @@ def evaluate(function: Any, points: np.ndarray, tile: int = TILE) -> np.ndarray:
 
     It may return several values for a row, along axes after the first.
     """
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with in_float64():
         function = jax.device_put(function)
         return in_tiles(lambda rows: _apply(function, rows), np.asarray(points, float), tile)
 

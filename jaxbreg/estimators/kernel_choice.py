@@ -18,7 +18,7 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.tiles import pad
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.padded import in_float64, padded
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Scaling
 
@@ -76,7 +76,7 @@ def choose_kernels(pool: Pool, rng: np.random.Generator, score: Score, linear: b
         ]
     )
     folds = None if part.groups is None else _folds(part, rng, len(samples[0].points))
-    with jax.enable_x64(True):
+    with in_float64():
         # In two programs, so that another number of columns compiles only the small one.
         problem = _problem(score, samples, centres, folds, linear)
         result = jax.device_get(_search(problem))

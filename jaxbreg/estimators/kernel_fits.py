@@ -19,6 +19,7 @@ from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import STATIC, evaluate
 from jaxbreg.estimators.kernel_choice import KernelSum, choose_kernels
 from jaxbreg.estimators.named_fit import clipped_log
+from jaxbreg.estimators.padded import in_float64
 from jaxbreg.estimators.pool import Pool
 
 NO_DIFFERENCE = "no difference was found"
@@ -105,7 +106,7 @@ class KernelDifferenceFit:
         # With this width a kernel is a density, so that θ is the index's own weights.
         unit = (2 * np.pi) ** -0.5
         model, theta = KernelDifference(centres * unit / width, unit), {"weights": weights}
-        with jax.enable_x64(True):
+        with in_float64():
             return float(_absolute_power(model, theta, power)) * 2 ** (centres.shape[1] / 2)
 
 

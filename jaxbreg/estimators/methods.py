@@ -19,7 +19,9 @@ from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import Function, evaluate
 from jaxbreg.estimators.kernel_fits import RelativeLeastSquares, fit_kernel_ratio
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
+from jaxbreg.estimators.padded import in_float64
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.telescoping import fit_telescope
 
 # Each classic method's name in print, and its score.
 CLASSICS = {
@@ -28,6 +30,7 @@ CLASSICS = {
     "kliep": ("KLIEP", KullbackLeibler()),
     "logistic": ("kernel logistic regression", Logistic()),
 }
+METHODS = [*CLASSICS, "lsdd", "telescoping"]
 RULSIF_SHARE = 0.1
 
 
@@ -41,8 +44,8 @@ class FitOptions:
     penalty: Penalty = None
 
     def __post_init__(self) -> None:
-        if self.method is not None and self.method not in (*CLASSICS, "lsdd"):
-            raise ValueError(f"method must be one of {[*CLASSICS, 'lsdd']}, not {self.method!r}.")
+        if self.method is not None and self.method not in METHODS:
+            raise ValueError(f"method must be one of {METHODS}, not {self.method!r}.")
         if self.method and (self.score or self.model):
             raise ValueError("A method fixes the score and the model. Name it, or them.")
         if self.penalty is not None and self.model is None:
@@ -80,6 +83,8 @@ class FitOptions:
         if self.model is not None:
             ratio = NamedLogRatio(self.fit_model(x, y))
             return ratio, _evaluation(ratio, pool)
+        if self.method == "telescoping":
+            return fit_telescope(pool, rng)
         if self.method is not None:
             name, score = CLASSICS[self.method]
             score = RelativeLeastSquares(relative) if self.method == "rulsif" else score
@@ -92,9 +97,10 @@ class FitOptions:
     def fit_model(self, x: Data, y: Data) -> NamedFit:
         assert self.model is not None
         score = self.score_of_model
-        with jax.enable_x64(True):
+        with in_float64():
             found = jax.device_get(fit(score, self.model, *as_samples(x, y), penalty=self.penalty))
-        if not found.converged:
+            converged = bool(found.converged)
+        if not converged:
             status = Status(int(found.status))
             raise ValueError(f"{self.model} could not be fitted. {status.name}: {status.message}.")
         extent = np.max([np.abs(s.points - found.frame.centre).max(0) for s in (x, y)], 0)

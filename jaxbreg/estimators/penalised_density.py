@@ -23,6 +23,7 @@ from jaxbreg.estimators.binning import linear_bins
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.inputs import checked_one
+from jaxbreg.estimators.padded import in_float64
 from jaxbreg.estimators.scaling import Scaling
 
 NODES, MODES, MARGIN = 512, 128, 1.0
@@ -59,7 +60,7 @@ class GridProblem:
     def solve(self, penalty: float, start: GridFit | None = None) -> GridFit:
         """The minimum of the score plus (penalty / 2) ∫ (the index's derivative)²."""
         init = 0 * self.roughness if start is None else start.theta
-        with jax.enable_x64(True):
+        with in_float64():
             found = _solve(self.score, self.link, *self.nodes, penalty * self.roughness, init)
             return jax.device_get(found)
 
