@@ -5,9 +5,10 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxbreg.core.arguments import Penalty
+from jaxbreg.core.arguments import Penalty, checked_score
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
+from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
@@ -16,17 +17,20 @@ from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import Function, evaluate
-from jaxbreg.estimators.kernel_fits import fit_kernel_ratio
+from jaxbreg.estimators.kernel_fits import RelativeLeastSquares, fit_kernel_ratio
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
+from jaxbreg.estimators.padded import in_float64
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.telescoping import fit_telescope
 
-# Each classic method's name in print, score, and whether its model is linear.
+# Each classic method's name in print, and its score.
 CLASSICS = {
-    "ulsif": ("uLSIF", DensityPower(1), True),
-    "rulsif": ("relative uLSIF", DensityPower(1), True),
-    "kliep": ("KLIEP", KullbackLeibler(), False),
-    "logistic": ("kernel logistic regression", Logistic(), False),
+    "ulsif": ("uLSIF", RelativeLeastSquares()),
+    "rulsif": ("relative uLSIF", RelativeLeastSquares()),
+    "kliep": ("KLIEP", KullbackLeibler()),
+    "logistic": ("kernel logistic regression", Logistic()),
 }
+METHODS = [*CLASSICS, "lsdd", "telescoping"]
 RULSIF_SHARE = 0.1
 
 
@@ -40,8 +44,8 @@ class FitOptions:
     penalty: Penalty = None
 
     def __post_init__(self) -> None:
-        if self.method is not None and self.method not in (*CLASSICS, "lsdd"):
-            raise ValueError(f"method must be one of {[*CLASSICS, 'lsdd']}, not {self.method!r}.")
+        if self.method is not None and self.method not in METHODS:
+            raise ValueError(f"method must be one of {METHODS}, not {self.method!r}.")
         if self.method and (self.score or self.model):
             raise ValueError("A method fixes the score and the model. Name it, or them.")
         if self.penalty is not None and self.model is None:
@@ -79,21 +83,24 @@ class FitOptions:
         if self.model is not None:
             ratio = NamedLogRatio(self.fit_model(x, y))
             return ratio, _evaluation(ratio, pool)
+        if self.method == "telescoping":
+            return fit_telescope(pool, rng)
         if self.method is not None:
-            name, score, linear = CLASSICS[self.method]
-            return fit_kernel_ratio(
-                pool, rng, score, linear, relative * (self.method == "rulsif"), name
-            )
+            name, score = CLASSICS[self.method]
+            score = RelativeLeastSquares(relative) if self.method == "rulsif" else score
+            return fit_kernel_ratio(pool, rng, score, name)
         if self.score is not None:
-            return fit_kernel_ratio(pool, rng, self.score, False, 0, str(self.score))
+            score = checked_score(self.score, KernelRatio(np.zeros(1), 1))
+            return fit_kernel_ratio(pool, rng, score, str(self.score))
         return learn(pool, rng)
 
     def fit_model(self, x: Data, y: Data) -> NamedFit:
         assert self.model is not None
         score = self.score_of_model
-        with jax.enable_x64(True):
+        with in_float64():
             found = jax.device_get(fit(score, self.model, *as_samples(x, y), penalty=self.penalty))
-        if not found.converged:
+            converged = bool(found.converged)
+        if not converged:
             status = Status(int(found.status))
             raise ValueError(f"{self.model} could not be fitted. {status.name}: {status.message}.")
         extent = np.max([np.abs(s.points - found.frame.centre).max(0) for s in (x, y)], 0)
