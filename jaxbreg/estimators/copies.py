@@ -4,40 +4,88 @@ import numpy as np
 
 from jaxbreg.estimators.data import Data, effective_size
 
+MOST_COPIES, MOST_SHARE = 10, 0.01  # a row that repeats more than both is a real point mass
+MOST_SHARED = 0.1  # of the repeated rows, that the other sample may hold too
+FEWEST_DISTINCT = 20
+BEYOND_CHANCE = 10  # times as many repeated rows as the columns' resolution explains
+
 
 def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
     """Each set of copies as one weighted row. Unmerged, it would look like a point mass.
 
-    Equal rows are copies, rather than chance ties, if they seldom occur in the other sample and
-    some column's values are not on a grid. A table of counts is treated as its raw rows are.
+    A table of counts is treated as its raw rows are. Rows with groups are left as they are.
     """
-    if x.groups is not None:
-        return x, y
     x, y = x.expanded(), y.expanded()
-    x_keys, y_keys = _keys(x.points), _keys(y.points)
-    return _merged(x, x_keys, y_keys), _merged(y, y_keys, x_keys)
+    of_x, of_y = originals(x, y)
+    return merged(x, of_x), merged(y, of_y)
 
 
-def _merged(sample: Data, keys: np.ndarray, others: np.ndarray) -> Data:
+def originals(x: Data, y: Data) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """For each sample, the first row of each row's set of copies, or None if it has no copies."""
+    if x.groups is not None:
+        return None, None
+    x_keys, y_keys = row_keys(x.points), row_keys(y.points)
+    return _originals(x, x_keys, y_keys), _originals(y, y_keys, x_keys)
+
+
+def merged(sample: Data, originals: np.ndarray | None, weights: np.ndarray | None = None) -> Data:
+    """The original rows, each with the sum of its copies' weights: their own, or `weights`."""
+    if originals is None:
+        return sample
+    sums = np.bincount(originals, sample.weights if weights is None else weights, len(originals))
+    share = effective_size(sums) / effective_size(sample.weights)
+    return sample.take(sums > 0, sums[sums > 0], sample.size * share)
+
+
+def _originals(sample: Data, keys: np.ndarray, others: np.ndarray) -> np.ndarray | None:
+    """Equal rows are copies if chance does not explain them, and the other sample lacks them."""
+    if sample.are_counts or np.diff(np.sort(keys)).all():
+        return None
     distinct, first, group, counts = np.unique(keys, True, True, True)
-    few = (counts > 1) & (counts <= max(10, len(keys) / 100))  # more is a real point mass
-    if sample.are_counts or not few.any() or np.isin(distinct[few], others).mean() > 0.1:
-        return sample
-    if all(map(_on_grid, sample.points.T)):
-        return sample
-    home = np.where(few[group], first[group], np.arange(len(keys)))
-    weights = np.bincount(home, sample.weights, len(keys))
-    kept = weights > 0
-    share = effective_size(weights) / effective_size(sample.weights)
-    return sample.take(kept, weights[kept], sample.size * share)
+    few = (counts > 1) & (counts <= max(MOST_COPIES, MOST_SHARE * len(keys)))
+    if len(distinct) < FEWEST_DISTINCT or not few.any():
+        return None
+    if np.isin(distinct[few], others).mean() > MOST_SHARED:
+        return None
+    chance = _chance_of_equal_rows(sample.points[first], few, sample.categorical)
+    if few.mean() <= BEYOND_CHANCE * len(distinct) * chance:
+        return None
+    return np.where(few[group], first[group], np.arange(len(keys)))
 
 
-def _on_grid(column: np.ndarray) -> bool:
-    gaps = np.diff(np.unique(column))
-    return len(gaps) < 20 or bool(gaps.min() > np.median(gaps) / 4)
+def _chance_of_equal_rows(
+    distinct: np.ndarray, repeated: np.ndarray, categorical: tuple[bool, ...]
+) -> float:
+    """For two independent draws. A column that finer ones determine adds nothing."""
+    chances = [
+        np.square(np.unique(column, return_counts=True)[1] / len(column)).sum()
+        if any(categorical[j : j + 1])
+        # Heaps are on a coarser grid than the column's other values.
+        else max(_chance_of_a_tie(column), _chance_of_a_tie(column[repeated]))
+        for j, column in enumerate(distinct.T)
+    ]
+    chance, cells = 1.0, np.zeros(len(distinct))
+    for j in np.argsort(chances):
+        _, finer = np.unique(row_keys(np.c_[cells, distinct[:, j]]), return_inverse=True)
+        chance *= chances[j] if finer.max() > cells.max() else 1
+        if (cells := finer).max() == len(distinct) - 1:
+            break
+    return chance
 
 
-def _keys(points: np.ndarray) -> np.ndarray:
+def _chance_of_a_tie(values: np.ndarray) -> float:
+    """From the ties among them or, if it is more, from how fully they fill a grid."""
+    distinct, counts = np.unique(values, return_counts=True)
+    tied = counts @ (counts - 1) / len(values) ** 2
+    if len(distinct) < 3:
+        return tied
+    # The share of a grid that is filled is about the share of gaps that are one step.
+    gaps = np.diff(distinct / 2)
+    _, equal = np.unique(np.log(gaps + 1e-320).round(6), return_counts=True)
+    return max(tied, (equal.max() - 1) / len(distinct) ** 2)
+
+
+def row_keys(points: np.ndarray) -> np.ndarray:
     """A 64-bit hash of each row, which sorts far faster than the rows do."""
     keys = np.zeros(len(points), np.uint64)
     for column in points.T:

@@ -52,7 +52,11 @@ def reconciled(columns: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[np.nd
     low, high = rounded[starts][group], rounded[np.append(apart, True)][group]
     # A long chain of close values is finely resolved data, not one value.
     joined = np.where(high - low <= tolerance, np.clip(0, low, high), rounded)
-    return [joined[np.searchsorted(distinct, column)] for column in columns]
+    # Searching only the values that change is far faster in a long column, where few do.
+    changed = joined != distinct
+    old, new = np.append(distinct[changed], np.inf), np.append(joined[changed], np.inf)
+    places = (np.searchsorted(old, column) for column in columns)
+    return [np.where(old[at] == own, new[at], own) for at, own in zip(places, columns, strict=True)]
 
 
 def tied_values(column: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.evidence import log_evidence
+from jaxbreg.estimators.dependence import dependence_note
 from jaxbreg.estimators.inputs import checked_pair, generator, whole_number
+from jaxbreg.estimators.permutation.evidence import log_evidence
+from jaxbreg.estimators.permutation.models import models
+from jaxbreg.estimators.permutation.observations import observation_counts, without_copies
+from jaxbreg.estimators.permutation.relabelling import Units
+from jaxbreg.estimators.permutation.unit_sums import UnitSums
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.relabelling import observation_counts
 from jaxbreg.estimators.tables.encoding import Encoding
 
 MOST_PERMUTATIONS = 99_999
@@ -26,7 +30,8 @@ class TwoSampleTest:
         permutations: the number of random labellings.
         columns: each column's own p-value, adjusted for their number by step-down max-T.
         left_out: the columns taken for identifiers or free text.
-        observations: how many of x and of y were used. Sampling weights leave fewer than the rows.
+        observations: how many x and y gave. Sampling weights and copies leave fewer than the rows.
+        note: says so if neighbouring rows seem to depend on each other, and `groups` was not given.
     """
 
     pvalue: float
@@ -35,6 +40,7 @@ class TwoSampleTest:
     columns: dict[str, float]
     left_out: list[str]
     observations: tuple[int, int]
+    note: str = ""
 
     def __repr__(self) -> str:
         least = ", the least possible" if self.pvalue * (self.permutations + 1) < 1.5 else ""
@@ -42,32 +48,49 @@ class TwoSampleTest:
             f"Two-sample test: p = {self.pvalue:.3g}{least}",
             f"{self.permutations:,} permutations of the evidence over many log-ratio models",
             "{:,} observations against {:,}".format(*self.observations),
+            self.note,
             left_out=self.left_out,
         )
 
 
 def two_sample_test(
-    x: Any, y: Any, *, columns: Sequence[str] | None = None, permutations: int = 999, seed: int = 0
+    x: Any,
+    y: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    groups: Any = None,
+    permutations: int = 999,
+    seed: int = 0,
 ) -> TwoSampleTest:
     """Test whether x and y, arrays of shape (n,) or (n, d) or tables, are draws from one law.
 
     The p-value is exact, and at least 1 / (permutations + 1). A `Sample` of counts is tested as
     its raw rows. One with sampling weights is thinned at random to equally weighted rows.
 
+    Args:
+        columns: the columns of tables to compare.
+        groups: a label for each row of x and of y, as a pair, or the name of a column of labels.
+            Rows with one label depend on each other, and are relabelled together. A label in
+            both samples pairs its rows, which are then permuted within it.
+
     >>> jb.two_sample_test(x, y, permutations=99).pvalue
     0.01
     """
-    return run_test(*checked_pair(x, y, columns), permutations, generator(seed))
+    return run_test(*checked_pair(x, y, columns, groups=groups), permutations, generator(seed))
 
 
 def run_test(
     x: Data, y: Data, encoding: Encoding, permutations: int, rng: np.random.Generator
 ) -> TwoSampleTest:
     permutations = whole_number(permutations, "permutations", 1, MOST_PERMUTATIONS)
-    of_x, of_y = (observation_counts(sample, rng) for sample in (x, y))
-    points, counts = np.concatenate([x.points, y.points]), np.append(of_x, of_y)
+    note = dependence_note(x, y)
+    x, y = without_copies(x, y)
+    counts = [observation_counts(sample, rng) for sample in (x, y)]
+    rows, units = Units.of(x, y, counts, rng).compact()
+    points, summed = np.concatenate([x.points, y.points])[rows], UnitSums(units, rng)
+    signs = units.labellings(permutations, rng)
     by_column, joint = log_evidence(
-        points[counts > 0], counts[counts > 0], int(of_x.sum()), permutations, rng
+        models(points, x.categorical, summed, rng), points.shape[1], summed, signs
     )
     statistics = np.logaddexp.reduce([*by_column, joint])
     by_field = {
@@ -79,13 +102,14 @@ def run_test(
         permutations,
         _step_down(by_field),
         encoding.left_out,
-        (int(of_x.sum()), int(of_y.sum())),
+        (int(counts[0].sum()), int(counts[1].sum())),
+        note,
     )
 
 
 def _pvalue(statistics: np.ndarray, observed: float) -> float:
-    # Labellings that tie but for rounding count as ties.
-    return float(np.mean(statistics >= observed - 1e-8 * (1 + abs(observed))))
+    # Labellings that tie but for float32's rounding count as ties.
+    return float(np.mean(statistics >= observed - 1e-4 * (1 + abs(observed))))
 
 
 def _step_down(statistics: dict[str, np.ndarray]) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""The two-sample test's units, models and statistic."""

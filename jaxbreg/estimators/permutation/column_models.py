@@ -1,0 +1,95 @@
+"""The test's models of one column: curves in its ranks, its tails and its repeated values."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
+from jaxbreg.estimators.permutation.unit_sums import UnitSums
+
+# The histogram has `EVEN_BINS` of equal mass, cut again at up to `TAILS` ranks near each end.
+BINS, EVEN_BINS, TAILS = 128, 96, 14
+CENTRES, WIDTHS = 32, (0.2, 0.48)  # of the kernels, in normal scores
+SMALLEST_GROUP = 5  # of rows beyond a gap
+
+
+class Ranking(NamedTuple):
+    """A column's distinct values in order, their counts, and which of them each row has."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    of_row: np.ndarray
+
+    @classmethod
+    def of(cls, column: np.ndarray, counts: np.ndarray) -> "Ranking":
+        values, of_row = np.unique(column, return_inverse=True)
+        return cls(values, np.bincount(of_row, counts), of_row)
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """Each distinct value's middle rank, from 0 to 1."""
+        return (self.counts.cumsum() - self.counts / 2) / self.counts.sum()
+
+
+def curves(column: Ranking, summed: UnitSums) -> Iterator[Alternative]:
+    """Functions of the ranks, all from one histogram."""
+    ranks, total = column.ranks, column.counts.sum()
+    tails = np.geomspace(1 / 32, min(8 / total, 1 / 32), np.clip(int(np.log2(total)) - 7, 1, TAILS))
+    gaps = _widest_gaps(column)
+    edges = np.sort(np.r_[np.arange(1, EVEN_BINS) / EVEN_BINS, tails, 1 - tails, gaps])
+    bins = np.searchsorted(edges, ranks)
+    bins = np.cumsum(np.diff(bins, prepend=bins[0]) > 0)  # without the empty ones
+    middles = np.bincount(bins, column.counts * ranks) / np.bincount(bins, column.counts)
+    histogram = summed.of_cells(bins.astype(np.uint8)[column.of_row], len(middles))
+    scores = 4.91 * (middles**0.14 - (1 - middles) ** 0.14)  # Tukey's, of the normal quantiles
+
+    def of_bins(*functions: np.ndarray) -> np.ndarray:
+        return np.einsum("ub,kb->uk", histogram, np.array(functions, np.float32))
+
+    if len(middles) <= 2:  # a line takes any shape
+        yield Alternative(of_bins(scores), 1.0)
+        return
+    yield Alternative(of_bins(scores), 0.15)
+    yield Alternative(of_bins(scores**2 / 2), 0.05)
+    yield Alternative(
+        of_bins(*(middles < tails[:, None]), *(1 - middles < tails[:, None])), 0, 0.03
+    )
+    if gaps:
+        yield Alternative(of_bins(*(middles < gap for gap in gaps)), sparse=0.03)
+    places = 2.35 * np.tanh(scores / 2)  # so that kernels are finest where rows are
+    bases = np.zeros((len(WIDTHS), BINS, CENTRES), np.float32)
+    for basis, width in zip(bases, WIDTHS, strict=True):
+        centres = np.linspace(-2.4, 2.4, round(4.8 / width) + 1)
+        exponents = np.square((places[:, None] - centres) / width) / 2
+        basis[: len(places), : len(centres)] = np.exp(-np.minimum(exponents, 20))
+    narrow, wide = components(padded(histogram, summed.length, BINS), bases, summed)
+    yield Alternative(narrow, 0.2)
+    yield Alternative(wide, 0.2)
+    yield from smooth_tests(narrow, {4: 0.2, 16: 0.05}, summed)
+    yield from smooth_tests(wide, {2: 0.1, 4: 0.2, 8: 0.1}, summed)
+
+
+def _widest_gaps(column: Ranking) -> list[float]:
+    """The rank of the widest gap near each end, which is where an isolated group would begin."""
+    below, total = column.counts.cumsum()[:-1], column.counts.sum()
+    widths = np.diff(column.values / 2)
+    ends = ((far >= SMALLEST_GROUP) & (far <= total / 20) for far in (below, total - below))
+    return [below[near][widths[near].argmax()] / total for near in ends if near.any()]
+
+
+def ties(column: Ranking, most: int, summed: UnitSums) -> Iterator[Alternative]:
+    """A cell for each value that repeats, as a category does; and how often, which shows heaps."""
+    repeated = np.flatnonzero(column.counts > 1)
+    if len(column.counts) <= 2 or not len(repeated):
+        return
+    repeated = repeated[np.argsort(-column.counts[repeated], kind="stable")]
+    count = min(len(repeated), most)
+    # If there are too many, the rarer values share the second half of the cells.
+    cells, place, half = np.full(len(column.counts), count), np.arange(len(repeated)), count // 2
+    cells[repeated] = np.where(place < half, place, half + (place - half) % (count - half))
+    yield Alternative(summed.of_cells(cells[column.of_row], count), 0.3, 0.1)
+    doublings = np.log2(column.counts).astype(np.uint8)
+    sums = summed.of_cells(doublings[column.of_row], int(doublings.max()) + 1)
+    yield Alternative(sums.cumsum(1), sparse=0.05)

@@ -1,0 +1,170 @@
+"""The test's models of several columns: polynomials, kernels and tables of pairs."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxbreg.core import permutation
+from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
+from jaxbreg.estimators.permutation.centres import Clusters, spread_seeds
+from jaxbreg.estimators.permutation.unit_sums import WIDTH, UnitSums
+from jaxbreg.estimators.scaling import Bulk, Scaling
+
+DESIGN_ROWS = 2048  # that centres, whitening and pairs of columns are chosen from
+CENTRES, WIDTHS = WIDTH // 2, (0.7, 1.4)  # in distances between neighbouring centres
+SEGMENTS, SEGMENT_WIDTHS = (4, 8, 16), (0.7, 2.0)  # numbers of clusters; in a cluster's radius
+NARROWEST = 1e-3  # that float32 resolves
+LEVELS = 8  # of each column in a fine table. A coarse one has half as many.
+FINE_COLUMNS, COARSE_COLUMNS = 3, 12  # with no more than these, every pair gets such a table
+# The most columns that are searched for partners, and that get all products of two and of three.
+PAIRED_COLUMNS, QUADRATIC_COLUMNS, CUBIC_COLUMNS = 512, 128, 64
+PADDED_COLUMNS = 16, 128, 512
+
+Coordinates = Callable[[np.ndarray], Any]  # of the rows with these indices
+
+
+def joint_models(
+    points: np.ndarray,
+    ranks: np.ndarray,
+    design: np.ndarray,
+    summed: UnitSums,
+    rng: np.random.Generator,
+) -> Iterator[Alternative]:
+    """For rows (n, any) whose varying columns have ranks (d, n), the first columns preferred.
+
+    `design` has the indices of up to `DESIGN_ROWS` random observations.
+    """
+    yield from _pair_tables(ranks[:PAIRED_COLUMNS], design, summed)
+    yield from _triples(ranks[:CUBIC_COLUMNS], design, summed)
+    equal = np.full(len(design), 1 / len(design))
+    scaling = Scaling.of(points[design], equal)
+    if not len(scaling.varying):  # all but a few rows are equal
+        return
+    bulk = Bulk.of(scaling(points[design]), equal)
+    yield from _polynomials(lambda rows: scaling(points[rows]), bulk, summed)
+    # Ranks even out skewed columns, and the values keep the shapes of clusters.
+    for places, is_ranks in (
+        (lambda rows: ranks[:, rows].T - 0.5, True),
+        (lambda rows: np.tanh(scaling(points[rows]) / 5), False),
+    ):
+        some = places(design[: DESIGN_ROWS // 2])
+        if len(seeds := spread_seeds(some, CENTRES, rng)) < 2:
+            continue
+        # Kernels fill few dimensions well, so their weight falls with the columns.
+        share = (1 if is_ranks else 2) / len(ranks)
+        yield from (one.scaled(share) for one in _surfaces(places, some, seeds, summed))
+        if not is_ranks:
+            yield _segments(places, some, seeds, summed)
+
+
+def _padded_columns(d: int) -> int:
+    return next((width for width in PADDED_COLUMNS if width >= d), -(-d // 1024) * 1024)
+
+
+def _pair_tables(ranks: np.ndarray, design: np.ndarray, summed: UnitSums) -> Iterator[Alternative]:
+    """The cells of two columns' table. Among many, each is paired with its closest partner."""
+    d, cells = len(ranks), np.minimum(LEVELS * ranks, LEVELS - 1).astype(np.uint8)
+    partners = every = list(itertools.combinations(range(d), 2))
+    if d > FINE_COLUMNS:
+        # A tie that holds in only one sample shows in the pooled rows too.
+        some = padded(cells[:, design].T, DESIGN_ROWS, _padded_columns(d))
+        weights = padded(np.ones(len(design), np.float32), DESIGN_ROWS)
+        strengths = np.array(permutation.associations(some, weights, LEVELS))[:d, :d]
+        np.fill_diagonal(strengths, -np.inf)
+        partners = sorted({(min(pair), max(pair)) for pair in enumerate(strengths.argmax(1))})
+    for pairs, step, weight in (
+        (partners, 1, 0.2),
+        (every if d <= COARSE_COLUMNS else partners, 2, 0.4),
+    ):
+        levels, own = LEVELS // step, cells // step
+        for j, k in pairs:
+            sums = summed.of_cells(levels * own[j] + own[k], levels**2)
+            yield Alternative(sums, weight / len(pairs))
+
+
+def _triples(ranks: np.ndarray, design: np.ndarray, summed: UnitSums) -> Iterator[Alternative]:
+    """Products of three columns' ranks, which show what no pair does, such as their parity."""
+    if (d := len(ranks)) < 3:
+        return
+    spreads = np.maximum(ranks[:, design].std(1), 0.1)
+
+    def coordinates(rows: np.ndarray) -> np.ndarray:
+        return padded((ranks[:, rows].T - 0.5) / spreads, len(rows), _padded_columns(d))
+
+    factors = np.array(list(itertools.combinations(range(d), 3)))
+    yield Alternative(_products(factors, coordinates, summed), sparse=0.1)
+
+
+def _products(factors: np.ndarray, coordinates: Coordinates, summed: UnitSums) -> np.ndarray:
+    """Of the three coordinates that each row of `factors` names."""
+    settings = [
+        (padded(factors[first : first + WIDTH], WIDTH).T.astype(np.uint32),)
+        for first in range(0, len(factors), WIDTH)
+    ]
+    return summed.of_features(permutation.add_products, coordinates, settings)[:, : len(factors)]
+
+
+def _polynomials(standardised: Coordinates, bulk: Bulk, summed: UnitSums) -> Iterator[Alternative]:
+    """Linear and quadratic in the whitened columns."""
+    d = len(bulk.mean)
+    width = _padded_columns(d + 1)
+    # The floor keeps float32's rounding in exactly collinear columns from counting as data.
+    bulk = bulk._replace(deviations=np.maximum(bulk.deviations, 1e-4))
+    mean, whitening = padded(bulk.mean, width), padded(bulk.whitening, width, width)
+    settings = [np.asarray(part, np.float32) for part in (mean, whitening, bulk.reach)]
+
+    def coordinates(rows: np.ndarray) -> Any:
+        z = np.clip(standardised(rows), -1e9, 1e9).astype(np.float32)
+        return permutation.whitened(padded(z, len(rows), width), *settings)
+
+    one, every = width - 1, np.arange(d)
+    left, right = np.triu_indices(min(d, QUADRATIC_COLUMNS), 1)
+    left, right = np.r_[every, every, left], np.r_[np.full(d, one), every, right]
+    sums = _products(np.c_[left, right, np.full(len(left), one)], coordinates, summed)
+    linear, squares, products = np.hsplit(sums, [d, 2 * d])
+    yield Alternative(linear, 0.6)
+    yield Alternative(squares / 2**0.5, 0.2)
+    yield Alternative(squares.sum(1, keepdims=True) / (2 * d) ** 0.5, 0.08)
+    yield Alternative(products, 0.2, 0.3)
+
+
+def _kernels(
+    places: Coordinates, centres: np.ndarray, widths: np.ndarray, summed: UnitSums
+) -> list[np.ndarray]:
+    """Gaussian kernels on the centres, at each of two widths (2, centres)."""
+    columns = _padded_columns(centres.shape[1])
+    twice = np.tile(padded(centres, CENTRES, columns), (2, 1))
+    widths = np.maximum(padded(widths, 2, CENTRES).ravel(), NARROWEST)
+    sums = summed.of_features(
+        permutation.add_kernels,
+        lambda rows: padded(places(rows).astype(np.float32), len(rows), columns),
+        [(twice.astype(np.float32), widths.astype(np.float32))],
+    )
+    return [half[:, : len(centres)] for half in np.hsplit(sums, 2)]
+
+
+def _surfaces(
+    places: Coordinates, some: np.ndarray, seeds: np.ndarray, summed: UnitSums
+) -> Iterator[Alternative]:
+    """Any one narrow kernel, and smooth mixes of wider ones, on all the columns."""
+    clusters = Clusters.around(seeds, some, 1)
+    widths = np.outer(WIDTHS, np.full(len(clusters.radii), clusters.spacing))
+    narrow, wide = _kernels(places, clusters.centres, widths, summed)
+    yield Alternative(narrow, sparse=0.3)
+    identity = np.eye(CENTRES, dtype=np.float32)[None]
+    (mixes,) = components(padded(wide, summed.length, CENTRES), identity, summed)
+    yield from smooth_tests(mixes, {24: 1.0, 48: 1.0, 96: 0.4}, summed)
+
+
+def _segments(
+    places: Coordinates, some: np.ndarray, seeds: np.ndarray, summed: UnitSums
+) -> Alternative:
+    """The spread of any one cluster: a kernel on its core, less one on all of it."""
+    found = [Clusters.around(seeds[:count], some, 4) for count in SEGMENTS]
+    centres, radii = map(np.concatenate, zip(*found, strict=True))
+    core, whole = _kernels(places, centres, np.outer(SEGMENT_WIDTHS, radii), summed)
+    slopes = (core * whole).sum(0) / (np.square(whole).sum(0) + 1e-12)
+    return Alternative(3 * (core - slopes * whole), sparse=0.4)  # so that its range is about 1

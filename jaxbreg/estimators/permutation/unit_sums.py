@@ -1,0 +1,91 @@
+"""Features of rows, summed over the units of a permutation test in a few fixed shapes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbreg.core.permutation import Tile, add_counts
+from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.permutation.relabelling import MOST_UNITS, UNITS, WIDE_UNITS, Entries, Units
+
+WIDTH = 256  # features at a time
+LENGTHS = WIDE_UNITS, UNITS, MOST_UNITS
+LEAST_WEIGHT = 0.02  # of a block beside pairs, in which a feature may never vary
+WORK = 1_000_000  # the most rows, times sets of `WIDTH` features, for one family of models
+
+
+class UnitSums:
+    """Sums (`length`, features), centred. A labelling's score is half of their signed total."""
+
+    def __init__(self, units: Units, rng: np.random.Generator) -> None:
+        self.units, self.rng = units, rng
+        self.length = next(n for n in LENGTHS if n >= units.blocks + units.pairs)
+        self.zeros = jax.device_put(np.zeros((self.length, WIDTH), np.float32))
+        self.sizes = self._sizes(units.entries)
+        self.rows = np.bincount(units.entries.units, np.abs(units.entries.counts), self.length)
+        self.count_tiles = list(_tiles(units.entries, 8 * self.length))
+        share = units.of_x / max(units.blocks, 1)
+        of_block = share * (1 - share) * units.blocks / max(units.blocks - 1, 1)
+        self.variance_factors = np.full(self.length, 1 / 4, np.float32)
+        self.variance_factors[: units.blocks] = of_block
+
+    def of_cells(self, cells: np.ndarray, count: int) -> np.ndarray:
+        """The indicators of cells 0 to `count` − 1, from each row's cell."""
+        parts = []
+        for first in range(0, count, WIDTH):
+            sums = self.zeros
+            for rows, tile in self.count_tiles:
+                # Unsigned, so that an earlier cell is out of range too.
+                sums = add_counts(sums, tile, cells[rows].astype(np.uint32) - np.uint32(first))
+            parts.append(np.asarray(sums)[:, : count - first])
+        return self._centred(np.hstack(parts), self.sizes)
+
+    def of_features(
+        self,
+        add: Callable[..., Any],
+        coordinates: Callable[[np.ndarray], Any],
+        settings: Sequence[tuple[Any, ...]],
+    ) -> np.ndarray:
+        """`WIDTH` features for each of the settings of `add`, at the coordinates of the rows."""
+        entries = self.units.entries.thinned(WORK // len(settings), self.rng)
+        sums = [self.zeros] * len(settings)
+        for rows, tile in _tiles(entries, 2 * self.length):
+            points = coordinates(rows)
+            sums = [add(old, tile, points, *own) for old, own in zip(sums, settings, strict=True)]
+            sums[-1].block_until_ready()  # or queued tiles would fill the memory
+        return self._centred(np.hstack(sums), self._sizes(entries))
+
+    def variances(self, sums: np.ndarray) -> np.ndarray:
+        """Of each feature's score, over random labellings."""
+        return np.einsum("u,uf,uf->f", self.variance_factors, sums, sums).astype(float)
+
+    def weighted(self, sums: np.ndarray) -> np.ndarray:
+        """A pair cancels what its group has in common, so blocks count less, by their noise."""
+        if not (self.units.blocks and self.units.pairs):
+            return sums
+        kinds = np.split(np.arange(self.length), [self.units.blocks])
+        factors = self.variance_factors
+        of_blocks, of_pairs = (
+            (factors[own, None] * np.square(sums[own])).sum(0) / (factors * self.rows)[own].sum()
+            for own in kinds
+        )
+        sums = sums.copy()
+        sums[kinds[0]] *= np.clip(of_pairs / (of_blocks + 1e-12), LEAST_WEIGHT, 1)
+        return sums
+
+    def _sizes(self, entries: Entries) -> np.ndarray:
+        return np.bincount(entries.units, entries.counts, self.length).astype(np.float32)
+
+    def _centred(self, sums: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        blocks = self.units.blocks
+        mean = sums[:blocks].sum(0, float) / max(sizes[:blocks].sum(dtype=float), 1)
+        sums -= sizes[:, None] * mean.astype(np.float32)
+        return sums
+
+
+def _tiles(entries: Entries, length: int) -> Iterator[tuple[np.ndarray, Tile]]:
+    for first in range(0, max(len(entries.rows), 1), length):
+        rows, units, counts = (padded(part[first : first + length], length) for part in entries)
+        yield rows, Tile(units.astype(np.int32), counts.astype(np.float32))

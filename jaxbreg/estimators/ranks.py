@@ -1,0 +1,13 @@
+"""Ranks, which no outlier or unit can move."""
+
+import numpy as np
+
+
+def unit_ranks(points: np.ndarray) -> np.ndarray:
+    """Each column's middle ranks, with mean 0 and variance 1. A constant column is all 0."""
+    ranks = np.empty(points.shape[::-1])
+    for own, column in zip(ranks, points.T, strict=True):
+        _, of_row, counts = np.unique(column, return_inverse=True, return_counts=True)
+        own[:] = (counts.cumsum() - counts / 2)[of_row] - len(column) / 2
+        own /= own.std() or 1
+    return ranks.T
