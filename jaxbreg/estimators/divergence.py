@@ -18,7 +18,8 @@ from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.inputs import checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
-from jaxbreg.estimators.methods import FitOptions, NamedFit
+from jaxbreg.estimators.methods import FitOptions
+from jaxbreg.estimators.named_fit import NamedFit
 from jaxbreg.estimators.outliers import without_outliers
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
@@ -76,6 +77,7 @@ def divergence(
     kind: str | Callable[[Any], Any] = "kl",
     *,
     columns: Sequence[str] | None = None,
+    groups: Any = None,
     contamination: float | str = 0.0,
     method: str | None = None,
     score: Score | None = None,
@@ -96,7 +98,7 @@ def divergence(
     False
     """
     options = FitOptions(method, score, model, penalty)
-    x, y, encoding = checked_pair(x, y, columns, in_order=model is not None)
+    x, y, encoding = checked_pair(x, y, columns, in_order=model is not None, groups=groups)
     (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in (x, y))
     name, fitted, (value, low, high, note) = _estimate(x, y, kind, options, generator(seed))
     how = fitted.describe(encoding.names)
