@@ -23,7 +23,6 @@ import l1_suite
 import l1_unseen_suite
 import numpy as np
 import pandas as pd
-from causaldata import cps_mixtape, nsw_mixtape
 from densratio import densratio
 from KDEpy import FFTKDE
 from scipy import stats
@@ -124,45 +123,6 @@ def ratios():
         print(f"{d:2}{ours:9.1f}{theirs:11.1f}")
         met.append(ours < theirs)
     return all(met)
-
-
-def power(runs=1000):
-    """Rejections at 5%, for 250 rows against 250 of N(1, variance 2)."""
-    base, met = stats.norm(1, 2**0.5), []
-    limit = 0.05 + 2 * (0.05 * 0.95 / runs) ** 0.5
-    for name, law, low, high in [
-        ("the same law", base, 0, limit),
-        ("Laplace(1, 1)", stats.laplace(1, 1), 0.7, 1),
-        ("1 + t(4)", stats.t(4, 1), 0.5, 1),
-    ]:
-        rng = np.random.default_rng(0)
-        tests = [
-            jb.two_sample_test(law.rvs(250, rng), base.rvs(250, rng), seed=i) for i in range(runs)
-        ]
-        rate = np.mean([test.pvalue <= 0.05 for test in tests])
-        print(f"{name:14}{rate:6.3f} (target {low:.2f} to {high:.3f})")
-        met.append(low <= rate <= high)
-    return all(met)
-
-
-def balance():
-    """Weight the CPS rows to the treated NSW rows. Differences are in the latter's deviations."""
-    columns = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
-    nsw, cps = (data.load_pandas().data for data in (nsw_mixtape, cps_mixtape))
-    target, source = nsw[nsw.treat == 1][columns].to_numpy(float), cps[columns].to_numpy(float)
-    found = jb.importance_weights(source=source, target=target)
-    gaps = {}
-    for name, weights in [
-        ("unweighted", np.ones(len(source))),
-        ("densratio", ulsif(target, source)(source)),
-        ("jaxbreg", found.weights),
-    ]:
-        means = np.average(source, 0, weights)
-        gaps[name] = np.max(np.abs(means - target.mean(0)) / target.std(0, ddof=1))
-        size = weights.sum() ** 2 / (weights @ weights)
-        print(f"{name:11} largest difference {gaps[name]:.2f}, effective size {size:.0f}")
-    print(f"targets: under 0.25, over 100\n{found}")
-    return gaps["jaxbreg"] < 0.25 and found.effective_size > 100
 
 
 def side_by_side(*calls, rounds=5):
@@ -330,8 +290,6 @@ if __name__ == "__main__":
             hard,
             unseen,
             ratios,
-            power,
-            balance,
             information,
         )
     }

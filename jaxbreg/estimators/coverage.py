@@ -9,14 +9,14 @@ NEIGHBOURS = 30  # source observations on each side of a gap, which give the rat
 FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
 
 
-def uncovered_share(evaluation: Evaluation) -> float:
-    """The share of p beyond all of q, or in a gap of q along a column or the fitted log-ratio."""
+def uncovered_rows(evaluation: Evaluation) -> np.ndarray:
+    """The rows of p beyond all of q, or in a gap of q along a column or the fitted log-ratio."""
     pool = evaluation.pool
     uncovered = evaluation.beyond_range() | evaluation.far_outside()
     axes = [*pool.points.T, evaluation.values]
     for values in axes:
         uncovered |= _in_gaps(values, pool, FALSE_GAPS / len(axes))
-    return float(pool.p[uncovered].sum())
+    return uncovered & (pool.p > 0)
 
 
 def _in_gaps(values: np.ndarray, pool: Pool, level: float) -> np.ndarray:

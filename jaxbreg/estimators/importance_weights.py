@@ -11,26 +11,30 @@ import numpy as np
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
-from jaxbreg.estimators.balance import calibrated, imbalance, reweighted_size
-from jaxbreg.estimators.coverage import uncovered_share
+from jaxbreg.estimators.balance import balance, reweighted_size
+from jaxbreg.estimators.calibration import Tilt, fit_tilt
+from jaxbreg.estimators.coverage import uncovered_rows
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.evaluation import LARGEST_LOG
-from jaxbreg.estimators.fitted import evaluate
+from jaxbreg.estimators.fitted import STATIC, Fitted, evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.methods import FitOptions
-from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.scaling import Scaling
 
 # Past either limit, the weighted source does not represent the target, and a warning is issued.
 MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
 # A little under a tenth, so that the target's sampling noise does not hide a tenth.
 NOTED_UNCOVERED = 0.08
+# The least bias, in standard deviations of an outcome, for each unit of mass that a cap moves.
+LEAST_BIAS = 0.25
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Weights:
-    """Importance weights.
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Weights(Fitted):
+    """Importance weights. Call it on new rows (m,) or (m, d), or a table, for their m weights.
+
+    Those are on the scale of `weights`, and under the same cap. If the source had weights of its
+    own, multiply them by the new rows' own, in units of the source's mean weight.
 
     Attributes:
         weights: one for each source row, in order, non-negative and with mean 1. They are final:
@@ -47,12 +51,25 @@ class Weights:
 
     weights: np.ndarray
     effective_size: float
-    balance: dict[str, tuple[float, float]]
     overlap: float
     uncovered: float
-    method: str
-    note: str
-    left_out: list[str]
+    balance: dict[str, tuple[float, float]] = dataclasses.field(metadata=STATIC)
+    note: str = dataclasses.field(metadata=STATIC)
+    # A weight is min(exp(min(log-ratio, ceiling) + tilt + offset), cap).
+    ceiling: float
+    tilt: Tilt | None
+    offset: float
+    cap: float
+
+    @property
+    def left_out(self) -> list[str]:
+        return self.encoding.left_out
+
+    def __call__(self, points: Any) -> Any:
+        logs = self._values(points).clip(-LARGEST_LOG, self.ceiling)
+        if self.tilt is not None:
+            logs = logs + Fitted(self.tilt, self.encoding, ties=self.ties)(points)
+        return logs.__array_namespace__().exp(logs + self.offset).clip(None, self.cap)
 
     def __repr__(self) -> str:
         head = (
@@ -81,14 +98,16 @@ def importance_weights(
 
     Args:
         source, target: arrays of shape (n,) or (n, d), weighted `Sample`s or tables.
-        cap: the largest weight allowed, at least 1, or None. "auto" lowers the few largest
-            where that gains more in effective size than it loses in the columns' balance. For
-            a table of counts it limits the weight of one observation.
+        cap: the largest weight allowed, at least 1, or None. "auto" lowers the few largest ratios
+            where that gains more in variance than it risks in bias. For a table of counts a
+            number limits the weight of one observation.
         columns, method, score, model, penalty, seed: as for `l1_distance`.
 
     >>> found = jb.importance_weights(source=x, target=y)
     >>> print(f"{np.average(x, weights=found.weights):.0f} {found.weights.mean():.1f}")
     1 1.0
+    >>> bool(np.allclose(found(x[:3]), found.weights[:3]))
+    True
     """
     if cap not in (None, "auto") and not (isinstance(cap, numbers.Real) and float(cap) >= 1):
         raise ValueError(f'Weights have mean 1, so cap must be at least 1, or "auto"; got {cap!r}.')
@@ -96,24 +115,26 @@ def importance_weights(
     (given, wanted), encoding = inputs.samples, inputs.encoding
     options = FitOptions(method, score, model, penalty)
     ratio, evaluation = options.fit_ratio(wanted, given, generator(seed))
-    logs = evaluate(ratio, given.points)
-    ratios = np.exp(np.maximum(logs - logs.max(), -2 * LARGEST_LOG))
-    ratios /= given.weights @ ratios
-    limit = _best_cap(ratios, given, wanted) if cap == "auto" else float(cap or np.inf)
+    logs = np.clip(evaluate(ratio, given.points), -LARGEST_LOG, LARGEST_LOG)
+    ceiling = _best_ceiling(logs, given) if cap == "auto" else LARGEST_LOG
+    size, logs = reweighted_size(given, np.exp(logs)), np.minimum(logs, ceiling)
+
+    pool, outside = evaluation.pool, uncovered_rows(evaluation)
+    tilt, uncovered = None, float(pool.p[outside].sum())
+    if not (method or score or model) and uncovered <= MOST_UNCOVERED:
+        # Chasing the mean of a part that the source lacks would spoil the rest.
+        goal = (
+            pool.samples[0].only(~outside[pool.p > 0]) if uncovered >= NOTED_UNCOVERED else wanted
+        )
+        tilt, tilts = fit_tilt(encoding, given, goal, np.exp(logs), size)
+        logs = logs + tilts
+
     # A cap that the user gives is on the final weight of an observation, own weight included.
-    own = given.weights * len(ratios)
-    scale = 1 if cap == "auto" or given.are_counts else own
-
-    def capped(ratios: np.ndarray) -> np.ndarray:
-        return _capped(ratios * scale, given.weights / scale, limit) / scale
-
-    ratios, uncovered = capped(ratios), uncovered_share(evaluation)
-    if (
-        not (method or score or model)
-        and evaluation.rejected is None
-        and uncovered <= MOST_UNCOVERED
-    ):
-        ratios = capped(calibrated(encoding, given, wanted, ratios))
+    limit, own = np.inf if cap in (None, "auto") else float(cap), given.weights * len(logs)
+    scale = 1 if given.are_counts else own
+    ratios = np.exp(np.maximum(logs - logs.max(), -2 * LARGEST_LOG))
+    factor = _factor_under_cap(ratios * scale, given.weights / scale, limit)
+    ratios = np.minimum(factor * ratios, limit / scale)
 
     size, note = reweighted_size(given, ratios), ""
     lacking = f"{uncovered:.0%} of the target lies where the source has no rows"
@@ -125,48 +146,47 @@ def importance_weights(
         warnings.warn(note, stacklevel=2)
     elif uncovered >= NOTED_UNCOVERED:
         note = f"{lacking}. No weights can stand in for that part."
-    before, after = (imbalance(encoding, given, wanted, r) for r in (np.ones(len(ratios)), ratios))
     return Weights(
+        ratio,
+        encoding,
+        ties=inputs.ties(),
         weights=inputs.by_given_row(0, ratios * own, 0.0),
         effective_size=size,
-        balance={n: (before[n], after[n]) for n in sorted(before, key=lambda n: -before[n])},
-        overlap=float(1 - evaluation.pool.mixture @ np.abs(np.tanh(evaluation.values / 2))),
+        overlap=float(1 - (pool.mixture * np.abs(np.tanh(evaluation.values / 2))).sum()),
         uncovered=uncovered,
-        method=ratio.describe(encoding.names),
+        balance=balance(encoding, given, wanted, ratios),
         note=note,
-        left_out=encoding.left_out,
+        ceiling=ceiling,
+        tilt=tilt,
+        offset=float(np.log(factor) - logs.max()),
+        cap=limit,
     )
 
 
-def _best_cap(ratios: np.ndarray, source: Data, target: Data) -> float:
-    """The cap with the least mean squared error in the columns' standardised means.
+def _best_ceiling(logs: np.ndarray, source: Data) -> float:
+    """The limit on the log-ratio with the least mean squared error in a standardised outcome.
 
-    Means do not show every difference, so the cap may move at most 1 / √(the target's size) of
-    the mass, which is about the target's own sampling error.
+    The variance is 1 / the effective size. The bias is in proportion to the mass that moves. It is
+    least if the weight is on few rows, since their mass then goes to others like them.
     """
-    pool = Pool.of(target, source)
-    _, some = pool.thinned(generator(0))
-    z = np.clip(Scaling.of(some.points, some.mixture)(pool.points), -5, 5)
-    z -= pool.p @ z
-    # A column may be constant in the target, so a little of the source's variance is added.
-    variance, z = (pool.p + pool.q / 100) @ z**2 + 1e-12, z[len(target.points) :]
+    ratios = np.exp(logs)
+    mean = (source.weights * ratios).sum()
+    bias = LEAST_BIAS + reweighted_size(source, ratios) / source.size
 
-    def error(cap: float) -> float:
-        capped = _capped(ratios, source.weights, cap)
-        gaps = ((source.weights * capped) @ z) ** 2 / variance
-        return gaps.sum() / max(len(gaps), 1) + 1 / reweighted_size(source, capped)
+    def error(ceiling: float) -> float:
+        capped = np.minimum(ratios, np.exp(ceiling))
+        moved = 1 - (source.weights * capped).sum() / mean
+        return (bias * moved) ** 2 + 1 / reweighted_size(source, capped)
 
-    caps = np.geomspace(max(ratios.max(), 1), 1, 40)[1:]
-    allowed = (c for c in caps if source.weights @ np.maximum(ratios - c, 0) <= target.size**-0.5)
-    return min([np.inf, *allowed], key=error)
+    return float(min(np.linspace(logs.max(), np.log(mean), 40), key=error))
 
 
-def _capped(ratios: np.ndarray, weights: np.ndarray, cap: float) -> np.ndarray:
-    """min(c · ratios, cap), with the c that keeps their mean at 1."""
-    if cap >= ratios.max():
-        return ratios
+def _factor_under_cap(ratios: np.ndarray, weights: np.ndarray, cap: float) -> float:
+    """The c for which min(c · ratios, cap) has mean 1."""
+    if cap * (mean := (weights * ratios).sum()) >= ratios.max():
+        return float(1 / mean)
     order = np.argsort(ratios)
     free = np.cumsum((weights * ratios)[order])  # the mean of those up to each row
     capped = np.cumsum(weights[order][::-1])[::-1] - weights[order]  # the mass above it
     # Each choice of capped rows gives a lower bound on c, and the right choice attains it.
-    return np.minimum(ratios * max(((1 - cap * capped) / free).max(), 1), cap)
+    return float(((1 - cap * capped) / free).max())

@@ -1,0 +1,137 @@
+"""An exponential tilt that brings a weighted source to a target's moments.
+
+A fitted ratio is shrunk, and omits what is not significant, so it leaves the means apart. The tilt
+is fitted under the KL score, whose minimum matches moments; a ridge says how closely.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxbreg.core.scores import KullbackLeibler
+from jaxbreg.core.status import Status
+from jaxbreg.core.values import Positive
+from jaxbreg.estimators.balance import Margin, margins, reweighted_size
+from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.fitted import evaluate
+from jaxbreg.estimators.padded import TILE, WIDTHS, LinearSolver
+from jaxbreg.estimators.pool import FITTED_ROWS
+from jaxbreg.estimators.scaling import Scaling
+from jaxbreg.estimators.tables.encoding import Encoding
+
+# Each matched mean adds its sampling variance to that of the weights. Up to this much in all,
+# means are matched exactly. Past it the ridge grows, at most to that of slopes of about `SLOPE`.
+ADDED_VARIANCE, SLOPE = 0.17, 0.1
+CURVATURE = 0.5  # the prior norm of the coefficients of all squares, and of all products
+PRODUCT_COLUMNS = 16
+# In standard deviations. So that one wild row cannot move a mean, values are clipped at twice the
+# target's range or `LEAST_BOUND`, and at `FACTOR_BOUND` in products.
+LEAST_BOUND, FACTOR_BOUND = 5.0, 3.0
+# The ridge takes the first of these floors that keeps this share of the effective size.
+RIDGE_FLOORS, KEPT_SIZE = (1e-4, 1e-2, 0.1, 1.0), 0.4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Standardised margins, and then the products of those that `left` and `right` number."""
+
+    columns: Any
+    categories: Any
+    scaling: Scaling
+    bounds: Any
+    left: Any
+    right: Any
+
+    @classmethod
+    def of(cls, found: list[Margin], target: Data) -> "Moments":
+        _, columns, categories, means, spreads = map(np.array, zip(*found, strict=True))
+        bounds = [max(2 * np.abs(margin(target.points)).max(), LEAST_BOUND) for margin in found]
+        numeric = np.flatnonzero(np.isnan(categories))
+        products = numeric[np.array(np.triu_indices(min(len(numeric), PRODUCT_COLUMNS), 1))]
+        left, right = (np.append(numeric, own) for own in products)
+        return cls(columns, categories, Scaling(means, spreads), np.array(bounds), left, right)
+
+    def __call__(self, points: Array) -> Array:
+        values, codes = points[:, self.columns], self.categories[None]
+        z = self.scaling(jnp.where(jnp.isnan(codes), values, values == codes))
+        factors = jnp.clip(z, -FACTOR_BOUND, FACTOR_BOUND)
+        products = factors[:, self.left] * factors[:, self.right]
+        return jnp.hstack([jnp.clip(z, -self.bounds[None], self.bounds[None]), products])
+
+    def means(self, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        tiles = (slice(first, first + 8 * TILE) for first in range(0, len(points), 8 * TILE))
+        sums = [np.einsum("n,nk->k", weights[own], evaluate(self, points[own])) for own in tiles]
+        return np.sum(sums, 0) / weights.sum()
+
+    def ridges(self, noise: float) -> np.ndarray:
+        """For moments whose sampling variance is `noise`."""
+        count, is_square = len(self.columns), self.left == self.right
+        of_means = np.clip(count * noise / ADDED_VARIANCE - 1, 0, noise / SLOPE**2)
+        # A square has twice the variance of a product.
+        of_products = np.where(is_square, 2 * is_square.sum(), (~is_square).sum())
+        return np.append(np.full(count, of_means), of_products * noise / CURVATURE**2)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tilt:
+    """The logarithm of a factor for each row, which new rows cannot take beyond `limits`."""
+
+    moments: Moments
+    theta: Any
+    limits: Any
+
+    def __call__(self, points: Array) -> Array:
+        return jnp.clip(self.moments(points) @ self.theta, *self.limits)
+
+
+def fit_tilt(
+    encoding: Encoding, source: Data, target: Data, ratios: np.ndarray, size: float
+) -> tuple[Tilt | None, np.ndarray]:
+    """The tilt of the source times `ratios`, if any keeps enough of `size`, and its values."""
+    untilted = None, np.zeros(len(ratios))
+    found = [one for one in margins(encoding, source, target) if _is_reachable(one(source.points))]
+    if not found:
+        return untilted
+    moments, weights = Moments.of(found, target), source.weights * ratios
+    means = moments.means(source.points, weights)
+    gaps = moments.means(target.points, target.weights) - means
+    ridges = moments.ridges(1 / reweighted_size(source, ratios) + 1 / target.size)
+    is_product = np.arange(len(gaps)) >= len(found)
+    chosen = np.sort(np.lexsort([-np.abs(gaps), is_product])[: WIDTHS[-1] - 1])
+    rows, shares = _drawn(weights / weights.sum())
+    features = evaluate(moments, source.points[rows])[:, chosen]
+    # Centred, the drawn rows have the whole source's gaps. One row stands for the target.
+    features -= np.einsum("n,nk->k", shares, features)
+    design = np.c_[np.ones(len(rows) + 1), np.vstack([gaps[chosen], features])]
+    is_target = np.eye(1, len(design))[0]
+    solve = LinearSolver(
+        KullbackLeibler(), Positive, design, is_target, np.append(0, shares), is_target
+    )
+    for floor in RIDGE_FLOORS:
+        fit = solve(np.diag(np.append(0, ridges[chosen] + floor)), np.zeros(len(chosen) + 1))
+        if fit.status > Status.RIDGE:
+            continue
+        tilt = Tilt(moments, np.bincount(chosen, fit.theta[1:], len(gaps)), np.r_[-np.inf, np.inf])
+        logs = evaluate(tilt, source.points)
+        if reweighted_size(source, ratios * np.exp(logs - logs.max())) >= KEPT_SIZE * size:
+            return dataclasses.replace(tilt, limits=np.r_[logs.min(), logs.max()]), logs
+    return untilted
+
+
+def _is_reachable(values: np.ndarray) -> bool:
+    """Whether some weights can bring the mean of these to 0."""
+    return bool(values.min() <= 0 <= values.max() and np.ptp(values))
+
+
+def _drawn(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """At most `FITTED_ROWS` rows, evenly spaced in weight, and their shares."""
+    if len(weights) <= FITTED_ROWS:
+        return np.arange(len(weights)), weights
+    steps = (np.arange(FITTED_ROWS) + 0.5) / FITTED_ROWS
+    return np.searchsorted(weights.cumsum(), steps), np.full(FITTED_ROWS, 1 / FITTED_ROWS)
