@@ -6,8 +6,10 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from helpers import approx
 
 import jaxbreg as jb
+from jaxbreg.estimators.dependence import dependence_note
 from jaxbreg.estimators.inputs import checked_pair
 
 X, Y = np.arange(4.0), np.arange(3.0)
@@ -68,3 +70,105 @@ def test_labels_follow_their_rows():
 def test_bad_groups_are_named(x, groups, message):
     with pytest.raises(ValueError, match=message):
         codes(x, groups=groups)
+
+
+def test_the_test_relabels_whole_groups():
+    """Of the 20 ways to label six groups, only the true one and its mirror image part them."""
+    labels = np.repeat([0, 1, 2], 10)
+    found = jb.two_sample_test([0] * 30, [1] * 30, groups=(labels, labels + 3), permutations=4999)
+    assert found.pvalue == approx(2 / 20, abs=0.015)
+
+
+def test_the_test_swaps_within_pairs():
+    """Four pairs differ, and the 2 of their 16 swaps that keep them in step do as well."""
+    before = np.arange(24) < 4
+    found = jb.two_sample_test(before, 0 * before, groups=2 * [range(24)], permutations=4999)
+    assert found.pvalue == approx(2 / 16, abs=0.015)
+
+
+def subjects(first, last, size):
+    return lambda rng: np.repeat(range(first, last), size or rng.geometric(0.1, last - first))
+
+
+#: Each sample's labels, and a shift that the test should find.
+DESIGNS = {
+    "50 subjects of 20 visits": (subjects(0, 50, 20), subjects(50, 100, 20), 0.8),
+    "uneven sizes": (subjects(0, 20, None), subjects(20, 100, None), 1.2),
+    "sizes that differ by design": (subjects(0, 20, 40), subjects(20, 320, 2), 1.0),
+    "before and after": (subjects(0, 50, None), subjects(0, 50, None), 0.3),
+    "three sites": (subjects(0, 3, 150), subjects(0, 3, 100), 0.35),
+    "some in both": (subjects(0, 50, 10), subjects(25, 75, 10), 0.35),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DESIGNS)
+def test_the_test_keeps_its_level_and_its_power(name, rng):
+    *draws, shift = DESIGNS[name]
+
+    def rejects(shift):
+        groups, effects = [draw(rng) for draw in draws], rng.normal(size=320)
+        x, y = (0.8 * effects[own] + rng.normal(0, 0.6, len(own)) for own in groups)
+        return jb.two_sample_test(x + shift, y, groups=groups, permutations=99).pvalue <= 0.05
+
+    assert sum(rejects(0) for _ in range(100)) <= 14  # more has a chance of 1 in 7,000
+    assert sum(rejects(shift) for _ in range(20)) >= 14
+
+
+@pytest.mark.slow
+def test_many_pairs_and_groups_share_units(rng):
+    effects, labels = rng.normal(size=12_000), (np.arange(9000), np.arange(3000, 12_000))
+    x, y = (effects[own] + rng.normal(0, 0.1, 9000) for own in labels)
+    assert jb.two_sample_test(x + 0.015, y, groups=labels, permutations=99).pvalue == 0.01
+    assert jb.two_sample_test(x, y, groups=labels).pvalue > 0.001
+
+
+def note(x, y):
+    return dependence_note(*checked_pair(x, y, None)[:2])
+
+
+def series(rng, memory, n=600):
+    return np.convolve(rng.normal(size=n + 999), memory ** np.arange(1000), "valid")
+
+
+def visits(rng, first=0):
+    who = np.repeat(np.arange(50), 12)
+    level = rng.normal(size=50)[who] + rng.normal(size=600)
+    return pd.DataFrame({"who": first + who, "level": level, "other": rng.normal(size=600)})
+
+
+def table(rng, n=600):
+    site, a = rng.integers(40, size=n), rng.normal(size=n)
+    columns = {"site": np.char.add("s", site.astype(str)), "a": a, "rank": rng.integers(5, size=n)}
+    columns |= {"b": a + np.sin(site) + rng.normal(0, 0.3, n), "wave": np.sin(20 * a)}
+    return pd.DataFrame(columns | {"rare": rng.random(n) < 0.01})
+
+
+def test_alike_neighbours_are_noted(rng):
+    for draw in (
+        lambda: visits(rng),
+        lambda: visits(rng)[["level"]],
+        lambda: series(rng, 0.7),
+        lambda: series(rng, 1),
+        lambda: series(rng, 0.9) > 0,
+        lambda: np.c_[np.sort(rng.random(600)), series(rng, 0.9)],
+    ):
+        assert "of x and of y" in note(draw(), draw())
+    assert "rows of y are" in note(rng.normal(size=600), series(rng, 0.9))
+
+
+@pytest.mark.parametrize("keys", [[], "a", "b", "site", ["rank", "a"], ["site", "rank", "b"]])
+def test_sorted_and_shuffled_tables_get_no_note(keys, rng):
+    for _ in range(5):
+        x, y = table(rng).sort_values(keys), table(rng, 400).assign(b=lambda t: t.b + 1)
+        assert not note(x, y)
+        assert not note(y.sort_values(keys, ascending=False), x)
+
+
+def test_trends_copies_and_groups_get_no_note(rng):
+    x, y = rng.normal(size=(2, 600))
+    assert not note(x + np.linspace(0, 5, 600), y + np.repeat([0, 3, 1], 200))
+    assert not note(np.repeat(x[:120], 5), y)
+    x, y = visits(rng)[["who", "level"]], visits(rng, 50)[["who", "level"]]
+    assert not jb.two_sample_test(x, y, groups="who", permutations=19).note
+    assert "groups=" in str(jb.two_sample_test(x.level, y.level, permutations=19))

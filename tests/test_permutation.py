@@ -1,12 +1,15 @@
 """The two-sample test."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import approx
+from helpers import approx, compilations
 from scipy import stats
 
 import jaxbreg as jb
-from jaxbreg.estimators.relabelling import labellings
+from jaxbreg.estimators.inputs import checked_pair
+from jaxbreg.estimators.permutation.observations import observation_counts
+from jaxbreg.estimators.permutation.relabelling import Units
 
 
 def pvalues(draw, runs):
@@ -37,12 +40,30 @@ def test_it_sees_shape_and_dependence(rng):
     assert np.mean(joint <= 0.05) >= 0.8
 
 
-def test_labellings_across_tiles_are_whole_and_even(rng):
-    labels = np.hstack(list(labellings(np.ones(1200, int), 400, 2000, 512, rng)))
-    assert np.array_equal(np.flatnonzero(labels[0]), np.arange(400))
-    assert (labels.sum(1) == 400).all()
-    assert labels[1:, :1200].mean(0) == approx(1 / 3, abs=0.05)
-    assert labels[1:, :512].sum(1).var() == approx(stats.hypergeom(1200, 400, 512).var(), rel=0.1)
+@pytest.mark.parametrize(
+    ("of_x", "of_y"),
+    [([1] * 5003, [1] * 700), ([1] * 90_000, [1] * 20), ([10**7, 3 * 10**7], [10**6, 5])],
+    ids=["rows", "lopsided", "counts"],
+)
+def test_blocks_are_equal_and_hold_each_observation_once(of_x, of_y, rng):
+    samples = (jb.Sample(np.arange(len(own)), own, sum(own)) for own in (of_x, of_y))
+    x, y, _ = checked_pair(*samples, None)
+    units = Units.of(x, y, [observation_counts(sample, rng) for sample in (x, y)], rng)
+    rows, blocks, counts = units.entries
+    (size,) = set(np.bincount(blocks, counts))
+    assert (np.bincount(rows, counts, len(of_x + of_y)) <= of_x + of_y).all()
+    assert ((rows < len(of_x)) == (blocks < units.of_x)).all()
+    assert units.of_y * size > 0.97 * sum(of_y)
+    signs = units.labellings(2000, rng)
+    assert (signs[0, : units.of_x] == 1).all()
+    assert ((signs == 1).sum(1) == units.of_x).all()
+    assert (signs[1:] == 1).mean(0) == approx(units.of_x / units.blocks, abs=0.05)
+
+
+@pytest.mark.slow
+def test_p_values_are_uniform_for_blocks_of_sorted_rows(rng):
+    found = pvalues(lambda: [np.sort(rng.normal(size=n)).round(2) for n in (4000, 700)], 200)
+    assert stats.kstest(found - 0.005, "uniform").pvalue > 0.001
 
 
 def test_counts_are_tested_as_their_raw_rows():
@@ -69,3 +90,88 @@ def test_it_sees_rounding_and_a_small_far_group(pair):
     x, y = pair[0], pair[1] - 1
     for other in x.round(1), x + 50 * (np.arange(1000) < 15):
         assert jb.two_sample_test(other, y, permutations=99).pvalue <= 0.03
+
+
+def parity(rng):
+    x, y = rng.integers(0, 2, (2, 500, 24))
+    x[:, 0], y[:, 0] = x[:, 9] ^ x[:, 23], 1 - (y[:, 9] ^ y[:, 23])
+    return x, y
+
+
+def a_broken_tie_among_74_columns(rng):
+    """The tie is not monotone, so no correlation shows it."""
+    x, y = rng.normal(size=(2, 400, 74))
+    for sample in x, y:
+        sample[:, 70] = np.cos(3 * sample[:, 66]) + 0.2 * sample[:, 70]
+    y[:, 70] = rng.permutation(y[:, 70])
+    return x, y
+
+
+def thousands_of_categories(rng):
+    p = np.tile([0.5, 1.5], 2500) / 5000
+    codes = (rng.choice(5000, 4000, p=own) for own in (p, p[::-1]))
+    return [pd.DataFrame({"c": pd.Categorical(c), "z": rng.normal(size=4000)}) for c in codes]
+
+
+def heaped_values_in_a_table(rng):
+    x, y = rng.uniform(0, 200, (2, 1000, 3))
+    x[:200, 0] = x[:200, 0].round()
+    return x, y
+
+
+def one_wide_cluster(rng):
+    clusters = rng.integers(6, size=(2, 600))
+    x, y = rng.normal(size=(2, 600, 3))
+    y[clusters[1] == 0] *= 2.2
+    return rng.normal(0, 10, (6, 3))[clusters] + [x, y]
+
+
+def a_rare_far_segment(rng):
+    x, y = rng.normal(size=(2, 100_000))
+    x[:40] += 50
+    return x, y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "draw",
+    [
+        parity,
+        a_broken_tie_among_74_columns,
+        thousands_of_categories,
+        heaped_values_in_a_table,
+        one_wide_cluster,
+        a_rare_far_segment,
+    ],
+)
+def test_it_finds(draw, rng):
+    assert jb.two_sample_test(*draw(rng), permutations=255).pvalue < 0.01
+
+
+@pytest.mark.slow
+def test_copies_are_no_difference(rng):
+    def joined():
+        x, y = rng.normal(size=(2, 300, 2))
+        return np.repeat(x[:60], 5, 0).round(3), y.round(3)
+
+    def resampled_by_weight():
+        x, y = rng.normal(size=(2, 400))
+        return rng.choice(x, 400, p=np.exp(x) / np.exp(x).sum()), y + 1
+
+    for draw in joined, resampled_by_weight:
+        assert np.sum(pvalues(draw, 60) <= 0.05) <= 10  # more has a chance of 1 in 6,000
+
+
+def test_a_few_copies_cost_no_other_rows(pair):
+    x, y = pair
+    found = jb.two_sample_test(np.r_[x, x[:20], [x[0]] * 5], y, permutations=99)
+    assert found.observations == (1000, 1000)
+
+
+def test_new_sizes_do_not_compile(pair):
+    x, y = pair
+    jb.two_sample_test(x, y, permutations=99)
+    with compilations() as seen:
+        for n, permutations in (300, 19), (777, 500):
+            jb.two_sample_test(x[:n], y[: n + 5], permutations=permutations)
+    assert not seen

@@ -1,6 +1,8 @@
 """Importance weights."""
 
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import approx
 from scipy import stats
@@ -137,3 +139,66 @@ def test_weights_that_rest_on_one_row_are_said(pair):
     source, target = np.append(20, pair[0][1:]), pair[1] - 1 + 20 * (np.arange(1000) < 500)
     with pytest.warns(UserWarning, match="barely overlap"):
         jb.importance_weights(source=source, target=target)
+
+
+@pytest.mark.parametrize("shift", [0.05, 0.7])
+def test_means_are_matched_closely_even_if_the_model_finds_nothing(shift, rng):
+    source, target = rng.normal(size=(2, 1000, 3))
+    source[:, 0], target[:, 0] = np.exp(source[:, 0]), np.exp(target[:, 0] + shift / 4)
+    target[:, 1] += shift
+    found = jb.importance_weights(source=source, target=target)
+    gaps = (np.average(source, 0, found.weights) - target.mean(0)) / target.std(0)
+    assert np.abs(gaps).max() < 0.002
+    assert found.effective_size > 700 * np.exp(-(shift**2))  # the true weights' is 1000 times it
+
+
+@pytest.mark.parametrize("cap", ["auto", 3])
+def test_new_rows_get_the_weights_of_fitted_ones(cap, pair):
+    x, y = pair
+    found = jb.importance_weights(source=x, target=y, cap=cap)
+    assert found(x) == approx(found.weights, rel=1e-9)
+    at = np.array([-0.5, 0.2, 0.9])
+    assert found(at) / found([0.5]) == approx(np.exp(at - 0.5), rel=0.25)
+    assert found([-1e300, 1e300]).max() <= 2 * found.weights.max()
+
+
+@pytest.mark.slow
+def test_weights_trace_and_save(pair, tmp_path):
+    found = jb.importance_weights(source=pair[0], target=pair[1], cap=3)
+    at = np.array([-1.1, 0.2, 0.9, 2.5])
+    assert jax.jit(jax.vmap(found))(at)[:, 0] == approx(found(at), rel=1e-9)
+    assert jax.jit(found)(np.float32(at)).dtype == np.float32
+    slopes = jax.jit(jax.grad(lambda at, f: f(at).sum()))(at, found)
+    assert slopes == approx((found(at + 1e-6) - found(at - 1e-6)) / 2e-6, rel=1e-3, abs=1e-7)
+    jb.save(found, tmp_path / "weights.npz")
+    loaded = jb.load(tmp_path / "weights.npz")
+    assert (loaded(at).tolist(), str(loaded)) == (found(at).tolist(), str(found))
+
+
+@pytest.mark.slow
+def test_a_category_that_the_source_lacks_spoils_no_other(rng):
+    source, target = (
+        pd.DataFrame({"kind": rng.choice([*"abc"], 1000, p=p), "v": rng.normal(mean, 1, 1000)})
+        for p, mean in (([0.5, 0.5, 0], 0), ([0.32, 0.64, 0.04], 0.3))
+    )
+    found = jb.importance_weights(source=source, target=target)
+    assert np.average(source.v, weights=found.weights) == approx(target.v.mean(), abs=0.002)
+    share = np.average(source.kind == "a", weights=found.weights)
+    assert share == approx(np.mean(target.kind == "a"), abs=0.05)
+    assert found(source) == approx(found.weights, rel=1e-9)
+    assert found(target).max() < 3 * found.weights.max()
+
+
+@pytest.mark.slow
+def test_an_uncovered_part_does_not_pull_the_rest(rng):
+    source, target = rng.normal(size=(2, 2000, 3))
+    far(source, target)
+    found = jb.importance_weights(source=source, target=target)
+    assert np.average(source, 0, found.weights) == approx(target[240:].mean(0), abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_long_source_is_balanced(rng):
+    source, target = rng.normal(size=(60_000, 3)), rng.normal(0.3, 0.9, (2000, 3))
+    found = jb.importance_weights(source=source, target=target)
+    assert np.average(source, 0, found.weights) == approx(target.mean(0), abs=0.002)

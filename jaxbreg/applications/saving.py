@@ -26,9 +26,11 @@ from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.result import Fit
 from jaxbreg.core.standardise import Frame
+from jaxbreg.estimators.calibration import Moments, Tilt
 from jaxbreg.estimators.density_difference import DensityDifference
 from jaxbreg.estimators.density_ratio import DensityRatio
 from jaxbreg.estimators.fitted import Fitted
+from jaxbreg.estimators.importance_weights import Weights
 from jaxbreg.estimators.kde import KDE, KernelAverage
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio, KernelSum
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
@@ -43,6 +45,7 @@ PARTS: dict[str, Any] = {
     for part in (
         *(DensityRatio, DensityDifference, KDE, PenalisedDensity, Encoding, Field, Scaling, Bulk),
         *(TermSum, Coordinates, Linear, Monomials, Bumps, Boxes, Lookup, Trees, Tree),
+        *(Weights, Tilt, Moments),
         *(Format, Spelling),
         *(KernelAverage, GridDensity),
         *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),

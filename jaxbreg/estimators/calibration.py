@@ -5,6 +5,7 @@ is fitted under the KL score, whose minimum matches moments; a ridge says how cl
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -85,6 +86,9 @@ class Tilt:
     moments: Moments
     theta: Any
     limits: Any
+
+    def describe(self, names: Sequence[str]) -> str:
+        return "tilted to the target's moments"
 
     def __call__(self, points: Array) -> Array:
         return jnp.clip(self.moments(points) @ self.theta, *self.limits)

@@ -4,9 +4,11 @@ import numpy as np
 
 from jaxbreg.estimators.data import Data, effective_size
 
-MOST_COPIES, MOST_SHARE = 10, 0.01  # a row that repeats more than both is a real point mass
+# A row is a real point mass if it repeats more than both, and `JUMP` times more than the next.
+MOST_COPIES, MOST_SHARE, JUMP = 10, 0.01, 3
 MOST_SHARED = 0.1  # of the repeated rows, that the other sample may hold too
 FEWEST_DISTINCT = 20
+EVEN_GAPS = 0.05  # the relative difference between two gaps that count as even
 BEYOND_CHANCE = 10  # times as many repeated rows as the columns' resolution explains
 
 
@@ -42,7 +44,10 @@ def _originals(sample: Data, keys: np.ndarray, others: np.ndarray) -> np.ndarray
     if sample.are_counts or np.diff(np.sort(keys)).all():
         return None
     distinct, first, group, counts = np.unique(keys, True, True, True)
-    few = (counts > 1) & (counts <= max(MOST_COPIES, MOST_SHARE * len(keys)))
+    most = max(MOST_COPIES, MOST_SHARE * len(keys))
+    for count in np.unique(counts):
+        most = max(most, JUMP * count) if count <= most else most
+    few = (counts > 1) & (counts <= most)
     if len(distinct) < FEWEST_DISTINCT or not few.any():
         return None
     if np.isin(distinct[few], others).mean() > MOST_SHARED:
@@ -64,7 +69,7 @@ def _chance_of_equal_rows(
         else max(_chance_of_a_tie(column), _chance_of_a_tie(column[repeated]))
         for j, column in enumerate(distinct.T)
     ]
-    chance, cells = 1.0, np.zeros(len(distinct))
+    chance, cells = 1.0, np.zeros(len(distinct), int)
     for j in np.argsort(chances):
         _, finer = np.unique(row_keys(np.c_[cells, distinct[:, j]]), return_inverse=True)
         chance *= chances[j] if finer.max() > cells.max() else 1
@@ -76,13 +81,15 @@ def _chance_of_equal_rows(
 def _chance_of_a_tie(values: np.ndarray) -> float:
     """From the ties among them or, if it is more, from how fully they fill a grid."""
     distinct, counts = np.unique(values, return_counts=True)
-    tied = counts @ (counts - 1) / len(values) ** 2
+    tied = float(counts @ (counts - 1) / len(values) ** 2)
     if len(distinct) < 3:
         return tied
     # The share of a grid that is filled is about the share of gaps that are one step.
-    gaps = np.diff(distinct / 2)
-    _, equal = np.unique(np.log(gaps + 1e-320).round(6), return_counts=True)
-    return max(tied, (equal.max() - 1) / len(distinct) ** 2)
+    gaps = np.log(np.diff(distinct / 2) + 1e-320)
+    steps = np.unique(gaps.round(6), return_counts=True)[1].max() - 1
+    # After a logarithm or the like, a full grid still has evenly spaced neighbours.
+    even = np.count_nonzero(np.abs(np.diff(gaps)) < EVEN_GAPS)
+    return max(tied, max(steps, even * (even > len(gaps) / 3)) / len(distinct) ** 2)
 
 
 def row_keys(points: np.ndarray) -> np.ndarray:

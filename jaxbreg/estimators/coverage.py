@@ -4,19 +4,35 @@ import numpy as np
 
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.scaling import Bulk, Scaling
 
 NEIGHBOURS = 30  # source observations on each side of a gap, which give the ratio to expect in it
+ROWS_A_COLUMN, MOST_ROWS = 50, 5000  # of the source, to find its correlations from
 FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
 
 
 def uncovered_rows(evaluation: Evaluation) -> np.ndarray:
-    """The rows of p beyond all of q, or in a gap of q along a column or the fitted log-ratio."""
+    """The rows of p beyond all of q, or in a gap of q along a column or the fitted log-ratio.
+
+    The distance from q's centre, in its own correlations, is searched for gaps too.
+    """
     pool = evaluation.pool
     uncovered = evaluation.beyond_range() | evaluation.far_outside()
-    axes = [*pool.points.T, evaluation.values]
+    axes = [*pool.points.T, evaluation.values, *_radii(pool)]
     for values in axes:
         uncovered |= _in_gaps(values, pool, FALSE_GAPS / len(axes))
     return uncovered & (pool.p > 0)
+
+
+def _radii(pool: Pool) -> list[np.ndarray]:
+    """Mahalanobis distances under q. With few rows, q's own would come out too small."""
+    _, source = pool.samples[1].thinned(MOST_ROWS, np.random.default_rng(0))
+    if not 2 <= pool.points.shape[1] <= source.size / ROWS_A_COLUMN:
+        return []
+    scaling = Scaling.of(source.points, source.weights)
+    bulk = Bulk.of(scaling(source.points), source.weights)
+    # In float32, so that equal rows still tie where the product rounds them differently.
+    return [np.log1p(np.linalg.norm(bulk.whiten(scaling(pool.points)), axis=1)).astype(np.float32)]
 
 
 def _in_gaps(values: np.ndarray, pool: Pool, level: float) -> np.ndarray:

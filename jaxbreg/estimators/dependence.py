@@ -1,12 +1,14 @@
 """A check for rows that depend on their neighbours, as a subject's visits or a series do."""
 
+import math
+
 import numpy as np
 
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.ranks import unit_ranks
 
-FEWEST_ROWS, MOST_ROWS = 40, 4000
+FEWEST_ROWS, MOST_ROWS, STRETCHES = 40, 4000, 9
 DISTANT = 1 / 25  # of the rows. A sort or a trend makes rows this far apart as alike as neighbours.
 # Neighbours' mean squared difference must be less than that of other rows by this share of it, by
 # this many standard errors, and by this share of the column's variance.
@@ -29,26 +31,33 @@ def dependence_note(x: Data, y: Data) -> str:
 
 
 def _has_alike_neighbours(sample: Data, other: Data) -> bool:
-    if sample.are_counts or len(sample.points) < FEWEST_ROWS:
+    if sample.are_counts:
         return False
     stretch = np.zeros(len(sample.points), bool)
     stretch[max(len(stretch) - MOST_ROWS, 0) // 2 :][:MOST_ROWS] = True
     rng = np.random.default_rng(0)
     other = other.thinned(MOST_ROWS, rng)[1]
     points = merge_copies(sample.only(stretch), other)[0].points
+    if len(points) < FEWEST_ROWS:
+        return False
     z, lag = unit_ranks(points), max(round(DISTANT * len(points)), 2)
-    near, far = _half_squares(z[1:], z[:-1]), _half_squares(z[lag:], z[:-lag])
+    near = _half_squares(z[1:], z[:-1])
+    # By the median over stretches, so that a few jumps between sorted classes do not count.
+    excess = (np.square(z[lag:] - z[:-lag]) - np.square(z[lag:] - z[lag - 1 : -1])) / 2
+    far = near + np.median([own.mean(0) for own in np.array_split(excess, STRETCHES)], 0)
     # A column that is nearly constant has few rows that count.
     errors = np.sqrt(np.square(z * z).mean(0) / len(z))
     least = np.maximum(ALIKE, np.sqrt(STANDARD_ERRORS**2 + 2 * np.log(z.shape[1])) * errors)
 
-    def are_alike(others: np.ndarray) -> np.ndarray:
+    def are_alike(near: np.ndarray, others: np.ndarray) -> np.ndarray:
         return others - near > np.maximum(least * others, LEAST_VARIANCE)
 
-    if (alike := are_alike(far)).any() and (keys := _sort_keys(points, sample.categorical)):
+    if (alike := are_alike(near, far)).any() and (keys := _sort_keys(points, sample.categorical)):
         # If the sort makes them alike, the other sample's rows with the same keys are alike too.
         matches = _matches(points[:, keys], other.points[:, keys], rng)
-        alike &= are_alike(_half_squares(z, unit_ranks(other.points)[matches]))
+        lag = min(math.ceil(1.5 * len(z) / len(other.points)), lag)  # as far apart as those are
+        near = _half_squares(z[lag:], z[:-lag])
+        alike &= are_alike(near, _half_squares(z, unit_ranks(other.points)[matches]))
         alike[keys] = False
     return bool(alike.any())
 

@@ -62,6 +62,11 @@ class Weights(Fitted):
     cap: float
 
     @property
+    def method(self) -> str:
+        parts = filter(None, [self.function, self.tilt])
+        return "; ".join(part.describe(self.encoding.names) for part in parts)
+
+    @property
     def left_out(self) -> list[str]:
         return self.encoding.left_out
 

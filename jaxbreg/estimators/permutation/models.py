@@ -22,7 +22,7 @@ def models(
     varying = np.flatnonzero(points.max(0) > points.min(0))
     d = len(varying)
     ranks, distinct = np.empty((d, len(points)), np.float32), np.empty(d, int)
-    for place, j in enumerate(varying):
+    for place, j in enumerate(varying.tolist()):
         column = Ranking.of(points[:, j], counts)
         ranks[place], distinct[place] = column.ranks[column.of_row], len(column.values)
         cells = CATEGORY_CELLS // sum(categorical) if any(categorical[j : j + 1]) else 0
