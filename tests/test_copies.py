@@ -8,6 +8,7 @@ from helpers import approx
 import jaxbreg as jb
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.inputs import checked_pair
+from jaxbreg.estimators.tables.table import as_table
 
 
 def merged(x, y, groups=None):
@@ -27,6 +28,7 @@ DRAWS = {
     "whole numbers": lambda rng, n: rng.integers(5, size=(n, 14)),
     "answers": lambda rng, n: pd.DataFrame(rng.choice([*"abc"], (n, 20))),
     "people": people,
+    "days": lambda rng, n: np.c_[rng.permutation(1200)[:n], rng.normal(size=n).round(2)],
 }
 
 
@@ -84,3 +86,13 @@ def test_weights_add_up_and_groups_are_left_alone(rng):
     first, _ = merged(jb.Sample(x, weights), y)
     assert first.weights == approx(np.bincount(np.arange(150) % 100, weights) / weights.sum())
     assert len(merged(x, y, (np.arange(150) // 3, None))[0].points) == 150
+
+
+@pytest.mark.parametrize("groups", [None, (np.arange(900) // 3, None)])
+def test_category_codes_do_not_show_which_rows_were_repeated(groups, rng):
+    names = rng.permutation(600).astype(str)
+    x, y = (people(rng, 300).assign(name=np.char.add("n", own)) for own in np.split(names, 2))
+    first, second, encoding = checked_pair(x.take(np.arange(900) // 3), y, [*x], groups=groups)
+    j = encoding.names.index("name")
+    assert first.points[:, j].mean() == approx(second.points[:, j].mean(), abs=0.1)
+    assert (encoding(as_table(y, "y"), "y") == second.points).all()

@@ -9,7 +9,7 @@ MOST_COPIES, MOST_SHARE, JUMP = 10, 0.01, 3
 MOST_SHARED = 0.1  # of the repeated rows, that the other sample may hold too
 FEWEST_DISTINCT = 20
 EVEN_GAPS = 0.05  # the relative difference between two gaps that count as even
-BEYOND_CHANCE = 10  # times as many repeated rows as the columns' resolution explains
+BEYOND_CHANCE = 4  # times as many repeated rows as the columns' resolution explains
 
 
 def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
@@ -69,12 +69,17 @@ def _chance_of_equal_rows(
         else max(_chance_of_a_tie(column), _chance_of_a_tie(column[repeated]))
         for j, column in enumerate(distinct.T)
     ]
-    chance, cells = 1.0, np.zeros(len(distinct), int)
-    for j in np.argsort(chances):
-        _, finer = np.unique(row_keys(np.c_[cells, distinct[:, j]]), return_inverse=True)
-        chance *= chances[j] if finer.max() > cells.max() else 1
-        if (cells := finer).max() == len(distinct) - 1:
-            break
+    finest, *others = np.argsort(chances, kind="stable")
+    rows = distinct[np.argsort(distinct[:, finest])]
+    chance, cells = chances[finest], np.unique(rows[:, finest], return_inverse=True)[1]
+    for j in others:
+        if cells.max() < len(rows) - 1:
+            _, finer = np.unique(row_keys(np.c_[cells, rows[:, j]]), return_inverse=True)
+            is_free, cells = finer.max() > cells.max(), finer
+        else:  # no two rows are left to part, so only the column's kind and order can tell
+            steps = np.sign(np.diff(rows[:, j] / 2))
+            is_free = not any(categorical[j : j + 1]) and steps.min() < 0 < steps.max()
+        chance *= chances[j] if is_free else 1
     return chance
 
 

@@ -13,6 +13,7 @@ from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.estimators import rounding
 from jaxbreg.estimators.data import Data, effective_size, repeats
 from jaxbreg.estimators.groups import group_codes
+from jaxbreg.estimators.recoding import recode
 from jaxbreg.estimators.tables.encoding import Encoding
 from jaxbreg.estimators.tables.table import Column, Table, as_table
 
@@ -63,6 +64,8 @@ class Inputs(NamedTuple):
         if groups is not None:
             codes = group_codes(given, groups, list(counted))
             samples = tuple(map(_grouped, samples, codes, given))
+        if len(samples) == 2:
+            encoding = recode(samples[0], samples[1], encoding)
         return cls(list(samples), encoding, list(counted), precisions)
 
     def by_given_row(self, side: int, values: np.ndarray, fill: float) -> np.ndarray:

@@ -44,10 +44,7 @@ class Field:
                 f"Column {name!r} has {len(counts):,} categories; the limit is "
                 f"{MOST_CATEGORIES:,}. Leave it out, or group them."
             )
-        levels = sorted(counts, key=lambda level: (-counts[level], level))
-        sizes = np.array([*map(counts.get, levels), missing])
-        *ranks, fill = ((sizes.cumsum() - sizes / 2) / max(sizes.sum(), 1)).tolist()
-        codes = dict(zip(levels, ranks, strict=True))
+        codes, fill = category_codes(counts, missing)
         if kind == "text":
             return cls(name, kind, fill, codes=codes)
         present = np.concatenate([column.present for column in columns])
@@ -146,6 +143,14 @@ class Encoding:
     def __call__(self, table: Table, sample: str) -> np.ndarray:
         _require_columns([field.name for field in self.fields], table, sample)
         return np.column_stack([part for f in self.fields for part in f(table[f.name], sample)])
+
+
+def category_codes(counts: dict[str, int], missing: float) -> tuple[dict[str, float], float]:
+    """Each level's middle rank, the commonest first, and that of the missing cells after them."""
+    levels = sorted(counts, key=lambda level: (-counts[level], level))
+    sizes = np.array([*map(counts.get, levels), missing])
+    *ranks, fill = ((sizes.cumsum() - sizes / 2) / max(sizes.sum(), 1)).tolist()
+    return dict(zip(levels, ranks, strict=True)), fill
 
 
 def _require_columns(names: Sequence[str], table: Table, sample: str) -> None:

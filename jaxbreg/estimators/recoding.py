@@ -1,0 +1,46 @@
+"""Category codes that count a set of copies, or a group's rows, once.
+
+Codes are in order of frequency. If one sample's rows repeat more, its rare categories would all
+come first, and the code alone would tell the samples apart.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from jaxbreg.estimators.copies import originals
+from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.tables.encoding import Encoding, category_codes
+
+
+def recode(x: Data, y: Data, encoding: Encoding) -> Encoding:
+    """The new encoding. The samples' points are changed in place."""
+    if not any(field.kind == "text" for field in encoding.fields):
+        return encoding
+    raw = x.expanded(), y.expanded()
+    firsts = originals(*raw)
+    if x.groups is not None and y.groups is not None:
+        sets = np.append(x.groups, y.groups)
+    elif any(own is not None for own in firsts):
+        of_x, of_y = (
+            np.arange(len(sample.points)) if own is None else own
+            for sample, own in zip(raw, firsts, strict=True)
+        )
+        sets = np.append(of_x, of_y + len(of_x))
+    else:
+        return encoding
+    fields = list(encoding.fields)
+    for k, (field, (j, *_)) in enumerate(zip(fields, encoding.places.values(), strict=True)):
+        if field.kind != "text":
+            continue
+        old = np.array([*field.codes.values(), field.fill])  # ascending
+        levels = np.searchsorted(old, np.append(raw[0].points[:, j], raw[1].points[:, j]))
+        *counts, missing = np.bincount(
+            np.unique(sets * len(old) + levels) % len(old), None, len(old)
+        )
+        codes, fill = category_codes(dict(zip(field.codes, counts, strict=True)), missing)
+        new = np.array([*map(codes.get, field.codes), fill])
+        for sample in x, y:
+            sample.points[:, j] = new[np.searchsorted(old, sample.points[:, j])]
+        fields[k] = dataclasses.replace(field, codes=codes, fill=fill)
+    return dataclasses.replace(encoding, fields=fields)
