@@ -38,5 +38,8 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "NamedFit": lambda score, fit: NamedFit.of(score, fit, np.diag(fit.frame.factor)),
     "Fit": _fit,
     "AdditiveRatio": term_sum,
-    **{kind: partial(SimpleNamespace, kind=kind) for kind in ("Axis", "Bumps", "Polynomial", "Steps")},
+    **{
+        kind: partial(SimpleNamespace, kind=kind)
+        for kind in ("Axis", "Bumps", "Polynomial", "Steps")
+    },
 }

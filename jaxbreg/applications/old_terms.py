@@ -17,7 +17,13 @@ SYSTEMS = "clipped", "faded", "ranked"
 
 
 def term_sum(
-    scaling: Scaling, bulk: Bulk, columns: list[Any], terms: list[Any], bases: Any, theta: Any, **_: Any
+    scaling: Scaling,
+    bulk: Bulk,
+    columns: list[Any],
+    terms: list[Any],
+    bases: Any,
+    theta: Any,
+    **_: Any,
 ) -> TermSum:
     varying = scaling.varying
     used = [axis for term in terms for axis in _axes(term) if axis.column is None]
@@ -31,7 +37,9 @@ def term_sum(
     def in_units(axis: Any, z: Any) -> np.ndarray:
         if axis.column is None:
             return np.asarray(z)
-        return scaling.centre[varying[axis.column]] + scaling.spread[varying[axis.column]] * np.asarray(z)
+        return scaling.centre[varying[axis.column]] + scaling.spread[
+            varying[axis.column]
+        ] * np.asarray(z)
 
     quantiles = [(in_units(axis, axis.knots), axis.scores) for axis in [*columns, *mixes.values()]]
     coordinates = coordinates_of(scaling, bulk, [a.direction for a in mixes.values()], quantiles)
@@ -39,7 +47,10 @@ def term_sum(
     def converted(term: Any) -> tuple[Basis, str, list[int]]:
         slots = [*map(slot, _axes(term))]
         if term.kind == "Polynomial":
-            system, left, right = SYSTEMS.index(term.coordinates), *map(np.array, (term.left, term.right))
+            system, left, right = (
+                SYSTEMS.index(term.coordinates),
+                *map(np.array, (term.left, term.right)),
+            )
             basis = candidates.monomials(system, left, right)
             return basis, candidates.degree(system, left), sorted({*term.left, *term.right} - {0})
         if term.kind == "Bumps":
@@ -49,7 +60,9 @@ def term_sum(
         # A point mass must allow for the rounding of both changes of units.
         is_point = np.nextafter(term.lows, np.inf) == term.highs
         sizes = np.abs(bounds[is_point]) + np.abs(in_units(term.axis, 0))
-        bounds[is_point] += [-1, 1] * (1e-9 * (sizes + 1) if term.axis.column is None else 1e-15 * sizes)
+        bounds[is_point] += [-1, 1] * (
+            1e-9 * (sizes + 1) if term.axis.column is None else 1e-15 * sizes
+        )
         name = "steps in" if len(bounds) > 1 else "a step in"
         return candidates.boxes(slots, bounds[:, None]), name, slots
 

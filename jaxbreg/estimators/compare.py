@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergence import Distance
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
+from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.two_sample_test import TwoSampleTest, run_test
 
 CELLS, OWN_CELLS = 300, 2000  # to count a long column into, and for its repeated values
 MANY_ROWS = 40_000
+CLEAR_REJECTION = 0.005
 
 
 class ColumnDistance(NamedTuple):
@@ -58,6 +60,7 @@ class Comparison:
         return "\n".join([str(self.distance), f"p = {self.test.pvalue:.3g}", *rows])
 
 
+@one_blas_thread()
 def compare(
     x: Any,
     y: Any,
@@ -109,6 +112,9 @@ def compare(
     progress(0, len(jobs))
     test, (ratio, evaluation), *estimates = map_in_threads(run, jobs)
     value, low, high, note = readout.from_ratio(readout.L1, evaluation)
+    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION and groups is None:
+        high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
+    note = f"{note} {test.note}".strip()
     method, left_out = ratio.describe(encoding.names), encoding.left_out
     distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
     found = [
@@ -138,5 +144,7 @@ def _binned(pool: Pool) -> Pool:
     sides = []
     for weights, size in zip((pool.p, pool.q), pool.sizes, strict=True):
         mass = np.bincount(cell, weights)
-        sides.append(Data(pool.points[member[mass > 0]], mass[mass > 0], size, None, pool.categorical))
+        sides.append(
+            Data(pool.points[member[mass > 0]], mass[mass > 0], size, None, pool.categorical)
+        )
     return Pool.of(*sides)

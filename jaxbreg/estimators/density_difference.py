@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
@@ -25,6 +26,7 @@ class DensityDifference(Fitted):
         return summary("Density difference p - q", self.method, left_out=self.encoding.left_out)
 
 
+@one_blas_thread()
 def density_difference(
     x: Any,
     y: Any,

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
@@ -34,6 +35,7 @@ class DensityRatio(Fitted):
         return summary(f"Density ratio p / {below}", self.method, left_out=self.encoding.left_out)
 
 
+@one_blas_thread()
 def density_ratio(
     numerator: Any,
     denominator: Any,

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
@@ -16,6 +17,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
+from jaxbreg.estimators.dependence import dependence_note
 from jaxbreg.estimators.inputs import checked_pair, generator
 from jaxbreg.estimators.kernel_fits import fit_kernel_difference
 from jaxbreg.estimators.methods import FitOptions
@@ -45,7 +47,7 @@ class Distance:
         interval: a 95% interval. Its upper end is infinite where the data cannot bound it.
         name, method: what was estimated, and the score and model that were chosen.
         contamination: the shares of x and of y that were set aside.
-        note: why the value cannot be bounded, or "".
+        note: why the value cannot be bounded, or the rows may not be independent; or "".
         left_out: the columns taken for identifiers or free text.
     """
 
@@ -72,6 +74,7 @@ class Distance:
         return summary(*lines, self.note, left_out=self.left_out)
 
 
+@one_blas_thread()
 def divergence(
     x: Any,
     y: Any,
@@ -101,8 +104,9 @@ def divergence(
     options = FitOptions(method, score, model, penalty)
     x, y, encoding = checked_pair(x, y, columns, in_order=model is not None, groups=groups)
     (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in (x, y))
+    dependence = dependence_note(x, y)
     name, fitted, (value, low, high, note) = _estimate(x, y, kind, options, generator(seed))
-    how = fitted.describe(encoding.names)
+    how, note = fitted.describe(encoding.names), f"{note} {dependence}".strip()
     return Distance(value, (low, high), name, how, (x_share, y_share), note, encoding.left_out)
 
 
@@ -159,4 +163,8 @@ def _l1_of_model(x: Data, y: Data, options: FitOptions) -> tuple[NamedFit, Estim
             penalty=options.penalty,
         )
         low, high = np.asarray(found.l1_interval)
-    return named, Estimate.within(float(named.fit.l1), low, high, 2)
+    value, pool = float(named.fit.l1), Pool.of(x, y)
+    widening = np.sqrt(np.divide(pool.sizes, pool.as_independent().sizes).max())
+    return named, Estimate.within(
+        value, *(value + widening * (end - value) for end in (low, high)), 2
+    )

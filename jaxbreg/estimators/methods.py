@@ -12,12 +12,12 @@ from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
-from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data, as_samples
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import Function, evaluate
 from jaxbreg.estimators.kernel_fits import RelativeLeastSquares, fit_kernel_ratio
+from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
 from jaxbreg.estimators.padded import in_float64
 from jaxbreg.estimators.pool import Pool
@@ -103,6 +103,8 @@ class FitOptions:
         if not converged:
             status = Status(int(found.status))
             raise ValueError(f"{self.model} could not be fitted. {status.name}: {status.message}.")
+        if found.held_out and x.groups is not None:
+            raise ValueError("A network holds out single rows, so it cannot be used with groups=.")
         extent = np.max([np.abs(s.points - found.frame.centre).max(0) for s in (x, y)], 0)
         return NamedFit.of(str(score), found, extent)
 
@@ -112,7 +114,8 @@ def _evaluation(ratio: NamedLogRatio, pool: Pool) -> Evaluation:
     if fit.held_out:  # a network is evaluated only on rows that it was not trained on
         pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
     else:  # approximate leave-one-out, with every row at the mean leverage
-        optimism = fit.model.parameter_count(fit.theta) * sum(1 / size for size in pool.sizes) / 2
+        sizes = pool.as_independent().sizes
+        optimism = fit.model.parameter_count(fit.theta) * sum(1 / size for size in sizes) / 2
     values = evaluate(ratio, pool.points)
     held_out = values - optimism * np.sign(pool.p - pool.q)
     return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)

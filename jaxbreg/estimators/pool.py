@@ -81,7 +81,9 @@ class Pool(NamedTuple):
         side = np.sign(np.bincount(groups, self.p)) - np.sign(np.bincount(groups, self.q))
         labels = np.empty(len(side), int)
         order = rng.permutation(len(side))
-        labels[order[np.argsort(side[order].astype(np.int8), kind="stable")]] = np.arange(len(side)) % count
+        labels[order[np.argsort(side[order].astype(np.int8), kind="stable")]] = (
+            np.arange(len(side)) % count
+        )
         return self, labels[groups]
 
     def as_independent(self) -> "Pool":

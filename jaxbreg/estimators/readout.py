@@ -172,6 +172,7 @@ def _gain_from_error(phi: Phi, evaluation: Evaluation) -> float:
     pool, values, held_out, *_ = evaluation
     sides = np.sign(pool.q - pool.p)
     excess = pool.mixture @ (np.logaddexp(0, sides * held_out) - np.logaddexp(0, sides * values))
+    excess -= sum(1 / size for size in pool.sizes) / 2  # that of a line, which is in the margin
     moved = values + np.copysign(ERROR_SHARE * math.sqrt(4 * max(excess, 0)), values)
     return float(pool.mixture @ (phi.pooled(moved) - phi.pooled(values)))
 

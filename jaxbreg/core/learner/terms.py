@@ -57,7 +57,9 @@ class Boxes(NamedTuple):
         inside: Any = True
         for axis, lows, highs in zip(*in_dtype(self, view.values.dtype), strict=True):
             values = view.values[axis][None]
-            inside &= (lows[:, None] < values) & (values < highs[:, None]) | (values == highs[:, None])
+            inside &= (lows[:, None] < values) & (values < highs[:, None]) | (
+                values == highs[:, None]
+            )
         return inside.astype(view.places.dtype)
 
 

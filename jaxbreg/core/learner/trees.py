@@ -31,7 +31,10 @@ class Tree(NamedTuple):
     def __call__(self, bins: Array) -> Array:
         leaves, root = len(self.values), jnp.ones(bins.shape[1], jnp.int32)
         depth = leaves.bit_length() - 1
-        return take(self.values, lax.fori_loop(0, depth, lambda _, at: self.descend(bins, at), root) - leaves)
+        return take(
+            self.values,
+            lax.fori_loop(0, depth, lambda _, at: self.descend(bins, at), root) - leaves,
+        )
 
 
 class Trees(NamedTuple):

@@ -94,7 +94,10 @@ def surfaces(places: np.ndarray, axes: Sequence[Axis], charge: float) -> list[Ca
 
 def steps(axis: Axis, bounds: np.ndarray, charge: float) -> Candidate:
     """On intervals (k, 2): spikes, point masses, far clusters and edges."""
-    name, basis = "steps in" if len(bounds) > 1 else "a step in", boxes([axis.slot], bounds[:, None])
+    name, basis = (
+        "steps in" if len(bounds) > 1 else "a step in",
+        boxes([axis.slot], bounds[:, None]),
+    )
     return Candidate("steps", (axis,), bounds.tobytes(), name, basis, len(bounds), charge)
 
 

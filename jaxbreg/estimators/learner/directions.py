@@ -21,7 +21,10 @@ def find_directions(
     directions = rng.standard_normal((len(FREQUENCIES), STARTS, len(by_spread)))
     directions[:, :3] = [moments[0, own], *by_spread.T[[0, -1]]]
     directions = _unit(directions.reshape(-1, len(by_spread)))
-    omega, frequencies = np.repeat(FREQUENCIES, STARTS)[:, None], np.zeros((len(directions), rows.slots))
+    omega, frequencies = (
+        np.repeat(FREQUENCIES, STARTS)[:, None],
+        np.zeros((len(directions), rows.slots)),
+    )
     for turn in range(PASSES + 2 * (len(residuals) > SEARCHED_TILES)):
         # FastICA's fixed-point step, which is exact if the other directions hold normal noise.
         frequencies[:, own] = omega * directions

@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import numpy as np
 
 from jaxbreg.core.learner import sums
@@ -16,7 +15,7 @@ from jaxbreg.estimators.learner.posterior import Posterior, index_at
 from jaxbreg.estimators.learner.rows import Rows, each, single, total
 from jaxbreg.estimators.learner.search import Search
 from jaxbreg.estimators.learner.segments import with_segments
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.padded import in_float64, padded
 from jaxbreg.estimators.pool import FITTED_ROWS, Pool
 
 #: With this many nats of evidence, more rows would move a distance by about 2% of itself.
@@ -25,7 +24,7 @@ AMPLE_EVIDENCE = 1000
 
 def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
     """log(p / q), and its values on the rows."""
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with in_float64():
         pool, labels = pool.in_folds(FOLDS, rng)
         # A small difference needs more rows. It has few terms, so they cost little.
         for most in FITTED_ROWS, 8 * FITTED_ROWS:

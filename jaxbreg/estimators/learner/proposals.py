@@ -32,7 +32,9 @@ class Proposer:
     def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
         self.rows, self.rng, self.axes = rows, rng, list(rows.axes)
         weights = rows.pool.mixture[rows.order[: rows.length]]
-        self.centres = rng.choice(len(weights), min(CENTRES, len(weights)), False, weights / weights.sum())
+        self.centres = rng.choice(
+            len(weights), min(CENTRES, len(weights)), False, weights / weights.sum()
+        )
         self.observed = counts_by_cell(rows.cells, rows.counts)
         is_far = any(np.asarray(view.lifted)[FADED, 0].min() < 1 for view in rows.views)
         self.systems = [CLIPPED, RANKED] + [FADED] * is_far
@@ -84,7 +86,9 @@ class Proposer:
             if axes := rows.add_mixes(mixes, charge, kept + self.axes):
                 excess, spread = by_cell(rows.cells, residuals)
                 (gain,), _ = scan.best_intervals(excess[[axes[0].slot]], spread[[axes[0].slot]])
-                yield self._steps(axes[0], excess, spread, counts_by_cell(rows.cells, rows.counts), gain)
+                yield self._steps(
+                    axes[0], excess, spread, counts_by_cell(rows.cells, rows.counts), gain
+                )
                 yield from self._curves(axes[0], excess, spread, gain)[:2]
                 hope = 6 * height / variance - 2 * charge
                 yield from ((one, hope) for one in self._surfaces(axes, 2 * charge)[: 2 * (d > 2)])
@@ -95,12 +99,19 @@ class Proposer:
         yield from self._triples(residuals[:SEARCHED_TILES]) if d > 2 else ()
 
     def _steps(
-        self, axis: Axis, excess: np.ndarray, variance: np.ndarray, observed: np.ndarray, gain: float
+        self,
+        axis: Axis,
+        excess: np.ndarray,
+        variance: np.ndarray,
+        observed: np.ndarray,
+        gain: float,
     ) -> Proposal:
         """`gain` is that of its best interval, here and in `_curves`."""
         at = axis.slot
         cells, charge = scan.intervals(axis, excess[at], variance[at], observed[:, at])
-        return candidates.steps(axis, axis.edges[cells], charge), (1 + len(cells) / 2) * gain - charge
+        return candidates.steps(axis, axis.edges[cells], charge), (
+            1 + len(cells) / 2
+        ) * gain - charge
 
     def _curves(
         self, axis: Axis, excess: np.ndarray, variance: np.ndarray, gain: float
@@ -110,7 +121,9 @@ class Proposer:
         ranks = (axis.rows.cumsum() - axis.rows / 2) / axis.rows.sum()
         count = min(curves[-1].size, len(axis.knots) - 1)
         waves = np.cos(np.outer(np.arange(1, count + 1), np.pi * ranks).astype(np.float32))
-        gains = (waves @ excess[axis.slot, :cells]) ** 2 / (waves**2 @ variance[axis.slot, :cells] + 1)
+        gains = (waves @ excess[axis.slot, :cells]) ** 2 / (
+            waves**2 @ variance[axis.slot, :cells] + 1
+        )
         sizes = np.minimum([curve.size - 1 for curve in curves], count)
         hopes = 1.3 * np.maximum(gains.cumsum()[sizes - 1] / 2, gain) - 1.2 * sizes - axis.charge
         return sorted(zip(curves, hopes, strict=True), key=lambda proposal: -proposal[1])
@@ -176,7 +189,9 @@ class Proposer:
         variance = sum(float(np.asarray(tile.curvature).sum()) for tile in residuals)
         i, j, k = np.ogrid[:count, :count, :count]
         gains = np.where((i < j) & (j < k), slopes**2 / (2 * variance + 2), 0)
-        three = sorted((axes[i] for i in np.unravel_index(gains.argmax(), gains.shape)), key=lambda a: a.slot)
+        three = sorted(
+            (axes[i] for i in np.unravel_index(gains.argmax(), gains.shape)), key=lambda a: a.slot
+        )
         if gains.max() > 4 + (charge := sum(axis.charge for axis in three) - np.log(6)):
             halves = [np.r_[0, np.repeat(axis.scores > 0, 2)] for axis in three]
             found = candidates.table(three, halves, charge + 1), *self._surfaces(three, charge)[:2]

@@ -65,7 +65,9 @@ class Rows:
         thin = self.bulk.axes.T[self.bulk.deviations < 0.2][:MOST_THIN]
         self.axes = self.columns + self.add_mixes(thin, np.log(d or 1), [])
 
-    def add_mixes(self, directions: Iterable[np.ndarray], charge: float, kept: list[Axis]) -> list[Axis]:
+    def add_mixes(
+        self, directions: Iterable[np.ndarray], charge: float, kept: list[Axis]
+    ) -> list[Axis]:
         """New axes, for as many directions as there is room for. Mixes not `kept` make room."""
         free = [i for i in range(MIXES) if i >= len(self.mixes) or self.mixes[i][1] not in kept]
         added = []

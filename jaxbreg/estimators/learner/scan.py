@@ -18,7 +18,7 @@ def best_intervals(excess: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray
     excess, variance = (part.cumsum(1).astype(np.float32) for part in (excess, variance))
     whole = variance[:, -1:] + np.float32(1e-9)
     gains = np.square(excess) / (2 * (variance - variance * variance / whole) + 2)
-    for span in SPANS[SPANS < excess.shape[1]]:
+    for span in SPANS[excess.shape[1] > SPANS]:
         inside = variance[:, span:] - variance[:, :-span]
         own = np.square(excess[:, span:] - excess[:, :-span])
         own /= 2 * (inside - inside * inside / whole) + 2

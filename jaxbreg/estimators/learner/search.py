@@ -78,14 +78,18 @@ class Search:
     def _axes(self, most: float) -> list[Axis]:
         """Those of the fit's terms of at most so many."""
         groups = (group.candidate for group in self.best.groups)
-        axes = (c.axes for c in groups if len(c.axes) <= most and not isinstance(c.basis, Monomials))
+        axes = (
+            c.axes for c in groups if len(c.axes) <= most and not isinstance(c.basis, Monomials)
+        )
         return list(dict.fromkeys(axis for some in axes for axis in some))
 
     def _ranked(self, proposals: Iterable[Proposal], trials: list[Trial]) -> list[Trial]:
         """The best first. A gain seldom rises, so a candidate far behind is not tried again."""
         done = {trial.group.candidate for trial in trials}
         hopes = {one: hope for one, hope in proposals if one not in done}
-        hopes = {one: min(hope, 1.2 * self.known.get(one, np.inf) + 3) for one, hope in hopes.items()}
+        hopes = {
+            one: min(hope, 1.2 * self.known.get(one, np.inf) + 3) for one, hope in hopes.items()
+        }
         for candidate in sorted(hopes, key=lambda one: -hopes[one]):
             best = max((trial.gain for trial in trials), default=-np.inf)
             if hopes[candidate] < (max(best, 0) if self.best.groups else min(best, CLOSE * best)):
@@ -100,7 +104,11 @@ class Search:
         for trial in trials[1:] if len(self.best.groups) < 2 else ():
             simpler = len(trial.group.mixing) <= len(shortlist[-1].group.mixing)
             kinds = [other.group.candidate.kind for other in shortlist]
-            if simpler and trial.group.candidate.kind not in kinds and trial.gain > CLOSE * trials[0].gain:
+            if (
+                simpler
+                and trial.group.candidate.kind not in kinds
+                and trial.gain > CLOSE * trials[0].gain
+            ):
                 shortlist.append(trial)
         return shortlist
 
@@ -120,7 +128,12 @@ class Search:
         steps = -slopes * variances[:, None] / (1 + signal_to_noise)
         occam = np.log1p(signal_to_noise).sum(1) / 2 + candidate.charge
         chosen = (gains := -steps @ slopes / 2 - occam).argmax()
-        gain, variance, step, charge = gains[chosen], variances[chosen], steps[chosen], candidate.charge
+        gain, variance, step, charge = (
+            gains[chosen],
+            variances[chosen],
+            steps[chosen],
+            candidate.charge,
+        )
         others, length = -fit.covariance_times(axes @ step @ shared), 1.0
         if gain > max(rival / 4, 0):
             # Where one sample is rare or the samples are far apart, the score is not quadratic.
@@ -139,7 +152,9 @@ class Search:
         room = max(width_for(k), WIDTHS[-2]) - len(others)
         kept = slice(k - min(wanted, max(room, WIDTHS[0])), k)
         mixing = padded(axes.T[kept] * variance**0.5, k - kept.start, len(features[0]))
-        theta = np.r_[fit.here.theta + length * others, length * step[kept] / (variance**0.5 + 1e-100)]
+        theta = np.r_[
+            fit.here.theta + length * others, length * step[kept] / (variance**0.5 + 1e-100)
+        ]
         return Trial(float(gain), Group(candidate, mixing, 1.0, charge), features, theta)
 
     def _extended(self, trial: Trial) -> Posterior:
@@ -169,7 +184,9 @@ class Search:
         return start.converged(self.rows.counts, max(0.05, NEGLIGIBLE * self.evidence / 4))
 
 
-def _rebuilt(features: list[Any], kept: np.ndarray, mixing: np.ndarray, new: list[Any]) -> list[Any]:
+def _rebuilt(
+    features: list[Any], kept: np.ndarray, mixing: np.ndarray, new: list[Any]
+) -> list[Any]:
     width = width_for(len(mixing))
     places = padded(kept.astype(np.int32) + 1, width) - 1
     return each(sums.extended, features, places, single(padded(mixing, width)), new)
