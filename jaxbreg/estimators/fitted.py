@@ -71,7 +71,9 @@ class Fitted:
     def _values(self, points: Any) -> Any:
         rows = new_points(points, self.encoding, self.ties)
         if is_traced((self.function, rows)):
-            return _apply(self.function, jnp.asarray(rows))
+            # JAX remembers a NumPy array's conversion, though x64 may have changed since.
+            copies = jax.tree.map(_copied, self.function)
+            return _apply(copies, jnp.asarray(rows))
         return evaluate(self.function, rows, self.tile)
 
 
@@ -83,6 +85,10 @@ def evaluate(function: Any, points: np.ndarray, tile: int = TILE) -> np.ndarray:
     with in_float64():
         function = jax.device_put(function)
         return in_tiles(lambda rows: _apply(function, rows), np.asarray(points, float), tile)
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _in_dtype_of_points(function: Function, points: Array) -> Array:

@@ -46,12 +46,20 @@ class Pool(NamedTuple):
         return np.stack([self.p * self.sizes[0], self.q * self.sizes[1]])
 
     @property
-    def heaviest(self) -> np.ndarray:
-        """The largest weight of one observation or group, under p and under q."""
-        weights = self.p * self.observation_share, self.q * self.observation_share
-        if self.groups is not None:
-            return np.array([np.bincount(self.groups, own).max() for own in weights])
-        return np.max(weights, 1)
+    def unseen(self) -> np.ndarray:
+        """The mass of p, and of q, that a sample may lack without its standard errors showing it.
+
+        That is one observation or group. Uneven weights add a few rows as heavy as any, and more
+        if the heaviest rows are far apart, which suggests still heavier ones.
+        """
+        weights = np.stack([self.p, self.q]) * self.observation_share
+        top = np.partition(weights, -min(10, len(self.p)))[:, -10:]
+        heaviest = top.max(1)
+        tail = heaviest - np.where(top > 0, top, np.inf).min(1)
+        uneven = 2 * np.maximum(heaviest - np.reciprocal(self.sizes, dtype=float), 0) + 6 * tail
+        if self.groups is None:
+            return heaviest + uneven
+        return uneven + [np.bincount(self.groups, own).max() for own in (self.p, self.q)]
 
     @property
     def samples(self) -> list[Data]:

@@ -110,7 +110,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         margin = Z * math.sqrt(sum(1 / size for size in fitted.pool.sizes))
         widened = fitted.rejected + np.copysign(margin, fitted.rejected)
         high = max(fitted.pool.mixture @ phi.pooled(widened), _with_unexplained(phi, fitted))
-        return Estimate.within(0, 0, high + fitted.pool.heaviest.sum(), most)
+        return Estimate.within(0, 0, high + fitted.pool.unseen.sum(), most)
 
     pool, values, held_out, deviation, *_ = everywhere
     plug_in = pool.mixture @ phi.pooled(values)
@@ -130,7 +130,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         max(plug_in, _with_unexplained(phi, fitted), seen) + unlearnt + Z * error,
         most,
     )
-    sides = zip((1, -1), ("xy", "yx"), pool.sizes[::-1], strict=True)
+    sides = zip((1, -1), (("x", "y"), ("y", "x")), pool.sizes[::-1], strict=True)
     for sign, (own, other), size in (side for side in sides if phi.is_unbounded(side[0])):
         unbounded = estimate._replace(low=min(max(low, 0), estimate.value)).unbounded
         if share := _outside_share(phi, everywhere, sign):
@@ -153,14 +153,14 @@ def _lower_end(phi: Phi, evaluation: Evaluation) -> float:
     """The held-out bound less its error, which holds for any ratio, and so for a clipped one.
 
     A standard error cannot see the rare terms that a sample happens to lack. So each sample is
-    also charged for one more row, as heavy as any and with the worst term of either.
+    also charged for its unseen mass, at the worst term of either.
     """
     pool, ends = evaluation.pool, []
     largest = np.abs(evaluation.held_out).max()
     for limit in np.unique(np.minimum(LOG_LIMITS if phi is not L1 else LOG_LIMITS[-1], largest)):
         terms = phi.witness(np.clip(evaluation.held_out, -limit, limit), evaluation.deviation)
         bound, error = pool.difference(*terms)
-        ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.heaviest)
+        ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.unseen)
     return float(max(ends))
 
 

@@ -25,7 +25,7 @@ LENGTHS = 0.1, 0.3, 0.6, 1, 1.5, 2.5  # of a Newton step
 class Residuals(NamedTuple):
     """Each row's index, and the score's derivatives in it."""
 
-    index: Array
+    log_odds: Array
     slope: Array
     curvature: Array
 
@@ -91,7 +91,7 @@ def along(
     Also the variance of its slope, and what that would be if each row were one observation.
     """
     change, lengths = first + second, jnp.asarray((0, *LENGTHS), first.dtype)
-    scores = row_scores(found.index[None] + lengths[:, None] * change[None], counts[:, None])
+    scores = row_scores(found.log_odds[None] + lengths[:, None] * change[None], counts[:, None])
     squares = jnp.square(found.slope * change)
     return (
         (scores[1:] - scores[:1]) @ jnp.ones_like(change),

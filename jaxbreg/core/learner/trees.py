@@ -55,10 +55,10 @@ class Trees(NamedTuple):
 class Fold(NamedTuple):
     """Tiles of rows, of which those from `ends[0]` to `ends[1]` are held out."""
 
-    bins: Array  # (tiles, A, n)
-    counts: Array  # (tiles, 2, n)
-    ends: Array  # (2,)
-    unordered: Array  # (A,) whether an axis holds categories
+    bins: Any  # (tiles, A, n)
+    counts: Any  # (tiles, 2, n)
+    ends: Any  # (2,)
+    unordered: Any  # (A,) whether an axis holds categories
 
 
 @partial(jit, serial=True)
@@ -78,8 +78,12 @@ def boost(fold: Fold, index: Array, tried: Array) -> tuple[Array, Tree, Array, A
     def add_score(i: Array, total: Array) -> Array:
         return total + row_scores(index[i], fold.counts[i]).sum()
 
-    index, (trees, gains) = lax.scan(add_tree, index, tried)
-    return index, trees, gains, lax.fori_loop(*fold.ends, add_score, jnp.zeros((), index.dtype))
+    index, grown = lax.scan(add_tree, index, tried)
+    return (
+        index,
+        *grown,
+        lax.fori_loop(fold.ends[0], fold.ends[1], add_score, jnp.zeros((), index.dtype)),
+    )
 
 
 def _grow(fold: Fold, index: Array, axes: Array) -> tuple[Tree, Array]:

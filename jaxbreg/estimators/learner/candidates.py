@@ -115,4 +115,12 @@ def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], charge: float) -> Ca
     ]
     bounds = np.array(list(itertools.product(*sides)))
     basis = boxes([axis.slot for axis in axes], bounds)
-    return Candidate("table", tuple(axes), len(bounds), "a table of", basis, len(bounds), charge)
+    return Candidate(
+        "table",
+        tuple(sorted(axes, key=lambda axis: axis.slot)),
+        len(bounds),
+        "a table of",
+        basis,
+        len(bounds),
+        charge,
+    )

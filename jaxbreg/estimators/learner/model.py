@@ -1,4 +1,4 @@
-"""The default model: smooth terms by their evidence, and then trees and lookups by held-out rows."""
+"""The default model: smooth terms by their evidence, then trees and lookups by held-out rows."""
 
 import math
 
@@ -95,7 +95,7 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
         np.sqrt(leverage + extra),
         np.arange(len(index)),
         pool,
-        rejected and log_ratio(rejected),
+        log_ratio(rejected) if rejected else None,
         _unexplained(rows, fit),
     )
 

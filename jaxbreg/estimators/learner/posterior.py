@@ -6,7 +6,6 @@ The evidence is Laplace's approximation to the marginal likelihood.
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -135,7 +134,7 @@ class Posterior:
             found = dataclasses.replace(found, here=there)
         return found
 
-    def _better_ridges(self) -> Sequence[Group] | None:
+    def _better_ridges(self) -> list[Group] | None:
         """MacKay's fixed point, unless they are near it already."""
         determined = 1 - self.ridges * np.square(self.root).sum(0)
         theta, ridges = self.theta, np.array([group.ridge for group in self.groups])

@@ -53,6 +53,8 @@ class Rows:
         # The index is the log-odds of x against y: the log-ratio plus this.
         self.odds = math.log(pool.sizes[0] / pool.sizes[1])
         self.counts = self.tiles(single(pool.counts))
+        # How many observations one row of a weighted sample counts for.
+        self.heaviness = self.tiles(single(pool.counts.sum(0) * pool.observation_share), 1)
         self.columns = [
             dataclasses.replace(
                 self._axis(slot, np.log(d), pool.points[:, j]),
@@ -130,9 +132,13 @@ def each(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
     ]
 
 
+def total_variance(residuals: list[sums.Residuals]) -> float:
+    return sum(float(np.asarray(tile.curvature).sum()) for tile in residuals) + 1e-9
+
+
 def by_cell(cells: list[Any], residuals: list[sums.Residuals], size: int = CELLS) -> np.ndarray:
     """The excess of x over what a fit expects, and its variance. Shape (2, axes, size)."""
-    slopes, curvatures = ([tile[i] for tile in residuals] for i in (1, 2))
+    slopes, curvatures = [tile.slope for tile in residuals], [tile.curvature for tile in residuals]
     both = total(each(sums.histograms, cells, slopes, curvatures, size))
     return np.stack([-both.real, both.imag])
 

@@ -26,14 +26,13 @@ def best_intervals(excess: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray
     return gains.max(1), gains.argmax(1) + 1
 
 
-def intervals(
-    axis: Axis, excess: np.ndarray, variance: np.ndarray, observed: np.ndarray
-) -> tuple[np.ndarray, float]:
+def intervals(axis: Axis, cells: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, float]:
     """The best range of cells and any others that gain more than their charge, and that charge.
 
-    Each cell has its `observed` counts of x and y, and the `excess` of x over what a fit expects.
+    `cells` has each one's excess of x over what a fit expects, and its variance. `observed` has its
+    counts of x and of y.
     """
-    last = len(axis.rows)
+    (excess, variance), last = cells, len(axis.rows)
     sums = np.stack([excess, variance, observed[0] - excess, observed[1] + excess])[:, :last]
     per_edge = edge_charge(axis) * np.isfinite(axis.edges)
     found: list[tuple[int, int]] = []

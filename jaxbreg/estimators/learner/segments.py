@@ -25,12 +25,12 @@ def with_segments(function: TermSum, rows: Rows, pool: Pool) -> tuple[TermSum, n
     if pool.groups is not None:
         counts /= np.bincount(pool.groups)[pool.groups]
     for left in range(MOST_SEGMENTS, -1, -1):
-        values, (excess, variance), observed = _read(function, pool.points, counts, rows.length)
+        values, residuals, observed = _read(function, pool.points, counts, rows.length)
         found = []
         for axis in rows.axes if left else ():
             at = axis.slot
-            cells, charge = scan.intervals(axis, excess[at], variance[at], observed[:, at])
-            below = np.pad(np.r_[observed[:, at], excess[at][None]].cumsum(1), [(0, 0), (1, 0)])
+            cells, charge = scan.intervals(axis, residuals[:, at], observed[:, at])
+            below = np.pad(np.r_[observed[:, at], residuals[:1, at]].cumsum(1), [(0, 0), (1, 0)])
             *seen, more = below[:, cells[:, 1]] - below[:, cells[:, 0]]
             effects = effects_of(np.array(seen), more, 0.5)
             large = np.abs(effects) > LEAST_EFFECT
