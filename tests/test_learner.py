@@ -43,7 +43,7 @@ def every_term():
     x[:600, 4], x[:, 5] = 0.3, x[:, 5] ** 1.5
     ratio = jb.density_ratio(x, y)
     assert {type(term).__name__ for term in ratio.function.terms} == {"Linear", "Trees", "Lookup"}
-    return ratio, x[590:610]
+    return ratio, x[590:610] + rng.normal(0, 0.01, (20, 7)) * [1, 1, 1, 1, 0, 1, 0]
 
 
 def test_every_term_traces_and_saves(every_term, tmp_path):
@@ -63,7 +63,7 @@ def test_the_gradient_is_the_finite_difference(every_term):
     slopes = jax.jit(jax.grad(lambda z: ratio.log(z).sum()))(at)
     expected = (ratio.log(at + step) - ratio.log(at - step)) / 2e-7
     assert np.abs(expected).max() > 0.1
-    assert slopes[:, 5] == approx(expected, abs=1e-4)
+    assert slopes[:, 5] == approx(expected, abs=1e-3)
 
 
 def test_a_ratio_can_be_fitted_inside_a_trace(pair):

@@ -60,6 +60,15 @@ def test_files_of_format_one_open():
         assert jb.load(STORED / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values)
 
 
+@pytest.mark.parametrize("name", ["mixes", "outliers", "ranks"])
+def test_each_term_of_format_one_keeps_its_values(name):
+    folder = STORED.with_name("saved_format_1_terms")
+    expected = json.loads((folder / "values.json").read_text())[name]
+    ratio = jb.load(folder / f"{name}.npz")
+    assert ratio.log(expected["points"]) == approx(expected["logs"], abs=1e-9)
+    assert ratio.method == expected["method"]
+
+
 def test_the_reading_of_text_is_saved(tmp_path):
     days = pd.Series(pd.date_range("1931-01-01", periods=200))
     jb.save(fitted := jb.kde(days.dt.strftime("%d/%m/%Y")), tmp_path / "kde")
