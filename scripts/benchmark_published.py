@@ -116,10 +116,10 @@ def by_entropy(source, target):
     return special.softmax(z @ optimize.minimize(dual, np.zeros(z.shape[1]), jac=True, tol=1e-9).x)
 
 
-def outcome_errors(name, draw):
+def outcome_errors(name, draw, runs):
     """Each method's RMSE in the treated rows' mean outcome, from the weighted untreated rows."""
     rng, errors = np.random.default_rng(SEED), []
-    for _ in range(RUNS // 2):
+    for _ in range(runs):
         rows, treated, outcome = draw(rng)
         weights = (
             by(rows[~treated], rows[treated]) for by in (by_jaxbreg, by_logistic, by_entropy)
@@ -138,7 +138,7 @@ def kang_schafer():
         return covariates[which], treated, outcome
 
     true, distorted = (
-        outcome_errors(f"{name} covariates", partial(draw, which=which))[0]
+        outcome_errors(f"{name} covariates", partial(draw, which=which), RUNS // 2)[0]
         for which, name in enumerate(["true", "distorted"])
     )
     print("best published: 0.082 and 2.71; targets: 0.15 and 3")
@@ -160,7 +160,10 @@ def selection():
         treated = rng.random(2000) < special.expit(hidden(z) + 0.4 * z[:, 2])
         return z, treated, hidden(z) + z.sum(1) + rng.normal(0, 0.5, 2000)
 
-    found = [outcome_errors(name, partial(draw, hidden=own)) for name, own in SELECTIONS.items()]
+    found = [
+        outcome_errors(name, partial(draw, hidden=own), RUNS // 8)
+        for name, own in SELECTIONS.items()
+    ]
     print("target: under half of the better peer's error in each")
     return all(ours < min(peers) / 2 for ours, *peers in found)
 

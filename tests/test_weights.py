@@ -202,3 +202,9 @@ def test_a_long_source_is_balanced(rng):
     source, target = rng.normal(size=(60_000, 3)), rng.normal(0.3, 0.9, (2000, 3))
     found = jb.importance_weights(source=source, target=target)
     assert np.average(source, 0, found.weights) == approx(target.mean(0), abs=0.002)
+
+
+def test_a_wild_target_row_does_not_pull_the_weights(pair):
+    x, y = pair[0], pair[1] - 0.5
+    weights = jb.importance_weights(source=x, target=np.append(300, y[1:])).weights
+    assert np.average(x, weights=weights) == approx(y[1:].mean(), abs=0.002)

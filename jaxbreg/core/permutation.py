@@ -25,8 +25,8 @@ class Tile(NamedTuple):
 
 @partial(jit, serial=True)
 def add_counts(sums: Array, tile: Tile, cells: Array) -> Array:
-    """The indicator of each row's cell. A cell past the last is ignored."""
-    return sums.at[tile.units, cells].add(tile.weights, mode="drop")
+    """The indicator of each row's cell. A cell out of range is ignored."""
+    return sums.at[tile.units, cells].add(tile.weights, mode="drop", wrap_negative_indices=False)
 
 
 @partial(jit, serial=True)

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
@@ -85,6 +87,7 @@ class Weights(Fitted):
         return summary(head, self.method, self.note, left_out=self.left_out)
 
 
+@one_blas_thread()
 def importance_weights(
     *,
     source: Any,
@@ -131,7 +134,8 @@ def importance_weights(
         goal = (
             pool.samples[0].only(~outside[pool.p > 0]) if uncovered >= NOTED_UNCOVERED else wanted
         )
-        tilt, tilts = fit_tilt(encoding, given, goal, np.exp(logs), size)
+        with jax.core.eval_context():
+            tilt, tilts = fit_tilt(encoding, given, goal, np.exp(logs), size)
         logs = logs + tilts
 
     # A cap that the user gives is on the final weight of an observation, own weight included.

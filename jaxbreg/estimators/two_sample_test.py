@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.dependence import dependence_note
 from jaxbreg.estimators.inputs import checked_pair, generator, whole_number
@@ -79,6 +81,7 @@ def two_sample_test(
     return run_test(*checked_pair(x, y, columns, groups=groups), permutations, generator(seed))
 
 
+@one_blas_thread()
 def run_test(
     x: Data, y: Data, encoding: Encoding, permutations: int, rng: np.random.Generator
 ) -> TwoSampleTest:
@@ -87,11 +90,11 @@ def run_test(
     x, y = without_copies(x, y)
     counts = [observation_counts(sample, rng) for sample in (x, y)]
     rows, units = Units.of(x, y, counts, rng).compact()
-    points, summed = np.concatenate([x.points, y.points])[rows], UnitSums(units, rng)
-    signs = units.labellings(permutations, rng)
-    by_column, joint = log_evidence(
-        models(points, x.categorical, summed, rng), points.shape[1], summed, signs
-    )
+    points, signs = np.concatenate([x.points, y.points])[rows], units.labellings(permutations, rng)
+    with jax.core.eval_context():
+        summed = UnitSums(units, rng)
+        alternatives = models(points, x.categorical, summed, rng)
+        by_column, joint = log_evidence(alternatives, points.shape[1], summed, signs)
     statistics = np.logaddexp.reduce([*by_column, joint])
     by_field = {
         name: np.logaddexp.reduce(by_column[places]) for name, places in encoding.places.items()

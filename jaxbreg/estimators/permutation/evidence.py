@@ -30,7 +30,7 @@ class _Model:
 
     def __init__(self, alternative: Alternative, summed: UnitSums) -> None:
         self.alternative = alternative._replace(sums=summed.weighted(alternative.sums))
-        variances = np.maximum(summed.variances(self.alternative.sums), 1e-12)[:, None]
+        variances = np.maximum(summed.noise(self.alternative.sums), 1e-12)[:, None]
         prior = np.minimum(STRENGTHS / np.sqrt(np.square(variances).sum()), LARGEST_PRIOR)
         self.dense = prior / (1 + prior * variances) / 2
         self.dense_total: Any = -np.log1p(prior * variances).sum(0)[:, None] / 2

@@ -19,8 +19,9 @@ SEGMENTS, SEGMENT_WIDTHS = (4, 8, 16), (0.7, 2.0)  # numbers of clusters; in a c
 NARROWEST = 1e-3  # that float32 resolves
 LEVELS = 8  # of each column in a fine table. A coarse one has half as many.
 FINE_COLUMNS, COARSE_COLUMNS = 3, 12  # with no more than these, every pair gets such a table
-# The most columns that are searched for partners, and that get all products of two and of three.
-PAIRED_COLUMNS, QUADRATIC_COLUMNS, CUBIC_COLUMNS = 512, 128, 64
+PAIRED_COLUMNS, QUADRATIC_COLUMNS = 512, 128  # the most to search for partners, and to multiply
+CUBIC_COLUMNS, CUBIC_FLAGS = 32, 80  # for products of three: of any kind, and with few values
+LOCAL_ROWS = 400_000  # the most for all models but the linear and quadratic ones
 PADDED_COLUMNS = 16, 128, 512
 
 Coordinates = Callable[[np.ndarray], Any]  # of the rows with these indices
@@ -29,16 +30,20 @@ Coordinates = Callable[[np.ndarray], Any]  # of the rows with these indices
 def joint_models(
     points: np.ndarray,
     ranks: np.ndarray,
+    distinct: np.ndarray,
     design: np.ndarray,
     summed: UnitSums,
     rng: np.random.Generator,
 ) -> Iterator[Alternative]:
-    """For rows (n, any) whose varying columns have ranks (d, n), the first columns preferred.
+    """For rows (n, any) whose varying columns have ranks (d, n), and `distinct` values each.
 
     `design` has the indices of up to `DESIGN_ROWS` random observations.
     """
-    yield from _pair_tables(ranks[:PAIRED_COLUMNS], design, summed)
-    yield from _triples(ranks[:CUBIC_COLUMNS], design, summed)
+    # Where columns are too many to combine, those with few values are likeliest to interact.
+    order, thinned = np.argsort(distinct, kind="stable"), summed.thinned(LOCAL_ROWS)
+    cubic = np.clip(np.count_nonzero(distinct <= LEVELS), CUBIC_COLUMNS, CUBIC_FLAGS)
+    yield from _pair_tables(ranks[order[:PAIRED_COLUMNS]], design, thinned)
+    yield from _triples(ranks[order[:cubic]], design, thinned)
     equal = np.full(len(design), 1 / len(design))
     scaling = Scaling.of(points[design], equal)
     if not len(scaling.varying):  # all but a few rows are equal
@@ -55,9 +60,9 @@ def joint_models(
             continue
         # Kernels fill few dimensions well, so their weight falls with the columns.
         share = (1 if is_ranks else 2) / len(ranks)
-        yield from (one.scaled(share) for one in _surfaces(places, some, seeds, summed))
+        yield from (one.scaled(share) for one in _surfaces(places, some, seeds, thinned))
         if not is_ranks:
-            yield _segments(places, some, seeds, summed)
+            yield _segments(places, some, seeds, thinned)
 
 
 def _padded_columns(d: int) -> int:
@@ -126,6 +131,7 @@ def _polynomials(standardised: Coordinates, bulk: Bulk, summed: UnitSums) -> Ite
     sums = _products(np.c_[left, right, np.full(len(left), one)], coordinates, summed)
     linear, squares, products = np.hsplit(sums, [d, 2 * d])
     yield Alternative(linear, 0.6)
+    yield Alternative(linear.sum(1, keepdims=True) / d**0.5, 0.08)
     yield Alternative(squares / 2**0.5, 0.2)
     yield Alternative(squares.sum(1, keepdims=True) / (2 * d) ** 0.5, 0.08)
     yield Alternative(products, 0.2, 0.3)

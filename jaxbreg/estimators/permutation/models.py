@@ -36,6 +36,4 @@ def models(
     total = int(counts.sum())
     drawn = rng.choice(total, min(total, DESIGN_ROWS), replace=False)
     design = np.searchsorted(counts.cumsum(), drawn, "right")
-    # Where columns are too many to combine, those with few values are likeliest to interact.
-    ranks = ranks[np.argsort(distinct, kind="stable")]
-    yield from joint_models(points, ranks, design, summed, rng)
+    yield from joint_models(points, ranks, distinct, design, summed, rng)

@@ -31,14 +31,18 @@ class UnitSums:
         self.variance_factors = np.full(self.length, 1 / 4, np.float32)
         self.variance_factors[: units.blocks] = of_block
 
+    def thinned(self, most: int) -> "UnitSums":
+        """The same units with about `most` rows at most."""
+        entries = self.units.entries.thinned(most, self.rng)
+        return UnitSums(self.units._replace(entries=entries), self.rng)
+
     def of_cells(self, cells: np.ndarray, count: int) -> np.ndarray:
         """The indicators of cells 0 to `count` − 1, from each row's cell."""
         parts = []
         for first in range(0, count, WIDTH):
             sums = self.zeros
             for rows, tile in self.count_tiles:
-                # Unsigned, so that an earlier cell is out of range too.
-                sums = add_counts(sums, tile, cells[rows].astype(np.uint32) - np.uint32(first))
+                sums = add_counts(sums, tile, cells[rows].astype(np.int32) - np.int32(first))
             parts.append(np.asarray(sums)[:, : count - first])
         return self._centred(np.hstack(parts), self.sizes)
 
@@ -60,6 +64,15 @@ class UnitSums:
     def variances(self, sums: np.ndarray) -> np.ndarray:
         """Of each feature's score, over random labellings."""
         return np.einsum("u,uf,uf->f", self.variance_factors, sums, sums).astype(float)
+
+    def noise(self, sums: np.ndarray) -> np.ndarray:
+        """The variances or, if it is more, the square of what one unit can add to a score.
+
+        Beside a much longer sample, one odd row would otherwise pass for strong evidence.
+        """
+        leverage = max(self.units.of_x, self.units.of_y) / max(self.units.blocks, 1)
+        largest = np.abs(sums[: self.units.blocks]).max(0, initial=0)
+        return np.maximum(self.variances(sums), np.square(leverage * largest))
 
     def weighted(self, sums: np.ndarray) -> np.ndarray:
         """A pair cancels what its group has in common, so blocks count less, by their noise."""
