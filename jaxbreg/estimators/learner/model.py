@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import numpy as np
 
 from jaxbreg.core.learner import sums
@@ -16,7 +15,7 @@ from jaxbreg.estimators.learner.posterior import Posterior, index_at
 from jaxbreg.estimators.learner.rows import Rows, each, single, total
 from jaxbreg.estimators.learner.search import Search
 from jaxbreg.estimators.learner.segments import with_segments
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.padded import in_float64, padded
 from jaxbreg.estimators.pool import FITTED_ROWS, Pool
 
 #: With this many nats of evidence, more rows would move a distance by about 2% of itself.
@@ -25,7 +24,7 @@ AMPLE_EVIDENCE = 1000
 
 def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
     """log(p / q), and its values on the rows."""
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with in_float64():
         pool, labels = pool.in_folds(FOLDS, rng)
         # A small difference needs more rows. It has few terms, so they cost little.
         for most in FITTED_ROWS, 8 * FITTED_ROWS:
@@ -81,9 +80,10 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
         held_out = index + share * slope / np.maximum(1 - share * curvature, 1e-3)
     else:
         held_out = folds.held_out(folds.index)
-    # Each row also helped to choose the terms, at about 1.5 nats of charge for each number chosen.
-    chosen = sum(group.candidate.charge for group in fit.groups) / 1.5
-    held_out = held_out + chosen / (curvature.sum() + chosen + 1) * slope * pool.observation_share
+    # Each row also helped to choose any direction, whose numbers have about the mean leverage.
+    chosen = {axis for g in fit.groups for axis in g.candidate.axes} - set(rows.axes)
+    extra = len(chosen) * len(rows.columns) / (curvature.sum() + len(rows.columns) + 1)
+    held_out = held_out + extra * slope * pool.observation_share
 
     def log_ratio(of: Posterior) -> np.ndarray:
         return rows.joined(index_at(of.theta, of.features)).astype(float) - rows.odds
@@ -92,7 +92,7 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
         pool,
         np.zeros_like(index) if rejected else log_ratio(fit) + folds.added[-1],
         held_out - rows.odds,
-        np.sqrt(leverage),
+        np.sqrt(leverage + extra),
         np.arange(len(index)),
         pool,
         rejected and log_ratio(rejected),
