@@ -32,7 +32,6 @@ PRODUCT_COLUMNS = 16
 # In standard deviations. So that one wild row cannot move a mean, values are clipped at twice the
 # target's range or `LEAST_BOUND`, and at `FACTOR_BOUND` in products.
 LEAST_BOUND, FACTOR_BOUND = 5.0, 3.0
-WILD_RANGES = 3  # a target row this many of the source's ranges beyond it is not matched
 # The ridge takes the first of these floors that keeps this share of the effective size.
 RIDGE_FLOORS, KEPT_SIZE = (1e-4, 1e-2, 0.1, 1.0), 0.4
 
@@ -99,7 +98,7 @@ def fit_tilt(
     encoding: Encoding, source: Data, target: Data, ratios: np.ndarray, size: float
 ) -> tuple[Tilt | None, np.ndarray]:
     """The tilt of the source times `ratios`, if any keeps enough of `size`, and its values."""
-    untilted, target = (None, np.zeros(len(ratios))), _without_wild_rows(target, source)
+    untilted = None, np.zeros(len(ratios))
     found = [one for one in margins(encoding, source, target) if _is_reachable(one(source.points))]
     if not found:
         return untilted
@@ -129,12 +128,15 @@ def fit_tilt(
     return untilted
 
 
-def _without_wild_rows(target: Data, source: Data) -> Data:
-    """No source row is like them, and matching their pull on a mean would spoil the rest."""
+def within_reach(target: Data, source: Data, ranges: float) -> Data:
+    """Without the rows that lie this many times the source's range beyond it, in some column.
+
+    No source row is like them, and matching their pull on a mean would spoil the rest.
+    """
     low, high = source.points.min(0), source.points.max(0)
-    beyond = np.maximum(low - target.points, target.points - high) / WILD_RANGES
-    wild = ((beyond > high - low) & (high > low)).any(1)
-    return target.only(~wild) if wild.any() and not wild.all() else target
+    beyond = np.maximum(low - target.points, target.points - high) / ranges
+    far = ((beyond > high - low) & (high > low)).any(1)
+    return target.only(~far) if far.any() and not far.all() else target
 
 
 def _is_reachable(values: np.ndarray) -> bool:

@@ -11,8 +11,8 @@ ROWS_A_COLUMN, MOST_ROWS = 50, 5000  # of the source, to find its correlations f
 FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
 
 
-def uncovered_rows(evaluation: Evaluation) -> np.ndarray:
-    """The rows of p beyond all of q, or in a gap of q along a column or the fitted log-ratio.
+def uncovered_share(evaluation: Evaluation) -> float:
+    """The share of p beyond all of q, or in a gap of q along a column or the fitted log-ratio.
 
     The distance from q's centre, in its own correlations, is searched for gaps too.
     """
@@ -21,7 +21,7 @@ def uncovered_rows(evaluation: Evaluation) -> np.ndarray:
     axes = [*pool.points.T, evaluation.values, *_radii(pool)]
     for values in axes:
         uncovered |= _in_gaps(values, pool, FALSE_GAPS / len(axes))
-    return uncovered & (pool.p > 0)
+    return float(pool.p[uncovered].sum())
 
 
 def _radii(pool: Pool) -> list[np.ndarray]:

@@ -14,8 +14,8 @@ from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.balance import balance, reweighted_size
-from jaxbreg.estimators.calibration import Tilt, fit_tilt
-from jaxbreg.estimators.coverage import uncovered_rows
+from jaxbreg.estimators.calibration import Tilt, fit_tilt, within_reach
+from jaxbreg.estimators.coverage import uncovered_share
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.fitted import STATIC, Fitted, evaluate
@@ -27,6 +27,8 @@ from jaxbreg.estimators.printing import summary
 MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
 # A little under a tenth, so that the target's sampling noise does not hide a tenth.
 NOTED_UNCOVERED = 0.08
+# How many of the source's ranges beyond it target rows are matched: usually, and with that note.
+REACH, NOTED_REACH = 3, 0.25
 # The least bias, in standard deviations of an outcome, for each unit of mass that a cap moves.
 LEAST_BIAS = 0.25
 
@@ -127,13 +129,9 @@ def importance_weights(
     ceiling = _best_ceiling(logs, given) if cap == "auto" else LARGEST_LOG
     size, logs = reweighted_size(given, np.exp(logs)), np.minimum(logs, ceiling)
 
-    pool, outside = evaluation.pool, uncovered_rows(evaluation)
-    tilt, uncovered = None, float(pool.p[outside].sum())
+    pool, tilt, uncovered = evaluation.pool, None, uncovered_share(evaluation)
     if not (method or score or model) and uncovered <= MOST_UNCOVERED:
-        # Chasing the mean of a part that the source lacks would spoil the rest.
-        goal = (
-            pool.samples[0].only(~outside[pool.p > 0]) if uncovered >= NOTED_UNCOVERED else wanted
-        )
+        goal = within_reach(wanted, given, REACH if uncovered < NOTED_UNCOVERED else NOTED_REACH)
         with jax.core.eval_context():
             tilt, tilts = fit_tilt(encoding, given, goal, np.exp(logs), size)
         logs = logs + tilts
