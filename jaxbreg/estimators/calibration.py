@@ -27,11 +27,16 @@ from jaxbreg.estimators.tables.encoding import Encoding
 # Each matched mean adds its sampling variance to that of the weights. Up to this much in all,
 # means are matched exactly. Past it the ridge grows, at most to that of slopes of about `SLOPE`.
 ADDED_VARIANCE, SLOPE = 0.17, 0.1
-CURVATURE = 0.5  # the prior norm of the coefficients of all squares, and of all products
+# Below both this effective size and these rows, a source lacks the target's tails, and matching
+# the means exactly would pile weight on its last few rows.
+SCARCE_SIZE, SCARCE_ROWS = 80, 400
+# The prior norm of the coefficients of all squares, and of all products, as if there were at least
+# `FEWEST_PRODUCTS`. They depend on the tails most, so it shrinks fast past `CURVATURE_NOISE`.
+CURVATURE, FEWEST_PRODUCTS, CURVATURE_NOISE = 0.5, 6, 0.01
 PRODUCT_COLUMNS = 16
 # In standard deviations. So that one wild row cannot move a mean, values are clipped at twice the
 # target's range or `LEAST_BOUND`, and at `FACTOR_BOUND` in products.
-LEAST_BOUND, FACTOR_BOUND = 5.0, 3.0
+LEAST_BOUND, FACTOR_BOUND = 5.0, 2.0
 # The ridge takes the first of these floors that keeps this share of the effective size.
 RIDGE_FLOORS, KEPT_SIZE = (1e-4, 1e-2, 0.1, 1.0), 0.4
 
@@ -69,13 +74,17 @@ class Moments:
         sums = [np.einsum("n,nk->k", weights[own], evaluate(self, points[own])) for own in tiles]
         return np.sum(sums, 0) / weights.sum()
 
-    def ridges(self, noise: float) -> np.ndarray:
-        """For moments whose sampling variance is `noise`."""
-        count, is_square = len(self.columns), self.left == self.right
+    def ridges(self, source: Data, target: Data, ratios: np.ndarray) -> np.ndarray:
+        size, count = reweighted_size(source, ratios), len(self.columns)
+        noise = 1 / size + 1 / target.size  # the sampling variance of a gap between means
         of_means = np.clip(count * noise / ADDED_VARIANCE - 1, 0, noise / SLOPE**2)
+        scarcity = min(SCARCE_SIZE / size, SCARCE_ROWS / source.size)
+        is_square = self.left == self.right
         # A square has twice the variance of a product.
-        of_products = np.where(is_square, 2 * is_square.sum(), (~is_square).sum())
-        return np.append(np.full(count, of_means), of_products * noise / CURVATURE**2)
+        shared = np.where(is_square, 2 * is_square.sum(), (~is_square).sum())
+        of_products = np.maximum(shared, FEWEST_PRODUCTS) * noise / CURVATURE**2
+        of_products *= max(noise / CURVATURE_NOISE, 1) ** 2
+        return np.append(np.full(count, max(of_means, scarcity - 1)), of_products)
 
 
 @jax.tree_util.register_dataclass
@@ -105,7 +114,7 @@ def fit_tilt(
     moments, weights = Moments.of(found, target), source.weights * ratios
     means = moments.means(source.points, weights)
     gaps = moments.means(target.points, target.weights) - means
-    ridges = moments.ridges(1 / reweighted_size(source, ratios) + 1 / target.size)
+    ridges = moments.ridges(source, target, ratios)
     is_product = np.arange(len(gaps)) >= len(found)
     chosen = np.sort(np.lexsort([-np.abs(gaps), is_product])[: WIDTHS[-1] - 1])
     rows, shares = _drawn(weights / weights.sum())
