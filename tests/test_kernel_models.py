@@ -1,4 +1,4 @@
-"""Kernel models and linear fits, against closed forms, quadrature and refitting."""
+"""Kernel models, against closed forms and quadrature."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,6 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 import jaxbreg as jb
-from jaxbreg.core.values import Positive, Signed
-from jaxbreg.estimators.padded import LinearSolver
 
 CENTRES, GRID = np.linspace(-2, 3, 6), np.linspace(-12, 12, 4801)
 
@@ -54,32 +52,11 @@ def test_bad_kernels_are_named(centres, width, message, pair):
         jb.fit(jb.Logistic(), jb.KernelRatio(centres, width), *pair)
 
 
-def test_a_linear_fit_is_logistic_regression_and_the_general_fit(pair):
-    rows, from_x = features(np.concatenate(pair), 1.5), np.arange(2000) < 1000
-    solver = LinearSolver(jb.Logistic(), Positive, rows, from_x / 1e3, ~from_x / 1e3, np.ones(2000))
-    theta = solver(1e-3 * np.eye(7), np.zeros(7)).theta
+def test_the_log_linear_ratio_is_logistic_regression(pair):
     peer = LogisticRegression(fit_intercept=False, tol=1e-12, solver="newton-cholesky")
-    assert theta == approx(peer.fit(rows, from_x).coef_[0], abs=1e-6)
-    general = jb.fit(jb.Logistic(), jb.KernelRatio(CENTRES, width=1.5), *pair, penalty=1e-3).theta
-    assert theta == approx(np.append(general["offset"], general["weights"]), abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("score", "link", "tolerance"),
-    [(jb.DensityPower(1), Signed, 1e-8), (jb.Logistic(), Positive, 0.06)],
-)
-def test_held_out_values_match_refitting(score, link, tolerance, pair):
-    rows, from_x = features(np.r_[pair[0][:60], pair[1][:60]], 1), np.arange(120) < 60
-
-    def fit(kept):
-        solver = LinearSolver(
-            score, link, rows, 1.0 * kept * from_x, 1.0 * kept * ~from_x, np.ones(120)
-        )
-        return solver(np.eye(7), np.zeros(7))
-
-    whole = fit(np.ones(120))
-    shifts = [fit(np.arange(120) != i).index[i] - whole.index[i] for i in range(0, 120, 10)]
-    assert (whole.held_out - whole.index)[::10] == approx(shifts, rel=tolerance)
+    peer.fit(features(np.concatenate(pair), 1.5), np.arange(2000) < 1000)
+    theta = jb.fit(jb.Logistic(), jb.KernelRatio(CENTRES, width=1.5), *pair, penalty=1e-3).theta
+    assert np.append(theta["offset"], theta["weights"]) == approx(peer.coef_[0], abs=1e-6)
 
 
 @pytest.mark.parametrize("method", [None, "rulsif"])

@@ -183,7 +183,7 @@ def _require_concrete(given: Any, name: str) -> None:
     if isinstance(given, jax.core.Tracer):
         raise TypeError(
             f"{name} is traced, but the estimators cannot run under jit, vmap or grad. Call them "
-            "outside, or use jb.fit or jb.l1_loss, which can."
+            "outside, or use jb.fit, jb.kernel_fit or jb.l1_loss, which can."
         )
 
 

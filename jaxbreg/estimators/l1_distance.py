@@ -32,7 +32,8 @@ def l1_distance(
             of a column. Rows with one label may depend on each other.
         contamination: the most far-lying mass to set aside from each sample, or "auto" for all
             of it. By default every row counts.
-        method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd".
+        method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd". Or
+            "telescoping", a chain of ratios for samples that barely overlap.
         score: a score, to fit to `model`, or else to a cross-validated `KernelRatio`.
         model, penalty: a ratio or difference model, and its penalty, as for `fit`. A model gets
             a table's columns in the order of `columns`, or else of x.

@@ -155,7 +155,7 @@ def _chained(
         np.clip(own, -math.log(x.size), held_out[sides[0]].max()) for own in (*each, plain, values)
     ]
     margin += abs(pool.p @ (bounded[0] - bounded[1])) + abs(pool.p @ (bounded[2] - bounded[3])) / 2
-    if path.divergence(*angles[-2:]) > 2 * LINK or np.isclose(path.variances.min(), 0, atol=1e-26):
+    if path.divergence(*angles[-2:]) > 2 * LINK:
         gap = gap or f"{MOST_LINKS} links are too few"
     whole = dataclasses.replace(chain(normals, which >= 0), margin=float(margin), gap=gap)
     return whole, Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
@@ -172,11 +172,17 @@ def _scaling(pool: Pool) -> Scaling:
 
 def _padding(z: np.ndarray, weights: np.ndarray, discrete: np.ndarray) -> np.ndarray:
     """Variance for every normal: along what is flat in both samples, and in discrete columns."""
+    flat = _flat_axes(z, weights)
+    return flat @ flat.T + np.diag(discrete * (weights @ (z - weights @ z) ** 2))
+
+
+def _flat_axes(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """In columns, the directions along which the rows vary only by rounding."""
     covariance = np.atleast_2d(np.cov(z.T, aweights=weights))
-    scales = np.sqrt(np.maximum(np.diag(covariance), 1e-28))
+    scales = np.sqrt(np.diag(covariance))
+    scales[scales < 1e-14] = 1
     variances, axes = np.linalg.eigh(covariance / np.outer(scales, scales))
-    flat = scales[:, None] * axes[:, variances < 1e-13]
-    return flat @ flat.T + np.diag(discrete * scales**2)
+    return scales[:, None] * axes[:, variances < 1e-14]
 
 
 def _normal(z: np.ndarray, weights: np.ndarray, padding: np.ndarray) -> Normal:
@@ -287,12 +293,15 @@ def _doubts(
         value, share = heaviest_tie(own, x)
         if share > MOST_TIED and value not in other:
             return margin, f"{share:.1%} of x has a value that y lacks"
+    smooth = z[:, ~discrete]
+    if smooth.size and _flat_axes(smooth, pool.p).size > _flat_axes(smooth, pool.q).size:
+        return margin, "x lies in fewer dimensions than y"
     spans = np.c_[z, np.linalg.norm(white, axis=1)]
     beyond = ((spans < spans[~of_x].min(0))[:, :-1].any(1)) | (spans > spans[~of_x].max(0)).any(1)
     if (share := pool.p @ beyond) > MOST_BEYOND + 4 * spans.shape[1] / y.size:
         return margin, f"{share:.1%} of x lies beyond all of y"
     for name, sample, rows in ("x", x, of_x), ("y", y, ~of_x):
-        distance, kl = _from_normal(sample._replace(points=z[rows][:, ~discrete]), rng)
+        distance, kl = _from_normal(sample._replace(points=smooth[rows]), rng)
         if distance > 1:
             return margin, f"{name} has a shape that the links cannot follow"
         margin += 2 * kl
