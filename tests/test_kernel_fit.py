@@ -78,7 +78,8 @@ def test_bad_options_are_named(options, message, pair):
 def test_counts_are_their_raw_rows():
     tables = [jb.Sample([0, 1, 2], counts, size=1000) for counts in ([5, 3, 2], [3, 3, 4])]
     assert fitted(*tables).predict([0, 1, 2]) == approx([5 / 3, 1, 0.5], rel=0.1)
-    assert fitted(*(jb.Sample(t.points, t.given_weights, 10) for t in tables)).l1 < 0.1
+    few = fitted(*(jb.Sample(t.points, t.given_weights, 10) for t in tables))
+    assert few.model.ridge == approx(0.5)  # the strongest, as 10 observations show nothing
 
 
 @slow
@@ -185,4 +186,5 @@ def test_a_tail_without_rows_of_y_does_not_run_away(method, rng):
 
 def test_a_named_method_can_be_fitted_inside_a_transform(pair):
     slope = jax.jit(jax.grad(lambda z: jb.density_ratio(*pair, method="ulsif").log(z).sum()))
-    assert slope(np.array([0.25, 0.75])) == approx(-1, abs=0.4)
+    log = jb.density_ratio(*pair, method="ulsif").log
+    assert slope(AT[:5]) == approx((log(AT[:5] + 1e-5) - log(AT[:5] - 1e-5)) / 2e-5, rel=1e-4)

@@ -139,7 +139,7 @@ class KernelProblem:
         linear: bool,
         folds: Array | None = None,
     ) -> "KernelProblem":
-        """`spread` (d,) has the columns' units, inf for a constant. `folds` (2, n) is below FOLDS."""
+        """`spread` (d,) has the columns' units, inf for a constant. `folds` has shape (2, n)."""
         lifted = jnp.concatenate([centres[:1], centres])
         scales = (jnp.arange(len(lifted)) > 0)[:, None] / spread[None]
         points = squared_distances(samples.points, lifted, scales)
@@ -156,7 +156,7 @@ class KernelProblem:
         return isinstance(self.score.score, Witness)
 
     def model(self, width: Array) -> KernelsOfDistances:
-        """Wide kernels are nearly constant, and their Gram matrix keeps more digits without that."""
+        """Wide kernels are nearly constant. Shifted to near 0, their Gram matrix keeps digits."""
         means = jnp.exp(self.between / (-2 * width**2)).mean(1)
         shift = jnp.append(0 * width, 0 * means if self.is_difference else means)
         basis = jnp.zeros((len(shift), len(shift)), shift.dtype)

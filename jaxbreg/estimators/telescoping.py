@@ -88,7 +88,7 @@ def fit_telescope(pool: Pool, rng: np.random.Generator) -> tuple[Any, Evaluation
 
 
 def kl_of_chain(chain: Telescope, evaluation: Evaluation) -> Estimate:
-    """The mean held-out log-ratio of x. The lower end is the variational bound, as for any ratio."""
+    """The mean held-out log-ratio of x. The lower end is the variational bound, as ever."""
     pool = evaluation.pool
     # Under p, the true log-ratio is below −t with a chance of at most exp(−t).
     logs = np.maximum(evaluation.held_out, -math.log(pool.sizes[0]))
