@@ -83,6 +83,7 @@ def _report(pair: Pair, found: comparison.Comparison) -> dict[str, Any]:
         "columns": [column._asdict() for column in found.columns],
         "left_out": pair.left_out,
         "method": found.distance.method,
+        "note": found.distance.note,
         "samples": samples,
     }
 
@@ -99,6 +100,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"No difference was measured. Up to {high / 2:.1%} of the probability might differ."
     least = ", the least possible" * (report["pvalue"] * (report["permutations"] + 1) < 1.5)
     yield f"p = {report['pvalue']:.3g}{least} with {report['permutations']:,} permutations"
+    yield from filter(None, [report["note"]])
     yield ""
     width = max(len(printable(c["name"])) for c in [{"name": "column"}, *columns[:SHOWN_COLUMNS]])
     yield f"{'column':{width}}     L1    95% interval  adjusted p"
