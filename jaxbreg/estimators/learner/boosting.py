@@ -15,7 +15,7 @@ from jaxbreg.estimators.padded import padded
 
 TRIED_AXES = 6  # by each tree
 TREES_A_STEP, MOST_STEPS = 4, 50
-#: Boosting stops once three steps together gain less than this share of the score.
+#: Boosting stops once two steps together gain less than this share of the score.
 TOLERANCE = 1e-3
 #: Trees start from this share of the other terms. Where a smooth term stands in for an edge,
 #: they then have less to undo.
@@ -111,7 +111,7 @@ def _boosted(boosters: list[_Booster], index: np.ndarray, most: int) -> tuple[fl
         scores.append(sum(map_in_threads(_Booster.step, boosters)))
         if scores[-1] <= min(scores):
             steps, best = len(scores), [booster.index for booster in boosters]
-        is_level = len(scores) > 3 and min(scores[-3:]) > (1 - TOLERANCE) * scores[-4]
+        is_level = len(scores) > 2 and min(scores[-2:]) > (1 - TOLERANCE) * scores[-3]
         if is_level or scores[-1] > (1 + TOLERANCE) * min(scores):
             break
     found = [np.asarray(own).ravel()[b.places] for b, own in zip(boosters, best, strict=True)]

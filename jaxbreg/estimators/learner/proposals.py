@@ -70,18 +70,12 @@ class Proposer:
         if self.tied and (gain := chi_square(axis := max(self.tied, key=chi_square))) > 0:
             yield candidates.point_masses(axis), 2 * gain + 10
 
-    def joint(
-        self, residuals: list[Residuals], used: list[Axis], kept: list[Axis]
-    ) -> Iterator[Proposal]:
-        """Functions of several columns, which cost more to find.
-
-        `used` are the axes of the fit's simpler terms, and `kept` those of all its terms.
-        """
+    def joint(self, residuals: list[Residuals], used: list[Axis]) -> Iterator[Proposal]:
+        """Functions of several columns, which cost more to find. `used` are the fit's axes."""
         rows, d = self.rows, len(self.rows.columns)
         if d < 2:
             return
         yield from self.products
-        yield from self._along_directions(residuals, kept)
         yield from self._surfaces(rows.columns, 0, np.inf)
         if 1 < len(used) < d:
             yield from self._surfaces(used, 1, np.inf)[-2:]
@@ -100,8 +94,11 @@ class Proposer:
                 yield candidates.table(three, halves, charge + 1), hope
                 yield from self._surfaces(three, charge, hope)[:2]
 
-    def _along_directions(self, residuals: list[Residuals], kept: list[Axis]) -> Iterator[Proposal]:
+    def along_directions(self, residuals: list[Residuals], kept: list[Axis]) -> Iterator[Proposal]:
+        """Functions of new mixes of the columns, which may replace any mixes not `kept`."""
         rows, d = self.rows, len(self.rows.columns)
+        if d < 2:
+            return
         directions, height = find_directions(rows, residuals, self.rng)
         gain, charge = height / total_variance(residuals), 1.5 * d + 1  # for its d fitted numbers
         mixes = [rows.bulk.whitening @ direction for direction in directions]

@@ -21,7 +21,7 @@ from jaxbreg.estimators.padded import padded
 
 #: The evidence in nats, beyond its charge, that the first term needs, and each one after.
 FIRST_THRESHOLD, LATER_THRESHOLD = 3.0, 2.5
-NEGLIGIBLE = 5e-3  # of the evidence so far
+NEGLIGIBLE, MUCH_EVIDENCE = 5e-3, 250  # a share of the evidence so far, and nats
 CLEAR = 15  # nats a feature, from which a simple term is taken without looking further
 CLOSE = 0.75  # of the best gain, from which another candidate is worth a closer look
 MOST_ROUNDS = 30
@@ -39,19 +39,28 @@ class Search:
     def evidence(self) -> float:
         return self.best.evidence - self.null.evidence
 
+    @property
+    def threshold(self) -> float:
+        if not self.best.groups:
+            return FIRST_THRESHOLD
+        # The more evidence there is, the better trees can take up what is left.
+        share = NEGLIGIBLE * np.clip(self.evidence / MUCH_EVIDENCE, 1, 4)
+        return max(LATER_THRESHOLD, share * self.evidence)
+
     def run(self) -> Posterior:
         """Leaves the fit in `best`, and returns the last one that was tried."""
         joint: list[Proposal] = []
-        joint_gain, tried = np.inf, self.best
+        joint_gain, pursued, tried = np.inf, 0.0, self.best
         for _ in range(MOST_ROUNDS if self.rows.columns else 0):
-            threshold = max(LATER_THRESHOLD, NEGLIGIBLE * self.evidence)
-            threshold = threshold if self.best.groups else FIRST_THRESHOLD
-            residuals = self.best.here.residuals
+            threshold, residuals = self.threshold, self.best.here.residuals
             trials = self._ranked([*self.proposer.simple(residuals), *joint], [])
             gain, size = (trials[0].gain, len(trials[0].group.mixing)) if trials else (0, 1)
             # Joint terms are costly to find, so the last ones serve while the gains hold up.
             if gain < threshold or gain < min(CLEAR * size, joint_gain / 4):
-                joint = list(self.proposer.joint(residuals, self._axes(3), self._axes(np.inf)))
+                joint = list(self.proposer.joint(residuals, self._axes(3)))
+                if self.evidence >= 1.5 * pursued or self._has_direction():
+                    joint += self.proposer.along_directions(residuals, self._axes(np.inf))
+                    pursued = max(self.evidence, 1)
                 trials = self._ranked(joint, trials)
                 joint_gain = trials[0].gain if trials else 0
             if not trials or (trials[0].gain < threshold / 2 and self.best.groups):
@@ -63,6 +72,9 @@ class Search:
             if self._is_full():
                 break
         return tried
+
+    def _has_direction(self) -> bool:
+        return any(axis not in self.rows.axes for axis in self._axes(np.inf))
 
     def _is_full(self) -> bool:
         flexible = (g for g in self.best.groups if len(g.candidate.axes) > 1 and _is_local(g))
@@ -84,7 +96,8 @@ class Search:
         }
         for candidate in sorted(hopes, key=lambda one: -hopes[one]):
             best = max((one.gain for one in trials), default=-np.inf)
-            if hopes[candidate] < (max(best, 0) if self.best.groups else min(best, CLOSE * best)):
+            later = max(best, self.threshold - LATER_THRESHOLD)
+            if hopes[candidate] < (later if self.best.groups else min(best, CLOSE * best)):
                 break
             trials = [*trials, trial(self.rows, self.best, candidate, best)]
             self.known[candidate] = trials[-1].gain
