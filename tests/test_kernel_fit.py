@@ -184,6 +184,14 @@ def test_a_tail_without_rows_of_y_does_not_run_away(method, rng):
         assert np.sqrt(np.mean(errors**2)) < 3
 
 
+@slow
+@pytest.mark.parametrize("method", ["ulsif", "kliep"])
+def test_samples_that_lie_apart_have_a_distance_near_two(method, pair):
+    found = jb.l1_distance(pair[0], pair[1] + 10, method=method)
+    assert found.value > 1.8
+    assert found.interval[1] == 2
+
+
 def test_a_named_method_can_be_fitted_inside_a_transform(pair):
     slope = jax.jit(jax.grad(lambda z: jb.density_ratio(*pair, method="ulsif").log(z).sum()))
     log = jb.density_ratio(*pair, method="ulsif").log

@@ -222,7 +222,8 @@ class KernelProblem:
 
     def _overlaps(self, model: KernelsOfDistances) -> Array:
         """The integral of each product of two kernels, over that of one's square."""
-        return jnp.exp(self.between / (-4 * model.width**2))
+        overlaps = jnp.exp(self.between / (-4 * model.width**2))
+        return jnp.where(overlaps > 1e-12, overlaps, 0)  # subnormal products are slow
 
     # Passes over the rows.
 

@@ -15,7 +15,7 @@ from jaxbreg.core.kernel_problem import Witness
 from jaxbreg.core.models.kernel import KernelDifference
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Positive, Signed
-from jaxbreg.estimators.evaluation import Evaluation
+from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
 from jaxbreg.estimators.fitted import STATIC, evaluate
 from jaxbreg.estimators.kernel_choice import KernelSum, choose_kernels
 from jaxbreg.estimators.named_fit import clipped_log
@@ -80,8 +80,23 @@ def fit_kernel_ratio(
     best = ratio_of(index.offset, index.weights)
     ratio = best if found else ratio_of(0.0, 0 * index.weights)
     held_out = evaluate(jax.tree_util.Partial(KernelLogRatio.from_index, best), held_out + linear)
-    evaluation = Evaluation.of(pool, evaluate(ratio, pool.points), rows, part, held_out)
+    values = evaluate(ratio, pool.points)
+    excess = _excess(values[rows], part) if found else 0
+    evaluation = Evaluation.of(pool, values - excess, rows, part, held_out - excess)
     return ratio, evaluation._replace(rejected=None if found else evaluate(best, part.points))
+
+
+def _excess(logs: np.ndarray, pool: Pool) -> float:
+    """What to take from the log-ratios so that r / (1 + r) has mean 1/2 under (p + q) / 2.
+
+    The true ratio has. KLIEP and uLSIF instead give r mean 1 under q, which leaves r near 1 on a
+    sample y that lies apart from x, and so would hide half of a distance.
+    """
+    low, high = -LARGEST_LOG, LARGEST_LOG
+    for _ in range(24):
+        middle = (low + high) / 2
+        low, high = (middle, high) if pool.mixture @ np.tanh((logs - middle) / 2) > 0 else (low, middle)
+    return middle
 
 
 @jax.tree_util.register_dataclass
