@@ -75,7 +75,11 @@ def methods():
         estimate = jb.density_difference if method == "lsdd" else jb.density_ratio
         runs = [timed(lambda: estimate(xs[i], ys[i], method=method)) for i in range(21)]  # noqa: B023
         ours = np.mean([seconds for seconds, _ in runs[1:]])
-        mean = np.mean([error(fit) for _, fit in runs]) if method in ("ulsif", "kliep", "logistic") else np.nan
+        mean = (
+            np.mean([error(fit) for _, fit in runs])
+            if method in ("ulsif", "kliep", "logistic")
+            else np.nan
+        )
         print(
             f"{method:32}{ours * 1e3:7.1f} ms{theirs / ours:6.0f}x error {mean:.2f}, "
             f"first call {runs[0][0]:.1f} s"
@@ -99,7 +103,10 @@ def telescoping():
         "N(0, 1e-12) from N(0, 1)": lambda: (rng.normal(0, 1e-6, n), rng.normal(size=n), 13.316),
         "Laplace, scales 1e-4 and 1": lambda: (rng.laplace(0, 1e-4, n), rng.laplace(size=n), 8.210),
         "N(5, 1) from N(0, 1)": lambda: (rng.normal(5, 1, n), rng.normal(size=n), 12.5),
-        "information, 10 columns, cubed": lambda: (*(s**3 for s in information(rng, 10, 5, n)[:2]), 10),
+        "information, 10 columns, cubed": lambda: (
+            *(s**3 for s in information(rng, 10, 5, n)[:2]),
+            10,
+        ),
         "information, 40 columns": lambda: information(rng, 10, 20),
         "information, 80 columns": lambda: information(rng, 20, 40),
     }
@@ -107,7 +114,9 @@ def telescoping():
         x, y, truth = draw()
         seconds, found = timed(lambda: jb.divergence(x, y, "kl", method="telescoping"))  # noqa: B023
         low, high = found.interval
-        print(f"{name:32}{truth:5.1f}: {found.value:5.2f} ({low:.1f} to {high:.2f}) {seconds:.0f} s")
+        print(
+            f"{name:32}{truth:5.1f}: {found.value:5.2f} ({low:.1f} to {high:.2f}) {seconds:.0f} s"
+        )
         met.append(abs(found.value / truth - 1) <= 0.1)
     print("target: within 10%")
     return all(met)

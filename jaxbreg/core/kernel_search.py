@@ -151,11 +151,17 @@ def _model(problem: KernelProblem, level: Array) -> KernelsOfDistances:
 
 def _solve(problem: KernelProblem, choice: Choice, start: Array) -> Solution:
     """The minimum near `start`. The search ends early where the score curves downwards."""
-    solver = Newton(25, 1e-4 if start.dtype == jnp.float64 else 3e-3, radius=1)
+    # Least squares needs one step, and more only where float32 cannot resolve the ridge.
+    most = jnp.where(problem.score.tame & problem.score.linear, 4, 25)
+    solver = Newton(tolerance=1e-4 if start.dtype == jnp.float64 else 3e-3, radius=1)
     fixed = problem.with_ridge(choice.model, ridge_of(problem, choice.place))
 
     def searching(state: NewtonState) -> Array:
-        return solver.searching(state) & (state.quadratic.curvatures.min() >= 0)
+        return (
+            state.solution.unfinished
+            & (state.solution.steps < most)
+            & (state.quadratic.curvatures.min() >= 0)
+        )
 
     def step(state: NewtonState) -> NewtonState:
         # The Gram matrix is summed before the change of basis, so `Newton.step` may not round it.
