@@ -21,7 +21,7 @@ from jaxbreg.estimators.scaling import inverse_volume
 Z = 1.959964  # for 95%
 LOG_LIMITS = 2, 3.5, 5, 7, 12
 NORMAL_QUARTERS = np.array([-1.27, -0.325, 0.325, 1.27])  # the mean of each
-UNRESOLVED_SHARE = 0.2
+ERROR_SHARE, UNRESOLVED_SHARE = 0.35, 0.2
 
 
 class Estimate(NamedTuple):
@@ -110,7 +110,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         margin = Z * math.sqrt(sum(1 / size for size in fitted.pool.sizes))
         widened = fitted.rejected + np.copysign(margin, fitted.rejected)
         high = max(fitted.pool.mixture @ phi.pooled(widened), _with_unexplained(phi, fitted))
-        return Estimate.within(0, 0, high + fitted.pool.heaviest.sum(), most)
+        return Estimate.within(0, 0, high + fitted.pool.unseen.sum(), most)
 
     pool, values, held_out, deviation, *_ = everywhere
     plug_in = pool.mixture @ phi.pooled(values)
@@ -120,7 +120,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     seen, unseen = _bounds(phi, fitted)
     error = _model_error(phi, fitted)
     # A fit that does better on the rows it saw would still gain from more.
-    unlearnt = max(seen - max(unseen, 0) - error / 2, 0)
+    unlearnt = max(seen - max(unseen, 0) - 2 * error, _gain_from_error(phi, fitted))
     if most == math.inf:  # one huge ratio can then dominate the variational bound
         bound, unlearnt = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in), min(unlearnt, plug_in / 2)
     low = _lower_end(phi, everywhere)
@@ -130,7 +130,7 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         max(plug_in, _with_unexplained(phi, fitted), seen) + unlearnt + Z * error,
         most,
     )
-    sides = zip((1, -1), ("xy", "yx"), pool.sizes[::-1], strict=True)
+    sides = zip((1, -1), (("x", "y"), ("y", "x")), pool.sizes[::-1], strict=True)
     for sign, (own, other), size in (side for side in sides if phi.is_unbounded(side[0])):
         unbounded = estimate._replace(low=min(max(low, 0), estimate.value)).unbounded
         if share := _outside_share(phi, everywhere, sign):
@@ -153,15 +153,28 @@ def _lower_end(phi: Phi, evaluation: Evaluation) -> float:
     """The held-out bound less its error, which holds for any ratio, and so for a clipped one.
 
     A standard error cannot see the rare terms that a sample happens to lack. So each sample is
-    also charged for one more row, as heavy as any and with the worst term of either.
+    also charged for its unseen mass, at the worst term of either.
     """
     pool, ends = evaluation.pool, []
     largest = np.abs(evaluation.held_out).max()
     for limit in np.unique(np.minimum(LOG_LIMITS if phi is not L1 else LOG_LIMITS[-1], largest)):
         terms = phi.witness(np.clip(evaluation.held_out, -limit, limit), evaluation.deviation)
         bound, error = pool.difference(*terms)
-        ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.heaviest)
+        ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.unseen)
     return float(max(ends))
+
+
+def _gain_from_error(phi: Phi, evaluation: Evaluation) -> float:
+    """What the plug-in gains if each log-ratio moves from 0 by a share of the fit's own error.
+
+    The mean square of that error is about four times the held-out rows' excess in logistic score.
+    """
+    pool, values, held_out, *_ = evaluation
+    sides = np.sign(pool.q - pool.p)
+    excess = pool.mixture @ (np.logaddexp(0, sides * held_out) - np.logaddexp(0, sides * values))
+    excess -= sum(1 / size for size in pool.sizes) / 2  # that of a line, which is in the margin
+    moved = values + np.copysign(ERROR_SHARE * math.sqrt(4 * max(excess, 0)), values)
+    return float(pool.mixture @ (phi.pooled(moved) - phi.pooled(values)))
 
 
 def _with_unexplained(phi: Phi, evaluation: Evaluation) -> float:

@@ -10,18 +10,8 @@ from jaxbreg.core.compiling import barrier, jit
 from jaxbreg.core.learner.sums import expand_rows, row_scores, scatter
 from jaxbreg.core.learner.view import View, lookup, take
 
-import os
-
-BINS, DEPTH, TRIED = (
-    int(os.environ.get("BINS", 32)),
-    int(os.environ.get("DEPTH", 5)),
-    int(os.environ.get("TRIED", 6)),
-)
-RATE, RIDGE, LEAST_GAIN = (
-    float(os.environ.get("RATE", 0.4)),
-    float(os.environ.get("RIDGE", 15)),
-    float(os.environ.get("LEAST", 0)),
-)
+BINS, DEPTH = 32, 5
+RATE, RIDGE = 0.4, 15
 LEAVES = 2**DEPTH
 
 
@@ -65,10 +55,10 @@ class Trees(NamedTuple):
 class Fold(NamedTuple):
     """Tiles of rows, of which those from `ends[0]` to `ends[1]` are held out."""
 
-    bins: Array  # (tiles, A, n)
-    counts: Array  # (tiles, 2, n)
-    ends: Array  # (2,)
-    unordered: Array  # (A,) whether an axis holds categories
+    bins: Any  # (tiles, A, n)
+    counts: Any  # (tiles, 2, n)
+    ends: Any  # (2,)
+    unordered: Any  # (A,) whether an axis holds categories
 
 
 @partial(jit, serial=True)
@@ -88,8 +78,12 @@ def boost(fold: Fold, index: Array, tried: Array) -> tuple[Array, Tree, Array, A
     def add_score(i: Array, total: Array) -> Array:
         return total + row_scores(index[i], fold.counts[i]).sum()
 
-    index, (trees, gains) = lax.scan(add_tree, index, tried)
-    return index, trees, gains, lax.fori_loop(*fold.ends, add_score, jnp.zeros((), index.dtype))
+    index, grown = lax.scan(add_tree, index, tried)
+    return (
+        index,
+        *grown,
+        lax.fori_loop(fold.ends[0], fold.ends[1], add_score, jnp.zeros((), index.dtype)),
+    )
 
 
 def _grow(fold: Fold, index: Array, axes: Array) -> tuple[Tree, Array]:
@@ -161,7 +155,7 @@ def _split(slopes: Array, curvatures: Array, unordered: Array) -> tuple[Array, .
         - jnp.where(is_last, jnp.where(unordered[None, :, None], noise, jnp.inf), 0)
     )
     gains = barrier(gains.reshape(len(gains), -1))
-    best, gain = gains.argmax(1).astype(jnp.int32), gains.max(1) - LEAST_GAIN
+    best, gain = gains.argmax(1).astype(jnp.int32), gains.max(1)
     axis, cut, each = best // BINS, (best % BINS)[:, None], jnp.arange(len(gains))
     right = jnp.where(cut == BINS - 1, high[each, axis], jnp.arange(BINS)[None] > cut)
     right &= gain[:, None] > 0

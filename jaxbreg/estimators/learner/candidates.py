@@ -94,7 +94,10 @@ def surfaces(places: np.ndarray, axes: Sequence[Axis], charge: float) -> list[Ca
 
 def steps(axis: Axis, bounds: np.ndarray, charge: float) -> Candidate:
     """On intervals (k, 2): spikes, point masses, far clusters and edges."""
-    name, basis = "steps in" if len(bounds) > 1 else "a step in", boxes([axis.slot], bounds[:, None])
+    name, basis = (
+        "steps in" if len(bounds) > 1 else "a step in",
+        boxes([axis.slot], bounds[:, None]),
+    )
     return Candidate("steps", (axis,), bounds.tobytes(), name, basis, len(bounds), charge)
 
 
@@ -112,4 +115,12 @@ def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], charge: float) -> Ca
     ]
     bounds = np.array(list(itertools.product(*sides)))
     basis = boxes([axis.slot for axis in axes], bounds)
-    return Candidate("table", tuple(axes), len(bounds), "a table of", basis, len(bounds), charge)
+    return Candidate(
+        "table",
+        tuple(sorted(axes, key=lambda axis: axis.slot)),
+        len(bounds),
+        "a table of",
+        basis,
+        len(bounds),
+        charge,
+    )

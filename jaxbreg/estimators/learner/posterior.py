@@ -6,7 +6,6 @@ The evidence is Laplace's approximation to the marginal likelihood.
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -44,7 +43,8 @@ class Expansion(NamedTuple):
 
     @classmethod
     def at(cls, theta: np.ndarray, features: list[Any], counts: list[Any]) -> "Expansion":
-        values, residuals = map(list, zip(*each(sums.residuals, index_at(theta, features), counts)))
+        found = each(sums.residuals, index_at(theta, features), counts)
+        values, residuals = map(list, zip(*found, strict=True))
         gradient, hessian, _ = total(each(sums.moments, features, residuals, counts))
         k = len(theta)
         hessian = hessian[:k, :k] * (1 + ROUNDING * np.eye(k))
@@ -70,8 +70,7 @@ class Posterior:
     def of_constant(cls, rows: Rows) -> "Posterior":
         ones = single(padded(np.ones((1, rows.length)), width_for(1)))
         features = [jax.device_put(ones)] * len(rows.counts)
-        odds = np.log([rows.pool.sizes[0] / rows.pool.sizes[1]])
-        return cls([], features, Expansion.at(odds, features, rows.counts))
+        return cls([], features, Expansion.at(np.array([rows.odds]), features, rows.counts))
 
     @cached_property
     def slices(self) -> list[slice]:
@@ -124,7 +123,7 @@ class Posterior:
                 found, updates = dataclasses.replace(found, groups=groups), updates - 1
             if found.decrement < tolerance:
                 return found
-            # A fall of 0 allows for the rounding in a long sum.
+            # The slack allows for the rounding in a long sum.
             limit = found.here.penalised(found.ridges) + 1e-6 * found.here.value
             for length in 1, 0.3, 0.1, 0.01:
                 there = Expansion.at(found.here.theta + length * found.step, self.features, counts)
@@ -135,7 +134,7 @@ class Posterior:
             found = dataclasses.replace(found, here=there)
         return found
 
-    def _better_ridges(self) -> Sequence[Group] | None:
+    def _better_ridges(self) -> list[Group] | None:
         """MacKay's fixed point, unless they are near it already."""
         determined = 1 - self.ridges * np.square(self.root).sum(0)
         theta, ridges = self.theta, np.array([group.ridge for group in self.groups])

@@ -18,7 +18,7 @@ def best_intervals(excess: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray
     excess, variance = (part.cumsum(1).astype(np.float32) for part in (excess, variance))
     whole = variance[:, -1:] + np.float32(1e-9)
     gains = np.square(excess) / (2 * (variance - variance * variance / whole) + 2)
-    for span in SPANS[SPANS < excess.shape[1]]:
+    for span in SPANS[excess.shape[1] > SPANS]:
         inside = variance[:, span:] - variance[:, :-span]
         own = np.square(excess[:, span:] - excess[:, :-span])
         own /= 2 * (inside - inside * inside / whole) + 2
@@ -26,14 +26,13 @@ def best_intervals(excess: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray
     return gains.max(1), gains.argmax(1) + 1
 
 
-def intervals(
-    axis: Axis, excess: np.ndarray, variance: np.ndarray, observed: np.ndarray
-) -> tuple[np.ndarray, float]:
+def intervals(axis: Axis, cells: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, float]:
     """The best range of cells and any others that gain more than their charge, and that charge.
 
-    Each cell has its `observed` counts of x and y, and the `excess` of x over what a fit expects.
+    `cells` has each one's excess of x over what a fit expects, and its variance. `observed` has its
+    counts of x and of y.
     """
-    last = len(axis.rows)
+    (excess, variance), last = cells, len(axis.rows)
     sums = np.stack([excess, variance, observed[0] - excess, observed[1] + excess])[:, :last]
     per_edge = edge_charge(axis) * np.isfinite(axis.edges)
     found: list[tuple[int, int]] = []
