@@ -31,6 +31,11 @@ CASES = {
     "uniform": lambda r: (r.uniform(0.3, 0.3001, 5000), r.random(5000), np.log(1e4)),
     "rotated": lambda r: (*(s @ ROTATION * 1e-6 + 1 for s in correlated(r, 10)), 10),
     "cubed": lambda r: (*(s**3 for s in correlated(r, 6)), 6),
+    "rounded": lambda r: (*r.normal(0, [[0.05], [1]], (2, 5000)).round(2), normal_kl(0.05)),
+    "collinear": lambda r: (
+        *r.normal(0, [[[1e-3]], [[1]]], (2, 5000, 1)) * [1, 2],
+        normal_kl(1e-3),
+    ),
     "weighted": lambda r: (
         r.normal(0, 1e-4, 5000),
         jb.Sample(y := r.normal(0.5, 1, 5000), np.exp(-y / 2)),

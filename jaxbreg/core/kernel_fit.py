@@ -53,7 +53,7 @@ def kernel_fit(
     score = checked_score(score, KernelRatio(np.zeros(1), 1, linear))
     samples = checked_samples(as_sample(x), as_sample(y))
     count = min(max(16 * samples[0].points.shape[1], 32), 96) if centres is None else centres
-    if not isinstance(count, numbers.Integral) or not 2 <= count <= MOST_CENTRES:
+    if not isinstance(count, numbers.Integral) or not 2 <= int(count) <= MOST_CENTRES:
         raise ValueError(f"centres is a whole number from 2 to {MOST_CENTRES}, not {centres!r}.")
     if not isinstance(key, Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")

@@ -242,9 +242,8 @@ class KernelProblem:
             jnp.where(weights != 0, weights * p, 0) for p in (slope - curvature * index, curvature)
         )
         share = 1 / jnp.maximum(weights * self.sizes[side], 1)
-        return _Tile(
-            side, model.features(points), *barrier((weights, *parts, share)), points[:, -1]
-        )
+        slope, curvature, share = barrier((*parts, share))
+        return _Tile(side, model.features(points), weights, slope, curvature, share, points[:, -1])
 
     def _step(self, model: KernelsOfDistances, ridges: Array, sums: Callable[..., Any]) -> Step:
         def expansion(tile: _Tile, kept: Any = 1) -> tuple[Array, Array, Array]:

@@ -53,7 +53,7 @@ class KernelSum:
 class Chosen(NamedTuple):
     """The best kernel sum for some rows of a pool."""
 
-    index: KernelSum
+    kernels: KernelSum
     found: bool  # whether it is significantly better than no difference
     narrowest: bool  # whether its width was the narrowest tried
     rows: np.ndarray
@@ -89,8 +89,9 @@ def choose_kernels(pool: Pool, rng: np.random.Generator, score: Score, linear: b
     found = bool(result.significant)
     if part.groups is not None:  # the search's standard errors take the rows to be independent
         found &= bool(result.gain > SIGNIFICANT * part.difference(terms, -terms)[1])
-    index = KernelSum(scaling, centres, *map(float, result[:3]), result.weights)
-    return Chosen(index, found, bool(result.narrowest), rows, part, indices)
+    width, ridge, offset = map(float, (result.width, result.ridge, result.offset))
+    kernels = KernelSum(scaling, centres, width, ridge, offset, result.weights)
+    return Chosen(kernels, found, bool(result.narrowest), rows, part, indices)
 
 
 def _folds(pool: Pool, rng: np.random.Generator, length: int) -> np.ndarray:

@@ -95,7 +95,9 @@ def _excess(logs: np.ndarray, pool: Pool) -> float:
     low, high = -LARGEST_LOG, LARGEST_LOG
     for _ in range(24):
         middle = (low + high) / 2
-        low, high = (middle, high) if pool.mixture @ np.tanh((logs - middle) / 2) > 0 else (low, middle)
+        low, high = (
+            (middle, high) if pool.mixture @ np.tanh((logs - middle) / 2) > 0 else (low, middle)
+        )
     return middle
 
 

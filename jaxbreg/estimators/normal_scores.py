@@ -3,6 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ class NormalScores:
     def __call__(self, points: Array) -> Array:
         z, knots, slopes = self.scaling(points), self.knots[:, None], self.slopes[:, None]
 
-        def add(total: Array, piece: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        def add(total: Array, piece: Any) -> tuple[Array, None]:
             low, high, slope = piece
             return total + slope * (jnp.clip(z, low, high) - low), None
 
@@ -62,6 +63,19 @@ def heaviest_tie(column: np.ndarray, sample: Data) -> tuple[float, float]:
     repeats = np.bincount(tie, 1 / sample.observation_share) > 4
     mass = np.bincount(tie, sample.weights) * repeats
     return values[mass.argmax()], mass.max()
+
+
+def dequantised(points: np.ndarray, discrete: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """With rounded values spread evenly over their cells, which changes no divergence.
+
+    Waymarks lie off the grid, and kernels would otherwise tell them from it.
+    """
+    spread = points.copy()
+    for j in np.flatnonzero(~discrete):
+        gaps = np.diff(np.unique(points[:, j]))
+        if 0 < len(gaps) < 0.95 * len(points):
+            spread[:, j] += gaps.min() * (rng.random(len(points)) - 0.5)
+    return spread
 
 
 def _bent(column: np.ndarray, sample: Data, discrete: bool) -> tuple[np.ndarray, ...]:

@@ -29,6 +29,7 @@ from jaxbreg.estimators.fitted import STATIC, evaluate
 from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.normal_scores import (
     NormalScores,
+    dequantised,
     discrete_columns,
     heaviest_tie,
     within_reach,
@@ -109,9 +110,12 @@ def _chained(
     filled = all(len(np.unique(labels[side])) == 2 * FOLDS for side in sides)
     if not d or not filled or min(independent) < FEWEST_ROWS + ROWS_A_COLUMN * d:
         return None
-    discrete = discrete_columns(y)[scaling.varying]
-    scores = NormalScores.of(y, scaling, discrete)
-    z = evaluate(scores, pool.points)
+    discrete = discrete_columns(y)
+    # Near the median, so that a column's offset leaves digits for the parts of a cell.
+    centred = dequantised(pool.points - scaling.centre, discrete, rng)
+    discrete, at_zero = discrete[scaling.varying], Scaling(0 * scaling.centre, scaling.spread)
+    scores = NormalScores.of(y._replace(points=centred[sides[1]]), at_zero, discrete)
+    z = evaluate(scores, centred)
     for side, sample in zip(sides, (x, y), strict=True):
         z[side] = np.where(discrete, z[side], within_reach(z[side], sample))
     padding = _padding(z, pool.mixture, discrete)
@@ -143,21 +147,26 @@ def _chained(
         own = jax.tree.map(lambda part: part[kept & significant], corrections)
         return Telescope(scores, _stacked(normals), own, 0.0, links, "")
 
-    each = [evaluate(chain(normals[2 * h : 2 * h + 2], which == h), pool.points) for h in range(2)]
+    each = [evaluate(chain(normals[2 * h : 2 * h + 2], which == h), centred) for h in range(2)]
     held_out, values = np.where(halves[0], each[1], each[0]), (each[0] + each[1]) / 2
     # A far row is not to outweigh the rest.
     held_out[sides[0]] = np.minimum(
         held_out[sides[0]], within_reach(held_out[sides[0], None], x)[:, 0]
     )
     margin, gap = _doubts(pool, z, ends, discrete, rng)
-    plain = evaluate(chain(normals, which < 0), pool.points)
+    plain = evaluate(chain(normals, which < 0), centred)
     bounded = [
         np.clip(own, -math.log(x.size), held_out[sides[0]].max()) for own in (*each, plain, values)
     ]
     margin += abs(pool.p @ (bounded[0] - bounded[1])) + abs(pool.p @ (bounded[2] - bounded[3])) / 2
     if path.divergence(*angles[-2:]) > 2 * LINK:
         gap = gap or f"{MOST_LINKS} links are too few"
-    whole = dataclasses.replace(chain(normals, which >= 0), margin=float(margin), gap=gap)
+    whole = dataclasses.replace(
+        chain(normals, which >= 0),
+        scores=dataclasses.replace(scores, scaling=scaling),
+        margin=float(margin),
+        gap=gap,
+    )
     return whole, Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
 
 
@@ -314,9 +323,9 @@ def _from_normal(sample: Data, rng: np.random.Generator) -> tuple[float, float]:
         return 0.0, 0.0
     _, some = Data(*sample[:3], sample.groups).thinned(CHECKED_ROWS, rng)
     n, d = some.points.shape
-    normal: Any = _normal(
-        some.points, some.weights, _padding(some.points, some.weights, np.zeros(d))
-    )
+    flat = _flat_axes(some.points, some.weights)  # filled with noise, as the draws will be
+    some = some._replace(points=some.points + rng.normal(size=(n, flat.shape[1])) @ flat.T)
+    normal: Any = _normal(some.points, some.weights, np.zeros((d, d)))
     # The symmetric whitening keeps each coordinate close to its column.
     left, _, right = np.linalg.svd(normal.whitening * some.points.std(0))
     white = (some.points - normal.mean) @ normal.whitening.T @ left @ right
