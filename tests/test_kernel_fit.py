@@ -30,8 +30,9 @@ def kernels(points, centres, width):
 def test_it_is_kernel_logistic_regression_near_the_true_ratio(pair):
     fit = fitted(*pair)
     model = jax.device_get(fit.model)
-    peer = LogisticRegression(C=1 / (1000 * model.ridge), tol=1e-12, solver="newton-cholesky")
-    peer.fit(kernels(np.r_[pair], model.centres, model.width), np.arange(2000) < 1000)
+    peer = LogisticRegression(tol=1e-12, solver="newton-cholesky")
+    features = kernels(np.r_[pair], model.centres, model.width)
+    peer.fit(features, np.arange(2000) < 1000, np.full(2000, 1 / (1000 * model.ridge)))
     found = np.log(fit.predict(AT))
     assert found == approx(
         peer.decision_function(kernels(AT, model.centres, model.width)), abs=1e-5
