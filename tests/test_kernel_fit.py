@@ -30,8 +30,9 @@ def kernels(points, centres, width):
 def test_it_is_kernel_logistic_regression_near_the_true_ratio(pair):
     fit = fitted(*pair)
     model = jax.device_get(fit.model)
-    peer = LogisticRegression(C=1 / (1000 * model.ridge), tol=1e-12, solver="newton-cholesky")
-    peer.fit(kernels(np.r_[pair], model.centres, model.width), np.arange(2000) < 1000)
+    peer = LogisticRegression(tol=1e-12, solver="newton-cholesky")
+    features = kernels(np.r_[pair], model.centres, model.width)
+    peer.fit(features, np.arange(2000) < 1000, np.full(2000, 1 / (1000 * model.ridge)))
     found = np.log(fit.predict(AT))
     assert found == approx(
         peer.decision_function(kernels(AT, model.centres, model.width)), abs=1e-5
@@ -182,6 +183,14 @@ def test_a_tail_without_rows_of_y_does_not_run_away(method, rng):
         x, y = rng.normal([[[1, 0]], [[0, 0]]], 1, (2, 1000, 2))
         errors = jb.density_ratio(x, y, method=method)(at) - np.exp(at[:, 0] - 0.5)
         assert np.sqrt(np.mean(errors**2)) < 3
+
+
+@slow
+@pytest.mark.parametrize("method", ["ulsif", "kliep"])
+def test_samples_that_lie_apart_have_a_distance_near_two(method, pair):
+    found = jb.l1_distance(pair[0], pair[1] + 10, method=method)
+    assert found.value > 1.8
+    assert found.interval[1] == 2
 
 
 def test_a_named_method_can_be_fitted_inside_a_transform(pair):
