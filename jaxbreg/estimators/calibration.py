@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbreg.core.linear_fit import fit_linear
 from jaxbreg.core.scores import KullbackLeibler
 from jaxbreg.core.status import Status
+from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, padded_length
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.balance import Margin, margins, reweighted_size
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.fitted import evaluate
-from jaxbreg.estimators.padded import TILE, WIDTHS, LinearSolver
+from jaxbreg.estimators.padded import TILE, in_float64
 from jaxbreg.estimators.pool import FITTED_ROWS
 from jaxbreg.estimators.scaling import Scaling
 from jaxbreg.estimators.tables.encoding import Encoding
@@ -34,6 +36,7 @@ SCARCE_SIZE, SCARCE_ROWS = 80, 400
 # `FEWEST_PRODUCTS`. They depend on the tails most, so it shrinks fast past `CURVATURE_NOISE`.
 CURVATURE, FEWEST_PRODUCTS, CURVATURE_NOISE = 0.5, 6, 0.01
 PRODUCT_COLUMNS = 16
+WIDTHS = 8, 32, 64, 128, 256  # that the moments and a constant are padded to
 # In standard deviations. So that one wild row cannot move a mean, values are clipped at twice the
 # target's range or `LEAST_BOUND`, and at `FACTOR_BOUND` in products.
 LEAST_BOUND, FACTOR_BOUND = 5.0, 2.0
@@ -121,20 +124,35 @@ def fit_tilt(
     features = evaluate(moments, source.points[rows])[:, chosen]
     # Centred, the drawn rows have the whole source's gaps. One row stands for the target.
     features -= np.einsum("n,nk->k", shares, features)
-    design = np.c_[np.ones(len(rows) + 1), np.vstack([gaps[chosen], features])]
-    is_target = np.eye(1, len(design))[0]
-    solve = LinearSolver(
-        KullbackLeibler(), Positive, design, is_target, np.append(0, shares), is_target
-    )
+    tiles, k = _laid_out(gaps[chosen], features, shares), len(chosen)
     for floor in RIDGE_FLOORS:
-        fit = solve(np.diag(np.append(0, ridges[chosen] + floor)), np.zeros(len(chosen) + 1))
+        penalty: Any = np.ones(tiles.points.shape[1])
+        penalty[: k + 1] = np.append(0, ridges[chosen] + floor)
+        with in_float64():
+            fit = jax.device_get(
+                fit_linear(KullbackLeibler(), Positive, tiles, penalty, 0 * penalty)
+            )
         if fit.status > Status.RIDGE:
             continue
-        tilt = Tilt(moments, np.bincount(chosen, fit.theta[1:], len(gaps)), np.r_[-np.inf, np.inf])
+        tilt = Tilt(
+            moments, np.bincount(chosen, fit.theta[1 : k + 1], len(gaps)), np.r_[-np.inf, np.inf]
+        )
         logs = evaluate(tilt, source.points)
         if reweighted_size(source, ratios * np.exp(logs - logs.max())) >= KEPT_SIZE * size:
             return dataclasses.replace(tilt, limits=np.r_[logs.min(), logs.max()]), logs
     return untilted
+
+
+def _laid_out(target: np.ndarray, source: np.ndarray, shares: np.ndarray) -> Tiles:
+    """The target's one row of features (k,) and the source's (n, k), each after a constant."""
+    n, k = source.shape
+    width, length = next(width for width in WIDTHS if width > k), padded_length(n, coarse=True)
+    points: Any = np.zeros((2, width, length))
+    weights: Any = np.zeros((2, length))
+    points[0, : k + 1, 0], weights[0, 0] = np.append(1, target), 1
+    points[1, : k + 1, :n], weights[1, :n] = np.c_[np.ones(n), source].T, shares
+    counts: Any = np.array([1, -(-n // CACHED_WIDTH)], np.int32)
+    return Tiles(points, weights, counts, CACHED_WIDTH)
 
 
 def within_reach(target: Data, source: Data, ranges: float) -> Data:

@@ -17,6 +17,7 @@ from jaxbreg.estimators.divergence import Distance
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.learner.model import learn
+from jaxbreg.estimators.phi import L1
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.two_sample_test import TwoSampleTest, run_test
 
@@ -90,16 +91,16 @@ def compare(
     # Bins hold counts, in which a heavy sampled row would pass for many observations.
     binnable = all(sample.equally_weighted or sample.are_counts for sample in inputs.samples)
     binnable &= groups is None
+    merged = merge_copies(first, second)
 
     def one_column(places: list[int]) -> readout.Estimate:
-        own = (sample.columns(places) for sample in (first, second))
-        pool = Pool.of(*merge_copies(*own))
+        pool = Pool.of(*(sample.columns(places) for sample in merged))
         _, evaluation = learn(_binned(pool) if binnable else pool, generator(seed))
-        return readout.from_ratio(readout.L1, evaluation)
+        return readout.from_ratio(L1, evaluation)
 
     jobs: list[Callable[[], Any]] = [
         partial(run_test, first, second, encoding, permutations, generator(seed)),
-        partial(learn, Pool.of(*merge_copies(first, second)), generator(seed)),
+        partial(learn, Pool.of(*merged), generator(seed)),
         *(partial(one_column, places) for places in encoding.places.values()),
     ]
     done = itertools.count(1)
@@ -111,7 +112,7 @@ def compare(
 
     progress(0, len(jobs))
     test, (ratio, evaluation), *estimates = map_in_threads(run, jobs)
-    value, low, high, note = readout.from_ratio(readout.L1, evaluation)
+    value, low, high, note = readout.from_ratio(L1, evaluation)
     if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION and groups is None:
         high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
     note = f"{note} {test.note}".strip()

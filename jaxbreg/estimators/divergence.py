@@ -23,18 +23,19 @@ from jaxbreg.estimators.kernel_fits import fit_kernel_difference
 from jaxbreg.estimators.methods import FitOptions
 from jaxbreg.estimators.named_fit import NamedFit
 from jaxbreg.estimators.outliers import without_outliers
+from jaxbreg.estimators.phi import JENSEN_SHANNON, KL, L1, PEARSON, SQUARED_HELLINGER, Phi
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.readout import Estimate, Phi
+from jaxbreg.estimators.readout import Estimate
 from jaxbreg.estimators.telescoping import Telescope, kl_of_chain
 
 # Each divergence's name in print, its φ, and what turns E_q φ(r) into it.
 NAMED: dict[str, tuple[str, Phi, Callable[[float], float]]] = {
-    "l1": ("L1 distance", readout.L1, float),
-    "kl": ("Kullback-Leibler divergence", readout.KL, float),
-    "js": ("Jensen-Shannon divergence", readout.JENSEN_SHANNON, float),
-    "pearson": ("Pearson divergence", readout.PEARSON, float),
-    "hellinger": ("Hellinger distance", readout.SQUARED_HELLINGER, math.sqrt),
+    "l1": ("L1 distance", L1, float),
+    "kl": ("Kullback-Leibler divergence", KL, float),
+    "js": ("Jensen-Shannon divergence", JENSEN_SHANNON, float),
+    "pearson": ("Pearson divergence", PEARSON, float),
+    "hellinger": ("Hellinger distance", SQUARED_HELLINGER, math.sqrt),
 }
 
 
@@ -130,7 +131,7 @@ def _estimate(
         else NAMED["l1" if power else kind.lower()]
     )
     ratio, evaluation = options.fit_ratio(x, y, rng)
-    if isinstance(ratio, Telescope) and phi is readout.KL:
+    if isinstance(ratio, Telescope) and phi is KL:
         return name, ratio, kl_of_chain(ratio, evaluation)
     return name, ratio, readout.from_ratio(phi, evaluation).map(finish)
 

@@ -7,14 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.core.inference.leave_one_out import Design, LinearFit, fit_linear
-from jaxbreg.core.models.linear import Link
-from jaxbreg.core.scores import Score
 from jaxbreg.core.smoothing import Profile, kernel_sum
 
-# Round sample sizes lie well inside the multiples of this.
-TILE = 2560
-WIDTHS = 8, 32, 64, 128, 256
+TILE = 2048
 KERNEL_TILE = 1024
 
 
@@ -56,45 +51,3 @@ def exact_sum(
         return np.sum([kernel_sum(profile, rows, own, some) for rows, own in tiles], 0)
 
     return in_tiles(at_tile, at, 256)
-
-
-class LinearSolver:
-    """`fit_linear` for one design, under any number of penalties."""
-
-    def __init__(
-        self,
-        score: Score,
-        link: Link,
-        features: np.ndarray,
-        data_weights: np.ndarray,
-        base_weights: np.ndarray,
-        observation_share: np.ndarray,
-    ) -> None:
-        self.score, self.link, self.shape = score, link, features.shape
-        rows = TILE << ((len(features) - 1) // TILE).bit_length()
-        self.width = next(width for width in WIDTHS if width >= features.shape[1])
-        columns = (
-            padded(column, rows) for column in (data_weights, base_weights, observation_share)
-        )
-        with jax.enable_x64(True):
-            *design, self.observation_share = jax.device_put(
-                (padded(features, rows, self.width), *columns)
-            )
-        self.design = Design(*design)
-
-    def __call__(self, penalty: np.ndarray, init: np.ndarray) -> LinearFit:
-        n, k = self.shape
-        square: Any = np.eye(self.width)
-        square[:k, :k] = penalty
-        start: Any = padded(init, self.width)
-        with jax.enable_x64(True):
-            fit = fit_linear(
-                self.score,
-                self.link,
-                self.design,
-                square,
-                start,
-                self.observation_share,
-            )
-        theta, status, value, inverse, *by_row = map(np.asarray, fit)
-        return LinearFit(theta[:k], status, value, inverse[:k, :k], *(part[:n] for part in by_row))

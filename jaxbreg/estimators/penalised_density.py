@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.compiling import jit
-from jaxbreg.core.models.linear import Linear, Link
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.linear_fit import fit_linear
+from jaxbreg.core.models.linear import Link
 from jaxbreg.core.scores import KullbackLeibler, Score
-from jaxbreg.core.solvers.base import Solution
-from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import Status
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Positive
@@ -54,29 +50,17 @@ class GridProblem:
         self.roughness = np.where(np.arange(modes) < order, 0, roughness[:modes])
         # The nodes are both samples: the binned data, and the rule for the integral over space.
         weights = np.stack([self.mass, np.full(count, spacing)])
-        self.nodes: Any = np.stack(2 * [shapes[:, :modes].T]), weights
+        features: Any = np.stack(2 * [shapes[:, :modes].T]), weights
+        self.nodes: Any = Tiles(features[0], features[1], None, count)
         self.score, self.link = score, link
 
     def solve(self, penalty: float, start: GridFit | None = None) -> GridFit:
         """The minimum of the score plus (penalty / 2) ∫ (the index's derivative)²."""
         init = 0 * self.roughness if start is None else start.theta
         with in_float64():
-            found = _solve(self.score, self.link, *self.nodes, penalty * self.roughness, init)
-            return jax.device_get(found)
-
-
-@partial(jit, static_argnums=1, serial=True)
-def _solve(
-    score: Score, link: Link, modes: Array, weights: Array, ridges: Array, init: Array
-) -> GridFit:
-    nodes = Tiles(modes, weights, None, weights.shape[1])
-    problem = Problem(score, lambda theta: ridges @ theta**2 / 2, Linear(link), None, nodes)
-    solver = Newton(60, 1e-4, radius=100)
-    state = solver.search(problem, solver.init(problem, Solution.at(init)))
-    theta, status, _ = solver.result(problem, state)
-    quadratic = state.quadratic
-    variances = 1 / jnp.maximum(quadratic.curvatures, quadratic.noise)
-    return GridFit(theta, status, theta @ modes[0], variances @ (quadratic.axes.T @ modes[0]) ** 2)
+            found = fit_linear(self.score, self.link, self.nodes, penalty * self.roughness, init)
+        (theta, status, root), modes = jax.device_get(found), self.nodes.points[0]
+        return GridFit(theta, status, theta @ modes, np.square(root.T @ modes).sum(0))
 
 
 @jax.tree_util.register_dataclass

@@ -35,6 +35,7 @@ from jaxbreg.estimators.normal_scores import (
     within_reach,
 )
 from jaxbreg.estimators.padded import in_float64, padded
+from jaxbreg.estimators.phi import KL, L1
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.readout import Estimate
 from jaxbreg.estimators.scaling import Scaling
@@ -94,7 +95,7 @@ def kl_of_chain(chain: Telescope, evaluation: Evaluation) -> Estimate:
     # Under p, the true log-ratio is below −t with a chance of at most exp(−t).
     logs = np.maximum(evaluation.held_out, -math.log(pool.sizes[0]))
     value, error = pool.difference(logs, 0 * logs)
-    low = readout.from_ratio(readout.KL, evaluation).low
+    low = readout.from_ratio(KL, evaluation).low
     estimate = Estimate.within(
         max(value, low), low, max(value, low) + readout.Z * error + chain.margin
     )
@@ -332,5 +333,5 @@ def _from_normal(sample: Data, rng: np.random.Generator) -> tuple[float, float]:
     groups = None if some.groups is None else some.groups.max() + 1 + np.arange(n)
     draws = Data(rng.normal(size=(n, d)), np.full(n, 1 / n), n, groups)
     _, evaluation = learn(Pool.of(some._replace(points=white), draws), rng)
-    distance, kl = (readout.from_ratio(phi, evaluation).value for phi in (readout.L1, readout.KL))
+    distance, kl = (readout.from_ratio(phi, evaluation).value for phi in (L1, KL))
     return distance, kl

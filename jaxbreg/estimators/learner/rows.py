@@ -11,7 +11,7 @@ import numpy as np
 from jaxbreg.core.learner import sums
 from jaxbreg.core.learner.view import Coordinates, View
 from jaxbreg.estimators.learner.axes import CELLS, MIXES, Axis, coordinates_of, slots_for
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.padded import TILE, padded
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Bulk, Scaling
 
@@ -36,7 +36,7 @@ def single(array: Any) -> np.ndarray:
 
 def tile_length(columns: int) -> int:
     """Short enough to stay in a core's cache, or long enough to fill a GPU."""
-    length = 2048 if jax.default_backend() == "cpu" else 32768
+    length = TILE if jax.default_backend() == "cpu" else 16 * TILE
     return length if columns < 128 else length // 8
 
 
