@@ -44,7 +44,7 @@ class Field:
                 f"Column {name!r} has {len(counts):,} categories; the limit is "
                 f"{MOST_CATEGORIES:,}. Leave it out, or group them."
             )
-        codes, fill = category_codes(counts, missing)
+        codes, fill = category_codes(counts, int(missing))
         if kind == "text":
             return cls(name, kind, fill, codes=codes)
         present = np.concatenate([column.present for column in columns])
