@@ -207,3 +207,26 @@ def test_nearly_collinear_columns_are_no_collapse(rng):
     x = (rng.normal(size=(300, 3)) @ [[1, 1, 0], [0, 1e-4, 0], [0, 0, 1]]).astype(np.float32)
     fit = jb.fit(jb.KullbackLeibler(), jb.Gaussian(), x)
     assert np.asarray(fit.theta["mu"]) == approx(x.mean(0), abs=1e-4)
+
+
+def test_log_predict_holds_where_predict_under_or_overflows(pair):
+    x, y = pair
+    far = np.array([-3000.0, 0.5, 3000.0])
+    ratio = jb.fit(jb.Logistic(), jb.ExpQuadraticRatio(), x, y)
+    t0, t1, t2 = map(float, ratio.theta.values())
+    assert ratio.log_predict(far) == approx(t0 + t1 * far + t2 * far**2)
+    assert not 0 < ratio.predict(far)[0] < np.inf
+    assert jax.grad(lambda z: ratio.log_predict(z).sum())(far) == approx(t1 + 2 * t2 * far)
+    with pytest.raises(ValueError, match="can be negative"):
+        jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y).log_predict(far)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1e-15, 1e15])
+def test_log_predict_of_a_batch_whose_volume_passes_float32(unit, rng, float32):
+    xs = unit * rng.normal(size=(2, 500, 3))
+    xs[1, 0] = np.nan
+    good, failed = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), xs).log_predict(30 * xs[0, :5])
+    peer = stats.multivariate_normal(xs[0].mean(0), np.cov(xs[0].T, ddof=0))
+    assert good == approx(peer.logpdf(30 * xs[0, :5]), rel=1e-3)
+    assert np.isnan(failed).all()

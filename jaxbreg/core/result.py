@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -120,18 +121,32 @@ class Fit:
 
     def predict(self, points: Any) -> Array:
         """The fitted difference, ratio or density at points (m,) or (m, d). Returns (..., m)."""
+        return self._at(points, "value")
+
+    def log_predict(self, points: Any) -> Array:
+        """The logarithm of `predict`, accurate where that under- or overflows.
+
+        >>> fit = jb.fit(jb.KullbackLeibler(), jb.Gaussian(), [-1.0, 1.0])
+        >>> print(fit.predict([100.0]), fit.log_predict([100.0]).round())
+        [0.] [-5001.]
+        """
+        if self.model.signed:
+            raise ValueError(f"{self.model} can be negative, and has no logarithm. Use predict.")
+        return self._at(points, "log")
+
+    def _at(self, points: Any, form: str) -> Array:
         d, dtype = self.frame.centre.shape[-1], self.frame.centre.dtype
         rows = Sample(points).points
         if rows.shape[1:] != (d,) and (d > 1 or rows.ndim != 1):
             raise ValueError(f"points must have shape (m, {d}) like the data, not {rows.shape}.")
         count = len(rows)
         if not is_eager((self, rows)):
-            return _predict(self, jnp.asarray(rows, dtype).reshape(count, d))
+            return _predict(self, jnp.asarray(rows, dtype).reshape(count, d), form)
         padded = np.zeros((padded_length(count, coarse=False), d), dtype)
         with np.errstate(over="ignore"):
             padded[:count] = np.reshape(rows, (count, d))
         padded[count:] = padded[:1]
-        return jax.device_put(np.asarray(_predict(self, padded))[..., :count])
+        return jax.device_put(np.asarray(_predict(self, padded, form))[..., :count])
 
     def __repr__(self) -> str:
         if is_traced(self.status) or not hasattr(self.status, "shape"):
@@ -152,13 +167,15 @@ class Fit:
         return f"Fit({self.model}, {status.name}, {l1}theta={theta})".replace("'", "")
 
 
-@jit
-def _predict(fit: Fit, points: Array) -> Array:
+@partial(jit, static_argnums=2)
+def _predict(fit: Fit, points: Array, form: str) -> Array:
+    """`form` names an attribute of the model's `Values`."""
     if fit.status.ndim:
-        return jax.vmap(_predict, (0, None))(fit, points)
+        return jax.vmap(lambda one: _predict(one, points, form))(fit)
 
     def values(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
-        return model.target.in_natural_units(values_at(model, frame, theta, points), frame).value
+        g = values_at(model, frame, theta, points)
+        return getattr(model.target.in_natural_units(g, frame), form)
 
     return defined_where(fit.converged, values, fit.model, fit.frame, fit.standard_theta, points)
 

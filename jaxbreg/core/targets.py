@@ -38,7 +38,7 @@ class Target(abc.ABC):
         """The score's A and N, from those means and, if `per_volume`, its base term's integral."""
 
     def in_natural_units(self, g: Values, frame: Frame) -> Values:
-        return g.times(jnp.exp(-frame.log_volume)) if self.per_volume else g
+        return g.times_exp(-frame.log_volume) if self.per_volume else g
 
     def distances(
         self, integral: Callable[[], Array], means: Callable[[Term], Array]

@@ -21,6 +21,9 @@ class Signed(NamedTuple):
     def times(self, factor: Array) -> "Signed":
         return Signed(self.value * factor)
 
+    def times_exp(self, log_factor: Array) -> "Signed":
+        return self.times(jnp.exp(log_factor))
+
     def zeros(self) -> "Signed":
         return Signed(jnp.zeros_like(self.value))
 
@@ -38,7 +41,10 @@ class Positive(NamedTuple):
         return exp(jnp.asarray(exponent, self.log.dtype) * self.log)
 
     def times(self, factor: Array) -> "Positive":
-        return Positive(self.log + jnp.log(factor))
+        return self.times_exp(jnp.log(factor))
+
+    def times_exp(self, log_factor: Array) -> "Positive":
+        return Positive(self.log + log_factor)
 
     def zeros(self) -> "Positive":
         return Positive(jnp.full_like(self.log, -jnp.inf))
