@@ -27,6 +27,7 @@ def test_every_claim_holds_and_every_printed_formula_is_off(capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["passed"]
     assert all(claim["error"] <= claim["tolerance"] for claim in report["claims"])
+    assert "Hyvarinen influence on a normal is unbounded" in [c["claim"] for c in report["claims"]]
     printed = {finding["claim"]: finding["error"] for finding in report["as_printed"]}
     assert min(printed.values()) > 0.5
     assert printed["Theorem 1, density-power, alpha=1, as printed"] == approx(2)

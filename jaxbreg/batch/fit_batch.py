@@ -66,7 +66,7 @@ def fit_batch(
         raise TypeError("fit_batch runs eagerly. Under jit, vmap or grad, use jax.vmap of fit.")
 
     def on_this_process(arguments: Any) -> Fit:
-        bound, samples = bind(model, arguments[0], arguments[1], batched=True)
+        bound, samples = bind(model.for_score(score), arguments[0], arguments[1], batched=True)
         method = score, penalise, bound, checked_solver(solver, bound, samples, penalty)
         replicates = samples, _inits(bound, arguments[2], samples)
         everyone = np.arange(len(samples[0].points))

@@ -71,7 +71,8 @@ def sweep(
     """Fit every pair of an α and a ridge as one batch, and choose among them.
 
     Scores of different α cannot be compared, so one bounded score judges all the held-out rows:
-    `Brier()` for a log-ratio model, and `DensityPower(1)` for any other.
+    `Brier()` for a log-ratio model, and `DensityPower(1)` for any other. A local score, which
+    has no α, is its own judge.
 
     Args:
         alpha: values to put in place of the score's own, for a ratio or a density.
@@ -90,7 +91,7 @@ def sweep(
     score = checked_score(score, model)
     if alpha is not None and (model.signed or not hasattr(score, "alpha")):
         raise ValueError(f"{score} on {model} has no alpha that can vary within one program.")
-    model, samples = bind(model, x, y)
+    model, samples = bind(model.for_score(score), x, y)
     solver = checked_solver(solver, model, samples, penalty)
     eager = is_eager((score, model, samples, alpha, penalty))
     grid = _grid({"alpha": alpha, "penalty": penalty}, samples[0].points.dtype)
@@ -147,7 +148,8 @@ def _fit_fold(
     training = [Sample(*r.only(rest(masks[fold]))) for r, masks in zip(rows, folds, strict=True)]
     arguments = score, checked_penalty(setting.get("penalty")), model, solver, training, None
     fit = fit_values(*arguments, padded) if eager else fit_with_derivatives(*arguments)
-    judge = DensityPower(1) if model.target.per_volume or model.signed else Brier()
+    judge: Score = DensityPower(1) if model.target.per_volume or model.signed else Brier()
+    judge = score if score.is_local else judge
 
     def held_out(model: Model, frame: Frame, theta: Theta, rows: Sequence[Rows]) -> Array:
         # The last fold has no rows, and its score is not used.

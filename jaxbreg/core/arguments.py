@@ -15,6 +15,7 @@ from jaxbreg.core.models.frozen import is_frozen
 from jaxbreg.core.sample import Sample, as_replicates, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
+from jaxbreg.core.targets import Target
 
 #: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
 Penalty = Callable[[Theta], Array] | float | Array | None
@@ -26,6 +27,11 @@ def checked_score(score: Score, model: Model) -> Score:
         raise TypeError(f"Expected a score such as jb.DensityPower(1), not {score!r}.")
     if not isinstance(model, Model):
         raise TypeError(f"Expected a model such as jb.GaussianDifference(), not {model!r}.")
+    if score.is_local and (model.target is not Target.DENSITY or model.signed):
+        raise ValueError(
+            f"{type(score).__name__} scores the logarithm of one density, such as jb.Gaussian() or "
+            f"a jb.DensityModel. {model} is not one."
+        )
     if model.signed:
         score.require_signed()
     if model.has_scale and not score.sees_scale:

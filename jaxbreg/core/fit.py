@@ -52,7 +52,7 @@ def fit(
     0.8
     """
     score = checked_score(score, model)
-    model, samples = bind(model, x, y)
+    model, samples = bind(model.for_score(score), x, y)
     solver = checked_solver(solver, model, samples, penalty)
     init = None if init is None else checked_theta(model, init, samples, "init")
     method = score, checked_penalty(penalty), model, solver

@@ -29,7 +29,7 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
     score, penalise = checked_score(score, model), checked_penalty(penalty)
 
     def loss(theta: Theta, x: Any, y: Any = None) -> Array:
-        bound, samples = bind(model, x, y)
+        bound, samples = bind(model.for_score(score), x, y)
         return _loss(score, bound, penalise, checked_theta(bound, theta, samples), samples)
 
     return loss

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxbreg.core.calculus import FEW_VARIABLES, Expansion, expand, expand_columns, with_jacobian
 from jaxbreg.core.compiling import barrier
 from jaxbreg.core.krylov import DENSE_PARAMETERS
-from jaxbreg.core.linalg import gram, matmul, matvec
+from jaxbreg.core.linalg import gram, identity, invert_lower, matmul, matvec
+from jaxbreg.core.local import Local
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, standardiser
@@ -56,10 +57,26 @@ class Problem(NamedTuple):
     def has_large_gram(self, theta: Theta) -> bool:
         """Whether shortcuts for a well-conditioned Gram matrix are worth a branch."""
         return (
-            self.model.structure(theta) is not None
+            self.structure(theta) is not None
             and self.samples.sequential
             and FEW_VARIABLES < len(self.zero_step(theta)) <= DENSE_PARAMETERS
         )
+
+    def structure(self, theta: Theta) -> Structure | None:
+        """The model's, which describes g and so is of no use to a local score."""
+        return None if self.score.is_local else self.model.structure(theta)
+
+    def evaluate(self, theta: Theta, z: Array) -> Any:
+        """What the score's terms take, at standardised points (n, d)."""
+        if not self.score.is_local:
+            return self.model.evaluate(theta, z)
+        # The minimum depends on the axes, so they are the data's own. A normal's does not, and is
+        # then found as well on columns of very different scales.
+        if self.frame is None or (self.model.spans_normals and self.penalty is None):
+            axes = identity(z[0])
+        else:
+            axes = invert_lower(self.frame.factor).T
+        return Local.of(lambda point: self.model.evaluate(theta, point[None])[0][0], z, axes)
 
     def terms(self) -> list[Term]:
         """For each sample, the function of g whose mean the score needs."""
@@ -69,7 +86,7 @@ class Problem(NamedTuple):
     def expand(self, theta: Theta, order: int = 2, sums: Expansion | None = None) -> Expansion:
         """The loss and its derivatives. `sums` is what `read` gives, if that has been called."""
         means, slopes, curvatures = self.read(theta, order) if sums is None else sums
-        structure, origin = self.model.structure(theta), self.zero_step(theta)
+        structure, origin = self.structure(theta), self.zero_step(theta)
         change, square = (
             (None, None) if structure is None else (structure.change, structure.square_integral)
         )
@@ -97,7 +114,7 @@ class Problem(NamedTuple):
         The derivatives are in the coefficients of the model's features, if it has any. Their Gram
         matrix takes the given `effort`, by default EXACT.
         """
-        structure, standardise = self.model.structure(theta), standardiser(self.frame)
+        structure, standardise = self.structure(theta), standardiser(self.frame)
 
         def tile(term: Term, points: Array, weights: Array) -> Expansion:
             z = standardise(points)
@@ -105,7 +122,7 @@ class Problem(NamedTuple):
                 return _by_features(structure, term, z, weights, order, effort)
 
             def mean(step: Array) -> tuple[Array, None]:
-                return term(self.model.evaluate(self.model.move(theta, step), z)) @ weights, None
+                return term(self.evaluate(self.model.move(theta, step), z)) @ weights, None
 
             return expand(mean, self.zero_step(theta), order)[0]
 
@@ -113,7 +130,7 @@ class Problem(NamedTuple):
 
     def _means(self, theta: Theta) -> Array:
         standardise = standardiser(self.frame)
-        return self._sums(lambda term, at, w: term(self.model.evaluate(theta, standardise(at))) @ w)
+        return self._sums(lambda term, at, w: term(self.evaluate(theta, standardise(at))) @ w)
 
     def _sums(self, tile: TileFunction) -> Any:
         """Samples that have one term get one function, which then compiles once."""
@@ -122,7 +139,7 @@ class Problem(NamedTuple):
 
     def base(self, theta: Theta, square: Callable[[], Array] | None = None) -> Array:
         """The integral of the score's base term over space, if the target needs it."""
-        if not self.model.target.per_volume:
+        if not self.model.target.per_volume or self.score.is_local:
             return jnp.zeros((), self.samples.points.dtype)
 
         def power_integral(exponent: Any) -> Array:
@@ -157,7 +174,9 @@ class Problem(NamedTuple):
 
     def _in_units(self, g: Values) -> Values:
         frame = self._units()
-        return g if frame is None else self.model.target.in_natural_units(g, frame)
+        if frame is None or self.score.is_local:
+            return g
+        return self.model.target.in_natural_units(g, frame)
 
 
 def _by_features(

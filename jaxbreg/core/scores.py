@@ -2,6 +2,7 @@
 
 Against a target f with base measure λ, every score here is `combine(A, N)` of two integrals,
 A = ∫ data_term(g) f dλ and N = ∫ base_term(g) dλ. docs/maths.md lists them.
+A local score has no N.
 """
 
 import abc
@@ -18,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.local import Local
 from jaxbreg.core.pytree import Frozen, Node
 from jaxbreg.core.special import sigmoid, softplus
 from jaxbreg.core.values import Positive, Signed, Values
@@ -25,6 +27,9 @@ from jaxbreg.core.values import Positive, Signed, Values
 
 class Score(Node, abc.ABC):
     """The base of all scores. A separable one needs only `data_term` and `base_term`."""
+
+    #: Whether `data_term` takes the derivatives of a log-density, and there is no integral.
+    is_local: ClassVar[bool] = False
 
     @abc.abstractmethod
     def data_term(self, g: Any) -> Array:
@@ -274,6 +279,28 @@ class Brier(Score):
 
     def base_term(self, g: Positive) -> Array:
         return sigmoid(g.log) ** 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Hyvarinen(Score):
+    """Score matching: the mean of Δ log g + ½ |∇ log g|², for a density in any number of columns.
+
+    It takes no integral, so g need not be normalised. log g must be smooth on the whole space.
+    Not robust.
+
+    >>> energy = jb.DensityModel(lambda t, x: t[0] * x - t[1] * x**2 / 2, init=np.ones(2))
+    >>> print(jb.fit(jb.Hyvarinen(), energy, [1.0, 3.0]).theta.round(3))
+    [2. 1.]
+    """
+
+    is_local = True
+    sees_scale = False
+
+    def data_term(self, g: Local) -> Array:
+        return -g.laplacian - jnp.square(g.gradient).sum(-1) / 2
+
+    def base_term(self, g: Values) -> Array:
+        return jnp.zeros_like(g.value)
 
 
 @dataclasses.dataclass(frozen=True)

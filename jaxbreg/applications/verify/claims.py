@@ -48,6 +48,7 @@ class Claims:
             *(partial(check, alpha) for check in on_differences for alpha in odd),
             *(partial(self.ratio_boundedness, alpha) for alpha in real),
             self.small_alpha_limits,
+            self.score_matching,
             kde_minimises_tsallis,
         ]
 
@@ -194,6 +195,20 @@ class Claims:
             yield Finding(claim, abs(limit / kl - 1), 1e-5)
         claim = "Gamma divergence tends to KL, as printed"
         yield Finding(claim, abs(divergence(jb.Gamma(alpha)) / kl - 1), None)
+
+    def score_matching(self) -> Iterator[Finding]:
+        """On a normal it gives the mean and the variance, whose influence is a polynomial."""
+        p, arguments = self.setting.p, (jb.Hyvarinen(), jb.Gaussian(), self.ratio_truth)
+        errors = []
+        for z in self.setting.z_p:
+            gap = z - p.mean
+            found = jb.influence(*arguments, self.populations[0], z_p=z).theta
+            errors.append(_error(found, {"mu": gap, "sigma": (gap**2 - p.sd**2) / (2 * p.sd)}))
+        yield Finding(
+            "Hyvarinen influence on a normal is the moments'", float(np.max(errors)), 1e-7
+        )
+        worst = jb.sensitivity(*arguments, self.populations[0]).gross_error
+        yield Finding("Hyvarinen influence on a normal is unbounded", 1 / worst, 0)
 
     def _shared(self, score: jb.Score, ratio: bool = False) -> jb.Score:
         """The score, in a form that compiles once for all the scores on its target."""

@@ -56,7 +56,7 @@ class Arguments(NamedTuple):
         batched: bool = False,
     ) -> "Arguments":
         score = checked_score(score, model)
-        model, samples = bind(model, x, y, batched)
+        model, samples = bind(model.for_score(score), x, y, batched)
         if not isinstance(at, Fit):
             at = checked_theta(model, at, samples)
             return cls(score, model, checked_penalty(penalty), at, samples)
@@ -225,9 +225,9 @@ class Linearised:
     def _added_loss(self, index: int, points: Array, step: Array) -> Array:
         """What unit weight at each point adds to the score, to first order in the step."""
         factors, slopes = self._factors
-        model, z = self.problem.model, standardiser(self.problem.frame)(points)
-        if (structure := model.structure(self.theta)) is None:
-            g = model.evaluate(self._moved(step), z)
+        z = standardiser(self.problem.frame)(points)
+        if (structure := self.problem.structure(self.theta)) is None:
+            g = self.problem.evaluate(self._moved(step), z)
         else:
             indices, features = structure.design(z)
             change = step[None] if structure.change is None else structure.change(step)
@@ -273,7 +273,7 @@ class Linearised:
     def _means(self) -> tuple[Array, Array]:
         """Each sample's mean term, and its gradient in the step."""
         means, gradients, _ = self._sums
-        structure = self.problem.model.structure(self.theta)
+        structure = self.problem.structure(self.theta)
         if structure is None or structure.change is None:
             return means, gradients
         change = structure.change

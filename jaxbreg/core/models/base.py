@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.pytree import Node
+from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, overlap
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
@@ -95,7 +96,16 @@ class Model(Node, abc.ABC):
         """Whether it can fit the noise, and so by default is stopped early or penalised."""
         return False
 
+    @property
+    def spans_normals(self) -> bool:
+        """Whether it is the normal family, where score matching is the same in any coordinates."""
+        return False
+
     # Integrals.
+
+    def for_score(self, score: Score) -> "Model":
+        """The model, less any preparation for integrals that this score does not take."""
+        return self
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         """∫ fn(g) dx for an elementwise `fn` with fn(0) = 0."""

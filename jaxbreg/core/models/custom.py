@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jaxbreg.core.models.base import Model, Search, Theta
 from jaxbreg.core.models.frozen import freeze, thaw
 from jaxbreg.core.models.quadrature import Grids, crossing_correction, trimmed
+from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
@@ -116,12 +117,16 @@ class RatioModel(_Custom):
 class _Integrated(_Custom):
     quadrature: tuple[Array, Array] | None = None
     grids: Grids | None = dataclasses.field(default=None, kw_only=True)
+    integrates: bool = dataclasses.field(default=True, metadata=_STATIC, kw_only=True)
 
     @property
     def reads_rows(self) -> bool:
-        return self.quadrature is None
+        return self.integrates and self.quadrature is None
 
     retries = reads_rows
+
+    def for_score(self, score: Score) -> Self:
+        return dataclasses.replace(self, integrates=not score.is_local)
 
     def located(self, bulks: Sequence[Frame]) -> Self:
         grids = Grids.on(bulks) if self.reads_rows else None
@@ -218,7 +223,8 @@ class DifferenceModel(_Integrated):
 class DensityModel(_Integrated):
     """The density exp(fn(theta, point)), used as it is: nothing normalises it.
 
-    The arguments are as for `DifferenceModel`, but `fn` gives the logarithm.
+    The arguments are as for `DifferenceModel`, but `fn` gives the logarithm. Under `Hyvarinen` its
+    constant does not matter, and nothing is integrated.
 
     >>> logistic = jb.DensityModel(lambda mu, x: jax.scipy.stats.logistic.logpdf(x - mu), init=0.0)
     >>> print(f"{jb.fit(jb.KullbackLeibler(), logistic, y).theta:.0f}")

@@ -160,6 +160,10 @@ class Gaussian(_Normals):
     target = Target.DENSITY
     suffixes = ("",)
 
+    @property
+    def spans_normals(self) -> bool:
+        return type(self) is Gaussian  # a subclass may restrict the family
+
     def link(self, log_densities: Array) -> Positive:
         return Positive(log_densities[0])
 

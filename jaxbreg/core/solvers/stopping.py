@@ -106,11 +106,10 @@ class Initial(NamedTuple):
 
     @classmethod
     def of(cls, quadratic: QuadraticModel) -> "Initial":
-        return cls(
-            quadratic.value,
-            quadratic.scale,
-            jnp.abs(quadratic.curvatures).min() <= 100 * quadratic.noise,
-        )
+        sizes = jnp.abs(quadratic.curvatures)
+        # A loss that starts at 0, with a redundant parameter, has only its curvature for a scale.
+        scale = jnp.where(quadratic.scale > 0, quadratic.scale, sizes.max())
+        return cls(quadratic.value, scale, sizes.min() <= 100 * quadratic.noise)
 
 
 def default_tolerance(dtype: Any) -> float:
@@ -139,8 +138,9 @@ def judge(
     stationary = settled & short_step & (jnp.abs(gradient) <= tolerance * scale).all()
     flat = stationary & (jnp.abs(curvatures.min()) <= noise)
     # Redundant parameters are flat from the start, and leave g as it is if the score sees its
-    # scale. Flatness that sets in on the way is an escape to infinity.
-    redundant = initial.flat & problem.score.sees_scale & (curvatures.max() > noise)
+    # scale or has no use for it. Flatness that sets in on the way is an escape to infinity.
+    determines_g = problem.score.sees_scale | problem.score.is_local
+    redundant = initial.flat & determines_g & (curvatures.max() > noise)
     faded = scale + curvatures.max() <= eps * initial.scale
     return first_of(
         (~(jnp.abs(value) < jnp.inf), Status.DIVERGED),
