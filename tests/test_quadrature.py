@@ -49,14 +49,14 @@ def test_far_and_narrow_components_have_their_mass(d, rng):
         assert loss(theta, x) + likelihood + 1 == approx(1, abs=2e-3), case
 
 
-@pytest.mark.parametrize("d", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("d", [1, *(pytest.param(d, marks=pytest.mark.slow) for d in (3, 10))])
 def test_the_fit_is_the_maximum_likelihood_one(d, rng):
-    for name in "far", "rare and remote", "even":
+    for name in ("far", "rare and remote", "even")[: 3 if d <= 3 else 1]:
         x, theta = mixture(rng, d, *MIXTURES[name])
         fit = jb.fit(jb.KullbackLeibler(), jb.DensityModel(log_mixture, theta), x)
         assert fit.status == jb.Status.CONVERGED
         shares = jax.nn.softmax(jnp.append(fit.theta["odds"], 0))
-        assert shares == approx(MIXTURES[name][0], abs=2e-3)
+        assert shares == approx(MIXTURES[name][0], abs=2e-3 if d <= 3 else 5e-3)
 
 
 def test_a_difference_with_a_far_narrow_part(rng):
@@ -95,3 +95,86 @@ def test_heavy_tails_skew_and_ties_are_trusted(d, rng):
         _, location, scale = stats.t.fit(x.ravel(), f0=2)
         fit = jb.fit(jb.KullbackLeibler(), model, x)
         assert fit.theta == approx([location, np.log(scale)], abs=2e-3)
+
+
+def independent_normals(theta, point):
+    return norm.logpdf(point, theta[0], jnp.exp(theta[1])).sum()
+
+
+class Power(jb.Score):
+    """The density-power score, with nothing to tell the engine so."""
+
+    def __init__(self, alpha):
+        self.alpha = alpha
+
+    def data_term(self, g):
+        return (1 + self.alpha) * g.power(self.alpha)
+
+    def base_term(self, g):
+        return self.alpha * g.power(1 + self.alpha)
+
+
+@pytest.mark.slow
+def test_ten_columns_are_integrated_to_the_stated_error_or_refused(rng):
+    model, z = jb.DensityModel(independent_normals, np.zeros((2, 10))), rng.normal(size=(2000, 10))
+    for x in 2 + z * np.linspace(0.5, 2, 10), z / 2 + rng.normal(size=(2000, 1)), np.abs(z):
+        mean, log_sd = jb.fit(jb.KullbackLeibler(), model, x).theta
+        assert (mean - x.mean(0)) / x.std(0) == approx(0, abs=0.01)
+        assert log_sd == approx(np.log(x.std(0)), abs=0.01)
+
+    def corners(log_width, point):  # 1,024 narrow peaks
+        return (norm.logpdf(jnp.abs(point), 1, 0.02 * jnp.exp(log_width)) - np.log(2)).sum()
+
+    x = rng.choice([-1, 1], z.shape) + 0.02 * z
+    fit = jb.fit(jb.KullbackLeibler(), jb.DensityModel(corners, 0.0), x)
+    assert fit.status == jb.Status.BAD_INTEGRAL
+
+
+@pytest.mark.slow
+def test_a_difference_in_ten_columns(rng):
+    def shift(mean, point):
+        return jnp.exp(norm.logpdf(point).sum()) - jnp.exp(norm.logpdf(point - mean).sum())
+
+    x, y = rng.normal(size=(2, 4000, 10)) + [[[0]], [[0.5]]]
+    model = jb.DifferenceModel(shift, np.full(10, 0.2))
+    fit = jb.fit(jb.DensityPower(1), model, x, y)
+    assert fit.l1 == approx(4 * stats.norm.cdf(np.linalg.norm(fit.theta) / 2) - 2, rel=0.01)
+    stderr = jb.uncertainty(jb.DensityPower(1), model, fit, x, y).l1_stderr
+    assert abs(fit.l1 - (4 * stats.norm.cdf(10**0.5 / 4) - 2)) < 4 * stderr < 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("score", [Power(0.5), jb.Bregman(lambda g: g**1.5)])
+def test_a_users_score_on_a_normal_whose_density_underflows(score, rng, float32):
+    z = rng.normal(size=(2000, 10))
+    expected = jb.fit(jb.DensityPower(0.5), jb.Gaussian(), z).theta["cov"]
+    for unit in 1, 100, 1e4:
+        found = jb.fit(score, jb.Gaussian(), unit * z).theta["cov"]
+        assert found / unit**2 == approx(expected, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("score", [Power(1), jb.DensityPower(1)])
+def test_a_users_density_that_underflows(score, rng, float32):
+    z = rng.normal(size=(2000, 10))
+
+    def fitted(unit):
+        start = np.outer([0, np.log(unit)], np.ones(10))
+        return jb.fit(score, jb.DensityModel(independent_normals, start), unit * z).theta - start
+
+    assert fitted(300) / np.array([[300], [1]]) == approx(fitted(1), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_any_function_of_two_normals_in_ten_columns(rng):
+    model, factor = jb.GaussianDifference(), np.eye(10) + rng.normal(0, 0.1, (10, 10))
+    theta = {"mu1": np.zeros(10), "mu2": np.full(10, 0.2), "cov1": np.eye(10)}
+    theta["cov2"] = factor @ factor.T
+    x, y = rng.normal(size=(2, 100, 10))
+    own, closed = (
+        jax.value_and_grad(jb.objective(score, model))(theta, x, y)
+        for score in (jb.Bregman(jnp.square), jb.DensityPower(1))
+    )
+    assert own[0] == approx(closed[0], rel=1e-9, abs=0)
+    assert own[1]["cov2"] == approx(closed[1]["cov2"], rel=1e-6, abs=1e-16)
+    assert model.integrate(theta, lambda g: abs(g.value)) == approx(model.l1(theta), rel=0.015)

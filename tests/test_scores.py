@@ -160,8 +160,10 @@ def test_invalid_scores_and_models_say_why(rng):
             make()
     with pytest.raises(ValueError, match="free scale already"):
         jb.Scaled(jb.ExpQuadraticRatio())
-    with pytest.raises(ValueError, match="stops at 3 dimensions"):
-        jb.fit(jb.Logistic(), jb.Gaussian(), rng.normal(size=(20, 4)))
+    with pytest.raises(ValueError, match="stops at 20 columns"):
+        jb.fit(
+            jb.KullbackLeibler(), jb.DensityModel(jnp.dot, np.ones(21)), rng.normal(size=(30, 21))
+        )
 
 
 def test_a_constant_in_the_potential_does_not_swamp_a_wide_density(float32):

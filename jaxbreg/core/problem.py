@@ -1,6 +1,7 @@
 """One fit's minimisation problem, in standardised coordinates."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.targets import Term
 from jaxbreg.core.tiles import TileFunction, Tiles
+from jaxbreg.core.underflow import FEW_COLUMNS, safe_magnification
 from jaxbreg.core.values import Values
 
 # The effort spent on a Gram matrix: none, float32, or the data's own precision.
@@ -142,10 +144,13 @@ class Problem(NamedTuple):
         if not self.model.target.per_volume or self.score.is_local:
             return jnp.zeros((), self.samples.points.dtype)
 
-        def power_integral(exponent: Any) -> Array:
-            return (
-                square() if square and exponent == 2 else self.model.power_integral(theta, exponent)
-            )
+        volume = self._log_volume()
+
+        def power_integral(k: Any) -> Array:
+            found = square() if square and k == 2 else self.model.power_integral(theta, k)
+            if volume is None:
+                return found
+            return found * jnp.exp((1 - jnp.asarray(k, volume.dtype)) * volume)
 
         closed = self.score.closed_base(power_integral)
         if closed is not None:
@@ -153,7 +158,7 @@ class Problem(NamedTuple):
         found = self.model.integrate(
             theta, lambda g: self.score.base_term_from_zero(self._in_units(g))
         )
-        return found if (frame := self._units()) is None else found * jnp.exp(frame.log_volume)
+        return found if volume is None else found * jnp.exp(volume)
 
     def combine(self, means: Array, base: Array) -> Array:
         """The score, from the samples' mean terms and `base`."""
@@ -168,15 +173,25 @@ class Problem(NamedTuple):
         volume = self.frame.log_volume
         return penalty * jnp.exp(jnp.asarray(self.score.degree, volume.dtype) * volume)
 
-    def _units(self) -> Frame | None:
-        """A score without a degree changes its minimum with g's units, so it gets natural ones."""
-        return self.frame if self.score.degree is None and self.model.target.per_volume else None
+    def _log_volume(self) -> Array | None:
+        """That of the model's unit cube, in the units that the score sees g in. None stands for 0.
+
+        A score without a degree changes its minimum with g's units, so it gets natural ones. In
+        many columns, g is magnified wherever that leaves the minimum as it is.
+        """
+        if self.frame is None or self.score.is_local or not self.model.target.per_volume:
+            return None
+        volume, bulk, d = self.frame.log_volume, self.model.log_volume, len(self.frame.centre)
+        magnify = d > FEW_COLUMNS and self.penalty is None
+        if self.score.degree is not None:
+            return -bulk if magnify and isinstance(bulk, Array) else None
+        if not magnify:
+            return volume
+        log_peak = -(volume + bulk + d / 2 * math.log(2 * math.pi))
+        return volume - safe_magnification(self.score, log_peak, self.model.signed)
 
     def _in_units(self, g: Values) -> Values:
-        frame = self._units()
-        if frame is None or self.score.is_local:
-            return g
-        return self.model.target.in_natural_units(g, frame)
+        return g if (volume := self._log_volume()) is None else g.times_exp(-volume)
 
 
 def _by_features(

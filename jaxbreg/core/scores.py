@@ -336,6 +336,7 @@ class Bregman(Score):
         nodes, weights = (jnp.asarray(part, value.dtype)[None] for part in _UNIT_RULE)
         curvatures = jnp.vectorize(jax.grad(jax.grad(self.potential)))(value * nodes)
         integral = (weights * nodes * value * value * curvatures).sum(1)
+        integral = jnp.where(jnp.abs(g.value) < _floor(integral), 0, integral)
         return jnp.where(swamped, integral + (direct - jax.lax.stop_gradient(direct)), direct)
 
     def require_signed(self) -> None:

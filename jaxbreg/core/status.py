@@ -50,7 +50,7 @@ _MESSAGES = {
     "derivatives: for those, fit with a penalty",
     Status.UNDERFITTED: "the network did far worse on held-out rows than a normal for each column: "
     "standardise the columns, or try another optimiser",
-    Status.BAD_INTEGRAL: "the model has peaks or tails that the grids around the data do not "
+    Status.BAD_INTEGRAL: "the model has peaks or tails that the nodes around the data do not "
     "resolve: give it a quadrature, or an init nearer the data",
 }
 

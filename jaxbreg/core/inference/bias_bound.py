@@ -15,7 +15,7 @@ from jaxbreg.core.compiling import jit
 from jaxbreg.core.inference.influence import checked_outliers, joint_effect
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.models.quadrature import Grids
+from jaxbreg.core.models.quadrature import cover_for
 from jaxbreg.core.result import Fit, values_at
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
@@ -35,7 +35,7 @@ def bias_bound(
 ) -> Array:
     """The paper's first-order bound on how far a share ε of outliers moves L1 through θ.
 
-    It is b_diff = ε ∫ |IF · ∂f| dx for a difference, in up to 3 dimensions, and
+    It is b_diff = ε ∫ |IF · ∂f| dx for a difference, in up to 20 columns, and
     b_ratio = ε E_q |IF · ∂r| for a ratio. The other arguments are as for `influence`.
 
     >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
@@ -57,7 +57,9 @@ def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
     _, _, model, frame, samples, *_ = linear.problem
     assert frame is not None
     if model.target.per_volume:
-        points, weights = Grids.around(samples, bulks_of(samples)).rule()
+        cover = cover_for(frame).around(samples, bulks_of(samples))
+        points, weights = cover.rule()
+        weights *= jnp.exp(cover.log_unit)
     else:
         points, weights = linear.rows[1]
 

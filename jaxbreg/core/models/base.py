@@ -107,6 +107,11 @@ class Model(Node, abc.ABC):
         """The model, less any preparation for integrals that this score does not take."""
         return self
 
+    @property
+    def log_volume(self) -> Any:
+        """That of the data's bulk in the model's coordinates, if those are not standardised."""
+        return 0.0
+
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         """∫ fn(g) dx for an elementwise `fn` with fn(0) = 0."""
         raise ValueError(f"{type(self).__name__} cannot integrate this score.")

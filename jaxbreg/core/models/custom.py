@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,10 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.models.base import Model, Search, Theta
+from jaxbreg.core.models.cover import Cover
 from jaxbreg.core.models.frozen import freeze, thaw
-from jaxbreg.core.models.quadrature import Grids, crossing_correction, trimmed
+from jaxbreg.core.models.quadrature import cover_for, crossing_correction, trimmed
+from jaxbreg.core.models.spheres import TURNS, Spheres
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
@@ -27,9 +29,7 @@ PointFunction = Callable[[Theta, Array], Array]
 
 PROBES = -1.0, -0.3, 0.6, 1.4  # standard deviations
 STIFF_PARAMETERS = 50
-# Errors in a model's mass: the most that is accepted, and what prompts a search for clusters.
-MASS_TOLERANCE = 0.01
-RETRY_TOLERANCE = 1e-4
+MASS_TOLERANCE = 0.01  # the largest error in a model's mass that is accepted
 _STATIC = {"static": True}
 
 
@@ -116,7 +116,7 @@ class RatioModel(_Custom):
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Integrated(_Custom):
     quadrature: tuple[Array, Array] | None = None
-    grids: Grids | None = dataclasses.field(default=None, kw_only=True)
+    grids: Cover | None = dataclasses.field(default=None, kw_only=True)
     integrates: bool = dataclasses.field(default=True, metadata=_STATIC, kw_only=True)
 
     @property
@@ -129,11 +129,11 @@ class _Integrated(_Custom):
         return dataclasses.replace(self, integrates=not score.is_local)
 
     def located(self, bulks: Sequence[Frame]) -> Self:
-        grids = Grids.on(bulks) if self.reads_rows else None
+        grids = cover_for(bulks[0]).on(bulks) if self.reads_rows else None
         return dataclasses.replace(super().located(bulks), grids=grids)
 
     def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
-        return dataclasses.replace(self, grids=Grids.around(samples, bulks))
+        return dataclasses.replace(self, grids=cover_for(bulks[0]).around(samples, bulks))
 
     def tabulated(self) -> Self:
         if self.grids is None or self.quadrature is not None:
@@ -144,8 +144,30 @@ class _Integrated(_Custom):
         return dataclasses.replace(self, quadrature=original.quadrature)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
-        points, weights = self.rule(theta)
-        return fn(self.evaluate(theta, points)) @ weights
+        return self._sum(theta, fn) * jnp.exp(self.log_volume)
+
+    def power_integral(self, theta: Theta, exponent: Any) -> Array:
+        unit = self.log_volume
+        total = self._sum(theta, lambda g: g.times_exp(unit).power(exponent))
+        return total * jnp.exp((1 - jnp.asarray(exponent, total.dtype)) * unit)
+
+    def _sum(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
+        def total(rule: tuple[Array, Array]) -> Array:
+            return fn(self.evaluate(theta, rule[0])) @ rule[1]
+
+        rule = self.rule(theta)
+        if not isinstance(self.grids, Spheres):
+            return total(rule)
+        # In parts, or a Hessian would hold a number for each node, column and parameter at once.
+        parts = jax.tree.map(lambda part: part.reshape(TURNS, -1, *part.shape[1:]), rule)
+        return lax.map(jax.checkpoint(total), parts).sum()
+
+    @property
+    def log_volume(self) -> Any:
+        return 0.0 if self.grids is None else self.grids.log_unit
+
+    def _masses(self, theta: Theta, points: Array, weights: Array) -> Array:
+        return self.evaluate(theta, points).times_exp(self.log_volume).value * weights
 
     def assess(self, search: Search) -> tuple[Array, Array]:
         """Other nodes must find the same mass, and few rows may lie on a peak between the nodes."""
@@ -153,28 +175,24 @@ class _Integrated(_Custom):
             return super().assess(search)
         grids, theta, status = self.grids, lax.stop_gradient(search.theta), search.status
 
-        def size(points: Array) -> Array:
-            return jnp.abs(self.evaluate(theta, points).value)
+        def masses(other: Array) -> Array:
+            each = self._masses(theta, *self._within_support(theta, *grids.rule(other)))
+            return jnp.stack([self._total(each), jnp.abs(each).max(), grids.noise(jnp.abs(each))])
 
-        def masses(wider: Array) -> Array:
-            points, weights = self._within_support(theta, *grids.rule(wider))
-            each = weights * self.evaluate(theta, points).value
-            return jnp.stack([self._total(each), jnp.abs(each).max()])
+        def on_peak(points: Array) -> Array:
+            mass = jnp.abs(self._masses(theta, points, grids.cell_volume(points)))
+            return (mass > 4 * largest + MASS_TOLERANCE).astype(mass.dtype)
 
-        (own, largest), (other, _) = lax.map(masses, jnp.arange(2) == 1)
-        limit = 4 * largest + MASS_TOLERANCE
-        on_peaks = lax.stop_gradient(search.samples).means(
-            lambda at: (size(at) * grids.cell_volume(at) > limit).astype(at.dtype)
-        )
-        error = jnp.maximum(jnp.abs(own - other) / jnp.maximum(own, 1), on_peaks.sum())
+        (own, largest, noise), (other, _, _) = lax.map(masses, jnp.arange(2) == 1)
+        error = jnp.maximum(jnp.abs(own - other), noise) / jnp.maximum(own, 1)
+        error = jnp.maximum(error, lax.stop_gradient(search.samples).means(on_peak).sum())
         inexact = is_estimate(status) & ~(error <= MASS_TOLERANCE)
-        retry = ~(is_estimate(status) & (error <= RETRY_TOLERANCE))
+        retry = ~(is_estimate(status) & (error <= grids.retry_tolerance))
         retry &= status != Status.NON_FINITE.value
         return first_of((inexact, Status.BAD_INTEGRAL), otherwise=status), retry
 
     def l1(self, theta: Theta) -> Array:
-        points, weights = self.rule(theta)
-        return self._total(weights * self.evaluate(theta, points).value)
+        return self._total(self._masses(theta, *self.rule(theta)))
 
     def _total(self, masses: Array) -> Array:
         """∫ |g| dx, from g times the weight at each node."""
@@ -205,7 +223,7 @@ class DifferenceModel(_Integrated):
     Args:
         fn, init: as for `RatioModel`, but `fn` gives the difference itself.
         quadrature: points (m,) or (m, d) and weights (m,) such that the weighted sum of a
-            function is its integral. By default, grids on the data's clusters, in up to 3 columns.
+            function is its integral. By default, nodes on the data's clusters, in up to 20 columns.
 
     >>> pdf = jax.scipy.stats.norm.pdf
     >>> shift = jb.DifferenceModel(lambda t, x: pdf(x) - pdf(x - t), init=0.5)

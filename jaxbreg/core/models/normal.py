@@ -168,7 +168,10 @@ class Gaussian(_Normals):
         return Positive(log_densities[0])
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
-        points, weights = integrals.quadrature(*self.normals(theta))
+        (normal,) = self.normals(theta)
+        if not integrals.fits_a_grid(normal):
+            return integrals.radial_integral(normal, lambda logs: fn(self.link(logs[None])))
+        points, weights = integrals.quadrature(normal)
         return fn(self.evaluate(theta, points)) @ weights
 
     def power_integral(self, theta: Theta, exponent: Any) -> Array:
@@ -199,9 +202,11 @@ class GaussianDifference(_Normals):
         return Signed(first - second)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
+        first, second = self.normals(theta)
+        if not integrals.fits_a_grid(first):
+            return self._on_spheres(theta, fn)
         # No one grid suits two widths: take the wide normal alone on its own grid, and what
         # the narrow one changes on the narrow one's.
-        first, second = self.normals(theta)
         first_is_wide = first.log_volume > second.log_volume
         wide, narrow = jax.tree.map(
             lambda a, b: jnp.where(first_is_wide, a, b), (first, second), (second, first)
@@ -215,6 +220,19 @@ class GaussianDifference(_Normals):
         total = wide_alone(points) @ weights
         points, weights = integrals.quadrature(narrow)
         return total + (fn(self.evaluate(theta, points)) - wide_alone(points)) @ weights
+
+    def _on_spheres(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
+        """Corrected by the nodes' errors in ∫ g² and ∫ g⁴, mixed to suit the exponent of `fn`."""
+
+        def terms(log_densities: Array) -> Array:
+            g = self.link(log_densities)
+            return jnp.stack([*jax.jvp(fn, (g,), (g,)), g.power(2), g.power(4)])
+
+        first, second = self.normals(theta)
+        found, growth, *rough = integrals.pair_integral(first, second, terms)
+        exact = [self.power_integral(theta, k) for k in (2, 4)]
+        exponent, square, fourth = _ratio(jnp.stack([growth, *exact]), jnp.stack([found, *rough]))
+        return found * (square + jnp.clip(exponent / 2 - 1, 0, 1) * (fourth - square))
 
     def power_integral(self, theta: Theta, exponent: int) -> Array:
         first, second = self.normals(theta)
@@ -318,3 +336,12 @@ class GaussianDifference(_Normals):
             matmul(other, half) / 2,
             2 * (second.log_volume - first.log_volume),
         )
+
+
+def _ratio(top: Array, bottom: Array) -> Array:
+    """1 where the bottom has underflowed. Rescaling keeps the derivatives of the rest finite."""
+    size = jax.lax.stop_gradient(jnp.abs(bottom))
+    resolved = size > jnp.finfo(size.dtype).tiny ** 0.8
+    unit = jnp.where(resolved, size, 1)
+    top, bottom = (jnp.where(resolved, part / unit, 1) for part in (top, bottom))
+    return top / bottom

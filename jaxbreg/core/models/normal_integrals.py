@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax.scipy.special import ndtr
 from jaxbreg.core import linalg, special
 from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import matmul, matvec
+from jaxbreg.core.models import quadratic, spheres
 from jaxbreg.core.standardise import Frame
 
 LOG_2PI = math.log(2 * math.pi)
@@ -250,14 +252,13 @@ def _invert(log_size: Array, phase: Array) -> Array:
     return jnp.maximum((1 - overlap) @ weights, 0)
 
 
+def fits_a_grid(normal: Frame) -> bool:
+    return len(normal.centre) <= len(_GRIDS)
+
+
 def quadrature(normal: Frame) -> tuple[Array, Array]:
     """Points (m, d) and weights (m,) that integrate over the region where `normal` has mass."""
     d, dtype = len(normal.centre), normal.centre.dtype
-    if d > len(_GRIDS):
-        raise ValueError(
-            f"This score has no closed form on normal densities, and quadrature stops at "
-            f"{len(_GRIDS)} dimensions; the data has {d}. Use DensityPower, or a ratio model."
-        )
     spacing, radius = _GRIDS[d - 1]
     axis = np.arange(spacing / 2 - radius, radius, spacing)
     grid = np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)
@@ -267,3 +268,53 @@ def quadrature(normal: Frame) -> tuple[Array, Array]:
 
 # Spacing and radius, in standard deviations, for 1, 2 and 3 dimensions.
 _GRIDS = [(0.125, 9.0), (0.25, 8.0), (0.4, 6.8)]
+
+
+def radial_integral(normal: Frame, fn: Callable[[Array], Array]) -> Array:
+    """∫ fn(log φ) dx in any dimension, by the trapezoid rule in the logarithm of the radius."""
+    d, dtype = len(normal.centre), normal.centre.dtype
+    spacing = min(0.1, 0.4 / d**0.5)
+    logs = math.log(d) / 2 + np.arange(-3 - 36 / d, math.log(1.5 + 12 / d**0.5), spacing)
+    log_weights = spheres.log_sphere_area(d) + d * logs + math.log(spacing)
+    squares, log_weights = (jnp.asarray(part, dtype) for part in (np.exp(2 * logs), log_weights))
+    return fn(log_peak(normal) - squares / 2) @ _finite_exp(log_weights + normal.log_volume)
+
+
+def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> Array:
+    """∫ fn(log φ1, log φ2) dx, on spheres that move with each normal. `fn` takes (2, m).
+
+    Each normal integrates its share φ / (φ1 + φ2) of every place.
+    """
+    d, dtype = len(first.centre), first.centre.dtype
+    ways, radii = spheres.directions(d, PAIR_NODES, dtype), spheres.Radii(d, -1.6, 1.2, 0.3)
+    lengths = radii.at((jnp.arange(len(ways), dtype=dtype) + 0.5) / len(ways))
+    z = (lengths[:, None, None] * ways).reshape(spheres.TURNS // 4, -1, d)
+
+    def coefficients(normal: Frame, own: Frame) -> Array:
+        """Those of the normal's log-density, in the coordinates of `own`."""
+        centre, factor = own.seen_from(normal)
+        return quadratic.coefficients(
+            log_peak(normal) - (centre * centre).sum() / 2,
+            -matvec(factor.T, centre),
+            -matmul(factor.T, factor) / 2,
+        )
+
+    normals = first, second
+    both = jnp.stack([coefficients(normal, own) for normal in normals for own in normals])
+    volumes = jnp.stack([normal.log_volume for normal in normals])[:, None]
+
+    def total(z: Array) -> Array:
+        logs = matmul(both, quadratic.features(z.T)).reshape(2, 2, -1)
+        shares = special.sigmoid(jnp.stack([logs[0, 0] - logs[1, 0], logs[1, 1] - logs[0, 1]]))
+        weights = _finite_exp(volumes - radii.log_density((z * z).sum(1))[None])
+        return fn(logs.reshape(2, -1)) @ (shares * weights).ravel()
+
+    return lax.map(jax.checkpoint(total), z).sum(0) / (ways.shape[0] * ways.shape[1])
+
+
+PAIR_NODES = 2**14  # for each normal
+
+
+def _finite_exp(log: Array) -> Array:
+    """Far out, where the integrand is 0, a weight may pass the dtype's range."""
+    return special.exp(jnp.minimum(log, 0.95 * math.log(jnp.finfo(log.dtype).max)))

@@ -1,7 +1,7 @@
 """Numerical integration over the whole space, for functions that live where the data does."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,66 +9,34 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.compiling import barrier
-from jaxbreg.core.models.clusters import densest_cluster
-from jaxbreg.core.sample import Rows
+from jaxbreg.core.models.cover import MOST_FRAMES, Cover
+from jaxbreg.core.models.spheres import Spheres
 from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame
-from jaxbreg.core.tiles import Tiles
 
 NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
-MOST_GRIDS = 8
-LEAST_CLUSTER = 0.002  # a share of the weight
 COARSEST = 2.5  # a cluster gets its own grid if the others' cells are this much larger there
 
 
-class Grids(NamedTuple):
-    """A grid on each of the first `used` frames, which are stacked along a leading axis.
+def cover_for(frame: Frame) -> type[Cover]:
+    """The kind of rule for as many columns as this frame has."""
+    return Grids if len(frame.centre) <= len(NODES) else Spheres
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Grids(Cover):
+    """A grid on each frame. Those of the other rule reach farther.
 
     A grid is even in asinh(z): fine at its centre, and long enough for heavy tails. Each place
     belongs, by a smooth partition of unity, to the grids that are finest there.
     """
 
-    frames: Frame
-    used: Array
+    retry_tolerance = 1e-4
 
-    @classmethod
-    def on(cls, bulks: Sequence[Frame]) -> "Grids":
-        """For the first bulk, and for the second if it needs a grid of its own."""
-        if (d := len(bulks[0].centre)) > len(NODES):
-            raise ValueError(
-                f"This integral has no closed form, and quadrature stops at {len(NODES)} "
-                f"dimensions; the data has {d}. Use a ratio model, or give your own model a "
-                "quadrature."
-            )
-        slots = jax.tree.map(
-            lambda part: jnp.broadcast_to(part, (MOST_GRIDS, *part.shape)), bulks[0]
-        )
-        first = cls(slots, jnp.ones((), jnp.int32))
-        return first if len(bulks) == 1 else first._covering(bulks[1])
-
-    @classmethod
-    def around(cls, samples: Tiles, bulks: Sequence[Frame]) -> "Grids":
-        """For the bulks, and then for each cluster of rows that needs a grid of its own."""
-        points, weights = map(jnp.concatenate, zip(*lax.stop_gradient(samples).rows(), strict=True))
-
-        def peel(state: tuple[Grids, Array, Array]) -> tuple[Grids, Array, Array]:
-            grids, left, turns = state
-            cluster = densest_cluster(Rows(points, left), bulks[0])
-            return grids._covering(cluster), jnp.where(cluster.is_far(points), left, 0), turns + 1
-
-        def unfinished(state: tuple[Grids, Array, Array]) -> Array:
-            return (state[1].sum() > LEAST_CLUSTER) & (state[2] < 2 * MOST_GRIDS)
-
-        state = cls.on(bulks), jnp.maximum(weights, 0), jnp.zeros((), jnp.int32)
-        return lax.while_loop(unfinished, peel, state)[0]
-
-    def rule(self, wider: Array | bool = False) -> tuple[Array, Array]:
-        """Points (m, d) and weights (m,) whose weighted sum is an integral. Grids come in turn.
-
-        The `wider` rule has other nodes, and reaches farther: it is for checking the first.
-        """
+    def rule(self, other: Array | bool = False) -> tuple[Array, Array]:
         d = self.frames.centre.shape[1]
-        side, spacing = self._layout(wider)
+        side, spacing = self._layout(other)
         index = jnp.arange(NODES[d - 1], dtype=jnp.int32)
         owner = jnp.minimum(index // side**d, self.used - 1)
         digits = jnp.stack([index // side**axis % side for axis in range(d)], 1)
@@ -95,7 +63,6 @@ class Grids(NamedTuple):
         return points, jnp.where(index < self.used * side**d, weights, 0)
 
     def cell_volume(self, points: Array) -> Array:
-        """The volume of the finest grid's cells at each of the points (n, d)."""
         _, spacing = self._layout(False)
 
         def finest(least: Array, frame: Frame) -> Array:
@@ -108,7 +75,15 @@ class Grids(NamedTuple):
 
         return self._fold(finest, jnp.full_like(points[:, 0], jnp.inf))
 
+    def coarseness(self, cluster: Frame) -> Array:
+        distance = jnp.square(cluster.centre).sum()
+        cell = jnp.square(cluster.inverse().factor).sum() / len(cluster.centre)
+        # A grid that is much narrower than the cluster does not reach its tails.
+        return jnp.maximum(cell * (1 + distance), 1 / cell) / COARSEST**2
+
     def _fold(self, fn: Callable[[Array, Frame], Array], first: Array) -> Array:
+        """`fn(total, frame)` over the frames in use."""
+
         def step(index: Array, total: Array) -> Array:
             return fn(total, jax.tree.map(lambda part: part[index], self.frames))
 
@@ -117,29 +92,10 @@ class Grids(NamedTuple):
     def _layout(self, wider: Array | bool) -> tuple[Array, Array]:
         """The nodes on each axis of a grid, and their spacing in asinh(z)."""
         d, dtype = self.frames.centre.shape[1], self.frames.centre.dtype
-        sides = ((NODES[d - 1] / np.arange(1, MOST_GRIDS + 1)) ** (1 / d) + 1e-6).astype(np.int32)
+        sides = ((NODES[d - 1] / np.arange(1, MOST_FRAMES + 1)) ** (1 / d) + 1e-6).astype(np.int32)
         spacings = jnp.asarray(2 * np.minimum(0.65 * np.sqrt(sides), 8) / sides, dtype)
         spacing = spacings[self.used - 1]
         return jnp.asarray(sides)[self.used - 1], jnp.where(wider, 1.15 * spacing, spacing)
-
-    def _covering(self, cluster: Frame) -> "Grids":
-        """With a grid for the cluster, if it needs one and there is room."""
-
-        def coarseness(frame: Frame) -> Array:
-            distance = jnp.square(cluster.seen_from(frame).centre).sum()
-            cell = jnp.square(frame.seen_from(cluster).factor).sum() / len(cluster.centre)
-            # A grid that is much narrower than the cluster does not reach its tails.
-            return jnp.maximum(cell * (1 + distance), 1 / cell)
-
-        best = jnp.where(self._in_use, jax.vmap(coarseness)(self.frames), jnp.inf).min()
-        needed = (best > COARSEST**2) & jnp.isfinite(best) & (self.used < MOST_GRIDS)
-        slot = jnp.where(needed, self.used, MOST_GRIDS)
-        frames = jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop"), self.frames, cluster)
-        return Grids(frames, self.used + needed.astype(jnp.int32))
-
-    @property
-    def _in_use(self) -> Array:
-        return jnp.arange(MOST_GRIDS, dtype=jnp.int32) < self.used
 
 
 def _cell_volume(z: Array, volume: Array, spacing: Array) -> Array:
@@ -161,7 +117,7 @@ def trimmed(points: Array, weights: Array, inside: Callable[[Array], Array]) -> 
     """The weights of grids in one dimension, with each cell ending where `inside` does."""
     within = inside(points)
     edges = (within[:-1] != within[1:]) & (points[:-1] < points[1:])
-    (before,) = jnp.nonzero(edges, size=2 * MOST_GRIDS, fill_value=len(points))
+    (before,) = jnp.nonzero(edges, size=2 * MOST_FRAMES, fill_value=len(points))
     last = jnp.where(within[before], before, before + 1)
     beyond = 2 * before + 1 - last
 

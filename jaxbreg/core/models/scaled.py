@@ -75,6 +75,10 @@ class Scaled(Model):
     def transform(self, theta: Theta, frame: Frame) -> Theta:
         return theta | self.model.transform(_shape(theta), frame)
 
+    @property
+    def log_volume(self) -> Any:
+        return self.model.log_volume
+
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         return self.model.integrate(_shape(theta), lambda g: fn(g.times(theta["scale"])))
 
