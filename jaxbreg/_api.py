@@ -4,6 +4,8 @@ from jaxbreg.applications.plots.influence import plot_influence, plot_influence_
 from jaxbreg.applications.plots.results import plot_balance, plot_columns, plot_weights
 from jaxbreg.applications.plots.samples import plot_difference, plot_ratio, plot_samples
 from jaxbreg.applications.saving import load, save
+from jaxbreg.applications.study.results import Study
+from jaxbreg.applications.study.study import study
 from jaxbreg.batch.bootstrap import Bootstrap, bootstrap
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import map_batch
@@ -103,6 +105,7 @@ __all__ = [
     "Sensitivity",
     "Signed",
     "Status",
+    "Study",
     "Sweep",
     "Target",
     "Tsallis",
@@ -145,6 +148,7 @@ __all__ = [
     "row_influence",
     "save",
     "sensitivity",
+    "study",
     "sweep",
     "thaw",
     "two_sample_test",

@@ -25,6 +25,7 @@ TYPES = {
     "TwoSampleTest",
     "Weights",
     "Comparison",
+    "Study",
     "Sweep",
     "Influence",
     "InfluenceCheck",

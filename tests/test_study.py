@@ -83,7 +83,7 @@ def test_summary_follows_from_the_replicates_however_they_are_chunked(
 ):
     assert study(SMALL, tmp_path) == 0
     assert "paper" not in capsys.readouterr().out
-    monkeypatch.setattr(run, "POINTS_A_CORE", 700)
+    monkeypatch.setattr(run, "BYTES_A_CORE", 5600)
     assert study(SMALL.replace("[300]", "[50, 300]"), tmp_path, "other") == 0
     replicates, chunked = (rows(tmp_path / out / "replicates.csv") for out in ("out", "other"))
     assert all(row in chunked for row in replicates)
@@ -123,7 +123,17 @@ def test_other_results_are_never_overwritten(tmp_path, capsys):
         ("outlier =", "# ", "`outlier` is missing"),
         ("ratio_power", "difference_power", "`estimators[0].alpha` must be an odd integer"),
         ("separate_power", "separate_kl", "`estimators[1].alpha` does not apply"),
-        ('"t", df = 5', '"normal", mean = 1', "`q` is the same law"),
+        ("mean = 1", "mean = [1, 0]", "`q` has 2 columns, and `p` has 1"),
+        ("mean = 1", "mean = [1, 0], sd = [1, 1, 1]", "`q.mean` needs an item for each of the 3"),
+        ("mean = 1", "cov = [[1, 2], [2, 1]]", "`q.cov` must give a finite, positive definite"),
+        ("mean = 1", "cov = [[1, 0], [0.5, 1]]", "`q.cov` must be a symmetric matrix"),
+        ("mean = 1", "sd = [1e200, 1]", "`q.sd` must give a finite"),
+        ("1 }]", '1 }, { name = "ulsif" }]\ncoverage = 0.9', "`coverage` must be 0.95 for ulsif"),
+        (
+            "1 }]",
+            '1 }, { name = "difference_power_scaled_corrected", alpha = 1 }]\noutliers_in = "q"',
+            '`outliers_in` must be "both"',
+        ),
         ("mean = 1", "mean = 1e9, sd = 1e-9", "`q` is too extreme"),
         ("= 7", "7", "not valid TOML"),
     ],
@@ -268,3 +278,54 @@ def test_the_other_configs_draw_the_data_of_table_one():
     assert len(np.unique([x, y])) == 2 * 3 * 2010
     for design in others:
         np.testing.assert_array_equal(*(data.draw(d, 2000, 0, range(3)) for d in (design, table)))
+
+
+WIDE = """
+replicates = 3
+sizes = 150
+outliers = 20
+outliers_in = "q"
+coverage = 0.95
+p = { law = "normal", cov = [[1, 0.5], [0.5, 1]] }
+q = { law = "mixture", weights = [3, 1], parts = [
+    { law = "normal", cov = [[1, 0.5], [0.5, 1]] }, { law = "normal", mean = [9, 9], sd = 0.5 },
+] }
+outlier = { law = "normal", mean = -40, sd = [1, 2] }
+estimators = [{ name = "l1_distance" }, { name = "two_sample_test" }, { name = "ratio_logistic" }]
+"""
+
+
+def test_laws_of_several_columns_with_outliers_in_one_sample():
+    design = Design.parse(Entry(tomllib.loads(WIDE)))
+    (x,), (y,) = data.draw(design, 8000, 20, range(1))
+    assert (x.shape, y.shape) == ((8000, 2), (8020, 2))
+    assert np.cov(x.T) == approx([[1, 0.5], [0.5, 1]], abs=0.07)
+    assert (y[:8000, 0] > 6).mean() == approx(0.25, abs=0.02)
+    assert y[8000:].mean() == approx(-40, abs=1)
+    padded = data.draw_on_devices(design, 150, 20, range(3))
+    for sample, expected in zip(padded, data.draw(design, 150, 20, range(3)), strict=True):
+        assert np.asarray(sample.points)[sample.given_weights] == approx(np.vstack(expected))
+    assert laws.true_l1(design.p, design.q) == approx(0.5, abs=2e-3)
+    shifted = laws.parse_law(Entry({"law": "normal", "mean": [0, 2], "sd": [3, 2]}))
+    centred = laws.parse_law(Entry({"law": "normal", "sd": [3, 2]}))
+    assert laws.true_l1(shifted, centred) == approx(0.765849845, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_model_free_estimators_are_the_public_functions(tmp_path):
+    assert study(WIDE, tmp_path) == 0
+    distance, test, _ = rows(tmp_path / "out/replicates.csv")[:3]
+    (x,), (y,) = data.draw(Design.parse(Entry(tomllib.loads(WIDE))), 150, 20, range(1))
+    expected = jb.l1_distance(x, y)
+    found = [float(distance[name]) for name in ("l1", "lower", "upper")]
+    assert found == approx([expected.value, *expected.interval])
+    assert float(test["pvalue"]) == jb.two_sample_test(x, y).pvalue
+    assert [row["rejected"] for row in rows(tmp_path / "out/summary.csv")] == ["", "1", ""]
+
+
+def test_between_equal_laws_the_error_is_absolute(tmp_path, capsys):
+    assert study(SMALL.replace('"t", df = 5', '"normal", mean = 1'), tmp_path) == 0
+    assert "Absolute error against the true L1 of 0," in capsys.readouterr().out
+    first = rows(tmp_path / "out/summary.csv")[0]
+    l1 = [float(r["l1"]) for r in rows(tmp_path / "out/replicates.csv") if cell(r) == cell(first)]
+    assert float(first["mean_error"]) == approx(np.mean(l1), rel=1e-5)

@@ -42,12 +42,13 @@ def folder(whole, tmp_path):
 def fitted(monkeypatch):
     """The number of replicates in each block that is run."""
     lengths = []
+    run_block = run.Runner.run
 
-    def counted(design, block, strategy):
+    def counted(runner, block):
         lengths.append(block.length)
-        return run.run_block(design, block, strategy)
+        return run_block(runner, block)
 
-    monkeypatch.setattr(command, "run_block", counted)
+    monkeypatch.setattr(run.Runner, "run", counted)
     return lengths
 
 

@@ -1,7 +1,9 @@
 """One fit, as a differentiable function of its samples."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -23,6 +25,8 @@ from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.stages import Setup, finish, prepare, solve
 from jaxbreg.core.tiles import Tiles, pad
+
+_interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=lambda *_: None)
 
 
 def fit(
@@ -51,6 +55,9 @@ def fit(
     >>> print(f"{fit.l1:.1f}")
     0.8
     """
+    options = {"solver": solver, "init": init, "penalty": penalty}
+    if (given := _interceptor.get()(score, model, x, y, options)) is not None:
+        return given
     score = checked_score(score, model)
     model, samples = bind(model.for_score(score), x, y)
     solver = checked_solver(solver, model, samples, penalty)
@@ -60,6 +67,16 @@ def fit(
         return fit_with_derivatives(*method, samples, init)
     found = _fit_padded(*method, pad(samples, coarse=not model.flexible), init)
     return jax.device_put(without_padding(found, samples)) if found.held_out else found
+
+
+@contextlib.contextmanager
+def intercepting(interceptor: Callable[..., Fit | None]) -> Iterator[None]:
+    """Offer each call of `fit` to a batch first, which may answer it or return None."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
 
 
 def without_padding(fit: Fit, samples: Sequence[Sample]) -> Fit:

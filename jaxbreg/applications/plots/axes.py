@@ -26,8 +26,9 @@ def name_rows(ax: "Axes", names: Sequence[str]) -> None:
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
-def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str]) -> None:
-    for text in ax.legend(handles, list(map(label, names)), fontsize="small").get_texts():
+def legend(ax: "Axes", handles: Sequence[Any], names: Sequence[str], longest: int = 28) -> None:
+    labels = [label(name, longest) for name in names]
+    for text in ax.legend(handles, labels, fontsize="small").get_texts():
         text.set(**PLAIN)
 
 

@@ -2,82 +2,113 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import util
 from pathlib import Path
 from typing import Any
 
 import jax
-from tqdm import tqdm
 
 from jaxbreg.applications.cluster import Cluster
 from jaxbreg.applications.config import Entry, InputError
 from jaxbreg.applications.files import replacing
-from jaxbreg.applications.study import folder as files
-from jaxbreg.applications.study import replicates, summary
+from jaxbreg.applications.study import stream, summary
+from jaxbreg.applications.study.data import Samples
 from jaxbreg.applications.study.design import Cell, Design
+from jaxbreg.applications.study.folder import CONFIG, FIGURE, Folder
 from jaxbreg.applications.study.laws import true_l1
-from jaxbreg.applications.study.run import Block, blocks, run_block
+from jaxbreg.applications.study.outcome import Outcome
+from jaxbreg.applications.study.plan import Plan, Setting
+from jaxbreg.applications.study.run import Block, Rows, Runner
 from jaxbreg.applications.study.shipped import find_config
 from jaxbreg.batch.map_batch import Strategy
 
 
-def study(config: Path, folder: Path, strategy: Strategy, cluster: Cluster) -> None:
+@jax.enable_x64(True)
+def study(config: Path, out: Path, strategy: Strategy, cluster: Cluster) -> None:
     """Every process fits a share of each block. Only the first reads and writes the folder."""
     jax.config.update("jax_threefry_partitionable", True)  # the default; it decides the data
     with contextlib.ExitStack() as held:
         with cluster:
             config = find_config(config)
             design = Design.parse(Entry.read(config))
-            described = repr((design._replace(estimators=()), [e[:2] for e in design.estimators]))
+            runner = Runner(plan_of(design), strategy, cluster.size)
 
-            def fit_share(job: Any) -> str:
-                if job[0] != described:
+            def run_share(job: Any) -> Rows:
+                if job[0] != repr(design):
                     raise InputError(f"{config} is not the config that process 0 has.")
                 block = Block(*job[1:]).share(cluster.rank, cluster.size)
-                if not block.length:
-                    return ""
-                return replicates.as_text(design, block, run_block(design, block, strategy))
+                return [row for rows in runner.run(block) for row in rows] if block.length else []
 
-            def fit(block: Block) -> str:
-                return "".join(cluster.gather(fit_share, [described, *block]))
+            def run_shared(block: Block) -> Iterable[Rows]:
+                shares = cluster.gather(run_share, [repr(design), *block])
+                yield [list(map(Outcome._make, row)) for rows in shares for row in rows]
 
             if cluster.rank:
-                cluster.serve(fit_share)
+                cluster.serve(run_share)
                 return
-            truth = true_l1(design.p, design.q)
-            held.enter_context(files.claimed(folder, config, design, truth))
-            if not (folder / files.WHOLE).exists():
-                _run(design, folder, fit, strategy, cluster.size)
-        _report(design, folder, truth)
+            folder = _folder(out, config, design, runner.plan)
+            held.enter_context(folder.claimed())
+            if not (out / CONFIG).exists():
+                with replacing(out / CONFIG) as file:
+                    file.write(config.read_bytes())
+            if not folder.is_whole:
+                _run(design, folder, runner, run_shared if cluster.size > 1 else runner.run)
+        _report(design, folder)
+
+
+def plan_of(design: Design) -> Plan:
+    settings = [
+        Setting(
+            Samples(design, n, outliers),
+            [
+                one.bound(design.estimators, design.coverage, outliers / (n + outliers))
+                for one in design.estimators_for(outliers)
+            ],
+            [cell.fields for cell in design.cells(n, outliers)],
+        )
+        for n, outliers in design.settings
+    ]
+    extra = ["lower", "upper"] * bool(design.coverage) + ["pvalue"] * design.has_tests
+    columns = {"l1": "estimate", "status": "status"} | {name: name for name in extra}
+    return Plan(settings, design.replicates, Cell._fields, columns)
+
+
+def _folder(out: Path, config: Path, design: Design, plan: Plan) -> Folder:
+    def describes(entry: Callable[[], Entry]) -> bool:
+        try:
+            return Design.parse(entry()) == design
+        except (InputError, KeyError):
+            return False
+
+    identity = {"true_l1": true_l1(design.p, design.q), "config": Entry.read(config).value}
+    folder = Folder(
+        out, plan, identity, lambda old: describes(lambda: Entry(old["config"])), "--out"
+    )
+    if (out / CONFIG).exists() and not describes(partial(Entry.read, out / CONFIG)):
+        raise folder.foreign(CONFIG)
+    return folder
 
 
 def _run(
-    design: Design, folder: Path, fit: Callable[[Block], str], strategy: Strategy, processes: int
+    design: Design, folder: Folder, runner: Runner, run: Callable[[Block], Iterable[Rows]]
 ) -> None:
+    # A config fixes a parametric estimator. How a model is chosen may change between releases.
+    if design.is_model_free:
+        stream.recompute_some(folder, runner)
     try:
-        with (
-            files.growing(folder, design) as (done, lines, append),
-            tqdm(
-                total=design.fits, initial=lines, unit="fit", desc="study", mininterval=0.5
-            ) as progress,
-        ):
-            for block in blocks(design, done, strategy, processes):
-                append(fit(block))
-                progress.update(block.length * len(design.cells(block.n, block.outliers)))
+        stream.into_folder(folder, runner, run, delay=0)
     except (OSError, KeyboardInterrupt):
-        print(f"Stopped. The same command resumes from {folder}.", file=sys.stderr)
+        print(f"Stopped. The same command resumes from {folder.path}.", file=sys.stderr)
         raise
 
 
-def _report(design: Design, folder: Path, truth: float) -> None:
-    errors = files.checked_errors(folder, design, truth)
-    with replacing(folder / files.SUMMARY) as output:
-        output.write(summary.as_csv(design, errors).encode())
-    _draw(folder / files.FIGURE, design, errors)
-    print(f"Relative error against the true L1 of {truth:.6g}, over the fits that converged:\n")
-    print(summary.format_table(design, errors))
-    print(f"Results are in {folder}", file=sys.stderr)
+def _report(design: Design, folder: Folder) -> None:
+    errors = folder.summarise(partial(summary.tally, design), partial(summary.as_csv, design))
+    _draw(folder.path / FIGURE, design, errors)
+    print(summary.report(design, errors))
+    print(f"Results are in {folder.path}", file=sys.stderr)
 
 
 def _draw(path: Path, design: Design, errors: dict[Cell, summary.Errors]) -> None:

@@ -1,6 +1,7 @@
-"""A study's samples. They depend on the seed and a replicate's index, and not on the machine."""
+"""A config's samples. They depend on the seed and a replicate's index, and not on the machine."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array
 import jaxbreg as jb
 from jaxbreg.applications.study.design import Design
 from jaxbreg.applications.study.laws import Law
+from jaxbreg.applications.study.plan import Data
 from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.batch.devices import local_sharding
 from jaxbreg.core.compiling import jit
@@ -20,24 +22,45 @@ TILES_A_CALL = 512
 MOST_PADDING = 16  # times a sample's own rows
 
 
+class Samples(NamedTuple):
+    """The data of one setting."""
+
+    design: Design
+    n: int
+    outliers: int
+
+    def draw(self, replicates: range, wide: bool) -> Data:
+        return Data(tuple((draw_on_devices if self._padded(wide) else draw)(*self, replicates)))
+
+    def replicate_bytes(self, wide: bool) -> int:
+        rows = self.n + self.outliers
+        rows = padded_rows(self.design, rows) if self._padded(wide) else max(rows, TILE)
+        return 2 * 8 * rows * self.design.p.columns
+
+    def _padded(self, wide: bool) -> bool:
+        return wide and not self.design.is_model_free
+
+
 def draw(design: Design, n: int, outliers: int, replicates: range) -> list[np.ndarray]:
-    """x and y on the host, each (R, n + outliers)."""
+    """x and y on the host, each (R, rows, columns), with any outliers last."""
+    d = design.p.columns
+    at_once = max(1, TILES_A_CALL // d)
 
     def stream(law: Law, key: np.ndarray, length: int) -> np.ndarray:
         tiles = -(-length // TILE)
-        drawn = np.empty((len(replicates) * tiles, TILE))
+        drawn = np.empty((len(replicates) * tiles, TILE, d))
 
         def fill(first: int) -> None:
-            row, tile = np.divmod(np.arange(first, first + TILES_A_CALL), tiles)
-            room = drawn[first : first + TILES_A_CALL]
+            row, tile = np.divmod(np.arange(first, first + at_once), tiles)
+            room = drawn[first : first + at_once]
             room[:] = np.asarray(_tiles(law, key, replicates.start + row, tile))[: len(room)]
 
-        map_in_threads(fill, range(0, len(drawn), TILES_A_CALL))
-        return drawn.reshape(len(replicates), -1)[:, :length]
+        map_in_threads(fill, range(0, len(drawn), at_once))
+        return drawn.reshape(len(replicates), tiles * TILE, d)[:, :length]
 
     return [
-        np.concatenate([stream(law, own, n), stream(design.outlier, other, outliers)], 1)
-        for law, (own, other) in zip((design.p, design.q), _keys(design, n, outliers), strict=True)
+        np.concatenate([stream(law, own, n), stream(design.outlier, other, count)], 1)
+        for law, (own, other), count in _sides(design, n, outliers)
     ]
 
 
@@ -51,8 +74,8 @@ def draw_on_devices(design: Design, n: int, outliers: int, replicates: range) ->
         len(replicates) + -len(replicates) % sharding.num_devices
     )
     return [
-        _padded(rows, law, design.outlier, keys, n, outliers, jax.device_put(indices, sharding))
-        for law, keys in zip((design.p, design.q), _keys(design, n, outliers), strict=True)
+        _padded(rows, law, design.outlier, keys, n, count, jax.device_put(indices, sharding))
+        for law, keys, count in _sides(design, n, outliers)
     ]
 
 
@@ -65,20 +88,22 @@ def padded_rows(design: Design, rows: int) -> int:
     return shared
 
 
-def _keys(design: Design, n: int, outliers: int) -> np.ndarray:
-    """For x and y, the keys of their own law and of their outliers."""
-    return (
-        np.random.SeedSequence(design.seed, spawn_key=(n, outliers))
-        .generate_state(8)
-        .reshape(2, 2, 2)
-    )
+def _sides(design: Design, n: int, outliers: int) -> list[tuple[Law, np.ndarray, int]]:
+    """For x and y: the law, the keys for it and for the outliers, and how many of those."""
+    state = np.random.SeedSequence(design.seed, spawn_key=(n, outliers)).generate_state(8)
+    return [
+        (law, keys, outliers if design.outliers_in in (name, "both") else 0)
+        for name, law, keys in zip("pq", (design.p, design.q), state.reshape(2, 2, 2), strict=True)
+    ]
 
 
 @jit
 @functools.partial(jax.vmap, in_axes=(None, None, 0, 0))
 def _tiles(law: Law, key: Array, replicate: Array, tile: Array) -> Array:
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
-    return law.draw(jax.random.fold_in(jax.random.fold_in(key, replicate), tile), TILE)
+    return law.draw(jax.random.fold_in(jax.random.fold_in(key, replicate), tile), TILE).reshape(
+        TILE, -1
+    )
 
 
 @functools.partial(jit, static_argnums=0)
@@ -89,9 +114,11 @@ def _padded(
 
     def one(index: Array) -> jb.Sample:
         own, other = (
-            _tiles(source, key, jnp.full_like(tiles, index), tiles).ravel()[:rows]
+            _tiles(source, key, jnp.full_like(tiles, index), tiles).reshape(-1, law.columns)[:rows]
             for source, key in zip((law, outlier), keys, strict=True)
         )
-        return jb.Sample(jnp.where(row < n, own, jnp.roll(other, n)), row < n + outliers)
+        return jb.Sample(
+            jnp.where(row[:, None] < n, own, jnp.roll(other, n, 0)), row < n + outliers
+        )
 
     return jax.vmap(one)(indices)

@@ -1,11 +1,11 @@
-"""What a study runs, as read from its config."""
+"""A study as read from its config."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 from jaxbreg.applications.config import Entry
 from jaxbreg.applications.study.estimators import Estimator, parse_estimators
-from jaxbreg.applications.study.laws import Law, Normal, is_resolved, parse_law, true_l1
+from jaxbreg.applications.study.laws import Law, Normal, is_resolved, parse_law
 
 T = TypeVar("T", bound=Hashable)
 
@@ -42,6 +42,7 @@ class Design(NamedTuple):
     p: Law
     q: Law
     outlier: Law
+    outliers_in: str  # "p", "q" or "both"
     estimators: tuple[Estimator, ...]
     coverage: float | None  # the level of the intervals to check
 
@@ -52,27 +53,46 @@ class Design(NamedTuple):
         outliers = _distinct(
             counts, counts.each(lambda item: item.integer(0, MOST_ROWS), MOST_OUTLIER_COUNTS)
         )
-        tables = config.get("estimators")
+        tables, p = config.get("estimators"), parse_law(config.get("p"))
         design = cls(
             seed=config.get("seed", 0).integer(0, MOST_SEED),
             replicates=config.get("replicates").integer(1, MOST_REPLICATES),
             sizes=_distinct(sizes, sizes.each(lambda item: item.integer(2, MOST_ROWS))),
             outliers=outliers,
-            p=parse_law(config.get("p")),
+            p=p,
             q=parse_law(config.get("q")),
             outlier=parse_law(config.get("outlier"))
             if any(outliers) or "outlier" in config
-            else Normal(),
-            estimators=_distinct(tables, sum(tables.each(_estimators), [])),
+            else (Normal() if p.columns == 1 else p),
+            outliers_in=config.get("outliers_in", "both").choice(["both", "p", "q"]),
+            estimators=_distinct(tables, sum(tables.each(parse_estimators), [])),
             coverage=config.get("coverage").share() if "coverage" in config else None,
         )
         design._check_totals(config)
+        design._check_parts_agree(config)
         for key, law in ("p", design.p), ("q", design.q):
             if not is_resolved(law):
                 config.get(key).fail("is too extreme a law for its true L1 to be computed")
-        if true_l1(design.p, design.q) < 1e-9:
-            config.get("q").fail("is the same law as `p`, and an error relative to 0 is undefined")
         return design
+
+    def _check_parts_agree(self, config: Entry) -> None:
+        for key, law in ("q", self.q), ("outlier", self.outlier):
+            if law.columns != self.p.columns:
+                config.get(key).fail(f"has {law.columns} columns, and `p` has {self.p.columns}")
+        for one in self.estimators:
+            if one.recipe.corrected and self.outliers_in != "both":
+                config.get("outliers_in").fail(f'must be "both" for {one.name} to be valid')
+            if self.coverage and one.recipe.level not in (None, self.coverage):
+                config.get("coverage").fail(f"must be {one.recipe.level} for {one.name}")
+
+    @property
+    def has_tests(self) -> bool:
+        return any(one.recipe.is_test for one in self.estimators)
+
+    @property
+    def is_model_free(self) -> bool:
+        """Whether any estimator is."""
+        return any(one.recipe.model_free for one in self.estimators)
 
     def _check_totals(self, config: Entry) -> None:
         """Values that are each within their limit can still multiply past one."""
@@ -83,6 +103,7 @@ class Design(NamedTuple):
 
         rows = max(self.sizes) + max(self.outliers)
         limit("sizes", "and `outliers` make a sample of {:,} rows", rows, MOST_ROWS)
+        limit("sizes", "and `p` make a sample of {:,} numbers", rows * self.p.columns, MOST_ROWS)
         limit("sizes", "and `outliers` make {:,} combinations", len(self.settings), MOST_SETTINGS)
         limit("estimators", "has {:,}, counting each alpha", len(self.estimators), MOST_ESTIMATORS)
         cells = [cell for setting in self.settings for cell in self.cells(*setting)]
@@ -93,8 +114,7 @@ class Design(NamedTuple):
 
     def estimators_for(self, outliers: int) -> list[Estimator]:
         """All of them, less any whose correction for no outliers would only repeat another."""
-        plain = [one.method for one in self.estimators if not one.corrected]
-        return [e for e in self.estimators if outliers or not (e.corrected and e.method in plain)]
+        return [e for e in self.estimators if outliers or not any(map(e.corrects, self.estimators))]
 
     @property
     def settings(self) -> list[tuple[int, int]]:
@@ -106,13 +126,7 @@ class Design(NamedTuple):
         return self.replicates * sum(len(self.cells(*setting)) for setting in self.settings)
 
     def cells(self, n: int, outliers: int) -> list[Cell]:
-        return [Cell(name, alpha, n, outliers) for name, alpha, _ in self.estimators_for(outliers)]
-
-
-def _estimators(table: Entry) -> list[Estimator]:
-    if "alpha" in table:
-        table.get("alpha").each(Entry.alpha)
-    return parse_estimators(table)
+        return [Cell(name, alpha, n, outliers) for name, alpha in self.estimators_for(outliers)]
 
 
 def _distinct(entry: Entry, items: Sequence[T]) -> tuple[T, ...]:

@@ -1,5 +1,6 @@
-"""The estimators that a study can name."""
+"""The estimators that a config can name."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,93 +10,133 @@ import numpy as np
 import jaxbreg as jb
 from jaxbreg.applications.config import Entry
 from jaxbreg.applications.one_of import OneOf
-from jaxbreg.batch.map_batch import Strategy
-from jaxbreg.core.targets import Target
 
-_SCALED = jb.Scaled(jb.GaussianDifference())
+_DIFFERENCE, _RATIO, _NORMAL = jb.GaussianDifference(), jb.ExpQuadraticRatio(), jb.Gaussian()
 
-# A route is a model, or a function that chooses its own. It comes with a score, or with a
-# function that makes one from the config's alpha.
-Route = jb.Model | Callable[..., jb.RobustFit]
-RECIPES: dict[str, tuple[Callable[[float], jb.Score] | jb.Score, Route]] = {
-    "difference_power": (jb.DensityPower, jb.GaussianDifference()),
-    "difference_power_scaled": (jb.DensityPower, _SCALED),
-    "difference_power_scaled_corrected": (jb.DensityPower, _SCALED),
-    "difference_spherical": (jb.PseudoSpherical, jb.GaussianDifference()),
-    "difference_auto": (jb.DensityPower, jb.difference_auto),
-    "ratio_power": (jb.DensityPower, jb.ExpQuadraticRatio()),
-    "ratio_kl": (jb.KullbackLeibler(), jb.ExpQuadraticRatio()),
-    "ratio_logistic": (jb.Logistic(), jb.ExpQuadraticRatio()),
-    "ratio_robust": (jb.Brier(), jb.ratio_robust),
-    "separate_power": (jb.DensityPower, jb.Gaussian()),
-    "separate_gamma": (jb.Gamma, jb.Gaussian()),
-    "separate_kl": (jb.KullbackLeibler(), jb.Gaussian()),
+
+class Context(NamedTuple):
+    """What an estimator may know of its study.
+
+    Attributes:
+        level: that of the intervals to give, if any.
+        share: of outliers in each sample.
+        peers: the scores of all the study's estimators of this model.
+    """
+
+    level: float | None
+    share: float
+    peers: Sequence[Any]
+
+
+def _joint(estimator: "Estimator", context: Context, x: Any, y: Any) -> Any:
+    """One fit to both samples, read out as the paper does."""
+    score, model = estimator.score, estimator.recipe.model
+    if model.signed:  # each α would otherwise compile a solver
+        score = OneOf(tuple(context.peers), context.peers.index(score))
+    fit = jb.fit(score, model, x, y)
+    found = [fit.l1_plug_in]
+    if context.level is not None:
+        errors = jb.uncertainty(score, model, fit, x, y, level=context.level, plug_in=True)
+        found.extend(errors.l1_interval)
+    if estimator.recipe.corrected:
+        share = np.array([context.share])  # as an array, it is no part of the compiled program
+        found = [jb.corrected_l1(value[None], share) for value in found]
+    reported = dataclasses.replace(fit, distances=(found[0], found[0]))
+    return reported if context.level is None else (reported, found[1:])
+
+
+def _separate(estimator: "Estimator", context: Context, x: Any, y: Any) -> jb.Fit:
+    return jb.two_step(*(jb.fit(estimator.score, _NORMAL, sample) for sample in (x, y)))
+
+
+def _call(name: str, estimator: "Estimator", context: Context, x: Any, y: Any, **given: Any) -> Any:
+    """A public function of two samples."""
+    options = given if estimator.alpha is None else given | {"alpha": estimator.alpha}
+    found = getattr(jb, name)(x, y, **options)
+    return found.value if isinstance(found, jb.Distance) and context.level is None else found
+
+
+class Recipe(NamedTuple):
+    """All that a name stands for.
+
+    Attributes:
+        score: a score, or its class, which takes the config's alpha.
+        alpha: how to read that alpha, if there is one.
+        corrected: whether it is told the share of outliers, and divides by 1 − ε.
+        model_free: whether it chooses its model for each replicate, and so does not trace.
+        level: that of its intervals, if it cannot be chosen.
+    """
+
+    run: Callable[..., Any]
+    score: Any = None
+    model: Any = None
+    alpha: Callable[[Entry], float] | None = None
+    default_alpha: int | None = None
+    corrected: bool = False
+    model_free: bool = False
+    level: float | None = None
+    is_test: bool = False
+
+
+def _distance(**options: Any) -> Recipe:
+    return Recipe(partial(_call, "l1_distance", **options), model_free=True, level=0.95)
+
+
+_SCALED = Recipe(_joint, jb.DensityPower, jb.Scaled(_DIFFERENCE), Entry.odd_integer)
+RECIPES = {
+    "difference_power": Recipe(_joint, jb.DensityPower, _DIFFERENCE, Entry.odd_integer),
+    "difference_power_scaled": _SCALED,
+    "difference_power_scaled_corrected": _SCALED._replace(corrected=True),
+    "difference_spherical": Recipe(_joint, jb.PseudoSpherical, _DIFFERENCE, Entry.odd_integer),
+    "difference_auto": Recipe(
+        partial(_call, "difference_auto"), alpha=Entry.odd_integer, default_alpha=1
+    ),
+    "ratio_power": Recipe(_joint, jb.DensityPower, _RATIO, Entry.alpha),
+    "ratio_kl": Recipe(_joint, jb.KullbackLeibler(), _RATIO),
+    "ratio_logistic": Recipe(_joint, jb.Logistic(), _RATIO),
+    "ratio_robust": Recipe(partial(_call, "ratio_robust")),
+    "separate_power": Recipe(_separate, jb.DensityPower, alpha=Entry.alpha),
+    "separate_gamma": Recipe(_separate, jb.Gamma, alpha=Entry.alpha),
+    "separate_kl": Recipe(_separate, jb.KullbackLeibler()),
+    "l1_distance": _distance(),
+    "l1_distance_auto": _distance(contamination="auto"),
+    "kernel_logistic": _distance(method="logistic"),
+    **{method: _distance(method=method) for method in ("ulsif", "rulsif", "kliep", "lsdd")},
+    "two_sample_test": Recipe(partial(_call, "two_sample_test"), model_free=True, is_test=True),
 }
-
-
-class Method(NamedTuple):
-    """One batch of fits. Estimators that differ only in their correction share it."""
-
-    score: jb.Score
-    route: Route
 
 
 class Estimator(NamedTuple):
     name: str
     alpha: float | None
-    method: Method
 
     @property
-    def corrected(self) -> bool:
-        """Whether it is told the share of outliers, and divides by 1 − ε."""
-        return self.name.endswith("_corrected")
+    def recipe(self) -> Recipe:
+        return RECIPES[self.name]
 
+    @property
+    def score(self) -> Any:
+        kind = self.recipe.score
+        return kind(self.alpha) if isinstance(kind, type) else kind
 
-class Estimates(NamedTuple):
-    """Arrays with a row for each replicate. `interval` is NaN where there is none."""
+    def corrects(self, other: "Estimator") -> bool:
+        """Whether it is `other` with a correction for outliers."""
+        plain = self.recipe._replace(corrected=False)
+        return self.recipe.corrected and (other.recipe, other.alpha) == (plain, self.alpha)
 
-    l1: np.ndarray
-    status: np.ndarray
-    interval: np.ndarray
-
-
-def estimate(
-    route: Route, scores: Sequence[Any], xs: Any, ys: Any, level: float | None, strategy: Strategy
-) -> list[Estimates]:
-    """One route's estimates under each score, with intervals at `level` if it has them."""
-    found, fit_batch = [], partial(jb.fit_batch, strategy=strategy)
-    for index, score in enumerate(scores):
-        fits: jb.Fit | jb.RobustFit
-        interval = None
-        if not isinstance(route, jb.Model):
-            options = {"alpha": score.alpha} if isinstance(score, jb.DensityPower) else {}
-            fits = route(xs, ys, batched=True, strategy=strategy, **options)
-        elif route.target is Target.DENSITY:
-            fits = jb.two_step(fit_batch(score, route, xs), fit_batch(score, route, ys))
-        else:
-            shared = OneOf(tuple(scores), index) if route.target is Target.DIFFERENCE else score
-            fits = fit_batch(shared, route, xs, ys)
-            if level is not None:
-                errors = jb.uncertainty(shared, route, fits, xs, ys, level=level, plug_in=True)
-                interval = errors.l1_interval
-        ends = np.full((len(fits.l1), 2), np.nan) if interval is None else np.asarray(interval)
-        l1 = fits.l1_plug_in if isinstance(fits, jb.Fit) else fits.l1  # the paper's readout
-        found.append(Estimates(np.asarray(l1), np.asarray(fits.status), ends))
-    return found
+    def bound(self, study: Sequence["Estimator"], level: float | None, share: float) -> Any:
+        """The function of (x, y)."""
+        peers = dict.fromkeys(one.score for one in study if one.recipe.model == self.recipe.model)
+        return partial(self.recipe.run, self, Context(level, share, list(peers)))
 
 
 def parse_estimators(entry: Entry) -> list[Estimator]:
     """One estimator for each alpha in a config's table."""
     entry.allow(["name", "alpha"])
-    name = entry.get("name").choice(RECIPES)
-    score, route = RECIPES[name]
-    if isinstance(score, jb.Score):
-        if "alpha" in entry:
-            entry.get("alpha").fail(f"does not apply to {name}")
-        return [Estimator(name, None, Method(score, route))]
-
-    def with_alpha(item: Entry) -> Estimator:
-        alpha = item.odd_integer() if name.startswith("difference") else item.number(positive=True)
-        return Estimator(name, alpha, Method(score(alpha), route))
-
-    return entry.get("alpha", 1 if route is jb.difference_auto else None).each(with_alpha)
+    recipe = RECIPES[name := entry.get("name").choice(RECIPES)]
+    if recipe.alpha is not None:
+        alphas = entry.get("alpha", recipe.default_alpha).each(recipe.alpha)
+        return [Estimator(name, alpha) for alpha in alphas]
+    if "alpha" in entry:
+        entry.get("alpha").fail(f"does not apply to {name}")
+    return [Estimator(name, None)]

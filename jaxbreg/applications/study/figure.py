@@ -6,7 +6,7 @@ from matplotlib import colormaps, ticker
 from matplotlib.figure import Figure
 
 from jaxbreg.applications.study.design import Cell, Design
-from jaxbreg.applications.study.summary import Errors
+from jaxbreg.applications.study.summary import Errors, truth_of
 
 
 def error_figure(design: Design, errors: dict[Cell, Errors]) -> Figure:
@@ -17,7 +17,7 @@ def error_figure(design: Design, errors: dict[Cell, Errors]) -> Figure:
     sizes, lines = sorted(design.sizes), {}
     for outliers, axes in zip(design.outliers, panels, strict=True):
         seen: defaultdict[str, int] = defaultdict(int)
-        for name, alpha, *_ in design.estimators_for(outliers):
+        for name, alpha in (e for e in design.estimators_for(outliers) if not e.recipe.is_test):
             (lines[name if alpha is None else f"{name}, α = {alpha:g}"],) = axes.loglog(
                 sizes,
                 [errors[Cell(name, alpha, n, outliers)].mean for n in sizes],
@@ -30,7 +30,7 @@ def error_figure(design: Design, errors: dict[Cell, Errors]) -> Figure:
         axes.set_xticks(sizes, map(str, sizes))
         axes.xaxis.set_minor_locator(ticker.NullLocator())
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel("mean relative error of L1")
+    panels[0].set_ylabel(f"mean {'relative' if truth_of(design) else 'absolute'} error of L1")
     labels = sorted(lines)
     figure.legend(
         [lines[label] for label in labels], labels, loc="outside right center", fontsize=8

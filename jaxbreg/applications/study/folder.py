@@ -1,134 +1,161 @@
 """A study's folder, which is fit to resume from at every moment."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import jax
 
 import jaxbreg as jb
-from jaxbreg.applications.config import Entry, InputError
+from jaxbreg.applications.config import InputError
 from jaxbreg.applications.files import commit, replacing
-from jaxbreg.applications.study import checksums, replicates, summary
-from jaxbreg.applications.study.design import Cell, Design
+from jaxbreg.applications.study import checksums, replicates
+from jaxbreg.applications.study.outcome import Outcome
+from jaxbreg.applications.study.plan import Plan
+
+T = TypeVar("T")
 
 FORMAT = 1
 CONFIG, RECORD, WHOLE, GROWING = "config.toml", "run.json", "replicates.csv", "replicates.partial"
 CHECKSUMS, SUMMARY, FIGURE, LOCK = "checksums.txt", "summary.csv", "errors.png", ".lock"
 
 
-@contextlib.contextmanager
-def claimed(folder: Path, config: Path, design: Design, truth: float) -> Iterator[None]:
-    """Lock the folder and record the config and versions, unless it holds other results."""
-    _own_record(folder, config, design, truth)  # so that a stranger's folder is not even locked
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        _write_record(folder, config, _own_record(folder, config, design, truth))
-        yield
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """The folder for a plan's results.
 
-
-def _own_record(folder: Path, config: Path, design: Design, truth: float) -> dict[str, Any]:
-    if (folder / RECORD).exists():
-        record = _read_record(folder / RECORD)
-        strangers = [] if _describes(design, lambda: Entry(record["config"])) else [RECORD]
-    else:
-        record = {"format": FORMAT, "true_l1": truth, "config": Entry.read(config).value}
-        results = WHOLE, GROWING, CHECKSUMS, SUMMARY, FIGURE
-        strangers = [name for name in results if (folder / name).exists()]
-    if (folder / CONFIG).exists() and not _describes(design, lambda: Entry.read(folder / CONFIG)):
-        strangers.append(CONFIG)
-    if strangers:
-        raise InputError(f"{folder} holds the {strangers[0]} of another study. Choose a new --out.")
-    return record
-
-
-def _write_record(folder: Path, config: Path, record: dict[str, Any]) -> None:
-    if not (folder / CONFIG).exists():
-        with replacing(folder / CONFIG) as file:
-            file.write(config.read_bytes())
-    packages = {name: metadata.version(name) for name in ("jax", "jaxlib", "optax", "numpy")}
-    versions = {"jaxbreg": jb.__version__, "python": platform.python_version(), **packages}
-    run, runs = {"backend": jax.default_backend(), "versions": versions}, record.get("runs", [])
-    if run not in runs and not (folder / WHOLE).exists():
-        with replacing(folder / RECORD) as file:
-            file.write(json.dumps(record | {"runs": [*runs, run]}, indent=2).encode())
-
-
-def _read_record(path: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_bytes())
-        is_newer = record["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is not the record of a study. Choose a new --out.") from None
-    if is_newer:
-        raise InputError(f"{path} has format {record['format']}, which needs a newer jaxbreg.")
-    return record
-
-
-def _describes(design: Design, config: Callable[[], Entry]) -> bool:
-    try:
-        return Design.parse(config()) == design
-    except (InputError, KeyError):
-        return False
-
-
-@contextlib.contextmanager
-def growing(folder: Path, design: Design) -> Iterator[tuple[int, int, Callable[[str], None]]]:
-    """The replicates and the lines done so far, and a function that adds lines for good.
-
-    The file takes its final name when the block ends without an error.
+    Attributes:
+        identity: what a new record says of the study.
+        owns: whether a stored record is this study's.
+        option: how the user named the folder, for messages.
     """
-    path = folder / GROWING
-    with path.open("a+b") as file:
-        verified = _verified_lines(path)
-        file.seek(0)
-        done = lines = 0
-        for replicate in replicates.read(design, itertools.islice(file, verified)):
+
+    path: Path
+    plan: Plan
+    identity: dict[str, Any]
+    owns: Callable[[dict[str, Any]], bool]
+    option: str
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Lock the folder, unless it holds other results."""
+        self._record()  # so that a stranger's folder is not even locked
+        self.path.mkdir(parents=True, exist_ok=True)
+        with _locked(self.path):
+            self._record()
+            yield
+
+    @property
+    def is_whole(self) -> bool:
+        return (self.path / WHOLE).exists()
+
+    def foreign(self, name: str) -> InputError:
+        return InputError(
+            f"{self.path} holds the {name} of another study. Choose a new {self.option}."
+        )
+
+    def stored(self) -> Iterator[list[Outcome]]:
+        """The replicates that are done. It changes nothing."""
+        path = self.path / (WHOLE if self.is_whole else GROWING)
+        if path.exists():
+            verified = _verified_lines(path)
+            with path.open("rb") as file:
+                yield from replicates.read(self.plan, itertools.islice(file, verified))
+
+    @contextlib.contextmanager
+    def growing(self) -> Iterator[tuple[int, int, Callable[[str], None]]]:
+        """The replicates and the lines done so far, and a function that adds lines for good.
+
+        The file takes its final name when the block ends without an error.
+        """
+        path, done, lines = self.path / GROWING, 0, 0
+        for replicate in self.stored():
             done, lines = done + 1, lines + len(replicate)
-        if done and verified is None:
+        if done and not (self.path / CHECKSUMS).exists():
             _say_unchecked(path)
-        kept = 1 + lines if done else 0
-        _start_checksums(path, kept)
-        file.seek(0)
-        file.truncate(sum(map(len, itertools.islice(file, kept))))
+        self._add_versions()
+        with path.open("a+b") as file:
+            kept = 1 + lines if done else 0
+            _start_checksums(path, kept)
+            file.seek(0)
+            file.truncate(sum(map(len, itertools.islice(file, kept))))
 
-        with (folder / CHECKSUMS).open("ab") as entries:
+            with (self.path / CHECKSUMS).open("ab") as entries:
 
-            def append(text: str) -> None:
-                # The lines go first, so that a crash leaves no checksum without its lines.
-                file.write(block := text.encode())
-                commit(file)
-                entries.write(checksums.entry(block.splitlines()))
-                commit(entries)
+                def append(text: str) -> None:
+                    # The lines go first, so that a crash leaves no checksum without its lines.
+                    file.write(block := text.encode())
+                    commit(file)
+                    entries.write(checksums.entry(block.splitlines()))
+                    commit(entries)
 
-            if not done:
-                append(replicates.header(design) + "\n")
-            yield done, lines, append
-    path.replace(folder / WHOLE)
+                if not done:
+                    append(replicates.header(self.plan) + "\n")
+                yield done, lines, append
+        path.replace(self.path / WHOLE)
 
+    def summarise(
+        self, tally: Callable[[Iterable[list[Outcome]]], T], as_csv: Callable[[T], str]
+    ) -> T:
+        """Tally a finished study and write its summary, unless its replicates have been edited."""
+        path, expected = self.path / WHOLE, 1 + self.plan.fits
+        verified = _verified_lines(path)
 
-def checked_errors(folder: Path, design: Design, truth: float) -> dict[Cell, summary.Errors]:
-    """The tally of a finished study, unless its replicates have been edited."""
-    path = folder / WHOLE
-    verified, expected = _verified_lines(path), 1 + design.fits
-    with path.open("rb") as file:
-        errors = summary.tally(design, replicates.read(design, file), truth)
-        has_more = any(line.strip() for line in file)
-    if has_more or sum(error.count + error.failed for error in errors.values()) != design.fits:
-        raise _edited(path, "its lines are not those of the config")
-    if verified is None:
-        _check_against_summary(path, summary.as_csv(design, errors))
-        _start_checksums(path, expected)
-    elif verified != expected:
-        raise _edited(path, f"{CHECKSUMS} covers {verified} of its {expected} lines")
-    return errors
+        def all_replicates() -> Iterator[list[Outcome]]:
+            lines = 1
+            with path.open("rb") as file:
+                for replicate in replicates.read(self.plan, file):
+                    lines += len(replicate)
+                    yield replicate
+                if lines != expected or any(line.strip() for line in file):
+                    raise _edited(path, "its lines are not those of the study")
+
+        found = tally(all_replicates())
+        text = as_csv(found)
+        if verified is None:
+            _check_against_summary(path, text)
+            _start_checksums(path, expected)
+        elif verified != expected:
+            raise _edited(path, f"{CHECKSUMS} covers {verified} of its {expected} lines")
+        with replacing(self.path / SUMMARY) as output:
+            output.write(text.encode())
+        return found
+
+    def _record(self) -> dict[str, Any]:
+        path = self.path / RECORD
+        if not path.exists():
+            for name in WHOLE, GROWING, CHECKSUMS, SUMMARY, FIGURE:
+                if (self.path / name).exists():
+                    raise self.foreign(name)
+            return {"format": FORMAT} | self.identity
+        try:
+            record = json.loads(path.read_bytes())
+            is_newer = record["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{path} is not the record of a study. Choose a new {self.option}."
+            ) from None
+        if is_newer:
+            raise InputError(f"{path} has format {record['format']}, which needs a newer jaxbreg.")
+        if not self.owns(record):
+            raise self.foreign(RECORD)
+        return record
+
+    def _add_versions(self) -> None:
+        packages = {name: metadata.version(name) for name in ("jax", "jaxlib", "optax", "numpy")}
+        versions = {"jaxbreg": jb.__version__, "python": platform.python_version(), **packages}
+        record, run = self._record(), {"backend": jax.default_backend(), "versions": versions}
+        if run not in (runs := record.get("runs", [])):
+            with replacing(self.path / RECORD) as file:
+                file.write(json.dumps(record | {"runs": [*runs, run]}, indent=2).encode())
 
 
 def _verified_lines(path: Path) -> int | None:

@@ -3,66 +3,64 @@
 Its lines come in one order, by setting, replicate and estimator, however the work was divided.
 """
 
+import csv
+import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
-import jaxbreg as jb
-from jaxbreg.applications.study.design import Cell, Design
-from jaxbreg.applications.study.estimators import Estimates
-from jaxbreg.applications.study.run import Block
-
-_STATUSES = [status.name.lower() for status in jb.Status]
+from jaxbreg.applications.study.outcome import ERROR, OK, STATUSES, Outcome
+from jaxbreg.applications.study.plan import Plan
+from jaxbreg.applications.tables.writing import inert
 
 
-class Line(NamedTuple):
-    """One estimate. A number that is missing is NaN."""
-
-    cell: Cell
-    l1: float
-    lower: float = math.nan
-    upper: float = math.nan
+def header(plan: Plan) -> str:
+    return csv_line([*plan.label_names, "replicate", *plan.columns])
 
 
-def header(design: Design) -> str:
-    limits = ["lower", "upper"] if design.coverage else []
-    return ",".join([*Cell._fields, "replicate", "l1", "status", *limits])
+def as_text(plan: Plan, done: int, rows: Sequence[Sequence[Outcome]]) -> str:
+    """The lines for the replicates of one setting that follow the first `done` of the study."""
+    setting, first = divmod(done, plan.replicates)
+    leads = list(map(csv_line, plan.settings[setting].labels))
+    places = list(map(Outcome._fields.index, plan.columns.values()))
+    return "".join(
+        f"{lead},{index},{','.join([_cell(outcome[place]) for place in places])}\n"
+        for index, row in enumerate(rows, first)
+        for lead, outcome in zip(leads, row, strict=True)
+    )
 
 
-def as_text(design: Design, block: Block, results: Sequence[Estimates]) -> str:
-    columns = []
-    for cell, estimates in zip(design.cells(block.n, block.outliers), results, strict=True):
-        lead, (l1s, codes, intervals) = ",".join(cell.fields), (part.tolist() for part in estimates)
-        ends = (f",{_number(a)},{_number(b)}" if design.coverage else "" for a, b in intervals)
-        columns.append(
-            [
-                f"{lead},{index},{_number(l1)},{_STATUSES[code]}{end}\n"
-                for index, l1, code, end in zip(block.replicates, l1s, codes, ends, strict=True)
-            ]
-        )
-    return "".join(line for replicate in zip(*columns, strict=True) for line in replicate)
-
-
-def read(design: Design, lines: Iterable[bytes]) -> Iterator[list[Line]]:
+def read(plan: Plan, lines: Iterable[bytes]) -> Iterator[list[Outcome]]:
     """Each replicate in turn, up to the first that is cut short or is not the one expected."""
-    source = (line.decode(errors="replace") for line in lines)
-    if next(source, "").rstrip() != header(design):
+    source, names = (line.decode(errors="replace") for line in lines), list(plan.columns.values())
+    if next(source, "").rstrip() != header(plan):
         return
-    for n, outliers in design.settings:
-        leads = {cell: ",".join(cell.fields) for cell in design.cells(n, outliers)}
-        for index in range(design.replicates):
+    for setting in plan.settings:
+        leads = list(map(csv_line, setting.labels))
+        for index in range(plan.replicates):
             try:
-                yield [_parse(c, f"{lead},{index},", next(source, "")) for c, lead in leads.items()]
-            except (ValueError, TypeError):
+                yield [_parse(names, f"{lead},{index},", next(source, "")) for lead in leads]
+            except (ValueError, csv.Error):
                 return
 
 
-def _parse(cell: Cell, lead: str, text: str) -> Line:
-    l1, status, *limits = text.removeprefix(lead).rstrip().split(",")
-    if not (text.startswith(lead) and text.endswith("\n") and status in _STATUSES):
+def csv_line(cells: Iterable[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(inert(" ".join(c.splitlines())) for c in cells)
+    return line.getvalue()
+
+
+def _parse(names: Sequence[str], lead: str, text: str) -> Outcome:
+    if not (text.startswith(lead) and text.endswith("\n")):
         raise ValueError(text)
-    return Line(cell, *(float(number or "nan") for number in (l1, *limits)))
+    cells: dict[str, Any] = dict(zip(names, next(csv.reader([text[len(lead) :]])), strict=True))
+    status = cells.pop("status")
+    if not (status in STATUSES or status == OK or status.startswith(ERROR)):
+        raise ValueError(text)
+    return Outcome(status=status, **{name: float(cell) for name, cell in cells.items() if cell})
 
 
-def _number(value: float) -> str:
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return csv_line([value]) if value.startswith(ERROR) else value
     return "" if math.isnan(value) else repr(value)

@@ -1,36 +1,36 @@
-"""Run a study's fits, a block of replicates at a time."""
+"""Run a study's estimators, a block of replicates at a time."""
 
-from collections import ChainMap
-from collections.abc import Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-import jaxbreg as jb
-from jaxbreg.applications.study import data
-from jaxbreg.applications.study.design import Design
-from jaxbreg.applications.study.estimators import Estimates, Method, Route, estimate
+from jaxbreg.applications.study.outcome import Outcome, fields_of, outcomes
+from jaxbreg.applications.study.plan import Data, Plan
 from jaxbreg.batch.cores import cores, even_share, map_in_threads
 from jaxbreg.batch.devices import local_devices, replicates_that_fit
 from jaxbreg.batch.map_batch import Strategy, is_wide
+from jaxbreg.batch.map_fits import Batch
 
-POINTS_A_CORE = 2_000_000
+BYTES_A_CORE = 16_000_000  # of data in a block
+FIRST_REPLICATES_A_CORE = 256  # later blocks grow until they last BLOCK_SECONDS
+BLOCK_SECONDS = 5
 MOST_LINES = 2**18  # of results, from one process for one block
+SIDE_BY_SIDE = 4  # estimators, so that their compilations overlap
+
+#: For each of some consecutive replicates, every estimator's outcome.
+Rows = list[list[Outcome]]
 
 
 class Block(NamedTuple):
     """Consecutive replicates of one setting. `room` is the length of a full block."""
 
-    n: int
-    outliers: int
+    setting: int
     first: int
     length: int
     room: int
-
-    @property
-    def replicates(self) -> range:
-        return range(self.first, self.first + self.length)
 
     def share(self, rank: int, processes: int) -> "Block":
         start, stop = (self.length * edge // processes for edge in (rank, rank + 1))
@@ -38,49 +38,87 @@ class Block(NamedTuple):
         return self._replace(first=self.first + start, length=stop - start, room=room)
 
 
-def blocks(design: Design, done: int, strategy: Strategy, processes: int) -> Iterator[Block]:
-    """The work that is left after the first `done` replicates, counted through the settings."""
-    for index, (n, outliers) in enumerate(design.settings):
-        if is_wide(strategy):
-            most = replicates_that_fit(2 * 8 * data.padded_rows(design, n + outliers))
-        else:
-            most = max(1, cores() * POINTS_A_CORE // (2 * max(n + outliers, data.TILE)))
-        most = min(most, MOST_LINES // len(design.estimators))
-        room = even_share(design.replicates, most * processes)
-        for first in range(max(done - index * design.replicates, 0), design.replicates, room):
-            yield Block(n, outliers, first, min(room, design.replicates - first), room)
+class Runner:
+    """Runs a plan in this process, which is one of `processes`."""
+
+    def __init__(self, plan: Plan, strategy: Strategy, processes: int = 1) -> None:
+        self.plan, self.strategy, self.processes = plan, strategy, processes
+        self.wide = is_wide(strategy)
+        self._untraceable: set[tuple[int, int]] = set()  # settings and estimators
+
+    def blocks(self, done: int) -> Iterator[Block]:
+        """The work that is left after the first `done` replicates, counted through the settings."""
+        total = self.plan.replicates
+        for setting in range(done // total, len(self.plan.settings)):
+            most = self.room(setting)
+            # On devices every block has one length, because each shape compiles anew.
+            start = most if self.wide else FIRST_REPLICATES_A_CORE * cores() * self.processes
+            first, room = max(done - setting * total, 0), min(most, even_share(total, start))
+            while first < total:
+                began = time.monotonic()
+                yield Block(setting, first, min(room, total - first), room)
+                first += room
+                room = min(most, 4 * room) if time.monotonic() - began < BLOCK_SECONDS else room
+
+    def room(self, index: int) -> int:
+        """The most replicates of this setting in a block."""
+        setting = self.plan.settings[index]
+        each = max(setting.source.replicate_bytes(self.wide), 1)
+        most = replicates_that_fit(each) if self.wide else max(1, cores() * BYTES_A_CORE // each)
+        most = min(most, max(1, MOST_LINES // len(setting.labels)))
+        return even_share(self.plan.replicates, most * self.processes)
+
+    def run(self, block: Block) -> Iterator[Rows]:
+        """The block's results: all at once, or one by one if an estimator does not trace."""
+        source, estimators, _ = self.plan.settings[block.setting]
+        drawn = block.room if self.wide else block.length
+        data = source.draw(range(block.first, block.first + drawn), self.wide)
+        columns = self._batched(block.setting, data)
+        if all(columns):
+            yield list(map(list, zip(*columns, strict=True)))[: block.length]
+            return
+        for index in range(block.length):
+            yield [
+                [
+                    column[index] if column else _call(estimator, data.one(index))
+                    for estimator, column in zip(estimators, columns, strict=True)
+                ]
+            ]
+
+    def _batched(self, setting: int, data: Data) -> list[list[Outcome]]:
+        """Each estimator's outcomes, or none if it does not trace."""
+        estimators = self.plan.settings[setting].estimators
+        if data.stacked is None:
+            return [[] for _ in estimators]
+        batch = Batch(data.stacked, self.strategy)
+
+        def attempt(index: int) -> list[Outcome]:
+            if (setting, index) not in self._untraceable:
+                try:
+                    return outcomes(batch.map(partial(_traced_fields, estimators[index])))
+                except MemoryError:
+                    raise
+                except Exception:  # if it is a real fault, the plain calls will meet it too
+                    self._untraceable.add((setting, index))
+            return []
+
+        indices = range(len(estimators))
+        # Side by side, programs that span devices could deadlock.
+        if len(indices) == 1 or (self.wide and len(local_devices()) > 1):
+            return list(map(attempt, indices))
+        return map_in_threads(attempt, indices, max(SIDE_BY_SIDE - cores(), 0))
 
 
-@jax.enable_x64(True)
-def run_block(design: Design, block: Block, strategy: Strategy) -> list[Estimates]:
-    """The estimates of each of `design.estimators_for` the block."""
-    n, outliers, first, length, room = block
-    # On devices every block is drawn full, because each shape compiles anew.
-    xs, ys = (
-        data.draw_on_devices(design, n, outliers, range(first, first + room))
-        if is_wide(strategy)
-        else data.draw(design, n, outliers, block.replicates)
-    )
-    methods = list(dict.fromkeys(estimator.method for estimator in design.estimators))
+def _traced_fields(estimator: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    if isinstance(estimator, jax.stages.Wrapped):  # `jax.jit` would hide its fits from the batch
+        estimator = getattr(estimator, "__wrapped__", estimator)
+    return fields_of(estimator(*arguments))
 
-    def follow(route: Route) -> dict[Method, Estimates]:
-        own = [method for method in methods if method.route == route]
-        scores = [method.score for method in own]
-        return dict(
-            zip(own, estimate(route, scores, xs, ys, design.coverage, strategy), strict=True)
-        )
 
-    # Side by side their compilations overlap, but programs that span devices could deadlock.
-    spans_devices = is_wide(strategy) and len(local_devices()) > 1
-    routes = list(dict.fromkeys(method.route for method in methods))
-    found = ChainMap(
-        *(map(follow, routes) if spans_devices else map_in_threads(follow, routes, len(routes)))
-    )
-    results = []
-    for estimator in design.estimators_for(outliers):
-        l1, status, interval = (part[:length] for part in found[estimator.method])
-        if estimator.corrected:
-            share = outliers / (n + outliers)
-            l1, interval = (np.asarray(jb.corrected_l1(part, share)) for part in (l1, interval))
-        results.append(Estimates(l1, status, interval))
-    return results
+def _call(estimator: Callable[..., Any], arguments: Iterable[Any]) -> Outcome:
+    try:
+        return outcomes(fields_of(estimator(*arguments)))[0]
+    except MemoryError:
+        raise
+    except Exception as error:
+        return Outcome.of_error(error)

@@ -1,4 +1,4 @@
-"""Each cell's relative error, and the table that shows it beside the paper's."""
+"""A config's errors in each cell, and the table that shows it beside the paper's."""
 
 import csv
 import dataclasses
@@ -8,13 +8,17 @@ from collections.abc import Iterable
 from importlib import resources
 
 from jaxbreg.applications.study.design import Cell, Design
-from jaxbreg.applications.study.laws import Normal
-from jaxbreg.applications.study.replicates import Line
+from jaxbreg.applications.study.laws import Normal, true_l1
+from jaxbreg.applications.study.outcome import Outcome, complaint, explain
+from jaxbreg.applications.study.typesetting import plain_table
+
+SIGNIFICANCE = 0.05
+NULL_L1 = 1e-9  # below this, p and q are one law
 
 
 @dataclasses.dataclass
 class Errors:
-    """Running moments of |1 − estimate / truth| over the fits that converged."""
+    """Running moments of |1 − estimate / truth|, or of |estimate| if the truth is 0."""
 
     count: int = 0
     failed: int = 0
@@ -22,17 +26,27 @@ class Errors:
     total_of_squares: float = 0
     intervals: int = 0
     covering: int = 0
+    tests: int = 0
+    rejecting: int = 0
+    cause: str = ""  # the status of the last failure
 
-    def add(self, line: Line, truth: float) -> None:
-        if math.isnan(line.l1):
-            self.failed += 1
-            return
-        error = abs(1 - line.l1 / truth)
-        self.count += 1
-        self.total += error
-        self.total_of_squares += error * error
-        self.intervals += not math.isnan(line.lower)
-        self.covering += line.lower <= truth <= line.upper
+    def add(self, outcome: Outcome, truth: float) -> None:
+        if outcome.failed:
+            self.failed, self.cause = self.failed + 1, outcome.status
+        elif math.isnan(outcome.estimate):
+            self.tests += 1
+            self.rejecting += outcome.pvalue <= SIGNIFICANCE
+        else:
+            error = abs(1 - outcome.estimate / truth if truth else outcome.estimate)
+            self.count += 1
+            self.total += error
+            self.total_of_squares += error * error
+            self.intervals += not math.isnan(outcome.lower)
+            self.covering += outcome.lower <= truth <= outcome.upper
+
+    @property
+    def rejected(self) -> float:
+        return self.rejecting / self.tests if self.tests else math.nan
 
     @property
     def mean(self) -> float:
@@ -49,28 +63,36 @@ class Errors:
         return math.sqrt(max(self.total_of_squares - self.total * self.mean, 0) / (self.count - 1))
 
 
-def tally(design: Design, replicates: Iterable[list[Line]], truth: float) -> dict[Cell, Errors]:
+def truth_of(design: Design) -> float:
+    truth = true_l1(design.p, design.q)
+    return truth if truth >= NULL_L1 else 0.0
+
+
+def tally(design: Design, replicates: Iterable[list[Outcome]]) -> dict[Cell, Errors]:
     """Every cell's errors, in the order of the summary."""
     errors = {
         Cell(name, alpha, n, outliers): Errors()
         for outliers in design.outliers
-        for name, alpha, _ in design.estimators_for(outliers)
+        for name, alpha in design.estimators_for(outliers)
         for n in design.sizes
     }
-    for line in itertools.chain.from_iterable(replicates):
-        errors[line.cell].add(line, truth)
+    truth, own = truth_of(design), [[errors[c] for c in design.cells(*s)] for s in design.settings]
+    for index, outcomes in enumerate(replicates):
+        for cell, outcome in zip(own[index // design.replicates], outcomes, strict=True):
+            cell.add(outcome, truth)
     return errors
 
 
 def as_csv(design: Design, errors: dict[Cell, Errors]) -> str:
-    rows = [[*Cell._fields, "mean_error", "sd_error", "failed", "coverage"]]
+    def text(value: float) -> str:
+        return "" if math.isnan(value) else f"{value:.6g}"
+
+    shares = ["coverage"] * bool(design.coverage) + ["rejected"] * design.has_tests
+    rows = [[*Cell._fields, "mean_error", "sd_error", "failed", *shares]]
     for cell, error in errors.items():
-        mean, sd, coverage = (
-            "" if math.isnan(value) else f"{value:.6g}"
-            for value in (error.mean, error.sd, error.coverage)
-        )
-        rows.append([*cell.fields, mean, sd, str(error.failed), coverage])
-    return "".join(",".join(row if design.coverage else row[:-1]) + "\n" for row in rows)
+        rest = (text(getattr(error, name)) for name in shares)
+        rows.append([*cell.fields, text(error.mean), text(error.sd), str(error.failed), *rest])
+    return "".join(",".join(row) + "\n" for row in rows)
 
 
 def paper_figures(design: Design) -> dict[Cell, tuple[float, float]]:
@@ -81,24 +103,23 @@ def paper_figures(design: Design) -> dict[Cell, tuple[float, float]]:
     return {
         Cell(name, float(alpha), int(n), int(outliers)): (float(mean or "nan"), float(sd or "nan"))
         for name, alpha, n, outliers, mean, sd in list(csv.reader(text.splitlines()))[1:]
-        if outliers == "0" or design.outlier == Normal(0, 100)
+        if outliers == "0" or (design.outlier, design.outliers_in) == (Normal(0, 100), "both")
     }
 
 
-def format_table(design: Design, errors: dict[Cell, Errors]) -> str:
-    paper = paper_figures(design)
-    rows = [[*Cell._fields, "error (sd)", "failed", "coverage", "paper (sd)"]]
+def report(design: Design, errors: dict[Cell, Errors]) -> str:
+    paper, truth, causes = paper_figures(design), truth_of(design), {}
+    rows = [[*Cell._fields, "error (sd)", "failed", "coverage", "rejected", "paper (sd)"]]
     for cell, ours in errors.items():
-        coverage = f"{ours.coverage:.3f}" if ours.intervals else ""
+        shares = ("" if math.isnan(s) else f"{s:.3f}" for s in (ours.coverage, ours.rejected))
         theirs = _mean_and_sd(*paper[cell]) if cell in paper else ""
-        error = _mean_and_sd(ours.mean, ours.sd)
-        rows.append([*cell.fields, error, str(ours.failed), coverage, theirs])
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    widths = [max(map(len, column)) for column in columns]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-        for row in zip(*columns, strict=True)
-    )
+        error = "" if ours.tests else _mean_and_sd(ours.mean, ours.sd)
+        rows.append([*cell.fields, error, str(ours.failed), *shares, theirs])
+        if ours.failed == design.replicates:
+            causes[cell.estimator] = explain(ours.cause)
+    kind = "Relative" if truth else "Absolute"
+    head = f"{kind} error against the true L1 of {truth:.6g}, over the fits that converged:\n"
+    return "\n".join([head, plain_table(rows), *itertools.starmap(complaint, causes.items())])
 
 
 def _mean_and_sd(mean: float, sd: float) -> str:

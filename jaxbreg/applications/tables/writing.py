@@ -45,8 +45,8 @@ def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
         added = (repr(value).replace(".", source.decimal or ".") for value in values.tolist())
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(text, delimiter=delimiter)
-        writer.writerow(map(_inert, [*columns, name]))
-        writer.writerows(zip(*(map(_inert, own) for own in columns.values()), added, strict=True))
+        writer.writerow(map(inert, [*columns, name]))
+        writer.writerows(zip(*(map(inert, own) for own in columns.values()), added, strict=True))
         text.detach()
 
 
@@ -79,7 +79,7 @@ def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
     return typed
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe."""
     risky = (
         isinstance(cell, str) and len(cell) > 1 and cell.lstrip().startswith(("=", "+", "-", "@"))

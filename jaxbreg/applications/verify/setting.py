@@ -54,7 +54,7 @@ class Setting(NamedTuple):
 def _normal(entry: Entry) -> Normal:
     law = parse_law(entry)
     if not isinstance(law, Normal):
-        entry.get("law").fail('must be "normal": the closed forms are for normal laws')
+        entry.get("law").fail('must be "normal", in one column: the closed forms are for those')
     if not 1 / MOST_SCALE <= law.sd <= MOST_SCALE:
         entry.get("sd").fail(f"must be from {1 / MOST_SCALE:g} to {MOST_SCALE:g}, not {law.sd:g}")
     if not is_resolved(law):
