@@ -35,6 +35,7 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
             arrays. As with `jax.jit`, each new function object is compiled anew.
         arguments: arrays, random keys, `Sample`s or other pytrees, with a leading axis of R
             replicates. A list of samples whose sizes differ becomes one padded `Sample`.
+            With x64 off, float64 data that float32 would blur is refused, as by `fit_batch`.
         strategy: "cpu" for a chunk on each core, or "gpu" for a wide `vmap` on all the local
             devices, whatever their kind. "auto" follows JAX's default device.
 

@@ -16,7 +16,7 @@ from jaxbreg.core import stages
 from jaxbreg.core.compiling import in_full_precision
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import select
+from jaxbreg.core.pytree import Frozen, select
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
@@ -43,7 +43,7 @@ def fit_stages(
     # Only the solver depends on the score, so other scores share the rest.
     splitter = solver if solver.stops_early else None
     return [
-        Partial(_prepare_retry if retry else _prepare, model, splitter),
+        Partial(_prepare, Frozen(retry), model, splitter),
         Partial(_solve, score, penalty, solver),
         Partial(_finish, score.sees_scale),
     ]
@@ -51,23 +51,19 @@ def fit_stages(
 
 @in_full_precision
 def _prepare(
+    retry: Frozen,
     model: Model,
     solver: Solver | None,
     workers: Any,
     active: Array,
     chunk: Any,
-    retry: bool = False,
 ) -> Prepared:
     def one(samples: Sequence[Sample], init: Theta) -> Prepared:
         setup, bulks = stages.prepare(model, solver, samples, isinstance(workers, PaddedCores))
-        setup = setup.for_retry(bulks) if retry else setup
+        setup = setup.for_retry(bulks) if retry.value else setup
         return setup, setup.first_solution(init, setup.samples.is_finite())
 
     return workers.each(one, active, *chunk)
-
-
-def _prepare_retry(*arguments: Any) -> Prepared:
-    return _prepare(*arguments, retry=True)
 
 
 @in_full_precision

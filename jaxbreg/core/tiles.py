@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.pytree import stack
 from jaxbreg.core.sample import Rows, Sample
 
 # The most rows that a model sees at once. Under a caller's own `jit` or `grad`, where
@@ -106,7 +107,7 @@ class Tiles:
             total(fn, sample, jax.tree.map(lambda part, at=sample: part[at], arguments))
             for sample, fn in enumerate(fns)
         ]
-        return jax.tree.map(lambda *parts: jnp.stack(parts), *totals)
+        return stack(totals)
 
     def means(self, fn: Callable[[Array], Array]) -> Array:
         """Each sample's weighted mean of `fn`, which maps (n, d) to (..., n)."""

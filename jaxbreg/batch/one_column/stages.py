@@ -16,7 +16,7 @@ from jaxbreg.core.calculus import Expansion
 from jaxbreg.core.compiling import in_full_precision
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import select
+from jaxbreg.core.pytree import Frozen, select
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.newton import Newton, NewtonState
@@ -38,7 +38,7 @@ def fit_stages(
     score: Score, penalty: Any, model: Model, solver: Solver, retry: bool
 ) -> list[Partial]:
     return [
-        Partial(_prepare_retry if retry else _prepare, model),
+        Partial(_prepare, Frozen(retry), model),
         Partial(_solve, score, penalty, solver),
         Partial(_finish, score.sees_scale),
     ]
@@ -46,13 +46,13 @@ def fit_stages(
 
 @in_full_precision
 def _prepare(
-    model: Model, workers: Summarisers, active: Array, chunk: Chunk, retry: bool = False
+    retry: Frozen, model: Model, workers: Summarisers, active: Array, chunk: Chunk
 ) -> Prepared:
     """The setups leave out the samples, which stay in the chunk."""
 
     def one(bulks: Any, init: Theta, finite: Array) -> Prepared:
         setup = Setup.of(model, None, bulks)  # type: ignore[arg-type]
-        setup = setup.for_retry(bulks) if retry else setup
+        setup = setup.for_retry(bulks) if retry.value else setup
         return setup, setup.first_solution(init, finite)
 
     bulks = workers.each(
@@ -62,10 +62,6 @@ def _prepare(
         chunk.margins,
     )
     return jax.vmap(one)(bulks, chunk.init, chunk.finite)
-
-
-def _prepare_retry(*arguments: Any) -> Prepared:
-    return _prepare(*arguments, retry=True)
 
 
 @in_full_precision

@@ -8,9 +8,6 @@ import optax
 
 from jaxbreg.core.compiling import at_top_level
 
-# The first optimiser seen with each program.
-_by_program: dict[str, optax.GradientTransformationExtraArgs] = {}
-
 
 def require_optimiser(given: Any) -> None:
     if not all(callable(getattr(given, name, None)) for name in ("init", "update")):
@@ -63,4 +60,10 @@ def _canonical(given: Any, structure: Any, shapes: Any, seen_as: str, eager: boo
     if not eager:  # it may hold a tracer, such as a learning rate
         return optimiser
     program = traced.lower().as_text()  # it shows constants in full, but not a callback's code
-    return optimiser if "callback" in program else _by_program.setdefault(program, optimiser)
+    return optimiser if "callback" in program else _first_with(program).setdefault(0, optimiser)
+
+
+@functools.lru_cache(64)
+def _first_with(program: str) -> dict[int, optax.GradientTransformationExtraArgs]:
+    """A slot for the first optimiser seen with this program."""
+    return {}
