@@ -60,7 +60,11 @@ def main():
     for task in TASKS:
         found = np.array(
             [
-                json.loads(subprocess.check_output([sys.executable, __file__, task, route]))
+                json.loads(
+                    subprocess.check_output(
+                        [sys.executable, __file__, task, route], stderr=subprocess.DEVNULL
+                    )
+                )
                 for route in ("study", "drawing", "given")
             ]
         )
