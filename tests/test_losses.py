@@ -1,5 +1,6 @@
 """Distances as losses."""
 
+import benchmark_losses
 import fit_simulator
 import jax
 import numpy as np
@@ -57,3 +58,31 @@ def test_far_samples_are_not_pushed_farther(pair):
     kl, l2 = jax.vmap(lambda s: (jb.kl_loss(y + s, x + 1), jb.l2_loss(y + s, x + 1)))(shifts)
     assert kl == approx(shifts**2 / 2, rel=0.25)
     assert l2 == approx(np.sqrt((1 - np.exp(-(shifts**2) / 4)) / np.pi**0.5), rel=0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["l1_loss", "l2_loss", "kl_loss"])
+def test_a_generator_learns_a_ring_of_narrow_normals(name, float32):
+    share, modes = benchmark_losses.train(getattr(jb, name), seed=0)
+    assert modes == 8
+    assert share >= 0.8
+
+
+@pytest.mark.slow
+def test_on_narrow_clusters_the_value_is_near_and_the_gradient_exact(rng):
+    def ring(modes, rows):
+        return benchmark_losses.MODES[rng.integers(0, modes, rows)] + rng.normal(0, 0.1, (rows, 2))
+
+    x, y, half = ring(8, 1500), ring(8, 700), ring(4, 1500)
+    assert jb.l1_loss(x, y) < 0.15
+    assert 0.7 < jb.l1_loss(half, y) < 1.4
+    assert 0.5 < jb.l2_loss(half, y) / (8 * 4 * np.pi * 0.01) ** -0.5 < 2
+    assert jb.l1_loss(1e3 * half + 1e4, 1e3 * y + 1e4) == approx(jb.l1_loss(half, y), rel=0.03)
+    padded = jb.Sample(np.vstack([np.full((30, 2), np.nan), half]), np.arange(1530) >= 30)
+    assert jb.l1_loss(padded, y) == approx(jb.l1_loss(half, y))
+
+    loss = jax.jit(jax.value_and_grad(lambda at: jb.l1_loss(jb.Sample(at[:, :2], at[:, 2]), y)))
+    at, way = np.c_[half, np.ones(1500)], 1e-6 * rng.normal(size=(1500, 3))
+    assert (loss(at + way)[0] - loss(at - way)[0]) / 2 == approx(
+        (loss(at)[1] * way).sum(), rel=1e-4
+    )

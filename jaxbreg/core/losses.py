@@ -20,6 +20,7 @@ from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
+from jaxbreg.core.pairwise import FINEST, Detail
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Rows, Sample, as_sample
 from jaxbreg.core.scores import DensityPower, Logistic, Score
@@ -36,6 +37,8 @@ def l1_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any
 
     It fits a kernel log-ratio under the logistic score. Nothing is chosen by a search, so the
     estimate is a smooth function of the points and the weights, and does not depend on their units.
+    If a sample has clusters too narrow for the kernels, a rougher estimate from pairs of rows takes
+    over, whose gradient can train a generator on them.
 
     Args:
         x, y: arrays of shape (n,) or (n, d), or `Sample`s.
@@ -75,7 +78,7 @@ def _checked(x: Any, y: Any) -> Sequence[Sample]:
 
 @partial(jit, static_argnums=1, serial=True)
 def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
-    rows, gap, _ = _standardised(samples)
+    rows, gap, _, detail = _standardised(samples)
     # A ratio survives any one-to-one map. This one keeps a long tail and far outliers apart.
     joint, width = jnp.sqrt(1 + gap**2 / 4)[None], jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
     rows = [Rows(jnp.arcsinh(z / joint) / width, weights) for z, weights in rows]
@@ -91,13 +94,14 @@ def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: An
         return jnp.maximum(tiles.means(terms).sum(0), 0)
 
     l1, kl = _at_minimum(estimates, Logistic(), KernelRatio(centres, 1.0), penalty, rows)
+    l1, kl = detail.blend(l1, detail.l1), detail.blend(kl, detail.kl)
     # Once the bulks part, no fit can tell how far. KL then goes on rising as it does for normals.
     return jnp.stack([l1, kl + jnp.maximum((gap * gap).sum() - APART**2, 0) / 2])
 
 
 @partial(jit, static_argnums=1, serial=True)
 def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
-    rows, gap, spread = _standardised(samples)
+    rows, gap, spread, detail = _standardised(samples)
     width = jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
     rows = [Rows(z / width, weights) for z, weights in rows]
     # Every other centre goes with each bulk.
@@ -110,7 +114,7 @@ def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Arra
         return jnp.sqrt(jnp.maximum(square, jnp.finfo(gap.dtype).tiny))
 
     found = _at_minimum(norm, DensityPower(1), KernelDifference(centres, 1.0), penalty * own, rows)
-    return found * jnp.exp(-jnp.log(spread * width).sum() / 2)
+    return detail.blend(found * jnp.exp(-jnp.log(spread * width).sum() / 2), detail.l2)
 
 
 def _at_minimum(
@@ -125,14 +129,19 @@ def _at_minimum(
     return defined_where(fit.converged, fn, model, fit.theta, Tiles.of(rows))
 
 
-def _standardised(samples: Sequence[Sample]) -> tuple[list[Rows], Array, Array]:
-    """The rows, and the gap from y's bulk to x's, in units of the bulks' spread; and that."""
+def _standardised(samples: Sequence[Sample]) -> tuple[list[Rows], Array, Array, Detail]:
+    """The rows and the gap from y's bulk to x's, in the bulks' spread; that; and their detail."""
     rows = [Rows.of(sample) for sample in samples]
     (x_centre, x_variance), (y_centre, y_variance) = map(_smooth_margins, rows)
     centre, variance = (x_centre + y_centre) / 2, (x_variance + y_variance) / 2
     spread = jnp.sqrt(jnp.where(variance > 0, variance, 1))
+    bulks = [
+        Margins(own, jnp.sqrt(variance + jnp.square(FINEST * spread)))
+        for own, variance in ((x_centre, x_variance), (y_centre, y_variance))
+    ]
+    detail = Detail.of(rows, bulks, Margins(centre, spread))
     rows = [Rows((points - centre[None]) / spread[None], weights) for points, weights in rows]
-    return rows, (x_centre - y_centre) / spread, spread
+    return rows, (x_centre - y_centre) / spread, spread, detail
 
 
 def _smooth_margins(rows: Rows) -> tuple[Array, Array]:
