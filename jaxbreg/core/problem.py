@@ -1,6 +1,7 @@
 """One fit's minimisation problem, in standardised coordinates."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,12 +12,14 @@ from jax import Array, lax
 from jaxbreg.core.calculus import FEW_VARIABLES, Expansion, expand, expand_columns, with_jacobian
 from jaxbreg.core.compiling import barrier
 from jaxbreg.core.krylov import DENSE_PARAMETERS
-from jaxbreg.core.linalg import gram, matmul, matvec
+from jaxbreg.core.linalg import gram, identity, invert_lower, matmul, matvec
+from jaxbreg.core.local import Local
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.targets import Term
 from jaxbreg.core.tiles import TileFunction, Tiles
+from jaxbreg.core.underflow import FEW_COLUMNS, safe_magnification
 from jaxbreg.core.values import Values
 
 # The effort spent on a Gram matrix: none, float32, or the data's own precision.
@@ -56,10 +59,26 @@ class Problem(NamedTuple):
     def has_large_gram(self, theta: Theta) -> bool:
         """Whether shortcuts for a well-conditioned Gram matrix are worth a branch."""
         return (
-            self.model.structure(theta) is not None
+            self.structure(theta) is not None
             and self.samples.sequential
             and FEW_VARIABLES < len(self.zero_step(theta)) <= DENSE_PARAMETERS
         )
+
+    def structure(self, theta: Theta) -> Structure | None:
+        """The model's, which describes g and so is of no use to a local score."""
+        return None if self.score.is_local else self.model.structure(theta)
+
+    def evaluate(self, theta: Theta, z: Array) -> Any:
+        """What the score's terms take, at standardised points (n, d)."""
+        if not self.score.is_local:
+            return self.model.evaluate(theta, z)
+        # The minimum depends on the axes, so they are the data's own. A normal's does not, and is
+        # then found as well on columns of very different scales.
+        if self.frame is None or (self.model.spans_normals and self.penalty is None):
+            axes = identity(z[0])
+        else:
+            axes = invert_lower(self.frame.factor).T
+        return Local.of(lambda point: self.model.evaluate(theta, point[None])[0][0], z, axes)
 
     def terms(self) -> list[Term]:
         """For each sample, the function of g whose mean the score needs."""
@@ -69,7 +88,7 @@ class Problem(NamedTuple):
     def expand(self, theta: Theta, order: int = 2, sums: Expansion | None = None) -> Expansion:
         """The loss and its derivatives. `sums` is what `read` gives, if that has been called."""
         means, slopes, curvatures = self.read(theta, order) if sums is None else sums
-        structure, origin = self.model.structure(theta), self.zero_step(theta)
+        structure, origin = self.structure(theta), self.zero_step(theta)
         change, square = (
             (None, None) if structure is None else (structure.change, structure.square_integral)
         )
@@ -97,7 +116,7 @@ class Problem(NamedTuple):
         The derivatives are in the coefficients of the model's features, if it has any. Their Gram
         matrix takes the given `effort`, by default EXACT.
         """
-        structure, standardise = self.model.structure(theta), standardiser(self.frame)
+        structure, standardise = self.structure(theta), standardiser(self.frame)
 
         def tile(term: Term, points: Array, weights: Array) -> Expansion:
             z = standardise(points)
@@ -105,7 +124,7 @@ class Problem(NamedTuple):
                 return _by_features(structure, term, z, weights, order, effort)
 
             def mean(step: Array) -> tuple[Array, None]:
-                return term(self.model.evaluate(self.model.move(theta, step), z)) @ weights, None
+                return term(self.evaluate(self.model.move(theta, step), z)) @ weights, None
 
             return expand(mean, self.zero_step(theta), order)[0]
 
@@ -113,7 +132,7 @@ class Problem(NamedTuple):
 
     def _means(self, theta: Theta) -> Array:
         standardise = standardiser(self.frame)
-        return self._sums(lambda term, at, w: term(self.model.evaluate(theta, standardise(at))) @ w)
+        return self._sums(lambda term, at, w: term(self.evaluate(theta, standardise(at))) @ w)
 
     def _sums(self, tile: TileFunction) -> Any:
         """Samples that have one term get one function, which then compiles once."""
@@ -122,13 +141,16 @@ class Problem(NamedTuple):
 
     def base(self, theta: Theta, square: Callable[[], Array] | None = None) -> Array:
         """The integral of the score's base term over space, if the target needs it."""
-        if not self.model.target.per_volume:
+        if not self.model.target.per_volume or self.score.is_local:
             return jnp.zeros((), self.samples.points.dtype)
 
-        def power_integral(exponent: Any) -> Array:
-            return (
-                square() if square and exponent == 2 else self.model.power_integral(theta, exponent)
-            )
+        volume = self._log_volume()
+
+        def power_integral(k: Any) -> Array:
+            found = square() if square and k == 2 else self.model.power_integral(theta, k)
+            if volume is None:
+                return found
+            return found * jnp.exp((1 - jnp.asarray(k, volume.dtype)) * volume)
 
         closed = self.score.closed_base(power_integral)
         if closed is not None:
@@ -136,7 +158,7 @@ class Problem(NamedTuple):
         found = self.model.integrate(
             theta, lambda g: self.score.base_term_from_zero(self._in_units(g))
         )
-        return found if (frame := self._units()) is None else found * jnp.exp(frame.log_volume)
+        return found if volume is None else found * jnp.exp(volume)
 
     def combine(self, means: Array, base: Array) -> Array:
         """The score, from the samples' mean terms and `base`."""
@@ -151,13 +173,25 @@ class Problem(NamedTuple):
         volume = self.frame.log_volume
         return penalty * jnp.exp(jnp.asarray(self.score.degree, volume.dtype) * volume)
 
-    def _units(self) -> Frame | None:
-        """A score without a degree changes its minimum with g's units, so it gets natural ones."""
-        return self.frame if self.score.degree is None and self.model.target.per_volume else None
+    def _log_volume(self) -> Array | None:
+        """That of the model's unit cube, in the units that the score sees g in. None stands for 0.
+
+        A score without a degree changes its minimum with g's units, so it gets natural ones. In
+        many columns, g is magnified wherever that leaves the minimum as it is.
+        """
+        if self.frame is None or self.score.is_local or not self.model.target.per_volume:
+            return None
+        volume, bulk, d = self.frame.log_volume, self.model.log_volume, len(self.frame.centre)
+        magnify = d > FEW_COLUMNS and self.penalty is None
+        if self.score.degree is not None:
+            return -bulk if magnify and isinstance(bulk, Array) else None
+        if not magnify:
+            return volume
+        log_peak = -(volume + bulk + d / 2 * math.log(2 * math.pi))
+        return volume - safe_magnification(self.score, log_peak, self.model.signed)
 
     def _in_units(self, g: Values) -> Values:
-        frame = self._units()
-        return g if frame is None else self.model.target.in_natural_units(g, frame)
+        return g if (volume := self._log_volume()) is None else g.times_exp(-volume)
 
 
 def _by_features(
