@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import real_suite
 from helpers import approx
-from scipy import stats
+from scipy import special, stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxbreg as jb
@@ -179,3 +179,34 @@ def test_real_tables_with_known_distances():
     low, high = np.transpose([distance.interval for distance in found])
     assert np.abs(np.array([*map(float, found)]) - truths).mean() < 0.055
     assert np.count_nonzero((low <= truths) & (truths <= high)) >= 9
+
+
+@pytest.mark.slow
+def test_a_long_sample_is_read_by_one_function(rng):
+    target, source = 1.0 * (rng.random(50_000) < 0.5), 1.0 * (rng.random(5000) < 0.05)
+    assert jb.importance_weights(source=source, target=target).uncovered == 0
+    assert holds(jb.divergence(target, source, "kl"), stats.entropy([1, 1], [1, 19]), 0.1)
+    of_x, of_y = np.array([[1e6, 10, 10, 10, 10], [100, 1e6, 1e6, 1e6, 1e6]])
+    x, y = (jb.Sample(np.arange(5), counts, size=counts.sum()) for counts in (of_x, of_y))
+    assert holds(jb.divergence(x, y, "kl"), stats.entropy(of_x, of_y), 0.3)
+
+
+@pytest.mark.slow
+def test_a_large_table_of_counts_in_several_columns(rng, tmp_path):
+    cells, p = np.indices((10, 10, 10)).reshape(3, -1).T, np.full(1000, 1e-3)
+    q = special.softmax(rng.normal(0, 0.3, 1000))
+    x, y = (jb.Sample(cells, rng.multinomial(10**6, law), size=10**6) for law in (p, q))
+    assert holds(jb.l1_distance(x, y), np.abs(p - q).sum(), 0.015)
+    jb.save(jb.density_ratio(x, y), tmp_path / "ratio")
+    assert np.std(jb.load(tmp_path / "ratio").log(cells) - np.log(p / q)) < 0.07
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_subjects_own_column_does_not_hide_the_others(paired, rng):
+    labels, found = np.arange(1000) // 20, []
+    for ages in rng.normal(size=(10, 2, 50)):
+        x = np.c_[ages[0][labels], rng.normal(0.5, 1, 1000)]
+        y = np.c_[ages[1 - paired][labels], rng.normal(0, 1, 1000)]
+        found.append(jb.l1_distance(x, y, groups=(labels, labels + 50 * (not paired))).value)
+    assert np.median(found) == approx(0.395, abs=0.07)

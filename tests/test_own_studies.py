@@ -284,7 +284,7 @@ def test_a_stopped_study_resumes_unless_its_code_has_changed(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"grid": {"sd": [1]}}, "has its own column 'sd'"),
+        ({"grid": {"sd": [1]}}, "their own column 'sd'"),
         ({"grid": {"n": []}}, "has no values"),
         ({"grid": [1]}, "grid must map"),
         ({"grid": {"m": [1]}}, "unexpected keyword argument 'm'"),
@@ -299,3 +299,49 @@ def test_a_stopped_study_resumes_unless_its_code_has_changed(tmp_path, monkeypat
 def test_a_mistake_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jb.study(draw, **{"estimators": {"a": gap}} | options)
+
+
+def trimmed_in_place(x, y):
+    x.sort()
+    return x[:15].mean()
+
+
+def test_numpy_code_keeps_its_meaning():
+    def large(key):
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        return rng.normal(1000, 1, 20), rng.integers(0, 100_000, 20)
+
+    estimators = {
+        "in place": trimmed_in_place,
+        "wide integers": lambda x, y: (y**2).mean(),
+        "cancelling": lambda x, y: (x**2).mean() - x.mean() ** 2,
+    }
+    plain = {name: lambda x, y, fn=fn: float(fn(x, y)) for name, fn in estimators.items()}
+    with jax.enable_x64(False):
+        assert jb.study(large, estimators, replicates=40).summary == (
+            jb.study(large, plain, replicates=40).summary
+        )
+    with pytest.warns(RuntimeWarning, match="IndexError"):
+        jb.study(draw, {"past the end": lambda x, y: x[50]}, replicates=5)
+
+
+def test_a_rare_branch_on_global_randomness_is_refused():
+    def sometimes(key):
+        x, y = draw(key)
+        return x, y + 5 * (np.random.rand() < 1e-3)  # noqa: NPY002
+
+    with pytest.raises(ValueError, match="random numbers from the key"):
+        jb.study(sometimes, {"gap": lambda x, y: y.mean() - x.mean()}, replicates=5)
+
+
+def test_a_mended_failure_and_a_changed_draw_are_noticed(tmp_path):
+    def faulty(x, y):
+        return 1 / 0 if float(x[0]) > 0 else float(x[0])
+
+    jb.study(draw, {"first": faulty}, replicates=40, out=tmp_path / "a")
+    with pytest.raises(ValueError, match="other code"):
+        jb.study(draw, {"first": lambda x, y: float(x[0])}, replicates=40, out=tmp_path / "a")
+    rejects = {"rejects": lambda x, y: abs(y.mean() - x.mean()) * 10**0.5 > 1.96}
+    jb.study(draw, rejects, replicates=40, out=tmp_path / "b")
+    with pytest.raises(ValueError, match="other code"):
+        jb.study(lambda key: draw(key, shift=0.5), rejects, replicates=40, out=tmp_path / "b")

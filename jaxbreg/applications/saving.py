@@ -17,7 +17,16 @@ import numpy as np
 
 from jaxbreg.applications.files import replacing
 from jaxbreg.applications.old_formats import CONVERTERS
-from jaxbreg.core.learner.terms import Boxes, Bumps, Linear, Lookup, Monomials, TermSum
+from jaxbreg.core.learner.terms import (
+    Boxes,
+    Bumps,
+    Linear,
+    Lookup,
+    Monomials,
+    RowKeys,
+    RowLookup,
+    TermSum,
+)
 from jaxbreg.core.learner.trees import Tree, Trees
 from jaxbreg.core.learner.view import Coordinates
 from jaxbreg.core.links import Correction, Normal
@@ -49,6 +58,7 @@ PARTS: dict[str, Any] = {
     for part in (
         *(DensityRatio, DensityDifference, KDE, PenalisedDensity, Encoding, Field, Scaling, Bulk),
         *(TermSum, Coordinates, Linear, Monomials, Bumps, Boxes, Lookup, Trees, Tree),
+        *(RowKeys, RowLookup),
         *(Weights, Tilt, Moments),
         *(Format, Spelling),
         *(KernelAverage, GridDensity, Telescope, NormalScores, Normal, Correction),

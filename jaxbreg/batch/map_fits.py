@@ -5,6 +5,8 @@ again with that fit's result as an input, up to the next fit or to its end.
 """
 
 import contextlib
+import pickle
+import random
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -47,8 +49,10 @@ class Batch:
 
     def _trace(self, fn: Callable[..., Any], fits: Sequence[Fit] | None) -> "_Stage":
         with _tracing:
-            stage, again = (_Stage(fn, self.arguments, fits) for _ in range(2))
-        if not stage.traced.has_constants_of(again.traced):
+            (stage, state), (again, later) = (
+                (_Stage(fn, self.arguments, fits), global_random_state()) for _ in range(2)
+            )
+        if state != later or not stage.traced.has_constants_of(again.traced):
             raise ValueError(f"{fn} differs from one call to the next.")
         return stage
 
@@ -69,6 +73,29 @@ class Batch:
     def _fit_batch(self, samples: Any, method: Any) -> Fit:
         score, model, options = method
         return fit_batch(score, model, *samples, strategy=self.strategy, **options)
+
+
+def global_random_state() -> bytes:
+    """It differs after two calls of a function that draws from NumPy's or Python's, unseeded."""
+    return pickle.dumps((np.random.get_state(), random.getstate()))  # noqa: NPY002
+
+
+def uses_jax(fn: Callable[..., Any], arguments: Sequence[Any]) -> bool:
+    """Whether JAX computes `fn`'s result even from NumPy arrays. Nothing is compiled."""
+    found = [False]
+
+    def on_fit(*_: Any) -> None:
+        raise _Reached
+
+    def probe() -> None:
+        try:
+            found[0] = is_traced(fn(*arguments))
+        except _Reached:
+            found[0] = True
+
+    with _tracing, intercepting(on_fit), contextlib.suppress(Exception):
+        jax.eval_shape(probe)
+    return found[0]
 
 
 class _Reached(BaseException):

@@ -85,9 +85,10 @@ class Score(Node, abc.ABC):
     def require_signed(self) -> None:
         """Raise unless the score is defined on a model that can be negative."""
         raise ValueError(
-            f"{type(self).__name__} takes the logarithm of the model, and a density difference "
+            f"{type(self).__name__} may take the logarithm of the model, and a density difference "
             "or a linear ratio is negative in places. Use DensityPower on it, or use a ratio "
-            "model of log r."
+            "model of log r. If your own score allows negative values, write it as a Bregman or "
+            "override its require_signed to do nothing."
         )
 
 

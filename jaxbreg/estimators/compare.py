@@ -113,7 +113,7 @@ def compare(
     progress(0, len(jobs))
     test, (ratio, evaluation), *estimates = map_in_threads(run, jobs)
     value, low, high, note = readout.from_ratio(L1, evaluation)
-    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION and groups is None:
+    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION:
         high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
     note = f"{note} {test.note}".strip()
     method, left_out = ratio.describe(encoding.names), encoding.left_out

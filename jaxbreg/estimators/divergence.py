@@ -165,6 +165,6 @@ def _l1_of_model(x: Data, y: Data, options: FitOptions) -> tuple[NamedFit, Estim
         )
         low, high = np.asarray(found.l1_interval)
     value, pool = float(named.fit.l1), Pool.of(x, y)
-    widening = np.sqrt(np.divide(pool.sizes, pool.as_independent().sizes).max())
+    widening = np.sqrt(pool.design_effects().max())
     low, high = (value + widening * (end - value) for end in (low, high))
     return named, Estimate.within(value, low, high, 2)

@@ -45,8 +45,9 @@ class Evaluation(NamedTuple):
 
     def among(self, pool: Pool, fitted: np.ndarray, values: np.ndarray) -> "Evaluation":
         """On a larger pool with these values, in which this one's rows are the `fitted` ones."""
-        values, held_out, deviation = values.copy(), values.copy(), np.zeros_like(values)
-        values[fitted], held_out[fitted], deviation[fitted] = self[1:4]
+        held_out, deviation = values.copy(), np.zeros_like(values)
+        held_out[fitted] += self.held_out - self.values
+        deviation[fitted] = self.deviation
         return self._replace(
             pool=pool, values=values, held_out=held_out, deviation=deviation, fitted=fitted
         )
@@ -65,7 +66,7 @@ class Evaluation(NamedTuple):
         """The rows of x whose log-ratio exceeds 1 and every y's. With sign −1, the reverse."""
         own, other = (self.pool.p, self.pool.q)[::sign]
         return (own > 0) & (
-            sign * self.values > max((sign * self.values[other > 0]).max() + 1e-9, 1)
+            sign * self.values > max((sign * self.values[other > 0]).max() + 1e-4, 1)
         )
 
     def far_outside(self, sign: int = 1) -> np.ndarray:

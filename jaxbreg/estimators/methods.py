@@ -114,7 +114,7 @@ def _evaluation(ratio: NamedLogRatio, pool: Pool) -> Evaluation:
     if fit.held_out:  # a network is evaluated only on rows that it was not trained on
         pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
     else:  # approximate leave-one-out, with every row at the mean leverage
-        sizes = pool.as_independent().sizes
+        sizes = pool.sizes / pool.design_effects().max(0)
         optimism = fit.model.parameter_count(fit.theta) * sum(1 / size for size in sizes) / 2
     values = evaluate(ratio, pool.points)
     held_out = values - optimism * np.sign(pool.p - pool.q)

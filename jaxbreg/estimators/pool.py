@@ -94,21 +94,24 @@ class Pool(NamedTuple):
         )
         return self, labels[groups]
 
-    def as_independent(self) -> "Pool":
-        """With each size divided by the largest design effect that the groups give any column."""
-        if self.groups is None:
-            return self
-        effects = np.ones(2)
+    def design_effects(self) -> np.ndarray:
+        """How many times the groups raise each column's variance in x and in y, shape (d, 2).
+
+        It is the larger of those for the mean and the spread of its ranks, and at least 1.
+        """
+        effects = np.ones((self.points.shape[1], 2))
         ungrouped = self._replace(groups=None)
-        for column in self.points.T:
+        for j, column in enumerate(self.points.T if self.groups is not None else ()):
             _, tie, rows = np.unique(column, return_inverse=True, return_counts=True)
             ranks = ((rows.cumsum() - rows / 2) / len(column))[tie]
             for values in ranks, np.abs(ranks - 0.5):
                 for side, weights in enumerate((self.p, self.q)):
                     centred = values - weights @ values
                     plain = ungrouped.variance(centred, weights) + 1e-12
-                    effects[side] = max(effects[side], self.variance(centred, weights) / plain)
-        return self._replace(sizes=(self.sizes[0] / effects[0], self.sizes[1] / effects[1]))
+                    effects[j, side] = max(
+                        effects[j, side], self.variance(centred, weights) / plain
+                    )
+        return effects
 
     def thinned(
         self, rng: np.random.Generator, most: int = FITTED_ROWS

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxbreg.applications.study.plan import Data
 from jaxbreg.batch.map_batch import Strategy, total_bytes
-from jaxbreg.batch.map_fits import Batch
+from jaxbreg.batch.map_fits import Batch, global_random_state
 from jaxbreg.core.sample import Sample
 
 
@@ -45,8 +45,12 @@ class Draws:
 
     @cached_property
     def _plain_bytes(self) -> int:
-        first, again = (_as_arrays(self._one(0)) for _ in range(2))
-        if [part.tobytes() for part in first] != [part.tobytes() for part in again]:
+        (first, state), (again, later) = (
+            (_as_arrays(self._one(0)), global_random_state()) for _ in range(2)
+        )
+        if state != later or [part.tobytes() for part in first] != [
+            part.tobytes() for part in again
+        ]:
             raise ValueError(
                 "draw gave different data for the same key. Take all its random numbers from the "
                 "key: for NumPy, rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))."

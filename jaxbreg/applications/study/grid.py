@@ -67,8 +67,11 @@ def _shown(values: list[Any]) -> list[Any] | None:
     if kinds == {int, float}:
         return [None if value is None else float(value) for value in plain]
     if kinds in ({tuple}, {list}):
+        inner = {type(v) for one in plain for v in one or ()}
+        if inner == {int, float}:
+            return [one and type(one)(map(float, one)) for one in plain]
         return (
-            plain if all(isinstance(v, numbers.Real) for one in plain for v in one or ()) else None
+            plain if len(inner) <= 1 and all(issubclass(k, numbers.Real) for k in inner) else None
         )
     return plain if len(kinds) <= 1 and kinds <= {bool, int, float, str} else None
 

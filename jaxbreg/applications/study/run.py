@@ -6,19 +6,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxbreg.applications.study.outcome import Outcome, fields_of, outcomes
 from jaxbreg.applications.study.plan import Data, Plan
 from jaxbreg.batch.cores import cores, even_share, map_in_threads
 from jaxbreg.batch.devices import local_devices, replicates_that_fit
 from jaxbreg.batch.map_batch import Strategy, is_wide
-from jaxbreg.batch.map_fits import Batch
+from jaxbreg.batch.map_fits import Batch, uses_jax
 
 BYTES_A_CORE = 16_000_000  # of data in a block
 FIRST_REPLICATES_A_CORE = 256  # later blocks grow until they last BLOCK_SECONDS
 BLOCK_SECONDS = 5
 MOST_LINES = 2**18  # of results, from one process for one block
 SIDE_BY_SIDE = 4  # estimators, so that their compilations overlap
+CHECKED_REPLICATES, AGREEMENT = 32, 1e-4  # of the range of their results
 
 #: For each of some consecutive replicates, every estimator's outcome.
 Rows = list[list[Outcome]]
@@ -44,7 +46,7 @@ class Runner:
     def __init__(self, plan: Plan, strategy: Strategy, processes: int = 1) -> None:
         self.plan, self.strategy, self.processes = plan, strategy, processes
         self.wide = is_wide(strategy)
-        self._untraceable: set[tuple[int, int]] = set()  # settings and estimators
+        self._traces: dict[tuple[int, int], bool] = {}  # by setting and estimator, once known
 
     def blocks(self, done: int) -> Iterator[Block]:
         """The work that is left after the first `done` replicates, counted through the settings."""
@@ -93,20 +95,43 @@ class Runner:
         batch = Batch(data.stacked, self.strategy)
 
         def attempt(index: int) -> list[Outcome]:
-            if (setting, index) not in self._untraceable:
-                try:
-                    return outcomes(batch.map(partial(_traced_fields, estimators[index])))
-                except MemoryError:
-                    raise
-                except Exception:  # if it is a real fault, the plain calls will meet it too
-                    self._untraceable.add((setting, index))
-            return []
+            if not self._traces.get(cell := (setting, index), True):
+                return []
+            try:
+                found = outcomes(batch.map(partial(_traced_fields, estimators[index])))
+                if cell not in self._traces:
+                    self._traces[cell] = self._keeps_meaning(setting, estimators[index], data)
+            except MemoryError:
+                raise
+            except Exception:  # if it is a real fault, the plain calls will meet it too
+                self._traces[cell] = False
+            return found if self._traces[cell] else []
 
         indices = range(len(estimators))
         # Side by side, programs that span devices could deadlock.
         if len(indices) == 1 or (self.wide and len(local_devices()) > 1):
             return list(map(attempt, indices))
         return map_in_threads(attempt, indices, max(SIDE_BY_SIDE - cores(), 0))
+
+    def _keeps_meaning(self, setting: int, estimator: Callable[..., Any], data: Data) -> bool:
+        """NumPy code may trace and yet differ: in float32, in place, or past an array's end.
+
+        The same replicates decide in every run, so that a resumed one is computed alike.
+        """
+        if uses_jax(partial(_traced_fields, estimator), data.one(0)):
+            return True
+        count = min(CHECKED_REPLICATES, self.room(setting))
+        first = self.plan.settings[setting].source.draw(range(count), self.wide)
+        assert first.stacked is not None
+        traced = outcomes(
+            Batch(first.stacked, self.strategy).map(partial(_traced_fields, estimator))
+        )
+        plain = [_call(estimator, first.one(index)) for index in range(count)]
+        ours, theirs = (
+            np.array([(one.estimate, *one[2:]) for one in own]) for own in (traced, plain)
+        )
+        spread = np.ptp(np.nan_to_num(theirs), axis=0)
+        return np.allclose(ours, theirs, 1e-6, AGREEMENT * spread, equal_nan=True)
 
 
 def _traced_fields(estimator: Callable[..., Any], *arguments: Any) -> dict[str, Any]:

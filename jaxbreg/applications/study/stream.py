@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from tqdm import tqdm
 
@@ -12,9 +13,10 @@ from jaxbreg.applications.study import replicates
 from jaxbreg.applications.study.folder import Folder
 from jaxbreg.applications.study.outcome import Outcome
 from jaxbreg.applications.study.plan import Plan
-from jaxbreg.applications.study.run import Block, Rows, Runner
+from jaxbreg.applications.study.run import CHECKED_REPLICATES, Block, Rows, Runner
 
 WRITING_SHARE = 0.05  # of the time, at most, within a block
+CHECK_SECONDS = 1  # for a setting, after its first replicate
 SAME = 1e-5  # the relative change in a stored number that rounding may account for
 
 
@@ -61,25 +63,39 @@ def into_folder(
 
 
 def recompute_some(folder: Folder, runner: Runner) -> None:
-    """Refuse the folder unless one stored replicate of each setting comes out the same again."""
+    """Refuse the folder unless some stored replicates of each setting come out the same again.
+
+    Those are the first few, as time allows, and the one with most failures.
+    """
     plan, stored = runner.plan, folder.stored()
-    for index, setting in enumerate(plan.settings):
-        own = enumerate(itertools.islice(stored, plan.replicates))
-        # A failure shows less of the code than a number does.
-        chosen = min(own, key=lambda one: sum(found.failed for found in one[1]), default=None)
-        if chosen is None:
+    for index in range(len(plan.settings)):
+        own, room = enumerate(itertools.islice(stored, plan.replicates)), runner.room(index)
+        if not (first := list(itertools.islice(own, min(CHECKED_REPLICATES, room)))):
             return
-        replicate, before = chosen
-        ((now,),) = runner.run(Block(index, replicate, 1, runner.room(index)))
-        for labels, old, new in zip(setting.labels, before, now, strict=True):
-            if changed := [name for name in plan.columns.values() if _differs(name, old, new)]:
-                cell = ", ".join(map("=".join, zip(plan.label_names, labels, strict=True)))
-                raise InputError(
-                    f"{folder.path} holds the results of other code: for {cell}, replicate "
-                    f"{replicate} had {_shown(changed[0], old)}, and now has "
-                    f"{_shown(changed[0], new)}. Its draw or estimator has changed, or uses "
-                    f"random numbers without a seed. Choose a new {folder.option}."
-                )
+        worst = max(itertools.chain(first, own), key=lambda one: sum(f.failed for f in one[1]))
+        again = itertools.chain.from_iterable(runner.run(Block(index, 0, len(first), room)))
+        deadline = None
+        for (replicate, before), now in zip(first, again, strict=True):
+            _require_same(folder, plan, index, replicate, before, now)
+            if time.monotonic() > (deadline := deadline or time.monotonic() + CHECK_SECONDS):
+                break
+        if worst[0] > replicate:
+            ((now,),) = runner.run(Block(index, worst[0], 1, room))
+            _require_same(folder, plan, index, *worst, now)
+
+
+def _require_same(
+    folder: Folder, plan: Plan, setting: int, replicate: int, before: Any, now: list[Outcome]
+) -> None:
+    for labels, old, new in zip(plan.settings[setting].labels, before, now, strict=True):
+        if changed := [name for name in plan.columns.values() if _differs(name, old, new)]:
+            cell = ", ".join(map("=".join, zip(plan.label_names, labels, strict=True)))
+            raise InputError(
+                f"{folder.path} holds the results of other code: for {cell}, replicate "
+                f"{replicate} had {_shown(changed[0], old)}, and now has "
+                f"{_shown(changed[0], new)}. Its draw or estimator has changed, or uses "
+                f"random numbers without a seed. Choose a new {folder.option}."
+            )
 
 
 def _differs(name: str, old: Outcome, new: Outcome) -> bool:

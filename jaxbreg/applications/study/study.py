@@ -109,7 +109,11 @@ def study(
             "settings": [list(keys), *labels],
         }
         folder = Folder(
-            Path(out), plan, {"study": identity}, lambda old: old.get("study") == identity, "out="
+            Path(out).expanduser(),
+            plan,
+            {"study": identity},
+            lambda old: old.get("study") == identity,
+            "out=",
         )
         with folder.claimed():
             stream.recompute_some(folder, runner)
@@ -131,8 +135,10 @@ def _check(
     for name, estimator in estimators.items():
         if not (isinstance(name, str) and callable(estimator)):
             raise TypeError(f"An estimator is a name and a function, not {name!r}: {estimator!r}.")
-    if taken := [key for key in keys if key in ("estimator", "replicate", *COLUMNS)]:
-        raise ValueError(f"The summary has its own column {taken[0]!r}. Rename that setting.")
+    if taken := [
+        key for key in keys if key in ("estimator", "replicate", *COLUMNS, *Outcome._fields)
+    ]:
+        raise ValueError(f"The results have their own column {taken[0]!r}. Rename that setting.")
     if not (isinstance(replicates, numbers.Integral) and 1 <= int(replicates) <= MOST_REPLICATES):
         raise ValueError(
             f"replicates must be a whole number from 1 to {MOST_REPLICATES:,}, not {replicates!r}."

@@ -89,11 +89,32 @@ class Lookup(NamedTuple):
         return jnp.where(values[at] == own, effects[at], otherwise)
 
 
-Term = Linear | Lookup | Trees
+class RowKeys(NamedTuple):
+    """A hash of each row's cells."""
+
+    multipliers: Any  # (A,)
+
+    def __call__(self, view: View) -> Array:
+        return (self.multipliers[:, None] * view.cells).sum(0, dtype=jnp.int32)
+
+
+class RowLookup(NamedTuple):
+    """An effect for each repeated row."""
+
+    key: RowKeys
+    keys: Any  # (M,) ascending, padded with the largest integer
+    effects: Any  # (M,)
+
+    def __call__(self, view: View) -> Array:
+        at = jnp.searchsorted(self.keys, own := self.key(view))
+        return jnp.where(self.keys[at] == own, self.effects.astype(view.values.dtype)[at], 0)
+
+
+Term = Linear | Lookup | RowLookup | Trees
 
 
 @partial(jit, serial=True)
-def evaluate(term: Basis | Term, view: View) -> Array:
+def evaluate(term: Basis | RowKeys, view: View) -> Array:
     return term(view)
 
 

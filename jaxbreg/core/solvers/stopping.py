@@ -139,9 +139,13 @@ def judge(
     flat = stationary & (jnp.abs(curvatures.min()) <= noise)
     # Redundant parameters are flat from the start, and leave g as it is if the score sees its
     # scale or has no use for it. Flatness that sets in on the way is an escape to infinity.
-    determines_g = problem.score.sees_scale | problem.score.is_local
+    is_local = problem.score.is_local
+    # A local score's units can make it flat too, so only parameters that it never reads count.
+    unread = (jnp.abs(curvatures) <= noise).sum() <= (gradient == 0).sum()
+    determines_g = unread if is_local else problem.score.sees_scale
     redundant = initial.flat & determines_g & (curvatures.max() > noise)
-    faded = scale + curvatures.max() <= eps * initial.scale
+    # A local score grows as a power of the error, so it may fall by any factor from a poor start.
+    faded = (scale + curvatures.max() <= eps * initial.scale) & (not is_local)
     return first_of(
         (~(jnp.abs(value) < jnp.inf), Status.DIVERGED),
         (verdict != Status.OUT_OF_STEPS.value, verdict),

@@ -64,6 +64,6 @@ class Folds:
         gains = (self.scores() - self.scores(change)) / pool.counts.sum(0)
         gain, error = pool.difference(gains * pool.sizes[0], -gains * pool.sizes[1])
         least = LATER_GAIN if self.fit.groups or self.added.any() else FIRST_GAIN
-        if is_better := gain > max(least, LEAST_ERRORS * error):
+        if is_better := gain > max(least * self.rows.dependence.max(), LEAST_ERRORS * error):
             self.added += change
         return is_better

@@ -27,9 +27,10 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
     with in_float64():
         pool, labels = pool.in_folds(FOLDS, rng)
         # A small difference needs more rows. It has few terms, so they cost little.
-        for most in FITTED_ROWS, 8 * FITTED_ROWS:
+        # A row of counts holds too much to drop.
+        for most in (FITTED_ROWS, 8 * FITTED_ROWS)[int(pool.observation_share.min() < 0.6) :]:
             kept, part = pool.thinned(rng, most)
-            search = Search(Rows(part.as_independent(), rng), rng)
+            search = Search(Rows(part, rng), rng)
             tried = search.run()
             if search.evidence > AMPLE_EVIDENCE or len(kept) == len(pool.points):
                 break
@@ -43,7 +44,7 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
     if pool.groups is not None:  # the other rows share groups with the fitted ones
         return function, evaluation
     if function.terms and evaluation.rejected is not None:
-        evaluation = evaluation._replace(values=values[kept], held_out=values[kept], rejected=None)
+        evaluation = evaluation._replace(held_out=evaluation.values, rejected=None)
     return function, evaluation.among(pool, kept, values)
 
 
@@ -59,9 +60,9 @@ def _completed(folds: Folds, rng: np.random.Generator) -> TermSum:
         theta = KEPT * fit.theta + (1 - KEPT) * rows.odds * (np.arange(len(theta)) == 0)
         terms += trees.terms
         names.append(("trees on", tuple(trees.axes)))
-    for axis, lookup in add_lookups(folds):
+    for axes, lookup in add_lookups(folds):
         terms.append(lookup)
-        names.append(("an effect for each repeated value of", (axis,)))
+        names.append(("an effect for each repeated value of", axes))
     return TermSum(
         rows.coordinates,
         np.asarray(theta[0] - rows.odds if fit.groups else 0.0),
@@ -104,7 +105,8 @@ def _unexplained(rows: Rows, fit: Posterior) -> float:
     """The most variance that small slopes in all the columns could add to the log-ratio."""
     lifted, d = [view.lifted for view in rows.views], len(rows.columns)
     slopes, means, _ = total(each(sums.products, lifted, np.int32(CLIPPED), fit.here.residuals))
-    excess = max((slopes[0, 1:] ** 2 / (np.diag(means)[1:] + 1)).sum() - d, 0)
+    variances = (np.diag(means)[1:] + 1) * rows.dependence[1 : rows.slots]
+    excess = max((slopes[0, 1:] ** 2 / variances).sum() - d, 0)
     # The non-centrality λ of this chi-square, whose variance is 2d + 4λ, at two deviations up.
     highest = excess + 8 + 2 * math.sqrt(2 * d + 4 * excess + 16)
-    return float(highest / (means[0, 0] + 1)) if d > 1 else 0
+    return float(highest / (means[0, 0] / rows.dependence.max() + 1)) if d > 1 else 0

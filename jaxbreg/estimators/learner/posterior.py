@@ -30,6 +30,7 @@ class Group(NamedTuple):
     mixing: np.ndarray  # (mixes, features)
     ridge: float
     charge: float
+    dependence: float  # how many times the score overstates its evidence
 
 
 class Expansion(NamedTuple):
@@ -139,6 +140,7 @@ class Posterior:
         determined = 1 - self.ridges * np.square(self.root).sum(0)
         theta, ridges = self.theta, np.array([group.ridge for group in self.groups])
         better = [determined[own].sum() / (theta[own] @ theta[own] + 1e-12) for own in self.slices]
+        better = np.multiply(better, [group.dependence for group in self.groups])
         clipped = np.clip(better, np.maximum(ridges / 30, 1e-4), ridges * 30)
         if np.allclose(np.log(clipped / ridges), 0, atol=0.5):
             return None

@@ -50,7 +50,7 @@ class Proposer:
 
         cells = by_cell(self.rows.cells, residuals)
         slots, longest = [axis.slot for axis in self.axes], max(len(a.rows) for a in self.axes)
-        gains, _ = scan.best_intervals(*cells[:, slots, :longest])
+        gains = scan.best_intervals(*cells[:, slots, :longest])[0] / self.rows.dependence[slots]
         net = {
             axis: gain - axis.charge - 2 * scan.edge_charge(axis)
             for axis, gain in zip(self.axes, gains, strict=True)
@@ -64,6 +64,7 @@ class Proposer:
 
         def chi_square(axis: Axis) -> float:
             excess, variance = cells[:, axis.slot, 2 * self.tied[axis] + 1]
+            variance = variance * self.rows.dependence[axis.slot]
             return (excess**2 / (variance + 1) - 1).sum() / 2 - len(excess) ** 0.5 - 2
 
         # Many categories that each differ a little make no interval stand out.
@@ -120,6 +121,7 @@ class Proposer:
         spread = np.maximum(squares - means**2 / (means[0, 0] + 1e-9), 0)
         left, right = (part[1:] for part in np.triu_indices(len(columns) + 1))
         gains = (slopes**2 / (2 * spread + 2))[left, right]
+        gains /= np.maximum(self.rows.dependence[left], self.rows.dependence[right])
 
         def proposal(chosen: np.ndarray, charge: float) -> Proposal:
             chosen, charge = np.sort(chosen), charge + 2 * (system == RANKED)

@@ -44,12 +44,20 @@ class Rows:
     """The rows in a random order, so that any tile is a fair sample of them."""
 
     def __init__(self, pool: Pool, rng: np.random.Generator) -> None:
-        self.pool, self.order = pool, rng.permutation(len(pool.points))
         self.scaling = Scaling.of(pool.points, pool.mixture)
+        # Dependent rows count for fewer, as many as the least dependent column is worth.
+        effects = pool.design_effects()[self.scaling.varying]
+        least = effects.min(0) if len(effects) else np.ones(2)
+        pool = pool._replace(sizes=tuple(pool.sizes / least))
+        self.pool, self.order = pool, rng.permutation(len(pool.points))
         self.z = self.scaling(pool.points)
         self.bulk = Bulk.of(self.z, pool.mixture)
         d = self.z.shape[1]
         self.slots, self.length = slots_for(d), tile_length(d)
+        # By how many times each axis's evidence is still overstated.
+        self.dependence = np.ones(self.slots + MIXES)
+        self.dependence[1 : d + 1] = (effects / least).max(1)
+        self.dependence[self.slots :] = self.dependence.max()
         # The index is the log-odds of x against y: the log-ratio plus this.
         self.odds = math.log(pool.sizes[0] / pool.sizes[1])
         self.counts = self.tiles(single(pool.counts))

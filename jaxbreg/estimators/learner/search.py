@@ -66,7 +66,9 @@ class Search:
             if not trials or (trials[0].gain < threshold / 2 and self.best.groups):
                 break
             tried = max(map(self._extended, self._shortlist(trials)), key=lambda fit: fit.evidence)
-            if not tried.evidence > self.best.evidence + threshold:
+            # Refitting gains more on dependent rows than their charge allowed for.
+            is_doubtful = tried.groups[-1].dependence > 1 and trials[0].gain < threshold
+            if is_doubtful or not tried.evidence > self.best.evidence + threshold:
                 break
             self.best = self._pruned(tried)
             if self._is_full():

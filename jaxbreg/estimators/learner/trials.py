@@ -37,13 +37,15 @@ def trial(rows: Rows, fit: Posterior, candidate: Candidate, rival: float) -> Tri
     resolved = curvatures > ROUNDING * np.trace(own)
     slopes = (slopes[:k] + shared @ fit.step) @ mixes * resolved
 
-    variances = SIZES**2 * acted_on / (power + 1e-100) + 1e-100
+    dependence = rows.dependence[[axis.slot for axis in candidate.axes]].max()
+    variances = SIZES**2 * acted_on / (power + 1e-100) / dependence + 1e-100
     signal_to_noise = variances[:, None] * curvatures * resolved
     steps = -slopes * variances[:, None] / (1 + signal_to_noise)
     occam = np.log1p(signal_to_noise).sum(1) / 2 + candidate.charge
-    chosen = (gains := -steps @ slopes / 2 - occam).argmax()
+    chosen = (gains := -steps @ slopes / 2 / dependence - occam).argmax()
     gain, deviation, step = gains[chosen], variances[chosen] ** 0.5, steps[chosen]
-    others, length, excess = -fit.covariance_times(mixes @ step @ shared), 1.0, 0.0
+    others, length = -fit.covariance_times(mixes @ step @ shared), 1.0
+    excess = -step @ slopes / 2 * (1 - 1 / dependence)
 
     if gain > max(rival / 4, 0):
         # Where one sample is rare or the samples are far apart, the score is not quadratic.
@@ -55,11 +57,12 @@ def trial(rows: Rows, fit: Posterior, candidate: Candidate, rival: float) -> Tri
         falls = -rises - lengths * (fit.ridges * fit.here.theta @ others)
         falls -= lengths**2 * (step @ step / deviation**2 + fit.ridges @ others**2) / 2
         # A heavy row counts as several observations in the score, but is the evidence of one.
-        excess = max(falls.max(), 0) * max(1 - plain / (spread + 1e-100), 0)
+        excess = max(falls.max(), 0) * (1 - min(plain / (spread + 1e-100), 1) / dependence)
         gain, length = falls.max() - excess - occam[chosen], lengths[falls.argmax()]
 
     room = max(width_for(k), WIDTHS[-2]) - len(others)
     count = np.clip(np.sum(signal_to_noise[chosen] > LEAST_SIGNAL), 1, max(room, WIDTHS[0]))
     mixing = padded(mixes.T[-count:] * deviation, count, len(features[0]))
     theta = np.r_[fit.here.theta + length * others, length * step[-count:] / deviation]
-    return Trial(gain, Group(candidate, mixing, 1.0, candidate.charge + excess), features, theta)
+    group = Group(candidate, mixing, 1.0, candidate.charge + excess, dependence)
+    return Trial(gain, group, features, theta)
