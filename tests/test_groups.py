@@ -172,3 +172,15 @@ def test_trends_copies_and_groups_get_no_note(rng):
     x, y = visits(rng)[["who", "level"]], visits(rng, 50)[["who", "level"]]
     assert not jb.two_sample_test(x, y, groups="who", permutations=19).note
     assert "groups=" in str(jb.two_sample_test(x.level, y.level, permutations=19))
+
+
+@pytest.mark.slow
+def test_few_pairs_keep_the_level_or_say_that_they_cannot(rng):
+    def tested(subjects):
+        labels = np.repeat(np.arange(subjects), 20)
+        x, y = rng.normal(0, 0.5, (2, subjects))[:, labels] + rng.normal(size=(2, len(labels)))
+        return jb.two_sample_test(x, y, groups=(labels, labels), permutations=99)
+
+    tests = [tested(8) for _ in range(100)]
+    assert sum(test.pvalue <= 0.05 for test in tests) <= 13
+    assert not tests[0].note and "too few" in tested(3).note

@@ -266,7 +266,7 @@ def test_a_stopped_study_resumes_unless_its_code_has_changed(tmp_path, monkeypat
     calls.clear()
     monkeypatch.setattr(module, "QUIET_SECONDS", 0)
     resumed = run(tmp_path / "a")
-    assert len(calls) == 2 + 8  # one of each setting again, and those that were left
+    assert len(calls) == 12 + 8  # the few that were stored, to check them, and the rest
     assert "40/40" in capsys.readouterr().err
     assert resumed.summary == run(None).summary == run(str(tmp_path / "b")).summary
     assert contents()["replicates.csv"] == (tmp_path / "b/replicates.csv").read_bytes()

@@ -107,7 +107,7 @@ def _chained(
 ) -> tuple[Telescope, Evaluation] | None:
     x, y = pool.samples
     scaling, sides = _scaling(pool), (pool.p > 0, pool.q > 0)
-    d, independent = len(scaling.kept), pool.as_independent().sizes
+    d, independent = len(scaling.kept), pool.sizes / pool.design_effects().max(0)
     filled = all(len(np.unique(labels[side])) == 2 * FOLDS for side in sides)
     if not d or not filled or min(independent) < FEWEST_ROWS + ROWS_A_COLUMN * d:
         return None

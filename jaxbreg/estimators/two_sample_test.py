@@ -90,6 +90,11 @@ def run_test(
     x, y = without_copies(x, y)
     counts = [observation_counts(sample, rng) for sample in (x, y)]
     rows, units = Units.of(x, y, counts, rng).compact()
+    if units.splits_groups:
+        note = (
+            "The groups are too few to swap whole, so their rows were swapped. A chance change in "
+            "all of a group's rows will look real."
+        )
     points, signs = np.concatenate([x.points, y.points])[rows], units.labellings(permutations, rng)
     with jax.core.eval_context():
         summed = UnitSums(units, rng)

@@ -140,8 +140,10 @@ class Posterior:
         determined = 1 - self.ridges * np.square(self.root).sum(0)
         theta, ridges = self.theta, np.array([group.ridge for group in self.groups])
         better = [determined[own].sum() / (theta[own] @ theta[own] + 1e-12) for own in self.slices]
-        better = np.multiply(better, [group.dependence for group in self.groups])
-        clipped = np.clip(better, np.maximum(ridges / 30, 1e-4), ridges * 30)
+        dependence = [group.dependence for group in self.groups]
+        clipped = np.clip(
+            np.multiply(better, dependence), np.maximum(ridges / 30, 1e-4), ridges * 30
+        )
         if np.allclose(np.log(clipped / ridges), 0, atol=0.5):
             return None
         return [g._replace(ridge=ridge) for g, ridge in zip(self.groups, clipped, strict=True)]

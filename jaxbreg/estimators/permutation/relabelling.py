@@ -17,7 +17,7 @@ UNITS, FEWEST_BLOCKS, MOST_UNITS = 1024, 48, 4096
 WIDE_COLUMNS, WIDE_UNITS = 32, 256  # in a wide table, each unit costs more
 MOST_ENTRIES = 2**21  # each block can hold every row of a table of counts, so that gets fewer
 # Fewer groups than this leave too few labellings, so the shared ones are split into `SPLIT_PAIRS`.
-FEWEST_GROUPS, SPLIT_PAIRS = 16, 128
+FEWEST_GROUPS, SPLIT_PAIRS = 6, 128
 UNLIKE_SIZES = 2.5  # in standard errors
 SMALL_GROUPS = 0.03  # the share of rows whose groups may be too small to take part
 
@@ -45,6 +45,7 @@ class Units(NamedTuple):
     of_x: int
     of_y: int
     pairs: int
+    splits_groups: bool = False
 
     @classmethod
     def of(cls, x: Data, y: Data, counts: list[np.ndarray], rng: np.random.Generator) -> "Units":
@@ -130,7 +131,7 @@ def _of_groups(
     pair = sum(blocks) + (unit[groups] + place % splits) % max(pairs, 1)
     rows = np.flatnonzero(place < taken[groups])
     units, counts = np.where(is_paired, pair, unit[groups]), np.where(is_paired & in_y, -1, 1)
-    return Units(Entries(rows, units[rows], counts[rows]), *blocks, pairs)
+    return Units(Entries(rows, units[rows], counts[rows]), *blocks, pairs, pairs > len(paired))
 
 
 def _random_places(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
