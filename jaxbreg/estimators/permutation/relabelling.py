@@ -70,7 +70,7 @@ class Units(NamedTuple):
 
     def labellings(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Shape (count + 1, units): 1 for x or a pair as it is, else −1. The first is the truth."""
-        truth = np.repeat(np.array([1, -1, 1], np.int8), self[1:])
+        truth = np.repeat(np.array([1, -1, 1], np.int8), [self.of_x, self.of_y, self.pairs])
         signs = np.tile(truth, (count + 1, 1))
         blocks = signs[1:, : self.blocks]
         rng.permuted(blocks, axis=1, out=blocks)
