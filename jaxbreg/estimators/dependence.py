@@ -8,7 +8,7 @@ from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.ranks import unit_ranks
 
-FEWEST_ROWS, MOST_ROWS, STRETCHES = 40, 4000, 9
+FEWEST_ROWS, MOST_ROWS, STRETCHES = 40, 2000, 9
 DISTANT = 1 / 25  # of the rows. A sort or a trend makes rows this far apart as alike as neighbours.
 # Neighbours' mean squared difference must be less than that of other rows by this share of it, by
 # this many standard errors, and by this share of the column's variance.

@@ -15,10 +15,13 @@ FAR, FAR_IN_FLOAT32 = 1e100, 1e12  # cubes of these are still finite
 
 def quantile(values: np.ndarray, weights: np.ndarray, level: float = 0.5) -> float:
     """The middle of the interval of weighted quantiles, so that rounding cannot pick an end."""
-    order = np.argsort(values)
-    below = np.cumsum(weights[order])
+    if weights.min() == weights.max():  # then a plain sort will do, which is several times faster
+        values = np.sort(values)
+    else:
+        values, weights = values[order := np.argsort(values)], weights[order]
+    below = np.cumsum(weights)
     low, high = np.searchsorted(below, below[-1] * (level + np.array([-1e-9, 1e-9])))
-    return values[order[low]] / 2 + values[order[high]] / 2
+    return values[low] / 2 + values[high] / 2
 
 
 def inverse_volume(log_volume: float) -> float:
