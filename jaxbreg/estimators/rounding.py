@@ -97,6 +97,11 @@ def _has_float32_pairs(values: np.ndarray) -> bool:
 
     That is the only trace of float32 left after arithmetic in float64, such as a change of units.
     """
+    # So few values fit that far apart that a part of a long column shows many ties.
+    if len(values) > 10 * MOST_TIES:
+        part = np.random.default_rng(0).choice(values, MOST_TIES, replace=False)
+        if len(np.unique(part)) > 0.99 * MOST_TIES:
+            return False
     distinct = np.unique(values)
     if len(distinct) < 3:
         return False

@@ -10,7 +10,8 @@ from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.scaling import Bulk, Scaling
 
 MIXES = 8
-KNOTS, LEVELS, COMMON_VALUES, GAPS = 256, 160, 64, 12
+KNOTS, COMMON_VALUES, GAPS = 256, 64, 12
+LEVELS = np.sin(np.linspace(0, np.pi / 2, 160)) ** 2  # of the quantiles, closer towards the ends
 CELLS = 2 * KNOTS
 
 
@@ -38,14 +39,14 @@ class Axis:
         mass = np.bincount(tie, weights)
         below, kept = np.cumsum(mass), np.arange(len(distinct))
         if len(distinct) >= KNOTS:
-            levels = np.sin(np.linspace(0, np.pi / 2, LEVELS)) ** 2  # closer towards the ends
             # Off the round numbers, where rounding would decide between two values.
-            quantiles = np.searchsorted(below, levels * (below[-1] - 3e-9) + 1e-9)
+            quantiles = np.searchsorted(below, LEVELS * (below[-1] - 3e-9) + 1e-9)
             common = np.flatnonzero(is_common(rows, len(values)))
             common = common[np.argsort(-rows[common], kind="stable")[:COMMON_VALUES]]
             widths = np.diff(distinct / 2)
             widths /= widths.max()
-            gaps = np.argsort(-widths.round(6) * np.minimum(below, 1 - below)[:-1] ** 0.5)[:GAPS]
+            sizes = widths.round(6) * np.sqrt(np.abs(np.minimum(below, 1 - below)[:-1]))
+            gaps = np.argpartition(-sizes, GAPS)[:GAPS]
             kept = np.unique(np.r_[quantiles, common, gaps, gaps + 1, tie[ends]])
         ranks = np.clip((below - mass / 2)[kept] / below[-1], 0, 1)
         scores = 4.91 * (ranks**0.14 - (1 - ranks) ** 0.14)  # Tukey's approximation

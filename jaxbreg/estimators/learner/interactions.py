@@ -8,7 +8,7 @@ from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.rows import Rows, each, total, total_variance
 from jaxbreg.estimators.padded import padded
 
-MOST_AXES = 136
+LENGTHS = 12, 24, 48, 88, 136  # that the axes are padded to
 # Five low harmonics of the bins.
 HARMONICS = np.cos(np.outer(np.arange(1, 6), np.arange(PAIR_BINS) + 0.5) * np.pi / PAIR_BINS)
 
@@ -18,7 +18,7 @@ Interaction = tuple[list[Axis], float]
 
 def best_pairs(rows: Rows, axes: list[Axis], residuals: list[Residuals]) -> list[Interaction]:
     """The pair with most smooth structure, and that with most structure of any kind."""
-    slots, count = _slots(rows, axes)
+    slots, count = _slots(axes)
     bins = rows.bins(PAIR_BINS, axes[:count])
     both = total(each(sums.pairs, rows.cells, bins, slots, count, residuals))[: count // 2, :count]
     scaled = both.real / np.sqrt(both.imag + 1)
@@ -35,13 +35,13 @@ def best_pairs(rows: Rows, axes: list[Axis], residuals: list[Residuals]) -> list
 
 def best_triple(rows: Rows, axes: list[Axis], residuals: list[Residuals]) -> Interaction:
     """By the product of their signs, which shows a parity that no pair does."""
-    (slots, count), places = _slots(rows, axes), [view.places for view in rows.views]
+    (slots, count), places = _slots(axes), [view.places for view in rows.views]
     slopes = total(each(sums.triples, places, slots, count, residuals))[:count, :count, :count]
     i, j, k = np.indices(slopes.shape, sparse=True)
     gains = np.where((i < j) & (j < k), slopes**2 / (2 * total_variance(residuals) + 2), 0)
     return [axes[i] for i in np.unravel_index(gains.argmax(), gains.shape)], gains.max()
 
 
-def _slots(rows: Rows, axes: list[Axis]) -> tuple[np.ndarray, np.int32]:
-    slots = np.array([axis.slot for axis in axes[:MOST_AXES]], np.int32)
-    return padded(slots, min(len(rows.coordinates.knots), MOST_AXES)), np.int32(len(slots))
+def _slots(axes: list[Axis]) -> tuple[np.ndarray, np.int32]:
+    slots = np.array([axis.slot for axis in axes[: LENGTHS[-1]]], np.int32)
+    return padded(slots, next(n for n in LENGTHS if n >= len(slots))), np.int32(len(slots))

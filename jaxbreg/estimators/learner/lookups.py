@@ -24,7 +24,7 @@ def effects_of(observed: np.ndarray, excess: np.ndarray, prior: float) -> np.nda
 def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLookup]]:
     rows = folds.rows
     for axis, column in zip(rows.columns, rows.scaling.varying, strict=True):
-        if len(axis.knots) <= COMMON_VALUES:
+        if len(axis.knots) <= COMMON_VALUES or axis.rows[1::2].max() == 1:
             continue
         known, cells = _repeated(rows.pool.points[:, column], np.inf)
         # First one effect for all repeated values, as heaping needs, and then one for each.

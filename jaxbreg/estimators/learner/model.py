@@ -36,7 +36,7 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
                 break
         rows = search.rows
         folds = Folds(rows, labels[kept], search.best.converged(rows.counts, 0.01))
-        function = _completed(folds, rng)
+        function = _completed(folds, len(rows.columns) > 1 and not search.is_complete, rng)
         evaluation = _evaluation(folds, part, None if function.terms else tried)
         if len(kept) == len(pool.points):
             return function, evaluation
@@ -48,7 +48,7 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
     return function, evaluation.among(pool, kept, values)
 
 
-def _completed(folds: Folds, rng: np.random.Generator) -> TermSum:
+def _completed(folds: Folds, try_trees: bool, rng: np.random.Generator) -> TermSum:
     """The smooth terms, with the trees and lookups that `folds` accepts."""
     rows, fit = folds.rows, folds.fit
     names = [(group.candidate.name, group.candidate.axes) for group in fit.groups]
@@ -56,7 +56,7 @@ def _completed(folds: Folds, rng: np.random.Generator) -> TermSum:
     # Twicing removes most of the ridge's bias, which an average of ratios would keep.
     theta = fit.theta + fit.covariance_times(fit.ridges * fit.theta)
     terms: list[Term] = []
-    if trees := len(rows.columns) > 1 and add_trees(folds, used, rng):
+    if trees := try_trees and add_trees(folds, used, rng):
         theta = KEPT * fit.theta + (1 - KEPT) * rows.odds * (np.arange(len(theta)) == 0)
         terms += trees.terms
         names.append(("trees on", tuple(trees.axes)))

@@ -34,6 +34,8 @@ class Search:
         self.rows, self.proposer = rows, Proposer(rows, rng)
         self.best = self.null = Posterior.of_constant(rows)
         self.known: dict[Candidate, float] = {}  # each one's gain when it was last tried
+        #: Whether one term or none leaves no sign of more, in any axis, pair or triple.
+        self.is_complete = False
 
     @property
     def evidence(self) -> float:
@@ -63,6 +65,8 @@ class Search:
                     pursued = max(self.evidence, 1)
                 trials = self._ranked(joint, trials)
                 joint_gain = trials[0].gain if trials else 0
+            is_plain = len(self.best.groups) <= 1 and threshold <= FIRST_THRESHOLD
+            self.is_complete = is_plain and not (trials and trials[0].gain > 0)
             if not trials or (trials[0].gain < threshold / 2 and self.best.groups):
                 break
             tried = max(map(self._extended, self._shortlist(trials)), key=lambda fit: fit.evidence)
