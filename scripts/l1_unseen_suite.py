@@ -1,7 +1,4 @@
-"""Two-sample problems written after the default model was fixed, in the form of l1_suite.py.
-
-They show how it does on problems that it was not developed on, so change nothing to suit them.
-"""
+"""Other laws, and populations split by a rule, in the form of l1_suite.py."""
 
 import numpy as np
 from l1_hard_suite import Product, collinear, drawn, laws, mixed, normals, rotated

@@ -133,7 +133,7 @@ def test_a_failed_write_leaves_the_old_file(frames, tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     (tmp_path / "w.csv").write_text("old")
-    monkeypatch.setattr(writing, "_inert", full_disk)
+    monkeypatch.setattr(writing, "inert", full_disk)
     assert main(["weights", "a.csv", "b.csv", "--out", "w.csv"]) == 2
     assert [path.read_text() for path in tmp_path.glob("w.*")] == ["old"]
 

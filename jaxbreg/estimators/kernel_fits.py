@@ -138,6 +138,8 @@ def fit_kernel_difference(
     pool: Pool, rng: np.random.Generator
 ) -> tuple[KernelDifferenceFit, Evaluation]:
     index, found, narrowest, rows, part, held_out = choose_kernels(pool, rng, Witness(), True)
+    if not index.weights.any():  # for equal samples, any small witness shows the noise
+        index = dataclasses.replace(index, weights=1e-12 * np.linspace(-1, 1, len(index.weights)))
     spread = index.scaling.spread[index.scaling.varying]
     log_volume = np.log(spread * index.width * np.pi**0.5).sum()
     evaluation = Evaluation.of(pool, evaluate(index, pool.points), rows, part, held_out)
