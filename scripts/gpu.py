@@ -138,6 +138,24 @@ def table(figures):
     }
 
 
+ESTIMATORS = """
+import json, time, numpy as np, jaxbreg as jb
+x, y = np.random.default_rng(0).random((2, 20_000, 6))
+x[:4000, :4] /= 2  # L1 is 0.375, and the fit needs trees
+found = {}
+for call in jb.l1_distance, jb.two_sample_test:
+    for turn in "first", "warm":
+        began, result = time.perf_counter(), call(x, y)
+        found[f"{call.__name__}_{turn}_seconds"] = time.perf_counter() - began
+    found |= {"l1": result.value} if call is jb.l1_distance else {"pvalue": result.pvalue}
+print(json.dumps(found | {"passed": abs(found["l1"] - 0.375) < 0.05 and found["pvalue"] < 0.01}))
+"""
+
+
+def estimators(_):
+    return json.loads(python("-c", ESTIMATORS)[0].splitlines()[-1])
+
+
 def tests(_):
     output, seconds = python("-m", "pytest", "-q", "tests/test_wide.py")
     return {"seconds": seconds, "result": output.splitlines()[-1], "passed": True}
@@ -156,7 +174,7 @@ def main():
         return 0
     options.out.parent.mkdir(parents=True, exist_ok=True)
     figures = {}
-    for step in batch, tests, table, peers:
+    for step in batch, tests, estimators, table, peers:
         try:
             figures[step.__name__] = step(figures)
         except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
