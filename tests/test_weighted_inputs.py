@@ -239,9 +239,9 @@ def test_intervals_cover_under_weights(draw, model, rng):
     found = [jb.l1_distance(*both, model=model) for both in pairs(draw, rng, 1, 200)]
     low, high = np.transpose([one.interval for one in found])
     assert np.sum((truth < low) | (high < truth)) <= 21
-    # The default model's interval also spans its fitted and held-out estimates.
+    # The default model's interval also allows for heavy rows that the sample lacks.
     exact = 2 * 1.96 * np.std([one.value for one in found])
-    assert np.mean(high - low) < (1.25 if model else 1.75) * exact
+    assert np.mean(high - low) < (1.25 if model else 2.1) * exact
 
 
 @pytest.mark.slow

@@ -44,9 +44,12 @@ class Proposer:
     def simple(self, residuals: list[Residuals]) -> Iterator[Proposal]:
         """Lines, squares, and functions of one axis."""
         families = [list(self._polynomials(system, residuals)) for system in self.systems]
-        linear, squares, products = zip(*families, strict=True)
-        self.products = max(products, key=_most_hope)
-        yield from itertools.chain(*linear, max(squares, key=_most_hope))
+        linear, *quadratic = zip(*families, strict=True)
+        # On more than a tile of rows trials are costly, so only the most hopeful system has any.
+        kept = None if len(residuals) == 1 else 1
+        squares, products = (sorted(own, key=_most_hope)[::-1][:kept] for own in quadratic)
+        self.products = list(itertools.chain(*products))
+        yield from itertools.chain(*linear, *squares)
 
         cells = by_cell(self.rows.cells, residuals)
         slots, longest = [axis.slot for axis in self.axes], max(len(a.rows) for a in self.axes)
