@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.programs import Pipeline
 
 CHUNK_BYTES = 2**21
@@ -89,7 +90,8 @@ class Cores:
         )
         with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
             pipeline = Pipeline.compile(self, stages, (np.zeros(self.size, bool), like))
-            return map_in_threads(run_chunk, chunks, self.spare_threads)
+            with one_blas_thread():
+                return map_in_threads(run_chunk, chunks, self.spare_threads)
 
 
 @functools.lru_cache(64)
