@@ -54,6 +54,7 @@ from jaxbreg.estimators.density_ratio import DensityRatio, density_ratio
 from jaxbreg.estimators.diagnostics.check_influence import InfluenceCheck, check_influence
 from jaxbreg.estimators.diagnostics.sensitivity import Sensitivity, sensitivity
 from jaxbreg.estimators.divergence import Distance, divergence
+from jaxbreg.estimators.findings.finding import Finding
 from jaxbreg.estimators.importance_weights import Weights, importance_weights
 from jaxbreg.estimators.kde import KDE, kde
 from jaxbreg.estimators.l1_distance import l1_distance
@@ -79,6 +80,7 @@ __all__ = [
     "DifferenceModel",
     "Distance",
     "ExpQuadraticRatio",
+    "Finding",
     "Fit",
     "Gamma",
     "Gaussian",

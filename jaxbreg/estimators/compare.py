@@ -14,6 +14,8 @@ from jaxbreg.estimators import readout
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergence import Distance
+from jaxbreg.estimators.findings.finding import Finding
+from jaxbreg.estimators.findings.search import find
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.learner.model import learn
@@ -41,6 +43,7 @@ class Comparison:
 
     Attributes:
         distance, test: of all the columns together.
+        findings: a `Finding` for each way in which they differ, the largest first.
         columns: a `ColumnDistance` for each, the farthest first.
         log_ratios: log(p / q) at each row of x, and at each row of y. The rows of x that are
             least like y have the largest, and those of y that are least like x the smallest.
@@ -53,12 +56,14 @@ class Comparison:
     columns: list[ColumnDistance]
     log_ratios: tuple[np.ndarray, np.ndarray]
     left_out: list[str]
+    findings: list[Finding]
 
     def __repr__(self) -> str:
         rows = (
             f"  {c.name}: L1 {c.l1:.3g}, adjusted p = {c.pvalue:.3g}" for c in self.columns[:10]
         )
-        return "\n".join([str(self.distance), f"p = {self.test.pvalue:.3g}", *rows])
+        findings = (f"- {finding}" for finding in self.findings[:10])
+        return "\n".join([str(self.distance), f"p = {self.test.pvalue:.3g}", *findings, *rows])
 
 
 @one_blas_thread()
@@ -70,13 +75,15 @@ def compare(
     groups: Any = None,
     permutations: int | None = None,
     seed: int = 0,
+    names: tuple[str, str] = ("x", "y"),
     progress: Callable[[int, int], Any] = lambda done, steps: None,
 ) -> Comparison:
-    """The L1 distance and the test between two tables or arrays, overall and column by column.
+    """How two tables or arrays differ: the findings, and each column's and the whole's distance.
 
     Args:
         columns, groups, seed: as for `l1_distance`.
         permutations: 999 by default, or 199 for over 40,000 rows.
+        names: what the findings call x and y.
         progress: called with the steps done and the steps in all.
 
     >>> found = jb.compare(np.c_[x, x[::-1]], np.c_[y - 1, y[::-1]], permutations=99)
@@ -92,6 +99,7 @@ def compare(
     binnable = all(sample.equally_weighted or sample.are_counts for sample in inputs.samples)
     binnable &= groups is None
     merged = merge_copies(first, second)
+    both = Pool.of(*merged)
 
     def one_column(places: list[int]) -> readout.Estimate:
         pool = Pool.of(*(sample.columns(places) for sample in merged))
@@ -100,7 +108,8 @@ def compare(
 
     jobs: list[Callable[[], Any]] = [
         partial(run_test, first, second, encoding, permutations, generator(seed)),
-        partial(learn, Pool.of(*merged), generator(seed)),
+        partial(learn, both, generator(seed)),
+        partial(find, both, encoding, generator(seed), names),
         *(partial(one_column, places) for places in encoding.places.values()),
     ]
     done = itertools.count(1)
@@ -111,7 +120,7 @@ def compare(
         return result
 
     progress(0, len(jobs))
-    test, (ratio, evaluation), *estimates = map_in_threads(run, jobs)
+    test, (ratio, evaluation), findings, *estimates = map_in_threads(run, jobs)
     value, low, high, note = readout.from_ratio(L1, evaluation)
     if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION:
         high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
@@ -127,7 +136,7 @@ def compare(
         inputs.by_given_row(side, evaluate(ratio, sample.points), np.nan)
         for side, sample in enumerate(inputs.samples)
     )
-    return Comparison(distance, test, found, (of_x, of_y), left_out)
+    return Comparison(distance, test, found, (of_x, of_y), left_out, findings)
 
 
 def _binned(pool: Pool) -> Pool:

@@ -72,9 +72,7 @@ class Column(NamedTuple):
         value = float(self.values[row])
         if np.isnan(value):
             return self.levels[self.codes[row]] if self.codes[row] >= 0 else None
-        if self.kind == "date":
-            return str(np.datetime64(round(value), "s")).removesuffix("T00:00:00")
-        return value
+        return date_label(value) if self.kind == "date" else value
 
     def row_of(self, level: str) -> int:
         """The first that holds it."""
@@ -240,6 +238,10 @@ def label_of(cell: Any) -> str:
     if not np.isfinite(cell) or not cell % 1:
         return f"{cell:.0f}"
     return str(np.float32(cell)) if float(np.float32(cell)) == cell else f"{cell:.14g}"
+
+
+def date_label(since_1970: float) -> str:
+    return str(np.datetime64(round(since_1970), "s")).removesuffix("T00:00:00")
 
 
 def _number(cell: Any) -> float:

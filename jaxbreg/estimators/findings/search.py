@@ -1,0 +1,111 @@
+"""All the findings between two tables, in order."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbreg.estimators.findings.categories import of_missing, of_words
+from jaxbreg.estimators.findings.finding import LEVEL, Claim, Finding, listed
+from jaxbreg.estimators.findings.relations import of_relations
+from jaxbreg.estimators.findings.segments import Segment, of_segment
+from jaxbreg.estimators.findings.shares import Cells
+from jaxbreg.estimators.findings.values import of_numbers
+from jaxbreg.estimators.findings.variable import Variable
+from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.tables.encoding import Encoding
+
+# The parts of the level. Within a column, these are its parts' weights.
+COLUMNS, RELATIONS, SEGMENT = 0.6, 0.3, 0.1
+MISSING, WORDS, NUMBERS = 1, 4, 4
+SEPARATING = 0.9  # a column with a finding this large, such as the date, would hide all else
+SAME_ROWS = 0.8  # of the rows of either, that are in both
+MOST_CAUSES = 3
+
+
+def find(
+    pool: Pool, encoding: Encoding, rng: np.random.Generator, names: Sequence[str] = ("x", "y")
+) -> list[Finding]:
+    claims, columns, sizes = [], [], []
+    for field, places in zip(encoding.fields, encoding.places.values(), strict=True):
+        column = Variable(field, pool.points[:, places], pool)
+        own = _of_column(column, math.log(len(encoding.fields) / (LEVEL * COLUMNS)), names)
+        claims += own
+        size = max((claim.finding.size for claim in own), default=0)
+        if size < SEPARATING and np.count_nonzero((bins := column.binned()).counts) > 1:
+            columns.append(bins)
+            sizes.append(size)
+    claims += of_relations(columns, sizes, pool, -math.log(LEVEL * RELATIONS), names, rng)
+    changed = {name for claim in claims for name in claim.finding.columns}
+    segment = of_segment(columns, changed, pool, -math.log(LEVEL * SEGMENT), names, rng)
+    return _in_order(_with_segment(claims, segment, pool), pool)
+
+
+def _of_column(column: Variable, penalty: float, names: Sequence[str]) -> list[Claim]:
+    parts = {
+        of_missing: MISSING * bool(column.cells.counts[-1]),
+        of_words: WORDS * bool(column.words),
+        of_numbers: NUMBERS * (len(column.values) > 1),
+    }
+    return [
+        claim
+        for look, weight in parts.items()
+        if weight
+        for claim in look(column, penalty + math.log(sum(parts.values()) / weight), names)
+    ]
+
+
+def _with_segment(claims: list[Claim], segment: Segment | None, pool: Pool) -> list[Claim]:
+    """It is left out if it repeats a finding, and follows the finding of which it is a symptom."""
+    if segment is None:
+        return claims
+    claim, is_resampled = segment
+    related = [own for own in claims if set(own.finding.columns) & set(claim.finding.columns)]
+    for own in related:
+        if own.finding.kind not in ("moved", "spread", "relation") and any(
+            pool.mixture @ (rows & own.rows) > SAME_ROWS * (pool.mixture @ (rows | own.rows))
+            for rows in (claim.rows, ~claim.rows)
+        ):
+            return claims
+    if not related:
+        return [*claims, claim]
+    source = max(related, key=lambda own: own.surprise)
+    if is_resampled:
+        return [claim._replace(surprise=max(claim.surprise, source.surprise)), *claims]
+    larger = source.but(size=max(source.finding.size, claim.finding.size))
+    return [*(larger if own is source else own for own in claims), claim._replace(surprise=0)]
+
+
+def _in_order(claims: list[Claim], pool: Pool) -> list[Finding]:
+    """The largest first. A finding is at least as large as those that it accounts for."""
+    claims = sorted(claims, key=lambda claim: -claim.surprise)
+    causes: list[int] = []
+    for k, claim in enumerate(claims):
+        cause = next((c for c in causes if _accounts_for(claims[c], claim, pool)), None)
+        if cause is None:
+            causes = [*causes, k][:MOST_CAUSES]
+            continue
+        found = claims[cause].finding
+        claims[cause] = claims[cause].but(size=max(found.size, claim.finding.size))
+        subject = (
+            "The segment" if found.kind == "segment" else f"The change in {listed(found.columns)}"
+        )
+        claims[k] = claim.but(text=f"{claim.finding.text} {subject} accounts for this.")
+    return sorted((claim.finding for claim in claims), key=lambda finding: -finding.size)
+
+
+def _accounts_for(cause: Claim, claim: Claim, pool: Pool) -> bool:
+    """Whether most of the claim's difference is gone within the cause's rows, and outside them."""
+    if claim.finding.kind == "segment" or claim.finding.columns == cause.finding.columns:
+        return False
+    mass = Cells.of(pool, 2 * cause.rows + claim.rows, 4).mass.reshape(2, 2, 2)
+    strata = mass.sum(2)
+    overlap = strata.min(0)
+    if overlap.sum() < 0.5:
+        return False
+    within = mass[..., 1] / np.maximum(strata, 1e-300)
+    left = (within[1] - within[0]) @ overlap / overlap.sum()
+    before = np.diff(mass[..., 1].sum(1))[0]
+    mean = mass[..., 1].sum() / 2
+    error = math.sqrt(max(mean * (1 - mean), 0) * sum(1 / size for size in pool.sizes))
+    return abs(left) < min(abs(before) * 0.6, 3 * error + abs(before) / 10)

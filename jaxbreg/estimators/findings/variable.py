@@ -1,0 +1,108 @@
+"""A column of both tables in its own units again."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from jaxbreg.estimators.findings.bins import Bins
+from jaxbreg.estimators.findings.finding import label
+from jaxbreg.estimators.findings.shares import Cells
+from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.tables.encoding import Field
+from jaxbreg.estimators.tables.table import date_label, label_of
+
+TAIL = np.array([0.005, 0.0125, 0.025, 0.075])
+LEVELS = np.unique(np.r_[TAIL, np.arange(1, 20) / 20, 1 - TAIL])
+SLACK = 0.1  # of the gap between two levels, by which an edge may move to be a round number
+HEAVY = 0.04  # a value with this share has a bin to itself
+MOST_WORDS = 48
+
+
+class Variable:
+    """Its cells are its distinct numbers in order, then its words, then the missing cell."""
+
+    def __init__(self, field: Field, encoded: np.ndarray, pool: Pool) -> None:
+        self.name, self.is_date, self.words = field.name, field.kind == "date", list(field.codes)
+        self.single = field.single
+        codes = encoded[:, -1]
+        if field.kind == "text":
+            is_number = np.zeros(len(codes), bool)
+        elif field.kind == "identifier" or field.flagged:
+            is_number = codes == 0
+        else:
+            is_number = np.ones(len(codes), bool)
+        self.values, of_number = np.unique(encoded[is_number, 0], return_inverse=True)
+        of_row = np.empty(len(codes), np.intp)
+        of_row[is_number] = of_number
+        of_word = np.searchsorted(list(field.codes.values()), codes[~is_number])
+        of_row[~is_number] = len(self.values) + of_word
+        self.cells = Cells.of(pool, of_row, len(self.values) + len(self.words) + 1)
+        self.places = np.arange(len(self.values) + len(self.words) + 1)
+        self.is_number, self.is_missing = (
+            self.places < len(self.values),
+            self.places == self.places[-1],
+        )
+
+    def exact(self, value: float) -> float | str:
+        """As the user wrote it."""
+        return date_label(value) if self.is_date else float(label_of(value)) + 0.0
+
+    def shown(self, value: float) -> str:
+        """With three digits, and more if the values are close together."""
+        if self.is_date or not value % 1 or not self._spread:
+            return label(self.exact(value))
+        digits = 3 + max(0, math.ceil(math.log10(abs(value)) - math.log10(self._spread)))
+        return label(float(f"{self.exact(value):.{digits}g}"))
+
+    @cached_property
+    def _spread(self) -> float:
+        return float(np.ptp(self.values[np.array([1, 3]) * len(self.values) // 4] / 2)) * 2
+
+    def edges(self, counts: np.ndarray) -> np.ndarray:
+        """Round numbers that cut values with these counts near their `LEVELS`."""
+        values, counts = self.values[counts > 0], counts[counts > 0]
+        if len(values) <= len(LEVELS):
+            places = np.tile(np.arange(len(values)), (2, 1))
+        else:
+            ranks, slack = counts.cumsum() / counts.sum(), SLACK * np.gradient(LEVELS)
+            heavy = np.flatnonzero(counts > HEAVY * counts.sum())
+            own = np.tile(np.r_[heavy, heavy[heavy > 0] - 1], (2, 1))
+            places = np.c_[np.searchsorted(ranks, [LEVELS - slack, LEVELS + slack]), own]
+        # An edge may be anywhere from its first value up to the value after its last.
+        places = places[:, places[0] < len(values) - 1]
+        limits = values[places[0]], values[np.minimum(places[1] + 1, len(values) - 1)]
+        edges = np.unique([self._roundest(*pair) for pair in np.transpose(limits).tolist()])
+        return edges[np.unique(np.searchsorted(values, edges, "right"), return_index=True)[1]]
+
+    def _roundest(self, low: float, high: float) -> float:
+        """From `low` up to but not including `high`."""
+        middle = low / 2 + high / 2
+        if self.is_date:
+            steps = (86_400, 3600, 60, 1)
+            candidates = (own // step * step for step in steps for own in (low, middle))
+        else:
+            digits = range(1, 15)
+            candidates = (float(f"{own:.{k}g}") for k in digits for own in (low, 0, middle))
+        if self.single:
+            candidates = (float(np.float32(value)) for value in candidates)
+        return next((value for value in candidates if low <= value < high), low)
+
+    def binned(self) -> Bins:
+        edges = self.edges(self.cells.counts[: len(self.values)])
+        of_value = np.searchsorted(edges, self.values)
+        _, firsts, counts = np.unique(of_value, return_index=True, return_counts=True)
+        lone = {k: self.exact(self.values[firsts[k]]) for k in np.flatnonzero(counts == 1).tolist()}
+        ordered, words = len(counts), self.words[:MOST_WORDS]
+        last = ordered + len(words) + 1  # after a bin for all the rarer words
+        of_word = ordered + np.minimum(np.arange(len(self.words)), MOST_WORDS)
+        of_cell = np.r_[of_value, of_word, last].astype(np.uint8)
+        return Bins(
+            self.name,
+            of_cell[self.cells.of_row],
+            np.bincount(of_cell, self.cells.counts),
+            ordered,
+            list(map(self.exact, edges)),
+            lone,
+            {**dict(enumerate(words, ordered)), last: None},
+        )
