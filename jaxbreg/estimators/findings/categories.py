@@ -16,7 +16,7 @@ def of_missing(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
     change = column.cells.test(column.is_missing, penalty)
     if change.margin > 0:
         text = f"{column.name} is missing in {against(change.shares, names)}."
-        yield Claim.of("missing", [column.name], text, change, column.cells.of_row)
+        yield column.claim("missing", text, change)
 
 
 def of_words(column: Variable, penalty: float, names: Sequence[str]) -> Iterator[Claim]:
@@ -27,29 +27,19 @@ def of_words(column: Variable, penalty: float, names: Sequence[str]) -> Iterator
     of_subset, of_rare = penalty - math.log(0.4), penalty - math.log(0.2 / len(RARE))
     lone = [cells.best_subset(is_word & (own == 0), of_subset) for own in cells.mass]
     for change in (lone := [change for change in lone if change.margin > 0]):
-        yield _lone(column, column.cells.test(change.cells, of_subset), change, names)
+        yield _lone(column, column.of_all_rows(change), names)
     for change in lone:
         cells = cells.only(~change.cells)
     rose = cells.shares[1] > cells.shares[0]
     subsets = [cells.best_subset(is_word & own, of_subset) for own in (rose, ~rose)]
     # Of two categories, one falls as the other rises, and the one that rises is named.
     change = subsets[int(subsets[1].margin > subsets[0].margin + 1e-6)]
-    rare = best(cells.test(is_word & (cells.counts < most + 0.5), of_rare) for most in RARE)
+    rows = cells.observations()
+    rare = best(cells.test(is_word & (rows < most + 0.5), of_rare) for most in RARE)
     if rare.margin > max(change.margin, 0) and min(rare.shares) < 0.5:
         yield _rare(column, cells, rare, names)
     elif change.margin > 0:
         yield _shares(column, cells, change, names)
-
-
-def remaining(column: Variable, cells: Cells) -> str:
-    """What to add to a text whose shares leave out some rows."""
-    left_out = (column.cells.counts > 0) & (cells.counts == 0)
-    if not left_out[:-1].any():
-        return " Missing cells are not counted." * bool(left_out[-1])
-    others = (
-        "words" if not left_out[column.is_number].any() and cells.counts[0] else "other findings"
-    )
-    return f" The rows of its {others}{' and missing cells' * bool(left_out[-1])} are not counted."
 
 
 def _words(column: Variable, places: np.ndarray, weights: np.ndarray) -> dict[str, int]:
@@ -58,16 +48,15 @@ def _words(column: Variable, places: np.ndarray, weights: np.ndarray) -> dict[st
     return {column.words[k - len(column.values)]: k for k in order.tolist()}
 
 
-def _lone(column: Variable, whole: Change, change: Change, names: Sequence[str]) -> Claim:
+def _lone(column: Variable, change: Change, names: Sequence[str]) -> Claim:
     words = list(_words(column, change.cells, column.cells.counts))
     kind, has, lacks = ("vanished", "appeared")[change.side], change.side, 1 - change.side
     subject = "A category" if len(words) == 1 else f"{len(words):,} categories"
     text = (
         f"{subject} of {column.name} {kind}: {listed(list(map(quoted, words)))}, in "
-        f"{percent(whole.shares[has])} of {names[has]} and none of {names[lacks]}."
+        f"{percent(change.shares[has])} of {names[has]} and none of {names[lacks]}."
     )
-    change = change._replace(shares=whole.shares, size=whole.size)
-    return Claim.of(kind, [column.name], text, change, column.cells.of_row, categories=words)
+    return column.claim(kind, text, change, categories=words)
 
 
 def _rare(column: Variable, cells: Cells, change: Change, names: Sequence[str]) -> Claim:
@@ -76,9 +65,9 @@ def _rare(column: Variable, cells: Cells, change: Change, names: Sequence[str]) 
     kind = ("vanished", "appeared")[change.side]
     text = (
         f"Rare categories of {column.name} {kind}, such as {listed([*map(quoted, words[:3])])}: "
-        f"they are {against(change.shares, names)}.{remaining(column, cells)}"
+        f"they are {against(change.shares, names)}.{column.uncounted(cells)}"
     )
-    return Claim.of(kind, [column.name], text, change, cells.of_row, categories=words)
+    return column.claim(kind, text, change, categories=words)
 
 
 def _shares(column: Variable, cells: Cells, change: Change, names: Sequence[str]) -> Claim:
@@ -87,9 +76,7 @@ def _shares(column: Variable, cells: Cells, change: Change, names: Sequence[str]
     text = (
         f"The {'share' if len(words) == 1 else 'joint share'} of "
         f"{listed(list(map(quoted, words)))} in {column.name} {('fell', 'rose')[change.side]}: "
-        f"it is {against(change.shares, names)}.{remaining(column, cells)}"
+        f"it is {against(change.shares, names)}.{column.uncounted(cells)}"
     )
     each = {word: shares[:, k].tolist() for word, k in words.items()}
-    return Claim.of(
-        "share", [column.name], text, change, cells.of_row, categories=list(words), shares=each
-    )
+    return column.claim("share", text, change, categories=list(words), shares=each)

@@ -1,4 +1,4 @@
-"""Whether one table's values, or some of them, are the other's in another unit or with an offset."""
+"""Whether some or all of one table's values are the other's, rescaled or shifted."""
 
 from typing import NamedTuple
 
@@ -68,8 +68,8 @@ class _Mixtures:
         bins = int(np.clip(4 / self.noise / ROWS_PER_BIN, 8, MOST_BINS))
         tail = TAIL[5 * self.noise < TAIL]
         levels = np.r_[np.arange(1, bins) / bins, tail, 1 - tail]
-        last = np.searchsorted(ranks.mean(0), levels)
-        last = np.unique(np.r_[last, last[shares.mean(0)[last] > 1 / bins] - 1])
+        cuts = np.asarray(ranks.mean(0).searchsorted(levels))
+        last = np.unique(np.r_[cuts, cuts[shares.mean(0)[cuts] > 1 / bins] - 1])
         last = last[(last >= 0) & (last < len(values) - 1)]
         step = np.diff(values).mean()
         # Halfway between values, so that mapped values are rounded as the table's were.

@@ -20,7 +20,7 @@ class Finding:
 
     Attributes:
         kind: "missing", "appeared", "vanished", "share", "point mass", "range", "moved", "spread",
-            "rescaled", "relation" or "segment".
+            "rescaled", "rounded", "relation" or "segment".
         columns: those that it is about.
         text: the finding in plain words.
         size: roughly the least share of a table's rows that would have to change to undo it.

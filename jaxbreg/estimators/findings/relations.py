@@ -114,7 +114,7 @@ def _changes(
     for ranges in (8, 20):
         bins = first.coarse(ranges, 2 * ranges), second.coarse(ranges, 2 * ranges)
         _, cells = _merged(fine, *bins)
-        counts = cells.counts.reshape(bins[0].max() + 1, -1)
+        counts = cells.observations().reshape(bins[0].max() + 1, -1)
         lift = np.ravel(counts * counts.sum() / (np.outer(counts.sum(1), counts.sum(0)) + 1e-300))
         own = of_close + math.log(2 * len(UNUSUAL) / BROKEN)
         yield best(cells.test(lift < most, own) for most in UNUSUAL), cells

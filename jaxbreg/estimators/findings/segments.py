@@ -1,9 +1,9 @@
-"""The short rule whose rows differ most in share. Some rows choose it, and the others measure it."""
+"""The short rule whose rows differ most in share. Some rows choose it, and others measure it."""
 
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ FEWEST_ROWS, MOST_ROWS, MOST_CELLS = 2000, 20_000, 1_000_000  # of each table, t
 # Added to a rule's variance, so that a small and pure segment does not beat most of the difference.
 RIDGE = 0.005
 CHARGE = 0.5  # for a condition, times the logarithm of the number like it
+DISCOUNT = 0.93
 RESAMPLED = 2  # the least log likelihood ratio of resampled rows against a changed column
 PREDICTORS = 16
 
@@ -49,7 +50,7 @@ def of_segment(
         return None
     most = int(np.clip(MOST_CELLS // len(columns), FEWEST_ROWS, MOST_ROWS))
     search = _Search(columns, choosing.thinned(rng, most)[1])
-    rule = search.best()
+    rule = search.pruned(search.best(), choosing)
     places = search.column[list(rule)].tolist()
     used = [columns[j].name for j in places]
     holds = {j: search.bins(k)[columns[j].of_row] for j, k in zip(places, rule, strict=True)}
@@ -110,6 +111,14 @@ def _bin_means(column: Bins, rows: np.ndarray, weights: np.ndarray) -> np.ndarra
     return (np.bincount(bins, weights * rows) / (np.bincount(bins, weights) + 1e-300))[bins]
 
 
+def _gain(shares: list[Any], pool: Pool, conditions: int) -> Any:
+    """About half of the chi-squared statistic, less a share for each further condition."""
+    mean = np.average(shares, 0, pool.sizes)
+    gain = np.square(shares[1] - shares[0]) / (mean * (1 - mean) + RIDGE) / _noise(pool) / 2
+    # Of a condition and its opposite, the one with fewer rows says more.
+    return gain * DISCOUNT ** (conditions - 1) - mean
+
+
 def _noise(pool: Pool) -> float:
     return sum(1 / size for size in pool.sizes)
 
@@ -128,7 +137,7 @@ class _Search:
         self.ranges = (self.conditions + self.starts[self.column, None]).T.copy()
         self.firsts = np.searchsorted(self.column, np.arange(len(columns) + 1))
         self.codes = np.array([column.of_row[pool.points[:, 0]] for column in columns]).T
-        self.pool, self.noise = pool, _noise(pool)
+        self.pool = pool
 
     def bins(self, condition: int) -> np.ndarray:
         return self.columns[self.column[condition]].masks(self.conditions[condition])
@@ -152,6 +161,19 @@ class _Search:
                 scores |= {longer: score for score, _, longer in self._extended(shorter)}
         return max(scores, key=scores.__getitem__)
 
+    def pruned(self, rule: Rule, pool: Pool) -> Rule:
+        """Its best part on all the rows that may choose, of which the search saw only some."""
+        rows = pool.points[:, 0]
+        holds = {k: self.bins(k)[self.columns[self.column[k]].of_row[rows]] for k in rule}
+
+        def score(part: Rule) -> float:
+            inside = np.all([holds[k] for k in part], 0)
+            gain = _gain([pool.p @ inside, pool.q @ inside], pool, len(part))
+            return gain - self.charges[list(part)].sum()
+
+        parts = (part for k in range(len(rule)) for part in itertools.combinations(rule, k + 1))
+        return max(parts, key=score)
+
     def _rows(self, rule: Rule) -> np.ndarray:
         rows = np.ones(len(self.codes), bool)
         for k in rule:
@@ -167,10 +189,8 @@ class _Search:
             mass = np.bincount(bins, np.repeat(weights[own], self.codes.shape[1]), self.starts[-1])
             a, b, c, d = np.append(0, mass.cumsum())[self.ranges]
             shares.append(b - a + d - c)
-        mean = np.average(shares, 0, self.pool.sizes)
-        gains = np.square(shares[1] - shares[0]) / (mean * (1 - mean) + RIDGE) / self.noise / 2
-        # Of a condition and its opposite, the one with fewer rows says more.
-        scores = gains - mean - self.charges - self.charges[list(rule)].sum()
+        scores = _gain(shares, self.pool, len(rule) + 1) - self.charges
+        scores -= self.charges[list(rule)].sum()
         scores[np.isin(self.column, self.column[list(rule)])] = -np.inf
         for side in (0, 1):
             own = np.where((shares[1] > shares[0]) == side, scores, -np.inf)

@@ -4,11 +4,16 @@ A surprise is −log of a p-value. Each candidate has a part of the level, and i
 that part, so a surprise that exceeds its penalty is significant by weighted Bonferroni.
 """
 
+import dataclasses
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbreg.estimators.pool import Pool
+
+HEAVY_ROWS = 8
 
 
 def surprise(shares: Any, sizes: Any) -> Any:
@@ -44,7 +49,8 @@ class Change(NamedTuple):
         return int(self.shares[1] > self.shares[0])
 
 
-class Cells(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Cells:
     """A partition of the rows, and each cell's mass in each table, shape (2, cells).
 
     A cell without mass is out of the question, and shares are of the rows that remain.
@@ -61,37 +67,45 @@ class Cells(NamedTuple):
         )
 
     def only(self, kept: np.ndarray) -> "Cells":
-        return self._replace(mass=self.mass * kept)
+        return Cells(self.pool, self.of_row, self.mass * kept)
 
-    @property
+    @cached_property
     def sizes(self) -> np.ndarray:
         return self.mass.sum(1) * self.pool.sizes
 
-    @property
+    @cached_property
     def shares(self) -> np.ndarray:
         return self.mass / np.maximum(self.mass.sum(1, keepdims=True), 1e-300)
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
-        """The observations in each cell, of both tables."""
+        """Each cell's mass in both tables, in units of one observation."""
         return np.array(self.pool.sizes) @ self.mass
+
+    def observations(self) -> np.ndarray:
+        """How many rows, or groups, each cell has. Unlike `counts`, this favours neither table."""
+        pool, count = self.pool, self.mass.shape[1]
+        if pool.groups is not None:
+            return np.bincount(np.unique(pool.groups * count + self.of_row) % count, None, count)
+        return np.bincount(self.of_row, 1 / pool.observation_share, count)
 
     def test(self, score: np.ndarray, penalty: float) -> Change:
         """Of a mask of the cells, or of a score from 0 to 1 for each, which is quasi-binomial."""
-        shares, counts = self.shares @ score, self.counts
-        mean = counts @ score / max(counts.sum(), 1e-300)
-        dispersion = 1.0
+        shares = np.minimum(self.shares @ score, 1)
+        mean = shares @ self.sizes / max(self.sizes.sum(), 1e-300)
+        dispersion, found = 1.0, 0.0
         if score.dtype != bool and 0 < mean < 1:
-            variance = np.average(np.square(score - mean), weights=counts)
+            variance = self.counts @ np.square(score - mean) / self.sizes.sum()
             dispersion = max(variance / (mean * (1 - mean)), 1e-6)
-        found = surprise(shares, self.sizes / dispersion)
-        if found > penalty:
-            effect = _design_effect(self.pool, ((score - mean) * (counts > 0))[self.of_row])
-            found = surprise(shares, self.sizes / (dispersion * effect))
-        size = abs(shares[1] - shares[0]) * self.mass.sum(1).min()
-        return Change(
-            score, tuple(np.minimum(shares, 1).tolist()), float(size), float(found), penalty
-        )
+        if shares[0] != shares[1]:
+            found = surprise(shares, self.sizes / dispersion)
+        if found > penalty:  # the effects can only lower it, and cost a pass over the rows
+            effects = _design_effects(self.pool, ((score - mean) * (self.counts > 0))[self.of_row])
+            rarer = self.mass @ (score if mean < 0.5 else 1 - score)
+            effects += _effect_of_unseen_rows(self.pool, rarer)
+            found = surprise(shares, self.sizes / (dispersion * effects))
+        size = abs(shares[1] - shares[0]) * (self.sizes / self.pool.sizes).min()
+        return Change(score, tuple(shares.tolist()), float(size), float(found), penalty)
 
     def best_subset(self, eligible: np.ndarray, penalty: float) -> Change:
         """Of the eligible cells, the most surprising ones, at the price of choosing them."""
@@ -109,17 +123,30 @@ class Cells(NamedTuple):
         return self.test(chosen, penalties[best])
 
 
-def best(changes: Any) -> Change:
+def best(changes: Iterable[Change]) -> Change:
     return max(changes, key=lambda change: change.margin)
 
 
-def _design_effect(pool: Pool, centred: np.ndarray) -> float:
-    """How many times weights and groups raise the variance of the difference, at least 1."""
-    sides = list(zip((pool.p, pool.q), pool.sizes, strict=True))
-    plain = sum(weights @ np.square(centred) / size for weights, size in sides)
-    variance = sum(pool.variance(centred, weights) / size for weights, size in sides)
-    if pool.groups is not None:  # a group in both tables cancels what its rows have in common
-        variance = min(
-            variance, np.square(np.bincount(pool.groups, (pool.p - pool.q) * centred)).sum()
-        )
-    return max(variance / max(plain, 1e-300), 1.0)
+def _design_effects(pool: Pool, centred: np.ndarray) -> np.ndarray:
+    """How many times weights and groups raise the variance of each table's mean, at least 1."""
+    tables = np.stack([pool.p, pool.q])
+    plain = tables @ np.square(centred) / pool.sizes + 1e-300
+    variance = sum(pool.variance(centred, w) / n for w, n in zip(tables, pool.sizes, strict=True))
+    others = np.full(2, 0.01)  # in a row's group
+    if pool.groups is not None:
+        # A group in both tables cancels what its rows have in common.
+        totals = np.bincount(pool.groups, (pool.p - pool.q) * centred)
+        variance = min(variance, float(totals @ totals))
+        others += [np.square(np.bincount(pool.groups, w)).sum() / (w @ w) - 1 for w in tables]
+    # Under one law both have one correlation within groups, so each takes its groups' part.
+    return 1 + max(variance - plain.sum(), 0) * others / (plain @ others)
+
+
+def _effect_of_unseen_rows(pool: Pool, masses: np.ndarray) -> np.ndarray:
+    """The rows that a table lacks may be heavy ones, unless it has enough others to judge by."""
+    side, effects = masses.argmin(), np.zeros(2)
+    weights = (pool.p, pool.q)[side] * pool.observation_share
+    weights = weights[weights > 0]
+    heavy = np.quantile(weights, max(1 - HEAVY_ROWS / len(weights), 0.5))
+    effects[side] = max(heavy * pool.sizes[side] - 1, 0) * heavy / (heavy + masses[side])
+    return effects

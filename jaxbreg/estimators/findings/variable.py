@@ -2,12 +2,13 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from jaxbreg.estimators.findings.bins import Bins
-from jaxbreg.estimators.findings.finding import label
-from jaxbreg.estimators.findings.shares import Cells
+from jaxbreg.estimators.findings.finding import Claim, label, listed
+from jaxbreg.estimators.findings.shares import Cells, Change
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.tables.encoding import Field
 from jaxbreg.estimators.tables.table import date_label, label_of
@@ -44,15 +45,41 @@ class Variable:
             self.places == self.places[-1],
         )
 
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """The cells of each table's least and greatest value, shape (2, 2)."""
+        return np.array([np.flatnonzero(own * self.is_number)[[0, -1]] for own in self.cells.mass])
+
+    def quantiles(self, cells: Cells, level: float) -> list[float]:
+        return self.values[(cells.shares.cumsum(1) < level - 1e-9).sum(1)].tolist()
+
+    def of_all_rows(self, change: Change) -> Change:
+        """With its shares and size in the whole tables."""
+        whole = self.cells.test(change.cells, np.inf)
+        return change._replace(shares=whole.shares, size=whole.size)
+
+    def uncounted(self, cells: Cells) -> str:
+        """What to add to a text whose shares are of these cells."""
+        left_out = (self.cells.counts > 0) & (cells.counts == 0)
+        is_word = ~(self.is_number | self.is_missing)
+        are_words = left_out[is_word].any() and not cells.counts[is_word].any()
+        kinds = ["missing cells"] * bool(left_out[-1]) + ["words"] * bool(are_words)
+        others = left_out & (self.is_number if are_words else ~self.is_missing)
+        kinds += ["the rows of its other findings"] * bool(others.any())
+        return f" {listed(kinds).capitalize()} are not counted." if kinds else ""
+
+    def claim(self, kind: str, text: str, change: Change, **details: Any) -> Claim:
+        return Claim.of(kind, [self.name], text, change, self.cells.of_row, **details)
+
     def exact(self, value: float) -> float | str:
         """As the user wrote it."""
         return date_label(value) if self.is_date else float(label_of(value)) + 0.0
 
     def shown(self, value: float) -> str:
         """With three digits, and more if the values are close together."""
-        if self.is_date or not value % 1 or not self._spread:
+        if self.is_date or (not value % 1 and abs(value) < 1e15) or not self._spread:
             return label(self.exact(value))
-        digits = 3 + max(0, math.ceil(math.log10(abs(value)) - math.log10(self._spread)))
+        digits = 3 + max(0, round(math.log10(abs(value)) - math.log10(self._spread)))
         return label(float(f"{self.exact(value):.{digits}g}"))
 
     @cached_property
