@@ -18,7 +18,7 @@ import planted_faults
 
 import jaxbreg as jb
 
-os.environ["DO_NOT_TRACK"] = "1"  # evidently reports its use otherwise
+os.environ["DO_NOT_TRACK"] = "1"  # turns off evidently's telemetry
 
 NULLS = 4  # pairs of halves of each table
 

@@ -9,6 +9,7 @@ python scripts/run.py estimators  the model-free estimators' accuracy and speed 
 python scripts/run.py tables      the default model on real tables, against LightGBM
 python scripts/run.py published   the test's power and the weights' errors on published problems
 python scripts/run.py kernels     kernel fits and telescoping, likewise
+python scripts/run.py findings    planted faults and false alarms on real tables, against evidently
 python scripts/run.py example     a batch of fits on real data
 """
 
@@ -34,6 +35,7 @@ TASKS = {
     "tables": ("benchmark", ["scripts/benchmark_tables.py"]),
     "published": ("benchmark", ["scripts/benchmark_published.py"]),
     "kernels": ("benchmark", ["scripts/benchmark_kernels.py"]),
+    "findings": ("drift", ["scripts/benchmark_findings.py"]),
     "example": ("examples", ["scripts/breast_cancer.py"]),
 }
 

@@ -115,7 +115,7 @@ class _Mixtures:
         bins = np.arange(len(self.source))
         first, last = np.array(np.triu_indices(len(bins) // 4 + 2, 1))[..., None] * 4
         ranges = self.source * ((first <= bins) & (bins < last))
-        ranges = ranges[ranges.any(1)]
+        ranges = ranges[ranges.any(1) & (ranges.sum(1) < 0.5)]
         parts = np.r_[np.eye(len(bins)), ranges / ranges.sum(1, keepdims=True)]
         return min(misfits.min() for misfits, *_ in (stretched, self._mixed(parts)))
 

@@ -21,6 +21,8 @@ MISSING, WORDS, NUMBERS = 1, 4, 4
 SEPARATING = 0.9  # a column with a finding this large, such as the date, would hide all else
 SAME_ROWS = 0.8  # of the rows of either, that are in both
 MOST_CAUSES = 3
+VAGUE = "moved", "spread", "relation"  # the kinds that do not say exactly which rows changed
+RESAMPLED, CLEARLY_RESAMPLED = 1, 4
 
 
 def find(
@@ -59,10 +61,10 @@ def _with_segment(claims: list[Claim], segment: Segment | None, pool: Pool) -> l
     """It is left out if it repeats a finding, and follows the finding of which it is a symptom."""
     if segment is None:
         return claims
-    claim, is_resampled = segment
+    claim, resampled = segment
     related = [own for own in claims if set(own.finding.columns) & set(claim.finding.columns)]
     for own in related:
-        if own.finding.kind not in ("moved", "spread", "relation") and any(
+        if own.finding.kind not in VAGUE and any(
             pool.mixture @ (rows & own.rows) > SAME_ROWS * (pool.mixture @ (rows | own.rows))
             for rows in (claim.rows, ~claim.rows)
         ):
@@ -70,7 +72,7 @@ def _with_segment(claims: list[Claim], segment: Segment | None, pool: Pool) -> l
     if not related:
         return [*claims, claim]
     source = max(related, key=lambda own: own.surprise)
-    if is_resampled:
+    if resampled > (RESAMPLED if source.finding.kind in (*VAGUE, "share") else CLEARLY_RESAMPLED):
         return [claim._replace(surprise=max(claim.surprise, source.surprise)), *claims]
     larger = source.but(size=max(source.finding.size, claim.finding.size))
     return [*(larger if own is source else own for own in claims), claim._replace(surprise=0)]

@@ -19,7 +19,6 @@ FEWEST_ROWS, MOST_ROWS, MOST_CELLS = 2000, 20_000, 1_000_000  # of each table, t
 RIDGE = 0.005
 CHARGE = 0.5  # for a condition, times the logarithm of the number like it
 DISCOUNT = 0.93
-RESAMPLED = 2  # the least log likelihood ratio of resampled rows against a changed column
 PREDICTORS = 16
 
 #: The places of its conditions, in order.
@@ -28,9 +27,9 @@ Rule = tuple[int, ...]
 
 class Segment(NamedTuple):
     claim: Claim
-    #: Whether its rows became more or less common as they are. If one of its columns was changed in
-    #: them instead, the other columns stay as they were.
-    is_resampled: bool
+    #: The log likelihood ratio of two accounts: its rows became more or less common as they are,
+    #: or else one of its columns was changed in them, and the other columns stayed as they were.
+    resampled: float
 
 
 def of_segment(
@@ -73,7 +72,7 @@ def of_segment(
     kept, part = pool.thinned(rng, most)
     columns = [column._replace(of_row=column.of_row[kept]) for column in columns]
     holds = {j: own[kept] for j, own in holds.items()}
-    return Segment(claim, len(rule) > 1 and _is_resampled(columns, holds, part))
+    return Segment(claim, _resampled(columns, holds, part) if len(rule) > 1 else 0.0)
 
 
 def _part(pool: Pool, kept: np.ndarray) -> Pool | None:
@@ -84,16 +83,17 @@ def _part(pool: Pool, kept: np.ndarray) -> Pool | None:
     return Pool.of(*(sample.only(own) for sample, own in zip(pool.samples, sides, strict=True)))
 
 
-def _is_resampled(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool) -> bool:
-    """Whether, whichever of the rule's columns is hidden, the others changed as the segment did.
+def _resampled(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool) -> float:
+    """The least evidence, with any of its columns hidden, that the others changed as it did.
 
     `holds` has the rows of each condition, by column. The others' change is that of a regression
     of the segment on them.
     """
     rows, weights, change = np.all([*holds.values()], 0), pool.mixture, pool.q - pool.p
     share = weights @ rows
-    means = np.array([_bin_means(column, rows, weights) - share for column in columns])
+    means = np.array([_bin_means(column, rows - share, weights) for column in columns])
     closest = np.argsort(-np.square(means) @ weights, kind="stable")[:PREDICTORS]
+    ratios = []
     for hidden in holds:
         shorter = np.all([own for j, own in holds.items() if j != hidden], 0)
         features = np.vstack([means[closest[closest != hidden]], shorter - weights @ shorter])
@@ -101,14 +101,18 @@ def _is_resampled(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool)
         fitted = np.linalg.lstsq(weighted @ features.T, weighted @ rows, 1e-8)[0] @ features
         variance = weights @ np.square(fitted)
         expected = change @ rows * variance / max(share * (1 - share), 1e-9)
-        if (change @ fitted - expected / 2) * expected <= RESAMPLED * variance * _noise(pool):
-            return False
-    return True
+        noise = variance * _noise(pool) + 1e-300
+        ratios.append((change @ fitted - expected / 2) * expected / noise)
+    return min(ratios)
 
 
-def _bin_means(column: Bins, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    bins = column.coarse(8, 8)[column.of_row]
-    return (np.bincount(bins, weights * rows) / (np.bincount(bins, weights) + 1e-300))[bins]
+def _bin_means(column: Bins, centred: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Of the other half of each row's bin, since its own value would give its table away."""
+    halves = 2 * column.coarse(8, 8)[column.of_row] + np.arange(len(weights)) % 2
+    sums, mass = (
+        np.bincount(halves, own, halves.max() + 2) for own in (weights * centred, weights)
+    )
+    return (sums / (mass + weights.mean()))[halves ^ 1]
 
 
 def _gain(shares: list[Any], pool: Pool, conditions: int) -> Any:

@@ -21,7 +21,8 @@ MOST_POINTS, FEWEST_REPEATS = 3, 4
 # it is so many times as common as in the other table, and as its neighbours are.
 AS_SURPRISING, NEW, PEAK = 0.8, 10, 4
 LEAD = 4  # in surprise, by which a shift must beat the values that left the range
-WIDER = 1.05
+EACH_TAIL = 6  # in surprise
+WIDER, MOST = 1.05, 0.3
 STEPS = 0.01, 0.1, 1, 5, 10, 100, 1000
 STEPS_OF_TIME = 60, 3600, 86_400
 
@@ -53,7 +54,9 @@ def of_numbers(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
             yield sentences.rescaled(column, cells, unit, evidence, names)
             return
         rival = max(shift.own_surprise, outside.surprise)
-        if rounded.margin > 0 and rounded.surprise > max(rival, point.surprise) / AS_SURPRISING:
+        # Any change to some values may spoil their roundness, so that is told if it is all there is.
+        is_all = rounded.size > MOST or best([point, shift.change, outside]).margin <= 0
+        if rounded.margin > 0 and is_all and rounded.surprise > max(rival, point.surprise) + LEAD:
             yield sentences.rounded(column, cells, rounded, step, names)
             return
         # A shift makes new values, which are then not point masses.
@@ -64,7 +67,8 @@ def of_numbers(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
         yield sentences.point_mass(column, cells, point, names)
         cells = cells.only(~point.cells)
     claims = [sentences.outside(column, outside, names)] if outside.margin > 0 else []
-    if repeats := claims and shift.change.surprise < outside.surprise + LEAD:
+    repeats = claims and shift.kind != "spread" and shift.change.surprise < outside.surprise + LEAD
+    if repeats:
         cells = cells.only(~outside.cells)
         shift = _shift(column, cells, penalty)
     if shift.change.margin > 0 and not (repeats and offset):
@@ -112,12 +116,12 @@ def _outside(column: Variable, cells: Cells, penalty: float) -> Change:
 
 
 def _rounded(column: Variable, cells: Cells, penalty: float) -> tuple[Change, float]:
-    """The multiples of some step, other than 0."""
+    """The multiples of some step."""
     steps, found = STEPS_OF_TIME if column.is_date else STEPS, []
-    places, tolerance = np.flatnonzero(column.values), 2e-7 if column.single else 1e-14
+    places, tolerance = np.arange(len(column.values)), 2e-7 if column.single else 1e-14
     for step in steps:  # each is a multiple of the one before
         multiples = column.values[places].clip(-1e300, 1e300) / step
-        places = places[np.abs(multiples - multiples.round()) < tolerance * np.abs(multiples)]
+        places = places[np.abs(multiples - multiples.round()) <= tolerance * np.abs(multiples)]
         chosen = np.zeros(len(column.places), bool)
         chosen[places] = True
         found.append((cells.test(chosen, penalty + math.log(len(steps) / ROUNDED)), step))
@@ -154,23 +158,24 @@ def _shift(column: Variable, cells: Cells, penalty: float) -> Shift:
     strongest = best([trend, width, *(change for change, *_ in tried)])
     change, first, stop = tried[0] if strongest is trend else max(tried, key=lambda t: t[0].margin)
 
-    gains = (below[1] - below[0]) * (1 - 2 * change.side)
-    to_sides = gains[first], -gains[stop]  # where the rows that the range lost went, or came from
-    is_wide = ranks[stop] - ranks[first] > 0.6
-    if stop > count or (is_wide and min(to_sides) < max(to_sides) / 5):
+    # It is a change of spread if one table has more in both tails, by the best cut for each.
+    signed = np.sign(below[1] - below[0]) * surprise(below, cells.sizes)
+    low, high = (np.abs(signed * own).argmax() for own in (ranks < 0.4, ranks > 0.6))
+    both_tails = signed[low] * signed[high] < 0 and min(np.abs(signed[[low, high]])) > EACH_TAIL
+    if both_tails or (strongest is width and len(tried) == len(families)):
+        first, stop = (low, high) if both_tails else tried[1][1:]
+        change = cells.test((first <= of_cell) & (of_cell < stop) & column.is_number, np.inf)
+        widths = np.ptp([column.quantiles(cells, level) for level in (0.1, 0.9)], 0)
+        agrees = WIDER * widths[change.side] < widths[1 - change.side]
+        kind = "spread" if agrees or ranks[stop] - ranks[first] > 0.6 else "shape"
+    elif stop > count or tried[0][0].surprise > AS_SURPRISING * change.surprise:
         (change, first, stop), kind = tried[0], "moved"
         # Of a cut, name the side that y has more of, unless that is most rows.
         if ranks[first] < (0.7, 0.3)[change.side]:
             first, stop = 0, first
             change = cells.test(~change.cells & column.is_number, change.penalty)
     else:
-        widths = np.ptp([column.quantiles(cells, level) for level in (0.1, 0.9)], 0)
-        is_centre = ranks[first] < 0.4 and ranks[stop] > 0.6
-        kind = (
-            "spread"
-            if is_wide or (is_centre and WIDER * widths[change.side] < widths[1 - change.side])
-            else "shape"
-        )
+        kind = "spread" if ranks[stop] - ranks[first] > 0.6 else "shape"
     change = change._replace(surprise=strongest.surprise, penalty=strongest.penalty)
     where = between(list(map(column.exact, edges)), first, stop)[1]
     return Shift(change, max(one.surprise for one, *_ in tried), kind, where)
