@@ -1,6 +1,7 @@
 """The public names."""
 
 from jaxbreg.applications.plots.influence import plot_influence, plot_influence_surface
+from jaxbreg.applications.plots.many import plot_many
 from jaxbreg.applications.plots.results import plot_balance, plot_columns, plot_weights
 from jaxbreg.applications.plots.samples import plot_difference, plot_ratio, plot_samples
 from jaxbreg.applications.saving import load, save
@@ -49,6 +50,7 @@ from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.change_scores import change_scores
 from jaxbreg.estimators.compare import Comparison, compare
+from jaxbreg.estimators.compare_many import compare_many
 from jaxbreg.estimators.density_difference import DensityDifference, density_difference
 from jaxbreg.estimators.density_ratio import DensityRatio, density_ratio
 from jaxbreg.estimators.diagnostics.check_influence import InfluenceCheck, check_influence
@@ -118,6 +120,7 @@ __all__ = [
     "change_scores",
     "check_influence",
     "compare",
+    "compare_many",
     "corrected_l1",
     "density_difference",
     "density_ratio",
@@ -142,6 +145,7 @@ __all__ = [
     "plot_difference",
     "plot_influence",
     "plot_influence_surface",
+    "plot_many",
     "plot_ratio",
     "plot_samples",
     "plot_weights",

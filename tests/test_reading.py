@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables import splitting
+from jaxbreg.applications.tables import opening
 from jaxbreg.applications.tables.options import Reading, key
-from jaxbreg.applications.tables.pairing import Pair
+from jaxbreg.applications.tables.parts import Parts
 from jaxbreg.applications.tables.reading import read, read_together
 
 CLEAN = """price,town,day,paid
@@ -219,7 +219,7 @@ def test_a_header_of_40_000_characters(cells):
 def test_limits_are_stated(cells, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="limits are .* 2,000 columns"):
         cells("\n".join(3 * [",".join(f"c{j}" for j in range(2001))]))
-    monkeypatch.setattr(splitting, "MOST_TEXT_BYTES", 10)
+    monkeypatch.setattr(opening, "MOST_BYTES", 10)
     with pytest.raises(InputError, match="limit for text"):
         cells(CLEAN)
     np.save(tmp_path / "objects.npy", np.array([{}, {}]))
@@ -234,7 +234,8 @@ def test_chosen_categories_are_the_same_in_each_format(tmp_path):
     frame.astype({"code": int, "dose": "float32"}).to_parquet(tmp_path / "b.parquet")
     frame.astype({"code": int}).to_csv(tmp_path / "b.csv", index=False)
     for other in "b.parquet", "b.csv":
-        pair = Pair.of_files(tmp_path / "a.csv", tmp_path / other, Reading(categories=[*frame]))
-        first, second = ({n: c.levels for n, c in table.items()} for table in pair.tables)
+        parts = Parts.read([tmp_path / "a.csv", tmp_path / other], Reading(categories=[*frame]))
+        tables = parts.reference.table, parts.others[0].table
+        first, second = ({n: c.levels for n, c in table.items()} for table in tables)
         assert first == second
         assert [len(levels) for levels in first.values()] == [2, 2, 2, 2]

@@ -95,9 +95,8 @@ def test_fail_above_needs_significance(frames, report):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("compare a.csv", "two files, or one file and --by"),
+        ("compare a.csv", "two files or more, or one file and --by"),
         ("compare a.csv gone.csv", "gone.csv"),
-        ("compare a.csv --by town", "'town' has 3"),
         ("compare a.csv b.csv --ignore twon", "Did you mean 'town'"),
         ("compare a.csv short.csv", "short.csv has no column 'noise'. Use --ignore"),
         ("compare a.csv b.csv --plot a.csv", "must end in"),

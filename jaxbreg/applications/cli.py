@@ -13,6 +13,11 @@ import jaxbreg as jb
 from jaxbreg.applications.config import InputError
 from jaxbreg.extras import MissingExtraError
 
+FILES = (
+    "Tables are CSV, TSV, .xlsx, JSON Lines, Parquet or .npy, plain or in gzip. "
+    "The name - is standard input."
+)
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
@@ -59,11 +64,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_table_commands(commands: Any) -> None:
     compare = commands.add_parser(
-        "compare", help="say whether, how much and where two tables differ"
+        "compare", help="say whether, how much and where tables differ", epilog=FILES
     )
-    compare.add_argument("a", type=Path, metavar="A", help="a CSV, TSV, Parquet or .npy file")
-    compare.add_argument("b", type=Path, metavar="B", nargs="?", help="another")
-    compare.add_argument("--by", metavar="COLUMN", help="split A by a column with two values")
+    compare.add_argument("a", type=Path, metavar="A", help="a table, which is the reference")
+    compare.add_argument(
+        "b", type=Path, metavar="B", nargs="*", help="another, or several for a row each"
+    )
+    compare.add_argument("--by", metavar="COLUMN", help="split A by this column's values")
+    compare.add_argument(
+        "--reference", metavar="VALUE", help="the value of --by to compare with, if not the first"
+    )
+    compare.add_argument(
+        "--groups", metavar="COLUMN", help="labels of rows that depend on each other"
+    )
     compare.add_argument("--json", action="store_true", help="print one JSON object")
     compare.add_argument(
         "--fail-above",
@@ -74,9 +87,16 @@ def _add_table_commands(commands: Any) -> None:
     compare.add_argument(
         "--plot", type=Path, metavar="FILE", help="write a .png, .svg or .pdf figure"
     )
-    compare.add_argument("--permutations", type=int, metavar="N", help="999, or 199 for many rows")
+    compare.add_argument(
+        "--permutations",
+        type=int,
+        metavar="N",
+        help="999, or 199 for many rows, or 100 for each of many samples",
+    )
 
-    weights = commands.add_parser("weights", help="weight one table's rows to match another")
+    weights = commands.add_parser(
+        "weights", help="weight one table's rows to match another", epilog=FILES
+    )
     weights.add_argument("source", type=Path, metavar="SOURCE", help="the table to weight")
     weights.add_argument("target", type=Path, metavar="TARGET", help="the table to match")
     weights.add_argument(
@@ -89,6 +109,18 @@ def _add_table_commands(commands: Any) -> None:
     for command in compare, weights:
         command.add_argument(
             "--seed", type=int, default=0, metavar="N", help="for the random choices"
+        )
+        command.add_argument("--weights", metavar="COLUMN", help="survey weights or counts")
+        command.add_argument(
+            "--weights-are", choices=["counts", "sampling"], help="by default, as the table shows"
+        )
+        command.add_argument(
+            "--sheet",
+            action="append",
+            default=[],
+            dest="sheets",
+            metavar="NAME",
+            help="of workbooks; once, or once for each file",
         )
         group = command.add_argument_group("columns", "NAMES are separated by commas.")
         for option, text in [

@@ -27,36 +27,45 @@ def run(options: argparse.Namespace) -> int:
 @as_input_errors()
 def _compare(options: argparse.Namespace) -> int:
     from jaxbreg.applications.tables.compare import compare
+    from jaxbreg.applications.tables.compare_many import compare_many
     from jaxbreg.applications.tables.pairing import Pair
+    from jaxbreg.applications.tables.parts import Parts
     from jaxbreg.applications.tables.writing import check_output
 
-    if (options.b is None) == (options.by is None):
-        raise InputError("Give two files, or one file and --by COLUMN.")
+    if bool(options.b) == (options.by is not None):
+        raise InputError("Give two files or more, or one file and --by COLUMN.")
+    if options.reference is not None and options.b:
+        raise InputError(
+            "--reference names a value of --by. Among files, the first is the reference."
+        )
+    paths = [options.a, *options.b]
     if options.plot:
         require("matplotlib", "--plot")
-        check_output(options.plot, filter(None, (options.a, options.b)), (".png", ".svg", ".pdf"))
-    if options.b:
-        pair = Pair.of_files(options.a, options.b, _reading(options))
-    else:
-        pair = Pair.of_split(options.a, options.by, _reading(options))
-    return compare(
-        pair, options.permutations, options.seed, options.json, options.fail_above, options.plot
-    )
+        check_output(options.plot, paths, (".png", ".svg", ".pdf"))
+    parts = Parts.read(paths, _reading(options), options.sheets, options.reference)
+    settings = options.permutations, options.seed, options.json, options.fail_above, options.plot
+    if len(parts.others) > 1:
+        return compare_many(parts, *settings)
+    return compare(Pair.of(parts), *settings)
 
 
 @as_input_errors()
 def _weights(options: argparse.Namespace) -> None:
-    from jaxbreg.applications.tables.pairing import Pair
+    from jaxbreg.applications.tables.parts import Parts
     from jaxbreg.applications.tables.weights import weights
     from jaxbreg.applications.tables.writing import check_output
 
-    check_output(options.out, (options.source, options.target), (".csv", ".tsv", ".parquet"))
-    pair = Pair.of_files(options.source, options.target, _reading(options))
-    weights(pair, options.cap, options.seed, options.out)
+    paths = options.source, options.target
+    check_output(options.out, paths, (".csv", ".tsv", ".parquet"))
+    parts = Parts.read(paths, _reading(options), options.sheets)
+    weights(parts, options.cap, options.seed, options.out)
 
 
 def _reading(options: argparse.Namespace) -> Reading:
-    return Reading(**{f.name: getattr(options, f.name) for f in dataclasses.fields(Reading)})
+    if options.weights_are and options.weights is None:
+        raise InputError("--weights-are needs --weights COLUMN.")
+    names = {field.name for field in dataclasses.fields(Reading)}
+    return Reading(**{name: value for name, value in vars(options).items() if name in names})
 
 
 def _study(options: argparse.Namespace) -> None:

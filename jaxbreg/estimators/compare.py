@@ -14,6 +14,7 @@ from jaxbreg.estimators import readout
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergence import Distance
+from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.learner.model import learn
@@ -112,10 +113,7 @@ def compare(
 
     progress(0, len(jobs))
     test, (ratio, evaluation), *estimates = map_in_threads(run, jobs)
-    value, low, high, note = readout.from_ratio(L1, evaluation)
-    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION:
-        high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
-    note = f"{note} {test.note}".strip()
+    value, low, high, note = overall_estimate(evaluation, test)
     method, left_out = ratio.describe(encoding.names), encoding.left_out
     distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
     found = [
@@ -128,6 +126,14 @@ def compare(
         for side, sample in enumerate(inputs.samples)
     )
     return Comparison(distance, test, found, (of_x, of_y), left_out)
+
+
+def overall_estimate(evaluation: Evaluation, test: TwoSampleTest) -> readout.Estimate:
+    """L1 of all the columns together, with the test's evidence and its note."""
+    value, low, high, note = readout.from_ratio(L1, evaluation)
+    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION:
+        high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
+    return readout.Estimate(value, low, high, f"{note} {test.note}".strip())
 
 
 def _binned(pool: Pool) -> Pool:

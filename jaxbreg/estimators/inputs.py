@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
         `groups` is each sample's labels, or the name of a column of them, which is not compared.
         """
         label = str(groups) if np.isscalar(groups) else None
-        rows, encoding = _encoded(given, columns, in_order, label)
+        rows, encoding = encoded(given, columns, in_order, label)
         arrays = {name: _as_rows(own, name) for name, own in rows.items()}
         samples, counted = zip(*(_weighted(arrays[n], given[n], n) for n in given), strict=True)
         (first, width), *others = ((name, own.shape[1]) for name, own in arrays.items())
@@ -100,8 +100,11 @@ def checked_one(x: Any, weights: Any, columns: Sequence[str] | None) -> tuple[Da
     return sample, encoding
 
 
-def _encoded(
-    given: dict[str, Any], columns: Sequence[str] | None, in_order: bool, label: str | None
+def encoded(
+    given: dict[str, Any],
+    columns: Sequence[str] | None,
+    in_order: bool = False,
+    label: str | None = None,
 ) -> tuple[dict[str, Any], Encoding | None]:
     """Each sample's points, with tables turned into arrays, and the tables' encoding."""
     if columns is not None:

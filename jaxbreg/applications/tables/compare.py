@@ -1,17 +1,16 @@
-"""`jaxbreg compare`."""
+"""`jaxbreg compare` for two samples."""
 
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from jaxbreg.applications.plots.axes import label
 from jaxbreg.applications.tables.messages import note, printable
 from jaxbreg.applications.tables.pairing import Pair
+from jaxbreg.applications.tables.reporting import described, print_report, progress_bar, reworded
 from jaxbreg.estimators import compare as comparison
 
 SHOWN_COLUMNS, SHOWN_ROWS, SHOWN_CELLS = 30, 5, 3
@@ -26,28 +25,16 @@ def compare(
     fail_above: float | None,
     plot: Path | None,
 ) -> int:
-    # Without a terminal, a bar still shows once the work has taken a while.
-    with tqdm(
-        desc="compare", delay=2, mininterval=1, leave=False, bar_format="{l_bar}{bar}| {elapsed}"
-    ) as bar:
-
-        def progress(done: int, steps: int) -> None:
-            bar.total = steps
-            bar.update(done - bar.n)
-
+    with progress_bar() as progress:
         found = comparison.compare(
-            *pair.tables,
+            *pair.samples,
             columns=pair.columns,
+            groups=pair.groups,
             permutations=permutations,
             seed=seed,
             progress=progress,
         )
-    report = _report(pair, found)
-    print(
-        json.dumps(report, indent=2, allow_nan=False)
-        if as_json
-        else "\n".join(map(printable, _lines(report)))
-    )
+    print_report(_report(pair, found), _lines, as_json)
     if plot:
         from jaxbreg.applications.tables.figure import write_figure
 
@@ -61,20 +48,18 @@ def compare(
 def _report(pair: Pair, found: comparison.Comparison) -> dict[str, Any]:
     leading = [column.name for column in found.columns[:SHOWN_CELLS]]
     samples = []
-    for name, table, rows, logs, sign in zip(
-        pair.names, pair.tables, pair.rows, found.log_ratios, (1, -1), strict=True
-    ):
+    for part, logs, sign in zip(pair.parts, found.log_ratios, (1, -1), strict=True):
         order = np.argsort(-(sign * logs).round(9), kind="stable")[:SHOWN_ROWS]
         atypical = [
             {
-                "row": int(rows[i]),
+                "row": int(part.rows[i]),
                 "ratio": math.exp(min(sign * logs[i], 50)),
-                "values": {column: table[column].cell(i) for column in leading},
+                "values": {column: part.table[column].cell(i) for column in leading},
             }
             for i in order
             if sign * logs[i] > LEAST_LOG_RATIO
         ]
-        samples.append({"name": name, "rows": table.rows, "atypical": atypical})
+        samples.append(part.summary() | {"atypical": atypical})
     return {
         "l1": found.distance.value,
         "interval": found.distance.interval,
@@ -83,7 +68,7 @@ def _report(pair: Pair, found: comparison.Comparison) -> dict[str, Any]:
         "columns": [column._asdict() for column in found.columns],
         "left_out": pair.left_out,
         "method": found.distance.method,
-        "note": found.distance.note,
+        "note": reworded(found.distance.note, "A", "B"),
         "samples": samples,
     }
 
@@ -91,7 +76,7 @@ def _report(pair: Pair, found: comparison.Comparison) -> dict[str, Any]:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     l1, (low, high), columns = report["l1"], report["interval"], report["columns"]
     for letter, sample in zip("AB", report["samples"], strict=True):
-        yield f"{letter}: {sample['name']}, {sample['rows']:,} rows"
+        yield f"{letter}: {described(sample)}"
     yield ""
     yield f"L1 distance {l1:.3f} of at most 2, 95% interval {low:.3f} to {high:.3f}"
     if l1 > 0:

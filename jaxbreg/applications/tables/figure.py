@@ -33,9 +33,9 @@ def _figure(pair: Pair, found: Comparison) -> Any:
     plot_columns(found, ax=figure.add_subplot(grid[:, 0]))
     for place, column in enumerate(leading, 1):
         above = plot_samples(
-            *pair.tables, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
+            *pair.samples, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
         )
-        below = plot_ratio(*pair.tables, column.name, ax=figure.add_subplot(grid[1, place]))
+        below = plot_ratio(*pair.samples, column.name, ax=figure.add_subplot(grid[1, place]))
         below.set(xlim=above.get_xlim(), ylabel="ratio A / B")
     first, second = (label(name if len(name) < 29 else Path(name).name) for name in pair.names)
     figures = f"L1 {found.distance.value:.3f}, p = {found.test.pvalue:.3g}"

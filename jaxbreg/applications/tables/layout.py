@@ -1,4 +1,4 @@
-"""Which of a text file's rows are its header and its data."""
+"""Which of a file's rows are its header and its data."""
 
 import contextlib
 import csv
@@ -7,13 +7,15 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from jaxbreg.applications.config import InputError
+from jaxbreg.applications.tables.json_lines import record_rows
 from jaxbreg.applications.tables.messages import note
+from jaxbreg.applications.tables.opening import MOST_BYTES
 from jaxbreg.applications.tables.options import Reading
-from jaxbreg.applications.tables.splitting import MOST_TEXT_BYTES, decoded, split
+from jaxbreg.applications.tables.splitting import decoded, split
+from jaxbreg.applications.tables.workbooks import sheet_rows
 from jaxbreg.estimators.tables.amounts import AMOUNT
 from jaxbreg.estimators.tables.cells import MISSING, tidied
 from jaxbreg.estimators.tables.dates import CLOCK, DATE
@@ -31,54 +33,88 @@ LOOKED_AT = 100  # rows, to tell what the columns hold
 Row = list[str]
 
 
+class NoRowsError(InputError):
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path} has no rows of data.")
+
+
 class Layout(NamedTuple):
     names: list[str]
     columns: list[Sequence[str]]
     lines: list[int]  # where each row starts
-    delimiter: str
+    delimiter: str | None = None  # without one, the cells had types and were not split from text
 
     @classmethod
-    def of(cls, path: Path, reading: Reading) -> "Layout":
+    def of_text(cls, file: IO[bytes], reading: Reading, path: str) -> "Layout":
         with _for_many_cells():
-            text = decoded(path, reading.encoding)
+            text = decoded(file, reading.encoding, path)
             delimiter, numbered = split(text, reading.delimiter, reading.skip or 0, path)
             lines, rows = _filled_rows(numbered, text.count("\n"), path)
             trailing = text.count("\n", len(text.rstrip())) - 1
             del text
             if delimiter == "," and not reading.delimiter and _is_one_column(rows, reading, path):
                 delimiter, rows = ";", [[",".join(row)] for row in rows]
-            # A lone pair of quotes is a missing cell in one column, and nothing among several.
-            if any(len(row) > 1 for row in rows[-LOOKED_AT:]):
-                lines, rows = [*itertools.compress(lines, map(any, rows))], [*filter(any, rows)]
-            first = 0 if reading.skip is not None else _header_place(rows, lines)
-            if len(rows) <= first + 1:
-                raise InputError(f"{path} has no rows of data.")
-            if first:
-                _check_header(rows[first - 1 : first + LOOKED_AT], lines[first], path)
-                note(
-                    f"{path}: the table starts on line {lines[first]}. Use --skip to say otherwise."
-                )
-            lines, rows = lines[first:], rows[first:]
-            names = [" ".join(tidied(name).split()) for name in rows[0]]
-            has_header = reading.skip is not None or _names_columns(names, rows[1:6])
-            if not has_header or names == list(map(str, range(len(names)))):
-                names = [f"column {j}" for j in range(len(names))]
-            lines, rows = _data_rows(lines, rows, has_header, path)
-            _check_rows(rows, lines, names, path)
+            names, lines, rows = _under_header(lines, rows, reading, path)
             if len(names) == 1 and trailing > 0:
                 note(f"{path}: left out {trailing:,} blank lines at the end. Write NA to keep one.")
             if len(names) == 1 and not reading.delimiter:
                 _check_spaces(names[0], rows, path)
-            # A trailing delimiter makes a column of nothing.
-            every = zip(names, itertools.zip_longest(*rows, fillvalue=""), strict=False)
-            kept = [(name, cells) for name, cells in every if name or any(map(str.strip, cells))]
-            return cls([name for name, _ in kept], [cells for _, cells in kept], lines, delimiter)
+            return cls._of(names, lines, rows)._replace(delimiter=delimiter)
+
+    @classmethod
+    def of_workbook(cls, file: IO[bytes], reading: Reading, path: str) -> "Layout":
+        with _for_many_cells():
+            lines, rows = _filled_rows(sheet_rows(file, reading, path), 0, path)
+            return cls._of(*_under_header(lines, rows, reading, path))
+
+    @classmethod
+    def of_json_lines(cls, file: IO[bytes], reading: Reading, path: str) -> "Layout":
+        with _for_many_cells():
+            keys, numbered = record_rows(decoded(file, reading.encoding, path), reading, path)
+            lines, rows = _filled_rows(numbered, 0, path)
+            if not rows:
+                raise NoRowsError(path)
+            return cls._of(_names(keys), lines, rows)
+
+    @classmethod
+    def _of(cls, names: list[str], lines: list[int], rows: list[Row]) -> "Layout":
+        # A trailing delimiter makes a column of nothing.
+        every = zip(names, itertools.zip_longest(*rows, fillvalue=""), strict=False)
+        kept = [(name, cells) for name, cells in every if name or any(map(str.strip, cells))]
+        return cls([name for name, _ in kept], [cells for _, cells in kept], lines)
+
+
+def _under_header(
+    lines: list[int], rows: list[Row], reading: Reading, path: str
+) -> tuple[list[str], list[int], list[Row]]:
+    """The columns' names, and the lines and rows of data."""
+    # A lone pair of quotes is a missing cell in one column, and nothing among several.
+    if any(len(row) > 1 for row in rows[-LOOKED_AT:]):
+        lines, rows = [*itertools.compress(lines, map(any, rows))], [*filter(any, rows)]
+    first = 0 if reading.skip is not None else _header_place(rows, lines)
+    if len(rows) <= first + 1:
+        raise NoRowsError(path)
+    if first:
+        _check_header(rows[first - 1 : first + LOOKED_AT], lines[first], path)
+        note(f"{path}: the table starts on line {lines[first]}. Use --skip to say otherwise.")
+    lines, rows = lines[first:], rows[first:]
+    names = _names(rows[0])
+    has_header = reading.skip is not None or _names_columns(names, rows[1:6])
+    if not has_header or names == list(map(str, range(len(names)))):
+        names = [f"column {j}" for j in range(len(names))]
+    lines, rows = _data_rows(lines, rows, has_header, path)
+    _check_rows(rows, lines, names, path)
+    return names, lines, rows
+
+
+def _names(header: Row) -> list[str]:
+    return [" ".join(tidied(name).split()) for name in header]
 
 
 @contextlib.contextmanager
 def _for_many_cells() -> Iterator[None]:
     """Allow long cells, and keep the collector from scanning millions of them again and again."""
-    before = csv.field_size_limit(MOST_TEXT_BYTES)
+    before = csv.field_size_limit(MOST_BYTES)
     gc.disable()
     try:
         yield
@@ -88,7 +124,7 @@ def _for_many_cells() -> Iterator[None]:
 
 
 def _filled_rows(
-    numbered: Iterable[tuple[int, Row]], about: int, path: Path
+    numbered: Iterable[tuple[int, Row]], about: int, path: str
 ) -> tuple[list[int], list[Row]]:
     """The rows that are not empty, and their lines. There are `about` so many."""
     lines, rows, empty = [], [], 0
@@ -97,7 +133,7 @@ def _filled_rows(
             lines.append(line)
             rows.append(row)
             if len(rows) in (2, 50):
-                check_size(about, len(row), str(path))
+                check_size(about, len(row), path)
         else:
             empty += len(row) > 1
     if empty:
@@ -105,7 +141,7 @@ def _filled_rows(
     return lines, rows
 
 
-def _is_one_column(rows: list[Row], reading: Reading, path: Path) -> bool:
+def _is_one_column(rows: list[Row], reading: Reading, path: str) -> bool:
     """Whether the commas are decimal marks, as they are under a header of one name."""
     are_numbers = [bool(ONE_NUMBER.fullmatch(",".join(row))) for row in rows[:LOOKED_AT]]
     start = are_numbers.index(True) if any(are_numbers) else 0
@@ -184,7 +220,7 @@ def _names_columns(row: Row, below: list[Row]) -> bool:
 
 
 def _data_rows(
-    lines: list[int], rows: list[Row], has_header: bool, path: Path
+    lines: list[int], rows: list[Row], has_header: bool, path: str
 ) -> tuple[list[int], list[Row]]:
     """Without the header, its repeats, a row of units under it, or footnotes."""
     top, end = int(has_header), len(rows)
@@ -208,7 +244,7 @@ def _data_rows(
     if len(kept) < end - top:
         note(f"{path}: left out {end - top - len(kept):,} repeats of the header")
     if not kept:
-        raise InputError(f"{path} has no rows of data.")
+        raise NoRowsError(path)
     return [lines[place] for place in kept], [rows[place] for place in kept]
 
 
@@ -227,7 +263,7 @@ def _are_units(row: Row, below: list[Row]) -> bool:
 
 
 def _with_blank_cells(
-    lines: list[int], rows: list[Row], has_header: bool, path: Path
+    lines: list[int], rows: list[Row], has_header: bool, path: str
 ) -> tuple[list[int], list[Row]]:
     """In a table of one column, a blank line above the last value is a missing cell."""
     spans = [1 + row[0].count("\n") for row in rows]
@@ -247,7 +283,7 @@ def _with_blank_cells(
     return lines, [cells[line] for line in lines]
 
 
-def _check_header(rows: list[Row], line: int, path: Path) -> None:
+def _check_header(rows: list[Row], line: int, path: str) -> None:
     """One column of cells like a|b, under its name, looks like a table under a title."""
     title, header, *below = rows
     pairs = (pair for row in below if row != header for pair in zip(header, row, strict=False))
@@ -259,7 +295,7 @@ def _check_header(rows: list[Row], line: int, path: Path) -> None:
         )
 
 
-def _check_spaces(name: str, rows: list[Row], path: Path) -> None:
+def _check_spaces(name: str, rows: list[Row], path: str) -> None:
     parts = [row[0].split() for row in rows[:LOOKED_AT] if row[0]]
     widths = {len(own) for own in parts}
     fits = name == "column 0" or widths == {len(name.split())}
@@ -270,7 +306,7 @@ def _check_spaces(name: str, rows: list[Row], path: Path) -> None:
         )
 
 
-def _check_rows(rows: list[Row], lines: list[int], names: list[str], path: Path) -> None:
+def _check_rows(rows: list[Row], lines: list[int], names: list[str], path: str) -> None:
     for line, row in zip(lines, rows, strict=True):
         if len(row) != len(names) and (
             any(map(str.strip, row[len(names) :])) or any(names[len(row) :])

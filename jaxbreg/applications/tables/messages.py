@@ -2,9 +2,12 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxbreg.applications.config import InputError
+from jaxbreg.estimators.printing import left_out_remark
+
+LISTED = 8
 
 
 def printable(text: object) -> str:
@@ -14,6 +17,16 @@ def printable(text: object) -> str:
 
 def note(text: str) -> None:
     print(f"jaxbreg: {printable(text)}", file=sys.stderr)
+
+
+def note_left_out(columns: Sequence[str]) -> None:
+    if columns:
+        note(f"{left_out_remark(columns)}. Use --columns to choose.")
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - LISTED:,} more" * (len(names) > LISTED)
+    return ", ".join(names[:LISTED]) + more
 
 
 @contextlib.contextmanager

@@ -1,18 +1,20 @@
-"""Tables from CSV, TSV, Parquet and .npy files."""
+"""Tables from files of every format."""
 
 import dataclasses
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from jaxbreg.applications.config import InputError
-from jaxbreg.applications.tables.layout import Layout
+from jaxbreg.applications.tables.layout import Layout, NoRowsError
 from jaxbreg.applications.tables.messages import note
-from jaxbreg.applications.tables.options import Reading, key, meant
+from jaxbreg.applications.tables.opening import STANDARD_INPUT, name_of, opened, start_of
+from jaxbreg.applications.tables.options import Reading, key
 from jaxbreg.estimators.tables.amounts import AMOUNT, FIGURES
 from jaxbreg.estimators.tables.cells import MISSING, Cells, Format, Spelling
 from jaxbreg.estimators.tables.table import CellError, Column, Table, as_table, check_size
@@ -20,34 +22,63 @@ from jaxbreg.extras import require
 
 NOT_PLAIN = re.compile(r"[^-+.\deE]")
 SHOWN_WORDS = 3
+OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
+# How each format starts, since a pipe has no suffix.
+FORMATS = {b"PAR1": ".parquet", b"\x93NUMPY": ".npy", b"PK\x03\x04": ".xlsx", b'{"': ".jsonl"}
+LAYOUTS = {
+    ".xlsx": Layout.of_workbook,
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], Layout.of_json_lines),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     """A file's wanted columns, and the means to write all of it again."""
 
-    path: Path
+    name: str
     table: Table
     names: list[str]
-    cells: Any  # every column as it was stored: lists of text, or a pyarrow table
-    lines: Sequence[int] = ()  # where each row of a text file starts
+    cells: Any = None  # every column as it was stored: lists of text, or a pyarrow table
+    lines: Sequence[int] = ()  # where each row starts, unless it is a pyarrow table
     delimiter: str = ","
     decimal: str | None = None
 
-    def locate(self, name: str, row: int) -> str:
+    def locate(self, column: str, row: int) -> str:
         place = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
-        return f"{self.path}, {place}, column {name!r}"
+        return f"{self.name}, {place}, column {column!r}"
 
 
 def read(path: Path, reading: Reading) -> Source:
     return read_together([path], reading)[0]
 
 
-def read_together(paths: Sequence[Path], reading: Reading) -> list[Source]:
-    """Files whose columns have the first one's names, and whose cells mean the same in each."""
+def read_together(
+    paths: Sequence[Path], reading: Reading, sheets: Sequence[str] = ()
+) -> list[Source]:
+    """Files whose columns have the first one's names, and whose cells mean the same in each.
+
+    `sheets` has one name for all the files, or one for each. Among many files, one without rows
+    gives an empty table.
+    """
+    if paths.count(STANDARD_INPUT) > 1:
+        raise InputError("Standard input can be only one of the files.")
+    if len(sheets) not in (0, 1, len(paths)):
+        raise InputError(f"Give --sheet once, or once for each of the {len(paths)} files.")
     absent = MISSING | {word.casefold() for word in reading.missing}
-    first, *others = (_stored(path, reading, absent) for path in paths)
-    sources = [first, *(_named_like(other, first) for other in others)]
+    sources: list[Source] = []
+    for path, sheet in zip(paths, itertools.cycle(sheets or [None])):
+        name = name_of(path) + f" [{sheet}]" * (len(sheets) > 1)
+        try:
+            source = _stored(path, dataclasses.replace(reading, sheet=sheet), absent, name)
+        except NoRowsError:
+            if not sources or len(paths) < 3:
+                raise
+            source = Source(name, Table(), [])
+        if sources:
+            # The stored cells are most of the memory, and only the first file's are written.
+            cells = source.cells if reading.weights and not reading.weights_are else None
+            source = dataclasses.replace(_named_like(source, sources[0]), cells=cells)
+        sources.append(source)
     texts = [
         {name: Cells(column, absent) for name, column in s.table.items() if column.kind == "text"}
         for s in sources
@@ -62,38 +93,46 @@ def read_together(paths: Sequence[Path], reading: Reading) -> list[Source]:
     return [_interpreted(s, own, formats, reading) for s, own in zip(sources, texts, strict=True)]
 
 
-def _stored(path: Path, reading: Reading, absent: Collection[str]) -> Source:
+def _stored(path: Path, reading: Reading, absent: Collection[str], name: str) -> Source:
     """With its text not yet interpreted, except for plain numbers."""
-    with path.open("rb") as file:
-        start = file.read(6)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise InputError(f"{path} is a workbook or an archive. Save or unpack it as CSV.")
-    if start.startswith((b"PAR1", b"\x93NUMPY")) or path.suffix.lower() in (".parquet", ".npy"):
-        return _typed(path, reading, start.startswith(b"\x93") or path.suffix.lower() == ".npy")
-    names, columns, lines, delimiter = Layout.of(path, reading)
+    with opened(path) as file:
+        start, suffix = start_of(file), Path(path.name.lower().removesuffix(".gz")).suffix
+        kind = next((FORMATS[mark] for mark in FORMATS if start.startswith(mark)), suffix)
+        if start.startswith(OLD_WORKBOOK):
+            raise InputError(f"{name} is an old or encrypted workbook. Save it as .xlsx or CSV.")
+        if kind in (".parquet", ".npy"):
+            return _typed(file, reading, name, is_array=kind == ".npy")
+        layout = LAYOUTS.get(kind, Layout.of_text)(file, reading, name)
+    return _from_layout(layout, reading, absent, name)
+
+
+def _from_layout(layout: Layout, reading: Reading, absent: Collection[str], path: str) -> Source:
+    names, columns, lines, delimiter = layout
     _check_names(names, path)
     cells, table, decimal = dict(zip(names, columns, strict=True)), Table(), None
-    as_text = meant(reading.categories, names)
+    as_text = reading.as_text(names)
     for name in reading.wanted(names):
         plain = name not in as_text and reading.decimal != ","
-        if plain and (numbers := _plain_numbers(cells[name], absent)) is not None:
+        if plain and (numbers := _plain_numbers(cells[name], absent, not delimiter)) is not None:
             table[name] = Column.of_values("number", numbers)
-            decimal = decimal or (
-                "." if any("." in cell for cell in cells[name] if cell != ".") else None
-            )
+            if delimiter and not decimal and any("." in c for c in cells[name] if c != "."):
+                decimal = "."
         else:
             table[name] = Column.of_text(cells[name])._replace(categorical=name in as_text)
-    return Source(path, table, names, cells, lines, delimiter, decimal)
+    return Source(path, table, names, cells, lines, delimiter or ",", decimal)
 
 
-def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray | None:
+def _plain_numbers(
+    cells: Sequence[str], absent: Collection[str], were_typed: bool
+) -> np.ndarray | None:
     """Numbers as a program writes them, with no doubt about their points. Most columns are."""
     words = cells
     if NOT_PLAIN.search(joined := "".join(cells)) or any(map(AMOUNT.fullmatch, absent)):
         words = ["" if cell.casefold() in absent else cell for cell in cells]
         if NOT_PLAIN.search(joined := "".join(words).casefold().replace("inf", "")):
             return None
-    if "." in joined and all(FIGURES[","].fullmatch(word.lstrip("+-")) for word in words):
+    has_points = "." in joined and not were_typed
+    if has_points and all(FIGURES[","].fullmatch(word.lstrip("+-")) for word in words):
         return None
     try:
         return np.array([word or "nan" for word in words], float)
@@ -101,18 +140,15 @@ def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray 
         return None
 
 
-def _typed(path: Path, reading: Reading, is_array: bool) -> Source:
+def _typed(file: IO[bytes], reading: Reading, path: str, is_array: bool) -> Source:
     arrow = require("pyarrow", "Reading Parquet and .npy files")
     try:
-        stored = _array_columns(path, arrow) if is_array else _parquet_columns(path)
+        stored = _array_columns(file, path, arrow) if is_array else _parquet_columns(file, path)
     except (arrow.ArrowException, ValueError, EOFError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
     names = stored.column_names
     _check_names(names, path)
-    table, as_text = (
-        as_table(stored, str(path), reading.wanted(names)),
-        meant(reading.categories, names),
-    )
+    table, as_text = as_table(stored, path, reading.wanted(names)), reading.as_text(names)
     assert table is not None
     # Text means what it would in CSV, so that one table in two formats does not differ.
     for name, column in table.items():
@@ -120,17 +156,17 @@ def _typed(path: Path, reading: Reading, is_array: bool) -> Source:
     return Source(path, table, names, stored)
 
 
-def _parquet_columns(path: Path) -> Any:
-    with require("pyarrow.parquet", "Reading Parquet").ParquetFile(path) as file:
-        check_size(file.metadata.num_rows, file.metadata.num_columns, str(path))
-        return file.read()
+def _parquet_columns(file: IO[bytes], path: str) -> Any:
+    with require("pyarrow.parquet", "Reading Parquet").ParquetFile(file.name) as parquet:
+        check_size(parquet.metadata.num_rows, parquet.metadata.num_columns, path)
+        return parquet.read()
 
 
-def _array_columns(path: Path, arrow: Any) -> Any:
-    array = np.lib.format.open_memmap(path, "r")
+def _array_columns(file: IO[bytes], path: str, arrow: Any) -> Any:
+    array = np.lib.format.open_memmap(file.name, "r")
     if array.ndim not in (1, 2) or (array.dtype.names and array.ndim == 2):
         raise ValueError(f"its shape is {array.shape}, and a table's is (n,) or (n, d)")
-    check_size(len(array), len(array.dtype.names or ()) or array[:1].size, str(path))
+    check_size(len(array), len(array.dtype.names or ()) or array[:1].size, path)
     if array.dtype.names:
         columns = {name: array[name] for name in array.dtype.names}
     else:
@@ -138,7 +174,7 @@ def _array_columns(path: Path, arrow: Any) -> Any:
     return arrow.table({name: c.astype(c.dtype.newbyteorder("=")) for name, c in columns.items()})
 
 
-def _check_names(names: list[str], path: Path) -> None:
+def _check_names(names: list[str], path: str) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(
@@ -186,7 +222,7 @@ def _interpreted(
             )
         if form.pattern == "date" and form.first_year and cells.has_short_years(reading.dates):
             years = f"{form.first_year} to {form.first_year + 99}"
-            note(f"{source.path}, column {name!r}: two-digit years are read as {years}")
+            note(f"{source.name}, column {name!r}: two-digit years are read as {years}")
     for name, column in table.items():
         if column.categorical:
             table[name] = column.as_text()._replace(categorical=True)

@@ -5,41 +5,43 @@ import csv
 import io
 import itertools
 import json
+import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jaxbreg.applications.config import InputError
+from jaxbreg.applications.tables.opening import check_bytes
+from jaxbreg.estimators.tables.table import MOST_ROWS
 from jaxbreg.extras import require
 
-MOST_TEXT_BYTES = 500_000_000
 DELIMITERS = ["\t", ";", "|", ","]  # a tie goes to the one that is rarer inside cells
 SAMPLED_ROWS = 200
 
 
-def decoded(path: Path, encoding: str | None) -> str:
+def decoded(file: IO[bytes], encoding: str | None, name: str) -> str:
     """Unicode in any form, or else the named encoding, or else Windows-1252."""
-    if path.stat().st_size > MOST_TEXT_BYTES:
-        raise InputError(
-            f"{path} is over {MOST_TEXT_BYTES // 10**6} MB, the limit for text. Use Parquet."
-        )
-    data = path.read_bytes() or b"\n"
+    check_bytes(os.fstat(file.fileno()).st_size, name)
+    lines = sum(chunk.count(b"\n") for chunk in iter(lambda: file.read(2**20), b""))
+    if lines > MOST_ROWS + 1:
+        raise InputError(f"{name} has {lines:,} lines. The limit is {MOST_ROWS:,} rows.")
+    file.seek(0)
+    data = file.read() or b"\n"
     expected = [json.detect_encoding(data), encoding or "windows-1252"]
-    soup = require("bs4", "Reading CSV", "beautifulsoup4")
+    soup = require("bs4", "Reading text", "beautifulsoup4")
     found = soup.UnicodeDammit(data, user_encodings=expected)
     used = codecs.lookup(found.original_encoding).name
     if found.contains_replacement_characters or not used.startswith(
         ("utf", codecs.lookup(expected[1]).name)
     ):
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or {expected[1]}. Use --encoding.")
+        raise InputError(f"{name} is not text in UTF-8, UTF-16 or {expected[1]}. Use --encoding.")
     if (place := (text := found.unicode_markup).find("\0")) >= 0:
         line = text.count("\n", 0, place) + 1
-        raise InputError(f"{path}, line {line}: it holds a NUL. Remove it, or use --encoding.")
+        raise InputError(f"{name}, line {line}: it holds a NUL. Remove it, or use --encoding.")
     return text
 
 
 def split(
-    text: str, delimiter: str | None, skip: int, path: Path
+    text: str, delimiter: str | None, skip: int, name: str
 ) -> tuple[str, Iterator[tuple[int, list[str]]]]:
     """The delimiter, and each row with the line that it starts on. One column gets a tab."""
     # Python's csv module ends lines so on Windows, unless it is told not to.
@@ -62,10 +64,19 @@ def split(
                 line = skip + reader.line_num + 1
         except csv.Error as error:
             raise InputError(
-                f"{path}, line {line}: a quotation mark is not closed properly ({error})."
+                f"{name}, line {line}: a quotation mark is not closed properly ({error})."
             ) from None
 
     return delimiter, rows()
+
+
+def as_text(value: Any, decimal: str | None) -> str:
+    """A value from a workbook or JSON, as a cell of CSV. It then means the same in each."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0").replace(".", decimal or ".")
+    if isinstance(value, bool | list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
 
 
 def _evenness(rows: Iterator[list[str]]) -> float:

@@ -6,24 +6,32 @@ from pathlib import Path
 from jaxbreg.applications.tables.messages import note, printable
 from jaxbreg.applications.tables.options import key
 from jaxbreg.applications.tables.pairing import Pair
+from jaxbreg.applications.tables.parts import Parts
 from jaxbreg.applications.tables.writing import write
 from jaxbreg.estimators.importance_weights import importance_weights
 
 
-def weights(pair: Pair, cap: float | str | None, seed: int, out: Path) -> None:
-    source, target = pair.tables
+def weights(parts: Parts, cap: float | str | None, seed: int, out: Path) -> None:
+    pair = Pair.of(parts)
+    source, target = pair.samples
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # the result's note is printed below
         found = importance_weights(
             source=source, target=target, columns=pair.columns, cap=cap, seed=seed
         )
-    name, taken = "weight", set(map(key, pair.source.names))
+    name, taken = "weight", set(map(key, parts.source.names))
     while key(name) in taken:
         name = "importance_" + name
-    write(pair.source, name, found.weights, out)
+    write(parts.source, name, found.weights, out)
 
+    own = parts.reference.weights
+    counted = (
+        f"{own.size:,.0f} observations"
+        if own and own.are_counts
+        else f"{len(found.weights):,} rows"
+    )
     print(
-        f"Effective sample size {found.effective_size:,.0f} of {source.rows:,} rows, largest "
+        f"Effective sample size {found.effective_size:,.0f} of {counted}, largest "
         f"weight {found.weights.max():.3g}\n"
         f"The source does not cover {found.uncovered:.1%} of the target.\n\n"
         "Standardised mean differences"
@@ -33,5 +41,7 @@ def weights(pair: Pair, cap: float | str | None, seed: int, out: Path) -> None:
     for column, (before, after) in found.balance.items():
         print(f"{printable(column):{width}}  {before:6.3f}  {after:6.3f}")
     note(f"wrote {out}, with the weights in the column {name!r}")
+    if own:
+        note("they include the source's own weights, and have mean 1")
     if found.note:
         note(f"warning: {found.note}")

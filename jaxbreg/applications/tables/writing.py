@@ -3,6 +3,7 @@
 import csv
 import datetime
 import io
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.files import partial_name, replacing
+from jaxbreg.applications.tables.opening import status_of
 from jaxbreg.applications.tables.reading import Source
 from jaxbreg.estimators.tables.amounts import AMOUNT
 from jaxbreg.extras import require
@@ -26,7 +28,7 @@ def check_output(out: Path, inputs: Iterable[Path], suffixes: Iterable[str]) -> 
     if not out.parent.is_dir():
         raise InputError(f"The folder {out.parent} does not exist.")
     written = [path for path in (out, partial_name(out)) if path.exists()]
-    if any(given.samefile(path) for given in inputs for path in written):
+    if any(os.path.samestat(status_of(given), path.stat()) for given in inputs for path in written):
         raise InputError(f"{out} would overwrite an input. Choose another name.")
 
 

@@ -96,6 +96,11 @@ class Table(dict[str, Column]):
     """Columns of one length, by name."""
 
     @property
+    def columns(self) -> list[str]:
+        """As a data frame has, by which a `Sample` knows one."""
+        return list(self)
+
+    @property
     def rows(self) -> int:
         return len(next(iter(self.values())).values) if self else 0
 
