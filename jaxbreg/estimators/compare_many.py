@@ -9,10 +9,12 @@ import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.cores import map_in_threads
+from jaxbreg.estimators import readout
 from jaxbreg.estimators.compare import overall_estimate
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.inputs import Inputs, generator, whole_number
 from jaxbreg.estimators.learner.model import learn
+from jaxbreg.estimators.phi import L1
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.two_sample_test import MOST_PERMUTATIONS, TwoSampleTest, run_test
 
@@ -64,8 +66,8 @@ def compare_many(
         reference: an array of shape (n,) or (n, d), a weighted `Sample` or a table.
         samples: a dict or a list of the like.
         groups: the name of a column of labels, or the labels of the reference and of each sample.
-        permutations: by default 100 for each sample, and at least 999. A sample whose p-value is
-            above 0.05 after 199 gets no more.
+        permutations: by default 100 for each sample, and at least 999. A sample that shows no
+            difference after 199 gets no more.
         columns, seed, progress: as for `compare`.
 
     >>> rows = jb.compare_many(x[:500], {"same": x[500:], "moved": y[:500]})
@@ -123,11 +125,12 @@ def _labels(groups: Any, count: int) -> list[Any]:
 
 def _compared(name: Any, inputs: Inputs, permutations: int, seed: int) -> SampleDistance:
     (x, y), encoding = inputs.samples, inputs.encoding
+    _, evaluation = learn(Pool.of(*merge_copies(x, y)), generator(seed))
     # Stopping on a large p-value keeps the level: a small one always comes from the full test.
-    test = run_test(x, y, encoding, min(FIRST_PERMUTATIONS, permutations), generator(seed))
+    first = permutations if readout.from_ratio(L1, evaluation).low > 0 else FIRST_PERMUTATIONS
+    test = run_test(x, y, encoding, min(first, permutations), generator(seed))
     if test.pvalue <= LEVEL and test.permutations < permutations:
         test = run_test(x, y, encoding, permutations, generator(seed))
-    _, evaluation = learn(Pool.of(*merge_copies(x, y)), generator(seed))
     value, low, high, note = overall_estimate(evaluation, test)
     leading, pvalue = next(iter(test.columns.items()))  # they are in order of evidence
     column = leading if pvalue <= LEVEL else None

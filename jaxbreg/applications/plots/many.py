@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxbreg.applications.plots.axes import PLAIN, new_axes
+from jaxbreg.applications.plots.axes import PLAIN, label, new_axes
 from jaxbreg.estimators.compare_many import LEVEL, SampleDistance
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # For the commonest leading columns. The shapes tell them apart without colour.
 MARKS = [("C3", "o"), ("C0", "s"), ("C1", "^"), ("C2", "D"), ("C4", "v")]
-LONGEST, FONT_SIZE = 24, 9  # of a label, in characters and points
+LONGEST, FONT_SIZE = 28, 9  # of a label, in characters and points
 
 
 def plot_many(rows: Sequence[SampleDistance], *, ax: "Axes | None" = None) -> "Axes":
@@ -35,14 +35,13 @@ def plot_many(rows: Sequence[SampleDistance], *, ax: "Axes | None" = None) -> "A
     kinds: dict[tuple[str, str, str], list[int]] = {}
     for place, row in enumerate(rows):
         if row.column in marks:
-            kind = *marks[row.column], shortened(row.column)
+            kind = *marks[row.column], label(row.column)
         elif row.pvalue <= LEVEL:
             kind = "k", "P", "other columns" if marks else "no single column"
         else:
             kind = ("silver", "o", "not significant") if row.test else ("grey", "x", "not compared")
         kinds.setdefault(kind, []).append(place)
     values = np.array([(row.l1, *row.interval) for row in rows])
-    ax.plot(values[:, 0], color="gainsboro", lw=1, zorder=0)
     handles, size = [], 6 if len(rows) <= 60 else 3
     for (colour, marker, _), places in kinds.items():
         l1, low, high = np.nan_to_num(values[places]).T
@@ -52,6 +51,7 @@ def plot_many(rows: Sequence[SampleDistance], *, ax: "Axes | None" = None) -> "A
     legend = ax.legend(
         handles, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False
     )
+    legend.set_title("leading column" * bool(marks), {"size": "small"})
     for text in legend.get_texts():
         text.set(**PLAIN)
     ax.set(ylabel="L1 distance, with its 95% interval", xlim=(-0.6, len(rows) - 0.4))
@@ -61,7 +61,7 @@ def plot_many(rows: Sequence[SampleDistance], *, ax: "Axes | None" = None) -> "A
 
 
 def shortened(text: str, longest: int = LONGEST) -> str:
-    """Names of files and periods often differ only at the end, so the middle goes."""
+    """Without its middle, for names that differ only at the end."""
     text = " ".join(text.split())
     head = (longest - 1) // 2
     return text if len(text) <= longest else f"{text[:head]}…{text[head + 1 - longest :]}"
@@ -71,7 +71,8 @@ def _name_samples(ax: "Axes", names: list[str]) -> None:
     if len(names) > 1 and max(map(len, names)) > LONGEST:  # drop the words that all start with
         shared = len(re.sub(r"[^\s/\\_]*$", "", os.path.commonprefix(names)))
         names = ["…" * bool(shared) + name[shared:] for name in names]
-    names = list(map(shortened, names))
+    cut = [label(name, LONGEST) for name in names]
+    names = cut if len(set(cut)) == len(names) else list(map(shortened, names))
     # In letters' heights, less what the legend and the longest label will take from the axes.
     room = max(ax.bbox.width * 72 / ax.figure.dpi / FONT_SIZE - 0.7 * LONGEST, 4)
     upright = len(names) * (max(map(len, names)) + 1) > room

@@ -48,7 +48,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def start_of(file: IO[bytes]) -> bytes:
-    start = file.read(8)
+    start = file.read(64)
     file.seek(0)
     return start
 

@@ -24,7 +24,12 @@ NOT_PLAIN = re.compile(r"[^-+.\deE]")
 SHOWN_WORDS = 3
 OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
 # How each format starts, since a pipe has no suffix.
-FORMATS = {b"PAR1": ".parquet", b"\x93NUMPY": ".npy", b"PK\x03\x04": ".xlsx", b'{"': ".jsonl"}
+FORMATS = {
+    rb"PAR1": ".parquet",
+    rb"\x93NUMPY": ".npy",
+    rb"PK\x03\x04": ".xlsx",
+    rb'(\xef\xbb\xbf)?[\s[]*{\s*"': ".jsonl",
+}
 LAYOUTS = {
     ".xlsx": Layout.of_workbook,
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], Layout.of_json_lines),
@@ -97,7 +102,7 @@ def _stored(path: Path, reading: Reading, absent: Collection[str], name: str) ->
     """With its text not yet interpreted, except for plain numbers."""
     with opened(path) as file:
         start, suffix = start_of(file), Path(path.name.lower().removesuffix(".gz")).suffix
-        kind = next((FORMATS[mark] for mark in FORMATS if start.startswith(mark)), suffix)
+        kind = next((FORMATS[mark] for mark in FORMATS if re.match(mark, start)), suffix)
         if start.startswith(OLD_WORKBOOK):
             raise InputError(f"{name} is an old or encrypted workbook. Save it as .xlsx or CSV.")
         if kind in (".parquet", ".npy"):
