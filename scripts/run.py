@@ -7,6 +7,7 @@ python scripts/run.py lint        ruff and mypy
 python scripts/run.py benchmark   the batch engine's speed against its peers
 python scripts/run.py estimators  the model-free estimators' accuracy and speed against peers
 python scripts/run.py tables      the default model on real tables, against LightGBM
+python scripts/run.py many        thirty groups in one command, against thirty commands
 python scripts/run.py published   the test's power and the weights' errors on published problems
 python scripts/run.py kernels     kernel fits and telescoping, likewise
 python scripts/run.py example     a batch of fits on real data
@@ -32,6 +33,7 @@ TASKS = {
     "benchmark": ("benchmark", ["scripts/benchmark.py"]),
     "estimators": ("benchmark", ["scripts/benchmark_estimators.py"]),
     "tables": ("benchmark", ["scripts/benchmark_tables.py"]),
+    "many": ("benchmark", ["scripts/benchmark_many.py"]),
     "published": ("benchmark", ["scripts/benchmark_published.py"]),
     "kernels": ("benchmark", ["scripts/benchmark_kernels.py"]),
     "example": ("examples", ["scripts/breast_cancer.py"]),

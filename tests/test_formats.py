@@ -126,11 +126,11 @@ def test_an_array_can_be_piped(cells):
 
 @pytest.mark.parametrize("decimal", [None, ","])
 def test_typed_numbers_leave_no_doubt_about_their_points(decimal, cells):
-    expected = {"a": [1.234, 5.678], "b": [0.5, 1.25]}
-    book = workbook(data=[["a", "b"], [1.234, "0,5"], [5.678, "1,25"]])
+    rows = [{"a": 1.234, "b": "0,5", "c": "1.234"}, {"a": 5.678, "b": "1,25", "c": "5.678"}]
+    expected = {"a": [1.234, 5.678], "b": [0.5, 1.25], "c": [1234, 5678]}
+    book = workbook(data=[[*"abc"], *([*row.values()] for row in rows)])
     assert cells("a.xlsx", book, decimal=decimal) == expected
-    lines = b'{"a": 1.234, "b": "0,5"}\n{"a": 5.678, "b": "1,25"}'
-    assert cells("a.jsonl", lines, decimal=decimal) == expected
+    assert cells("a.jsonl", "\n".join(map(json.dumps, rows)).encode(), decimal=decimal) == expected
 
 
 def test_formulas_give_their_results_and_errors_are_as_in_csv(cells):
@@ -139,6 +139,13 @@ def test_formulas_give_their_results_and_errors_are_as_in_csv(cells):
         cells("a.xlsx", book)
     computed = with_sheet_edited(with_sheet_edited(book, b"<v />", b"<v></v>"), b"<v><", b"<v>2<")
     assert cells("a.xlsx", computed)["b"] == [2, "#DIV/0!", None, 5]
+
+
+def test_a_sheet_s_rows_keep_their_numbers(cells):
+    book = workbook(data=[[], [], [None, "a", "b"], [None, 0, "01/02/2024"], [None, False, ""]])
+    with pytest.raises(InputError, match="line 4, column 'b'"):
+        cells("a.xlsx", book)
+    assert cells("a.xlsx", book, dates="dmy", skip=2)["b"] == ["2024-02-01", None]
 
 
 def test_the_sheet_is_the_named_one_or_by_far_the_longest(cells, capsys):

@@ -12,6 +12,7 @@ import jaxbreg as jb
 from jaxbreg.applications.cli import main
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.tables.options import Reading
+from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.applications.tables.parts import Parts
 
 N = 500
@@ -101,12 +102,18 @@ def test_a_panel_is_no_table_of_counts_though_its_rows_fill_a_grid(rng):
     assert [kind(doubtful, weights_are=k) for k in ("counts", "sampling")] == ["counts", "sampling"]
 
 
+def test_consecutive_values_with_counts_are_no_row_numbers():
+    pd.DataFrame({"age": range(100), "n": 7}).to_csv("a.csv", index=False)
+    assert Pair.of(Parts.read(2 * [Path("a.csv")], Reading(weights="n"))).left_out == []
+
+
 def test_counts_give_the_answer_of_their_raw_rows(report, rng):
     a, b = (
         pd.DataFrame({"k": rng.binomial(6, p, N), "c": rng.choice([*"xyz"], N)}) for p in (0.5, 0.6)
     )
     raw = report("a.csv b.csv", a=a, b=b)
     both = pd.concat([counted(a).assign(side=1), counted(b).assign(side=2)])
+    both["line"] = range(len(both))  # the raw rows have no such column
     for arguments in "ca.csv cb.csv", "ca.csv b.csv", "both.csv --by side --ignore w":
         found = report(f"{arguments} --weights W", ca=counted(a), cb=counted(b), both=both)
         assert [found["l1"], *found["interval"]] == approx([raw["l1"], *raw["interval"]], abs=0.03)

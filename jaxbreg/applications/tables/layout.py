@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     names: list[str]
     columns: list[Sequence[str]]
     lines: list[int]  # where each row starts
-    delimiter: str | None = None  # without one, the cells had types and were not split from text
+    delimiter: str = ","
 
     @classmethod
     def of_text(cls, file: IO[bytes], reading: Reading, path: str) -> "Layout":

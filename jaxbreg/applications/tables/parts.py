@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +15,17 @@ from jaxbreg.applications.tables.messages import listed, note
 from jaxbreg.applications.tables.options import Reading, meant
 from jaxbreg.applications.tables.ordering import in_natural_order
 from jaxbreg.applications.tables.reading import Source, read_together
-from jaxbreg.applications.tables.row_weights import RowWeights, note_weights, row_weights
+from jaxbreg.applications.tables.row_weights import (
+    RowWeights,
+    note_weights,
+    row_numbers,
+    row_weights,
+)
 from jaxbreg.core.sample import Sample
 from jaxbreg.estimators.compare_many import MOST_SAMPLES
 from jaxbreg.estimators.tables.table import CellError, Column, Table
 
+# The row labels that pandas and R write, often to only one of the files.
 ROW_LABELS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 WHOLE = re.compile(r"^(-?\d+)\.0$")
 MISSING_LABEL = "(missing)"
@@ -103,17 +110,20 @@ class Parts:
         _check_options(reading, [name for source in sources for name in source.names])
         tables = _spelt_alike([source.table for source in sources])
         roles = [_pop_roles(table, reading) for table in tables]
-        # The row labels that pandas and R write, often to only one of the files.
-        labels = {n for t in tables for n in t if ROW_LABELS.fullmatch(n) and not reading.columns}
-        parts, codes = [], dict[str, int]()
+        parts, codes, labels = [], dict[str, int](), set[str]()
         for source, table, own, name in zip(sources, tables, roles, _names(sources), strict=True):
             weights = groups = None
             if "--weights" in own:
                 weights = row_weights(source, own["--weights"][0], reading)
             if "--groups" in own:
                 groups = _group_codes(source, *own["--groups"], codes)
-            table = Table({name: column for name, column in table.items() if name not in labels})
+            if not reading.columns:
+                labels.update(filter(ROW_LABELS.fullmatch, table))
+                if weights and weights.are_counts:
+                    labels.update(row_numbers(table, own["--by"][1:] if "--by" in own else ()))
             parts.append(Part(name, table, np.arange(source.table.rows) + 1, weights, groups))
+        for table, name in itertools.product(tables, labels):
+            table.pop(name, None)
         if not parts[0].table:
             raise InputError(f"{parts[0].name} has no column left to compare.")
         if reading.weights is not None:

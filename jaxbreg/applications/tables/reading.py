@@ -15,6 +15,7 @@ from jaxbreg.applications.tables.layout import Layout, NoRowsError
 from jaxbreg.applications.tables.messages import note
 from jaxbreg.applications.tables.opening import STANDARD_INPUT, name_of, opened, start_of
 from jaxbreg.applications.tables.options import Reading, key
+from jaxbreg.applications.tables.splitting import Figure
 from jaxbreg.estimators.tables.amounts import AMOUNT, FIGURES
 from jaxbreg.estimators.tables.cells import MISSING, Cells, Format, Spelling
 from jaxbreg.estimators.tables.table import CellError, Column, Table, as_table, check_size
@@ -118,31 +119,33 @@ def _from_layout(layout: Layout, reading: Reading, absent: Collection[str], path
     as_text = reading.as_text(names)
     for name in reading.wanted(names):
         plain = name not in as_text and reading.decimal != ","
-        if plain and (numbers := _plain_numbers(cells[name], absent, not delimiter)) is not None:
+        if plain and (numbers := _plain_numbers(cells[name], absent)) is not None:
             table[name] = Column.of_values("number", numbers)
-            if delimiter and not decimal and any("." in c for c in cells[name] if c != "."):
+            if not decimal and _has_written_points(cells[name]):
                 decimal = "."
         else:
             table[name] = Column.of_text(cells[name])._replace(categorical=name in as_text)
-    return Source(path, table, names, cells, lines, delimiter or ",", decimal)
+    return Source(path, table, names, cells, lines, delimiter, decimal)
 
 
-def _plain_numbers(
-    cells: Sequence[str], absent: Collection[str], were_typed: bool
-) -> np.ndarray | None:
+def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray | None:
     """Numbers as a program writes them, with no doubt about their points. Most columns are."""
     words = cells
     if NOT_PLAIN.search(joined := "".join(cells)) or any(map(AMOUNT.fullmatch, absent)):
         words = ["" if cell.casefold() in absent else cell for cell in cells]
         if NOT_PLAIN.search(joined := "".join(words).casefold().replace("inf", "")):
             return None
-    has_points = "." in joined and not were_typed
+    has_points = "." in joined and _has_written_points(cells)
     if has_points and all(FIGURES[","].fullmatch(word.lstrip("+-")) for word in words):
         return None
     try:
         return np.array([word or "nan" for word in words], float)
     except ValueError:
         return None
+
+
+def _has_written_points(cells: Sequence[str]) -> bool:
+    return any("." in cell and cell != "." and type(cell) is not Figure for cell in cells)
 
 
 def _typed(file: IO[bytes], reading: Reading, path: str, is_array: bool) -> Source:

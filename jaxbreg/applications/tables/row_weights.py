@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from jaxbreg.applications.tables.options import Reading, key
 from jaxbreg.applications.tables.reading import Source
 from jaxbreg.estimators.copies import row_keys
 from jaxbreg.estimators.data import effective_size
-from jaxbreg.estimators.tables.identifiers import is_identifier
-from jaxbreg.estimators.tables.table import Column
+from jaxbreg.estimators.tables.identifiers import ID_NAME, is_identifier
+from jaxbreg.estimators.tables.table import Column, Table
 
 COUNT_NAME = re.compile(r"n|(.* )?(counts?|freq|frequency)")
 FULL_GRID = 0.75  # the share of all combinations of values that a full table of counts lists
@@ -78,6 +78,18 @@ def note_weights(files: dict[str, RowWeights | None], reading: Reading) -> None:
         }
     for kind in filter(notes.__contains__, kinds):
         note(f"{listed(kinds[kind])}: {notes[kind]}")
+
+
+def row_numbers(table: Table, by: Sequence[Column]) -> list[str]:
+    """The columns that only number the rows of a table of counts, whose raw rows have none."""
+    numbers = [
+        name
+        for name, c in table.items()
+        if c.distinct == table.rows
+        and (ID_NAME.search(name) or c.kind == "number" and (np.diff(c.values) == 1).all())
+    ]
+    others = [column for name, column in table.items() if name not in numbers]
+    return numbers if numbers and others and not _repeat([*others, *by]) else []
 
 
 def _shown(cell: str | float | None) -> str:

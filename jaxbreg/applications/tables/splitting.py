@@ -70,10 +70,16 @@ def split(
     return delimiter, rows()
 
 
+class Figure(str):
+    """A cell that was stored as a number, so that its point is no thousands mark."""
+
+    __slots__ = ()
+
+
 def as_text(value: Any, decimal: str | None) -> str:
     """A value from a workbook or JSON, as a cell of CSV. It then means the same in each."""
     if isinstance(value, float):
-        return repr(value).removesuffix(".0").replace(".", decimal or ".")
+        return Figure(repr(value).removesuffix(".0").replace(".", decimal or "."))
     if isinstance(value, bool | list):
         return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value)

@@ -3,6 +3,7 @@
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxbreg.applications.config import InputError
@@ -20,7 +21,7 @@ NO_RESULT = re.compile(
 )
 
 
-def sheet_rows(file: IO[bytes], reading: Reading, name: str) -> list[tuple[int, list[str]]]:
+def sheet_rows(file: IO[bytes], reading: Reading, name: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's number in the sheet, and its cells."""
     calamine = require("python_calamine", "Reading workbooks", "python-calamine")
     try:
@@ -35,12 +36,11 @@ def sheet_rows(file: IO[bytes], reading: Reading, name: str) -> list[tuple[int, 
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, calamine.CalamineError) as e:
         raise InputError(f"{name} cannot be read as a workbook: {e}") from None
     check_size(sheet.height, sheet.width, name)
-    top = sheet.start[0] + 1 if sheet.start else 1
-    return [
-        (number, [as_text(getattr(cell, "value", cell), reading.decimal) for cell in row])
-        for number, row in enumerate(sheet.to_python(preserve_errors=True), top)
-        if number > (reading.skip or 0)
-    ]
+    for number, row in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+        if number > max(reading.skip or 0, sheet.start[0]):
+            # A stray cell far below the table leaves a million empty rows above it.
+            cells = row[:2] if row.count("") == len(row) else row
+            yield number, [as_text(getattr(cell, "value", cell), reading.decimal) for cell in cells]
 
 
 def _chosen(book: Any, asked: str | None, name: str) -> Any:
