@@ -1,5 +1,7 @@
 """The plots of samples and results show the right numbers."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,19 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxbreg as jb
+from jaxbreg.applications.plots.labels import labels
+from jaxbreg.applications.plots.text import font_for
+from jaxbreg.estimators.compare import ColumnDistance, Comparison
+
+TEAMS = "sales", "billing", "returns", "support", "shipping", "legal"
+LONG_NAMES = {
+    "ends": [f"satisfaction_with_the_service_in_the_quarter_{k}" for k in range(12)],
+    "middles": [
+        f"Customer satisfaction with the {team} team in the last quarter" for team in TEAMS
+    ],
+    "both": [f"{30 * 'W'}{a}{30 * 'M'}{b}{30 * 'W'}" for a in "123" for b in "123"],
+    "symbols": ["от $5 до $10 за штуку", "от $5 до $20 за штуку", "two\nlines", "two lines"],
+}
 
 
 @pytest.fixture
@@ -41,3 +56,145 @@ def test_weights_and_balance(pair, ax):
     assert [p.get_data()[0].sum() for p in jb.plot_weights(found, ax=ax).patches] == approx([1, 1])
     before, after, _ = jb.plot_balance(found, ax=Figure().subplots()).lines
     assert [*before.get_xdata(), *after.get_xdata()] == approx([1, 0], abs=0.1)
+
+
+def drawn_texts(ax):
+    """The ticks, labels and title in view, which must lie apart and inside the figure."""
+    ax.figure.draw_without_rendering()
+    texts = [ax.title]
+    for own in ax, *ax.child_axes:
+        for axis in (axis for axis in (own.xaxis, own.yaxis) if axis.get_visible()):
+            texts += [axis.label, *axis.get_ticklabels()]
+    boxes = [(text.get_text(), text.get_window_extent()) for text in texts if text.get_text()]
+    for (first, box), (second, other) in itertools.combinations(boxes, 2):
+        assert not box.overlaps(other), (first, second)
+    for text, box in boxes:
+        assert all(ax.figure.bbox.padded(1).contains(*corner) for corner in box.corners()), text
+    return [text for text, _ in boxes]
+
+
+def bin_shares(ax):
+    """The area that each sample covers in each bin, in the units that the label names."""
+    scale, unit = ax.xaxis.get_transform(), 1
+    if ax.get_xscale() == "asinh":
+        unit = scale.linear_width * np.log(10)
+    data = (patch.get_data() for patch in ax.patches)
+    return np.array(
+        [heights * np.diff(scale.transform(edges)) / unit for heights, edges, _ in data]
+    )
+
+
+def side_bars(ax):
+    (panel,) = ax.child_axes
+    heights = np.reshape([bar.get_height() for bar in panel.patches], (2, -1)).T
+    return dict(zip((text.get_text() for text in panel.get_xticklabels()), heights, strict=True))
+
+
+@pytest.mark.parametrize("size", [(6.4, 4.8), (3, 2.4)])
+@pytest.mark.parametrize("kind", LONG_NAMES)
+def test_long_names_lie_apart_and_differ(kind, size):
+    names = LONG_NAMES[kind]
+    frame = pd.DataFrame({names[0]: 5 * names})
+    columns = [ColumnDistance(name, 0.1, (0.05, 0.15), 0.5) for name in names]
+    bars, rows = (Figure(size, layout="constrained").subplots() for _ in range(2))
+    jb.plot_samples(frame, frame, names=names[:2], ax=bars)
+    jb.plot_columns(Comparison(None, None, columns, None, []), ax=rows)
+    for ax, axis in (bars, bars.xaxis), (rows, rows.yaxis):
+        drawn_texts(ax)
+        assert len({text.get_text() for text in axis.get_ticklabels()}) == len(names)
+    assert len({text.get_text() for text in bars.get_legend().texts}) == 2
+
+
+def test_a_short_name_keeps_the_part_that_differs():
+    for team, text in zip(TEAMS, labels(LONG_NAMES["middles"], 20), strict=True):
+        assert team in text
+        assert len(text) <= 20
+    assert [text[-2:] for text in labels(LONG_NAMES["ends"], 12)[9:]] == ["_9", "10", "11"]
+
+
+def test_a_letter_that_the_font_lacks_comes_from_another():
+    assert len(font_for(["plain, и кириллица"], 10).get_family()) == 1
+    assert len(font_for(["\N{MATHEMATICAL BOLD FRAKTUR CAPITAL A}"], 10).get_family()) == 2
+
+
+@pytest.mark.parametrize(
+    ("law", "scale"),
+    [
+        (stats.lognorm(2, scale=3e4), "log"),
+        (stats.pareto(1, scale=1e-6), "log"),
+        (stats.t(0.5, scale=100), "asinh"),
+        (stats.nbinom(0.4, 0.002), "asinh"),
+        (stats.norm(1.7e9), "linear"),
+    ],
+)
+def test_amounts_spread_over_bins_whose_areas_are_their_shares(law, scale, rng):
+    x, y = law.rvs((2, 3000), random_state=rng)
+    ax = jb.plot_samples(x, y, ax=Figure((3, 2.4), layout="constrained").subplots())
+    assert ax.get_xscale() == scale
+    shares, edges = bin_shares(ax), ax.patches[0].get_data().edges
+    assert shares.max() < 0.2
+    assert shares.sum(1).min() > 0.95
+    assert np.abs(shares - np.diff(law.cdf(edges))).max() < 5 * (0.2 / 3000) ** 0.5
+    drawn_texts(ax)
+
+
+def test_point_masses_missing_cells_and_far_rows_get_bars(rng):
+    x = rng.lognormal(5, 1.5, 2000)
+    x[:1200], x[1200:1300], x[1300:1400] = 0, -999, np.nan
+    weights = 1 + 2.0 * (x == -999)
+    y = pd.DataFrame({"v": rng.lognormal(5, 1.5, 2000)})
+    ax = Figure((4, 3), layout="constrained").subplots()
+    jb.plot_samples(jb.Sample(pd.DataFrame({"v": x}), weights), y, ax=ax)
+    bars = side_bars(ax)
+    assert [*bars] == ["-999", "0", "(missing)"]
+    assert np.array([*bars.values()]) * 2200 == approx(np.array([[300, 0], [1200, 0], [100, 0]]))
+    assert bin_shares(ax).sum(1) == approx([600 / 2200, 1], abs=0.005)
+    assert bin_shares(ax).max() < 0.1
+    drawn_texts(ax)
+
+    heights = rng.normal(170, 8, 2000)
+    ax = jb.plot_samples(heights, np.r_[heights[100:], heights[:100] / 100], ax=Figure().subplots())
+    ((name, shares),) = side_bars(ax).items()
+    assert name.startswith("<1")
+    assert shares == approx([0, 0.05], abs=0.003)
+
+
+def test_rounded_values_fill_their_bins_evenly(ax):
+    x = np.repeat(np.arange(77) / 10, 20)
+    shares = bin_shares(jb.plot_samples(x, x, ax=ax))[0]
+    assert shares[:-1] == approx(np.full(len(shares) - 1, shares[0]))
+
+
+@pytest.mark.parametrize("unit", ["s", "h", "D"])
+def test_dates_have_round_ticks(unit):
+    days = pd.Series(pd.Timestamp("2021-03-04") + pd.to_timedelta(np.arange(900), unit))
+    ax = jb.plot_samples(days, days, ax=Figure((4, 3), layout="constrained").subplots())
+    drawn_texts(ax)
+    assert len(ax.get_xticks()) > 1
+    for at, text in zip(ax.get_xticks(), ax.get_xticklabels(), strict=True):
+        time, _, day = text.get_text().partition("\n")
+        written = f"{day or '2021-03-04'} {time}" if ":" in time else time
+        assert pd.Timestamp(written).timestamp() == at
+
+
+def test_the_bars_say_what_they_leave_out(ax):
+    kinds = pd.Series(np.repeat([f"kind {k}" for k in range(48)], 5), dtype="category")
+    assert (
+        jb.plot_samples(kinds, kinds, ax=ax).get_xlabel().endswith("12 of 48 values, 25% of rows")
+    )
+
+
+@pytest.mark.slow
+def test_the_three_plots_of_a_skewed_column_agree(rng):
+    x, y = 10 ** rng.normal(3, 1, 4000), 10 ** rng.normal(4, 1, 4000)
+    y[:2000] = 0
+    axes = Figure((4, 8), layout="constrained").subplots(3)
+    for ax, plot in zip(axes, (jb.plot_samples, jb.plot_difference, jb.plot_ratio), strict=True):
+        drawn_texts(plot(x, y, ax=ax))
+        assert (ax.get_xscale(), ax.get_xlim()) == ("log", axes[0].get_xlim())
+    at, gap = axes[1].lines[0].get_data()
+    p, q = stats.norm.pdf(np.log10(at), 3), stats.norm.pdf(np.log10(at), 4) / 2
+    assert gap == approx(p - q, abs=0.05)
+    bulk = np.minimum(p, q) > 0.05
+    assert np.log(axes[2].lines[0].get_ydata()[bulk]) == approx(np.log(p / q)[bulk], abs=0.4)
+    assert axes[2].child_axes[0].lines[0].get_ydata() < 0.01

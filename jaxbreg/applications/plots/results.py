@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxbreg.applications.plots.axes import legend, name_rows, new_axes, tick_log_scale
+from jaxbreg.applications.plots.axes import legend, name_rows, new_axes, tick_numbers, write
 from jaxbreg.estimators.compare import Comparison
 from jaxbreg.estimators.importance_weights import Weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+SMALLEST_WEIGHT = 1e-3
 
 
 def plot_columns(comparison: Comparison, *, most: int = 20, ax: "Axes | None" = None) -> "Axes":
@@ -22,9 +24,7 @@ def plot_columns(comparison: Comparison, *, most: int = 20, ax: "Axes | None" = 
     colours = ["C3" if column.pvalue <= 0.05 else "silver" for column in columns]
     ax.barh(range(len(columns)), [column.l1 for column in columns], 0.6, color=colours)
     ax.hlines(range(len(columns)), *np.transpose([c.interval for c in columns]), color="k", lw=1)
-    name_rows(ax, [column.name for column in columns])
-    ax.set(xlabel="L1 distance, with its 95% interval", xlim=(0, None))
-    return ax
+    return _by_column(ax, [column.name for column in columns], "L1 distance, with its 95% interval")
 
 
 def plot_weights(weights: Weights, *, ax: "Axes | None" = None) -> "Axes":
@@ -34,18 +34,23 @@ def plot_weights(weights: Weights, *, ax: "Axes | None" = None) -> "Axes":
     'log'
     """
     ax, values = ax or new_axes(), weights.weights
-    shown = np.maximum(values, 1e-3)
-    edges = np.geomspace(min(shown.min(), 0.5) / 1.01, max(shown.max(), 2) * 1.01, 41)
+    small = values < SMALLEST_WEIGHT
+    shown = values[~small]
+    # The axis reaches a factor of 1.1 either side of 1, so that equal weights have a bin.
+    edges = np.geomspace(min(shown.min(), 0.9) / 1.01, max(shown.max(), 1.1) * 1.01, 41)
     handles = [
         ax.stairs(
-            np.histogram(shown, edges, weights=mass / mass.sum())[0], edges, fill=True, alpha=0.5
+            np.histogram(values, edges, weights=mass / mass.sum())[0], edges, fill=True, alpha=0.5
         )
         for mass in (np.ones_like(values), values)
     ]
-    legend(ax, handles, ["of the rows", "of the weight"])
-    title = f"Effective size {weights.effective_size:,.0f}, from {len(values):,} rows"
-    ax.set(xscale="log", xlabel="weight", ylabel="share", title=title)
-    tick_log_scale(ax.xaxis)
+    below = f" ({100 * small.mean():.2g}% are below {SMALLEST_WEIGHT:g})" * bool(small.any())
+    ax.margins(y=0.25)  # room for the legend
+    legend(ax, handles, ["of the rows" + below, "of the weight"])
+    ax.title.set_fontsize("medium")
+    write(ax.title, ax, f"Effective size {weights.effective_size:,.0f}, from {len(values):,} rows")
+    ax.set(xscale="log", xlabel="weight", ylabel="share")
+    tick_numbers(ax.xaxis)
     return ax
 
 
@@ -64,6 +69,12 @@ def plot_balance(weights: Weights, *, most: int = 20, ax: "Axes | None" = None) 
     )
     ax.axvline(0.1, color="grey", ls=":")  # the usual limit for good balance
     legend(ax, dots, ["before", "after"])
+    return _by_column(ax, names, "standardised mean difference")
+
+
+def _by_column(ax: "Axes", names: list[str], measure: str) -> "Axes":
     name_rows(ax, names)
-    ax.set(xlabel="standardised mean difference", xlim=(0, None))
+    write(ax.xaxis.label, ax, measure, share=0.8)
+    ax.set_xlim(0, None)
+    tick_numbers(ax.xaxis)
     return ax

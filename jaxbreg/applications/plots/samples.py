@@ -1,23 +1,23 @@
 """One column of two samples: their histograms, and their fitted difference and ratio."""
 
-import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes, tick_log_scale
-from jaxbreg.core.sample import Sample
-from jaxbreg.estimators.data import Data, as_samples
+from jaxbreg.applications.plots.axes import legend, name_ticks, new_axes, tick_numbers, write
+from jaxbreg.applications.plots.bins import Bins
+from jaxbreg.applications.plots.column import PlottedColumn
+from jaxbreg.estimators.data import as_samples
 from jaxbreg.estimators.density_difference import density_difference
 from jaxbreg.estimators.density_ratio import density_ratio
-from jaxbreg.estimators.inputs import checked_pair, whole_number
-from jaxbreg.estimators.scaling import quantile
-from jaxbreg.estimators.tables.encoding import Field
+from jaxbreg.estimators.kde import kde
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_BARS = 12
+#: Beside a histogram, the share of the axes' width for each pair of bars, and for the gap between.
+BAR, GAP = 0.075, 0.05
+LEAST_SHARE = 0.05  # that their axis reaches, so that a small share looks small
 
 
 def plot_samples(
@@ -30,6 +30,9 @@ def plot_samples(
 ) -> "Axes":
     """Both samples' histograms, or for few values their shares, in one column.
 
+    Skewed amounts get a log scale, or an asinh scale if some are 0 or less. Missing cells, point
+    masses and far tails get bars of their shares, at the right.
+
     Args:
         column: a table's column name or an array's column number, if there are several.
         names: for the legend.
@@ -37,171 +40,140 @@ def plot_samples(
     >>> jb.plot_samples(x, y).get_ylabel()
     'density'
     """
-    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
-    handles: list[Any] = []
-    for side, heights in enumerate(shown.heights()):
-        if shown.levels:
-            handles.append(ax.bar(shown.places + 0.4 * side - 0.2, heights, 0.4, color=f"C{side}"))
-        else:
-            handles.append(ax.stairs(heights, shown.places, fill=True, alpha=0.5, color=f"C{side}"))
+    shown, ax = PlottedColumn.of(x, y, column), ax or new_axes()
+    panel, handles = _panel(shown, ax), list[Any]()
+    if panel:
+        for side, shares in enumerate(shown.bar_shares):
+            places = np.arange(len(shares)) + 0.4 * side - 0.2
+            alpha = 0.5 if shown.bins else 1
+            handles.append(panel.bar(places, shares, 0.4, color=f"C{side}", alpha=alpha))
+    if bins := shown.bins:
+        handles = [
+            ax.stairs(heights, bins.edges, fill=True, alpha=0.5, color=f"C{side}")
+            for side, heights in enumerate(shown.densities(bins))
+        ]
+        if panel:
+            panel.set_ylim(0, max(panel.get_ylim()[1], LEAST_SHARE))
     ax.margins(y=0.25)  # room for the legend
-    legend(ax, handles, [name + note for name, note in zip(names, shown.notes(), strict=True)])
-    return shown.finish(ax, "share" if shown.levels else "density")
+    legend(ax, handles, names, share=_histogram_share(shown))
+    return _finish(shown, ax, panel, "{}")
 
 
 def plot_difference(
     x: Any, y: Any, column: str | int | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The fitted p − q in one column, as for `plot_samples`.
+    """The fitted p − q in one column, on the scale of `plot_samples`.
 
     >>> jb.plot_difference(x, y).get_ylabel()
     'difference in density'
     """
-    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
-    if shown.levels:
-        gaps = np.subtract(*shown.heights())
-        ax.bar(shown.places, gaps, 0.6, color=np.where(gaps > 0, "C0", "C1"))
-    else:
-        gaps = density_difference(*shown.present())(shown.grid)
+    shown, ax = PlottedColumn.of(x, y, column), ax or new_axes()
+    if panel := _panel(shown, ax):
+        gaps = np.subtract(*shown.bar_shares)
+        colours, alpha = np.where(gaps > 0, "C0", "C1"), 0.5 if shown.bins else 1
+        panel.bar(range(len(gaps)), gaps, 0.6, color=colours, alpha=alpha)
+    if bins := shown.bins:
+        grid, gaps = bins.grid, _difference(shown, bins)
         for sign, colour in (1, "C0"), (-1, "C1"):
             ax.fill_between(
-                shown.grid, 0, sign * np.maximum(sign * gaps, 0), color=colour, alpha=0.5, lw=0
+                grid, 0, sign * np.maximum(sign * gaps, 0), color=colour, alpha=0.5, lw=0
             )
-        ax.plot(shown.grid, gaps, "k", lw=1)
-    ax.axhline(0, color="grey", lw=0.8)
-    return shown.finish(ax, f"difference in {'share' if shown.levels else 'density'}")
+        ax.plot(grid, gaps, "k", lw=1)
+    for own in {ax, panel or ax}:
+        own.axhline(0, color="grey", lw=0.8)
+        if panel and bins:  # the two zeros are level
+            reach = 1.05 * max(*np.abs(own.get_ylim()), LEAST_SHARE * (own is panel))
+            own.set_ylim(-reach, reach)
+    return _finish(shown, ax, panel, "difference in {}")
 
 
 def plot_ratio(
     x: Any, y: Any, column: str | int | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The fitted p / q in one column, as for `plot_samples`.
+    """The fitted p / q in one column, on the scale of `plot_samples`.
 
     >>> jb.plot_ratio(x, y).get_yscale()
     'log'
     """
-    shown, ax = _PlottedColumn.of(x, y, column), ax or new_axes()
-    if shown.levels:
-        ratio = density_ratio(*as_samples(*shown.samples))
-        ax.plot(shown.places, ratio(np.array([*shown.levels.values()])), "ko")
-    else:
-        ax.plot(shown.grid, density_ratio(*shown.present())(shown.grid), "k")
-    ax.axhline(1, color="grey", lw=0.8)
-    ax.set_yscale("log")
-    low, high = ax.get_ylim()
-    ax.set_ylim(min(low, 0.5), max(high, 2))
-    tick_log_scale(ax.yaxis)
-    return shown.finish(ax, "ratio")
+    shown, ax = PlottedColumn.of(x, y, column), ax or new_axes()
+    ratio, drawn = density_ratio(*as_samples(*shown.samples)), [np.array([0.55, 1.8])]
+    if panel := _panel(shown, ax):
+        # Each of a bar's rows is divided between p and q in its fitted ratio.
+        bars = [(ratio(shown.rows[own]), shown.shares[:, own].sum(0)) for _, own in shown.bars]
+        drawn.append(np.array([w @ (r / (1 + r)) / (w @ (1 / (1 + r))) for r, w in bars]))
+        panel.plot(drawn[-1], "ko")
+    if bins := shown.bins:
+        grid, apart = bins.values, shown.rows[~shown.binned & ~shown.rows[:, 1:].any(1), 0]
+        grid = grid[~np.isin(grid, apart)]
+        drawn.append(ratio(np.pad(grid[:, None], [(0, 0), (0, shown.rows.shape[1] - 1)])))
+        ax.plot(grid, drawn[-1], "k")
+    low, high = np.concatenate(drawn).min(), np.concatenate(drawn).max()
+    margin = (high / low) ** 0.09
+    for own in {ax, panel or ax}:
+        own.axhline(1, color="grey", lw=0.8)
+        own.set(yscale="log", ylim=(low / margin, high * margin))
+    _finish(shown, ax, panel, "ratio")
+    if panel and bins:
+        panel.yaxis.set_visible(False)  # the histogram's axis serves both
+    return ax
 
 
-@dataclasses.dataclass(frozen=True)
-class _PlottedColumn:
-    field: Field
-    samples: list[Data]  # the value, and any flag for its being missing
-    levels: dict[str, np.ndarray]  # for bars, the label and encoded row of each
-
-    @classmethod
-    def of(cls, x: Any, y: Any, column: str | int | None) -> "_PlottedColumn":
-        rows = x.given_points if isinstance(x, Sample) else x
-        named = column is not None and (isinstance(column, str) or hasattr(rows, "columns"))
-        *both, encoding = checked_pair(x, y, [str(column)] if named else None)
-        place = 0 if column is None or named else whole_number(column, "column", 0)
-        if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
-            raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
-        field = encoding.fields[place]
-        samples = [sample.columns(encoding.places[field.name]) for sample in both]
-        rows, tie = np.unique(np.vstack([s.points for s in samples]), axis=0, return_inverse=True)
-        mass = np.bincount(tie.ravel(), np.concatenate([s.weights * s.size for s in samples]))
-        words = {field.fill: "(missing)"} | {code: level for level, code in field.codes.items()}
-        if field.kind == "text":
-            common = rows[np.argsort(-mass.round(6), kind="stable")[:MOST_BARS]]
-            return cls(field, samples, {words[row[0]]: row for row in common})
-        few = len(rows) <= MOST_BARS
-        return cls(field, samples, {_label(row, field): row for row in rows} if few else {})
-
-    def present(self) -> list[Sample]:
-        """Without the missing cells, unless a sample has nothing else."""
-        kept = []
-        for sample in self.samples:
-            there = ~_flagged(sample.points)
-            values = sample.columns([0])
-            kept.append(values.only(there) if there.sum() > 1 else values)
-        return as_samples(*kept)
-
-    def notes(self) -> list[str]:
-        shares = [sample.weights @ _flagged(sample.points) for sample in self.samples]
-        if self.levels or not any(shares):
-            return ["", ""]
-        what = "missing or words" if self.field.codes else "missing"
-        return [f" ({share:.0%} {what})" for share in shares]
-
-    @property
-    def places(self) -> np.ndarray:
-        """The bars' positions, or the edges of bins that leave out far tails."""
-        if self.levels:
-            return np.arange(len(self.levels))
-        values = np.concatenate([sample.points[:, 0] for sample in self.samples])
-        ends = []
-        for own, weights, *_ in self.samples:
-            low, high, least, most = (
-                quantile(own[:, 0], weights, q) for q in (0.1, 0.9, 0.002, 0.998)
+def _difference(shown: PlottedColumn, bins: Bins) -> np.ndarray:
+    """a p − b q on the grid, per unit of the scale, if a and b of the samples are in the bins."""
+    at, masses = bins.scale(bins.grid), shown.shares[:, shown.binned].sum(1)
+    parts = {}
+    for side, sample in enumerate(sample.expanded() for sample in shown.samples):
+        if (kept := shown.is_binned(sample)).sum() > 1:
+            part = sample.columns([0]).only(kept)
+            # Rounded values are spread over their steps, as in the histogram.
+            noise = np.random.default_rng(0).uniform(-0.5, 0.5, part.points.shape)
+            (parts[side],) = as_samples(
+                part._replace(points=bins.scale(part.points + bins.step * noise))
             )
-            reach = 1.5 * (high - low) or np.inf
-            ends += [max(least, low - reach), min(most, high + reach)]
-        bins = int(np.clip(round(min(s.size for s in self.samples)) ** 0.5, 10, 60))
-        if (values % 1).any():
-            return np.linspace(min(ends), max(ends), bins + 1)
-        width = np.ceil((np.ptp(ends) + 1) / bins)  # whole numbers need whole bins
-        return np.arange(np.floor(min(ends)) - 0.5, max(ends) + width, width)
+    shared = masses.min() if len(parts) == 2 else 0
+    gaps = shared * density_difference(*parts.values())(at) if shared else np.zeros_like(at)
+    for side, own in parts.items():
+        if (excess := masses[side] - shared) > 1e-3:
+            gaps += (-1) ** side * excess * kde(own, bandwidth=bins.widths.mean())(at)
+    return gaps
 
-    @property
-    def grid(self) -> np.ndarray:
-        return np.linspace(self.places[0], self.places[-1], 400)
 
-    def heights(self) -> list[np.ndarray]:
-        if self.levels:
-            return [
-                np.array([w @ (p == row).all(1) for row in self.levels.values()])
-                for p, w, *_ in self.samples
-            ]
-        edges = self.places
-        return [
-            np.histogram(p[:, 0], edges, weights=w * ~_flagged(p))[0] / np.diff(edges)
-            for p, w, *_ in self.samples
-        ]
+def _histogram_share(shown: PlottedColumn) -> float:
+    return 1 - GAP - BAR * (len(shown.bars) + 0.5) if shown.bins and shown.bars else 1
 
-    def finish(self, ax: "Axes", height: str) -> "Axes":
-        ax.set_xlabel(label(self.field.name), **PLAIN)
-        ax.set_ylabel(height)
-        slanted: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
-        if self.levels:
-            crowded = sum(map(len, self.levels)) > 30
-            ax.set_xticks(
-                self.places,
-                [label(level, 14) for level in self.levels],
-                **PLAIN,
-                **slanted if crowded else {},
-            )
-        elif self.field.kind == "date":
-            if "density" in height:
-                ax.set_yticks([])  # a density per second tells a reader nothing
-            ticks = np.linspace(self.places[0], self.places[-1], 4)
-            ax.set_xticks(
-                ticks, [_label([t], self.field, np.ptp(ticks)) for t in ticks], **PLAIN, **slanted
-            )
+
+def _panel(shown: PlottedColumn, ax: "Axes") -> "Axes | None":
+    """The axes for the bars."""
+    if not (shown.bins and shown.bars):
+        return ax if shown.bars else None
+    left = _histogram_share(shown) + GAP
+    panel = ax.inset_axes((left, 0, 1 - left, 1))
+    panel.yaxis.tick_right()
+    panel.yaxis.set_label_position("right")
+    return panel
+
+
+def _finish(shown: PlottedColumn, ax: "Axes", panel: "Axes | None", height: str) -> "Axes":
+    write(ax.xaxis.label, ax, shown.field.name, note=shown.note)
+    if panel:
+        name_ticks(panel.xaxis, [name for name, _ in shown.bars])
+        panel.set_xlim(-0.6, len(shown.bars) - 0.4)
+        write(panel.yaxis.label, panel, height.format("share"))
+        tick_numbers(panel.yaxis)
+    if not (bins := shown.bins):
         return ax
-
-
-def _flagged(points: np.ndarray) -> np.ndarray:
-    """The rows whose value was filled in for a missing cell or a word."""
-    return np.any(points[:, 1:], axis=1)
-
-
-def _label(row: Any, field: Field, span: float = np.inf) -> str:
-    if any(row[1:]):
-        return next((word for word, code in field.codes.items() if code == row[1]), "(missing)")
-    if field.kind != "date":
-        is_float32 = row[0] % 1 and float(np.float32(row[0])) == row[0]
-        return str(np.float32(row[0])) if is_float32 else f"{row[0]:.12g}"
-    text = str(np.datetime64(round(row[0]), "s")).removesuffix("T00:00:00")
-    return text[:10] if 4 * 86_400 < span < np.inf else text
+    scale, are_dates = bins.scale, shown.field.kind == "date"
+    ax.set_xscale(scale.name, **{"linear_width": scale.width} if scale.name == "asinh" else {})
+    low, high = scale(bins.edges[[0, -1]]) + bins.widths.sum() * np.array([-0.02, 0.02])
+    ends = scale.inverse(np.array([low, low + (high - low) / _histogram_share(shown)]))
+    ax.set_xlim(*ends)
+    tick_numbers(ax.xaxis, are_dates=are_dates, last=bins.edges[-1] if panel else np.inf)
+    unit = {"linear": "", "log": " per decade", "asinh": " on the asinh scale"}[scale.name]
+    write(ax.yaxis.label, ax, height.format("density" + unit))
+    tick_numbers(ax.yaxis)
+    if are_dates and height != "ratio":
+        ax.set_yticks([])  # a density per second tells a reader nothing
+    if panel:  # or the name would sit among the bars' own
+        ax.xaxis.label.set_x(_histogram_share(shown) / 2)
+        write(ax.xaxis.label, ax, shown.field.name, _histogram_share(shown))
+    return ax

@@ -1,11 +1,12 @@
 """The figure of `jaxbreg compare --plot`."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxbreg.applications.files import replacing
-from jaxbreg.applications.plots.axes import PLAIN, label
+from jaxbreg.applications.plots.axes import PLAIN
 from jaxbreg.applications.plots.results import plot_columns
 from jaxbreg.applications.plots.samples import plot_ratio, plot_samples
 from jaxbreg.applications.tables.pairing import Pair
@@ -27,20 +28,26 @@ def _figure(pair: Pair, found: Comparison) -> Any:
         :SHOWN_COLUMNS
     ]
     figure = require("matplotlib.figure", "Plotting").Figure(
-        figsize=(4 + 3.6 * len(leading), 6), layout="constrained"
+        figsize=(4.4 + 4 * len(leading), 6.4), layout="constrained"
     )
-    grid = figure.add_gridspec(2, 1 + len(leading), height_ratios=[3, 2])
+    grid = figure.add_gridspec(2, 1 + len(leading))
     plot_columns(found, ax=figure.add_subplot(grid[:, 0]))
     for place, column in enumerate(leading, 1):
         above = plot_samples(
             *pair.tables, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
         )
         below = plot_ratio(*pair.tables, column.name, ax=figure.add_subplot(grid[1, place]))
-        below.set(xlim=above.get_xlim(), ylabel="ratio A / B")
-    first, second = (label(name if len(name) < 29 else Path(name).name) for name in pair.names)
-    figures = f"L1 {found.distance.value:.3f}, p = {found.test.pvalue:.3g}"
-    figure.suptitle(
-        f"A: {first}     B: {second}     {figures}",
-        **PLAIN,
-    )
+        below.set_ylabel("ratio A / B")
+        for ax in above, *above.child_axes:  # the labels below serve both
+            ax.tick_params(labelbottom=False)
+            ax.set_xlabel("")
+    _title(figure, pair.names, f"L1 {found.distance.value:.3f}, p = {found.test.pvalue:.3g}")
     return figure
+
+
+def _title(figure: Any, names: Sequence[str], figures: str) -> None:
+    from jaxbreg.applications.plots.text import fitted, font_for
+
+    font = font_for(names, "large")
+    first, second = fitted(names, font, (72 * figure.get_figwidth() - 240) / 2)
+    figure.suptitle(f"A: {first}     B: {second}     {figures}", fontproperties=font, **PLAIN)
