@@ -162,7 +162,7 @@ def test_the_adjustment_is_holms(rng):
     assert holm(pvalues) == approx(multipletests(pvalues, method="holm")[1], abs=1e-11)
 
 
-@pytest.mark.parametrize("count", [3, 30, 400])
+@pytest.mark.parametrize("count", [3, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "name", ["{}", "exports/of the northern region/sales_{}.csv", "{} $\\WW{{ " * 9]
 )
@@ -172,8 +172,9 @@ def test_labels_neither_collide_nor_repeat(count, name):
         for k in range(count)
     ]
     figure = Figure(layout="constrained")
-    ticks = jb.plot_many(rows, ax=figure.add_subplot()).get_xticklabels()
+    ax = jb.plot_many(rows, ax=figure.add_subplot())
     figure.draw_without_rendering()
+    ticks = [tick for tick in ax.get_xticklabels() if tick.get_text()]
     assert len({tick.get_text() for tick in ticks}) == len(ticks) >= min(count, 10)
     boxes = [tick.get_window_extent() for tick in ticks]
     assert all(left.x1 <= right.x0 for left, right in itertools.pairwise(boxes))

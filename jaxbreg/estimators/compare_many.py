@@ -12,6 +12,7 @@ from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.compare import overall_estimate
 from jaxbreg.estimators.copies import merge_copies
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.inputs import Inputs, generator, whole_number
 from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.phi import L1
@@ -20,7 +21,9 @@ from jaxbreg.estimators.two_sample_test import MOST_PERMUTATIONS, TwoSampleTest,
 
 MOST_SAMPLES = 500
 LEVEL = 0.05
-FIRST_PERMUTATIONS = 199  # enough for a p-value above `LEVEL`
+FITTED_COLUMNS = 3
+# A test may stop after a stage in which over `EXCEEDANCES` labellings do as well as the true one.
+FIRST_PERMUTATIONS, LATER_PERMUTATIONS, EXCEEDANCES = 199, 999, 10
 PERMUTATIONS_EACH = 100  # for each sample, so that an adjusted p-value can reach 0.01
 
 
@@ -31,7 +34,7 @@ class SampleDistance(NamedTuple):
         name: its key or position among the samples.
         l1, interval: as `compare` gives them for the pair.
         pvalue: adjusted for the number of samples, by Holm's method.
-        column: the one with the most evidence of a difference, or None if none is significant.
+        column: the farthest of the three most significant, or None if none is.
         note: any remark on the distance or the test, or why it could not be compared.
         test: the pair's own test, whose p-value is not adjusted.
     """
@@ -66,8 +69,8 @@ def compare_many(
         reference: an array of shape (n,) or (n, d), a weighted `Sample` or a table.
         samples: a dict or a list of the like.
         groups: the name of a column of labels, or the labels of the reference and of each sample.
-        permutations: by default 100 for each sample, and at least 999. A sample that shows no
-            difference after 199 gets no more.
+        permutations: by default 100 for each sample, and at least 999. A test stops sooner once
+            its p-value is plainly not that small.
         columns, seed, progress: as for `compare`.
 
     >>> rows = jb.compare_many(x[:500], {"same": x[500:], "moved": y[:500]})
@@ -125,13 +128,34 @@ def _labels(groups: Any, count: int) -> list[Any]:
 
 def _compared(name: Any, inputs: Inputs, permutations: int, seed: int) -> SampleDistance:
     (x, y), encoding = inputs.samples, inputs.encoding
-    _, evaluation = learn(Pool.of(*merge_copies(x, y)), generator(seed))
-    # Stopping on a large p-value keeps the level: a small one always comes from the full test.
-    first = permutations if readout.from_ratio(L1, evaluation).low > 0 else FIRST_PERMUTATIONS
-    test = run_test(x, y, encoding, min(first, permutations), generator(seed))
-    if test.pvalue <= LEVEL and test.permutations < permutations:
-        test = run_test(x, y, encoding, permutations, generator(seed))
+    merged = merge_copies(x, y)
+    _, evaluation = learn(Pool.of(*merged), generator(seed))
+    # As in Besag and Clifford's sequential test, stopping at a large p-value keeps the level.
+    for count in _stages(permutations, readout.from_ratio(L1, evaluation).low > 0):
+        test = run_test(x, y, encoding, count, generator(seed))
+        if round(test.pvalue * (count + 1)) > EXCEEDANCES:
+            break
     value, low, high, note = overall_estimate(evaluation, test)
-    leading, pvalue = next(iter(test.columns.items()))  # they are in order of evidence
-    column = leading if pvalue <= LEVEL else None
+    column = _leading(merged, encoding.places, test, seed)
     return SampleDistance(name, value, (low, high), test.pvalue, column, note, test)
+
+
+def _stages(permutations: int, likely_differ: bool) -> list[int]:
+    """The numbers of permutations to try in turn."""
+    first = [] if likely_differ or permutations <= FIRST_PERMUTATIONS else [FIRST_PERMUTATIONS]
+    tenth = (permutations + 1) // 10 - 1
+    return [*first, *[tenth] * (tenth >= LATER_PERMUTATIONS), permutations]
+
+
+def _leading(
+    samples: Sequence[Data], places: dict[str, list[int]], test: TwoSampleTest, seed: int
+) -> str | None:
+    """The farthest of the few columns with the most evidence. Fitting all is most of `compare`."""
+
+    def distance(name: str) -> float:
+        pool = Pool.of(*(sample.columns(places[name]) for sample in samples))
+        return readout.from_ratio(L1, learn(pool, generator(seed))[1]).value
+
+    # The test lists the columns in order of evidence.
+    names = [name for name, pvalue in test.columns.items() if pvalue <= LEVEL][:FITTED_COLUMNS]
+    return max(names, key=distance) if len(names) > 1 else next(iter(names), None)

@@ -1,11 +1,12 @@
 """The figure of `jaxbreg compare --plot` for many samples."""
 
+import os
 import warnings
 from pathlib import Path
 
 from jaxbreg.applications.files import replacing
-from jaxbreg.applications.plots.axes import PLAIN
-from jaxbreg.applications.plots.many import plot_many, shortened
+from jaxbreg.applications.plots.axes import write
+from jaxbreg.applications.plots.many import plot_many
 from jaxbreg.applications.tables.parts import Parts
 from jaxbreg.estimators.compare_many import SampleDistance
 from jaxbreg.extras import require
@@ -15,11 +16,14 @@ def write_figure(parts: Parts, rows: list[SampleDistance], limit: float | None, 
     figure = require("matplotlib.figure", "Plotting").Figure(
         figsize=(min(6.5 + 0.16 * len(rows), 14), 5), layout="constrained"
     )
+    if parts.reference.by is None:  # the files' common folder only takes room
+        start = os.path.commonprefix([row.name for row in rows]).rfind(os.sep) + 1
+        rows = [row._replace(name=row.name[start:]) for row in rows]
     ax = plot_many(rows, ax=figure.add_subplot())
     if limit is not None:
         ax.axhline(limit, color="grey", ls=":")
-    ax.set_title(f"Against {shortened(parts.reference.name, 50)}", **PLAIN)
-    ax.set_xlabel(shortened(parts.reference.by or "", 50), **PLAIN)
+    write(ax.title, ax, f"Against {parts.reference.name}", share=0.8)
+    write(ax.xaxis.label, ax, parts.reference.by or "", share=0.8)
     with replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
