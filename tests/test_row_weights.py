@@ -93,6 +93,15 @@ def test_counted_rows_are_counts(columns, rng):
         assert kind(table, columns=columns.split()[:1]) == "counts" or table.w.max() == 1
 
 
+def test_neither_one_missing_cell_nor_a_short_file_makes_counts_of_a_survey(rng):
+    survey = people(rng).assign(w=rng.integers(1, 3000, N))
+    assert kind(survey[["score", "w"]].assign(score=survey.score[1:])) == "sampling"
+    survey[["region", "w"]].to_csv("long.csv", index=False)
+    survey[["region", "w"]].drop_duplicates("region").to_csv("short.csv", index=False)
+    parts = Parts.read([Path("short.csv"), Path("long.csv")], Reading(weights="w"))
+    assert parts.reference.weights.kind == "sampling"
+
+
 def test_a_panel_is_no_table_of_counts_though_its_rows_fill_a_grid(rng):
     assert kind(panel(rng, score=rng.normal(size=N))) == "sampling"
     doubtful = panel(rng, works=rng.integers(2, size=N))
@@ -170,7 +179,8 @@ def test_groups_are_those_of_python_and_the_note_names_the_option(report, rng):
         ("many", "--weights w", "b.csv, line 4, column 'w': it is 'many'"),
         ("inf", "--weights w", "b.csv, line 4, column 'w': it is inf"),
         ("0.5", "--weights w --weights-are counts", "line 4, column 'w': it is 0.5, and a count"),
-        ("0", "--weights w", "b.csv needs at least 2 rows of weight above 0, and has 0"),
+        ("0", "--weights w --weights-are sampling", "b.csv needs at least 2 rows of weight above"),
+        ("1", "--weights w --weights-are counts", "b.csv needs at least 2 observations, and has 1"),
         ("1", "--weights ww", "Did you mean 'w'"),
         ("1", "--weights-are counts", "needs --weights"),
         ("1", "--weights w --groups W", "each need a column of their own"),

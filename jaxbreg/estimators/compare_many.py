@@ -73,7 +73,7 @@ def compare_many(
             its p-value is plainly not that small.
         columns, seed, progress: as for `compare`.
 
-    >>> rows = jb.compare_many(x[:500], {"same": x[500:], "moved": y[:500]})
+    >>> rows = jb.compare_many(x, {"same": x[::-1], "moved": y})
     >>> [(row.name, row.pvalue < 0.05, row.column) for row in rows]
     [('same', False, None), ('moved', True, 'column 0')]
     """

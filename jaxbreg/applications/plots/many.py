@@ -24,9 +24,9 @@ def plot_many(rows: Sequence[SampleDistance], *, ax: "Axes | None" = None) -> "A
 
     The others are marked by their leading column. If the labels would collide, only some show.
 
-    >>> ax = jb.plot_many(jb.compare_many(x[:500], {"same": x[500:], "moved": y[:500]}))
+    >>> ax = jb.plot_many(jb.compare_many(x, {"same": x[::-1], "moved": y}))
     >>> [text.get_text() for text in ax.get_legend().get_texts()]
-    ['not significant', 'column 0']
+    ['column 0', 'not significant']
     """
     ax = ax or new_axes()
     from jaxbreg.applications.plots.text import font_for

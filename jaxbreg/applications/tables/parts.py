@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +28,8 @@ from jaxbreg.estimators.tables.table import CellError, Column, Table
 ROW_LABELS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 WHOLE = re.compile(r"^(-?\d+)\.0$")
 MISSING_LABEL = "(missing)"
+
+Roles = dict[str, tuple[str, Column]]  # the name and cells of the column that each option names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,20 +111,17 @@ class Parts:
         _check_options(reading, [name for source in sources for name in source.names])
         tables = _spelt_alike([source.table for source in sources])
         roles = [_pop_roles(table, reading) for table in tables]
-        parts, codes, labels = [], dict[str, int](), set[str]()
-        for source, table, own, name in zip(sources, tables, roles, _names(sources), strict=True):
-            weights = groups = None
-            if "--weights" in own:
-                weights = row_weights(source, own["--weights"][0], reading)
-            if "--groups" in own:
-                groups = _group_codes(source, *own["--groups"], codes)
-            if not reading.columns:
-                labels.update(filter(ROW_LABELS.fullmatch, table))
-                if weights and weights.are_counts:
-                    labels.update(row_numbers(table, own["--by"][1:] if "--by" in own else ()))
-            parts.append(Part(name, table, np.arange(source.table.rows) + 1, weights, groups))
-        for table, name in itertools.product(tables, labels):
-            table.pop(name, None)
+        named = [own["--weights"][0] if "--weights" in own else None for own in roles]
+        weights = row_weights(sources, named, reading)
+        labels = set[str]()
+        if not reading.columns:
+            labels.update(*map(_row_labels, tables, roles, weights))
+        parts, codes = [], dict[str, int]()
+        for k, (source, name) in enumerate(zip(sources, _names(sources), strict=True)):
+            table = Table({own: c for own, c in tables[k].items() if own not in labels})
+            grouped = roles[k].get("--groups")
+            groups = _group_codes(source, *grouped, codes) if grouped else None
+            parts.append(Part(name, table, np.arange(source.table.rows) + 1, weights[k], groups))
         if not parts[0].table:
             raise InputError(f"{parts[0].name} has no column left to compare.")
         if reading.weights is not None:
@@ -162,7 +160,7 @@ def _names(sources: list[Source]) -> list[str]:
     return names
 
 
-def _pop_roles(table: Table, reading: Reading) -> dict[str, tuple[str, Column]]:
+def _pop_roles(table: Table, reading: Reading) -> Roles:
     roles = {}
     for option, asked in reading.roles.items():
         if len(fitting := meant([asked], list(table))) > 1:
@@ -170,6 +168,13 @@ def _pop_roles(table: Table, reading: Reading) -> dict[str, tuple[str, Column]]:
         if fitting:
             roles[option] = fitting[0], table.pop(fitting[0])
     return roles
+
+
+def _row_labels(table: Table, roles: Roles, weights: RowWeights | None) -> list[str]:
+    labels = list(filter(ROW_LABELS.fullmatch, table))
+    if weights and weights.are_counts:
+        labels += row_numbers(table, [roles["--by"][1]] if "--by" in roles else [])
+    return labels
 
 
 def _group_codes(source: Source, name: str, labels: Column, codes: dict[str, int]) -> np.ndarray:

@@ -41,21 +41,36 @@ class RowWeights(NamedTuple):
         return effective_size(self.values / self.values.max())
 
 
-def row_weights(source: Source, name: str, reading: Reading) -> RowWeights:
+def row_weights(
+    sources: Sequence[Source], names: Sequence[str | None], reading: Reading
+) -> list[RowWeights | None]:
+    """Of each file, from the column of that name if it has one."""
+    files = {k: (sources[k], name) for k, name in enumerate(names) if name is not None}
+    values = {k: _checked(source, name, reading) for k, (source, name) in files.items()}
+    whole = [k for k, own in values.items() if not (own % 1).any()]
+    are_counts = reading.weights_are == "counts"
+    # A short file's rows may all differ by chance, so the longest speaks for the others.
+    if not reading.weights_are and (doubtful := [k for k in whole if values[k].max() > 1]):
+        source, name = files[max(doubtful, key=lambda k: len(values[k]))]
+        are_counts = bool(COUNT_NAME.fullmatch(key(name))) or (
+            reading.groups is None and _look_like_counts(source, name)
+        )
+    return [
+        RowWeights(values[k], are_counts and k in whole) if k in values else None
+        for k in range(len(sources))
+    ]
+
+
+def _checked(source: Source, name: str, reading: Reading) -> np.ndarray:
     column = source.table[name]
     values = column.values if column.kind == "number" else np.full(len(column.values), np.nan)
-    for row in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1].tolist():
-        where, cell = source.locate(name, row), _shown(column.cell(row))
-        raise InputError(f"{where}: it is {cell}, and a weight must be a number, 0 or more.")
-    fractions = np.flatnonzero(values % 1)
-    if reading.weights_are == "counts" and len(fractions):
-        where, value = source.locate(name, int(fractions[0])), values[fractions[0]]
-        raise InputError(f"{where}: it is {value:.10g}, and a count must be a whole number.")
-    if reading.weights_are or len(fractions) or values.max() <= 1:
-        return RowWeights(values, reading.weights_are == "counts")
-    if COUNT_NAME.fullmatch(key(name)):
-        return RowWeights(values, True)
-    return RowWeights(values, reading.groups is None and _look_like_counts(source, name))
+    is_valid, rule = (values >= 0) & (values < np.inf), "a weight must be a number"
+    if reading.weights_are == "counts":
+        is_valid, rule = is_valid & (values == values.round()), "a count must be a whole number"
+    for row in np.flatnonzero(~is_valid)[:1].tolist():
+        cell = _shown(column.cell(row))
+        raise InputError(f"{source.locate(name, row)}: it is {cell}, and {rule}, 0 or more.")
+    return values
 
 
 def note_weights(files: dict[str, RowWeights | None], reading: Reading) -> None:
@@ -111,7 +126,7 @@ def _look_like_counts(source: Source, name: str) -> bool:
         return False
     if np.mean(seen == 1) >= MOSTLY_ONES and np.mean(seen <= SMALL_COUNT) >= MOSTLY_SMALL:
         return True
-    if any(c.distinct == rows and not _could_be_bins(c) for c in columns.values()):
+    if any(_distinct(c) == rows and not _could_be_bins(c) for c in columns.values()):
         return False
     sizes = [np.unique(_codes(own), return_counts=True)[1] for own in cells]
     if max(map(len, sizes)) == rows or math.prod(map(len, sizes)) <= rows / FULL_GRID:
@@ -133,10 +148,13 @@ def _cells(columns: dict[str, Column]) -> list[Column]:
     shared = [
         column
         for name, column in columns.items()
-        if 1 < column.distinct + column.missing.any() < len(column.values)
-        and not is_identifier(name, [column])
+        if 1 < _distinct(column) < len(column.values) and not is_identifier(name, [column])
     ]
-    return shared or [c for c in columns.values() if c.distinct + c.missing.any() > 1]
+    return shared or [c for c in columns.values() if _distinct(c) > 1]
+
+
+def _distinct(column: Column) -> int:
+    return column.distinct + int(column.missing.any())
 
 
 def _unread(source: Source) -> Iterator[tuple[str, Column]]:
