@@ -14,6 +14,7 @@ from jaxbreg.estimators import readout
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergence import Distance
+from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.findings.finding import Finding
 from jaxbreg.estimators.findings.search import find
 from jaxbreg.estimators.fitted import evaluate
@@ -121,10 +122,7 @@ def compare(
 
     progress(0, len(jobs))
     test, (ratio, evaluation), findings, *estimates = map_in_threads(run, jobs)
-    value, low, high, note = readout.from_ratio(L1, evaluation)
-    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION:
-        high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
-    note = f"{note} {test.note}".strip()
+    value, low, high, note = overall_estimate(evaluation, test, findings)
     method, left_out = ratio.describe(encoding.names), encoding.left_out
     distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
     found = [
@@ -137,6 +135,17 @@ def compare(
         for side, sample in enumerate(inputs.samples)
     )
     return Comparison(distance, test, found, (of_x, of_y), left_out, findings)
+
+
+def overall_estimate(
+    evaluation: Evaluation, test: TwoSampleTest, findings: list[Finding]
+) -> readout.Estimate:
+    """L1 of all the columns together, with the evidence of the test and of the findings."""
+    value, low, high, note = readout.from_ratio(L1, evaluation)
+    high = max([high, *(2 * finding.size for finding in findings)])
+    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION:
+        high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
+    return readout.Estimate(value, low, high, f"{note} {test.note}".strip())
 
 
 def _binned(pool: Pool) -> Pool:

@@ -74,6 +74,10 @@ def _with_segment(claims: list[Claim], segment: Segment | None, pool: Pool) -> l
     source = max(related, key=lambda own: own.surprise)
     if resampled > (RESAMPLED if source.finding.kind in (*VAGUE, "share") else CLEARLY_RESAMPLED):
         return [claim._replace(surprise=max(claim.surprise, source.surprise)), *claims]
+    if len({own.finding.columns for own in related if own.finding.kind != "relation"}) > 1:
+        added = max(claim.finding.size - source.finding.size, 0)
+        is_untouched = max(claim.finding.shares) > SAME_ROWS
+        return claims if is_untouched else [*claims, claim.but(size=added)._replace(surprise=0)]
     larger = source.but(size=max(source.finding.size, claim.finding.size))
     return [*(larger if own is source else own for own in claims), claim._replace(surprise=0)]
 

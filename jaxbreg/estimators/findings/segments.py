@@ -19,7 +19,7 @@ FEWEST_ROWS, MOST_ROWS, MOST_CELLS = 2000, 20_000, 1_000_000  # of each table, t
 RIDGE = 0.005
 CHARGE = 0.5  # for a condition, times the logarithm of the number like it
 DISCOUNT = 0.93
-PREDICTORS = 16
+PREDICTORS, SEPARATE = 16, 3
 
 #: The places of its conditions, in order.
 Rule = tuple[int, ...]
@@ -91,6 +91,10 @@ def _resampled(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool) ->
     """
     rows, weights, change = np.all([*holds.values()], 0), pool.mixture, pool.q - pool.p
     share = weights @ rows
+    # Separate changes in its columns make a segment differ too. Their sum then fits better, or
+    # the segment is the many rows that none of them touched.
+    if share > 0.5 or _chi_squared([*holds.values()], pool) > _chi_squared([rows], pool) + SEPARATE:
+        return 0.0
     means = np.array([_bin_means(column, rows - share, weights) for column in columns])
     closest = np.argsort(-np.square(means) @ weights, kind="stable")[:PREDICTORS]
     ratios = []
@@ -104,6 +108,13 @@ def _resampled(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool) ->
         noise = variance * _noise(pool) + 1e-300
         ratios.append((change @ fitted - expected / 2) * expected / noise)
     return min(ratios)
+
+
+def _chi_squared(events: list[np.ndarray], pool: Pool) -> float:
+    """Of the best sum of these masks of the rows."""
+    changes = np.array(events) @ (pool.q - pool.p)
+    covariance = np.atleast_2d(np.cov(events, aweights=pool.mixture, ddof=0))
+    return float(changes @ np.linalg.pinv(covariance) @ changes / _noise(pool))
 
 
 def _bin_means(column: Bins, centred: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ def of_numbers(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
             yield sentences.rescaled(column, cells, unit, evidence, names)
             return
         rival = max(shift.own_surprise, outside.surprise)
-        # Any change to some values may spoil their roundness, so that is told if it is all there is.
+        # Any change to some values spoils their roundness, so that alone is seldom the finding.
         is_all = rounded.size > MOST or best([point, shift.change, outside]).margin <= 0
         if rounded.margin > 0 and is_all and rounded.surprise > max(rival, point.surprise) + LEAD:
             yield sentences.rounded(column, cells, rounded, step, names)
