@@ -58,7 +58,11 @@ def measure(table, folder, separate):
         print(f"  {name}: {one:.1f} s against {many:.1f} s, {many / one:.1f} times faster")
     pairs = [(report["groups"][k - 1], own) for k, own in zip(chosen, reports, strict=True)]
     gap = max(abs(row["l1"] - own["l1"]) for row, own in pairs)
-    leads = [row["column"] == own["columns"][0]["name"] for row, own in pairs if row["column"]]
+    leads = [
+        row["column"] == ", ".join(own["findings"][0]["columns"])
+        for row, own in pairs
+        if row["column"]
+    ]
     differing = [row["name"] for row in report["groups"] if row["pvalue"] <= 0.05]
     print(f"  largest gap in L1 {gap:.2g}; the same leading column in {sum(leads)} of {len(leads)}")
     print(f"  significant: {' '.join(differing)}", flush=True)

@@ -33,8 +33,12 @@ class Planted(NamedTuple):
         if finding.kind not in self.kinds or self.segment is None:
             return finding.kind in self.kinds and self.is_named_by(finding)
         table, planted = self.segment
-        found = np.all([holds(table, **one) for one in finding.details["conditions"]], 0)
+        found = selected(table, finding.details["conditions"])
         return (found & planted).sum() > (found | planted).sum() / 2
+
+
+def selected(table, conditions):
+    return np.all([holds(table, **one) for one in conditions], 0)
 
 
 def holds(table, column, above=-np.inf, at_most=np.inf, one_of=None, none_of=None):

@@ -69,7 +69,8 @@ def test_each_row_is_that_of_its_own_comparison(months, run):
 
 def test_the_text_the_plot_and_the_exit_status(months, run):
     output, notes = run("all.csv --by month --fail-above 0.3 --plot p.svg", 1)
-    assert [line.split()[-1] for line in output.splitlines() if "2024-11" in line] == ["price"]
+    row, finding = (line for line in output.splitlines() if "2024-11" in line)
+    assert row.endswith("price") and "price moved up" in finding
     assert "Not compared" in output
     assert notes.endswith("above 0.3 for month = 2024-11\n")
     assert "2024-12" in Path("p.svg").read_text("utf-8")
@@ -167,8 +168,9 @@ def test_the_adjustment_is_holms(rng):
     "name", ["{}", "exports/of the northern region/sales_{}.csv", "{} $\\WW{{ " * 9]
 )
 def test_labels_neither_collide_nor_repeat(count, name):
+    found = [[jb.Finding("moved", (f"$\\{k} " * 9,), "", 1, (0, 1), 0, {})] for k in range(7)]
     rows = [
-        SampleDistance(name.format(*9 * [k]), 1, (0.5, 1.5), 0.01, f"$\\{k % 7} " * 9)
+        SampleDistance(name.format(*9 * [k]), 1, (0.5, 1.5), 0.01, found[k % 7])
         for k in range(count)
     ]
     figure = Figure(layout="constrained")

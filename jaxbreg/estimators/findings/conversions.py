@@ -15,7 +15,7 @@ MOST_BINS, ROWS_PER_BIN, CANDIDATES = 128, 30, 400
 TAIL = np.geomspace(1e-4, 1e-2, 8)
 # Misfits are chi-squared statistics. One may exceed its degrees of freedom by so many standard
 # deviations, and by this share of what there was to explain. It must beat each rival by `LEAD`.
-DEVIATIONS, UNEXPLAINED, LEAD = 4, 0.04, 8
+DEVIATIONS, UNEXPLAINED, LEAD = 4, 0.03, 8
 WHOLE = 0.9
 # A smaller factor than `LARGE_FACTOR`, up or down, imitates many other changes. So for a part of a
 # column it must be a known unit, and move that part `APART` from the rest in total variation.
@@ -43,10 +43,8 @@ def conversion(values: np.ndarray, shares: np.ndarray, sizes: np.ndarray) -> Con
         kinds = [fit.rescaling() for fit in fits], [fit.shift() for fit in fits]
         found, other = sorted((min(own, key=_misfit) for own in kinds), key=_misfit)
         rival = min(other.misfit, *(fit.best_rival() for fit in fits))
-    bins, before = len(fits[0].target), fits[0].before
-    by_chance = bins + DEVIATIONS * np.sqrt(2 * bins)
-    if not found.misfit <= min(by_chance + UNEXPLAINED * before, rival - LEAD):
-        return None
+        if not (found.misfit <= rival - LEAD and fits[1 - found.side].accepts(found)):
+            return None
     if found.share < 1 or found.side == 1:
         return found
     return found._replace(side=1, factor=1 / found.factor, offset=0 - found.offset / found.factor)
@@ -62,7 +60,8 @@ class _Mixtures:
     def __init__(
         self, values: np.ndarray, shares: np.ndarray, sizes: np.ndarray, side: int
     ) -> None:
-        self.values, self.side, self.noise = values, side, np.reciprocal(sizes).sum()
+        self.values, self.side, self.sizes = values, side, sizes
+        self.noise = np.reciprocal(sizes).sum()
         ranks = shares.cumsum(1)
         self.below = np.append(0, ranks[1 - side])
         bins = int(np.clip(4 / self.noise / ROWS_PER_BIN, 8, MOST_BINS))
@@ -119,10 +118,24 @@ class _Mixtures:
         parts = np.r_[np.eye(len(bins)), ranges / ranges.sum(1, keepdims=True)]
         return min(misfits.min() for misfits, *_ in (stretched, self._mixed(parts)))
 
+    def accepts(self, found: Conversion) -> bool:
+        """Whether it fits to within noise, in all bins and in those that the mapped part fills."""
+        part = found.share * self._mapped(np.r_[found.factor], np.r_[found.offset])[0]
+        rest = (1 - found.share) * self.source
+        errors = 4 * np.square(np.sqrt(self.target) - np.sqrt(part + rest))
+        own_noise = 1 / self.sizes[self.side] + found.share / self.sizes[1 - self.side]
+        return all(
+            own.sum() <= len(own) + DEVIATIONS * np.sqrt(2 * len(own)) + UNEXPLAINED * self.before
+            for own in (errors / self.noise, errors[part > rest] / own_noise)
+        )
+
     def _fit(self, factors: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self._mixed(self._mapped(factors, offsets))
+
+    def _mapped(self, factors: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         sources = (self.edges - offsets[:, None]) / factors[:, None]
         below = self.below[np.searchsorted(self.values, sources)]
-        return self._mixed(np.diff(below, prepend=0, append=1).clip(0))
+        return np.diff(below, prepend=0, append=1).clip(0)
 
     def _mixed(self, parts: np.ndarray) -> tuple[np.ndarray, ...]:
         """For the source's best mixture with each part: misfit, share and the two's distance."""

@@ -40,7 +40,7 @@ def find(
     claims += of_relations(columns, sizes, pool, -math.log(LEVEL * RELATIONS), names, rng)
     changed = {name for claim in claims for name in claim.finding.columns}
     segment = of_segment(columns, changed, pool, -math.log(LEVEL * SEGMENT), names, rng)
-    return _in_order(_with_segment(claims, segment, pool), pool)
+    return _in_order(_with_segment(claims, segment, pool) if segment else claims, pool)
 
 
 def _of_column(column: Variable, penalty: float, names: Sequence[str]) -> list[Claim]:
@@ -57,29 +57,32 @@ def _of_column(column: Variable, penalty: float, names: Sequence[str]) -> list[C
     ]
 
 
-def _with_segment(claims: list[Claim], segment: Segment | None, pool: Pool) -> list[Claim]:
-    """It is left out if it repeats a finding, and follows the finding of which it is a symptom."""
-    if segment is None:
-        return claims
+def _with_segment(claims: list[Claim], segment: Segment, pool: Pool) -> list[Claim]:
+    """The segment may repeat the findings on its columns, cause them, or follow from them."""
     claim, resampled = segment
     related = [own for own in claims if set(own.finding.columns) & set(claim.finding.columns)]
-    for own in related:
-        if own.finding.kind not in VAGUE and any(
-            pool.mixture @ (rows & own.rows) > SAME_ROWS * (pool.mixture @ (rows | own.rows))
-            for rows in (claim.rows, ~claim.rows)
-        ):
-            return claims
     if not related:
         return [*claims, claim]
+    if any(_repeats(claim, own, pool) for own in related):
+        return claims
     source = max(related, key=lambda own: own.surprise)
     if resampled > (RESAMPLED if source.finding.kind in (*VAGUE, "share") else CLEARLY_RESAMPLED):
         return [claim._replace(surprise=max(claim.surprise, source.surprise)), *claims]
-    if len({own.finding.columns for own in related if own.finding.kind != "relation"}) > 1:
-        added = max(claim.finding.size - source.finding.size, 0)
+    claim, size = claim._replace(surprise=0), claim.finding.size
+    separate = sorted((own.finding for own in related), key=lambda finding: finding.size)
+    largest = {one.columns: one.size for one in separate if one.kind != "relation"}
+    if len(largest) > 1:
         is_untouched = max(claim.finding.shares) > SAME_ROWS
-        return claims if is_untouched else [*claims, claim.but(size=added)._replace(surprise=0)]
-    larger = source.but(size=max(source.finding.size, claim.finding.size))
-    return [*(larger if own is source else own for own in claims), claim._replace(surprise=0)]
+        return claims if is_untouched else [*claims, claim.but(size=min(size, *largest.values()))]
+    larger = source.but(size=max(source.finding.size, size))
+    return [*(larger if own is source else own for own in claims), claim]
+
+
+def _repeats(segment: Claim, claim: Claim, pool: Pool) -> bool:
+    return claim.finding.kind not in VAGUE and any(
+        pool.mixture @ (rows & claim.rows) > SAME_ROWS * (pool.mixture @ (rows | claim.rows))
+        for rows in (segment.rows, ~segment.rows)
+    )
 
 
 def _in_order(claims: list[Claim], pool: Pool) -> list[Finding]:

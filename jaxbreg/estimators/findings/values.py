@@ -58,6 +58,8 @@ def of_numbers(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
         is_all = rounded.size > MOST or best([point, shift.change, outside]).margin <= 0
         if rounded.margin > 0 and is_all and rounded.surprise > max(rival, point.surprise) + LEAD:
             yield sentences.rounded(column, cells, rounded, step, names)
+            for claim in of_numbers(column.rounded(step), penalty, names) if not attempt else ():
+                yield claim.but(text=f"{claim.finding.text} This is with both rounded alike.")
             return
         # A shift makes new values, which are then not point masses.
         is_shift = unit and unit.factor == 1 and best([shift.change, outside]).margin > 0
@@ -118,7 +120,7 @@ def _outside(column: Variable, cells: Cells, penalty: float) -> Change:
 def _rounded(column: Variable, cells: Cells, penalty: float) -> tuple[Change, float]:
     """The multiples of some step."""
     steps, found = STEPS_OF_TIME if column.is_date else STEPS, []
-    places, tolerance = np.arange(len(column.values)), 2e-7 if column.single else 1e-14
+    places, tolerance = np.arange(len(column.values)), 2e-7 if column.field.single else 1e-14
     for step in steps:  # each is a multiple of the one before
         multiples = column.values[places].clip(-1e300, 1e300) / step
         places = places[np.abs(multiples - multiples.round()) <= tolerance * np.abs(multiples)]

@@ -25,7 +25,7 @@ class Variable:
 
     def __init__(self, field: Field, encoded: np.ndarray, pool: Pool) -> None:
         self.name, self.is_date, self.words = field.name, field.kind == "date", list(field.codes)
-        self.single = field.single
+        self.field, self.encoded = field, encoded
         codes = encoded[:, -1]
         if field.kind == "text":
             is_number = np.zeros(len(codes), bool)
@@ -49,6 +49,11 @@ class Variable:
     def limits(self) -> np.ndarray:
         """The cells of each table's least and greatest value, shape (2, 2)."""
         return np.array([np.flatnonzero(own * self.is_number)[[0, -1]] for own in self.cells.mass])
+
+    def rounded(self, step: float) -> "Variable":
+        encoded = self.encoded.copy()
+        encoded[:, 0] = (np.floor if self.is_date else np.round)(encoded[:, 0] / step) * step
+        return Variable(self.field, encoded, self.cells.pool)
 
     def quantiles(self, cells: Cells, level: float) -> list[float]:
         return self.values[(cells.shares.cumsum(1) < level - 1e-9).sum(1)].tolist()
@@ -111,7 +116,7 @@ class Variable:
         else:
             digits = range(1, 15)
             candidates = (float(f"{own:.{k}g}") for k in digits for own in (low, 0, middle))
-        if self.single:
+        if self.field.single:
             candidates = (float(np.float32(value)) for value in candidates)
         return next((value for value in candidates if low <= value < high), low)
 
