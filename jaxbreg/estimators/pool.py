@@ -46,6 +46,11 @@ class Pool(NamedTuple):
         return np.stack([self.p * self.sizes[0], self.q * self.sizes[1]])
 
     @property
+    def has_counts(self) -> bool:
+        """Whether some row stands for two observations or more."""
+        return bool(self.observation_share.min() < 0.6)
+
+    @property
     def unseen(self) -> np.ndarray:
         """The mass of p, and of q, that a sample may lack without its standard errors showing it.
 
@@ -72,7 +77,7 @@ class Pool(NamedTuple):
     def in_folds(self, count: int, rng: np.random.Generator) -> tuple["Pool", np.ndarray]:
         """The pool and each row's fold. A group stays whole, and a row of counts is split."""
         n = len(self.points)
-        if self.observation_share.min() < 0.6:
+        if self.has_counts:
             observations = np.round(1 / self.observation_share).astype(int)
             parts = rng.multinomial(observations, np.full(count, 1 / count))
             rows, labels = np.nonzero(parts)

@@ -11,3 +11,8 @@ def unit_ranks(points: np.ndarray) -> np.ndarray:
         own[:] = (counts.cumsum() - counts / 2)[of_row] - len(column) / 2
         own /= own.std() or 1
     return ranks.T
+
+
+def normal_quantiles(ranks: np.ndarray) -> np.ndarray:
+    """Tukey's approximation, which is finite at 0 and 1."""
+    return 4.91 * (ranks**0.14 - (1 - ranks) ** 0.14)

@@ -14,7 +14,8 @@ from jax import Array
 
 from jaxbreg.core.compiling import barrier, jit
 from jaxbreg.core.learner.trees import Trees
-from jaxbreg.core.learner.view import Coordinates, View, in_dtype, take
+from jaxbreg.core.learner.view import Coordinates, View, take
+from jaxbreg.core.pytree import floats_as
 from jaxbreg.core.special import exp
 
 
@@ -38,7 +39,7 @@ class Bumps(NamedTuple):
     heights: Any  # (k,)
 
     def __call__(self, view: View) -> Array:
-        sharpness, centres, heights = in_dtype(self, view.places.dtype)
+        sharpness, centres, heights = floats_as(view.places.dtype, self)
         # With a spare row, XLA cannot overwrite the product, in a loop that it does not vectorise.
         along = barrier(jnp.pad(centres * sharpness[None], [(0, 1), (0, 0)]) @ view.places)[:-1]
         of_rows, of_centres = barrier((sharpness**2 @ jnp.square(view.places), (centres**2).sum(1)))
@@ -55,7 +56,7 @@ class Boxes(NamedTuple):
 
     def __call__(self, view: View) -> Array:
         inside: Any = True
-        for axis, lows, highs in zip(*in_dtype(self, view.values.dtype), strict=True):
+        for axis, lows, highs in zip(*floats_as(view.values.dtype, self), strict=True):
             values = view.values[axis][None]
             inside &= (lows[:, None] < values) & (values < highs[:, None]) | (
                 values == highs[:, None]
@@ -83,7 +84,7 @@ class Lookup(NamedTuple):
     otherwise: Any
 
     def __call__(self, view: View) -> Array:
-        axis, values, effects, otherwise = in_dtype(self, view.values.dtype)
+        axis, values, effects, otherwise = floats_as(view.values.dtype, self)
         own = jax.lax.stop_gradient(view.values[axis])
         at = jnp.searchsorted(values, own)
         return jnp.where(values[at] == own, effects[at], otherwise)

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.compiling import barrier, jit
+from jaxbreg.core.pytree import floats_as
 
 #: The systems of `View.lifted`.
 CLIPPED, FADED, RANKED = range(3)
@@ -73,16 +73,10 @@ def lookup(tables: Array, index: Array) -> Array:
     return take(tables.ravel(), starts[:, None] + index)
 
 
-def in_dtype(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(
-        lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree
-    )
-
-
 @partial(jit, serial=True)
 def _view(coordinates: Coordinates, columns: Array) -> View:
-    _, centre, spread, mean, whitening, reach, mixes, knots, scores = in_dtype(
-        coordinates, columns.dtype
+    _, centre, spread, mean, whitening, reach, mixes, knots, scores = floats_as(
+        columns.dtype, coordinates
     )
     far = float(jnp.finfo(columns.dtype).max) ** 0.25  # whitened squares stay finite
     z = jnp.clip((columns / 2 - centre[:, None] / 2) / spread[:, None] * 2, -far, far)

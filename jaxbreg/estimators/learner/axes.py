@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxbreg.core.learner.view import Coordinates
 from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.ranks import normal_quantiles
 from jaxbreg.estimators.scaling import Bulk, Scaling
 
 MIXES = 8
@@ -49,7 +50,7 @@ class Axis:
             gaps = np.argpartition(-sizes, GAPS)[:GAPS]
             kept = np.unique(np.r_[quantiles, common, gaps, gaps + 1, tie[ends]])
         ranks = np.clip((below - mass / 2)[kept] / below[-1], 0, 1)
-        scores = 4.91 * (ranks**0.14 - (1 - ranks) ** 0.14)  # Tukey's approximation
+        scores = normal_quantiles(ranks)
         between = np.r_[-np.inf, distinct[1:] / 2 + distinct[:-1] / 2, np.inf]
         firsts = np.r_[0, np.c_[kept, kept + 1].ravel(), len(distinct)]
         in_cells = np.diff(np.r_[0, rows.cumsum()][firsts])

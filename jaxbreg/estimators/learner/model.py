@@ -28,7 +28,7 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
         pool, labels = pool.in_folds(FOLDS, rng)
         # A small difference needs more rows. It has few terms, so they cost little.
         # A row of counts holds too much to drop.
-        for most in (FITTED_ROWS, 8 * FITTED_ROWS)[int(pool.observation_share.min() < 0.6) :]:
+        for most in (FITTED_ROWS, 8 * FITTED_ROWS)[pool.has_counts :]:
             kept, part = pool.thinned(rng, most)
             search = Search(Rows(part, rng), rng)
             tried = search.run()

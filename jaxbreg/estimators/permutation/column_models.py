@@ -8,6 +8,7 @@ import numpy as np
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
+from jaxbreg.estimators.ranks import normal_quantiles
 
 # The histogram has `EVEN_BINS` of equal mass, cut again at up to `TAILS` ranks near each end.
 BINS, EVEN_BINS, TAILS = 128, 96, 14
@@ -43,7 +44,7 @@ def curves(column: Ranking, summed: UnitSums) -> Iterator[Alternative]:
     bins = np.cumsum(np.diff(bins, prepend=bins[0]) > 0)  # without the empty ones
     middles = np.bincount(bins, column.counts * ranks) / np.bincount(bins, column.counts)
     histogram = summed.of_cells(bins.astype(np.uint8)[column.of_row], len(middles))
-    scores = 4.91 * (middles**0.14 - (1 - middles) ** 0.14)  # Tukey's, of the normal quantiles
+    scores = normal_quantiles(middles)
 
     def of_bins(*functions: np.ndarray) -> np.ndarray:
         return np.einsum("ub,kb->uk", histogram, np.array(functions, np.float32))
