@@ -60,7 +60,7 @@ def test_each_row_is_that_of_its_own_comparison(months, run):
     assert (small["rows"], small["l1"], small["pvalue"]) == (1, None, None)
     assert "at least 2 rows" in small["note"]
 
-    of_files = json.loads(run("9.csv 10.csv 11.csv 12.csv --json").out)["groups"]
+    of_files = json.loads(run("9.csv 10.csv 11.csv 12.csv --json", 2).out)["groups"]
     assert [g | {"name": ""} for g in of_files] == [g | {"name": ""} for g in found["groups"]]
     rows = jb.compare_many(months[9], [months[10], months[11], months[12]])
     assert [row.l1 for row in rows] == approx([same["l1"], moved["l1"], np.nan], nan_ok=True)
@@ -89,8 +89,8 @@ def test_a_file_that_does_not_fit_gets_a_row_and_fails_the_command(months, run):
     assert "short.csv has no column 'price'" in short["note"]
     assert "'dear'" in words["note"]
     assert (moved["pvalue"], empty["rows"]) == (0.001, 0)
-    assert "short.csv, words.csv could not be compared" in notes
-    run("9.csv 11.csv empty.csv")
+    assert "short.csv, empty.csv, words.csv could not be compared" in notes
+    run("9.csv 10.csv empty.csv --fail-above 1", 2)
 
 
 def test_weights_and_groups_follow_their_rows(months, run, rng):
@@ -110,6 +110,7 @@ def test_weights_and_groups_follow_their_rows(months, run, rng):
         "2023-12|2024-9|2024-10|2024-11",
         "-10|-2|0.25|0.5|9|10|unknown|(missing)",
         "January|February|March|April|Sept|December",
+        "AUS|BRA|MAR|SAT|USA",
         "Nov 2023|Dec 2023|Jan 2024",
         "Q3 2023|Q4 2023|Q1 2024",
         "31/12/2023|01/02/2024|13/02/2024",

@@ -7,6 +7,7 @@ import planted_faults
 import pytest
 from helpers import approx
 from scipy import stats
+from sklearn import datasets
 
 import jaxbreg as jb
 from jaxbreg.estimators.copies import merge_copies
@@ -90,7 +91,7 @@ def test_shares_of_categories_leave_out_missing_cells(x, y):
     found = about(findings(x, y), "share", "region")
     assert found.details["categories"] == ["W"]
     assert found.shares[1] == approx((y.region.dropna() == "W").mean())
-    assert "Missing cells are not counted" in found.text
+    assert "This leaves out missing cells" in found.text
 
 
 def test_many_new_rare_categories_are_one_finding(rng):
@@ -152,6 +153,49 @@ def test_values_that_leave_the_range(x, y, rng):
     found = about(findings(x, y), "range", "age")
     assert found.details["ranges"] == [[t.age.min(), t.age.max()] for t in (x, y)]
     assert found.shares[1] == approx(1 - y.age.between(x.age.min(), x.age.max()).mean())
+
+
+@pytest.mark.parametrize(("column", "codes"), [("age", [-99, -98]), ("price", [-1, 0, 20.5])])
+def test_several_defaults_are_each_a_point_mass(x, y, column, codes):
+    y.loc[: 180 * len(codes) - 1, column] = np.repeat(codes, 180)
+    found = [one.details["value"] for one in findings(x, y) if one.kind == "point mass"]
+    assert sorted(found) == codes
+
+
+def test_populations_that_differ_are_not_said_to_be_rescaled():
+    for load, labels in (datasets.load_iris, (1, 2)), (datasets.load_breast_cancer, (0, 1)):
+        table, classes = load(return_X_y=True, as_frame=True)
+        kinds = [one.kind for one in findings(*(table[classes == k] for k in labels))]
+        assert "moved" in kinds and "rescaled" not in kinds
+
+
+def test_a_fault_is_located(x, y):
+    y.loc[(y.region == "S") & (y.age > 40), "price"] = np.nan
+    where = findings(x, y)[0].details["where"]
+    assert (planted_faults.selected(y, where["conditions"]) == y.price.isna()).mean() > 0.98
+
+
+def test_a_swap_names_both_categories(x, y):
+    text = findings(x, y.replace({"region": {"N": "W", "W": "N"}}))[0].text
+    assert "'N'" in text and "'W'" in text
+
+
+def test_times_booleans_and_small_shares_read_as_written(rng):
+    x, y = (
+        pd.DataFrame({"wait": pd.to_timedelta(rng.integers(10, 21, 50_000) + k, "min")}).assign(
+            late=np.arange(50_000) < 50 + 12 * k
+        )
+        for k in (0, 7)
+    )
+    text = " ".join(map(str, findings(x, y)))
+    assert "0:22:00 in y and 0:15:00 in x" in text and "plus about 7 minutes" in text
+    assert "late is true in 0.27% of y, against 0.10% of x" in text
+
+
+@pytest.mark.parametrize("rule", [np.round, np.floor])
+def test_rounding_is_no_shift(rng, rule):
+    x, y = rng.normal(60, 1.5, (2, 20_000))
+    assert not any(one.kind == "moved" and one.size > 0.03 for one in findings(x, rule(y)))
 
 
 def test_rounding(x, y):

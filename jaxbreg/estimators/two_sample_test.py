@@ -45,7 +45,7 @@ class TwoSampleTest:
     note: str = ""
 
     def __repr__(self) -> str:
-        least = ", the least possible" if self.pvalue * (self.permutations + 1) < 1.5 else ""
+        least = ", the least possible" * is_least(self.pvalue, self.permutations)
         return summary(
             f"Two-sample test: p = {self.pvalue:.3g}{least}",
             f"{self.permutations:,} permutations of the evidence over many log-ratio models",
@@ -113,6 +113,10 @@ def run_test(
         (int(counts[0].sum()), int(counts[1].sum())),
         note,
     )
+
+
+def is_least(pvalue: float, permutations: int) -> bool:
+    return round(pvalue * (permutations + 1)) == 1
 
 
 def _pvalue(statistics: np.ndarray, observed: float) -> float:

@@ -13,6 +13,7 @@ from jaxbreg.applications.tables.messages import note, printable
 from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.applications.tables.reporting import described, print_report, progress_bar, reworded
 from jaxbreg.estimators import compare as comparison
+from jaxbreg.estimators.two_sample_test import is_least
 
 SHOWN_COLUMNS, SHOWN_ROWS, SHOWN_CELLS, SHOWN_FINDINGS = 30, 5, 3, 10
 LEAST_LOG_RATIO = math.log(1.5)  # for a row to count as atypical
@@ -88,7 +89,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Only the findings show a difference, of up to {high / 2:.1%} of the probability."
     else:
         yield f"No difference was measured. Up to {high / 2:.1%} of the probability might differ."
-    least = ", the least possible" * (report["pvalue"] * (report["permutations"] + 1) < 1.5)
+    least = ", the least possible" * is_least(report["pvalue"], report["permutations"])
     yield f"p = {report['pvalue']:.3g}{least} with {report['permutations']:,} permutations"
     yield from filter(None, [report["note"]])
     yield ""

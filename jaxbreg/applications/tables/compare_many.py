@@ -12,6 +12,7 @@ from jaxbreg.applications.tables.reporting import described, print_report, progr
 from jaxbreg.estimators import compare_many as many
 from jaxbreg.estimators.compare_many import SampleDistance
 from jaxbreg.estimators.findings.finding import LEVEL
+from jaxbreg.estimators.two_sample_test import is_least
 
 
 def compare_many(
@@ -33,8 +34,8 @@ def compare_many(
     both = list(zip(parts.others, rows, strict=True))
     if above := [part.name for part, row in both if _is_above(row, fail_above)]:
         note(f"the distance is significantly above {fail_above:g} for {listed(above)}")
-    # A small group is nobody's mistake. A file that does not fit must not pass a check unseen.
-    if failed := [part.name for part, row in both if not row.test and not part.shortfall]:
+    # A small group is nobody's mistake. An empty or unfit file must not pass a check unseen.
+    if failed := [p.name for p, row in both if not row.test and not (p.shortfall and p.by)]:
         raise InputError(f"{listed(failed)} could not be compared.")
     return int(bool(above))
 
@@ -66,7 +67,7 @@ def _is_above(row: SampleDistance, limit: float | None) -> bool:
     """One of many intervals misses by chance, so the adjusted test must reject too, if it can."""
     if limit is None or row.test is None or row.interval[0] <= limit:
         return False
-    return row.pvalue <= LEVEL or row.test.pvalue * (row.test.permutations + 1) < 1.5
+    return row.pvalue <= LEVEL or is_least(row.test.pvalue, row.test.permutations)
 
 
 def _report(parts: Parts, rows: list[SampleDistance]) -> dict[str, Any]:
@@ -109,7 +110,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     differing = sum(group["pvalue"] <= LEVEL for group in compared)
     yield f"Different from the reference at the {LEVEL:.0%} level: {differing} of {len(compared)}."
     most = max(group["permutations"] for group in compared)
-    if any(group["unadjusted_pvalue"] * (most + 1) < 1.5 for group in compared):
+    if any(is_least(group["unadjusted_pvalue"], most) for group in compared):
         least = min(len(compared) / (most + 1), 1)
         yield f"The least possible adjusted p is {least:.3g}, with {most:,} permutations."
     for column in dict.fromkeys(g["column"] for g in compared if g["column"] and g["l1"] > 1.9):

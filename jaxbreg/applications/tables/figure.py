@@ -1,7 +1,7 @@
 """The figure of `jaxbreg compare --plot`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,13 @@ SHOWN_COLUMNS = 3
 
 
 def write_figure(pair: Pair, found: Comparison, path: Path) -> None:
+    save_figure(lambda: _figure(pair, found), path)
+
+
+def save_figure(draw: Callable[[], Any], path: Path) -> None:
     with replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        _figure(pair, found).savefig(file, format=path.suffix[1:].lower(), dpi=130)
+        draw().savefig(file, format=path.suffix[1:].lower(), dpi=130)
 
 
 def _figure(pair: Pair, found: Comparison) -> Any:

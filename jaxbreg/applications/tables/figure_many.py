@@ -1,18 +1,22 @@
 """The figure of `jaxbreg compare --plot` for many samples."""
 
 import os
-import warnings
 from pathlib import Path
+from typing import Any
 
-from jaxbreg.applications.files import replacing
 from jaxbreg.applications.plots.axes import write
 from jaxbreg.applications.plots.many import plot_many
+from jaxbreg.applications.tables.figure import save_figure
 from jaxbreg.applications.tables.parts import Parts
 from jaxbreg.estimators.compare_many import SampleDistance
 from jaxbreg.extras import require
 
 
 def write_figure(parts: Parts, rows: list[SampleDistance], limit: float | None, path: Path) -> None:
+    save_figure(lambda: _figure(parts, rows, limit), path)
+
+
+def _figure(parts: Parts, rows: list[SampleDistance], limit: float | None) -> Any:
     figure = require("matplotlib.figure", "Plotting").Figure(
         figsize=(min(6.5 + 0.16 * len(rows), 14), 5), layout="constrained"
     )
@@ -24,6 +28,4 @@ def write_figure(parts: Parts, rows: list[SampleDistance], limit: float | None, 
         ax.axhline(limit, color="grey", ls=":")
     write(ax.title, ax, f"Against {parts.reference.name}", share=0.8)
     write(ax.xaxis.label, ax, parts.reference.by or "", share=0.8)
-    with replacing(path) as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
+    return figure

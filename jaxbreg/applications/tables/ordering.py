@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ def in_natural_order(column: Column, reading: Reading) -> list[int]:
     It raises a `CellError` for dates or numbers that can be read in two ways.
     """
     labels = column.levels
+    words_of = partial(_words, calendar=_calendar(labels))
     # Two labels have no sequence to get wrong.
     with contextlib.suppress(*[CellError] * (len(labels) < 3)):
         cells = Cells(Column.of_text(labels))
@@ -31,20 +34,24 @@ def in_natural_order(column: Column, reading: Reading) -> list[int]:
         # 2024-9 is no date, and must not be parted from 2024-10, which is.
         if not any(map(str.isdigit, "".join(words))):
             values = np.nan_to_num(values, nan=np.inf)
-            return sorted(range(len(labels)), key=lambda k: (values[k], _words(labels[k])))
-    return sorted(range(len(labels)), key=lambda k: _words(labels[k]))
+            return sorted(range(len(labels)), key=lambda k: (values[k], words_of(labels[k])))
+    return sorted(range(len(labels)), key=lambda k: words_of(labels[k]))
 
 
-def _words(label: str) -> tuple[Any, ...]:
+def _calendar(labels: Sequence[str]) -> dict[str, int]:
+    """The places of months and weekdays, if most labels have one. Else MAR may be Morocco."""
+    words = [WORD.findall(label.casefold()) for label in labels]
+    places: dict[str, int] = {}
+    for pattern, names in (MONTH, MONTHS), (WEEKDAY, WEEKDAYS):
+        found = [[word for word in own if re.fullmatch(pattern, word)] for own in words]
+        if sum(map(bool, found)) > len(labels) / 2:
+            places |= {word: names.index(word[:3]) + 1 for own in found for word in own}
+    return places
+
+
+def _words(label: str, calendar: dict[str, int]) -> tuple[Any, ...]:
     """Any year first, as in Q1 2024, and then each number, month, weekday or word."""
     words = WORD.findall(label.casefold())
-    years = list(filter(YEAR.fullmatch, words))
-    return [*map(_place, years[:1] + words)], label
-
-
-def _place(word: str) -> tuple[int, Any]:
-    if word.isdecimal():
-        return 0, float(word)
-    if re.fullmatch(MONTH, word):
-        return 0, MONTHS.index(word[:3]) + 1
-    return (0, WEEKDAYS.index(word[:3])) if re.fullmatch(WEEKDAY, word) else (1, word)
+    words = list(filter(YEAR.fullmatch, words))[:1] + words
+    numbers = (float(word) if word.isdecimal() else calendar.get(word) for word in words)
+    return [(1, w) if n is None else (0, n) for w, n in zip(words, numbers, strict=True)], label

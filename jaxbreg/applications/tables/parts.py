@@ -113,6 +113,8 @@ class Parts:
         roles = [_pop_roles(table, reading) for table in tables]
         named = [own["--weights"][0] if "--weights" in own else None for own in roles]
         weights = row_weights(sources, named, reading)
+        for source, table in zip(sources, tables, strict=True):
+            _require_finite(source, table)
         labels = set[str]()
         if not reading.columns:
             labels.update(*map(_row_labels, tables, roles, weights))
@@ -186,6 +188,15 @@ def _group_codes(source: Source, name: str, labels: Column, codes: dict[str, int
     return np.array([codes.setdefault(label, len(codes)) for label in labels.levels])[labels.codes]
 
 
+def _require_finite(source: Source, table: Table) -> None:
+    for name, column in table.items():
+        for row in np.flatnonzero(np.isinf(column.values))[:1]:
+            raise InputError(
+                f"{source.locate(name, row)}: {column.values[row]} is not a finite number. "
+                f"Correct it, or use --missing={column.values[row]}."
+            )
+
+
 def _note_groups(parts: list[Part], column: str) -> None:
     if lacking := [part.name for part in parts if part.groups is None and part.table]:
         note(f"{listed(lacking)}: no column {column!r}, so the rows are taken as independent")
@@ -193,7 +204,7 @@ def _note_groups(parts: list[Part], column: str) -> None:
     if shared := len(np.intersect1d(first, np.concatenate(others))):
         note(
             f"{shared:,} values of {column!r} in {parts[0].name} are also in another sample, and "
-            "each is taken for the same group there. Give different groups different labels."
+            "each is taken for the same group there, as in a panel."
         )
 
 

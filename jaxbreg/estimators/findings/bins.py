@@ -5,9 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.findings.finding import label, quoted
+from jaxbreg.estimators.findings.finding import quoted
 
 PAIRED_WORDS = 10
+
+
+class Value(NamedTuple):
+    exact: float | str  # a date is ISO text
+    text: str
 
 
 class Condition(NamedTuple):
@@ -25,8 +30,8 @@ class Bins(NamedTuple):
     of_row: np.ndarray
     counts: np.ndarray
     ordered: int
-    edges: list[float | str]  # the largest value that each ordered bin may hold
-    lone: dict[int, float | str]  # the value of each ordered bin that holds only one
+    edges: list[Value]  # the largest value that each ordered bin may hold
+    lone: dict[int, Value]  # the value of each ordered bin that holds only one
     words: dict[int, str | None]  # by bin, with None for the missing cell
 
     def families(self) -> list[np.ndarray]:
@@ -48,8 +53,8 @@ class Bins(NamedTuple):
     def condition(self, ranges: np.ndarray) -> Condition:
         inside = np.flatnonzero(self.masks(ranges) & (self.counts > 0)).tolist()
         if len(inside) == 1 and inside[0] in self.lone:
-            value = self.lone[inside[0]]
-            return Condition(self.name, {"one_of": [value]}, f"{self.name} is {label(value)}")
+            value, text = self.lone[inside[0]]
+            return Condition(self.name, {"one_of": [value]}, f"{self.name} is {text}")
         a, b, c, d = ranges.tolist()
         if c == d and b <= self.ordered and b - a < self.ordered:
             terms, text = between(self.edges, a, b)
@@ -76,14 +81,15 @@ class Bins(NamedTuple):
         return np.minimum(np.searchsorted(used, of_bin), len(used) - 1)
 
 
-def between(edges: list[float | str], first: int, stop: int) -> tuple[dict[str, Any], str]:
+def between(edges: list[Value], first: int, stop: int) -> tuple[dict[str, Any], str]:
     """The limits of the ordered bins from `first` up to `stop`, and the same in words."""
     terms = {"above": edges[first - 1]} if first else {}
     terms |= {"at_most": edges[stop - 1]} if stop <= len(edges) else {}
     words = {"above": "above", "at_most": "at most"}
-    if isinstance(edges[0], str):
+    if isinstance(edges[0].exact, str):
         words = {"above": "after", "at_most": "no later than"}
-    return terms, " but ".join(f"{words[term]} {label(edge)}" for term, edge in terms.items())
+    text = " but ".join(f"{words[term]} {edge.text}" for term, edge in terms.items())
+    return {term: edge.exact for term, edge in terms.items()}, text
 
 
 def rule_details(conditions: list[Condition]) -> dict[str, Any]:

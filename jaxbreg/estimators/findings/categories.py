@@ -76,7 +76,12 @@ def _shares(column: Variable, cells: Cells, change: Change, names: Sequence[str]
     text = (
         f"The {'share' if len(words) == 1 else 'joint share'} of "
         f"{listed(list(map(quoted, words)))} in {column.name} {('fell', 'rose')[change.side]}: "
-        f"it is {against(change.shares, names)}.{column.uncounted(cells)}"
+        f"it is {against(change.shares, names)}."
     )
+    opposite = (shares[1] - shares[0]) * (1 - 2 * change.side) * ~column.is_number
+    if opposite.max() > abs(np.diff(change.shares)) / 2 and np.count_nonzero(cells.counts) > 2:
+        word = quoted(column.words[opposite.argmax() - len(column.values)])
+        text += f" {word} is {against(shares[:, opposite.argmax()].tolist(), names)}."
+    text += column.uncounted(cells)
     each = {word: shares[:, k].tolist() for word, k in words.items()}
     return column.claim("share", text, change, categories=list(words), shares=each)

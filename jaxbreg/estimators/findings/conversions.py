@@ -17,9 +17,12 @@ TAIL = np.geomspace(1e-4, 1e-2, 8)
 # deviations, and by this share of what there was to explain. It must beat each rival by `LEAD`.
 DEVIATIONS, UNEXPLAINED, LEAD = 4, 0.03, 8
 WHOLE = 0.9
-# A smaller factor than `LARGE_FACTOR`, up or down, imitates many other changes. So for a part of a
-# column it must be a known unit, and move that part `APART` from the rest in total variation.
-LEAST_FACTOR, LARGE_FACTOR, APART = 1.25, 5, 0.8
+# Two populations often differ by about a factor, and few rows fit almost any. So the factor, up or
+# down, must be huge, or a known unit that moves the values apart in total variation. From 800 rows
+# a table, the least will do for a whole column, and a large one for a part.
+LEAST_FACTOR, LARGE_FACTOR, HUGE_FACTOR = 1.5, 5, 50
+APART, FAR_APART, PRECISE = 0.8, 0.97, 1 / 400
+HOTTEST = 250  # a median that may be in degrees
 
 
 class Conversion(NamedTuple):
@@ -93,8 +96,11 @@ class _Mixtures:
         misfits, shares, distances = self._fit(factors, offsets)
         is_free = np.arange(len(factors)) >= len(KNOWN)
         ratios = np.maximum(factors, 1 / factors)
-        is_apart = ~is_free & (distances > APART)
-        is_clear = (ratios >= LARGE_FACTOR) | np.where(shares < 1, is_apart, ratios >= LEAST_FACTOR)
+        is_apart = distances > (APART if self.noise < PRECISE else FAR_APART)
+        is_clear = (ratios >= HUGE_FACTOR) | (is_apart & ~is_free)
+        if self.noise < PRECISE:
+            is_clear |= ratios >= np.where(shares < 1, LARGE_FACTOR, LEAST_FACTOR)
+        is_clear &= (offsets == 0) | (abs(self.median) < HOTTEST)
         misfits[~is_clear] = np.inf
         k = np.argmin(misfits + is_free * (LEAD + UNEXPLAINED / 4 * self.before))
         found = factors, offsets, shares, distances, misfits

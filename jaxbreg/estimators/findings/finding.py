@@ -70,16 +70,20 @@ class Claim(NamedTuple):
         return self._replace(finding=dataclasses.replace(self.finding, **changed))
 
 
-def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+def percent(share: float, more: int = 0) -> str:
+    """With two digits at least. Only none is 0%, and only all is 100%."""
     nearest = min(share, 1 - share)
     if nearest < 1e-12:
-        return f"{share:.0%}"
-    return f"{share:.{max(1, -math.floor(math.log10(100 * nearest)))}%}"
+        return f"{abs(share):.0%}"
+    return f"{share:.{more + max(1, 1 - math.floor(math.log10(100 * nearest) + 1e-3))}%}"
 
 
 def against(shares: Sequence[float], names: Sequence[str]) -> str:
-    return f"{percent(shares[1])} of {names[1]}, against {percent(shares[0])} of {names[0]}"
+    """With enough digits to show their difference."""
+    of_x, of_y = (
+        percent(share, more=abs(shares[1] - shares[0]) < 0.003 < min(shares)) for share in shares
+    )
+    return f"{of_y} of {names[1]}, against {of_x} of {names[0]}"
 
 
 def listed(items: Sequence[str]) -> str:
@@ -91,6 +95,6 @@ def quoted(word: str) -> str:
     return repr(word if len(word) <= 60 else f"{word[:38]}…{word[-20:]}")
 
 
-def label(value: float | str) -> str:
+def plain(value: float | str) -> str:
     """Of a number, or of a date."""
     return value if isinstance(value, str) else repr(value).removesuffix(".0")

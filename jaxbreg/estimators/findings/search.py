@@ -8,8 +8,8 @@ import numpy as np
 from jaxbreg.estimators.findings.categories import of_missing, of_words
 from jaxbreg.estimators.findings.finding import LEVEL, Claim, Finding, listed
 from jaxbreg.estimators.findings.relations import of_relations
-from jaxbreg.estimators.findings.segments import Segment, of_segment
-from jaxbreg.estimators.findings.shares import Cells
+from jaxbreg.estimators.findings.segments import Segment, located, of_segment
+from jaxbreg.estimators.findings.shares import Cells, noise_of
 from jaxbreg.estimators.findings.values import of_numbers
 from jaxbreg.estimators.findings.variable import Variable
 from jaxbreg.estimators.pool import Pool
@@ -22,6 +22,7 @@ SEPARATING = 0.9  # a column with a finding this large, such as the date, would 
 SAME_ROWS = 0.8  # of the rows of either, that are in both
 MOST_CAUSES = 3
 VAGUE = "moved", "spread", "relation"  # the kinds that do not say exactly which rows changed
+LOCATED = "missing", "appeared", "point mass", "range", "rescaled"
 RESAMPLED, CLEARLY_RESAMPLED = 1, 4
 
 
@@ -40,7 +41,11 @@ def find(
     claims += of_relations(columns, sizes, pool, -math.log(LEVEL * RELATIONS), names, rng)
     changed = {name for claim in claims for name in claim.finding.columns}
     segment = of_segment(columns, changed, pool, -math.log(LEVEL * SEGMENT), names, rng)
-    return _in_order(_with_segment(claims, segment, pool) if segment else claims, pool)
+    claims = _in_order(_with_segment(claims, segment, pool) if segment else claims, pool)
+    for k, claim in enumerate(claims[:MOST_CAUSES]):
+        if claim.finding.kind in LOCATED:
+            claims[k] = located(claim, columns, pool, names, rng)
+    return [claim.finding for claim in claims]
 
 
 def _of_column(column: Variable, penalty: float, names: Sequence[str]) -> list[Claim]:
@@ -71,21 +76,24 @@ def _with_segment(claims: list[Claim], segment: Segment, pool: Pool) -> list[Cla
     claim, size = claim._replace(surprise=0), claim.finding.size
     separate = sorted((own.finding for own in related), key=lambda finding: finding.size)
     largest = {one.columns: one.size for one in separate if one.kind != "relation"}
-    if len(largest) > 1:
-        is_untouched = max(claim.finding.shares) > SAME_ROWS
+    if len(largest) > 1 or len(claim.finding.columns) == len(largest):
+        is_untouched = len(largest) > 1 and max(claim.finding.shares) > SAME_ROWS
         return claims if is_untouched else [*claims, claim.but(size=min(size, *largest.values()))]
+    source = max(related, key=lambda own: (own.finding.columns in largest, own.finding.size))
     larger = source.but(size=max(source.finding.size, size))
     return [*(larger if own is source else own for own in claims), claim]
 
 
 def _repeats(segment: Claim, claim: Claim, pool: Pool) -> bool:
-    return claim.finding.kind not in VAGUE and any(
+    if claim.finding.kind in VAGUE:
+        return False
+    return segment.finding.columns == claim.finding.columns or any(
         pool.mixture @ (rows & claim.rows) > SAME_ROWS * (pool.mixture @ (rows | claim.rows))
         for rows in (segment.rows, ~segment.rows)
     )
 
 
-def _in_order(claims: list[Claim], pool: Pool) -> list[Finding]:
+def _in_order(claims: list[Claim], pool: Pool) -> list[Claim]:
     """The largest first. A finding is at least as large as those that it accounts for."""
     claims = sorted(claims, key=lambda claim: -claim.surprise)
     causes: list[int] = []
@@ -100,7 +108,7 @@ def _in_order(claims: list[Claim], pool: Pool) -> list[Finding]:
             "The segment" if found.kind == "segment" else f"The change in {listed(found.columns)}"
         )
         claims[k] = claim.but(text=f"{claim.finding.text} {subject} accounts for this.")
-    return sorted((claim.finding for claim in claims), key=lambda finding: -finding.size)
+    return sorted(claims, key=lambda claim: -claim.finding.size)
 
 
 def _accounts_for(cause: Claim, claim: Claim, pool: Pool) -> bool:
@@ -116,5 +124,5 @@ def _accounts_for(cause: Claim, claim: Claim, pool: Pool) -> bool:
     left = (within[1] - within[0]) @ overlap / overlap.sum()
     before = np.diff(mass[..., 1].sum(1))[0]
     mean = mass[..., 1].sum() / 2
-    error = math.sqrt(max(mean * (1 - mean), 0) * sum(1 / size for size in pool.sizes))
+    error = math.sqrt(max(mean * (1 - mean), 0) * noise_of(pool))
     return abs(left) < min(abs(before) * 0.6, 3 * error + abs(before) / 10)

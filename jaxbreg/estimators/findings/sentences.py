@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbreg.estimators.findings.conversions import APART, Conversion
-from jaxbreg.estimators.findings.finding import Claim, against, label, percent
+from jaxbreg.estimators.findings.finding import Claim, against, percent, plain
 from jaxbreg.estimators.findings.shares import Cells, Change
 from jaxbreg.estimators.findings.variable import Variable
 
 FEW_VALUES = 10  # such a column's values are like categories
 NEW = 4  # times as common as in the other table
-DAY, HOUR = 86_400, 3600
+UNITS_OF_TIME = {86_400: "day", 3600: "hour", 60: "minute", 1: "second"}
 
 
 def shifted(
@@ -40,12 +40,13 @@ def with_offset(column: Variable, claim: Claim, shift: Conversion, names: Sequen
     if shift.share < 1 and shift.distance < APART:
         return claim
     amount, unit = abs(shift.offset), ""
-    if column.is_date:
-        amount, unit = (amount / DAY, " days") if amount > 2 * DAY else (amount / HOUR, " hours")
+    if column.is_time:
+        seconds = next((own for own in UNITS_OF_TIME if amount > 1.5 * own), 1)
+        amount, unit = amount / seconds, f" {UNITS_OF_TIME[seconds]}s"
     found, alike = claim.finding, _alike(shift, names)
     text = (
         f"{found.text} {alike[0].upper()}{alike[1:]} {'plus' if shift.offset > 0 else 'minus'} "
-        f"about {label(float(f'{amount:.3g}'))}{unit}."
+        f"about {plain(float(f'{amount:.3g}'))}{unit}."
     )
     return claim.but(text=text, details={**found.details, "offset": shift.offset})
 
@@ -62,7 +63,8 @@ def rescaled(
     text = f"{column.name} looks rescaled, as by a change of units: {_alike(unit, names)} {how}."
     text += f" {of_medians}" * (share == 1) + column.uncounted(cells)
     size = max(share * distance * float(cells.mass.sum(1).min()), evidence.size)
-    change = evidence._replace(shares=(share * (1 - side), share * side), size=size)
+    rows = evidence.cells if evidence.side == side else ~evidence.cells & column.is_number
+    change = evidence._replace(cells=rows, shares=(share * (1 - side), share * side), size=size)
     return column.claim("rescaled", text, change, factor=factor, offset=offset, medians=medians)
 
 
@@ -70,8 +72,8 @@ def rounded(
     column: Variable, cells: Cells, change: Change, step: float, names: Sequence[str]
 ) -> Claim:
     round_value = "a whole number" if step == 1 else f"a multiple of {step:,}"
-    if column.is_date:
-        round_value = {DAY: "at midnight", HOUR: "on the hour"}.get(int(step), "on the minute")
+    if column.is_time:
+        round_value = f"a whole {UNITS_OF_TIME[int(step)]}"
     text = (
         f"{column.name} looks rounded in {names[change.side]}: it is {round_value} in "
         f"{against(change.shares, names)}.{column.uncounted(cells)}"
@@ -80,7 +82,10 @@ def rounded(
 
 
 def point_mass(column: Variable, cells: Cells, point: Change, names: Sequence[str]) -> Claim:
-    value, whole = column.exact(column.values[point.cells.argmax()]), column.of_all_rows(point)
+    (value, shown), whole = (
+        column.value(column.values[point.cells.argmax()]),
+        column.of_all_rows(point),
+    )
     if whole.side == point.side and whole.size > point.size / 2:
         point, cells = whole, column.cells
     is_new = point.shares[point.side] > NEW * point.shares[1 - point.side]
@@ -88,7 +93,7 @@ def point_mass(column: Variable, cells: Cells, point: Change, names: Sequence[st
     if len(column.values) > (2 if is_new else FEW_VALUES):
         verb = (("shrank", "grew"), ("vanished", "appeared"))[is_new][point.side]
         kind, head = "point mass", f"A point mass {verb} in {column.name}: it is exactly"
-    text = f"{head} {label(value)} in {against(point.shares, names)}.{column.uncounted(cells)}"
+    text = f"{head} {shown} in {against(point.shares, names)}.{column.uncounted(cells)}"
     return column.claim(kind, text, point, value=value)
 
 

@@ -123,6 +123,11 @@ class Cells:
         return self.test(chosen, penalties[best])
 
 
+def noise_of(pool: Pool) -> float:
+    """The variance of a difference of means, for independent values of variance 1."""
+    return sum(1 / size for size in pool.sizes)
+
+
 def best(changes: Iterable[Change]) -> Change:
     return max(changes, key=lambda change: change.margin)
 

@@ -18,8 +18,9 @@ POINTS, RANGE, ROUNDED = 0.1, 0.1, 0.02
 CUTS, CENTRES, WINDOWS, TREND, WIDTH = 0.25, 0.2, 0.08, 0.17, 0.08
 MOST_POINTS, FEWEST_REPEATS = 3, 4
 # A value is a point mass if it has this share of the surprise of the best range of values; or if
-# it is so many times as common as in the other table, and as its neighbours are.
-AS_SURPRISING, NEW, PEAK = 0.8, 10, 4
+# it is `NEW` times as common as in the other table, and either `PEAK` times as common as its
+# neighbours or `FAR` of that table's ranges from the middle of it.
+AS_SURPRISING, NEW, PEAK, FAR = 0.8, 10, 4, 1.5
 LEAD = 4  # in surprise, by which a shift must beat the values that left the range
 EACH_TAIL = 6  # in surprise
 WIDER, MOST = 1.05, 0.3
@@ -64,7 +65,7 @@ def of_numbers(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
         # A shift makes new values, which are then not point masses.
         is_shift = unit and unit.factor == 1 and best([shift.change, outside]).margin > 0
         offset = unit if is_shift and np.count_nonzero(cells.counts) > 2 else None
-        if offset or attempt == MOST_POINTS or not _is_point_mass(cells, point, rival):
+        if offset or attempt == MOST_POINTS or not _is_point_mass(column, cells, point, rival):
             break
         yield sentences.point_mass(column, cells, point, names)
         cells = cells.only(~point.cells)
@@ -83,26 +84,31 @@ def of_numbers(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
 
 
 def _point(cells: Cells, penalty: float) -> Change:
-    """The repeated value whose share differs most, or of two that tie, the one that rose."""
+    """The repeated value whose share differs most. Of two, one that a table lacks, or that rose."""
     shares = cells.shares
     repeated = np.flatnonzero((cells.observations() > FEWEST_REPEATS - 0.5) & shares.any(0))
     chosen = np.zeros(shares.shape[1], bool)
     if len(repeated):
         own = shares[:, repeated]
-        chosen[repeated[np.argmax(surprise(own, cells.sizes) + 1e-6 * (own[1] > own[0]))]] = True
+        preference = 2 * (own.min(0) == 0) + (own[1] > own[0])
+        chosen[repeated[np.argmax(surprise(own, cells.sizes) + 1e-6 * preference)]] = True
     if np.count_nonzero(cells.counts) == 2:  # then every other test is this one
         return cells.test(chosen, penalty)
     return cells.test(chosen, penalty + math.log(max(len(repeated), 1) / POINTS))
 
 
-def _is_point_mass(cells: Cells, point: Change, rival: float) -> bool:
+def _is_point_mass(column: Variable, cells: Cells, point: Change, rival: float) -> bool:
     if point.margin <= 0:
         return False
     own, other = point.shares[point.side], point.shares[1 - point.side]
-    present = cells.shares[point.side] > 0
-    place = np.count_nonzero(present[: point.cells.argmax()])
-    neighbours = np.pad(cells.shares[point.side, present], 1)[[place, place + 2]]
-    stands_out = own > NEW * other and own > PEAK * neighbours.max()
+    cell = int(point.cells.argmax())
+    others = np.flatnonzero(cells.shares[point.side] * ~point.cells)
+    place = int(np.searchsorted(others, cell))
+    neighbours = cells.shares[point.side, others[max(place - 3, 0) : place + 3]]
+    low, high = column.values[column.limits[1 - point.side]] / 4
+    is_far = abs(column.values[cell] / 4 - (low + high) / 2) > FAR * (high - low)
+    is_peak = not len(neighbours) or own > PEAK * np.median(neighbours)
+    stands_out = own > NEW * other and (is_far or is_peak)
     return stands_out or point.surprise >= AS_SURPRISING * rival
 
 
@@ -119,7 +125,7 @@ def _outside(column: Variable, cells: Cells, penalty: float) -> Change:
 
 def _rounded(column: Variable, cells: Cells, penalty: float) -> tuple[Change, float]:
     """The multiples of some step."""
-    steps, found = STEPS_OF_TIME if column.is_date else STEPS, []
+    steps, found = STEPS_OF_TIME if column.is_time else STEPS, []
     places, tolerance = np.arange(len(column.values)), 2e-7 if column.field.single else 1e-14
     for step in steps:  # each is a multiple of the one before
         multiples = column.values[places].clip(-1e300, 1e300) / step
@@ -179,5 +185,5 @@ def _shift(column: Variable, cells: Cells, penalty: float) -> Shift:
     else:
         kind = "spread" if ranks[stop] - ranks[first] > 0.6 else "shape"
     change = change._replace(surprise=strongest.surprise, penalty=strongest.penalty)
-    where = between(list(map(column.exact, edges)), first, stop)[1]
+    where = between(list(map(column.value, edges)), first, stop)[1]
     return Shift(change, max(one.surprise for one, *_ in tried), kind, where)

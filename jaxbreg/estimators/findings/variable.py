@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.estimators.findings.bins import Bins
-from jaxbreg.estimators.findings.finding import Claim, label, listed
+from jaxbreg.estimators.findings.bins import Bins, Value
+from jaxbreg.estimators.findings.finding import Claim, listed, plain, quoted
 from jaxbreg.estimators.findings.shares import Cells, Change
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.tables.encoding import Field
-from jaxbreg.estimators.tables.table import date_label, label_of
+from jaxbreg.estimators.tables.table import clock_label, date_label, label_of
 
 TAIL = np.array([0.005, 0.0125, 0.025, 0.075])
 LEVELS = np.unique(np.r_[TAIL, np.arange(1, 20) / 20, 1 - TAIL])
 SLACK = 0.1  # of the gap between two levels, by which an edge may move to be a round number
 HEAVY = 0.04  # a value with this share has a bin to itself
-MOST_WORDS = 48
+MOST_WORDS, MOST_NAMED = 48, 3
 
 
 class Variable:
@@ -26,6 +26,7 @@ class Variable:
     def __init__(self, field: Field, encoded: np.ndarray, pool: Pool) -> None:
         self.name, self.is_date, self.words = field.name, field.kind == "date", list(field.codes)
         self.field, self.encoded = field, encoded
+        self.is_time = self.is_date or field.style == "clock"
         codes = encoded[:, -1]
         if field.kind == "text":
             is_number = np.zeros(len(codes), bool)
@@ -51,9 +52,17 @@ class Variable:
         return np.array([np.flatnonzero(own * self.is_number)[[0, -1]] for own in self.cells.mass])
 
     def rounded(self, step: float) -> "Variable":
-        encoded = self.encoded.copy()
-        encoded[:, 0] = (np.floor if self.is_date else np.round)(encoded[:, 0] / step) * step
-        return Variable(self.field, encoded, self.cells.pool)
+        """To the nearest, down or up: whichever makes the tables most alike."""
+        pool, candidates = self.cells.pool, []
+        for rule in (np.round, np.floor, np.ceil):
+            values = rule((self.encoded[:, 0] / step).round(4)) * step
+            candidates.append(Variable(self.field, np.c_[values, self.encoded[:, 1:]], pool))
+
+        def gap(column: Variable) -> float:
+            below = column.cells.only(column.is_number).shares.cumsum(1)
+            return np.abs(below[0] - below[1]).max()
+
+        return min(candidates, key=gap)
 
     def quantiles(self, cells: Cells, level: float) -> list[float]:
         return self.values[(cells.shares.cumsum(1) < level - 1e-9).sum(1)].tolist()
@@ -66,12 +75,16 @@ class Variable:
     def uncounted(self, cells: Cells) -> str:
         """What to add to a text whose shares are of these cells."""
         left_out = (self.cells.counts > 0) & (cells.counts == 0)
-        is_word = ~(self.is_number | self.is_missing)
-        are_words = left_out[is_word].any() and not cells.counts[is_word].any()
-        kinds = ["missing cells"] * bool(left_out[-1]) + ["words"] * bool(are_words)
-        others = left_out & (self.is_number if are_words else ~self.is_missing)
-        kinds += ["the rows of its other findings"] * bool(others.any())
-        return f" {listed(kinds).capitalize()} are not counted." if kinds else ""
+        numbers, words = np.split(left_out[:-1], [len(self.values)])
+        kinds = [*map(self.label, self.values[numbers][: MOST_NAMED + 1].tolist())]
+        if len(kinds) > MOST_NAMED:
+            low, high = self.values[cells.counts[: len(numbers)] > 0][[0, -1]].tolist()
+            inner = self.values[numbers & (low < self.values) & (self.values < high)].tolist()
+            kinds = [f"values outside {self.shown(low)} to {self.shown(high)}"]
+            kinds += map(self.label, inner)
+        kinds += [quoted(self.words[k]) for k in np.flatnonzero(words)]
+        kinds = ["missing cells"] * bool(left_out[-1]) + kinds
+        return f" This leaves out {listed(kinds)}." if kinds else ""
 
     def claim(self, kind: str, text: str, change: Change, **details: Any) -> Claim:
         return Claim.of(kind, [self.name], text, change, self.cells.of_row, **details)
@@ -80,12 +93,20 @@ class Variable:
         """As the user wrote it."""
         return date_label(value) if self.is_date else float(label_of(value)) + 0.0
 
+    def label(self, value: float) -> str:
+        if self.field.style == "truth":
+            return "true" if value else "false"
+        return clock_label(value) if self.field.style == "clock" else plain(self.exact(value))
+
     def shown(self, value: float) -> str:
         """With three digits, and more if the values are close together."""
         if self.is_date or (not value % 1 and abs(value) < 1e15) or not self._spread:
-            return label(self.exact(value))
+            return self.label(value)
         digits = 3 + max(0, round(math.log10(abs(value)) - math.log10(self._spread)))
-        return label(float(f"{self.exact(value):.{digits}g}"))
+        return self.label(float(f"{value:.{digits}g}"))
+
+    def value(self, value: float) -> Value:
+        return Value(self.exact(value), self.label(value))
 
     @cached_property
     def _spread(self) -> float:
@@ -110,8 +131,8 @@ class Variable:
     def _roundest(self, low: float, high: float) -> float:
         """From `low` up to but not including `high`."""
         middle = low / 2 + high / 2
-        if self.is_date:
-            steps = (86_400, 3600, 60, 1)
+        if self.is_time:
+            steps = (86_400, 3600, 600, 60, 1)
             candidates = (own // step * step for step in steps for own in (low, middle))
         else:
             digits = range(1, 15)
@@ -124,7 +145,7 @@ class Variable:
         edges = self.edges(self.cells.counts[: len(self.values)])
         of_value = np.searchsorted(edges, self.values)
         _, firsts, counts = np.unique(of_value, return_index=True, return_counts=True)
-        lone = {k: self.exact(self.values[firsts[k]]) for k in np.flatnonzero(counts == 1).tolist()}
+        lone = {k: self.value(self.values[firsts[k]]) for k in np.flatnonzero(counts == 1).tolist()}
         ordered, words = len(counts), self.words[:MOST_WORDS]
         last = ordered + len(words) + 1  # after a bin for all the rarer words
         of_word = ordered + np.minimum(np.arange(len(self.words)), MOST_WORDS)
@@ -134,7 +155,7 @@ class Variable:
             of_cell[self.cells.of_row],
             np.bincount(of_cell, self.cells.counts),
             ordered,
-            list(map(self.exact, edges)),
+            list(map(self.value, edges)),
             lone,
             {**dict(enumerate(words, ordered)), last: None},
         )

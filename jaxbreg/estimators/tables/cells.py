@@ -168,7 +168,9 @@ class Cells:
             return rest._replace(categorical=True)
         numbers = np.array([*(values.get(cell, np.nan) for cell in levels), np.nan])
         return rest._replace(
-            kind="date" if form.pattern == "date" else "number", values=numbers[self.column.codes]
+            kind="date" if form.pattern == "date" else "number",
+            values=numbers[self.column.codes],
+            style=form.pattern if form.pattern in ("clock", "truth") else "",
         )
 
 

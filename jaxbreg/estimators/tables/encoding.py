@@ -31,6 +31,7 @@ class Field:
     single: bool = False  # then 0.1 must round alike in every table
     codes: dict[str, float] = dataclasses.field(default_factory=dict)
     format: Format | None = None  # if its values were read from text
+    style: str = ""  # its columns', if they agree
 
     @classmethod
     def of(cls, name: str, columns: Sequence[Column], form: Format | None) -> "Field":
@@ -50,7 +51,9 @@ class Field:
         present = np.concatenate([column.present for column in columns])
         fill = float(np.median(present)) if len(present) else 0.0
         single = any(column.single for column in columns)
-        return cls(name, kind, fill, bool(missing or codes), single, codes, form)
+        style, *others = {column.style for column in columns if len(column.present)} or {""}
+        flagged = bool(missing or codes)
+        return cls(name, kind, fill, flagged, single, codes, form, "" if others else style)
 
     @property
     def names(self) -> list[str]:

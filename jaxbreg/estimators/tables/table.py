@@ -36,6 +36,7 @@ class Column(NamedTuple):
     levels: Sequence[str] = ()
     single: bool = False  # whether it was stored in float32
     categorical: bool = False  # then its text is never read as numbers or dates
+    style: str = ""  # "clock" if its numbers were times or durations, and "truth" if booleans
 
     @classmethod
     def of_values(cls, kind: Literal["number", "date"], values: np.ndarray) -> "Column":
@@ -188,6 +189,7 @@ def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
         elif dtype == nw.Time:  # Python's times have no nanoseconds
             ticks = series.to_arrow().cast("time64[ns]").cast("int64")
             table[label] = Column.of_values("number", np.array(ticks.to_pylist(), float) / 1e9)
+            table[label] = table[label]._replace(style="clock")
         else:
             cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
             categorical = dtype in (nw.Categorical, nw.Enum)
@@ -203,7 +205,8 @@ def _floats(series: Any) -> np.ndarray:
 
 def _from_array(cells: np.ndarray, where: str, categorical: bool = False) -> Column:
     if cells.dtype.kind in "Mm":
-        return Column.of_values("date" if cells.dtype.kind == "M" else "number", _in_seconds(cells))
+        column = Column.of_values("date", _in_seconds(cells))
+        return column if cells.dtype.kind == "M" else column._replace(kind="number", style="clock")
     return _from_objects(cells.tolist(), where, categorical)
 
 
@@ -229,7 +232,8 @@ def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Co
     for kind, types, convert in _CONVERSIONS:
         if not are_codes and all(issubclass(one, types) for one in kinds):
             values = [np.nan if cell is None else convert(cell) for cell in cells]
-            return Column.of_values(kind, np.array(values, float))
+            styles = (s for s, own in _STYLES.items() if all(issubclass(one, own) for one in kinds))
+            return Column.of_values(kind, np.array(values, float))._replace(style=next(styles, ""))
     text = Column.of_text(None if cell is None else label_of(cell) for cell in cells)
     return text._replace(categorical=categorical)
 
@@ -249,6 +253,10 @@ def date_label(since_1970: float) -> str:
     return str(np.datetime64(round(since_1970), "s")).removesuffix("T00:00:00")
 
 
+def clock_label(seconds: float) -> str:
+    return ("-" if seconds < 0 else "") + str(datetime.timedelta(seconds=min(abs(seconds), 1e13)))
+
+
 def _number(cell: Any) -> float:
     if isinstance(cell, datetime.timedelta):
         return cell / datetime.timedelta(seconds=1)
@@ -264,6 +272,10 @@ def seconds(moment: datetime.date | np.datetime64) -> float:
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
 
+_STYLES = {
+    "truth": (bool, np.bool_),
+    "clock": (datetime.time, datetime.timedelta, np.timedelta64),
+}
 _CONVERSIONS: list[tuple[Any, Any, Any]] = [
     ("number", (numbers.Real, np.bool_, Decimal, datetime.timedelta), _number),
     ("date", (datetime.date, np.datetime64), seconds),
