@@ -74,7 +74,7 @@ def located(
         return claim
     found = claim.finding
     text = (
-        f"In {names[side]}, {rule.details['rule']} in about {percent(there)} of these rows, "
+        f"In {names[side]}, {rule.details['rule']} in {percent(there)} of these rows, "
         f"against {percent(elsewhere)} of the others."
     )
     where = {**rule.details, "shares": [elsewhere, there]}

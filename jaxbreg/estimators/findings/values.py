@@ -120,7 +120,7 @@ def _outside(column: Variable, cells: Cells, penalty: float) -> Change:
         # Runs of one table from the two ends can make up k rows in k + 1 ways.
         ways = 1 + min(cells.counts @ outside, 20) / 2
         found.append(cells.test(outside, penalty + math.log(ways / RANGE)))
-    return found[int(found[1].margin > found[0].margin + 1e-6)]
+    return found[int(AS_SURPRISING * found[1].margin > max(found[0].margin, 0))]
 
 
 def _rounded(column: Variable, cells: Cells, penalty: float) -> tuple[Change, float]:
