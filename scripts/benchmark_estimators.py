@@ -202,7 +202,28 @@ def kde():
     )
     print(f"FFT: KDEpy {peer:.4f} s, jaxbreg {given:.4f} s, {given / peer:.1f}x as long (target 2)")
     print(f"with the bandwidth cross-validated too: {chosen:.4f} s")
-    return theirs / ours >= 5 and given / peer <= 2
+    their_log, our_log = side_by_side(
+        lambda: stats.gaussian_kde(few).logpdf(at), lambda: jb.kde(few).log(at)
+    )
+    print(f"log: SciPy {their_log:.3f} s, jaxbreg {our_log:.3f} s")
+    return all([theirs / ours >= 5, given / peer <= 2, kde_accuracy()])
+
+
+def kde_accuracy():
+    rng, ratios = np.random.default_rng(0), []
+    edge = np.mean([jb.kde(x, bounds=(0, None))([0.0]) for x in rng.exponential(size=(100, 2000))])
+    print(f"2,000 exponential draws, mean density at 0: {edge:.3f} (target 0.85 to 1.15)")
+    for d, rho in (2, 0.0), (2, 0.9), (2, 0.99), (5, 0.9):
+        law, errors = stats.multivariate_normal(cov=rho + (1 - rho) * np.eye(d)), []
+        for _ in range(10):
+            x, at = law.rvs(1000, rng), law.rvs(2000, rng)
+            found = np.array([jb.kde(x)(at), stats.gaussian_kde(x.T)(at.T)])
+            errors.append(2 * np.maximum(1 - found / law.pdf(at), 0).mean(1))
+        ours, theirs = np.mean(errors, 0)
+        ratios.append(ours / theirs)
+        print(f"{d} columns, correlation {rho}: L1 error {ours:.3f}, SciPy {theirs:.3f}")
+    print("target: at most 1.3 times SciPy's error")
+    return abs(edge - 1) <= 0.15 and max(ratios) <= 1.3
 
 
 def tables(rows=100_000):

@@ -1,9 +1,13 @@
 """Kernel density estimates, against SciPy, Fourier transforms and brute force."""
 
+import itertools
+
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import approx
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import jaxbreg as jb
 from jaxbreg.core.smoothing import KERNELS
@@ -115,3 +119,267 @@ def test_few_or_rounded_rows_give_no_spikes(rng):
     assert jb.penalised_density(rng.normal(size=10))(np.linspace(-1, 1, 50)).min() > 0.03
     between = jb.penalised_density(rng.normal(40, 3, 1000).round())([40, 40.5])
     assert between == approx([0.133, 0.131], abs=0.02)
+
+
+WRITTEN_OUT = {
+    "gaussian": stats.norm.pdf,
+    "laplace": stats.laplace.pdf,
+    "second_derivative": lambda u: (
+        np.exp(-abs(u) / 2**0.5) * np.sin(abs(u) / 2**0.5 + np.pi / 4) / 2
+    ),
+}
+
+
+def reflected(kernel, at, rows, width, low, high):
+    """Shape (at, rows), in one column, by listing the images."""
+    images = [rows] + [2 * end - rows for end in (low, high) if end is not None][:1]
+    if None not in (low, high):
+        laps = int(25 * width / (high - low)) + 2
+        images = [own + 2 * (high - low) * k for own in images for k in range(-laps, laps + 1)]
+    return sum(WRITTEN_OUT[kernel]((at[:, None] - own) / width) for own in images) / width
+
+
+def gauss_legendre(*intervals, nodes=120):
+    z, w = np.polynomial.legendre.leggauss(nodes)
+    axes = [(low + high + (high - low) * z) / 2 for low, high in intervals]
+    weights = np.prod(np.meshgrid(*((high - low) / 2 * w for low, high in intervals)), 0)
+    return np.stack(np.meshgrid(*axes), -1).reshape(-1, len(intervals)), weights.ravel()
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def correlated(d, rho):
+    return stats.multivariate_normal(cov=rho + (1 - rho) * np.eye(d))
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", slow("laplace"), slow("second_derivative")])
+@pytest.mark.parametrize(
+    ("bounds", "width"),
+    [((2, None), 0.3), ((None, 3), 0.3), ((2, 3), 0.05), slow((2, 3), 0.6), slow((2, 3), 20)],
+)
+def test_kernels_are_reflected_at_the_bounds(kernel, bounds, width, rng):
+    x, weights = np.r_[2, 3, 2 + rng.beta(1, 2, 998)], rng.random(1000)
+    density = jb.kde(x, kernel=kernel, bandwidth=width, bounds=bounds, weights=weights)
+    at = np.linspace(2, 3, 11)
+    expected = reflected(kernel, at, x, width, *bounds) @ weights / weights.sum()
+    assert density(at) == approx(expected, rel=1e-9)
+    assert density(at, "fft") == approx(expected, abs=2e-3 * expected.max())
+    inside = np.linspace(bounds[0] or -8, bounds[1] or 13, 4001)
+    assert np.trapezoid(density(inside), inside) == approx(1, abs=1e-5)
+    outside = [np.nextafter(end, to) for end, to in zip(bounds, (0, 9), strict=True) if end]
+    assert not density(outside).any()
+    assert not density(outside, "fft").any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_each_column_has_its_own_bounds(kernel, rng):
+    x, at, widths = rng.random((300, 3)), rng.random((50, 3)) ** 3, [0.3, 0.8, 0.2]
+    bounds = [(None, None), (0, 1), (0, None)]
+    parts = map(reflected, 3 * [kernel], at.T, x.T, widths, *zip(*bounds, strict=True))
+    expected = np.prod([*parts], 0).mean(1)
+    density = jb.kde(x, kernel=kernel, bandwidth=widths, bounds=bounds)
+    assert density(at) == approx(expected, rel=1e-9)
+    assert density.log(at) == approx(np.log(expected), abs=1e-9)
+    assert density(at, "fft") == approx(expected, abs=0.05 * expected.max())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_many_bounded_columns(kernel, rng):
+    x, at = rng.random((2, 30, 12))
+    bounds = 9 * [(0, None)] + 3 * [(0, 1)]
+    parts = map(reflected, 12 * [kernel], at.T, x.T, 12 * [0.1], *zip(*bounds, strict=True))
+    found = jb.kde(x, kernel=kernel, bandwidth=0.1, bounds=bounds)(at)
+    assert found == approx(np.prod([*parts], 0).mean(1), rel=1e-8, abs=0)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_there_is_no_dip_at_a_bound(kernel, rng):
+    def at_zero(x, bounds):
+        return jb.kde(x, kernel=kernel, bounds=bounds)([0.0], "fft")[0]
+
+    assert np.mean([at_zero(x, (0, None)) for x in rng.exponential(size=(20, 2000))]) == approx(
+        1, abs=0.15
+    )
+    # One estimate has a standard deviation of about 0.07.
+    assert np.mean([at_zero(x, (0, 1)) for x in rng.random((20, 2000))]) == approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("bounds", [(0, None), (None, 1), (0, 1)])
+def test_the_bandwidth_knows_the_bounds(kernel, bounds, rng):
+    x, weights = rng.beta(1, 3, 100), 0.5 + rng.random(100)
+    x, weights = (1 - x if bounds[0] is None else x), weights / weights.sum()
+    found = jb.kde(x, kernel=kernel, bounds=bounds, weights=weights).bandwidth[0]
+    grid = np.linspace(-2 * (bounds[0] is None), 1 + 2 * (bounds[1] is None), 1500)
+    pairs = np.outer(weights, weights) * ~np.eye(100, dtype=bool)
+
+    def score(width):
+        square = np.trapezoid((reflected(kernel, grid, x, width, *bounds) @ weights) ** 2, grid)
+        return square - 2 * np.average(reflected(kernel, x, x, width, *bounds), weights=pairs)
+
+    assert score(found) < min(score(found / 1.1), score(found * 1.1))
+
+
+def test_bounds_of_a_frame_come_by_name_and_in_its_units(rng):
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.random(200) * 10, "D")
+    x = pd.DataFrame({"share": np.r_[np.nan, rng.random(199)], "day": days, "kind": 100 * [*"ab"]})
+    x["wait"] = days - days.min()
+    start, none = pd.Timestamp("2024-01-01").timestamp(), [-np.inf, np.inf]
+    by_name = {"wait": (pd.Timedelta(0), None), "day": ("2024-01-01", None), "share": (0, 1)}
+    for given in by_name, [(0, 1), (np.datetime64("2024-01-01"), np.inf), None, (0, None)]:
+        found = jb.kde(x, bandwidth="rule", bounds=given).bounds
+        assert found.tolist() == [[0, 1], none, [start, np.inf], none, [0, np.inf]]
+    assert jb.kde(x[["kind", "wait"]], bandwidth=1, bounds=(0, None)).bounds[:, 0].tolist() == [
+        -np.inf,
+        0,
+    ]
+    for given, message in [
+        ({"kind": (0, 1)}, "'kind' holds categories"),
+        ({"shares": (0, 1)}, "names 'shares'"),
+        ((0, None), "'day' holds dates"),
+        ({"day": ("2024-01-05", None)}, "in 'day' outside the bounds .* such as 2024-01-0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jb.kde(x, bounds=given)
+
+
+def test_only_rows_that_count_must_be_inside_the_bounds():
+    x = np.float32([0, 0.05, 0.1, 7])
+    assert jb.kde(x, bounds=(0, 0.1), weights=[1, 1, 1, 0])(x[2:], "fft")[0] > 0
+    with pytest.raises(ValueError, match=r"1 of its values in column 0 outside .* such as 7"):
+        jb.kde(x, bounds=(0, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bounds": (9, -9)}, "a lower and then a higher"),
+        ({"bounds": (np.nan, 9)}, "a lower and then a higher"),
+        ({"bounds": 0}, "must be a pair"),
+        ({"bounds": 3 * [(-9, 9)]}, "or 2 such pairs"),
+        ({"bounds": [(-9, 9), 9]}, "must be a pair"),
+        ({"bandwidth": [[1, 2], [2, 1]]}, "positive definite"),
+        ({"bandwidth": [[1, 0.5], [0, 1]]}, "symmetric"),
+        ({"bandwidth": [[1, 0.5], [0.5, 1]], "kernel": "laplace"}, "Only a Gaussian"),
+    ],
+)
+def test_wrong_bounds_and_matrices_are_named(options, message, pair):
+    with pytest.raises(ValueError, match=message):
+        jb.kde(np.transpose(pair), **options)
+
+
+def test_the_log_is_scipys_far_into_the_tails(rng):
+    x, weights = correlated(2, 0.9).rvs(1500, rng) * [1e-3, 1e5], rng.random(1500)
+    peer = stats.gaussian_kde(x.T, weights=weights)
+    density = jb.kde(x, bandwidth=peer.covariance, weights=weights)
+    at = x[:40] * np.geomspace(1, 1e6, 40)[:, None]
+    assert density.log(at) == approx(peer.logpdf(at.T), rel=1e-10)
+    assert density(x[:40]) == approx(peer(x[:40].T), rel=1e-10)
+    assert density(x[:40], "fft") == approx(peer(x[:40].T), abs=0.01 * peer([0, 0])[0])
+    assert density.bandwidth_matrix == approx(peer.covariance, rel=1e-12, abs=0)
+    assert density.bandwidth == approx(np.diag(peer.covariance) ** 0.5)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, slow(np.float32)])
+def test_the_log_has_its_gradient_at_a_bound_and_far_out(dtype, pair):
+    x = np.abs(pair[0])
+    density, at = jb.kde(x, bandwidth=0.2, bounds=(0, None)), np.array([0, 0.4, 30, 1e4, 1e9])
+    gaps = (at[:, None] - np.r_[x, -x]) / 0.2
+    logs = special.logsumexp(stats.norm.logpdf(gaps), 1) - np.log(0.2 * len(x))
+    slopes = -(special.softmax(-(gaps**2) / 2, 1) * gaps).sum(1) / 0.2
+    both = jax.jit(jax.vmap(jax.value_and_grad(lambda z: density.log(z)[0])))
+    found, slope = both(np.r_[at, -1].astype(dtype))
+    assert found.dtype == dtype
+    assert found == approx(np.r_[logs, -np.inf], rel=1e-5)
+    assert slope == approx(np.r_[slopes, 0], rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_gradients_between_two_bounds(kernel, rng, float32):
+    density = jb.kde(rng.random(100), kernel=kernel, bandwidth=0.3, bounds=(0, 1))
+    slope = jax.jit(jax.grad(lambda z: (density.log(z) + density(z)).sum()))
+    around = np.array([0.3999, 0.4001])
+    central = np.diff(density.log(around) + density(around))[0] / 2e-4
+    assert slope(np.float32([0.4, -1e30, 1e30])) == approx([central, 0, 0], abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spread", [1e-3, 1e3])
+def test_hundreds_of_columns(spread, rng):
+    x, at = rng.normal(0, spread, (300, 768)), rng.normal(0, spread, (10, 768))
+    density = jb.kde(x)
+    # The nearest of the rows is a little under √2 deviations away in each column.
+    assert np.median(density.bandwidth) / spread == approx(1.33, abs=0.07)
+    terms = stats.norm.logpdf(at[:, None], x, density.bandwidth).sum(2)
+    assert density.log(at) == approx(special.logsumexp(terms, 1) - np.log(300), rel=1e-10)
+    with pytest.raises(ValueError, match=r"Use \.log"):
+        density(at)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("d", "rho"), [(2, 0.99), (2, 0.999999), (5, 0.9), (60, 0.9)])
+@pytest.mark.parametrize("outlier", [0, 1e6])
+def test_correlated_columns_are_no_worse_than_scipys(d, rho, outlier, rng):
+    law = correlated(d, rho)
+    x, at = law.rvs(1000, rng), law.rvs(2000, rng)
+    theirs = stats.gaussian_kde(x.T).logpdf(at.T).mean()
+    x[0, 0] += outlier
+    density = jb.kde(x)
+    assert "correlated columns" in str(density)
+    assert density.log(at).mean() > theirs - 0.05
+    assert jb.kde(x, bandwidth=density.bandwidth_matrix).log(at) == approx(
+        density.log(at), abs=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_the_covariance_is_followed_only_where_it_helps(rng):
+    def correlation(x, **options):
+        matrix = jb.kde(x, **options).bandwidth_matrix
+        return matrix[0, 1] / (matrix[0, 0] * matrix[1, 1]) ** 0.5
+
+    x = correlated(2, 0.95).rvs(1000, rng)
+    assert correlation(x) == approx(0.95, abs=0.02)
+    assert correlation(x.round(1)) == approx(0.95, abs=0.02)
+    for options in {"bandwidth": "cv_diagonal"}, {"bandwidth": [0.2, 0.3]}, {"kernel": "laplace"}:
+        assert correlation(x, **options) == 0
+    assert correlation(rng.normal(size=(1000, 2)) + 8 * (rng.random((1000, 1)) < 0.5)) == 0
+    # These weights turn independent columns into a normal law with a correlation of 0.95.
+    z = rng.normal(size=(5000, 2))
+    assert correlation(z, weights=np.exp(-9.5 * (z[:, 0] - z[:, 1]) ** 2)) == approx(0.95, abs=0.02)
+
+
+@pytest.mark.slow
+def test_collinear_columns_give_a_smooth_density(rng):
+    x = rng.normal(size=(500, 1)) * [1, -2]
+    density = jb.kde(x)
+    at, weights = gauss_legendre((-7, 7), (-14, 14))
+    assert weights @ density(at) == approx(1, abs=1e-3)
+    assert np.isfinite(density.log(at)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [0.2, 1.5])
+def test_a_correlated_kernel_keeps_its_mass_inside_the_bounds(width, rng):
+    x, matrix = rng.random((50, 2)), width**2 * np.array([[1, -0.8], [-0.8, 1]])
+    for bounds in itertools.product([(0, 1), (0, None), (None, None)], repeat=2):
+        density = jb.kde(x, bandwidth=matrix, bounds=bounds)
+        ends = [(-14 * width if a is None else a, b or 1 + 14 * width) for a, b in bounds]
+        at, weights = gauss_legendre(*ends)
+        exact = density(at)
+        assert weights @ exact == approx(1, abs=1e-6)
+        assert density(at, "fft") == approx(exact, abs=0.01 * exact.max())
+
+
+@pytest.mark.slow
+def test_the_covariance_is_followed_at_a_bound(rng):
+    law = correlated(2, 0.98)
+    x, at = (own * np.sign(own[:, 1:]) for own in (law.rvs(2000, rng), law.rvs(2000, rng)))
+    density = jb.kde(x, bounds=[None, (0, None)])
+    assert 2 * np.maximum(1 - density(at) / (2 * law.pdf(at)), 0).mean() < 0.15
+    assert density([0.0, 0.0]) == approx(2 * law.pdf([0, 0]), rel=0.25)

@@ -35,6 +35,7 @@ def each_kind():
         "model": jb.density_ratio(x, y, model=jb.ExpQuadraticRatio(), **one),
         "difference": jb.density_difference(x, y),
         "kde": jb.kde(x[:50], kernel="laplace"),
+        "bounded": jb.kde(x[:50], bounds={"v": (-5, None)}, bandwidth=0.1 + 0.2 * np.eye(3)),
         "penalised": jb.penalised_density(y[["v"]], penalty=1e-3),
     }
 
@@ -58,6 +59,23 @@ def test_files_of_format_one_open():
     assert len(expected) == 12
     for name, values in expected.items():
         assert jb.load(STORED / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values)
+
+
+@pytest.mark.parametrize("number", [2, 3])
+def test_files_of_later_formats_open(number):
+    folder = STORED.with_name(f"saved_format_{number}")
+    for name, values in json.loads((folder / "values.json").read_text()).items():
+        assert jb.load(folder / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values, rel=1e-9)
+
+
+def test_a_density_keeps_its_bounds_and_correlations(rng, tmp_path):
+    x, at = rng.random((50, 2)), rng.normal(0.5, 0.5, (20, 2))
+    fitted = jb.kde(x, bandwidth=[[0.1, 0.05], [0.05, 0.2]], bounds=[(None, 1), (0, 1)])
+    jb.save(fitted, tmp_path / "kde")
+    loaded = jb.load(tmp_path / "kde")
+    assert str(loaded) == str(fitted)
+    assert loaded.log(at).tolist() == fitted.log(at).tolist()
+    assert loaded(at, "fft").tolist() == fitted(at, "fft").tolist()
 
 
 @pytest.mark.parametrize("name", ["mixes", "outliers", "ranks"])

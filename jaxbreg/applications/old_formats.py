@@ -13,9 +13,12 @@ from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.result import Fit
 from jaxbreg.estimators.density_difference import DensityDifference
 from jaxbreg.estimators.density_ratio import DensityRatio
-from jaxbreg.estimators.kde import KDE, KernelAverage
+from jaxbreg.estimators.kde import KDE
+from jaxbreg.estimators.kernel_average import KernelAverage
 from jaxbreg.estimators.named_fit import NamedFit
 from jaxbreg.estimators.penalised_density import GridDensity, PenalisedDensity
+
+LAST_CONVERTED = 2  # later formats lack only fields that have defaults
 
 
 def _fit(model: Any, l1: Any = None, pinned: Any = False, **fields: Any) -> Fit:

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxbreg.applications.files import replacing
-from jaxbreg.applications.old_formats import CONVERTERS
+from jaxbreg.applications.old_formats import CONVERTERS, LAST_CONVERTED
 from jaxbreg.core.learner.terms import (
     Boxes,
     Bumps,
@@ -36,12 +36,14 @@ from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.result import Fit
 from jaxbreg.core.standardise import Frame
+from jaxbreg.estimators.bounds import Reflection
 from jaxbreg.estimators.calibration import Moments, Tilt
 from jaxbreg.estimators.density_difference import DensityDifference
 from jaxbreg.estimators.density_ratio import DensityRatio
 from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.importance_weights import Weights
-from jaxbreg.estimators.kde import KDE, KernelAverage
+from jaxbreg.estimators.kde import KDE
+from jaxbreg.estimators.kernel_average import KernelAverage
 from jaxbreg.estimators.kernel_choice import KernelSum
 from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
@@ -52,7 +54,7 @@ from jaxbreg.estimators.tables.cells import Format, Spelling
 from jaxbreg.estimators.tables.encoding import Encoding, Field
 from jaxbreg.estimators.telescoping import Telescope
 
-FORMAT = 3
+FORMAT = 4
 PARTS: dict[str, Any] = {
     part.__name__: part
     for part in (
@@ -61,7 +63,7 @@ PARTS: dict[str, Any] = {
         *(RowKeys, RowLookup),
         *(Weights, Tilt, Moments),
         *(Format, Spelling),
-        *(KernelAverage, GridDensity, Telescope, NormalScores, Normal, Correction),
+        *(KernelAverage, Reflection, GridDensity, Telescope, NormalScores, Normal, Correction),
         *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),
         *(ExpQuadraticRatio, GaussianDifference, KernelDifference, KernelRatio, Scaled),
     )
@@ -100,7 +102,7 @@ def load(path: str | os.PathLike[str]) -> Any:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
             record = json.loads(arrays["jaxbreg"].tobytes())
             if record["format"] <= FORMAT:
-                makers = PARTS | CONVERTERS if record["format"] < FORMAT else PARTS
+                makers = PARTS | CONVERTERS if record["format"] <= LAST_CONVERTED else PARTS
                 return _restored(record["fitted"], arrays, makers)
         except (
             zipfile.BadZipFile,

@@ -2,29 +2,106 @@
 
 Minimising the Tsallis score with the penalty λ ∫ (f^(k))² gives a kernel density estimate whose
 kernel has the Fourier transform 1 / (1 + λ ω^2k): Laplace's for k = 1, and Silverman's for k = 2.
+
+Between bounds a kernel is reflected at each, so that it keeps its mass and has no dip. With two
+bounds the images repeat, with a period of twice the interval.
 """
 
+import cmath
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.compiling import barrier
+from jaxbreg.core.special import exp
 
-ROOT_2 = math.sqrt(2)
+#: A Gaussian is below 1e-12 of its peak beyond the first, and as flat with a period of the second.
+GAUSSIAN_END, FLAT_PERIOD = 7.5, 0.8
+#: Up to so many columns of one image are written out in the program. More are a loop.
+UNROLLED_COLUMNS, COLUMNS_A_STEP = 32, 8
 
 
-class Profile(NamedTuple):
-    """factor(u) exp(−decay(u)) in each column, multiplied. It takes NumPy or JAX arrays."""
+class Term(NamedTuple):
+    """factor · exp(−decay), which stays finite where the product would underflow."""
 
-    decay: Callable[[Any], Any]
-    factor: Callable[[Any], Any]
+    decay: Any
+    factor: Any
 
-    def __call__(self, gaps: Sequence[Any]) -> Any:
-        exp = gaps[0].__array_namespace__().exp
-        return exp(-sum(map(self.decay, gaps))) * math.prod(map(self.factor, gaps))
+    def times(self, other: "Term") -> "Term":
+        return Term(self.decay + other.decay, self.factor * other.factor)
+
+    def plus(self, other: "Term") -> "Term":
+        # Unlike `minimum`, one choice for all parts has the right derivative at a tie.
+        first = self.decay <= other.decay
+        near = Term(*(jnp.where(first, a, b) for a, b in zip(self, other, strict=True)))
+        far = Term(*(jnp.where(first, b, a) for a, b in zip(self, other, strict=True)))
+        return Term(near.decay, near.factor + far.factor * exp(near.decay - far.decay))
+
+
+class Profile:
+    """A kernel in one column. In several, they are multiplied."""
+
+    def term(self, u: Any) -> Term:
+        """For NumPy or JAX arrays."""
+        raise NotImplementedError
+
+    def periodic(self, u: Array, period: Array, laps: int) -> Term:
+        """The sum over u + k · period for all whole k, with u from 0 to half the period."""
+        raise NotImplementedError
+
+    def __call__(self, gaps: Sequence[np.ndarray]) -> Any:
+        return math.prod(factor * np.exp(-decay) for decay, factor in map(self.term, gaps))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gaussian(Profile):
+    variance: float
+
+    def term(self, u: Any) -> Term:
+        return Term(u * u / (2 * self.variance), (2 * math.pi * self.variance) ** -0.5)
+
+    def periodic(self, u: Array, period: Array, laps: int) -> Term:
+        # A shorter period is as flat, and would need more laps.
+        stretch = jnp.maximum(FLAT_PERIOD / period, 1)
+        u, period = u * stretch, period * stretch
+        shifts = (lap * period for lap in range(-laps, laps) if lap)
+        images = sum(exp(-shift * (shift / 2 + u) / self.variance) for shift in shifts)
+        return self.term(u).times(Term(0, stretch * (1 + images)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Exponential(Profile):
+    """The real part of (constant + slope · |u|) exp(−rate · |u|)."""
+
+    rate: complex
+    constant: complex
+    slope: complex = 0
+
+    def term(self, u: Any) -> Term:
+        return self._tail(abs(u), self.constant, self.slope)
+
+    def periodic(self, u: Array, period: Array, laps: int) -> Term:
+        """The images on each side are a geometric series."""
+        period_rate = self.rate * jnp.minimum(period, 1000)
+        series = -1 / jnp.expm1(-period_rate)
+        constant = series * (self.constant + self.slope * period_rate / self.rate * (series - 1))
+        near, far = (self._tail(side, constant, series * self.slope) for side in (u, period - u))
+        return near.plus(far)
+
+    def _tail(self, u: Any, constant: Any, slope: Any) -> Term:
+        def wave(scale: Any) -> Any:
+            if not self.rate.imag:
+                return scale
+            phase = jnp.angle(scale) if isinstance(scale, Array) else cmath.phase(scale)
+            return abs(scale) * u.__array_namespace__().cos(self.rate.imag * u - phase)
+
+        return Term(self.rate.real * u, wave(constant) + (u * wave(slope) if self.slope else 0))
 
 
 class Kernel(NamedTuple):
@@ -35,32 +112,98 @@ class Kernel(NamedTuple):
     reach: float  # where it has fallen below 1e-9 of its peak
 
 
-def _wave(u: Any, phase: float) -> Any:
-    return u.__array_namespace__().sin(abs(u) / ROOT_2 + phase)
-
-
+EIGHTH_TURN = cmath.exp(1j * math.pi / 4)
 KERNELS = {
-    "gaussian": Kernel(
-        Profile(lambda u: u * u / 2, lambda u: (2 * math.pi) ** -0.5),
-        Profile(lambda u: u * u / 4, lambda u: (4 * math.pi) ** -0.5),
-        *(2, 0.85, 6.5),
-    ),
-    "laplace": Kernel(
-        Profile(abs, lambda u: 0.5), Profile(abs, lambda u: (1 + abs(u)) / 4), *(2, 0.63, 21)
-    ),
+    "gaussian": Kernel(Gaussian(1), Gaussian(2), 2, 0.85, 6.5),
+    "laplace": Kernel(Exponential(1, 1 / 2), Exponential(1, 1 / 4, 1 / 4), 2, 0.63, 21),
     "second_derivative": Kernel(
-        Profile(lambda u: abs(u) / ROOT_2, lambda u: _wave(u, math.pi / 4) / 2),
-        Profile(
-            lambda u: abs(u) / ROOT_2,
-            lambda u: (3 * _wave(u, math.pi / 4) + abs(u) * _wave(u, 0)) / 8,
-        ),
+        Exponential(EIGHTH_TURN, EIGHTH_TURN / 2),
+        Exponential(EIGHTH_TURN, 3 * EIGHTH_TURN / 8, 1j / 8),
         *(4, 0.53, 30),
     ),
 }
 
 
-@partial(jit, static_argnums=0)
-def kernel_sum(profile: Profile, points: Array, weights: Array, at: Array) -> Array:
-    """Σ weights · profile(at − points), for points (n, d) and `at` (m, d) in bandwidths."""
-    gaps = [a[:, None] - b[None] for a, b in zip(at.T, points.T, strict=True)]
-    return (profile(gaps) * weights[None]).sum(1)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Walls:
+    """Where the bounds are, from the points at which kernels are summed, in bandwidths."""
+
+    offsets: Any  # (m, d): each point less its nearer bound
+    periods: Any  # (d,): twice the interval
+    sides: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # each column's bounds
+    laps: int = dataclasses.field(metadata={"static": True})
+
+
+def laps_for(period: float) -> int:
+    """How many periods of a Gaussian's images count, on each side."""
+    return math.ceil(GAUSSIAN_END / max(period, FLAT_PERIOD))
+
+
+def kernel_sum(
+    profile: Profile,
+    rows: Array,
+    weights: Array,
+    at: Array,
+    walls: Walls | None,
+    decay: Array | None = None,
+) -> Term:
+    """Σ weights · profile(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
+
+    The weights have shape (1, n) or (m, n). The sum is expressed with the scalar `decay`, or else,
+    for a second pass over the pairs, with the nearest row's, so that it cannot underflow.
+    """
+    sides = walls.sides if walls else (0,) * at.shape[1]
+    parts = (rows.T, at.T, walls.offsets.T, walls.periods) if walls else (rows.T, at.T)
+    pairs = Term(0, 1)
+    for count in sorted(set(sides)):
+        own = np.flatnonzero(np.equal(sides, count))
+        columns = parts if len(own) == len(sides) else [part[own] for part in parts]
+        pairs = pairs.times(_product(profile, count, walls.laps if walls else 0, columns))
+    decays = jnp.where(weights > 0, pairs.decay, jnp.finfo(at.dtype).max / 4)
+    if decay is None:
+        decays = barrier(decays)
+        decay = lax.stop_gradient(decays.min(1))
+    return Term(decay, (exp(decay.reshape(-1, 1) - decays) * pairs.factor * weights).sum(1))
+
+
+def _product(profile: Profile, sides: int, laps: int, columns: Sequence[Array]) -> Term:
+    """For every pair of a point and a row, over columns with the same number of bounds."""
+
+    def one(rows: Array, at: Array, offsets: Any = None, period: Any = None) -> Term:
+        gaps = at[:, None] - rows[None]
+        if not sides:
+            return profile.term(gaps)
+        both = gaps, gaps - 2 * offsets[:, None]
+        if sides == 1:
+            return Term.plus(*map(profile.term, both))
+        # In one loop with what follows, XLA would not vectorise the reduction.
+        return Term.plus(
+            *(profile.periodic(barrier(_reduced(u, period)), period, laps) for u in both)
+        )
+
+    if len(columns[0]) * 4**sides <= UNROLLED_COLUMNS:
+        product = Term(0, 1)
+        for column in zip(*columns, strict=True):
+            product = product.times(one(*column))
+        return product
+
+    is_signed = isinstance(profile, Exponential) and profile.rate.imag
+
+    @jax.checkpoint  # or a gradient would keep every pair for every column
+    def times(product: Term, column: Any) -> tuple[Term, None]:
+        """A product of many factors could overflow, so only their signs are multiplied."""
+        decay, factor = barrier(one(*column)) if sides else one(*column)
+        size = jnp.maximum(abs(factor), jnp.finfo(decay.dtype).tiny)
+        return product.times(
+            Term(decay - jnp.log(size), jnp.sign(factor) if is_signed else 1)
+        ), None
+
+    zeros = jnp.zeros_like(columns[1][0][:, None] - columns[0][0][None])
+    start = Term(zeros, zeros + 1 if is_signed else jnp.ones((), zeros.dtype))
+    return lax.scan(times, start, columns, unroll=1 if sides else COLUMNS_A_STEP)[0]
+
+
+def _reduced(u: Array, period: Array) -> Array:
+    """The distance to the nearest multiple of the period, in range even if u has few digits."""
+    return jnp.minimum(abs(u - period * jnp.round(u / period)), period / 2)

@@ -34,17 +34,21 @@ class Inputs(NamedTuple):
         *,
         in_order: bool = False,
         groups: Any = None,
+        reconcile: bool = True,
     ) -> "Inputs":
         """From arrays, tables or `Sample`s, by the names that messages call them.
 
         A table's columns are sorted by name, so that their order cannot matter. Settings for each
         column need `in_order`, which keeps the order of `columns`, or else of the first table.
         `groups` is each sample's labels, or the name of a column of them, which is not compared.
+        Without `reconcile`, which sorts each column, values that differ by rounding stay apart,
+        and the points may be the caller's own array.
         """
         label = str(groups) if np.isscalar(groups) else None
         rows, encoding = encoded(given, columns, in_order, label)
         arrays = {name: _as_rows(own, name) for name, own in rows.items()}
-        samples, counted = zip(*(_weighted(arrays[n], given[n], n) for n in given), strict=True)
+        weighted = (_weighted(arrays[n], given[n], n, copy=reconcile) for n in given)
+        samples, counted = zip(*weighted, strict=True)
         (first, width), *others = ((name, own.shape[1]) for name, own in arrays.items())
         for name, other in others:
             if other != width:
@@ -54,7 +58,7 @@ class Inputs(NamedTuple):
                 )
         encoding = encoding or Encoding.of_array(width)
         precisions = [rounding.FLOAT64] * width
-        for j, *flag in _numeric_places(encoding):
+        for j, *flag in _numeric_places(encoding) if reconcile else ():
             present = [_present(sample.points, j, flag) for sample in samples]
             precisions[j] = rounding.shared_precision(present, [*map(_float_type, arrays.values())])
             joined = rounding.reconciled([s.points[:, j] for s in samples], precisions[j])
@@ -92,11 +96,13 @@ def checked_pair(
     return first, second, encoding
 
 
-def checked_one(x: Any, weights: Any, columns: Sequence[str] | None) -> tuple[Data, Encoding]:
+def checked_one(
+    x: Any, weights: Any, columns: Sequence[str] | None, reconcile: bool = True
+) -> tuple[Data, Encoding]:
     if weights is not None and isinstance(x, Sample):
         raise ValueError("A Sample brings its own weights. Give those or weights=, not both.")
     given = x if weights is None else Sample(x, weights)
-    (sample,), encoding, *_ = Inputs.of({"x": given}, columns, in_order=True)
+    (sample,), encoding, *_ = Inputs.of({"x": given}, columns, in_order=True, reconcile=reconcile)
     return sample, encoding
 
 
@@ -206,18 +212,19 @@ def _as_rows(given: Any, name: str) -> np.ndarray:
     return np.asarray(points)[:, None] if points.ndim == 1 else np.asarray(points)
 
 
-def _weighted(points: np.ndarray, given: Any, name: str) -> tuple[Data, np.ndarray]:
-    """A float64 copy of the rows of positive weight, and which those are."""
+def _weighted(points: np.ndarray, given: Any, name: str, copy: bool) -> tuple[Data, np.ndarray]:
+    """The rows of positive weight in float64, and which those are."""
     weights, size = _weights_and_size(given, len(points), name)
     counted = weights > 0
     _require_finite(points, name, counted)
-    points = np.array(points if counted.all() else points[counted], float)
+    points = np.array(points if counted.all() else points[counted], float, copy=copy or None)
     if not points.size or (len(points) < 2 and (size is None or size < 2)):
         raise ValueError(
             f"{name} {'has one row' if points.size else 'is empty'}. It needs at least 2 rows, "
             "as an array of shape (n,) or (n, d)."
         )
-    return Data(points, weights[counted], size or effective_size(weights)), counted
+    weights = weights if len(points) == len(weights) else weights[counted]
+    return Data(points, weights, size or effective_size(weights)), counted
 
 
 def _weights_and_size(given: Any, n: int, name: str) -> tuple[np.ndarray, float | None]:

@@ -1,89 +1,54 @@
 """Kernel density estimates."""
 
+import bisect
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.compiling import is_traced
-from jaxbreg.core.smoothing import KERNELS, kernel_sum
-from jaxbreg.core.tiles import in_blocks
-from jaxbreg.estimators.bandwidth import cross_validated, rule_of_thumb
+from jaxbreg.core.smoothing import KERNELS
+from jaxbreg.estimators.bandwidth import Bandwidth, cross_validated, rule_of_thumb
 from jaxbreg.estimators.binning import binned_sum
+from jaxbreg.estimators.bounds import NONE, checked_bounds
+from jaxbreg.estimators.covariance import split
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.fitted import STATIC, Fitted
+from jaxbreg.estimators.fitted import Fitted, evaluate
 from jaxbreg.estimators.inputs import checked_one, new_points
-from jaxbreg.estimators.padded import KERNEL_TILE, padded
+from jaxbreg.estimators.kernel_average import KernelAverage, LogKernelAverage
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.scaling import Scaling, inverse_volume
 from jaxbreg.estimators.tables.encoding import Encoding
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class KernelAverage:
-    """A weighted mean of kernels, one on each row.
-
-    The rows are in bandwidths from a centre. They are padded with rows of weight 0 to a power of
-    two of tiles, so that few row counts need compiling.
-    """
-
-    scaling: Scaling  # its spread is the bandwidth
-    rows: np.ndarray
-    weights: np.ndarray
-    kernel: str = dataclasses.field(metadata=STATIC)
-    method: str = dataclasses.field(metadata=STATIC)
-
-    @classmethod
-    def of(
-        cls,
-        points: np.ndarray,
-        weights: np.ndarray,
-        kernel: str,
-        bandwidth: np.ndarray,
-        method: str,
-    ) -> "KernelAverage":
-        scaling = Scaling(np.median(points[:: -(-len(points) // 99)], 0), bandwidth)
-        length = KERNEL_TILE << ((len(points) - 1) // KERNEL_TILE).bit_length()
-        return cls(
-            scaling, padded(scaling(points), length), padded(weights, length), kernel, method
-        )
-
-    def describe(self, names: Sequence[str]) -> str:
-        return self.method
-
-    def __call__(self, points: Array) -> Array:
-        far = float(jnp.finfo(points.dtype).max) ** 0.4  # a row may overflow in float32
-        rows = jnp.clip(self.rows, -far, far).reshape(-1, KERNEL_TILE, self.rows.shape[1])
-        tiles = rows, self.weights.reshape(-1, KERNEL_TILE)
-
-        def sums(at: Array) -> Array:
-            @jax.checkpoint  # or a gradient would keep every pair of a point and a row
-            def add(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
-                def more() -> Array:
-                    return total + kernel_sum(KERNELS[self.kernel].profile, *tile, at)
-
-                return lax.cond(tile[1].any(), more, lambda: total), None
-
-            return lax.scan(add, jnp.zeros_like(at[:, 0]), tiles)[0]
-
-        return in_blocks(sums, self.scaling(points)) * jnp.exp(-jnp.log(self.scaling.spread).sum())
+LARGEST_LOG = 690  # of a density that float64 holds with room to spare
+PRINTED_COLUMNS = 10
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class KDE(Fitted):
-    """A kernel density estimate. `bandwidth` has shape (d,), and `method` says how it was set."""
+    """A kernel density estimate, to call or to take the `log` of. `method` is its bandwidth's."""
 
     function: KernelAverage
     tile = 256
 
     @property
     def bandwidth(self) -> np.ndarray:
+        """Shape (d,): the kernel's scale in each column, whatever the others' values."""
         return self.function.scaling.spread
+
+    @property
+    def bandwidth_matrix(self) -> np.ndarray:
+        """Shape (d, d): a Gaussian kernel's covariance. Its diagonal is `bandwidth` squared."""
+        whitening = self.function.whitening
+        root = np.eye(len(self.bandwidth)) if whitening is None else np.linalg.inv(whitening)
+        return (root * self.bandwidth).T @ (root * self.bandwidth)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """Shape (d, 2), with infinities where there is none."""
+        reflection = self.function.reflection
+        return reflection.bounds if reflection else np.tile(NONE, (len(self.bandwidth), 1))
 
     @property
     def kernel(self) -> str:
@@ -92,10 +57,11 @@ class KDE(Fitted):
     @property
     def weights(self) -> np.ndarray:
         """Those of the rows that count, which sum to 1."""
-        return np.trim_zeros(self.function.weights, "b")
+        weights = self.function.weights
+        return weights[: bisect.bisect(weights, False, key=lambda weight: weight == 0)]
 
     def __call__(self, points: Any, method: str = "exact") -> Any:
-        """The density at points (m,) or (m, d).
+        """The density at points (m,) or (m, d). In many columns it underflows: use `log`.
 
         "exact" takes time in proportion to m times the rows. "fft", for up to 3 columns and not
         under a JAX transform, takes time in proportion to their sum, and is accurate relative to
@@ -103,76 +69,144 @@ class KDE(Fitted):
         """
         if method not in ("exact", "fft"):
             raise ValueError(f'method must be "exact" or "fft", not {method!r}.')
-        if not is_traced(self.bandwidth):
-            inverse_volume(np.log(self.bandwidth).sum())  # raises if float64 cannot hold it
-        return self._values(points) if method == "exact" else self._binned(points)
+        found = self._values(points) if method == "exact" else self._binned(points)
+        if not is_traced(found) and (
+            self.function.log_volume > LARGEST_LOG or not np.isfinite(found).all()
+        ):
+            raise ValueError(
+                "In these units a density is beyond the range of float64. Use .log, or rescale "
+                "the columns."
+            )
+        return found
+
+    def log(self, points: Any) -> Any:
+        """The log density (m,), finite however far the points (m,) or (m, d) are from the rows.
+
+        It is −inf outside the bounds, and where a "second_derivative" estimate is not positive.
+
+        >>> jb.kde([-1.0, 0.0], bandwidth=1).log([100.0]).round(1)
+        array([-5001.6])
+        """
+        return _LogKDE(LogKernelAverage(self.function), self.encoding)(points)
 
     def _binned(self, points: Any) -> np.ndarray:
-        at, kernel = new_points(points, self.encoding), KERNELS[self.kernel]
-        if is_traced((at, self.function)):
+        at, kernel, function = (
+            new_points(points, self.encoding),
+            KERNELS[self.kernel],
+            self.function,
+        )
+        if is_traced((at, function)):
             raise TypeError(
                 '"fft" sizes its grid by the points, so it cannot be traced. Use "exact".'
             )
-        weights, unit = self.weights, np.ones_like(self.bandwidth)
-        rows, at = self.function.rows[: len(weights)], self.function.scaling(at)
-        sums = binned_sum(kernel, rows, weights, unit, at)
+        inside = function.reflection.holds(at) if function.reflection else slice(None)
+        weights, found = self.weights, np.zeros(len(at))
+        sums = binned_sum(
+            kernel, function.rows[: len(weights)], weights, *function.placed(at[inside])
+        )
         sums = np.maximum(sums, 0) if kernel.order == 2 else sums
-        return sums * inverse_volume(np.log(self.bandwidth).sum())
+        with np.errstate(over="ignore", invalid="ignore"):
+            found[inside] = sums * np.exp(-function.log_volume)
+        if (left := np.isnan(found)).any():
+            found[left] = evaluate(function, at[left], self.tile)
+        return found
 
     def __repr__(self) -> str:
-        widths = ", ".join(f"{width:.3g}" for width in self.bandwidth)
-        head = f"Kernel density estimate from {len(self.weights):,} rows"
+        def listed(texts: list[str]) -> str:
+            return ", ".join(texts[:PRINTED_COLUMNS]) + ", …" * (len(texts) > PRINTED_COLUMNS)
+
+        widths = listed([f"{width:.3g}" for width in self.bandwidth])
+        bounds = listed([f"({low:g}, {high:g})" for low, high in self.bounds])
+        correlated = " with correlated columns" * (self.function.whitening is not None)
         return summary(
-            head,
-            f"{self.kernel} kernel, bandwidth {widths} ({self.method})",
+            f"Kernel density estimate from {len(self.weights):,} rows",
+            f"{self.kernel} kernel{correlated}, bandwidth {widths} ({self.method})",
+            f"reflected at the bounds {bounds}" * bool(self.function.reflection),
             left_out=self.encoding.left_out,
         )
 
 
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class _LogKDE(Fitted):
+    tile = KDE.tile
+
+
+@one_blas_thread()
 def kde(
     x: Any,
     *,
     kernel: str = "gaussian",
     bandwidth: Any = "cv",
+    bounds: Any = None,
     weights: Any = None,
     columns: Sequence[str] | None = None,
 ) -> KDE:
-    """Estimate the density of x, of shape (n,) or (n, d), with a product of kernels.
+    """Estimate the density of x, of shape (n,) or (n, d), by a mean of kernels.
 
     Args:
         kernel: "gaussian", "laplace" or "second_derivative". The last has less bias on smooth
             densities, but its estimate can dip below 0.
-        bandwidth: "cv" for cross-validation, "rule" for a robust rule of thumb, or the kernel's
-            scale in the data's units, as one number or one for each column. For a table those
-            follow its order or that of `columns`, or come by name in a dict or a Series.
+        bandwidth: "cv" for cross-validation, which lets a Gaussian kernel follow the data's
+            covariance; "cv_diagonal", which does not; "rule" for a robust rule of thumb; or the
+            kernel's scale in the data's units, as one number or one for each column. For a table
+            those follow its order or that of `columns`, or come by name in a dict or a Series.
+            A matrix (d, d) is a Gaussian kernel's covariance.
+        bounds: (low, high) for every column, with None for no bound, or a pair for each column,
+            in order or by name. The kernels are reflected there, so all the mass is inside.
         weights: one for each row, not negative. A `Sample` brings its own.
         columns: for a table, as for `l1_distance`.
 
     >>> density = jb.kde(x)
     >>> density([-1.5, 0.0]).round(1)
     array([0.1, 0.4])
+    >>> jb.kde(abs(x), bounds=(0, None))([-0.1, 0.0]).round(1)
+    array([0. , 0.8])
     """
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
-    sample, encoding = checked_one(x, weights, columns)
-    widths, method = _bandwidth(sample.expanded(), kernel, bandwidth, encoding)
-    return KDE(KernelAverage.of(sample.points, sample.weights, kernel, widths, method), encoding)
+    sample, encoding = checked_one(x, weights, columns, reconcile=False)
+    bounds = checked_bounds(bounds, sample.points, encoding)
+    widths, method, correlation = _bandwidth(sample, kernel, bandwidth, bounds, encoding)
+    function = KernelAverage.of(*sample[:2], kernel, widths, method, correlation, bounds)
+    return KDE(function, encoding)
 
 
-def _bandwidth(sample: Data, kernel: str, given: Any, encoding: Encoding) -> tuple[np.ndarray, str]:
+def _bandwidth(
+    sample: Data, kernel: str, given: Any, bounds: np.ndarray, encoding: Encoding
+) -> Bandwidth:
     d, names = sample.points.shape[1], encoding.names
     if not isinstance(given, str):
-        named = encoding.by_name and hasattr(given, "items")
-        by_name = {str(name): width for name, width in given.items()} if named else {}
-        widths = np.array([by_name.get(name, np.nan) for name in names] if named else given, float)
+        widths = np.array(_in_order(given, encoding), float)
         if widths.shape in ((), (d,)) and ((widths > 0) & (widths < np.inf)).all():
-            return np.full(d, widths), "given"
-    elif given == "cv" and (best := cross_validated(sample, KERNELS[kernel])) is not None:
-        return best, "cross-validated"
-    elif given in ("cv", "rule"):
-        why = ", as cross-validation has no minimum" * (given == "cv")
-        return rule_of_thumb(sample, KERNELS[kernel]), "rule of thumb" + why
+            return Bandwidth(np.full(d, widths), "given")
+        if widths.shape == (d, d):
+            return _from_matrix(widths, kernel)
+    elif given in ("cv", "cv_diagonal"):
+        may_correlate = (given, kernel) == ("cv", "gaussian")
+        return cross_validated(sample.expanded(), kernel, bounds, may_correlate)
+    elif given == "rule":
+        return Bandwidth(rule_of_thumb(sample.expanded(), KERNELS[kernel]), "rule of thumb")
     which = f", for {names}" * encoding.by_name
     raise ValueError(
-        f'bandwidth must be "cv", "rule", or 1 or {d} positive numbers{which}; got {given!r}.'
+        f'bandwidth must be "cv", "cv_diagonal", "rule", a {d} by {d} matrix, or 1 or {d} positive '
+        f"numbers{which}; got {given!r}."
     )
+
+
+def _in_order(given: Any, encoding: Encoding) -> Any:
+    if not (encoding.by_name and hasattr(given, "items")):
+        return given
+    by_name = {str(name): value for name, value in given.items()}
+    return [_in_order(by_name.get(name, np.nan), encoding) for name in encoding.names]
+
+
+def _from_matrix(matrix: np.ndarray, kernel: str) -> Bandwidth:
+    if np.isfinite(matrix).all() and (np.diag(matrix) > 0).all():
+        widths, correlation = split(matrix)
+        if np.count_nonzero(matrix) == len(matrix):
+            return Bandwidth(widths, "given")
+        if kernel != "gaussian":
+            raise ValueError(f"Only a Gaussian kernel can have correlated columns, not {kernel!r}.")
+        if np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-14:
+            return Bandwidth(widths, "given", correlation)
+    raise ValueError("A bandwidth matrix must be symmetric and positive definite.")

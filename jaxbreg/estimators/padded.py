@@ -7,10 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.core.smoothing import Profile, kernel_sum
-
 TILE = 2048
-KERNEL_TILE = 1024
 
 
 @contextlib.contextmanager
@@ -33,21 +30,3 @@ def in_tiles(fn: Callable[[np.ndarray], Any], rows: np.ndarray, tile: int = TILE
         starts = range(0, max(len(rows), 1), tile)
         parts = [fn(padded(rows[first : first + tile], tile)) for first in starts]
         return np.concatenate(parts)[: len(rows)]
-
-
-def exact_sum(
-    profile: Profile, points: np.ndarray, weights: np.ndarray, bandwidth: np.ndarray, at: np.ndarray
-) -> np.ndarray:
-    """Σ weights · profile((at − points) / bandwidth), for points (n, d) and `at` (m, d)."""
-    centre = np.median(points[:: -(-len(points) // 99)], 0)  # keeps the digits of offset data
-    with np.errstate(over="ignore"):
-        points, at = (np.clip((rows - centre) / bandwidth, -1e15, 1e15) for rows in (points, at))
-    tiles: list[Any] = [
-        [padded(part[first : first + KERNEL_TILE], KERNEL_TILE) for part in (points, weights)]
-        for first in range(0, len(points), KERNEL_TILE)
-    ]
-
-    def at_tile(some: Any) -> np.ndarray:
-        return np.sum([kernel_sum(profile, rows, own, some) for rows, own in tiles], 0)
-
-    return in_tiles(at_tile, at, 256)

@@ -80,6 +80,3 @@ def tick_numbers(axis: Any, *, are_dates: bool = False, last: float = np.inf) ->
     axis.set_minor_formatter("")
     if axis.get_scale() != "log" or last < np.inf:
         axis.set_ticks([], minor=True)
-
-
-tick_log_scale = tick_numbers

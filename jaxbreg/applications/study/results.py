@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from jaxbreg.applications.plots.axes import PLAIN, label, legend, new_axes, tick_log_scale
+from jaxbreg.applications.plots.axes import PLAIN, label, legend, name_ticks, new_axes, tick_numbers
 from jaxbreg.applications.study.measures import MEASURES
 from jaxbreg.applications.study.outcome import Outcome, complaint
 from jaxbreg.applications.study.typesetting import latex_table, plain_table, with_error
@@ -88,10 +88,10 @@ class Study:
             x, y, error = zip(*points, strict=True)
             handles.append(ax.errorbar(x, y, error, fmt="o-" if numeric else "o", capsize=2))
         if not numeric:
-            ax.set_xticks(range(len(values[against])), list(map(label, values[against])), **PLAIN)
+            name_ticks(ax.xaxis, values[against])
         elif 0 < 10 * min(places := [row[against] for row in self.summary]) <= max(places):
             ax.set_xscale("log")
-            tick_log_scale(ax.xaxis)
+            tick_numbers(ax.xaxis)
         ax.set_xlabel(label(against), **PLAIN)
         ax.set_ylabel(measure)
         ax.grid(alpha=0.3)
