@@ -1,5 +1,6 @@
 """The public names."""
 
+from jaxbreg.applications.plots.changes import plot_changes
 from jaxbreg.applications.plots.influence import plot_influence, plot_influence_surface
 from jaxbreg.applications.plots.results import plot_balance, plot_columns, plot_weights
 from jaxbreg.applications.plots.samples import plot_difference, plot_ratio, plot_samples
@@ -47,6 +48,7 @@ from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed
+from jaxbreg.estimators.change_points import change_points
 from jaxbreg.estimators.change_scores import change_scores
 from jaxbreg.estimators.compare import Comparison, compare
 from jaxbreg.estimators.density_difference import DensityDifference, density_difference
@@ -115,6 +117,7 @@ __all__ = [
     "Weights",
     "bias_bound",
     "bootstrap",
+    "change_points",
     "change_scores",
     "check_influence",
     "compare",
@@ -138,6 +141,7 @@ __all__ = [
     "objective",
     "penalised_density",
     "plot_balance",
+    "plot_changes",
     "plot_columns",
     "plot_difference",
     "plot_influence",

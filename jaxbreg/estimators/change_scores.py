@@ -1,4 +1,4 @@
-"""Change points."""
+"""A score for a change at each row of a series."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbreg.core.windows import window_scores
-from jaxbreg.estimators.inputs import Inputs, whole_number
+from jaxbreg.estimators.changes.series import checked_series
+from jaxbreg.estimators.inputs import whole_number
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.scaling import Scaling
 
@@ -21,6 +22,7 @@ def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = N
     The score estimates ∫ (p − q)² / 2(p + q), from 0 to 1, but runs low if the window is short
     for the columns. It sees changes in level, spread, shape and, for up to 20 columns, correlation.
     Near the ends the windows are cut short and the score is scaled down to match.
+    `change_points` picks the changes, and needs no window.
 
     Args:
         series: shape (n,) or (n, d), or a table, in order of time.
@@ -32,10 +34,7 @@ def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = N
     >>> int(jb.change_scores(np.r_[x[:200], 5 + x[200:400]], window=50).argmax())
     200
     """
-    (sample,), _, (counted,), _ = Inputs.of({"series": series}, columns)
-    if not (sample.equally_weighted and counted.all()):
-        raise ValueError("change_scores takes no weights: each row of a series is one time.")
-    points = sample.points
+    points, _ = checked_series(series, columns)
     window = whole_number(window, "window", 2)
     if window > len(points) // 2:
         raise ValueError(f"window is {window}, more than half the series' {len(points)} rows.")

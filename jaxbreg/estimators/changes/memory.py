@@ -1,0 +1,116 @@
+"""The dependence between rows, which makes a mean vary more than their number suggests."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbreg.estimators.changes.autoregression import TINY, Autoregression, with_past
+from jaxbreg.estimators.changes.features import Features
+
+CHANGE_COST = 3.5  # nats, when steps compete with an autoregression
+LEAST_GAIN = 4.0  # nats, of an autoregression over a constant
+# A serial correlation shows dependence at the first number of standard errors. That rises to the
+# second, by one for each lead of this many nats that steps have over an autoregression.
+STANDARD_ERRORS, NATS_AN_ERROR = (2.0, 4.0), 40.0
+LEAST_CORRELATION = 0.04  # a few missed changes give less
+PARTS, PART_ROWS = 7, 50
+FEWEST_BLOCKS, BLOCK_GROWTH, BLOCK_ERRORS = 20, 4, 1.5
+
+
+class Memory(NamedTuple):
+    """For each of the features' moments, its long-run variance over its variance within segments.
+
+    A missed change looks like dependence, and more are then missed. So the first and finest
+    segmentation decides which moments are `dependent`, and later ones update only those.
+    """
+
+    inflation: np.ndarray
+    dependent: np.ndarray
+    rows: int  # that it was estimated from
+
+    @classmethod
+    def of(cls, features: Features, changes: list[int], outer: "Memory | None") -> "Memory":
+        """A part of a series has at least the dependence of the `outer` whole."""
+        n = features.values.shape[1]
+        dependent, correlation = dependence(features.moments, changes)
+        # Less half a standard error, or noise alone would raise it for independent rows.
+        inflation = np.maximum(_inflation(correlation - 0.5 / n**0.5), 1)
+        if outer is not None:
+            dependent |= outer.dependent
+            inflation = np.maximum(inflation, outer.inflation * outer.dependent)
+        return cls(_shared(inflation), _shared(dependent), n).updated(features, changes)
+
+    def updated(self, features: Features, changes: list[int]) -> "Memory":
+        """From an AR(1) fit to the sums of blocks of rows, of whichever length gives the most."""
+        if not self.dependent.any():
+            return self
+        sums, segments = residuals(features.moments[self.dependent], changes), len(changes) + 1
+        squares = np.vecdot(sums, sums) + TINY
+        found = _inflation(_correlation(sums, 1, segments))
+        while (blocks := sums.shape[1] // BLOCK_GROWTH) >= max(FEWEST_BLOCKS, 2 * segments):
+            sums = np.sum([sums[:, i::BLOCK_GROWTH][:, :blocks] for i in range(BLOCK_GROWTH)], 0)
+            correlation = _correlation(sums, 1, segments)
+            own = np.vecdot(sums, sums) / squares * _inflation(correlation)
+            found = np.maximum(found, own * (correlation > BLOCK_ERRORS / blocks**0.5))
+        inflation = self.inflation.copy()
+        inflation[self.dependent] = np.maximum(inflation[self.dependent], found)
+        return self._replace(inflation=_shared(inflation))
+
+    def by_feature(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
+        """`inflation` and `dependent`. A product forgets as soon as either of its columns does."""
+        return self.inflation[features.sources].min(0), self.dependent[features.sources].all(0)
+
+
+def dependence(values: np.ndarray, changes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each is more than steps and independent noise, and its correlation at lag 1."""
+    k, n = values.shape
+    left = residuals(values, changes)
+    lead = _lead_of_steps(values, left, changes)
+    # Neither one noisy segment nor the rows around a missed change may decide alone.
+    left /= np.sqrt(np.repeat(*_segment_means(left * left, changes), axis=1) + TINY)
+    count = min(max(n // PART_ROWS, 1), PARTS)
+    parts, segments = left[:, : n - n % count].reshape(k, count, -1), (len(changes) + 1) / count
+    lag_1, lag_2 = (
+        np.sort(_correlation(parts, lag, segments))[:, count // 4 : count - count // 4].mean(1)
+        for lag in (1, 2)
+    )
+    errors = np.clip(STANDARD_ERRORS[0] + lead / NATS_AN_ERROR, *STANDARD_ERRORS)
+    correlated = np.maximum(lag_1, lag_2) > np.maximum(errors / n**0.5, LEAST_CORRELATION)
+    return correlated | (lead < 0), lag_1
+
+
+def residuals(values: np.ndarray, changes: list[int]) -> np.ndarray:
+    return values - np.repeat(*_segment_means(values, changes), axis=1)
+
+
+def _lead_of_steps(values: np.ndarray, left: np.ndarray, changes: list[int]) -> np.ndarray:
+    """In nats, over an autoregression. A step that does little for a feature costs it as little."""
+    n = values.shape[1]
+    means, lengths = _segment_means(values, changes)
+    squares, total = (np.vecdot(own, own).astype(float) + TINY * n for own in (left, values))
+    gains = np.diff(means) ** 2 / (1 / lengths[1:] + 1 / lengths[:-1]) * n / (2 * squares[:, None])
+    steps = n / 2 * np.log(squares) + np.minimum(gains, CHANGE_COST).sum(1)
+    smooth = np.array([Autoregression.of(with_past(own)).cost for own in values])
+    return np.maximum(smooth - steps, smooth + LEAST_GAIN - n / 2 * np.log(total))
+
+
+def _segment_means(values: np.ndarray, changes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """And the segments' lengths."""
+    lengths = np.diff([0, *changes, values.shape[1]])
+    return np.add.reduceat(values, [0, *changes], axis=1) / lengths.astype(values.dtype), lengths
+
+
+def _correlation(left: np.ndarray, lag: int, segments: float) -> np.ndarray:
+    """Of residuals, with what they lose by having each segment's mean taken out."""
+    n = left.shape[-1]
+    found = np.vecdot(left[..., lag:], left[..., :-lag]) / (np.vecdot(left, left) + TINY * n)
+    return np.clip(found + (segments * (1 + found) + 2 * found) / np.float64(n), 0, 1 - 1 / n)
+
+
+def _inflation(correlation: np.ndarray) -> np.ndarray:
+    return (1 + correlation) / (1 - correlation)
+
+
+def _shared(by_moment: np.ndarray) -> np.ndarray:
+    """A stay in a tail or at any other value lasts as long as the level's memory."""
+    return np.maximum.accumulate(by_moment.reshape(2, -1)).ravel()

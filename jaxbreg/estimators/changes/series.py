@@ -1,0 +1,94 @@
+"""A series as the search sees it: categories as indicators, and no column that counts time."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbreg.estimators.inputs import Inputs
+from jaxbreg.estimators.tables.encoding import Encoding, Field
+
+MOST_INDICATORS = 16  # of one column. More categories share them.
+CALENDAR = re.compile(r"year|yr|quarter|qtr|month|week|weekday|day|date|hour", re.IGNORECASE)
+FEWEST_TICKS, EVEN_SHARE = 4, 0.9  # a counter's values, and the share of its steps that are equal
+
+
+def checked_series(series: Any, columns: Sequence[str] | None) -> tuple[np.ndarray, Encoding]:
+    """Encoded rows (n, d)."""
+    (sample,), encoding, (counted,), _ = Inputs.of({"series": series}, columns, in_order=True)
+    if not (sample.equally_weighted and counted.all()):
+        raise ValueError("A series takes no weights: each of its rows is one time.")
+    return sample.points, encoding
+
+
+class Series(NamedTuple):
+    """Columns (d, n), with NaN for missing cells, and the times of the rows if a column has them."""
+
+    columns: np.ndarray
+    names: list[str]
+    time: tuple[str, np.ndarray] | None
+
+    @classmethod
+    def of(cls, series: Any, chosen: Sequence[str] | None) -> "Series":
+        points, encoding = checked_series(series, chosen)
+        places = encoding.places
+        parts = [(own, _columns(own, points[:, places[own.name]].T)) for own in encoding.fields]
+        clocks = []
+        for counts_time in (_is_calendar, _is_counter) if chosen is None else ():
+            found = [counts_time(field, own[0][1]) for field, own in parts]
+            if not all(found):
+                clocks += [part for part, is_time in zip(parts, found, strict=True) if is_time]
+                parts = [part for part, is_time in zip(parts, found, strict=True) if not is_time]
+        names, columns = zip(*(named for _, own in parts for named in own), strict=True)
+        times = (
+            (name, (1e6 * values).astype("datetime64[us]") if field.kind == "date" else values)
+            for field, ((name, values), *_) in clocks
+            if field.kind != "text" and (values[1:] > values[:-1]).all()
+        )
+        return cls(np.array(columns), list(names), next(times, None))
+
+    def varying(self) -> np.ndarray:
+        """The columns that are not constant, with each one's median in its missing cells."""
+        kept = self.columns[np.fmin.reduce(self.columns, 1) < np.fmax.reduce(self.columns, 1)]
+        for column in kept:
+            if (missing := np.isnan(column)).any():
+                column[missing] = np.nanmedian(column)
+        return kept
+
+
+def _columns(field: Field, encoded: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    if field.kind != "text":
+        if len(encoded) == 2:
+            encoded = np.array([np.where(encoded[1] == 0, encoded[0], np.nan), encoded[1]])
+        return list(zip(field.names, encoded, strict=True))
+    codes, places = np.unique(encoded[0], return_inverse=True)  # the commonest first
+    levels = {code: level for level, code in field.codes.items()}
+    count = min(len(codes), MOST_INDICATORS) if len(codes) > 2 else 1
+    return [
+        (
+            f"{field.name}: {levels.get(code, '(missing)')}"
+            + ", …" * (i + MOST_INDICATORS < len(codes)),
+            1.0 * (places % MOST_INDICATORS == i),
+        )
+        for i, code in enumerate(codes[:count])
+    ]
+
+
+def _is_calendar(field: Field, values: np.ndarray) -> bool:
+    return field.kind == "date" or bool(CALENDAR.fullmatch(field.name.strip()))
+
+
+def _is_counter(field: Field, values: np.ndarray) -> bool:
+    """Whether it moves one way on most rows, or ticks evenly and at times starts again."""
+    values = values[~np.isnan(values)] / 2
+    steps = np.diff(values)
+    if field.kind != "number" or (moves := np.count_nonzero(steps)) < FEWEST_TICKS - 1:
+        return False
+    if moves > len(steps) / 2 and abs(np.sign(steps).sum()) == moves:
+        return True
+    ticks = steps[(steps != 0) & (values[1:] != values.min())]
+    if not len(ticks) or abs(np.sign(ticks).sum()) < len(ticks):
+        return False
+    are_even = np.isclose(ticks, np.median(ticks), atol=0).mean() >= EVEN_SHARE
+    return bool(are_even and len(np.unique(values)) >= FEWEST_TICKS)
