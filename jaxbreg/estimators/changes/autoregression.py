@@ -6,6 +6,8 @@ import numpy as np
 
 SPANS = 1, 2, 4, 16, 64  # of the moving averages before a row
 COEFFICIENT_COST = 1.5  # nats
+CLEAR_LEAD = 5.0  # nats, of an autoregression over steps
+PERSISTENT = 0.3  # the share of a step that the residuals keep
 TINY = 1e-6  # a variance, of features whose own is 1
 
 
@@ -36,6 +38,12 @@ def with_past(values: np.ndarray) -> np.ndarray:
     return rows
 
 
+def is_smooth(values: np.ndarray, unexplained: float) -> bool:
+    """Whether an autoregression clearly beats a step that leaves this share of a unit variance."""
+    n = len(values)
+    return Autoregression.of(with_past(values)).cost + CLEAR_LEAD < n / 2 * np.log(n * unexplained)
+
+
 def step_gain(values: np.ndarray, row: int) -> float:
     """The log likelihood ratio of an autoregression around a step at `row` to one without."""
     own, step = with_past(values), with_past(np.arange(len(values)) >= row)
@@ -45,3 +53,18 @@ def step_gain(values: np.ndarray, row: int) -> float:
     filtered = ((w @ own, w @ step) for w in (np.eye(len(own))[-1], without.innovation))
     jumps = (y @ x / (x @ x + TINY) for y, x in filtered)
     return without.cost - min(Autoregression.of(own - jump * step).cost for jump in jumps)
+
+
+def likeliest_step(values: np.ndarray, shortest: int) -> int | None:
+    """The row of an upward step, if the noise is so persistent that the jump itself must tell.
+
+    In the residuals of an autoregression, a step is a spike and then a much smaller step.
+    """
+    n, own = len(values), with_past(values)
+    innovation = Autoregression.of(own).innovation
+    if (lasting := max(innovation[1:].sum(), 0)) > PERSISTENT:
+        return None
+    left, rows = innovation @ own, np.arange(shortest, n - shortest + 1)
+    totals = (1 - lasting) * left[rows] - lasting * np.cumsum(left)[rows - 1]
+    variances = 1 - lasting**2 + lasting**2 * rows * (n - rows) / n
+    return int(rows[np.argmax(totals / np.sqrt(variances))])

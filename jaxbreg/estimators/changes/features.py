@@ -10,6 +10,7 @@ MOST_WAVES, WAVE_FEATURES = 6, 60  # for one column, and for all
 PAIRED_COLUMNS, PAIRED_WAVE_COLUMNS = 20, 4
 PRINCIPAL_AXES, AXIS_ROWS = 8, 4096
 CLIPPED_SHARE = 0.1  # of the values, at each end
+SPARSE_CODES = 12  # for each row
 RIDGE = 0.03
 
 
@@ -46,10 +47,10 @@ class Stretch(NamedTuple):
 
     @classmethod
     def of(cls, columns: np.ndarray) -> "Stretch":
-        codes = np.array([np.unique(own, return_inverse=True)[1] for own in columns], np.int64)
+        codes = np.array([np.unique(own, return_inverse=True)[1] for own in columns])
         axes = None
         if len(columns) > PAIRED_COLUMNS:
-            ranks = _standardise(_ranks(codes[:, :: 1 + codes.shape[1] // AXIS_ROWS])[0])
+            ranks = _standardise(_ranks(codes[:, :: 1 + codes.shape[1] // AXIS_ROWS]))
             axes = np.linalg.eigh(ranks @ ranks.T)[1][:, -PRINCIPAL_AXES:].T
         return cls(columns / 2, codes, axes)  # halves, whose differences cannot overflow
 
@@ -62,7 +63,7 @@ class Stretch(NamedTuple):
 
     def features(self) -> Features:
         d, n = self.values.shape
-        ranks, ascending = _ranks(self.codes)
+        ranks = _ranks(self.codes)
         # Nearly the normal quantiles, and quicker.
         scores = _standardise(np.log(ranks / (1 - ranks)) + 5 * ranks)
         orders = np.arange(1, min(MOST_WAVES, WAVE_FEATURES // d) + 1, dtype=np.float32)
@@ -78,7 +79,7 @@ class Stretch(NamedTuple):
             Kind.RANKS: (ranks, each),
             Kind.SQUARES: (scores * scores, d + each),
             Kind.WAVES: (waves.reshape(-1, n), d + np.tile(each, len(waves))),
-            Kind.CLIPPED_VALUES: (_clipped(self.values, ascending), each),
+            Kind.CLIPPED_VALUES: (_clipped(self.values, ranks), each),
             Kind.PRODUCTS: (factors[pairs[0]] * factors[pairs[1]], d + paired),
         }
         if d <= PAIRED_WAVE_COLUMNS:
@@ -109,26 +110,23 @@ class Model(NamedTuple):
         return cls(features, whitening.astype(np.float32), max(freedom, 1))
 
 
-def _ranks(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Middle ranks over n, and each column's rows in ascending order."""
-    n = codes.shape[1]
-    # Sorting the codes with their rows in the low bits is several times faster than an argsort.
-    keys = np.sort(codes << 32 | np.arange(n))
-    ascending, ranks = keys & (2**32 - 1), np.empty(codes.shape, np.float32)
-    untied = np.float32((np.arange(n) + 0.5) / n)
-    for own, rows, ordered in zip(ranks, ascending, keys >> 32, strict=True):
-        if (differ := ordered[1:] != ordered[:-1]).all():
-            own[rows] = untied
-        else:
-            ends = np.flatnonzero(np.concatenate([[True], differ, [True]]))
-            own[rows] = np.repeat((ends[1:] + ends[:-1]) / (2 * n), ends[1:] - ends[:-1])
-    return np.minimum(ranks, 1 - 1e-7), ascending
+def _ranks(codes: np.ndarray) -> np.ndarray:
+    """Middle ranks over n. Counting is quicker than sorting, unless the codes are far apart."""
+    n, ranks = codes.shape[1], np.empty(codes.shape, np.float32)
+    for own, column in zip(ranks, codes, strict=True):
+        if column.max() > SPARSE_CODES * max(n, 256):
+            column = np.unique(column, return_inverse=True)[1]
+        counts = np.bincount(column)
+        own[:] = 2 * counts.cumsum()[column] - counts[column]
+    return np.minimum(ranks / (2 * n), 1 - 1e-7)
 
 
-def _clipped(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+def _clipped(values: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """From 0 to 1."""
-    tail = int(CLIPPED_SHARE * values.shape[1])
-    low, high = np.take_along_axis(values, ascending[:, [tail, -1 - tail]], 1).T[:, :, None]
+    low, high = (
+        np.take_along_axis(values, np.abs(ranks - share).argmin(1, keepdims=True), 1)
+        for share in (CLIPPED_SHARE, 1 - CLIPPED_SHARE)
+    )
     return (np.clip(values, low, high) - low) / np.where(high > low, high - low, 1)
 
 

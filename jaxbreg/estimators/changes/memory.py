@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.changes.autoregression import TINY, Autoregression, with_past
+from jaxbreg.estimators.changes.autoregression import CLEAR_LEAD, TINY, Autoregression, with_past
 from jaxbreg.estimators.changes.features import Features
 
 CHANGE_COST = 3.5  # nats, when steps compete with an autoregression
@@ -21,30 +21,34 @@ class Memory(NamedTuple):
     """For each of the features' moments, its long-run variance over its variance within segments.
 
     A missed change looks like dependence, and more are then missed. So the first and finest
-    segmentation decides which moments are `dependent`, and later ones update only those.
+    segmentation decides which moments are `dependent`. A later one adds a moment only if its steps
+    fit clearly worse than an autoregression.
     """
 
     inflation: np.ndarray
     dependent: np.ndarray
+    smooth_cost: np.ndarray  # of an autoregression with no change
     rows: int  # that it was estimated from
 
     @classmethod
     def of(cls, features: Features, changes: list[int], outer: "Memory | None") -> "Memory":
         """A part of a series has at least the dependence of the `outer` whole."""
         n = features.values.shape[1]
-        dependent, correlation = dependence(features.moments, changes)
+        smooth_cost = np.array([Autoregression.of(with_past(own)).cost for own in features.moments])
+        dependent, correlation = _dependence(features.moments, changes, smooth_cost)
         # Less half a standard error, or noise alone would raise it for independent rows.
         inflation = np.maximum(_inflation(correlation - 0.5 / n**0.5), 1)
         if outer is not None:
             dependent |= outer.dependent
             inflation = np.maximum(inflation, outer.inflation * outer.dependent)
-        return cls(_shared(inflation), _shared(dependent), n).updated(features, changes)
+        return cls(_shared(inflation), dependent, smooth_cost, n).updated(features, changes)
 
     def updated(self, features: Features, changes: list[int]) -> "Memory":
         """From an AR(1) fit to the sums of blocks of rows, of whichever length gives the most."""
-        if not self.dependent.any():
+        lead = _lead_of_steps(features.moments, changes, self.smooth_cost)
+        if not (dependent := _shared(self.dependent | (lead < -CLEAR_LEAD))).any():
             return self
-        sums, segments = residuals(features.moments[self.dependent], changes), len(changes) + 1
+        sums, segments = residuals(features.moments[dependent], changes), len(changes) + 1
         squares = np.vecdot(sums, sums) + TINY
         found = _inflation(_correlation(sums, 1, segments))
         while (blocks := sums.shape[1] // BLOCK_GROWTH) >= max(FEWEST_BLOCKS, 2 * segments):
@@ -53,19 +57,21 @@ class Memory(NamedTuple):
             own = np.vecdot(sums, sums) / squares * _inflation(correlation)
             found = np.maximum(found, own * (correlation > BLOCK_ERRORS / blocks**0.5))
         inflation = self.inflation.copy()
-        inflation[self.dependent] = np.maximum(inflation[self.dependent], found)
-        return self._replace(inflation=_shared(inflation))
+        inflation[dependent] = np.maximum(inflation[dependent], found)
+        return self._replace(inflation=_shared(inflation), dependent=dependent)
 
     def by_feature(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
         """`inflation` and `dependent`. A product forgets as soon as either of its columns does."""
         return self.inflation[features.sources].min(0), self.dependent[features.sources].all(0)
 
 
-def dependence(values: np.ndarray, changes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _dependence(
+    values: np.ndarray, changes: list[int], smooth_cost: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Whether each is more than steps and independent noise, and its correlation at lag 1."""
     k, n = values.shape
     left = residuals(values, changes)
-    lead = _lead_of_steps(values, left, changes)
+    lead = _lead_of_steps(values, changes, smooth_cost)
     # Neither one noisy segment nor the rows around a missed change may decide alone.
     left /= np.sqrt(np.repeat(*_segment_means(left * left, changes), axis=1) + TINY)
     count = min(max(n // PART_ROWS, 1), PARTS)
@@ -83,15 +89,15 @@ def residuals(values: np.ndarray, changes: list[int]) -> np.ndarray:
     return values - np.repeat(*_segment_means(values, changes), axis=1)
 
 
-def _lead_of_steps(values: np.ndarray, left: np.ndarray, changes: list[int]) -> np.ndarray:
+def _lead_of_steps(values: np.ndarray, changes: list[int], smooth_cost: np.ndarray) -> np.ndarray:
     """In nats, over an autoregression. A step that does little for a feature costs it as little."""
     n = values.shape[1]
     means, lengths = _segment_means(values, changes)
-    squares, total = (np.vecdot(own, own).astype(float) + TINY * n for own in (left, values))
+    squares = np.maximum(n - np.square(means) @ lengths, TINY * n)
     gains = np.diff(means) ** 2 / (1 / lengths[1:] + 1 / lengths[:-1]) * n / (2 * squares[:, None])
     steps = n / 2 * np.log(squares) + np.minimum(gains, CHANGE_COST).sum(1)
-    smooth = np.array([Autoregression.of(with_past(own)).cost for own in values])
-    return np.maximum(smooth - steps, smooth + LEAST_GAIN - n / 2 * np.log(total))
+    lead = np.maximum(smooth_cost - steps, smooth_cost + LEAST_GAIN - n / 2 * np.log(n))
+    return np.where(values.any(1), lead, np.inf)
 
 
 def _segment_means(values: np.ndarray, changes: list[int]) -> tuple[np.ndarray, np.ndarray]:

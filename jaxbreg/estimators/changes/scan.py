@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.estimators.changes.autoregression import TINY
-from jaxbreg.estimators.changes.evidence import search_cost, surprise
+from jaxbreg.estimators.changes.evidence import lowered, search_cost, surprise, weakest
 from jaxbreg.estimators.changes.features import Features, Kind, Model
 from jaxbreg.estimators.changes.memory import Memory, residuals
 
@@ -21,19 +21,19 @@ MOMENTS = Kind.RANKS, Kind.SQUARES
 LIGHT_TAILED = Kind.RANKS, Kind.WAVES, Kind.CLIPPED_VALUES
 
 
-class Candidates(NamedTuple):
-    rows: list[int]
-    evidence: np.ndarray  # for each, between its neighbours
-    memory: Memory
+def candidates(
+    features: Features, shortest: int, enough: float, outer: Memory | None
+) -> tuple[list[int], Memory] | None:
+    """The rows with `enough` evidence, if any, and the dependence in time.
 
-
-def candidates(features: Features, shortest: int, outer: Memory | None) -> Candidates | None:
-    """Each round takes its long-run variances from what the last one's segments leave over."""
+    Each round takes its long-run variances from what the last one's segments leave over.
+    """
     n = features.values.shape[1]
     scan, windows, memory = Scan.of(features, shortest), _windows(n, shortest), None
     for _ in range(MOST_ROUNDS):
         windows = scan.promising(windows)
-        if not (rows := scan.changes(windows)):
+        rows = scan.changes(windows)
+        if not (kept := scan.pruned(rows, enough)):
             return None
         memory = memory.updated(features, rows) if memory else Memory.of(features, rows, outer)
         inflation, dependent = memory.by_feature(features)
@@ -43,9 +43,7 @@ def candidates(features: Features, shortest: int, outer: Memory | None) -> Candi
             break
         scan = scan._replace(variance=np.maximum(scan.variance, long_run))
     assert memory
-    return Candidates(
-        rows, scan.evidence(np.array([[0, *rows[:-1]], rows, [*rows[1:], n]])), memory
-    )
+    return kept, memory
 
 
 class Scan(NamedTuple):
@@ -111,6 +109,16 @@ class Scan(NamedTuple):
             windows = np.clip(windows, *np.array(ends)[[places - 1, places]])
             windows = self.promising(windows[:, np.diff(windows, axis=0).min(0) >= self.shortest])
         return ends[1:-1]
+
+    def pruned(self, rows: list[int], threshold: float) -> list[int]:
+        """Those that keep this much evidence between their neighbours."""
+        while rows:
+            ends = [0, *rows, self.sums.shape[1] - 1]
+            evidence = self.evidence(np.array([ends[:-2], rows, ends[2:]]))
+            if not (dropped := weakest(evidence, lowered(threshold, evidence))).any():
+                break
+            rows = np.array(rows)[~dropped].tolist()
+        return rows
 
     def _surprise(
         self, model: Model, windows: np.ndarray, before: np.ndarray, after: np.ndarray

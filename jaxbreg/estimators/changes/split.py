@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.changes.autoregression import TINY, step_gain
+from jaxbreg.estimators.changes.autoregression import TINY, is_smooth, likeliest_step, step_gain
 from jaxbreg.estimators.changes.evidence import search_cost, surprise
 from jaxbreg.estimators.changes.features import Features, Model
-from jaxbreg.estimators.changes.memory import Memory, dependence
+from jaxbreg.estimators.changes.memory import Memory
 
 MOST_MOVES, NEAR = 4, 0.02  # a move by less than this share of the shorter side needs no new fit
 STACKED, STACKED_SHARE = 3, 0.25  # models, and their least evidence as a share of the best one's
@@ -25,32 +25,29 @@ class Split(NamedTuple):
 
 
 class Sides(NamedTuple):
-    """A stretch with at most one change, and the scan's candidates in it."""
+    """A stretch with at most one change."""
 
     features: Features
     models: list[Model]
     memory: Memory
-    candidates: list[int]
 
     @classmethod
-    def of(cls, features: Features, memory: Memory, candidates: list[int]) -> "Sides":
+    def of(cls, features: Features, memory: Memory) -> "Sides":
         models = [Model.of(own, features.values[own]) for own in features.kinds.values()]
-        return cls(features, models, memory, candidates)
+        return cls(features, models, memory)
 
     def split(self, row: int, shortest: int) -> Split:
         """Fits the ratio at `row`, moves to the split that it makes likeliest, and repeats."""
         n = self.features.values.shape[1]
+        near = 0 if self.memory.dependent.any() else NEAR  # a jump is seen only at its own row
         for _ in range(MOST_MOVES):
-            evidence, log_ratio = self._fit(last := row)
-            if log_ratio is not None:
-                totals = np.cumsum(log_ratio, dtype=float)[shortest - 1 : n - shortest]
-                row = shortest + int(totals.argmin())
-            if abs(row - last) <= NEAR * min(row, n - row):
+            row, evidence = self._fit(last := row, shortest)
+            if abs(row - last) <= near * min(row, n - row):
                 return Split(row, evidence)
         return Split(last, evidence)
 
-    def _fit(self, row: int) -> tuple[float, np.ndarray | None]:
-        """The least of three measures of evidence and, if there is any, log p_after / p_before."""
+    def _fit(self, row: int, shortest: int) -> Split:
+        """Where the fit at `row` puts the change, and the least of three measures of evidence."""
         values = self.features.values
         k, n = values.shape
         inflation, dependent = self.memory.by_feature(self.features)
@@ -68,7 +65,7 @@ class Sides(NamedTuple):
         ] - charges
         best, *others = np.argsort(-wald, kind="stable")[:STACKED]
         if wald[best] < cost:
-            return wald[best] - cost, None
+            return Split(row, wald[best] - cost)
 
         used = [best, *(i for i in others if wald[i] > max(STACKED_SHARE * wald[best], cost))]
         fits = [_ridge(models[i], values, labels, inflation) for i in used]
@@ -76,12 +73,14 @@ class Sides(NamedTuple):
         (own, _, freedom), fitted = models[best], fits[0][0]
         shares = z[own] ** 2 / (z[own] @ z[own])
         # Dependent rows count for less, in proportion to the noise that the step leaves.
-        gain /= max(shares @ inflation[own] * (1 - (fitted @ labels) ** 2 / n), 1)
+        unexplained = max(1 - (fitted @ labels) ** 2 / n, TINY)
+        gain /= max(shares @ inflation[own] * unexplained, 1)
         evidence = min(wald[best], _held_out_surprise(gain, freedom) - charges[best])
-        changes = sorted({row, *self.candidates})
-        if shares @ dependent[own] > 0.5 or dependence(fitted[None], changes)[0][0]:
-            evidence = min(evidence, step_gain(fitted, row) + STEP_ALLOWANCE)
-        return evidence - cost, log_ratio
+        moved = shortest + int(np.cumsum(log_ratio, dtype=float)[shortest - 1 : -shortest].argmin())
+        if shares @ dependent[own] > 0.5 or is_smooth(fitted, unexplained):
+            evidence = min(evidence, step_gain(fitted, row) + STEP_ALLOWANCE - charges[best] / 2)
+            moved = likeliest_step(fitted, shortest) or moved
+        return Split(moved, evidence - cost)
 
 
 def _normal_deviates(gaps: np.ndarray, n: int, inflation: np.ndarray, rows: int) -> np.ndarray:
