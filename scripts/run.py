@@ -9,6 +9,7 @@ python scripts/run.py estimators  the model-free estimators' accuracy and speed 
 python scripts/run.py tables      the default model on real tables, against LightGBM
 python scripts/run.py published   the test's power and the weights' errors on published problems
 python scripts/run.py kernels     kernel fits and telescoping, likewise
+python scripts/run.py changes     change points' accuracy, false alarms and speed against ruptures
 python scripts/run.py example     a batch of fits on real data
 """
 
@@ -34,6 +35,7 @@ TASKS = {
     "tables": ("benchmark", ["scripts/benchmark_tables.py"]),
     "published": ("benchmark", ["scripts/benchmark_published.py"]),
     "kernels": ("benchmark", ["scripts/benchmark_kernels.py"]),
+    "changes": ("benchmark", ["scripts/benchmark_changes.py"]),
     "example": ("examples", ["scripts/breast_cancer.py"]),
 }
 

@@ -55,13 +55,14 @@ def step_gain(values: np.ndarray, row: int) -> float:
     return without.cost - min(Autoregression.of(own - jump * step).cost for jump in jumps)
 
 
-def likeliest_step(values: np.ndarray, shortest: int) -> int | None:
-    """The row of an upward step, if the noise is so persistent that the jump itself must tell.
+def likeliest_step(values: np.ndarray, row: int, shortest: int) -> int | None:
+    """A better row for an upward step, if the noise is so persistent that the jump must tell.
 
     In the residuals of an autoregression, a step is a spike and then a much smaller step.
     """
     n, own = len(values), with_past(values)
-    innovation = Autoregression.of(own).innovation
+    step = (np.arange(n) >= row) * (values[row:].mean() - values[:row].mean())
+    innovation = Autoregression.of(with_past(values - step)).innovation
     if (lasting := max(innovation[1:].sum(), 0)) > PERSISTENT:
         return None
     left, rows = innovation @ own, np.arange(shortest, n - shortest + 1)

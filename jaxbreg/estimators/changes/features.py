@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-MOST_WAVES, WAVE_FEATURES = 6, 60  # for one column, and for all
+WAVES = {2: 6, 20: 4}  # of each column, for up to this many columns
 PAIRED_COLUMNS, PAIRED_WAVE_COLUMNS = 20, 4
 PRINCIPAL_AXES, AXIS_ROWS = 8, 4096
 CLIPPED_SHARE = 0.1  # of the values, at each end
@@ -66,7 +66,8 @@ class Stretch(NamedTuple):
         ranks = _ranks(self.codes)
         # Nearly the normal quantiles, and quicker.
         scores = _standardise(np.log(ranks / (1 - ranks)) + 5 * ranks)
-        orders = np.arange(1, min(MOST_WAVES, WAVE_FEATURES // d) + 1, dtype=np.float32)
+        count = next((own for most, own in WAVES.items() if d <= most), 0)
+        orders = np.arange(1, count + 1, dtype=np.float32)
         waves = np.cos(np.pi * orders[:, None, None] * ranks)
         each = np.tile(np.arange(d), (2, 1))
         if self.axes is None:

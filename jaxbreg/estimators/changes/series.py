@@ -23,7 +23,7 @@ def checked_series(series: Any, columns: Sequence[str] | None) -> tuple[np.ndarr
 
 
 class Series(NamedTuple):
-    """Columns (d, n), with NaN for missing cells, and the times of the rows if a column has them."""
+    """Columns (d, n), with NaN for missing cells, and the rows' times if a column has them."""
 
     columns: np.ndarray
     names: list[str]
@@ -59,9 +59,11 @@ class Series(NamedTuple):
 
 def _columns(field: Field, encoded: np.ndarray) -> list[tuple[str, np.ndarray]]:
     if field.kind != "text":
-        if len(encoded) == 2:
-            encoded = np.array([np.where(encoded[1] == 0, encoded[0], np.nan), encoded[1]])
-        return list(zip(field.names, encoded, strict=True))
+        if len(encoded) == 1:
+            return [(field.names[0], encoded[0])]
+        values, flags = encoded
+        flag = f"{'words' if field.codes else 'gaps'} in {field.name}"
+        return [(field.name, np.where(flags == 0, values, np.nan)), (flag, flags)]
     codes, places = np.unique(encoded[0], return_inverse=True)  # the commonest first
     levels = {code: level for level, code in field.codes.items()}
     count = min(len(codes), MOST_INDICATORS) if len(codes) > 2 else 1

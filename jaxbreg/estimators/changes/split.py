@@ -79,7 +79,7 @@ class Sides(NamedTuple):
         moved = shortest + int(np.cumsum(log_ratio, dtype=float)[shortest - 1 : -shortest].argmin())
         if shares @ dependent[own] > 0.5 or is_smooth(fitted, unexplained):
             evidence = min(evidence, step_gain(fitted, row) + STEP_ALLOWANCE - charges[best] / 2)
-            moved = likeliest_step(fitted, shortest) or moved
+            moved = likeliest_step(fitted, row, shortest) or moved
         return Split(moved, evidence - cost)
 
 

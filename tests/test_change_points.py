@@ -1,0 +1,233 @@
+"""`change_points` finds planted and known changes, and none where there are none."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from helpers import approx
+from matplotlib.figure import Figure
+from published_suite import CHANGES
+from scipy import signal
+from sklearn import datasets
+from sklearn.metrics import adjusted_rand_score
+from statsmodels.datasets import nile
+
+import jaxbreg as jb
+
+
+def autoregressive(rng, n, slope):
+    return signal.lfilter([1], [1, -slope], rng.normal(size=n + 300))[300:]
+
+
+def rand_index(true, found, n):
+    return adjusted_rand_score(*(np.searchsorted(own, range(n), "right") for own in (true, found)))
+
+
+def strict(series, **options):
+    """At a level that leaves a test of one draw no real chance of a false alarm."""
+    return jb.change_points(series, level=0.001, **options).tolist()
+
+
+@pytest.fixture
+def steps(rng):
+    return rng.normal(size=360) + np.repeat([0, 9, 0], [100, 140, 120])
+
+
+def test_the_nile_has_one_break_in_1899():
+    data = nile.load_pandas().data
+    for given in data, data.volume, list(data.volume), pl.from_pandas(data), data.to_numpy():
+        found = jb.change_points(given)
+        assert found.dtype.kind == "i"
+        assert data.year[found].tolist() == [1899]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.normal(size=(600, 2)) * [3, 1],
+        lambda rng: rng.normal(size=(600, 2)) @ [[1, 0.9], [0, 0.19**0.5]],
+        lambda rng: (
+            np.c_[rng.choice([-0.97, 0.97], 600), np.zeros(600)]
+            + rng.normal(size=(600, 2)) * [0.24, 1]
+        ),
+        lambda rng: rng.normal(size=(600, 1)) * rng.choice([-1, 1], (600, 2)),
+    ],
+    ids=["spread", "correlation", "shape", "dependence without correlation"],
+)
+def test_kinds_of_change_among_outliers(draw, rng):
+    series = np.r_[rng.normal(size=(400, 2)), draw(rng)]
+    series[[50, 700]] = 1e9
+    assert strict(series) == approx([400], abs=25)
+
+
+def test_units_and_direction_do_not_matter(steps):
+    for same in (
+        steps * 1e-300,
+        steps * 1e290,
+        steps + 1.7e9,
+        np.exp(steps),
+        np.c_[steps, 0 * steps],
+    ):
+        assert strict(same) == [100, 240]
+    assert strict(steps[::-1]) == [120, 260]
+
+
+def test_a_small_change_beside_a_huge_one(rng):
+    series = rng.normal(size=600) + np.repeat([0, 2, 1e12], 200)
+    assert strict(series) == approx([200, 400], abs=6)
+
+
+def test_short_segments(rng):
+    series = rng.normal(size=1000)
+    series[500:508] += 10
+    assert strict(series) == [500, 508]
+    assert all(np.diff([0, *strict(series, min_size=50), 1000]) >= 50)
+
+
+def test_one_of_many_columns(rng):
+    series = rng.normal(size=(300, 80))
+    series[120:, 7] += 2
+    assert strict(series) == approx([120], abs=6)
+
+
+def test_series_without_noise_or_without_rows():
+    assert jb.change_points(np.repeat([3, 1, 3, 7], [30, 20, 40, 15])).tolist() == [30, 50, 90]
+    assert jb.change_points(np.arange(100) >= 60).tolist() == [60]
+    for none in (
+        np.ones(100),
+        [0, 1],
+        np.arange(9),
+        np.arange(500),
+        np.arange(200) % 2,
+        np.arange(100) == 50,
+    ):
+        found = jb.change_points(none)
+        assert (found.shape, found.dtype.kind) == ((0,), "i")
+
+
+DAYS = pd.date_range("2019-11-01", periods=360)
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [
+        {"when": DAYS},
+        {"when": DAYS.strftime("%Y-%m-%d")},
+        {"Year": DAYS.year, "month": DAYS.month_name()},
+        {"m": DAYS.month, "period": 100 * DAYS.year + DAYS.month},
+        {"season": 1990 + np.arange(360) // 12},
+        {"elapsed": np.arange(360) ** 1.5},
+    ],
+    ids=lambda clock: "-".join(clock),
+)
+def test_columns_that_count_time_are_left_out(clock, steps):
+    assert strict(pd.DataFrame({**clock, "value": steps})) == [100, 240]
+
+
+def test_a_setting_counts_and_so_does_a_chosen_clock(rng):
+    frame = pd.DataFrame(
+        {"year": DAYS.year, "dose": np.repeat([1, 2, 5], 120), "noise": rng.normal(size=360)}
+    )
+    assert strict(frame) == [120, 240]
+    assert strict(frame, columns=["year", "noise"]) == [61]
+
+
+def test_categories_and_missing_cells(rng):
+    kinds = np.r_[rng.choice(["a", "b"], 150), rng.choice(["c", "d"], 250)]
+    amounts = np.where(np.arange(400) < 300, rng.normal(size=400), np.nan)
+    frame = pd.DataFrame({"kind": kinds, "amount": amounts, "empty": np.nan})
+    assert strict(frame) == strict(pl.from_pandas(frame)) == [150, 300]
+    assert strict(frame.kind) == [150]
+
+
+@pytest.mark.parametrize(
+    ("series", "options", "message"),
+    [
+        ([], {}, "series is empty"),
+        ([1, np.nan, 2], {}, "NaN in row 1"),
+        (np.ones((20, 2, 2)), {}, "shape"),
+        (jb.Sample(np.ones(3), np.arange(3)), {}, "no weights"),
+        ([1, 2], {"level": 5}, "level must be"),
+        ([1, 2], {"min_size": 1}, "min_size must be"),
+    ],
+)
+def test_bad_input(series, options, message):
+    with pytest.raises(ValueError, match=message):
+        jb.change_points(series, **options)
+
+
+def test_the_plot_shows_the_break_at_its_year():
+    data, ax = nile.load_pandas().data, Figure().subplots()
+    assert jb.plot_changes(data, ax=ax) is ax
+    _, medians, change = ax.lines
+    assert change.get_xdata()[0] == 1899
+    assert medians.get_ydata()[::2] == approx(
+        [data.volume[:28].median(), data.volume[28:].median()]
+    )
+    with pytest.raises(ValueError, match="from 1 to 99"):
+        jb.plot_changes(data, [1899], ax=ax)
+
+
+def test_the_plot_chooses_the_columns_that_change(steps, rng):
+    frame, ax = pd.DataFrame(rng.normal(size=(360, 9)), DAYS), Figure().subplots()
+    jb.plot_changes(frame.assign(**{"$a^$": steps}), most=1, ax=ax).figure.draw_without_rendering()
+    assert [text.get_text() for text in ax.get_yticklabels()] == ["$a^$"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHANGES)
+def test_published_problems(name, rng):
+    draw, best, _ = CHANGES[name]
+    drawn = (draw(rng) for _ in range(30))
+    indices = [rand_index(true, jb.change_points(x), len(x)) for x, true in drawn]
+    assert np.mean(indices) > best - 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [datasets.load_iris, datasets.load_wine])
+def test_classes_laid_end_to_end(load, rng):
+    rows, labels = load(return_X_y=True)
+    true = np.flatnonzero(np.diff(labels)) + 1
+    drawn = (rows[np.lexsort([rng.random(len(rows)), labels])] for _ in range(30))
+    assert np.mean([rand_index(true, jb.change_points(x), len(x)) for x in drawn]) > 0.97
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: rng.standard_cauchy((300, 3)),
+        lambda rng: rng.poisson(0.1, 500),
+        lambda rng: autoregressive(rng, 500, 0.5),
+        lambda rng: autoregressive(rng, 500, 0.9),
+        lambda rng: rng.normal(size=500).cumsum(),
+    ],
+    ids=["Cauchy", "rare counts", "AR 0.5", "AR 0.9", "random walk"],
+)
+def test_false_alarms(draw, rng):
+    assert sum(len(jb.change_points(draw(rng))) > 0 for _ in range(150)) <= 9
+
+
+@pytest.mark.slow
+def test_a_jump_in_persistent_noise_is_placed_at_its_row(rng):
+    drawn = (autoregressive(rng, 600, 0.9) + 10 * (np.arange(600) >= 250) for _ in range(30))
+    assert sum(jb.change_points(own).tolist() == [250] for own in drawn) >= 24
+
+
+@pytest.mark.slow
+def test_many_changes_are_not_taken_for_dependence(rng):
+    true = np.arange(40, 4000, 40)
+    drawn = (rng.normal(size=4000) + 2.5 * (np.arange(4000) // 40 % 2) for _ in range(5))
+    assert np.mean([rand_index(true, jb.change_points(own), 4000) for own in drawn]) > 0.95
+
+
+@pytest.mark.slow
+def test_a_million_rows(rng):
+    series = rng.normal(size=1_000_000) + (np.arange(1_000_000) >= 700_000)
+    tracemalloc.start()
+    found, peak = strict(series), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == approx([700_000], abs=30)
+    assert peak < 1e9
