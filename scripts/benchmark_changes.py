@@ -24,6 +24,7 @@ from sklearn.metrics import adjusted_rand_score
 import jaxbreg as jb
 
 RUNS, SEED = 200, 0
+PENALTIES = 0.1, 0.15, 0.2, 0.3, 0.45, 0.6, 1  # the peer's, over log n
 
 
 def rand_index(true, found, rows):
@@ -53,8 +54,8 @@ def with_steps(noise, sizes):
     return joined(*(own + size for own, size in zip(segments, sizes, strict=True)))
 
 
-def kernel_peer(series):
-    """PELT in C, on standardised columns, with the median width and a penalty that suits most."""
+def kernel_peer(series, penalty=0.6):
+    """PELT in C, on standardised columns, with the median width."""
     z = np.reshape(series, (len(series), -1))
     z = (z - z.mean(0)) / np.maximum(z.std(0), 1e-12)
     # Left to itself, ruptures takes the median of all n² distances.
@@ -62,13 +63,17 @@ def kernel_peer(series):
     search = ruptures.KernelCPD(
         "rbf", min_size=5, params={"gamma": 1 / np.median(squares[squares > 0])}
     )
-    return search.fit(z).predict(pen=0.6 * np.log(len(z)))[:-1]
+    return search.fit(z).predict(pen=penalty * np.log(len(z)))[:-1]
 
 
-def mean_indices(draw, runs, methods=(jb.change_points, kernel_peer)):
+def mean_indices(draw, runs):
+    """Ours, and the peer's with the penalty that turns out best for this problem."""
+    methods = jb.change_points, *(partial(kernel_peer, penalty=own) for own in PENALTIES)
     rng = np.random.default_rng(SEED)
     drawn = (draw(rng) for _ in range(runs))
-    return np.mean([[rand_index(true, f(x), len(x)) for f in methods] for x, true in drawn], 0)
+    indices = [[rand_index(true, f(x), len(x)) for f in methods] for x, true in drawn]
+    ours, *theirs = np.mean(indices, 0)
+    return ours, max(theirs)
 
 
 def published():

@@ -20,7 +20,7 @@ def search_cost(rows: int, before: Any, after: Any) -> Any:
 
 def lowered(threshold: float, evidence: np.ndarray) -> float:
     """Where changes are common, one more is less surprising, as under a false discovery rate."""
-    return threshold - COMMON * np.log(max(np.count_nonzero(evidence >= threshold), 1))
+    return threshold - COMMON * np.log(max((evidence >= threshold).sum(), 1))
 
 
 def weakest(evidence: np.ndarray, threshold: float) -> np.ndarray:

@@ -76,8 +76,9 @@ def _dependence(
     left /= np.sqrt(np.repeat(*_segment_means(left * left, changes), axis=1) + TINY)
     count = min(max(n // PART_ROWS, 1), PARTS)
     parts, segments = left[:, : n - n % count].reshape(k, count, -1), (len(changes) + 1) / count
+    # A part without events has constant residuals, so its variance is taken as at least 1.
     lag_1, lag_2 = (
-        np.sort(_correlation(parts, lag, segments))[:, count // 4 : count - count // 4].mean(1)
+        np.sort(_correlation(parts, lag, segments, 1))[:, count // 4 : count - count // 4].mean(1)
         for lag in (1, 2)
     )
     errors = np.clip(STANDARD_ERRORS[0] + lead / NATS_AN_ERROR, *STANDARD_ERRORS)
@@ -106,10 +107,11 @@ def _segment_means(values: np.ndarray, changes: list[int]) -> tuple[np.ndarray, 
     return np.add.reduceat(values, [0, *changes], axis=1) / lengths.astype(values.dtype), lengths
 
 
-def _correlation(left: np.ndarray, lag: int, segments: float) -> np.ndarray:
+def _correlation(left: np.ndarray, lag: int, segments: float, least: float = TINY) -> np.ndarray:
     """Of residuals, with what they lose by having each segment's mean taken out."""
     n = left.shape[-1]
-    found = np.vecdot(left[..., lag:], left[..., :-lag]) / (np.vecdot(left, left) + TINY * n)
+    squares = np.maximum(np.vecdot(left, left), least * n)
+    found = np.vecdot(left[..., lag:], left[..., :-lag]) / squares
     return np.clip(found + (segments * (1 + found) + 2 * found) / np.float64(n), 0, 1 - 1 / n)
 
 

@@ -12,7 +12,9 @@ from jaxbreg.estimators.changes.memory import Memory
 MOST_MOVES, NEAR = 4, 0.02  # a move by less than this share of the shorter side needs no new fit
 STACKED, STACKED_SHARE = 3, 0.25  # models, and their least evidence as a share of the best one's
 FREEDOM_A_ROW = 3.0  # of a long-run variance, for each effective row
-STEP_ALLOWANCE = 2.0  # nats, since an autoregression takes up a part of any true step
+# An autoregression takes up a part of any true step, so the step is allowed this many nats, over
+# the root of the inflation: persistent noise has more jumps of its own that pass for steps.
+STEP_ALLOWANCE = 4.0
 MOST_LEVERAGE = 0.95
 NEWTON_STEPS, RIDGE = 20, 0.03
 
@@ -52,7 +54,7 @@ class Sides(NamedTuple):
         k, n = values.shape
         inflation, dependent = self.memory.by_feature(self.features)
         labels = (
-            np.repeat(np.float32([row - n, row]), [row, n - row]) / (n * row * (n - row)) ** 0.5
+            np.repeat(np.array([row - n, row], np.float32), [row, n - row]) / (n * row * (n - row)) ** 0.5
         )
         gaps, cost = values @ labels, search_cost(self.memory.rows, row, n - row)
         z = _normal_deviates(gaps, n, inflation, self.memory.rows)
@@ -74,11 +76,13 @@ class Sides(NamedTuple):
         shares = z[own] ** 2 / (z[own] @ z[own])
         # Dependent rows count for less, in proportion to the noise that the step leaves.
         unexplained = max(1 - (fitted @ labels) ** 2 / n, TINY)
-        gain /= max(shares @ inflation[own] * unexplained, 1)
+        own_inflation = shares @ inflation[own]
+        gain /= max(own_inflation * unexplained, 1)
         evidence = min(wald[best], _held_out_surprise(gain, freedom) - charges[best])
         moved = shortest + int(np.cumsum(log_ratio, dtype=float)[shortest - 1 : -shortest].argmin())
         if shares @ dependent[own] > 0.5 or is_smooth(fitted, unexplained):
-            evidence = min(evidence, step_gain(fitted, row) + STEP_ALLOWANCE - charges[best] / 2)
+            allowance = STEP_ALLOWANCE / own_inflation**0.5 - charges[best] / 2
+            evidence = min(evidence, step_gain(fitted, row) + allowance)
             moved = likeliest_step(fitted, row, shortest) or moved
         return Split(moved, evidence - cost)
 
@@ -105,7 +109,7 @@ def _ridge(
 def _logistic(inputs: np.ndarray, row: int) -> tuple[float, np.ndarray]:
     """The log ratio that is linear in the inputs, under the logistic score, and its gain on 0."""
     n = inputs.shape[1]
-    signs = np.repeat(np.float32([-1, 1]), [row, n - row])
+    signs = np.repeat(np.array([-1, 1], np.float32), [row, n - row])
     design = signs * np.vstack([np.ones_like(signs), inputs])
     offset = signs * np.float32(np.log((n - row) / row))
 
