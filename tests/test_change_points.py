@@ -203,8 +203,9 @@ def test_classes_laid_end_to_end(load, rng):
         lambda rng: autoregressive(rng, 500, 0.5),
         lambda rng: autoregressive(rng, 500, 0.9),
         lambda rng: rng.normal(size=500).cumsum(),
+        lambda rng: rng.normal(size=(500, 1)) + np.outer(autoregressive(rng, 500, 0.9), [0.2, 0]),
     ],
-    ids=["Cauchy", "rare counts", "AR 0.5", "AR 0.9", "random walk"],
+    ids=["Cauchy", "rare counts", "AR 0.5", "AR 0.9", "random walk", "drift under shared noise"],
 )
 def test_false_alarms(draw, rng):
     assert sum(len(jb.change_points(draw(rng))) > 0 for _ in range(150)) <= 9

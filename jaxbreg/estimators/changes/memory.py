@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.estimators.changes.autoregression import CLEAR_LEAD, TINY, Autoregression, with_past
-from jaxbreg.estimators.changes.features import Features
+from jaxbreg.estimators.changes.features import Features, Model
 
 CHANGE_COST = 3.5  # nats, when steps compete with an autoregression
 LEAST_GAIN = 4.0  # nats, of an autoregression over a constant
@@ -13,6 +13,8 @@ LEAST_GAIN = 4.0  # nats, of an autoregression over a constant
 # second, by one for each lead of this many nats that steps have over an autoregression.
 STANDARD_ERRORS, NATS_AN_ERROR = (2.0, 4.0), 40.0
 LEAST_CORRELATION = 0.04  # a few missed changes give less
+OWN_SHARE = 0.4  # of a column's variance. With less, the rest is what other columns predict.
+NOISY = 0.25  # a correlation at lag 1, below which a column may hide a drift
 PARTS, PART_ROWS = 7, 50
 FEWEST_BLOCKS, BLOCK_GROWTH, BLOCK_ERRORS = 20, 4, 1.5
 
@@ -27,28 +29,39 @@ class Memory(NamedTuple):
 
     inflation: np.ndarray
     dependent: np.ndarray
+    moments: np.ndarray
     smooth_cost: np.ndarray  # of an autoregression with no change
-    rows: int  # that it was estimated from
 
     @classmethod
     def of(cls, features: Features, changes: list[int], outer: "Memory | None") -> "Memory":
         """A part of a series has at least the dependence of the `outer` whole."""
-        n = features.values.shape[1]
-        smooth_cost = np.array([Autoregression.of(with_past(own)).cost for own in features.moments])
-        dependent, correlation = _dependence(features.moments, changes, smooth_cost)
+        moments, n = features.moments.copy(), features.values.shape[1]
+        dependent, correlation, smooth_cost = _dependence(moments, changes)
+        # Noise that columns share can hide a slow drift between them.
+        free = np.flatnonzero(correlation[: len(moments) // 2] < NOISY)
+        tied, own_parts = _own_parts(moments[free])
+        if len(tied := free[tied]):
+            moments[tied] = own_parts
+            drifts, own, smooth_cost[tied] = _dependence(own_parts, changes)
+            dependent[tied] |= drifts
+            correlation[tied] = np.maximum(correlation[tied], own)
         # Less half a standard error, or noise alone would raise it for independent rows.
         inflation = np.maximum(_inflation(correlation - 0.5 / n**0.5), 1)
         if outer is not None:
             dependent |= outer.dependent
             inflation = np.maximum(inflation, outer.inflation * outer.dependent)
-        return cls(_shared(inflation), dependent, smooth_cost, n).updated(features, changes)
+        return cls(_shared(inflation), dependent, moments, smooth_cost).updated(changes)
 
-    def updated(self, features: Features, changes: list[int]) -> "Memory":
+    @property
+    def rows(self) -> int:
+        return self.moments.shape[1]
+
+    def updated(self, changes: list[int]) -> "Memory":
         """From an AR(1) fit to the sums of blocks of rows, of whichever length gives the most."""
-        lead = _lead_of_steps(features.moments, changes, self.smooth_cost)
+        lead = _lead_of_steps(self.moments, changes, self.smooth_cost)
         if not (dependent := _shared(self.dependent | (lead < -CLEAR_LEAD))).any():
             return self
-        sums, segments = residuals(features.moments[dependent], changes), len(changes) + 1
+        sums, segments = residuals(self.moments[dependent], changes), len(changes) + 1
         squares = np.vecdot(sums, sums) + TINY
         found = _inflation(_correlation(sums, 1, segments))
         while (blocks := sums.shape[1] // BLOCK_GROWTH) >= max(FEWEST_BLOCKS, 2 * segments):
@@ -65,11 +78,22 @@ class Memory(NamedTuple):
         return self.inflation[features.sources].min(0), self.dependent[features.sources].all(0)
 
 
-def _dependence(
-    values: np.ndarray, changes: list[int], smooth_cost: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each is more than steps and independent noise, and its correlation at lag 1."""
+def _own_parts(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which standardised values the others mostly predict, and those ones' residuals, scaled."""
+    whitening = Model.of(slice(None), values).whitening
+    precision = whitening.T @ whitening
+    tied = np.flatnonzero((np.diag(precision) * OWN_SHARE > 1) & values.any(1))
+    left = precision[tied] @ values
+    return tied, left / left.std(1, keepdims=True)
+
+
+def _dependence(values: np.ndarray, changes: list[int]) -> tuple[np.ndarray, ...]:
+    """Whether each is more than steps and independent noise.
+
+    Also its correlation at lag 1, and the cost of an autoregression.
+    """
     k, n = values.shape
+    smooth_cost = np.array([Autoregression.of(with_past(own)).cost for own in values])
     left = residuals(values, changes)
     lead = _lead_of_steps(values, changes, smooth_cost)
     # Neither one noisy segment nor the rows around a missed change may decide alone.
@@ -83,7 +107,7 @@ def _dependence(
     )
     errors = np.clip(STANDARD_ERRORS[0] + lead / NATS_AN_ERROR, *STANDARD_ERRORS)
     correlated = np.maximum(lag_1, lag_2) > np.maximum(errors / n**0.5, LEAST_CORRELATION)
-    return correlated | (lead < 0), lag_1
+    return correlated | (lead < 0), lag_1, smooth_cost
 
 
 def residuals(values: np.ndarray, changes: list[int]) -> np.ndarray:

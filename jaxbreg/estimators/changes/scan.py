@@ -35,7 +35,7 @@ def candidates(
         rows = scan.changes(windows)
         if not (kept := scan.pruned(rows, enough)):
             return None
-        memory = memory.updated(features, rows) if memory else Memory.of(features, rows, outer)
+        memory = memory.updated(rows) if memory else Memory.of(features, rows, outer)
         inflation, dependent = memory.by_feature(features)
         left, long_run = residuals(features.values[dependent], rows), np.zeros(len(dependent))
         long_run[dependent] = np.vecdot(left, left) / n * inflation[dependent]

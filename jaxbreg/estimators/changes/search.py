@@ -63,7 +63,7 @@ class Pruning:
             least = self.threshold if is_persistent else lowered(self.threshold, evidence)
             dropped = weakest(evidence, least)
             changes = list(itertools.compress(ends[1:-1], ~dropped))
-            memory = self.memory.updated(self.features, changes)
+            memory = self.memory.updated(changes)
             has_grown = memory.inflation > SETTLED * self.memory.inflation
             if (has_grown | (memory.dependent > self.memory.dependent)).any():
                 self.memory, self.splits = memory, {}

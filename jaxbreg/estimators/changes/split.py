@@ -54,7 +54,8 @@ class Sides(NamedTuple):
         k, n = values.shape
         inflation, dependent = self.memory.by_feature(self.features)
         labels = (
-            np.repeat(np.array([row - n, row], np.float32), [row, n - row]) / (n * row * (n - row)) ** 0.5
+            np.repeat(np.array([row - n, row], np.float32), [row, n - row])
+            / (n * row * (n - row)) ** 0.5
         )
         gaps, cost = values @ labels, search_cost(self.memory.rows, row, n - row)
         z = _normal_deviates(gaps, n, inflation, self.memory.rows)
