@@ -11,6 +11,7 @@ python scripts/run.py many        thirty groups in one command, against thirty c
 python scripts/run.py published   the test's power and the weights' errors on published problems
 python scripts/run.py kernels     kernel fits and telescoping, likewise
 python scripts/run.py findings    planted faults and false alarms on real tables, against evidently
+python scripts/run.py changes     change points' accuracy, false alarms and speed against ruptures
 python scripts/run.py example     a batch of fits on real data
 """
 
@@ -38,6 +39,7 @@ TASKS = {
     "published": ("benchmark", ["scripts/benchmark_published.py"]),
     "kernels": ("benchmark", ["scripts/benchmark_kernels.py"]),
     "findings": ("drift", ["scripts/benchmark_findings.py"]),
+    "changes": ("benchmark", ["scripts/benchmark_changes.py"]),
     "example": ("examples", ["scripts/breast_cancer.py"]),
 }
 
