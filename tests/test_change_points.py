@@ -86,6 +86,33 @@ def test_short_segments(rng):
     assert all(np.diff([0, *strict(series, min_size=50), 1000]) >= 50)
 
 
+def test_a_change_of_units_in_a_series_that_wanders(rng):
+    prices = 100 * np.exp(0.01 * rng.standard_t(5, 1500).cumsum())
+    assert 900 in jb.change_points(np.r_[prices[:900], 100 * prices[900:]])
+    assert 200 in jb.change_points(rng.normal(size=400).cumsum() + np.repeat([0, 50], 200))
+
+
+def test_huge_short_steps_are_placed_exactly(rng):
+    for _ in range(20):
+        found = jb.change_points(
+            rng.normal(size=515) + np.repeat([0, 50, 0, 90], [300, 10, 200, 5])
+        )
+        assert {300, 310, 510} <= set(found)
+
+
+def test_a_staircase_is_no_clock(rng):
+    prices = pd.DataFrame({"price": np.repeat([9.99, 10.99, 11.99, 12.99], [37, 120, 55, 200])})
+    assert jb.change_points(prices.assign(store="A")).tolist() == [37, 157, 212]
+    settings = np.c_[np.repeat([10, 20, 30, 40], 100), rng.normal(size=400)]
+    assert {100, 200, 300} <= set(jb.change_points(settings))
+
+
+def test_a_series_may_have_gaps(rng):
+    series = pd.Series(rng.normal(size=400) + np.repeat([0, 30], 200))
+    series[[17, 120, 333]] = np.nan
+    assert 200 in jb.change_points(series)
+
+
 def test_one_of_many_columns(rng):
     series = rng.normal(size=(300, 80))
     series[120:, 7] += 2

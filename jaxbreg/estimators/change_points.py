@@ -1,5 +1,6 @@
 """Where a series changes."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Sequence
@@ -9,11 +10,13 @@ import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.estimators.changes.features import Stretch
+from jaxbreg.estimators.changes.jumps import jumps
 from jaxbreg.estimators.changes.search import search
 from jaxbreg.estimators.changes.series import Series
 from jaxbreg.estimators.inputs import whole_number
 
 MARGIN = 1.8  # nats, for the several models. It was set by simulation, to keep under the level.
+JUMPS = 0.1  # their part of the level
 
 
 def change_points(
@@ -43,5 +46,9 @@ def change_points(
     shortest = whole_number(min_size, "min_size", 2)
     if not len(varying := Series.of(series, columns).varying()):
         return np.empty(0, int)
+    whole, found = Stretch.of(varying), jumps(varying, shortest, JUMPS * level)
     with one_blas_thread():
-        return np.array(search(Stretch.of(varying), shortest, MARGIN - math.log(level)), int)
+        for start, end in itertools.pairwise([0, *found, whole.rows]):
+            threshold = MARGIN + math.log(whole.rows / (end - start) / level)
+            found += [start + row for row in search(whole.between(start, end), shortest, threshold)]
+    return np.array(sorted(found), int)

@@ -11,6 +11,7 @@ from jaxbreg.estimators.tables.encoding import Encoding, Field
 
 MOST_INDICATORS = 16  # of one column. More categories share them.
 CALENDAR = re.compile(r"year|yr|quarter|qtr|month|week|weekday|day|date|hour", re.IGNORECASE)
+STEADY = 0.25
 FEWEST_TICKS, EVEN_SHARE = 4, 0.9  # a counter's values, and the share of its steps that are equal
 
 
@@ -31,13 +32,19 @@ class Series(NamedTuple):
 
     @classmethod
     def of(cls, series: Any, chosen: Sequence[str] | None) -> "Series":
+        if hasattr(series, "to_frame") and chosen is None:  # as a table, it may have gaps
+            series = series.to_frame("value" if series.name in (None, "") else series.name)
+            chosen = list(series.columns)
         points, encoding = checked_series(series, chosen)
         places = encoding.places
         parts = [(own, _columns(own, points[:, places[own.name]].T)) for own in encoding.fields]
         clocks = []
         for counts_time in (_is_calendar, _is_counter) if chosen is None else ():
             found = [counts_time(field, own[0][1]) for field, own in parts]
-            if not all(found):
+            varies = [
+                any(np.fmin.reduce(v) < np.fmax.reduce(v) for _, v in own) for _, own in parts
+            ]
+            if (np.array(varies) > found).any():
                 clocks += [part for part, is_time in zip(parts, found, strict=True) if is_time]
                 parts = [part for part, is_time in zip(parts, found, strict=True) if not is_time]
         names, columns = zip(*(named for _, own in parts for named in own), strict=True)
@@ -93,4 +100,8 @@ def _is_counter(field: Field, values: np.ndarray) -> bool:
     if not len(ticks) or abs(np.sign(ticks).sum()) < len(ticks):
         return False
     are_even = np.isclose(ticks, np.median(ticks), atol=0).mean() >= EVEN_SHARE
+    if moves <= len(steps) / 2:  # a slow clock counts in ones at a steady rate, unlike a price
+        waits = np.diff(np.flatnonzero(steps))
+        are_even &= abs(np.median(ticks)) == 0.5 and not (values % 0.5).any()
+        are_even &= np.isclose(waits, np.median(waits), rtol=STEADY).mean() > 0.5
     return bool(are_even and len(np.unique(values)) >= FEWEST_TICKS)
