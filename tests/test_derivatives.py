@@ -56,6 +56,7 @@ def test_second_derivatives():
     assert np.asarray(found) == approx(np.asarray(jax.hessian(jnp.std)(x)), abs=1e-8)
 
 
+@pytest.mark.slow
 def test_l1_keeps_its_value_and_derivative_on_the_ridge(rng):
     def fit(x, y):
         return jb.fit(POWER, jb.Scaled(DIFFERENCE), x, y)

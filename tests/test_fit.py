@@ -102,6 +102,7 @@ def test_logistic_score_is_balanced_logistic_regression(rng):
     assert fit.l1 == approx(sum(np.abs(2 * chance - 1).mean() for chance in chances))
 
 
+@pytest.mark.slow
 def test_two_dimensional_difference_is_right_and_affine_equivariant(rng):
     x, y = (rng.multivariate_normal([0, 0], [[1, r], [r, 1]], 4000) for r in (0.5, -0.5))
     x[:40] = rng.normal(0, 100, (40, 2))
@@ -150,6 +151,7 @@ def test_every_solver_reaches_the_same_minimum(solver, pair):
     assert flat(fit.theta) == approx(flat(jb.fit(score, RATIO, *pair).theta), abs=1e-8)
 
 
+@pytest.mark.slow
 def test_bfgs_follows_the_scale_models_valley(pair):
     newton, bfgs = (
         jb.fit(POWER, jb.Scaled(DIFFERENCE), *pair, solver=s) for s in (None, jb.BFGS())

@@ -51,6 +51,7 @@ def test_it_is_jittable_vmappable_and_additive():
     assert both.theta["t1"][1] == approx(at(2.0, None).theta["t1"] + at(None, -2.0).theta["t1"])
 
 
+@pytest.mark.slow
 def test_log_score_in_two_dimensions():
     mean, cov, z = np.array([1.0, -2.0]), np.array([[2.0, 0.6], [0.6, 1.0]]), np.array([0.5, 3.0])
     p = jb.populations.multivariate_normal(mean, cov)
@@ -95,6 +96,7 @@ def test_a_poor_hessian_shows():
     assert np.isnan([at(0.0).l1, *at(0.0).theta.values()]).all()
 
 
+@pytest.mark.slow
 def test_no_influence_away_from_a_minimum():
     off = jb.influence(POWER, DIFFERENCE, TRUTH | {"mu1": 0.05}, P, Q, 1.0, 1.0)
     assert off.status == jb.Status.NOT_A_MINIMUM
@@ -134,6 +136,7 @@ def test_sensitivity_tells_growth_from_fading():
     assert of(jb.DensityPower(0.5)).redescends
 
 
+@pytest.mark.slow
 def test_bias_bounds_are_the_papers_integrals():
     change = jb.influence(POWER, DIFFERENCE, TRUTH, P, Q, -0.7, 2.3).theta
 
@@ -152,6 +155,7 @@ def test_bias_bounds_are_the_papers_integrals():
     assert jb.bias_bound(*arguments, contamination=0.01) == approx(0.01 * expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_three_way_check_catches_a_wrong_formula_and_a_wrong_derivative():
     def log_density(mu, x):
         return norm.logpdf(x - mu)
@@ -205,6 +209,7 @@ def test_mistakes_say_what_is_needed(pair):
         jb.influence(POWER, RATIO, jb.fit(POWER, DIFFERENCE, *pair), *pair, 0.0)
 
 
+@pytest.mark.slow
 def test_the_three_way_check_holds_in_any_units():
     truth, far = TRUTH | {"mu1": 1000.0, "mu2": 1000.5}, jb.populations.normal
     arguments = jb.PseudoSpherical(1), DIFFERENCE, truth, far(1000), far(1000.5)

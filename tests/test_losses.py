@@ -46,6 +46,7 @@ def test_under_vmap_a_bad_replicate_fails_alone(pair):
     assert found == approx([0.8, 0.05, np.nan, 2], abs=0.05, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_a_simulator_is_recovered_where_moments_fail(float32):
     found = fit_simulator.compare(1000, 100)
     assert found["kl_loss"] == approx(fit_simulator.TRUTH, abs=0.2)

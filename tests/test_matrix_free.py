@@ -36,6 +36,7 @@ def large():
     return (jb.Logistic(), model, fit, x, y), rows[:-1], rows[-1]
 
 
+@pytest.mark.slow
 def test_ten_thousand_parameters(large):
     question, rows, outlier = large
     theta = np.asarray(question[2].theta)

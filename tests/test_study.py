@@ -78,6 +78,7 @@ def test_table_one(tmp_path, capsys):
     assert "0.033 (0.028)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_summary_follows_from_the_replicates_however_they_are_chunked(
     tmp_path, monkeypatch, capsys
 ):

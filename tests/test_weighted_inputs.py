@@ -166,6 +166,7 @@ def test_a_frame_of_counts_has_no_identifier(name, rng):
     assert huge.value > small.value == approx(0.5, abs=0.15)
 
 
+@pytest.mark.slow
 def test_a_named_model_reads_counts_as_their_raw_rows(pair):
     raw = [own.round(1) for own in pair]
     expected = jb.l1_distance(*raw, model=MODEL).interval
