@@ -247,6 +247,19 @@ def test_bounds_of_a_frame_come_by_name_and_in_its_units(rng):
             jb.kde(x, bounds=given)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float16), slow(jax.numpy.bfloat16)])
+def test_a_bound_is_inside_as_the_points_dtype_rounds_it(dtype, rng):
+    bounds = -0.3, 1.1
+    density = jb.kde(rng.uniform(*bounds, 100), bandwidth=0.3, bounds=bounds)
+    at = np.array(bounds, dtype)
+    at = np.r_[at, np.nextafter(at, np.array([-9, 9], dtype))].astype(dtype)
+    expected = np.r_[density(bounds), 0, 0]
+    for found in density(at), np.exp(density.log(at)), density(at, "fft"), jax.jit(density)(at):
+        assert found == approx(expected, rel=2e-3, abs=0)
+    if dtype is np.float32:
+        assert density(pd.DataFrame({"v": at})) == approx(expected)
+
+
 def test_only_rows_that_count_must_be_inside_the_bounds():
     x = np.float32([0, 0.05, 0.1, 7])
     assert jb.kde(x, bounds=(0, 0.1), weights=[1, 1, 1, 0])(x[2:], "fft")[0] > 0

@@ -1,6 +1,7 @@
 """The bounds of a density's columns."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxbreg.core.smoothing import Walls, laps_for
 from jaxbreg.estimators.fitted import STATIC
+from jaxbreg.estimators.rounding import narrowest
 from jaxbreg.estimators.scaling import FAR, FAR_IN_FLOAT32, Scaling
 from jaxbreg.estimators.tables.encoding import Encoding, Field
 from jaxbreg.estimators.tables.table import Column, as_table
@@ -36,6 +38,24 @@ class Reflection:
         stretch = np.ones(len(bounds)) if whitening is None else np.diag(whitening).copy()
         laps = laps_for(2 * (np.diff(scaled)[:, 0] * stretch).min())
         return cls(bounds, scaled, stretch, tuple(sides.tolist()), laps)
+
+    def widened(self, dtypes: Sequence[np.dtype]) -> "Reflection":
+        """So that it also holds each bound as its column's dtype rounds it."""
+        xp, own = self.bounds.__array_namespace__(), self.bounds.dtype
+        with np.errstate(over="ignore"):
+            rounded = xp.stack(
+                [
+                    self.bounds[j].astype(narrowest([own, t])).astype(own)
+                    for j, t in enumerate(dtypes)
+                ]
+            )
+        low, high = xp.minimum(self.bounds, rounded)[:, 0], xp.maximum(self.bounds, rounded)[:, 1]
+        return dataclasses.replace(self, bounds=xp.stack([low, high], 1))
+
+    def clipped(self, at: Any) -> Any:
+        """Points (m, d) in bandwidths from the centre. `clip` would halve a gradient at a bound."""
+        xp, (low, high) = at.__array_namespace__(), self.scaled.T[:, None]
+        return xp.where(at < low, low, xp.where(at > high, high, at))
 
     def holds(self, points: Any) -> Any:
         return ((points >= self.bounds[None, :, 0]) & (points <= self.bounds[None, :, 1])).all(1)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
@@ -19,6 +20,7 @@ from jaxbreg.estimators.fitted import Fitted, evaluate
 from jaxbreg.estimators.inputs import checked_one, new_points
 from jaxbreg.estimators.kernel_average import KernelAverage, LogKernelAverage
 from jaxbreg.estimators.printing import summary
+from jaxbreg.estimators.rounding import FLOAT64, precision
 from jaxbreg.estimators.tables.encoding import Encoding
 
 LARGEST_LOG = 690  # of a density that float64 holds with room to spare
@@ -69,7 +71,8 @@ class KDE(Fitted):
         """
         if method not in ("exact", "fft"):
             raise ValueError(f'method must be "exact" or "fft", not {method!r}.')
-        found = self._values(points) if method == "exact" else self._binned(points)
+        fit = self._widened_for(points)
+        found = fit._values(points) if method == "exact" else fit._binned(points)
         if not is_traced(found) and (
             self.function.log_volume > LARGEST_LOG or not np.isfinite(found).all()
         ):
@@ -87,7 +90,21 @@ class KDE(Fitted):
         >>> jb.kde([-1.0, 0.0], bandwidth=1).log([100.0]).round(1)
         array([-5001.6])
         """
-        return _LogKDE(LogKernelAverage(self.function), self.encoding)(points)
+        function = self._widened_for(points).function
+        return _LogKDE(LogKernelAverage(function), self.encoding)(points)
+
+    def _widened_for(self, points: Any) -> "KDE":
+        """With bounds that hold the points that are a bound but for their own dtype's rounding."""
+        if not (reflection := self.function.reflection):
+            return self
+        rows, dtype = new_points(points, self.encoding), getattr(points, "dtype", None)
+        if not (isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)):
+            dtype = FLOAT64  # a table or a list shows its dtypes only by its values
+        dtypes = [
+            dtype if is_traced(rows) else precision(rows[:, j], dtype) for j in range(rows.shape[1])
+        ]
+        function = dataclasses.replace(self.function, reflection=reflection.widened(dtypes))
+        return dataclasses.replace(self, function=function)
 
     def _binned(self, points: Any) -> np.ndarray:
         at, kernel, function = (

@@ -75,8 +75,10 @@ class KernelAverage:
 
     def placed(self, points: Any) -> tuple[Any, Walls | None]:
         """NumPy or JAX points (m, d) in the rows' coordinates, and the bounds as seen from them."""
-        at = self.scaling(points)
-        walls = self.reflection.walls(at) if self.reflection else None
+        at, walls = self.scaling(points), None
+        if self.reflection:
+            at = self.reflection.clipped(at)  # rounding may have put a point just past a bound
+            walls = self.reflection.walls(at)
         return at if self.whitening is None else at @ self.whitening, walls
 
     def __call__(self, points: Array) -> Array:
