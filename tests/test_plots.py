@@ -39,9 +39,43 @@ def test_histograms_leave_out_a_wild_value(pair, ax):
 
 def test_the_ratio_and_the_difference(pair, ax):
     at, ratio = jb.plot_ratio(*pair, ax=ax).lines[0].get_data()
-    assert np.log(ratio) == approx(0.5 - at, abs=0.35)
+    drawn = np.isfinite(ratio)
+    assert drawn[np.abs(at - 0.5) < 2.5].all()
+    assert np.log(ratio[drawn]) == approx(0.5 - at[drawn], abs=0.35)
     at, gap = jb.plot_difference(*pair, ax=Figure().subplots()).lines[0].get_data()
     assert gap == approx(stats.norm.pdf(at) - stats.norm.pdf(at, 1), abs=0.05)
+
+
+def test_a_ratio_is_drawn_only_as_far_as_the_rows_support_it(pair, ax):
+    curve, below, above, _ = jb.plot_ratio(pair[0], pair[1] + 20, names=("a", "b"), ax=ax).lines
+    at = np.r_[curve.get_xdata()[np.isfinite(curve.get_ydata())], below.get_xdata()]
+    assert not ((at > 5) & (at < 16)).any()
+    assert above.get_xdata().max() < 5 < 16 < below.get_xdata().min()
+    assert 1e-3 < ax.get_ylim()[0] < below.get_ydata()[0] < 0.02
+    assert 1e3 > ax.get_ylim()[1] > above.get_ydata()[0] > 50
+    assert ax.get_ylabel() == "ratio\na / b"
+
+
+@pytest.mark.parametrize(("step", "digits"), [(1, 1), (0.1, 2), (5000, 9)])
+def test_heaps_stay_in_the_histogram(step, digits, pair, ax):
+    x, y = (56 + own for own in pair)
+    expected = [np.histogram(own, np.arange(54.5, 59))[0] / 1000 for own in (x, y)]
+    is_fine = (np.arange(1000) % 10 == 0) & (np.abs([x, y] - np.round([x, y])) < 0.4)
+    x, y = np.where(is_fine, np.round([x, y], digits), np.round([x, y])) * step
+    edges = jb.plot_samples(x, y, ax=ax).patches[0].get_data().edges / step
+    assert not ax.child_axes
+    assert np.diff(edges) == approx(np.ones(len(edges) - 1))
+    assert bin_shares(ax)[:, np.abs(edges[:-1] - 56) < 2] == approx(np.array(expected))
+    if step == 1:
+        at, gap = jb.plot_difference(x, y, ax=Figure().subplots()).lines[0].get_data()
+        assert (gap * np.sign(56.5 - at))[np.abs(at - 56.5) > 0.3].min() > -0.01
+        assert gap == approx(stats.norm.pdf(at, 56) - stats.norm.pdf(at, 57), abs=0.1)
+
+
+def test_point_masses_leave_a_heaped_histogram(rng, ax):
+    x = np.r_[rng.integers(20, 30, 1000), rng.uniform(20, 29, 100), 900 * [0], 700 * [24.37]]
+    assert [*side_bars(jb.plot_samples(x, x, ax=ax))] == ["0", "24.37"]
+    assert ax.patches[0].get_data().edges == approx(np.arange(19.5, 30))
 
 
 def test_categories_are_bars_with_plain_labels(ax):
@@ -49,6 +83,12 @@ def test_categories_are_bars_with_plain_labels(ax):
     jb.plot_difference(x, y, "$a^$", ax=ax).figure.draw_without_rendering()
     assert [bar.get_height() for bar in ax.patches] == approx([0.3, -0.3])
     assert [text.get_text() for text in ax.get_xticklabels()] == ["$b^$", "(missing)"]
+    assert ax.get_ylabel() == "difference in share\nx − y"
+    legend = ax.get_legend()
+    assert [text.get_text() for text in legend.texts] == ["more in x", "more in y"]
+    assert [p.get_facecolor() for p in legend.get_patches()] == [
+        bar.get_facecolor() for bar in ax.patches
+    ]
 
 
 def test_weights_and_balance(pair, ax):
@@ -197,4 +237,4 @@ def test_the_three_plots_of_a_skewed_column_agree(rng):
     assert gap == approx(p - q, abs=0.05)
     bulk = np.minimum(p, q) > 0.05
     assert np.log(axes[2].lines[0].get_ydata()[bulk]) == approx(np.log(p / q)[bulk], abs=0.4)
-    assert axes[2].child_axes[0].lines[0].get_ydata() < 0.01
+    assert axes[2].child_axes[0].lines[1].get_ydata().item() < 0.01

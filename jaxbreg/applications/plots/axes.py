@@ -38,7 +38,7 @@ def write(place: Any, ax: "Axes", text: str, share: float = 1, note: str = "") -
     """Set an axis's label or the title, on two lines at most, in a share of the axes' length."""
     from jaxbreg.applications.plots.text import cell_size, fitted, font_for
 
-    font = font_for([text], place.get_size())
+    font = font_for([text, note], place.get_size())
     room = max(share * cell_size(ax)[int(place is ax.yaxis.label)] - MARGIN, MARGIN)
     lines = [fitted([part], font, room, 2)[0] for part in (text, note) if part]
     place.set(text="\n".join(lines), fontfamily=font.get_family(), **PLAIN)

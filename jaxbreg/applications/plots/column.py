@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbreg.applications.plots.bins import REACH, Bins
+from jaxbreg.applications.plots.heaps import Lattice, heaps_of
 from jaxbreg.core.sample import Sample
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.inputs import checked_pair, whole_number
@@ -26,6 +27,7 @@ class PlottedColumn:
     bars: list[tuple[str, np.ndarray]]  # a name, and which of `rows` it stands for
     bins: Bins | None = None
     binned: Any = None  # which of `rows` are in the histogram, or in a thin tail beyond it
+    heaps: Lattice | None = None  # to which those are rounded
 
     @classmethod
     def of(cls, x: Any, y: Any, column: str | int | None) -> "PlottedColumn":
@@ -53,13 +55,19 @@ class PlottedColumn:
         if len(words) > MOST_WORDS:
             apart.append(("(other)", np.isin(np.arange(len(rows)), words[MOST_WORDS:])))
         sizes = np.array([[sample.size] for sample in samples])
+        heaps = heaps_of(rows[binned, 0], shares[:, binned], sizes)
         masses: list[int] = []
         for _ in range(MOST_POINT_MASSES):
-            found = np.flatnonzero(binned)[_point_mass(rows[binned, 0], shares[:, binned], sizes)]
+            place = _point_mass(rows[binned, 0], shares[:, binned], sizes, heaps)
+            if not len(found := np.flatnonzero(binned)[place]):
+                break
             masses, binned[found] = sorted([*masses, *found]), False
+            heaps = heaps_of(rows[binned, 0], shares[:, binned], sizes)  # it may have hidden them
 
         kept = zip(samples, (binned[own] for own in ties), strict=True)
         parts = [sample.columns([0]).only(own) for sample, own in kept if own.any()]
+        if heaps:
+            parts = [part._replace(points=heaps.rounded(part.points)) for part in parts]
         bins, tails = Bins.of(parts, may_bend=field.kind != "date"), list[tuple[str, np.ndarray]]()
         shown = np.flatnonzero(
             binned & (rows[:, 0] >= bins.edges[0]) & (rows[:, 0] <= bins.edges[-1])
@@ -70,7 +78,7 @@ class PlottedColumn:
                 name = f"{sign}{_end(rows[end, 0], np.ptp(rows[shown, 0]), field)}"
                 tails += bars(np.flatnonzero(tail)) if tail.sum() == 1 else [(name, tail)]
                 binned &= ~tail
-        return cls(field, samples, rows, shares, bars(masses) + tails + apart, bins, binned)
+        return cls(field, samples, rows, shares, bars(masses) + tails + apart, bins, binned, heaps)
 
     @property
     def bar_shares(self) -> np.ndarray:
@@ -85,6 +93,14 @@ class PlottedColumn:
     def is_binned(self, sample: Data) -> np.ndarray:
         plain = ~sample.points[:, 1:].any(1)
         return plain & np.isin(sample.points[:, 0], self.rows[self.binned, 0])
+
+    def rounded(self, sample: Data) -> Data:
+        """With the histogram's values moved to their heaps, as it shows them."""
+        if not self.heaps:
+            return sample
+        points, own = sample.points.copy(), self.is_binned(sample)
+        points[own, 0] = self.heaps.rounded(points[own, 0])
+        return sample._replace(points=points)
 
     @property
     def note(self) -> str:
@@ -114,7 +130,9 @@ def _is_common(shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return ((shares >= OUTER_SHARE) & (shares * sizes > 2.5)).any(0)
 
 
-def _point_mass(values: np.ndarray, shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _point_mass(
+    values: np.ndarray, shares: np.ndarray, sizes: np.ndarray, heaps: Lattice | None
+) -> np.ndarray:
     """The place of the commonest value, if any, that would dwarf a histogram or stretch it."""
     common, share = _is_common(shares, sizes), shares.max(0)
     beside = np.pad(share, 1)
@@ -123,6 +141,8 @@ def _point_mass(values: np.ndarray, shares: np.ndarray, sizes: np.ndarray) -> np
     far = np.abs(values - (low + high) / 2) > 4 * REACH * (high - low)
     outer = np.logical_and.accumulate(common) | np.logical_and.accumulate(common[::-1])[::-1]
     is_end = np.isin(values, values[[0, -1]])
+    if heaps:  # they are the histogram's body, unless one at an end dwarfs the rest
+        spike &= ~heaps.holds(values) | is_end & (share > SPIKE * share[1:-1].max())
     found = common & spike & (is_end | (share >= INNER_SHARE)) | outer & far
     return np.argsort(-share * found)[: int(found.any())]
 

@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbreg.applications.plots.axes import legend, name_ticks, new_axes, tick_numbers, write
+from jaxbreg.applications.plots.axes import (
+    MARGIN,
+    legend,
+    name_ticks,
+    new_axes,
+    tick_numbers,
+    write,
+)
 from jaxbreg.applications.plots.bins import Bins
 from jaxbreg.applications.plots.column import PlottedColumn
 from jaxbreg.estimators.data import as_samples
@@ -18,6 +25,8 @@ if TYPE_CHECKING:
 #: Beside a histogram, the share of the axes' width for each pair of bars, and for the gap between.
 BAR, GAP = 0.075, 0.05
 LEAST_SHARE = 0.05  # that their axis reaches, so that a small share looks small
+LEAST_RATIOS = 0.55, 1.8  # that the ratio's axis reaches, for the same reason
+BLUR = 0.4  # in bins, of the values from which a difference is fitted
 
 
 def plot_samples(
@@ -60,62 +69,118 @@ def plot_samples(
 
 
 def plot_difference(
-    x: Any, y: Any, column: str | int | None = None, *, ax: "Axes | None" = None
+    x: Any,
+    y: Any,
+    column: str | int | None = None,
+    *,
+    names: tuple[str, str] = ("x", "y"),
+    ax: "Axes | None" = None,
 ) -> "Axes":
-    """The fitted p − q in one column, on the scale of `plot_samples`.
+    """The fitted p − q in one column, on the scale of `plot_samples` and with its arguments.
 
-    >>> jb.plot_difference(x, y).get_ylabel()
-    'difference in density'
+    >>> jb.plot_difference(x, y).get_ylabel().splitlines()
+    ['difference in density', 'x − y']
     """
     shown, ax = PlottedColumn.of(x, y, column), ax or new_axes()
+    from matplotlib.patches import Patch
+
+    alpha = 0.5 if shown.bins else 1
     if panel := _panel(shown, ax):
         gaps = np.subtract(*shown.bar_shares)
-        colours, alpha = np.where(gaps > 0, "C0", "C1"), 0.5 if shown.bins else 1
-        panel.bar(range(len(gaps)), gaps, 0.6, color=colours, alpha=alpha)
+        panel.bar(range(len(gaps)), gaps, 0.6, color=np.where(gaps > 0, "C0", "C1"), alpha=alpha)
     if bins := shown.bins:
         grid, gaps = bins.grid, _difference(shown, bins)
         for sign, colour in (1, "C0"), (-1, "C1"):
             ax.fill_between(
-                grid, 0, sign * np.maximum(sign * gaps, 0), color=colour, alpha=0.5, lw=0
+                grid, 0, sign * np.maximum(sign * gaps, 0), color=colour, alpha=alpha, lw=0
             )
         ax.plot(grid, gaps, "k", lw=1)
+    ax.margins(y=0.2)  # room for the legend
     for own in {ax, panel or ax}:
         own.axhline(0, color="grey", lw=0.8)
         if panel and bins:  # the two zeros are level
             reach = 1.05 * max(*np.abs(own.get_ylim()), LEAST_SHARE * (own is panel))
             own.set_ylim(-reach, reach)
-    return _finish(shown, ax, panel, "difference in {}")
+    handles = [Patch(facecolor=f"C{side}", alpha=alpha) for side in range(2)]
+    legend(ax, handles, [f"more in {name}" for name in names], share=_histogram_share(shown))
+    return _finish(shown, ax, panel, "difference in {}", _order(ax, names, "−"))
 
 
 def plot_ratio(
-    x: Any, y: Any, column: str | int | None = None, *, ax: "Axes | None" = None
+    x: Any,
+    y: Any,
+    column: str | int | None = None,
+    *,
+    names: tuple[str, str] = ("x", "y"),
+    ax: "Axes | None" = None,
 ) -> "Axes":
-    """The fitted p / q in one column, on the scale of `plot_samples`.
+    """The fitted p / q in one column, on the scale of `plot_samples` and with its arguments.
+
+    There is no curve over a bin without rows. A triangle marks a ratio beyond those that the
+    samples' sizes can resolve.
 
     >>> jb.plot_ratio(x, y).get_yscale()
     'log'
     """
     shown, ax = PlottedColumn.of(x, y, column), ax or new_axes()
-    ratio, drawn = density_ratio(*as_samples(*shown.samples)), [np.array([0.55, 1.8])]
+    ratio = density_ratio(*as_samples(*map(shown.rounded, shown.samples)))
+    limits, drawn = _resolved(shown), [np.array(LEAST_RATIOS)]
     if panel := _panel(shown, ax):
         # Each of a bar's rows is divided between p and q in its fitted ratio.
         bars = [(ratio(shown.rows[own]), shown.shares[:, own].sum(0)) for _, own in shown.bars]
         drawn.append(np.array([w @ (r / (1 + r)) / (w @ (1 / (1 + r))) for r, w in bars]))
-        panel.plot(drawn[-1], "ko")
+        panel.plot(_within(drawn[-1], limits), "ko")
+        _mark_beyond(panel, np.arange(len(bars)), drawn[-1], limits)
     if bins := shown.bins:
         grid, apart = bins.values, shown.rows[~shown.binned & ~shown.rows[:, 1:].any(1), 0]
         grid = grid[~np.isin(grid, apart)]
-        drawn.append(ratio(np.pad(grid[:, None], [(0, 0), (0, shown.rows.shape[1] - 1)])))
-        ax.plot(grid, drawn[-1], "k")
-    low, high = np.concatenate(drawn).min(), np.concatenate(drawn).max()
+        places = np.searchsorted(bins.edges[1:-1], grid, "right")
+        fitted = ratio(np.pad(grid[:, None], [(0, 0), (0, shown.rows.shape[1] - 1)]))
+        drawn.append(np.where(np.any(shown.densities(bins), 0)[places], fitted, np.nan))
+        curve = _within(drawn[-1], limits)
+        gaps = np.pad(np.isnan(curve), 1, constant_values=True)
+        ax.plot(grid, curve, "k.-", markevery=gaps[:-2] & gaps[2:])  # a lone point has no line
+        _, firsts, counts = np.unique(places, return_index=True, return_counts=True)
+        middles = firsts + counts // 2
+        _mark_beyond(ax, grid[middles], drawn[-1][middles], limits)
+    low, high = np.clip(np.nanquantile(np.concatenate(drawn), [0, 1]), *limits)
     margin = (high / low) ** 0.09
     for own in {ax, panel or ax}:
         own.axhline(1, color="grey", lw=0.8)
         own.set(yscale="log", ylim=(low / margin, high * margin))
-    _finish(shown, ax, panel, "ratio")
+    _finish(shown, ax, panel, "ratio", _order(ax, names, "/"))
     if panel and bins:
         panel.yaxis.set_visible(False)  # the histogram's axis serves both
     return ax
+
+
+def _resolved(shown: PlottedColumn) -> tuple[float, float]:
+    """The ratios between one sample's fullest bin or bar and a single row of the other."""
+    shares = [shown.bar_shares] if shown.bars else []
+    if bins := shown.bins:
+        shares.append(np.array(shown.densities(bins)) * bins.widths)
+    (p, q), (x, y) = np.hstack(shares).max(1), shown.samples
+    return 1 / max(q * x.size, 1 / LEAST_RATIOS[0]), max(p * y.size, LEAST_RATIOS[1])
+
+
+def _within(ratios: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
+    return np.where(ratios == np.clip(ratios, *limits), ratios, np.nan)
+
+
+def _mark_beyond(
+    ax: "Axes", at: np.ndarray, ratios: np.ndarray, limits: tuple[float, float]
+) -> None:
+    for marker, beyond in ("v", ratios < limits[0]), ("^", ratios > limits[1]):
+        ax.plot(at[beyond], np.clip(ratios[beyond], *limits), marker, color="k", mfc="white", ms=5)
+
+
+def _order(ax: "Axes", names: tuple[str, str], sign: str) -> str:
+    """Such as "x / y", short enough for one line of the vertical axis's label."""
+    from jaxbreg.applications.plots.text import cell_size, fitted, font_for
+
+    font = font_for(names, ax.yaxis.label.get_size())
+    room = max(cell_size(ax)[1] - MARGIN, MARGIN) - 2 * font.get_size_in_points()
+    return f" {sign} ".join(fitted(names, font, room / 2, longest=40))
 
 
 def _difference(shown: PlottedColumn, bins: Bins) -> np.ndarray:
@@ -124,12 +189,12 @@ def _difference(shown: PlottedColumn, bins: Bins) -> np.ndarray:
     parts = {}
     for side, sample in enumerate(sample.expanded() for sample in shown.samples):
         if (kept := shown.is_binned(sample)).sum() > 1:
-            part = sample.columns([0]).only(kept)
+            part, rng = shown.rounded(sample).columns([0]).only(kept), np.random.default_rng(0)
             # Rounded values are spread over their steps, as in the histogram.
-            noise = np.random.default_rng(0).uniform(-0.5, 0.5, part.points.shape)
-            (parts[side],) = as_samples(
-                part._replace(points=bins.scale(part.points + bins.step * noise))
-            )
+            places = bins.scale(part.points + bins.step * rng.uniform(-0.5, 0.5, part.points.shape))
+            # Beside a spike or a jump, the fit would overshoot to the wrong sign.
+            places += rng.normal(0, BLUR * bins.widths.mean(), places.shape)
+            (parts[side],) = as_samples(part._replace(points=places))
     shared = masses.min() if len(parts) == 2 else 0
     gaps = shared * density_difference(*parts.values())(at) if shared else np.zeros_like(at)
     for side, own in parts.items():
@@ -153,12 +218,14 @@ def _panel(shown: PlottedColumn, ax: "Axes") -> "Axes | None":
     return panel
 
 
-def _finish(shown: PlottedColumn, ax: "Axes", panel: "Axes | None", height: str) -> "Axes":
+def _finish(
+    shown: PlottedColumn, ax: "Axes", panel: "Axes | None", height: str, order: str = ""
+) -> "Axes":
     write(ax.xaxis.label, ax, shown.field.name, note=shown.note)
     if panel:
         name_ticks(panel.xaxis, [name for name, _ in shown.bars])
         panel.set_xlim(-0.6, len(shown.bars) - 0.4)
-        write(panel.yaxis.label, panel, height.format("share"))
+        write(panel.yaxis.label, panel, height.format("share"), note=order * (panel is ax))
         tick_numbers(panel.yaxis)
     if not (bins := shown.bins):
         return ax
@@ -169,7 +236,7 @@ def _finish(shown: PlottedColumn, ax: "Axes", panel: "Axes | None", height: str)
     ax.set_xlim(*ends)
     tick_numbers(ax.xaxis, are_dates=are_dates, last=bins.edges[-1] if panel else np.inf)
     unit = {"linear": "", "log": " per decade", "asinh": " on the asinh scale"}[scale.name]
-    write(ax.yaxis.label, ax, height.format("density" + unit))
+    write(ax.yaxis.label, ax, height.format("density" + unit), note=order)
     tick_numbers(ax.yaxis)
     if are_dates and height != "ratio":
         ax.set_yticks([])  # a density per second tells a reader nothing

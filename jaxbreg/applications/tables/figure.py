@@ -40,8 +40,9 @@ def _figure(pair: Pair, found: Comparison) -> Any:
         above = plot_samples(
             *pair.samples, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
         )
-        below = plot_ratio(*pair.samples, column.name, ax=figure.add_subplot(grid[1, place]))
-        below.set_ylabel("ratio A / B")
+        plot_ratio(
+            *pair.samples, column.name, names=("A", "B"), ax=figure.add_subplot(grid[1, place])
+        )
         for ax in above, *above.child_axes:  # the labels below serve both
             ax.tick_params(labelbottom=False)
             ax.set_xlabel("")
