@@ -32,7 +32,9 @@ def heaps_of(values: np.ndarray, shares: np.ndarray, sizes: np.ndarray) -> Latti
     # The ends are often point masses of another kind, such as 0 or a cap.
     values, shares = values[1:-1], shares[:, 1:-1]
     repeated = np.flatnonzero((shares * sizes).max(0) > FEWEST_ROWS - 0.5)
-    share = shares.max(0)
+    share, least = shares.max(0), ON_HEAPS * shares.sum(1)
+    if (shares[:, repeated].sum(1) <= least).all():  # spares a long column the search
+        return None
     commonest = values[repeated[np.argsort(-share[repeated], kind="stable")[:TRIED_VALUES]]]
     tried = [Lattice(a, abs(b - a)) for a, b in itertools.combinations(commonest, 2)]
     for lattice in sorted(tried, key=lambda lattice: -lattice.step):
@@ -46,7 +48,7 @@ def heaps_of(values: np.ndarray, shares: np.ndarray, sizes: np.ndarray) -> Latti
         if (
             len(heaps) >= FEWEST_HEAPS
             and not on.all()
-            and (shares[:, heaps].sum(1) > ON_HEAPS * shares.sum(1)).any()
+            and (shares[:, heaps].sum(1) > least).any()
             and shares[:, np.isin(cell, cell[heaps])].sum() > NEAR_HEAPS * shares.sum()
         ):
             return lattice

@@ -178,7 +178,7 @@ def _order(ax: "Axes", names: tuple[str, str], sign: str) -> str:
     """Such as "x / y", short enough for one line of the vertical axis's label."""
     from jaxbreg.applications.plots.text import cell_size, fitted, font_for
 
-    font = font_for(names, ax.yaxis.label.get_size())
+    font = font_for(names, ax.yaxis.label.get_fontsize())
     room = max(cell_size(ax)[1] - MARGIN, MARGIN) - 2 * font.get_size_in_points()
     return f" {sign} ".join(fitted(names, font, room / 2, longest=40))
 
