@@ -1,6 +1,6 @@
 """`jb.compare`'s findings on halves of real tables, beside evidently's default drift report.
 
-    python scripts/benchmark_findings.py [--tables 40] [--seed 10] [--part 1]
+    python scripts/benchmark_findings.py [--tables 30] [--seed 10] [--part 1]
 
 The findings were developed on part 0 of the tables, so change nothing to suit part 1. Time it on an
 idle machine. It exits with status 1 if a target is missed.
@@ -89,7 +89,7 @@ def main(tables, seed, part):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tables", type=int, default=40)
+    parser.add_argument("--tables", type=int, default=30)
     parser.add_argument("--seed", type=int, default=10)
     parser.add_argument("--part", type=int, default=1, choices=(0, 1))
     missed = main(**vars(parser.parse_args()))

@@ -218,6 +218,14 @@ def test_a_shuffled_column_is_a_changed_relation(x, y, rng):
     assert first.shares == approx(np.mean(rows, 1))
 
 
+def test_a_small_shift_in_a_tight_relation(rng):
+    x, y = (pd.DataFrame({"miles": rng.uniform(100, 3000, N)}) for _ in "xy")
+    x["minutes"], y["minutes"] = (t.miles / 7 + rng.normal(k, 6, N) for t, k in ((x, 0), (y, -6)))
+    first = findings(x, y)[0]
+    assert first.kind == "relation" and first.size > 0.25  # the total variation is 0.38
+    assert "minutes is lower in y" in first.text or "miles is higher in y" in first.text
+
+
 def test_a_relation_is_found_among_many_columns(rng):
     x, y = rng.normal(size=(2, 1000, 150))
     y[:, 7] = np.abs(y[:, 7]) * np.sign(y[:, 90])

@@ -8,6 +8,7 @@ import numpy as np
 from jaxbreg.estimators.findings.finding import quoted
 
 PAIRED_WORDS = 10
+RANKS = 200
 
 
 class Value(NamedTuple):
@@ -33,6 +34,7 @@ class Bins(NamedTuple):
     edges: list[Value]  # the largest value that each ordered bin may hold
     lone: dict[int, Value]  # the value of each ordered bin that holds only one
     words: dict[int, str | None]  # by bin, with None for the missing cell
+    ranks: np.ndarray  # of each row's number, under `RANKS`; or `RANKS` plus the bin of its word
 
     def families(self) -> list[np.ndarray]:
         """Each condition is a row (a, b, c, d), for the bins from a up to b and from c up to d."""

@@ -2,24 +2,31 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.findings.bins import Bins, rule_details
+from jaxbreg.estimators.findings.bins import RANKS, Bins, rule_details
 from jaxbreg.estimators.findings.finding import Claim, against, listed
 from jaxbreg.estimators.findings.shares import Cells, Change, best, surprise
 from jaxbreg.estimators.pool import Pool
 
-CLOSEST, MOST_CHANGED = 24, 12  # pairs to look at
+CLOSEST, TIGHTEST, MOST_CHANGED = 24, 4, 12  # pairs to look at
 SCREENED_ROWS, SCREENED_BINS = 8000, 640  # of each table, and of all the columns
 # A combination is unusual if it is less than so many times as common as independence would make it.
 UNUSUAL = 0.15, 0.4
 # The parts of the level.
-BROKEN, CORRELATION, SUBSET = 0.5, 0.3, 0.2
+BROKEN, CORRELATION, SUBSET, LEVELS = 0.45, 0.25, 0.2, 0.1
 # A column's own change also changes its relations, so those count only if so many times as large.
 BEYOND_OWN = 4
 MOST_RELATIONS = 5
+ROWS_PER_BIN = 40
+
+
+class Evidence(NamedTuple):
+    change: Change
+    cells: Cells
+    remark: str = ""
 
 
 def of_relations(
@@ -38,23 +45,24 @@ def of_relations(
     for (i, j), closeness in _screened(columns, pool, rng).items():
         # The closest pairs were chosen without the labels, so they need not pay for all pairs.
         of_close = penalty + math.log((closeness + 1) * (closeness + 2))
-        changes = _changes(
-            columns[i], columns[j], pool, min(of_close, of_any) + math.log(2), of_any
-        )
-        change, cells = max(changes, key=lambda one: one[0].margin)
-        if change.margin > 0 and change.size > BEYOND_OWN * max(own_sizes[i], own_sizes[j]):
-            found.append(((i, j), change, cells))
-    found.sort(key=lambda one: -one[1].surprise)
+        of_close = min(of_close, of_any) + math.log(2)
+        tried = list(_changes(columns[i], columns[j], pool, of_close, of_any))
+        for given, column in ((i, j), (j, i)) if closeness < TIGHTEST else ():
+            tried += _level(columns[given], columns[column], pool, of_close, names)
+        least = BEYOND_OWN * max(own_sizes[i], own_sizes[j])
+        if tried := [one for one in tried if one.change.margin > 0 and one.change.size > least]:
+            found.append(((i, j), max(tried, key=lambda one: one.change.margin)))
+    found.sort(key=lambda one: -one[1].change.surprise)
     for _ in range(MOST_RELATIONS):
         if not found:
             return
         # One wrong column breaks its relation with every other, which is one finding.
-        pair, change, cells = found.pop(0)
-        i, j = sorted(pair, key=lambda k: -sum(k in other for other, *_ in found))
-        partners = [columns[sum(other) - i].name for other, *_ in found if i in other]
+        pair, evidence = found.pop(0)
+        i, j = sorted(pair, key=lambda k: -sum(k in other for other, _ in found))
+        partners = [columns[sum(other) - i].name for other, _ in found if i in other]
         found = [one for one in found if i not in one[0]]
         alone = not (own_sizes[i] or own_sizes[j])
-        yield _claim(columns[i], columns[j], partners, alone, change, cells, names)
+        yield _claim(columns[i], columns[j], partners, alone, evidence, names)
 
 
 def _screened(
@@ -109,7 +117,7 @@ def _merged(cells: Cells, of_first: np.ndarray, of_second: np.ndarray) -> tuple[
 
 def _changes(
     first: Bins, second: Bins, pool: Pool, of_close: float, of_any: float
-) -> Iterator[tuple[Change, Cells]]:
+) -> Iterator[Evidence]:
     fine = _table(first, second, pool)
     for ranges in (8, 20):
         bins = first.coarse(ranges, 2 * ranges), second.coarse(ranges, 2 * ranges)
@@ -117,18 +125,37 @@ def _changes(
         counts = cells.observations().reshape(bins[0].max() + 1, -1)
         lift = np.ravel(counts * counts.sum() / (np.outer(counts.sum(1), counts.sum(0)) + 1e-300))
         own = of_close + math.log(2 * len(UNUSUAL) / BROKEN)
-        yield best(cells.test(lift < most, own) for most in UNUSUAL), cells
+        yield Evidence(best(cells.test(lift < most, own) for most in UNUSUAL), cells)
     _, cells = _merged(fine, first.coarse(4, 7), second.coarse(4, 7))
     rose = cells.mass[1] > cells.mass[0]
-    yield (
-        best(cells.best_subset(own, of_any + math.log(2 / SUBSET)) for own in (rose, ~rose)),
-        cells,
-    )
+    subsets = (cells.best_subset(own, of_any + math.log(2 / SUBSET)) for own in (rose, ~rose))
+    yield Evidence(best(subsets), cells)
     products = np.outer(_ranks(first), _ranks(second)).ravel()
-    penalty = min(of_close, of_any + math.log(2)) - math.log(CORRELATION)
+    penalty = of_close - math.log(CORRELATION)
     correlation = fine.test((1 + products) / 2, penalty)
     change = fine.test(products > 0, np.inf)
-    yield change._replace(surprise=correlation.surprise, penalty=penalty), fine
+    yield Evidence(change._replace(surprise=correlation.surprise, penalty=penalty), fine)
+
+
+def _level(
+    given: Bins, column: Bins, pool: Pool, penalty: float, names: Sequence[str]
+) -> Iterator[Evidence]:
+    """The rows above the column's median for their value of `given`, which shows a tight shift."""
+    if column.ordered < 3:
+        return
+    width = math.ceil(RANKS * ROWS_PER_BIN / sum(pool.sizes))
+    strata = np.where(given.ranks < RANKS, given.ranks // min(width, RANKS), given.ranks)
+    table = Cells.of(pool, strata * np.intp(256) + column.ranks, 256**2).observations()
+    below = table.reshape(256, -1)[:, :RANKS].cumsum(1)
+    medians = (below < below[:, -1:] / 2).sum(1)
+    cells = Cells.of(pool, np.where(column.ranks < RANKS, column.ranks > medians[strata], 2), 3)
+    cells = cells.only(np.arange(3) < 2)
+    change = cells.test(np.arange(3) == 1, penalty + math.log(2 / LEVELS))
+    remark = (
+        f" For a given {given.name}, {column.name} is {('lower', 'higher')[change.side]} in "
+        f"{names[1]}: it is above the median of both tables in {against(change.shares, names)}."
+    )
+    yield Evidence(change, cells, remark)
 
 
 def _ranks(column: Bins) -> np.ndarray:
@@ -169,10 +196,10 @@ def _claim(
     second: Bins,
     partners: list[str],
     alone: bool,
-    change: Change,
-    cells: Cells,
+    evidence: Evidence,
     names: Sequence[str],
 ) -> Claim:
+    change, cells, remark = evidence
     fine = _table(first, second, cells.pool)
     rule, example = _example(first, second, fine)
     text = f"The relation between {first.name} and {second.name} changed"
@@ -181,7 +208,7 @@ def _claim(
     if correlations and abs(correlations[1] - correlations[0]) >= 0.02:
         of_x, of_y = correlations
         text += f" Their rank correlation is {of_y:.2f} in {names[1]} and {of_x:.2f} in {names[0]}."
-    text += f" For example, {rule['rule']} in {against(example.shares, names)}."
+    text += f"{remark} For example, {rule['rule']} in {against(example.shares, names)}."
     if partners:
         text += f" So did the relation of {first.name} with {listed(partners)}."
     change = change._replace(shares=example.shares, size=max(change.size, example.size))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.estimators.findings.bins import Bins, Value
+from jaxbreg.estimators.findings.bins import RANKS, Bins, Value
 from jaxbreg.estimators.findings.finding import Claim, listed, plain, quoted
 from jaxbreg.estimators.findings.shares import Cells, Change
 from jaxbreg.estimators.pool import Pool
@@ -150,6 +150,9 @@ class Variable:
         last = ordered + len(words) + 1  # after a bin for all the rarer words
         of_word = ordered + np.minimum(np.arange(len(self.words)), MOST_WORDS)
         of_cell = np.r_[of_value, of_word, last].astype(np.uint8)
+        counts = self.cells.counts[: len(self.values)]
+        ranks = RANKS * (counts.cumsum() - counts / 2) / counts.sum()
+        ranks = np.r_[ranks, RANKS + of_cell[len(ranks) :].astype(int) - ordered].astype(np.uint8)
         return Bins(
             self.name,
             of_cell[self.cells.of_row],
@@ -158,4 +161,5 @@ class Variable:
             list(map(self.value, edges)),
             lone,
             {**dict(enumerate(words, ordered)), last: None},
+            ranks[self.cells.of_row],
         )
