@@ -16,8 +16,8 @@ FOLDS = 4  # one is held out
 FEWEST_ROWS, MOST_ROWS, MOST_CELLS = 2000, 20_000, 1_000_000  # of each table, to choose on
 # Added to a rule's variance, so that a small and pure segment does not beat most of the difference.
 RIDGE = 0.005
-CHARGE = 0.5  # for a condition, times the logarithm of the number like it
-DISCOUNT = 0.93  # on the gain, for each further condition
+CHARGE = 0.35  # for a condition, times the logarithm of the number like it
+DISCOUNT = 0.96  # on the gain, for each further condition
 INSIDE = np.array([False, True])
 
 #: The places of a rule's conditions among all the candidates, in order.

@@ -71,7 +71,9 @@ def _with_segment(claims: list[Claim], segment: Segment, pool: Pool) -> list[Cla
     if any(_repeats(claim, own, pool) for own in related):
         return claims
     source = max(related, key=lambda own: own.surprise)
-    if resampled > (RESAMPLED if source.finding.kind in (*VAGUE, "share") else CLEARLY_RESAMPLED):
+    least = RESAMPLED if source.finding.kind in (*VAGUE, "share") else CLEARLY_RESAMPLED
+    is_sharper = source.finding.kind == "relation" and claim.surprise > source.surprise
+    if resampled > least or is_sharper:
         return [claim._replace(surprise=max(claim.surprise, source.surprise)), *claims]
     claim, size = claim._replace(surprise=0), claim.finding.size
     separate = sorted((own.finding for own in related), key=lambda finding: finding.size)
