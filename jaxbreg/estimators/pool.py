@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.ranks import middle_ranks
 
 #: The most rows of each sample that a model is fitted to. The others only evaluate it.
 FITTED_ROWS = 20_000
@@ -108,7 +109,7 @@ class Pool(NamedTuple):
         ungrouped = self._replace(groups=None)
         for j, column in enumerate(self.points.T if self.groups is not None else ()):
             _, tie, rows = np.unique(column, return_inverse=True, return_counts=True)
-            ranks = ((rows.cumsum() - rows / 2) / len(column))[tie]
+            ranks = middle_ranks(rows)[tie]
             for values in ranks, np.abs(ranks - 0.5):
                 for side, weights in enumerate((self.p, self.q)):
                     centred = values - weights @ values

@@ -13,6 +13,11 @@ def unit_ranks(points: np.ndarray) -> np.ndarray:
     return ranks.T
 
 
+def middle_ranks(counts: np.ndarray) -> np.ndarray:
+    """From 0 to 1, of distinct values in order with these counts."""
+    return (counts.cumsum() - counts / 2) / counts.sum()
+
+
 def normal_quantiles(ranks: np.ndarray) -> np.ndarray:
     """Tukey's approximation, which is finite at 0 and 1."""
     return 4.91 * (ranks**0.14 - (1 - ranks) ** 0.14)

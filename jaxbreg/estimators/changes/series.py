@@ -41,9 +41,7 @@ class Series(NamedTuple):
         clocks = []
         for counts_time in (_is_calendar, _is_counter) if chosen is None else ():
             found = [counts_time(field, own[0][1]) for field, own in parts]
-            varies = [
-                any(np.fmin.reduce(v) < np.fmax.reduce(v) for _, v in own) for _, own in parts
-            ]
+            varies = [any(_varies(values) for _, values in own) for _, own in parts]
             if (np.array(varies) > found).any():
                 clocks += [part for part, is_time in zip(parts, found, strict=True) if is_time]
                 parts = [part for part, is_time in zip(parts, found, strict=True) if not is_time]
@@ -57,11 +55,16 @@ class Series(NamedTuple):
 
     def varying(self) -> np.ndarray:
         """The columns that are not constant, with each one's median in its missing cells."""
-        kept = self.columns[np.fmin.reduce(self.columns, 1) < np.fmax.reduce(self.columns, 1)]
+        kept = self.columns[_varies(self.columns)]
         for column in kept:
             if (missing := np.isnan(column)).any():
                 column[missing] = np.nanmedian(column)
         return kept
+
+
+def _varies(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, leaving out NaN."""
+    return np.fmin.reduce(values, -1) < np.fmax.reduce(values, -1)
 
 
 def _columns(field: Field, encoded: np.ndarray) -> list[tuple[str, np.ndarray]]:

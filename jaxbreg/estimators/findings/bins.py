@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbreg.estimators.findings.finding import quoted
+from jaxbreg.estimators.ranks import middle_ranks
 
 PAIRED_WORDS = 10
 RANKS = 200
@@ -76,7 +77,7 @@ class Bins(NamedTuple):
         counts, others = np.split(self.counts, [self.ordered])
         of_number = np.arange(self.ordered)
         if self.ordered > ranges:
-            of_number = ((counts.cumsum() - counts / 2) / counts.sum() * ranges).astype(int)
+            of_number = (middle_ranks(counts) * ranges).astype(int)
         of_other = ranges + np.minimum(np.argsort(np.argsort(-others, kind="stable")), words)
         of_bin = np.r_[of_number, of_other]
         used = np.unique(of_bin[self.counts > 0])

@@ -23,7 +23,7 @@ def of_words(column: Variable, penalty: float, names: Sequence[str]) -> Iterator
     """Categories that one table lacks and then, among the other rows, changes of share."""
     cells = column.cells.only(~column.is_missing)
     is_word = ~(column.is_number | column.is_missing)
-    # A subset of either sign has 0.4 of the level, and is tried twice only if the first is found.
+    # The subsets of each sign, lone categories among them, have 0.4 of the level.
     of_subset, of_rare = penalty - math.log(0.4), penalty - math.log(0.2 / len(RARE))
     lone = [cells.best_subset(is_word & (own == 0), of_subset) for own in cells.mass]
     for change in (lone := [change for change in lone if change.margin > 0]):

@@ -99,9 +99,7 @@ def point_mass(column: Variable, cells: Cells, point: Change, names: Sequence[st
 
 def outside(column: Variable, change: Change, names: Sequence[str]) -> Claim:
     side, ranges = change.side, column.values[column.limits].tolist()
-    low, high = column.limits[1 - side]
-    beyond = column.is_number & ((column.places < low) | (column.places > high))
-    whole = column.of_all_rows(change._replace(cells=beyond))
+    whole = column.of_all_rows(change._replace(cells=column.outside(1 - side)))
     spans = [" to ".join(map(column.shown, own)) for own in ranges]
     text = (
         f"{column.name} is outside the range of {names[1 - side]}, {spans[1 - side]}, in "

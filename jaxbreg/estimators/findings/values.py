@@ -115,8 +115,8 @@ def _is_point_mass(column: Variable, cells: Cells, point: Change, rival: float) 
 def _outside(column: Variable, cells: Cells, penalty: float) -> Change:
     """The values of y outside the range of x, or those of x outside the range of y."""
     found = []
-    for low, high in column.limits:
-        outside = ((column.places < low) | (column.places > high)) & (cells.counts > 0)
+    for side in (0, 1):
+        outside = column.outside(side) & (cells.counts > 0)
         # Runs of one table from the two ends can make up k rows in k + 1 ways.
         ways = 1 + min(cells.counts @ outside, 20) / 2
         found.append(cells.test(outside, penalty + math.log(ways / RANGE)))

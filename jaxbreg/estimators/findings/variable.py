@@ -10,6 +10,7 @@ from jaxbreg.estimators.findings.bins import RANKS, Bins, Value
 from jaxbreg.estimators.findings.finding import Claim, listed, plain, quoted
 from jaxbreg.estimators.findings.shares import Cells, Change
 from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.ranks import middle_ranks
 from jaxbreg.estimators.tables.encoding import Field
 from jaxbreg.estimators.tables.table import clock_label, date_label, label_of
 
@@ -50,6 +51,11 @@ class Variable:
     def limits(self) -> np.ndarray:
         """The cells of each table's least and greatest value, shape (2, 2)."""
         return np.array([np.flatnonzero(own * self.is_number)[[0, -1]] for own in self.cells.mass])
+
+    def outside(self, side: int) -> np.ndarray:
+        """A mask of the numbers outside one table's range."""
+        low, high = self.limits[side]
+        return self.is_number & ((self.places < low) | (self.places > high))
 
     def rounded(self, step: float) -> "Variable":
         """To the nearest, down or up: whichever makes the tables most alike."""
@@ -150,8 +156,7 @@ class Variable:
         last = ordered + len(words) + 1  # after a bin for all the rarer words
         of_word = ordered + np.minimum(np.arange(len(self.words)), MOST_WORDS)
         of_cell = np.r_[of_value, of_word, last].astype(np.uint8)
-        counts = self.cells.counts[: len(self.values)]
-        ranks = RANKS * (counts.cumsum() - counts / 2) / counts.sum()
+        ranks = RANKS * middle_ranks(self.cells.counts[: len(self.values)])
         ranks = np.r_[ranks, RANKS + of_cell[len(ranks) :].astype(int) - ordered].astype(np.uint8)
         return Bins(
             self.name,

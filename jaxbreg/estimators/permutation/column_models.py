@@ -8,7 +8,7 @@ import numpy as np
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
-from jaxbreg.estimators.ranks import normal_quantiles
+from jaxbreg.estimators.ranks import middle_ranks, normal_quantiles
 
 # The histogram has `EVEN_BINS` of equal mass, cut again at up to `TAILS` ranks near each end.
 BINS, EVEN_BINS, TAILS = 128, 96, 14
@@ -31,7 +31,7 @@ class Ranking(NamedTuple):
     @property
     def ranks(self) -> np.ndarray:
         """Each distinct value's middle rank, from 0 to 1."""
-        return (self.counts.cumsum() - self.counts / 2) / self.counts.sum()
+        return middle_ranks(self.counts)
 
 
 def curves(column: Ranking, summed: UnitSums) -> Iterator[Alternative]:
