@@ -98,9 +98,9 @@ def compare(
 
     # Bins hold counts, in which a heavy sampled row would pass for many observations.
     binnable = all(sample.equally_weighted or sample.are_counts for sample in inputs.samples)
-    binnable &= groups is None
     merged = merge_copies(first, second)
     both = Pool.of(*merged)
+    binnable &= both.groups is None and both.origins is None
 
     def one_column(places: list[int]) -> readout.Estimate:
         pool = Pool.of(*(sample.columns(places) for sample in merged))

@@ -1,4 +1,10 @@
-"""Rows that are copies, from a join or a resampling, and so are not new observations."""
+"""Rows that are equal although chance would not make them so, and are therefore one observation.
+
+Joins and resampling make such copies within a sample. Parts and extensions of a table make them
+across two. Taken for new observations, they would pose as point masses.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -6,28 +12,59 @@ from jaxbreg.estimators.data import Data, effective_size
 
 # A row is a real point mass if it repeats more than both, and `JUMP` times more than the next.
 MOST_COPIES, MOST_SHARE, JUMP = 10, 0.01, 3
-MOST_SHARED = 0.1  # of the repeated rows, that the other sample may hold too
+MOST_DRAWN = 0.1  # of the repeated rows, that the other sample may draw too
 FEWEST_DISTINCT = 20
 EVEN_GAPS = 0.05  # the relative difference between two gaps that count as even
 BEYOND_CHANCE = 4  # times as many repeated rows as the columns' resolution explains
+STANDARD_ERRORS = 3  # by which the samples' equal rows must exceed chance
+
+
+class _Tally(NamedTuple):
+    """Two samples' distinct rows, which of them each row is, and their counts (2, k) in each."""
+
+    points: np.ndarray
+    of_rows: list[np.ndarray]
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, x: Data, y: Data) -> "_Tally | None":
+        """None if no two rows are equal, or if a row may stand for several observations."""
+        keys = np.append(row_keys(x.points), row_keys(y.points))
+        if x.are_counts or y.are_counts or np.diff(np.sort(keys)).all():
+            return None
+        _, first, places = np.unique(keys, return_index=True, return_inverse=True)
+        of_rows = np.split(places, [len(x.points)])
+        counts = np.stack([np.bincount(rows, minlength=len(first)) for rows in of_rows])
+        return cls(np.concatenate([x.points, y.points])[first], of_rows, counts)
+
+    @property
+    def is_point_mass(self) -> np.ndarray:
+        return np.any([counts > _most_copies(counts) for counts in self.counts], 0)
 
 
 def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
-    """Each set of copies as one weighted row. Unmerged, it would look like a point mass.
+    """Each sample's copies as one weighted row, with `origins` if the two share observations.
 
-    A table of counts is treated as its raw rows are. Rows with groups are left as they are.
+    A table of counts is treated as its raw rows are. Rows with groups are not merged.
     """
     x, y = x.expanded(), y.expanded()
     of_x, of_y = originals(x, y)
-    return merged(x, of_x), merged(y, of_y)
+    return with_origins(merged(x, of_x), merged(y, of_y))
 
 
-def originals(x: Data, y: Data) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """For each sample, the first row of each row's set of copies, or None if it has no copies."""
-    if x.groups is not None:
-        return None, None
-    x_keys, y_keys = row_keys(x.points), row_keys(y.points)
-    return _originals(x, x_keys, y_keys), _originals(y, y_keys, x_keys)
+def originals(x: Data, y: Data) -> list[np.ndarray | None]:
+    """For each sample, the first row of each row's set of copies, or None if it has no copies.
+
+    If either sample's rows repeat beyond chance, all equal rows but the point masses are copies.
+    """
+    tally = _Tally.of(x, y) if x.groups is None else None
+    if tally is None or not any(_has_copies(tally, side, x.categorical) for side in (0, 1)):
+        return [None, None]
+    found: list[np.ndarray | None] = []
+    for rows in tally.of_rows:
+        _, first, places = np.unique(rows, return_index=True, return_inverse=True)
+        found.append(np.where(tally.is_point_mass[rows], np.arange(len(rows)), first[places]))
+    return found
 
 
 def merged(sample: Data, originals: np.ndarray | None, weights: np.ndarray | None = None) -> Data:
@@ -39,23 +76,75 @@ def merged(sample: Data, originals: np.ndarray | None, weights: np.ndarray | Non
     return sample.take(sums > 0, sums[sums > 0], sample.size * share)
 
 
-def _originals(sample: Data, keys: np.ndarray, others: np.ndarray) -> np.ndarray | None:
-    """Equal rows are copies if chance does not explain them, and the other sample lacks them."""
-    if sample.are_counts or np.diff(np.sort(keys)).all():
-        return None
-    distinct, first, group, counts = np.unique(keys, True, True, True)
-    most = max(MOST_COPIES, MOST_SHARE * len(keys))
+def with_origins(x: Data, y: Data) -> tuple[Data, Data]:
+    """If the samples share observations, the rows of each observation get one code in `origins`.
+
+    Among equal rows, the k-th of x is taken for the k-th of y. A sample that has all the other's
+    rows and more is taken for its source, so the other's extra rows are then copies too.
+    """
+    if (tally := _Tally.of(x, y)) is None:
+        return x, y
+    observations, has_all = tally.counts.max(0), tally.counts.all(1)
+    if has_all.sum() == 1:
+        observations = np.where(tally.is_point_mass, observations, tally.counts[has_all.argmax()])
+    elif not _are_shared(tally.counts):
+        return x, y
+    first = observations.cumsum() - observations
+    of_x, of_y = (
+        first[rows] + places_among_equals(rows) % observations[rows] for rows in tally.of_rows
+    )
+    return x._replace(origins=of_x), y._replace(origins=of_y)
+
+
+def _are_shared(counts: np.ndarray) -> bool:
+    """Whether independent samples could not have these counts (2, k) of each distinct row.
+
+    Under any two laws, a row's count in x given its total is a mixture of binomials, and so varies
+    at least as much as one binomial. This is the score test of that dispersion, as by Potthoff and
+    Whittinghill, with each repeated row weighted alike. Shared observations split too evenly.
+    """
+    share = counts[0].sum() / counts.sum()
+    a, b = counts[:, counts.sum(0) > 1].astype(float)
+    odds, pairs = share / (1 - share), (a + b) * (a + b - 1)
+    excess = (a * (a - 1) / odds + b * (b - 1) * odds - 2 * a * b) / pairs
+    return bool(excess.sum() < -STANDARD_ERRORS * np.sqrt((2 / pairs).sum()))
+
+
+def places_among_equals(codes: np.ndarray) -> np.ndarray:
+    """How many earlier rows have each row's code."""
+    order = np.argsort(codes, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order)) - np.searchsorted(codes[order], codes[order])
+    return places
+
+
+def _has_copies(tally: _Tally, side: int, categorical: tuple[bool, ...]) -> bool:
+    """Whether one sample's rows repeat more than the other sample and their columns explain."""
+    is_held = tally.counts[side] > 0
+    is_repeated = (tally.counts[side] > 1) & ~tally.is_point_mass
+    if is_held.sum() < FEWEST_DISTINCT or not is_repeated.any():
+        return False
+    if _are_drawn(tally.counts[1 - side, is_repeated]):
+        return False
+    chance = _chance_of_equal_rows(tally.points[is_held], is_repeated[is_held], categorical)
+    return bool(is_repeated[is_held].mean() > BEYOND_CHANCE * is_held.sum() * chance)
+
+
+def _most_copies(counts: np.ndarray) -> float:
+    most = max(MOST_COPIES, MOST_SHARE * counts.sum())
     for count in np.unique(counts):
         most = max(most, JUMP * count) if count <= most else most
-    few = (counts > 1) & (counts <= most)
-    if len(distinct) < FEWEST_DISTINCT or not few.any():
-        return None
-    if np.isin(distinct[few], others).mean() > MOST_SHARED:
-        return None
-    chance = _chance_of_equal_rows(sample.points[first], few, sample.categorical)
-    if few.mean() <= BEYOND_CHANCE * len(distinct) * chance:
-        return None
-    return np.where(few[group], first[group], np.arange(len(keys)))
+    return most
+
+
+def _are_drawn(counts: np.ndarray) -> bool:
+    """Whether a sample with these counts of some rows draws them too, and is not their source.
+
+    Poisson counts that are positive with chance h exceed 1 with a chance of at least h² / 2. Half
+    of that allows for noise.
+    """
+    held = np.mean(counts > 0)
+    return bool(held > MOST_DRAWN and np.mean(counts > 1) > held**2 / 4)
 
 
 def _chance_of_equal_rows(

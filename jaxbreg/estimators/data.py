@@ -19,7 +19,8 @@ class Data(NamedTuple):
 
     For sampling weights `size` is their effective size. For counts it is their sum, which is more.
     Rows with one code in `groups` (n,) depend on each other, and two samples share their codes.
-    `categorical` says which columns hold category codes, and is empty if none does.
+    `categorical` says which columns hold category codes, and is empty if none does. If two samples
+    share observations, `origins` (n,) has the same code for the rows that are one observation.
     """
 
     points: np.ndarray
@@ -27,6 +28,7 @@ class Data(NamedTuple):
     size: float
     groups: np.ndarray | None = None
     categorical: tuple[bool, ...] = ()
+    origins: np.ndarray | None = None
 
     @property
     def are_counts(self) -> bool:
@@ -45,8 +47,11 @@ class Data(NamedTuple):
 
     def take(self, rows: np.ndarray, weights: np.ndarray, size: float) -> "Data":
         """Some rows, with new weights in any units and a new size."""
-        groups = None if self.groups is None else self.groups[rows]
-        return Data(self.points[rows], weights / weights.sum(), size, groups, self.categorical)
+        groups, origins = (
+            None if codes is None else codes[rows] for codes in (self.groups, self.origins)
+        )
+        weights = weights / weights.sum()
+        return Data(self.points[rows], weights, size, groups, self.categorical, origins)
 
     def columns(self, places: list[int]) -> "Data":
         flags = tuple(self.categorical[j] for j in places) if self.categorical else ()

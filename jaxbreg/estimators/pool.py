@@ -21,6 +21,7 @@ class Pool(NamedTuple):
     sizes: tuple[float, float]
     groups: np.ndarray | None = None
     categorical: tuple[bool, ...] = ()
+    origins: np.ndarray | None = None
 
     @classmethod
     def of(cls, x: Data, y: Data) -> "Pool":
@@ -32,8 +33,9 @@ class Pool(NamedTuple):
             weights * ~from_x,
             np.concatenate([x.observation_share, y.observation_share]),
             (x.size, y.size),
-            None if x.groups is None or y.groups is None else np.append(x.groups, y.groups),
+            _joined(x.groups, y.groups),
             x.categorical,
+            _joined(x.origins, y.origins),
         )
 
     @property
@@ -45,6 +47,11 @@ class Pool(NamedTuple):
     def counts(self) -> np.ndarray:
         """How many observations of x, and of y, each row stands for. Shape (2, n)."""
         return np.stack([self.p * self.sizes[0], self.q * self.sizes[1]])
+
+    @property
+    def is_original(self) -> np.ndarray:
+        """A mask with one row of each observation. Only those show how often a value occurs."""
+        return first_of_each(self.origins, len(self.points))
 
     @property
     def has_counts(self) -> bool:
@@ -69,7 +76,7 @@ class Pool(NamedTuple):
 
     @property
     def samples(self) -> list[Data]:
-        both = Data(self.points, self.mixture, 0, self.groups, self.categorical)
+        both = Data(self.points, self.mixture, 0, self.groups, self.categorical, self.origins)
         return [
             both.take(weights > 0, weights[weights > 0], size)
             for weights, size in zip((self.p, self.q), self.sizes, strict=True)
@@ -143,3 +150,15 @@ class Pool(NamedTuple):
         totals, mass = (np.bincount(self.groups, part) for part in (weights * centred, weights))
         # Centring takes its share of each group's total, and more so the fewer they are.
         return np.sum(totals**2 / np.maximum(1 - mass, 0.01) ** 2) / np.sum(weights**2)
+
+
+def first_of_each(codes: np.ndarray | None, length: int) -> np.ndarray:
+    """A mask of the first row with each code. Without codes, every row is one."""
+    is_first = np.full(length, codes is None)
+    if codes is not None:
+        is_first[np.unique(codes, return_index=True)[1]] = True
+    return is_first
+
+
+def _joined(of_x: np.ndarray | None, of_y: np.ndarray | None) -> np.ndarray | None:
+    return None if of_x is None or of_y is None else np.append(of_x, of_y)

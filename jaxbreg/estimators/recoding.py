@@ -1,4 +1,4 @@
-"""Category codes that count a set of copies, or a group's rows, once.
+"""Category codes that count an observation's copies, or a group's rows, once.
 
 Codes are in order of frequency. If one sample's rows repeat more, its rare categories would all
 come first, and the code alone would tell the samples apart.
@@ -8,8 +8,9 @@ import dataclasses
 
 import numpy as np
 
-from jaxbreg.estimators.copies import originals
+from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.tables.encoding import Encoding, category_codes
 
 
@@ -18,23 +19,17 @@ def recode(x: Data, y: Data, encoding: Encoding) -> Encoding:
     if not any(field.kind == "text" for field in encoding.fields):
         return encoding
     raw = x.expanded(), y.expanded()
-    firsts = originals(*raw)
-    if x.groups is not None and y.groups is not None:
-        sets = np.append(x.groups, y.groups)
-    elif any(own is not None for own in firsts):
-        of_x, of_y = (
-            np.arange(len(sample.points)) if own is None else own
-            for sample, own in zip(raw, firsts, strict=True)
-        )
-        sets = np.append(of_x, of_y + len(of_x))
-    else:
+    pool = Pool.of(*merge_copies(*raw))
+    rows = np.flatnonzero(pool.is_original)
+    if pool.groups is None and len(rows) == sum(len(sample.points) for sample in raw):
         return encoding
+    sets = rows if pool.groups is None else pool.groups[rows]
     fields = list(encoding.fields)
     for k, (field, (j, *_)) in enumerate(zip(fields, encoding.places.values(), strict=True)):
         if field.kind != "text":
             continue
         old = np.array([*field.codes.values(), field.fill])  # ascending
-        levels = np.searchsorted(old, np.append(raw[0].points[:, j], raw[1].points[:, j]))
+        levels = np.searchsorted(old, pool.points[rows, j])
         *counts, missing = np.bincount(
             np.unique(sets * len(old) + levels) % len(old), None, len(old)
         )

@@ -16,6 +16,7 @@ from jaxbreg.estimators.permutation.models import models
 from jaxbreg.estimators.permutation.observations import observation_counts, without_copies
 from jaxbreg.estimators.permutation.relabelling import Units
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
+from jaxbreg.estimators.pool import Pool, first_of_each
 from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.tables.encoding import Encoding
 
@@ -87,7 +88,7 @@ def run_test(
 ) -> TwoSampleTest:
     permutations = whole_number(permutations, "permutations", 1, MOST_PERMUTATIONS)
     note = dependence_note(x, y)
-    x, y = without_copies(x, y)
+    x, y, copies = without_copies(x, y)
     counts = [observation_counts(sample, rng) for sample in (x, y)]
     rows, units = Units.of(x, y, counts, rng).compact()
     if units.splits_groups:
@@ -95,10 +96,12 @@ def run_test(
             "The groups are too few to swap whole, so their rows were swapped. A chance change in "
             "all of a group's rows will look real."
         )
-    points, signs = np.concatenate([x.points, y.points])[rows], units.labellings(permutations, rng)
+    pool, signs = Pool.of(x, y), units.labellings(permutations, rng)
+    points, origins = pool.points[rows], None if pool.origins is None else pool.origins[rows]
+    observations = units.entries.totals * first_of_each(origins, len(rows))
     with jax.core.eval_context():
-        summed = UnitSums(units, rng)
-        alternatives = models(points, x.categorical, summed, rng)
+        summed = UnitSums(units.with_copies(copies[rows]), rng)
+        alternatives = models(points, observations, x.categorical, summed, rng)
         by_column, joint = log_evidence(alternatives, points.shape[1], summed, signs)
     statistics = np.logaddexp.reduce([*by_column, joint])
     by_field = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxbreg.core.learner.view import Coordinates
 from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.ranks import normal_quantiles
 from jaxbreg.estimators.scaling import Bulk, Scaling
 
@@ -33,16 +34,17 @@ class Axis:
 
     @classmethod
     def of(
-        cls, slot: int, charge: float, values: np.ndarray, weights: np.ndarray, ends: Sequence[int]
+        cls, slot: int, charge: float, values: np.ndarray, pool: Pool, ends: Sequence[int]
     ) -> "Axis":
-        """`ends` are rows that must be knots."""
-        distinct, tie, rows = np.unique(values, return_inverse=True, return_counts=True)
-        mass = np.bincount(tie, weights)
+        """From a value for each of the pool's rows. `ends` are rows that must be knots."""
+        distinct, tie = np.unique(values, return_inverse=True)
+        rows = np.bincount(tie[pool.is_original], minlength=len(distinct))
+        mass = np.bincount(tie, pool.mixture)
         below, kept = np.cumsum(mass), np.arange(len(distinct))
         if len(distinct) >= KNOTS:
             # Off the round numbers, where rounding would decide between two values.
             quantiles = np.searchsorted(below, LEVELS * (below[-1] - 3e-9) + 1e-9)
-            common = np.flatnonzero(is_common(rows, len(values)))
+            common = np.flatnonzero(is_common(rows, rows.sum()))
             common = common[np.argsort(-rows[common], kind="stable")[:COMMON_VALUES]]
             widths = np.diff(distinct / 2)
             widths /= widths.max()

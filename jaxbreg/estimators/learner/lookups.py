@@ -22,11 +22,11 @@ def effects_of(observed: np.ndarray, excess: np.ndarray, prior: float) -> np.nda
 
 
 def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLookup]]:
-    rows = folds.rows
+    rows, is_original = folds.rows, folds.rows.pool.is_original
     for axis, column in zip(rows.columns, rows.scaling.varying, strict=True):
         if len(axis.knots) <= COMMON_VALUES or axis.rows[1::2].max() == 1:
             continue
-        known, cells = _repeated(rows.pool.points[:, column], np.inf)
+        known, cells = _repeated(rows.pool.points[:, column], is_original, np.inf)
         # First one effect for all repeated values, as heaping needs, and then one for each.
         for most in (1, len(known)) if cells.max() > FEWEST_VALUES else ():
             if (effects := _fitted(folds, np.minimum(cells, most), len(known))) is not None:
@@ -36,17 +36,20 @@ def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLo
         multipliers = np.random.default_rng(0).integers(2**30, size=len(rows.dependence)) * 2 + 1
         is_column = np.isin(np.arange(len(multipliers)), [axis.slot for axis in rows.columns])
         key = RowKeys((multipliers * is_column).astype(np.int32))
-        known, cells = _repeated(rows.joined(each(evaluate, key, rows.views)), 2**31 - 1)
+        keys = rows.joined(each(evaluate, key, rows.views))
+        known, cells = _repeated(keys, is_original, 2**31 - 1)
         if cells.max() > FEWEST_VALUES:
             effects = _fitted(folds, cells, len(known), rest=False)
             if effects is not None:
                 yield tuple(rows.columns), RowLookup(key, known, np.roll(effects, -1))
 
 
-def _repeated(values: np.ndarray, fill: float) -> tuple[np.ndarray, np.ndarray]:
+def _repeated(
+    values: np.ndarray, is_original: np.ndarray, fill: float
+) -> tuple[np.ndarray, np.ndarray]:
     """The repeated values, padded to a power of 8, and each row's place among them from 1, or 0."""
-    distinct, tie, counts = np.unique(values, False, True, True)
-    repeated = counts > 1
+    distinct, tie = np.unique(values, return_inverse=True)
+    repeated = np.bincount(tie[is_original], minlength=len(distinct)) > 1
     known = np.full(8 ** max(-(-int(repeated.sum()).bit_length() // 3), 3), fill, values.dtype)
     known[: repeated.sum()] = distinct[repeated]
     return known, (repeated.cumsum() * repeated)[tie]

@@ -105,7 +105,7 @@ class Rows:
         n = np.count_nonzero(self.pool.p)
         x, y = values[:n], values[n:]
         ends = [x.argmin(), x.argmax(), n + y.argmin(), n + y.argmax()]
-        return Axis.of(slot, charge, values, self.pool.mixture, [*map(int, ends)])
+        return Axis.of(slot, charge, values, self.pool, [*map(int, ends)])
 
     def bins(self, most: int, axes: Sequence[Axis]) -> np.ndarray:
         """The bin of each cell of each axis."""

@@ -80,17 +80,20 @@ def _widest_gaps(column: Ranking) -> list[float]:
     return [below[near][widths[near].argmax()] / total for near in ends if near.any()]
 
 
-def ties(column: Ranking, most: int, summed: UnitSums) -> Iterator[Alternative]:
+def ties(
+    column: Ranking, observations: np.ndarray, most: int, summed: UnitSums
+) -> Iterator[Alternative]:
     """A cell for each value that repeats, as a category does; and how often, which shows heaps."""
-    repeated = np.flatnonzero(column.counts > 1)
-    if len(column.counts) <= 2 or not len(repeated):
+    counts = np.maximum(np.bincount(column.of_row, observations), 1)
+    repeated = np.flatnonzero(counts > 1)
+    if len(counts) <= 2 or not len(repeated):
         return
-    repeated = repeated[np.argsort(-column.counts[repeated], kind="stable")]
+    repeated = repeated[np.argsort(-counts[repeated], kind="stable")]
     count = min(len(repeated), most)
     # If there are too many, the rarer values share the second half of the cells.
-    cells, place, half = np.full(len(column.counts), count), np.arange(len(repeated)), count // 2
+    cells, place, half = np.full(len(counts), count), np.arange(len(repeated)), count // 2
     cells[repeated] = np.where(place < half, place, half + (place - half) % (count - half))
     yield Alternative(summed.of_cells(cells[column.of_row], count), 0.3, 0.1)
-    doublings = np.log2(column.counts).astype(np.uint8)
+    doublings = np.log2(counts).astype(np.uint8)
     sums = summed.of_cells(doublings[column.of_row], int(doublings.max()) + 1)
     yield Alternative(sums.cumsum(1), sparse=0.05)

@@ -29,7 +29,8 @@ class _Model:
     """An alternative's weights on the squared scores, and the totals that they have given."""
 
     def __init__(self, alternative: Alternative, summed: UnitSums) -> None:
-        self.alternative = alternative._replace(sums=summed.weighted(alternative.sums))
+        sums = summed.studentised(summed.weighted(alternative.sums))
+        self.alternative = alternative._replace(sums=sums)
         variances = np.maximum(summed.noise(self.alternative.sums), 1e-12)[:, None]
         prior = np.minimum(STRENGTHS / np.sqrt(np.square(variances).sum()), LARGEST_PRIOR)
         self.dense = prior / (1 + prior * variances) / 2

@@ -15,10 +15,14 @@ VALUE_CELLS, CATEGORY_CELLS, FEWEST_CELLS = 1024, 16_384, 128
 
 
 def models(
-    points: np.ndarray, categorical: tuple[bool, ...], summed: UnitSums, rng: np.random.Generator
+    points: np.ndarray,
+    observations: np.ndarray,
+    categorical: tuple[bool, ...],
+    summed: UnitSums,
+    rng: np.random.Generator,
 ) -> Iterator[Alternative]:
-    """For the rows (n, d) that the units' entries number."""
-    counts = np.bincount(summed.units.entries.rows, np.abs(summed.units.entries.counts))
+    """For the rows (n, d) that the units' entries number, and how many observations each adds."""
+    counts = summed.units.entries.totals
     varying = np.flatnonzero(points.max(0) > points.min(0))
     d = len(varying)
     ranks, distinct = np.empty((d, len(points)), np.float32), np.empty(d, int)
@@ -27,12 +31,12 @@ def models(
         ranks[place], distinct[place] = column.ranks[column.of_row], len(column.values)
         cells = CATEGORY_CELLS // sum(categorical) if any(categorical[j : j + 1]) else 0
         cells = max(cells, VALUE_CELLS // d, FEWEST_CELLS)
-        for one in *curves(column, summed), *ties(column, cells, summed):
+        for one in *curves(column, summed), *ties(column, observations, cells, summed):
             yield one.scaled(1 / d)._replace(column=j)
     if d < 2:
         return
     if distinct.max() < len(points):  # whole rows may repeat, as the cells of a table do
-        yield from ties(Ranking.of(row_keys(points), counts), VALUE_CELLS, summed)
+        yield from ties(Ranking.of(row_keys(points), counts), observations, VALUE_CELLS, summed)
     total = int(counts.sum())
     drawn = rng.choice(total, min(total, DESIGN_ROWS), replace=False)
     design = np.searchsorted(counts.cumsum(), drawn, "right")

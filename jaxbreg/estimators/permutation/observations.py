@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxbreg.estimators.copies import merged, originals
+from jaxbreg.estimators.copies import merged, originals, with_origins
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.ranks import unit_ranks
 
@@ -13,20 +13,26 @@ CLIPPING_BIAS = 0.5  # in standard errors of the number of rows that are clipped
 RELATED = 2.5  # in standard errors, for one column
 
 
-def without_copies(x: Data, y: Data) -> list[Data]:
-    """Each set of copies as one row. Their number is its weight only if it varies with the row.
+def without_copies(x: Data, y: Data) -> tuple[Data, Data, np.ndarray]:
+    """Each set of copies as one row, and how many times each row of x and then y counts.
 
-    Uneven weights cost many rows in `observation_counts`, and most copies are made at random.
+    Most copies are made at random, and count once. If their number varies with the row, it is part
+    of the sample's law, and they all count.
     """
-    samples, raw = [x, y], (x.expanded(), y.expanded())
-    for side, (sample, first) in enumerate(zip(raw, originals(*raw), strict=True)):
-        if first is not None:
-            copies = np.bincount(first, minlength=len(first))
-            related = varies_with(copies[copies > 0], sample.points[copies > 0])
-            samples[side] = merged(
-                sample, first, sample.weights / (1 if related else copies[first])
-            )
-    return samples
+    raw = x.expanded(), y.expanded()
+    (first, of_x), (second, of_y) = map(_counted, raw, originals(*raw))
+    first, second = with_origins(first, second)
+    if first is raw[0] and second is raw[1]:  # a table of counts is quicker to test as it is
+        return x, y, np.ones(len(x.points) + len(y.points), int)
+    return first, second, np.append(of_x, of_y)
+
+
+def _counted(sample: Data, first: np.ndarray | None) -> tuple[Data, np.ndarray]:
+    if first is None:
+        return sample, np.ones(len(sample.points), int)
+    copies = np.bincount(first, minlength=len(first))
+    sample, copies = merged(sample, first, sample.weights / copies[first]), copies[copies > 0]
+    return sample, copies if varies_with(copies, sample.points) else np.ones_like(copies)
 
 
 def varies_with(sizes: np.ndarray, points: np.ndarray) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.estimators.copies import places_among_equals
 from jaxbreg.estimators.data import Data, effective_size
 from jaxbreg.estimators.permutation.observations import observation_counts, varies_with
 
@@ -29,6 +30,11 @@ class Entries(NamedTuple):
     units: np.ndarray
     counts: np.ndarray
 
+    @property
+    def totals(self) -> np.ndarray:
+        """Each row's count in all the units."""
+        return np.bincount(self.rows, np.abs(self.counts))
+
     def thinned(self, most: int, rng: np.random.Generator) -> "Entries":
         """About `most` at most. Each observation has the same chance, whatever its sample."""
         if len(self.rows) <= most:
@@ -46,6 +52,7 @@ class Units(NamedTuple):
     of_y: int
     pairs: int
     splits_groups: bool = False
+    has_copies: bool = False
 
     @classmethod
     def of(cls, x: Data, y: Data, counts: list[np.ndarray], rng: np.random.Generator) -> "Units":
@@ -67,6 +74,11 @@ class Units(NamedTuple):
         used = np.bincount(self.entries.rows) > 0
         entries = self.entries._replace(rows=(used.cumsum() - 1)[self.entries.rows])
         return np.flatnonzero(used), self._replace(entries=entries)
+
+    def with_copies(self, copies: np.ndarray) -> "Units":
+        """Each row counts this many times, all in its one unit."""
+        entries = self.entries._replace(counts=self.entries.counts * copies[self.entries.rows])
+        return self._replace(entries=entries, has_copies=bool(copies.max(initial=1) > 1))
 
     def labellings(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Shape (count + 1, units): 1 for x or a pair as it is, else −1. The first is the truth."""
@@ -137,9 +149,8 @@ def _of_groups(
 def _random_places(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each row's place in a random order of its group's rows."""
     shuffled = rng.permutation(len(groups))
-    order = shuffled[np.argsort(groups[shuffled], kind="stable")]
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    places = np.empty_like(shuffled)
+    places[shuffled] = places_among_equals(groups[shuffled])
     return places
 
 

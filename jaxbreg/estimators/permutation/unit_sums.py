@@ -88,6 +88,20 @@ class UnitSums:
         sums[kinds[0]] *= np.clip(of_pairs / (of_blocks + 1e-12), LEAST_WEIGHT, 1)
         return sums
 
+    def studentised(self, sums: np.ndarray) -> np.ndarray:
+        """Sums whose true labelling scores no higher, in standard errors, than by Welch's variance.
+
+        Copies can make the smaller sample's blocks vary more, which random labellings understate.
+        """
+        if not self.units.has_copies:
+            return sums
+        of_x, of_y = self.units.of_x, self.units.of_y
+        contrast = np.repeat(np.float32([of_y, -of_x]), [of_x, of_y]) / (of_x + of_y)
+        contrast = padded(contrast, self.length)
+        welch = np.square(contrast) @ np.square(sums) + 1e-12
+        excess = 1 - np.sqrt(np.minimum(self.variances(sums) / welch, 1)).astype(np.float32)
+        return sums - np.outer(contrast / (contrast @ contrast), excess * (contrast @ sums))
+
     def _sizes(self, entries: Entries) -> np.ndarray:
         return np.bincount(entries.units, entries.counts, self.length).astype(np.float32)
 
