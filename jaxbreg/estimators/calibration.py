@@ -107,7 +107,12 @@ class Tilt:
 
 
 def fit_tilt(
-    encoding: Encoding, source: Data, target: Data, ratios: np.ndarray, size: float
+    encoding: Encoding,
+    source: Data,
+    target: Data,
+    ratios: np.ndarray,
+    size: float,
+    rng: np.random.Generator,
 ) -> tuple[Tilt | None, np.ndarray]:
     """The tilt of the source times `ratios`, if any keeps enough of `size`, and its values."""
     untilted = None, np.zeros(len(ratios))
@@ -120,8 +125,8 @@ def fit_tilt(
     ridges = moments.ridges(source, target, ratios)
     is_product = np.arange(len(gaps)) >= len(found)
     chosen = np.sort(np.lexsort([-np.abs(gaps), is_product])[: WIDTHS[-1] - 1])
-    rows, shares = _drawn(weights / weights.sum())
-    features = evaluate(moments, source.points[rows])[:, chosen]
+    _, drawn = source._replace(weights=weights / weights.sum()).thinned(FITTED_ROWS, rng)
+    features, shares = evaluate(moments, drawn.points)[:, chosen], drawn.weights
     # Centred, the drawn rows have the whole source's gaps. One row stands for the target.
     features -= np.einsum("n,nk->k", shares, features)
     tiles, k = _laid_out(gaps[chosen], features, shares), len(chosen)
@@ -155,25 +160,6 @@ def _laid_out(target: np.ndarray, source: np.ndarray, shares: np.ndarray) -> Til
     return Tiles(points, weights, counts, CACHED_WIDTH)
 
 
-def within_reach(target: Data, source: Data, ranges: float) -> Data:
-    """Without the rows that lie this many times the source's range beyond it, in some column.
-
-    No source row is like them, and matching their pull on a mean would spoil the rest.
-    """
-    low, high = source.points.min(0), source.points.max(0)
-    beyond = np.maximum(low - target.points, target.points - high) / ranges
-    far = ((beyond > high - low) & (high > low)).any(1)
-    return target.only(~far) if far.any() and not far.all() else target
-
-
 def _is_reachable(values: np.ndarray) -> bool:
     """Whether some weights can bring the mean of these to 0."""
     return bool(values.min() <= 0 <= values.max() and np.ptp(values))
-
-
-def _drawn(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At most `FITTED_ROWS` rows, evenly spaced in weight, and their shares."""
-    if len(weights) <= FITTED_ROWS:
-        return np.arange(len(weights)), weights
-    steps = (np.arange(FITTED_ROWS) + 0.5) / FITTED_ROWS
-    return np.searchsorted(weights.cumsum(), steps), np.full(FITTED_ROWS, 1 / FITTED_ROWS)

@@ -15,7 +15,7 @@ from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.divergence import Distance
 from jaxbreg.estimators.evaluation import Evaluation
-from jaxbreg.estimators.findings.finding import Finding
+from jaxbreg.estimators.findings.finding import LEVEL, Finding
 from jaxbreg.estimators.findings.search import find
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.inputs import Inputs, generator
@@ -96,17 +96,8 @@ def compare(
     if permutations is None:
         permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
 
-    # Bins hold counts, in which a heavy sampled row would pass for many observations.
-    binnable = all(sample.equally_weighted or sample.are_counts for sample in inputs.samples)
     merged = merge_copies(first, second)
-    both = Pool.of(*merged)
-    binnable &= both.groups is None and both.origins is None
-
-    def one_column(places: list[int]) -> readout.Estimate:
-        pool = Pool.of(*(sample.columns(places) for sample in merged))
-        _, evaluation = learn(_binned(pool) if binnable else pool, generator(seed))
-        return readout.from_ratio(L1, evaluation)
-
+    both, one_column = Pool.of(*merged), partial(column_estimate, inputs.samples, merged, seed)
     jobs: list[Callable[[], Any]] = [
         partial(run_test, first, second, encoding, permutations, generator(seed)),
         partial(learn, both, generator(seed)),
@@ -122,12 +113,16 @@ def compare(
 
     progress(0, len(jobs))
     test, (ratio, evaluation), findings, *estimates = map_in_threads(run, jobs)
-    value, low, high, note = overall_estimate(evaluation, test, findings)
+    by_name = dict(zip(encoding.places, estimates, strict=True))
+    value, low, high, note = overall_estimate(evaluation, test, findings, by_name.__getitem__)
     method, left_out = ratio.describe(encoding.names), encoding.left_out
     distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
+    # Among many columns chance sets some apart, and no column can differ more than the whole.
     found = [
-        ColumnDistance(name, own.value, (own.low, own.high), test.columns[name])
-        for name, own in zip(encoding.places, estimates, strict=True)
+        ColumnDistance(
+            name, min(own.value, value), (min(own.low, value), own.high), test.columns[name]
+        )
+        for name, own in by_name.items()
     ]
     found.sort(key=lambda column: (-column.l1, column.pvalue))
     of_x, of_y = (
@@ -137,13 +132,33 @@ def compare(
     return Comparison(distance, test, found, (of_x, of_y), left_out, findings)
 
 
-def overall_estimate(
-    evaluation: Evaluation, test: TwoSampleTest, findings: list[Finding]
+def column_estimate(
+    given: list[Data], merged: Sequence[Data], seed: int, places: list[int]
 ) -> readout.Estimate:
-    """L1 of all the columns together, with the evidence of the test and of the findings."""
+    """L1 of a field's encoded columns, from the samples as given and with their copies merged."""
+    pool = Pool.of(*(sample.columns(places) for sample in merged))
+    # Bins hold counts, in which a heavy or a shared row would pass for several observations.
+    binnable = all(sample.equally_weighted or sample.are_counts for sample in given)
+    binnable &= pool.groups is None and pool.origins is None
+    _, evaluation = learn(_binned(pool) if binnable else pool, generator(seed))
+    return readout.from_ratio(L1, evaluation)
+
+
+def overall_estimate(
+    evaluation: Evaluation,
+    test: TwoSampleTest,
+    findings: list[Finding],
+    of_column: Callable[[str], readout.Estimate],
+) -> readout.Estimate:
+    """L1 of all the columns together, which is at least that of any that the test finds changed."""
     value, low, high, note = readout.from_ratio(L1, evaluation)
     high = max([high, *(2 * finding.size for finding in findings)])
-    if evaluation.rejected is not None and test.pvalue <= CLEAR_REJECTION:
+    for name, pvalue in test.columns.items():
+        if pvalue <= LEVEL and (own := of_column(name)).value > value:
+            value, low, high = own.value, max(low, own.low), max(high, own.high)
+            if evaluation.rejected is not None:
+                note = f"The value is that of {name} alone, which the model of all columns misses."
+    if not value and test.pvalue <= CLEAR_REJECTION:
         high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
     return readout.Estimate(value, low, high, f"{note} {test.note}".strip())
 

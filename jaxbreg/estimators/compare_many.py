@@ -10,7 +10,7 @@ import numpy as np
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.compare import overall_estimate
+from jaxbreg.estimators.compare import column_estimate, overall_estimate
 from jaxbreg.estimators.copies import merge_copies
 from jaxbreg.estimators.findings.finding import LEVEL, Finding
 from jaxbreg.estimators.findings.search import find
@@ -132,7 +132,8 @@ def _labels(groups: Any, count: int) -> list[Any]:
 
 def _compared(name: Any, inputs: Inputs, permutations: int, seed: int) -> SampleDistance:
     (x, y), encoding = inputs.samples, inputs.encoding
-    pool = Pool.of(*merge_copies(x, y))
+    merged = merge_copies(x, y)
+    pool = Pool.of(*merged)
     _, evaluation = learn(pool, generator(seed))
     # As in Besag and Clifford's sequential test, stopping at a large p-value keeps the level.
     for count in _stages(permutations, readout.from_ratio(L1, evaluation).low > 0):
@@ -140,7 +141,11 @@ def _compared(name: Any, inputs: Inputs, permutations: int, seed: int) -> Sample
         if round(test.pvalue * (count + 1)) > EXCEEDANCES:
             break
     findings = find(pool, encoding, generator(seed), ("the reference", "this one"))
-    value, low, high, note = overall_estimate(evaluation, test, findings)
+
+    def of_column(column: str) -> readout.Estimate:
+        return column_estimate(inputs.samples, merged, seed, encoding.places[column])
+
+    value, low, high, note = overall_estimate(evaluation, test, findings, of_column)
     return SampleDistance(name, value, (low, high), test.pvalue, findings, note, test)
 
 

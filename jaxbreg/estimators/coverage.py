@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.scaling import Bulk, Scaling
@@ -9,6 +10,52 @@ from jaxbreg.estimators.scaling import Bulk, Scaling
 NEIGHBOURS = 30  # source observations on each side of a gap, which give the ratio to expect in it
 ROWS_A_COLUMN, MOST_ROWS = 50, 5000  # of the source, to find its correlations from
 FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
+# A little under a tenth, so that the target's sampling noise does not hide a tenth.
+NOTED_UNCOVERED = 0.08
+# How many of the source's ranges beyond it a value is matched: in a tail, and in an uncovered part.
+REACH, NOTED_REACH = 3, 0.25
+
+
+def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data:
+    """The target, with the numbers near a grid of the source rounded to it at random.
+
+    Bands adjusted for inflation, or amounts rounded in another unit, never meet the source's.
+    The source still covers them, and a ratio would be spent on telling the two grids apart.
+    """
+    points = target.points.copy()
+    for j, column in enumerate(source.points.T):
+        grid, tie = np.unique(column, return_inverse=True)
+        is_repeated = np.bincount(tie, 1 / source.observation_share) > 1.5
+        if any(source.categorical[j : j + 1]) or not is_repeated.any():
+            continue
+        place = np.interp(points[:, j], grid, np.arange(len(grid)))
+        nearest, rounded = (
+            np.floor(place + offset).astype(int) for offset in (0.5, rng.random(len(place)))
+        )
+        # Near is within half of the next step, since the value's own gap may be a hole in the grid.
+        gap, steps = np.searchsorted(grid, points[:, j]), np.pad(np.diff(grid), 2)
+        reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + 1e-6)
+        is_near = is_repeated[nearest] & (np.abs(points[:, j] - grid[nearest]) <= reach)
+        points[is_near, j] = grid[rounded[is_near]]
+    return target._replace(points=points)
+
+
+def within_reach(target: Data, source: Data, rng: np.random.Generator) -> Data:
+    """The target, with each value far beyond the source's range replaced by its column's others.
+
+    No source row is like such a value, and matching its pull on a mean would spoil the rest.
+    """
+    points, low, high = target.points.copy(), source.points.min(0), source.points.max(0)
+    for j in np.flatnonzero(high > low):
+        values = points[:, j]
+        beyond = np.maximum(low[j] - values, values - high[j]) / (high[j] - low[j])
+        is_part = target.weights @ (beyond > NOTED_REACH) >= NOTED_UNCOVERED
+        far = beyond > (NOTED_REACH if is_part else REACH)
+        if far.any() and not far.all():
+            levels = (rng.permutation(far.sum()) + 0.5) / far.sum()
+            near, weights = values[~far], target.weights[~far]
+            values[far] = np.quantile(near, levels, weights=weights, method="inverted_cdf")
+    return target._replace(points=points)
 
 
 def uncovered_share(evaluation: Evaluation) -> float:

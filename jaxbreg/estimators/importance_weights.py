@@ -14,8 +14,13 @@ from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
 from jaxbreg.estimators.balance import balance, reweighted_size
-from jaxbreg.estimators.calibration import Tilt, fit_tilt, within_reach
-from jaxbreg.estimators.coverage import uncovered_share
+from jaxbreg.estimators.calibration import Tilt, fit_tilt
+from jaxbreg.estimators.coverage import (
+    NOTED_UNCOVERED,
+    on_source_grid,
+    uncovered_share,
+    within_reach,
+)
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.fitted import STATIC, Fitted, evaluate
@@ -25,10 +30,6 @@ from jaxbreg.estimators.printing import summary
 
 # Past either limit, the weighted source does not represent the target, and a warning is issued.
 MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
-# A little under a tenth, so that the target's sampling noise does not hide a tenth.
-NOTED_UNCOVERED = 0.08
-# How many of the source's ranges beyond it target rows are matched: usually, and with that note.
-REACH, NOTED_REACH = 3, 0.25
 # The least bias, in standard deviations of an outcome, for each unit of mass that a cap moves.
 LEAST_BIAS = 0.25
 
@@ -123,17 +124,19 @@ def importance_weights(
         raise ValueError(f'Weights have mean 1, so cap must be at least 1, or "auto"; got {cap!r}.')
     inputs = Inputs.of({"source": source, "target": target}, columns, in_order=model is not None)
     (given, wanted), encoding = inputs.samples, inputs.encoding
-    options = FitOptions(method, score, model, penalty)
-    ratio, evaluation = options.fit_ratio(wanted, given, generator(seed))
+    options, rng = FitOptions(method, score, model, penalty), generator(seed)
+    is_default = not (method or score or model)
+    numerator = on_source_grid(wanted, given, rng) if is_default else wanted
+    ratio, evaluation = options.fit_ratio(numerator, given, rng)
     logs = np.clip(evaluate(ratio, given.points), -LARGEST_LOG, LARGEST_LOG)
     ceiling = _best_ceiling(logs, given) if cap == "auto" else LARGEST_LOG
     size, logs = reweighted_size(given, np.exp(logs)), np.minimum(logs, ceiling)
 
     pool, tilt, uncovered = evaluation.pool, None, uncovered_share(evaluation)
-    if not (method or score or model) and uncovered <= MOST_UNCOVERED:
-        goal = within_reach(wanted, given, REACH if uncovered < NOTED_UNCOVERED else NOTED_REACH)
+    if is_default:
+        goal = within_reach(wanted, given, rng)
         with jax.core.eval_context():
-            tilt, tilts = fit_tilt(encoding, given, goal, np.exp(logs), size)
+            tilt, tilts = fit_tilt(encoding, given, goal, np.exp(logs), size, rng)
         logs = logs + tilts
 
     # A cap that the user gives is on the final weight of an observation, own weight included.

@@ -66,9 +66,13 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     unlearnt = max(seen - max(unseen, 0) - 2 * error, _gain_from_error(phi, fitted))
     if most == math.inf:  # one huge ratio can then dominate the variational bound
         bound, unlearnt = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in), min(unlearnt, plug_in / 2)
+    value = (plug_in + 4 * bound) / 5 if most < math.inf else (plug_in + bound) / 2
+    if (np.sign(values) == np.sign(pool.p - pool.q)).all():
+        # The samples are apart, so the held-out bound falls short only by rows unlike all others.
+        value = max(value, plug_in)
     low = _lower_end(phi, everywhere)
     estimate = Estimate.within(
-        (plug_in + 4 * bound) / 5 if most < math.inf else (plug_in + bound) / 2,
+        value,
         min(low, plug_in - Z * error),
         max(plug_in, _with_unexplained(phi, fitted), seen) + unlearnt + Z * error,
         most,

@@ -1,7 +1,6 @@
 """An effect for each of a column's repeated values, where they are too many for a basis."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from jaxbreg.core.learner.terms import Lookup, RowKeys, RowLookup, evaluate
 from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.rows import by_cell, counts_by_cell, each
+from jaxbreg.estimators.pool import Pool
 
 FEWEST_VALUES = 16
 PRIOR_COUNTS = 100, 30, 10, 3, 1, 0.3, 0.1, 0.01
@@ -22,41 +22,63 @@ def effects_of(observed: np.ndarray, excess: np.ndarray, prior: float) -> np.nda
 
 
 def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLookup]]:
-    rows, is_original = folds.rows, folds.rows.pool.is_original
+    rows = folds.rows
     for axis, column in zip(rows.columns, rows.scaling.varying, strict=True):
-        if len(axis.knots) <= COMMON_VALUES or axis.rows[1::2].max() == 1:
-            continue
-        known, cells = _repeated(rows.pool.points[:, column], is_original, np.inf)
-        # First one effect for all repeated values, as heaping needs, and then one for each.
-        for most in (1, len(known)) if cells.max() > FEWEST_VALUES else ():
-            if (effects := _fitted(folds, np.minimum(cells, most), len(known))) is not None:
-                own = effects[np.minimum(np.arange(len(known)) + 1, min(most, cells.max()))]
-                yield (axis,), Lookup(np.int32(axis.slot), known, own, np.asarray(effects[0]))
-    if len(rows.columns) > 1:
+        if len(axis.knots) > COMMON_VALUES and axis.rows[1::2].max() > 1:
+            for lookup in _of_column(folds, axis, rows.pool.points[:, column]):
+                yield (axis,), lookup
+    # A column with more values has its knots at the smaller sample's, so its cells would give away
+    # which sample a row is from.
+    if len(rows.columns) > 1 and not any(axis.rows[::2].any() for axis in rows.columns):
         multipliers = np.random.default_rng(0).integers(2**30, size=len(rows.dependence)) * 2 + 1
         is_column = np.isin(np.arange(len(multipliers)), [axis.slot for axis in rows.columns])
         key = RowKeys((multipliers * is_column).astype(np.int32))
         keys = rows.joined(each(evaluate, key, rows.views))
-        known, cells = _repeated(keys, is_original, 2**31 - 1)
-        if cells.max() > FEWEST_VALUES:
-            effects = _fitted(folds, cells, len(known), rest=False)
-            if effects is not None:
-                yield tuple(rows.columns), RowLookup(key, known, np.roll(effects, -1))
+        known, cells = _cells(keys, _is_repeated(keys, rows.pool), 2**31 - 1)
+        if cells.max() > FEWEST_VALUES and (found := _fitted(folds, cells, len(known), rest=False)):
+            yield tuple(rows.columns), RowLookup(key, known, np.roll(found[0], -1))
 
 
-def _repeated(
-    values: np.ndarray, is_original: np.ndarray, fill: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The repeated values, padded to a power of 8, and each row's place among them from 1, or 0."""
+def _of_column(folds: Folds, axis: Axis, values: np.ndarray) -> Iterator[Lookup]:
+    """First one effect for all repeated values, as heaping needs, and then one for each."""
+    slot, is_repeated = np.int32(axis.slot), _is_repeated(values, folds.rows.pool)
+    known, cells = _cells(values, is_repeated, np.inf)
+    if cells.max() <= FEWEST_VALUES:
+        return
+    if found := _fitted(folds, np.minimum(cells, 1), len(known)):
+        otherwise, effect = found[0][:2]
+        yield Lookup(slot, known, np.full(len(known), effect), np.asarray(otherwise))
+    if not (found := _fitted(folds, cells, len(known))):
+        return
+    effects, prior = found
+    yield Lookup(slot, known, np.roll(effects, -1), np.asarray(effects[0]))
+    # A prior of under one count is U-shaped: most categories belong to one sample. Then so does a
+    # category that was seen once, although no held-out row can show it.
+    if axis.unordered and prior < 1 and not is_repeated.all():
+        known, cells = _cells(values, ~is_repeated, np.inf)
+        table = effects_of(*_counts(folds, cells, len(known)), prior) * (np.arange(len(known)) > 0)
+        folds.added += table[:, cells]
+        yield Lookup(slot, known, np.roll(table[-1], -1), np.zeros(()))
+
+
+def _is_repeated(values: np.ndarray, pool: Pool) -> np.ndarray:
+    """Whether another observation has each row's value."""
     distinct, tie = np.unique(values, return_inverse=True)
-    repeated = np.bincount(tie[is_original], minlength=len(distinct)) > 1
-    known = np.full(8 ** max(-(-int(repeated.sum()).bit_length() // 3), 3), fill, values.dtype)
-    known[: repeated.sum()] = distinct[repeated]
-    return known, (repeated.cumsum() * repeated)[tie]
+    return np.bincount(tie[pool.is_original], minlength=len(distinct))[tie] > 1
 
 
-def _fitted(folds: Folds, cells: np.ndarray, size: int, rest: bool = True) -> Any:
-    """Each cell's effect, if held-out rows gain from them. They are then added to `folds`.
+def _cells(values: np.ndarray, chosen: np.ndarray, fill: float) -> tuple[np.ndarray, np.ndarray]:
+    """The chosen rows' values, padded to a power of 8, and each row's place there from 1, or 0."""
+    distinct = np.unique(values[chosen])
+    known = np.full(8 ** max(-(-len(distinct).bit_length() // 3), 3), fill, values.dtype)
+    known[: len(distinct)] = distinct
+    return known, (np.searchsorted(distinct, values) + 1) * chosen
+
+
+def _fitted(
+    folds: Folds, cells: np.ndarray, size: int, rest: bool = True
+) -> tuple[np.ndarray, float] | None:
+    """Each cell's effect and their prior, if held-out rows gain. They are then added to `folds`.
 
     Cell 0 has one only if the `rest` may.
     """
@@ -65,11 +87,15 @@ def _fitted(folds: Folds, cells: np.ndarray, size: int, rest: bool = True) -> An
     noise = variance / (variance + 0.25)
     if (excess**2 / (variance + 0.25) - noise).sum() < 6 + 2 * np.sqrt(2 * (noise**2).sum()):
         return None
-    excess = np.stack([by_cell(tiles, folds.residuals(k), size)[0, 0] for k in range(FOLDS + 1)])
+    counts, has_effect = _counts(folds, cells, size), np.arange(size) >= 1 - rest
+    tables = {prior: effects_of(*counts, prior) * has_effect for prior in PRIOR_COUNTS}
+    prior = min(tables, key=lambda prior: folds.scores(tables[prior][:, cells]).sum())
+    return (tables[prior][-1], prior) if folds.accept(tables[prior][:, cells]) else None
+
+
+def _counts(folds: Folds, cells: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each model, the cells' counts (2, folds + 1, size) and the excess of x over its fit."""
+    tiles = folds.rows.tiles(cells[None].astype(np.int32))
     observed = np.stack([counts_by_cell(tiles, own, size)[:, 0] for own in folds.counts], 1)
-    tables = (
-        effects_of(observed, excess, prior) * (np.arange(size) >= 1 - rest)
-        for prior in PRIOR_COUNTS
-    )
-    best = min(tables, key=lambda table: folds.scores(table[:, cells]).sum())
-    return best[-1] if folds.accept(best[:, cells]) else None
+    excess = np.stack([by_cell(tiles, folds.residuals(k), size)[0, 0] for k in range(FOLDS + 1)])
+    return observed, excess

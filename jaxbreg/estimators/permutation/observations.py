@@ -11,13 +11,15 @@ from jaxbreg.estimators.ranks import unit_ranks
 MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹
 CLIPPING_BIAS = 0.5  # in standard errors of the number of rows that are clipped
 RELATED = 2.5  # in standard errors, for one column
+FEW_COPIES = 0.2  # of a sample's rows
 
 
 def without_copies(x: Data, y: Data) -> tuple[Data, Data, np.ndarray]:
     """Each set of copies as one row, and how many times each row of x and then y counts.
 
     Most copies are made at random, and count once. If their number varies with the row, it is part
-    of the sample's law, and they all count.
+    of the sample's law. A few copies then all count, beside their original. Many become sampling
+    weights, since such a sample may by chance lack a large set, which no labelling would show.
     """
     raw = x.expanded(), y.expanded()
     (first, of_x), (second, of_y) = map(_counted, raw, originals(*raw))
@@ -31,8 +33,12 @@ def _counted(sample: Data, first: np.ndarray | None) -> tuple[Data, np.ndarray]:
     if first is None:
         return sample, np.ones(len(sample.points), int)
     copies = np.bincount(first, minlength=len(first))
-    sample, copies = merged(sample, first, sample.weights / copies[first]), copies[copies > 0]
-    return sample, copies if varies_with(copies, sample.points) else np.ones_like(copies)
+    once, copies = merged(sample, first, sample.weights / copies[first]), copies[copies > 0]
+    if not varies_with(copies, once.points):
+        return once, np.ones_like(copies)
+    if len(copies) >= (1 - FEW_COPIES) * len(first):
+        return once, copies
+    return merged(sample, first), np.ones_like(copies)
 
 
 def varies_with(sizes: np.ndarray, points: np.ndarray) -> bool:

@@ -96,7 +96,7 @@ class UnitSums:
         if not self.units.has_copies:
             return sums
         of_x, of_y = self.units.of_x, self.units.of_y
-        contrast = np.repeat(np.float32([of_y, -of_x]), [of_x, of_y]) / (of_x + of_y)
+        contrast = np.repeat([of_y, -of_x], [of_x, of_y]).astype(np.float32) / (of_x + of_y)
         contrast = padded(contrast, self.length)
         welch = np.square(contrast) @ np.square(sums) + 1e-12
         excess = 1 - np.sqrt(np.minimum(self.variances(sums) / welch, 1)).astype(np.float32)
