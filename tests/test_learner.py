@@ -210,3 +210,34 @@ def test_a_subjects_own_column_does_not_hide_the_others(paired, rng):
         y = np.c_[ages[1 - paired][labels], rng.normal(0, 1, 1000)]
         found.append(jb.l1_distance(x, y, groups=(labels, labels + 50 * (not paired))).value)
     assert np.median(found) == approx(0.395, abs=0.07)
+
+
+@pytest.mark.slow
+def test_tables_with_no_category_in_common_are_fully_apart(rng):
+    shares = 1 / np.arange(1, 1001)  # many are seen only once
+    x, y = (
+        pd.DataFrame({"aircraft": rng.choice(own, 2000, p=shares / shares.sum())})
+        for own in np.split(np.char.add("N", rng.permutation(2000).astype(str)), 2)
+    )
+    found = jb.l1_distance(x, y)
+    assert found.value > 1.95
+    assert found.interval[1] == approx(2)
+
+
+def test_a_short_sample_is_not_told_apart_by_its_own_knots(rng):
+    def draw(n):
+        return pd.DataFrame({"v": np.where(rng.random(n) < 0.15, np.nan, rng.normal(size=n))})
+
+    lower_ends = [jb.l1_distance(draw(80), draw(800)).interval[0] for _ in range(8)]
+    assert np.count_nonzero(lower_ends) <= 1
+
+
+@pytest.mark.slow
+def test_a_table_is_at_least_as_far_as_each_column(rng):
+    for shift in np.linspace(0, 0.45, 16):  # through the least difference that can be found
+        x, y = rng.normal(size=(2, 200, 12))
+        y[:, 0] += shift
+        found = jb.compare(x, y, permutations=99)
+        assert found.distance.value >= found.columns[0].l1
+        if found.test.columns["column 0"] <= 0.05:
+            assert found.distance.value >= jb.l1_distance(x[:, 0], y[:, 0]).value - 1e-6

@@ -208,3 +208,23 @@ def test_a_wild_target_row_does_not_pull_the_weights(pair):
     x, y = pair[0], pair[1] - 0.5
     weights = jb.importance_weights(source=x, target=np.append(300, y[1:])).weights
     assert np.average(x, weights=weights) == approx(y[1:].mean(), abs=0.002)
+
+
+def test_a_column_on_another_grid_is_covered_and_balanced(rng):
+    bands = np.geomspace(1000, 100_000, 20)
+    source, target = (
+        np.c_[factor * rng.choice(bands[1:-1], 1000), rng.normal(shift, 1, 1000)]
+        for factor, shift in ((1, 0), (1.07, 0.4))
+    )
+    found = jb.importance_weights(source=source, target=target)
+    assert found.uncovered < 0.08
+    assert max(after for _, after in found.balance.values()) < 0.01
+
+
+def test_the_other_columns_of_an_uncovered_target_are_balanced(rng):
+    source, target = rng.normal(size=(2, 2000, 3))
+    target[:1000] += [20, 0.6, 0]
+    with pytest.warns(UserWarning, match="barely overlap"):
+        found = jb.importance_weights(source=source, target=target)
+    means = np.average(source, 0, found.weights)
+    assert means == approx([target[1000:, 0].mean(), *target[:, 1:].mean(0)], abs=0.02)
