@@ -239,5 +239,5 @@ def test_a_table_is_at_least_as_far_as_each_column(rng):
         y[:, 0] += shift
         found = jb.compare(x, y, permutations=99)
         assert found.distance.value >= found.columns[0].l1
-        if found.test.columns["column 0"] <= 0.05:
+        if max(found.test.pvalue, found.test.columns["column 0"]) <= 0.05:
             assert found.distance.value >= jb.l1_distance(x[:, 0], y[:, 0]).value - 1e-6

@@ -35,7 +35,7 @@ def test_each_observation_counts_once(name, rng):
     table = rng.normal(size=(1000, 2)).round(3)
     of_x, of_y = OVERLAPS[name](rng, 1000)
     pool = Pool.of(*merge_copies(*checked_pair(table[of_x], table[of_y], None)[:2]))
-    assert pool.is_original.sum() == approx(len(np.union1d(of_x, of_y)), abs=2)
+    assert len(np.unique(pool.origins)) == approx(len(np.union1d(of_x, of_y)), abs=2)
     assert pool.p @ pool.points == approx(table[of_x].mean(0))
 
 
@@ -73,6 +73,12 @@ def test_a_selected_part_is_measured_and_weighted_back(rng):
     found = jb.importance_weights(source=treated, target=table)
     assert found.uncovered < 0.08
     assert np.average(treated, 0, found.weights) == approx(table.mean(0), abs=0.01)
+
+
+def test_a_part_with_one_column_edited_differs_by_the_edit(rng):
+    table = rng.normal(size=(2000, 3))
+    found = jb.l1_distance(table[:400] + [0, 0, 1], table)
+    assert found.value == approx(4 * special.ndtr(0.5) - 2, abs=0.2)
 
 
 @pytest.mark.slow

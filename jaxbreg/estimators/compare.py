@@ -154,7 +154,7 @@ def overall_estimate(
     value, low, high, note = readout.from_ratio(L1, evaluation)
     high = max([high, *(2 * finding.size for finding in findings)])
     for name, pvalue in test.columns.items():
-        if pvalue <= LEVEL and (own := of_column(name)).value > value:
+        if max(pvalue, test.pvalue) <= LEVEL and (own := of_column(name)).value > value:
             value, low, high = own.value, max(low, own.low), max(high, own.high)
             if evaluation.rejected is not None:
                 note = f"The value is that of {name} alone, which the model of all columns misses."

@@ -38,6 +38,12 @@ class _Tally(NamedTuple):
         return cls(np.concatenate([x.points, y.points])[first], of_rows, counts)
 
     @property
+    def source(self) -> int | None:
+        """The sample that has all of the other's rows and more, if one does."""
+        has_all = self.counts.all(1)
+        return int(has_all.argmax()) if has_all.sum() == 1 else None
+
+    @property
     def is_point_mass(self) -> np.ndarray:
         return np.any([counts > _most_copies(counts) for counts in self.counts], 0)
 
@@ -79,16 +85,17 @@ def merged(sample: Data, originals: np.ndarray | None, weights: np.ndarray | Non
 def with_origins(x: Data, y: Data) -> tuple[Data, Data]:
     """If the samples share observations, the rows of each observation get one code in `origins`.
 
-    Among equal rows, the k-th of x is taken for the k-th of y. A sample that has all the other's
-    rows and more is taken for its source, so the other's extra rows are then copies too.
+    Among equal rows, the k-th of x is taken for the k-th of y. Those beyond the number that their
+    source has are copies too.
     """
-    if (tally := _Tally.of(x, y)) is None:
+    tally = _Tally.of(x, y)
+    if tally is None or not (tally.source is not None or _are_shared(tally.counts)):
+        tally = _of_shared_column(x, y)
+    if tally is None:
         return x, y
-    observations, has_all = tally.counts.max(0), tally.counts.all(1)
-    if has_all.sum() == 1:
-        observations = np.where(tally.is_point_mass, observations, tally.counts[has_all.argmax()])
-    elif not _are_shared(tally.counts):
-        return x, y
+    observations = tally.counts.max(0)
+    if tally.source is not None:
+        observations = np.where(tally.is_point_mass, observations, tally.counts[tally.source])
     first = observations.cumsum() - observations
     of_x, of_y = (
         first[rows] + places_among_equals(rows) % observations[rows] for rows in tally.of_rows
@@ -96,7 +103,29 @@ def with_origins(x: Data, y: Data) -> tuple[Data, Data]:
     return x._replace(origins=of_x), y._replace(origins=of_y)
 
 
-def _are_shared(counts: np.ndarray) -> bool:
+def is_original(values: np.ndarray, origins: np.ndarray | None) -> np.ndarray:
+    """A mask of the rows that count towards how often a value occurs: one of each observation."""
+    if origins is None:
+        return np.ones(len(values), bool)
+    rows = np.arange(len(values))
+    chosen = np.zeros(origins.max() + 1, int)
+    chosen[origins] = rows
+    return (chosen[origins] == rows) | (values[chosen[origins]] != values)
+
+
+def _of_shared_column(x: Data, y: Data) -> _Tally | None:
+    """The finest column that shows shared observations, whose other cells may have been edited."""
+    best, most = None, 0
+    for j, (of_x, of_y) in enumerate(zip(x.points.T, y.points.T, strict=True)):
+        values, totals = np.unique(np.append(of_x, of_y), return_counts=True)
+        if most < len(values) < totals.sum():
+            in_x = np.diff(np.searchsorted(np.sort(of_x), values, "right"), prepend=0)
+            if _are_shared(np.stack([in_x, totals - in_x]), x.points.shape[1]):
+                best, most = j, len(values)
+    return None if best is None else _Tally.of(x.columns([best]), y.columns([best]))
+
+
+def _are_shared(counts: np.ndarray, tries: int = 1) -> bool:
     """Whether independent samples could not have these counts (2, k) of each distinct row.
 
     Under any two laws, a row's count in x given its total is a mixture of binomials, and so varies
@@ -107,7 +136,8 @@ def _are_shared(counts: np.ndarray) -> bool:
     a, b = counts[:, counts.sum(0) > 1].astype(float)
     odds, pairs = share / (1 - share), (a + b) * (a + b - 1)
     excess = (a * (a - 1) / odds + b * (b - 1) * odds - 2 * a * b) / pairs
-    return bool(excess.sum() < -STANDARD_ERRORS * np.sqrt((2 / pairs).sum()))
+    limit = np.sqrt(STANDARD_ERRORS**2 + 2 * np.log(tries))
+    return bool(excess.sum() < -limit * np.sqrt((2 / pairs).sum()))
 
 
 def places_among_equals(codes: np.ndarray) -> np.ndarray:

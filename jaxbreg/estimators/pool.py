@@ -49,11 +49,6 @@ class Pool(NamedTuple):
         return np.stack([self.p * self.sizes[0], self.q * self.sizes[1]])
 
     @property
-    def is_original(self) -> np.ndarray:
-        """A mask with one row of each observation. Only those show how often a value occurs."""
-        return first_of_each(self.origins, len(self.points))
-
-    @property
     def has_counts(self) -> bool:
         """Whether some row stands for two observations or more."""
         return bool(self.observation_share.min() < 0.6)
@@ -150,14 +145,6 @@ class Pool(NamedTuple):
         totals, mass = (np.bincount(self.groups, part) for part in (weights * centred, weights))
         # Centring takes its share of each group's total, and more so the fewer they are.
         return np.sum(totals**2 / np.maximum(1 - mass, 0.01) ** 2) / np.sum(weights**2)
-
-
-def first_of_each(codes: np.ndarray | None, length: int) -> np.ndarray:
-    """A mask of the first row with each code. Without codes, every row is one."""
-    is_first = np.full(length, codes is None)
-    if codes is not None:
-        is_first[np.unique(codes, return_index=True)[1]] = True
-    return is_first
 
 
 def _joined(of_x: np.ndarray | None, of_y: np.ndarray | None) -> np.ndarray | None:

@@ -20,16 +20,17 @@ def recode(x: Data, y: Data, encoding: Encoding) -> Encoding:
         return encoding
     raw = x.expanded(), y.expanded()
     pool = Pool.of(*merge_copies(*raw))
-    rows = np.flatnonzero(pool.is_original)
-    if pool.groups is None and len(rows) == sum(len(sample.points) for sample in raw):
-        return encoding
-    sets = rows if pool.groups is None else pool.groups[rows]
+    sets = pool.origins if pool.groups is None else pool.groups
+    if sets is None:
+        if len(pool.points) == sum(len(sample.points) for sample in raw):
+            return encoding
+        sets = np.arange(len(pool.points))
     fields = list(encoding.fields)
     for k, (field, (j, *_)) in enumerate(zip(fields, encoding.places.values(), strict=True)):
         if field.kind != "text":
             continue
         old = np.array([*field.codes.values(), field.fill])  # ascending
-        levels = np.searchsorted(old, pool.points[rows, j])
+        levels = np.searchsorted(old, pool.points[:, j])
         *counts, missing = np.bincount(
             np.unique(sets * len(old) + levels) % len(old), None, len(old)
         )

@@ -13,10 +13,14 @@ from jaxbreg.estimators.dependence import dependence_note
 from jaxbreg.estimators.inputs import checked_pair, generator, whole_number
 from jaxbreg.estimators.permutation.evidence import log_evidence
 from jaxbreg.estimators.permutation.models import models
-from jaxbreg.estimators.permutation.observations import observation_counts, without_copies
+from jaxbreg.estimators.permutation.observations import (
+    Observations,
+    observation_counts,
+    without_copies,
+)
 from jaxbreg.estimators.permutation.relabelling import Units
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
-from jaxbreg.estimators.pool import Pool, first_of_each
+from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.tables.encoding import Encoding
 
@@ -98,10 +102,10 @@ def run_test(
         )
     pool, signs = Pool.of(x, y), units.labellings(permutations, rng)
     points, origins = pool.points[rows], None if pool.origins is None else pool.origins[rows]
-    observations = units.entries.totals * first_of_each(origins, len(rows))
+    observed = Observations(units.entries.totals, origins)
     with jax.core.eval_context():
         summed = UnitSums(units.with_copies(copies[rows]), rng)
-        alternatives = models(points, observations, x.categorical, summed, rng)
+        alternatives = models(points, observed, x.categorical, summed, rng)
         by_column, joint = log_evidence(alternatives, points.shape[1], summed, signs)
     statistics = np.logaddexp.reduce([*by_column, joint])
     by_field = {

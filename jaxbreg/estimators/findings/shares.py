@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbreg.estimators.copies import is_original
 from jaxbreg.estimators.pool import Pool
 
 HEAVY_ROWS = 8
@@ -87,7 +88,8 @@ class Cells:
         pool, count = self.pool, self.mass.shape[1]
         if pool.groups is not None:
             return np.bincount(np.unique(pool.groups * count + self.of_row) % count, None, count)
-        return np.bincount(self.of_row, pool.is_original / pool.observation_share, count)
+        once = is_original(self.of_row, pool.origins)
+        return np.bincount(self.of_row, once / pool.observation_share, count)
 
     def test(self, score: np.ndarray, penalty: float) -> Change:
         """Of a mask of the cells, or of a score from 0 to 1 for each, which is quasi-binomial."""

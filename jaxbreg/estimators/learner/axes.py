@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbreg.core.learner.view import Coordinates
+from jaxbreg.estimators.copies import is_original
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.ranks import normal_quantiles
@@ -38,7 +39,7 @@ class Axis:
     ) -> "Axis":
         """From a value for each of the pool's rows. `ends` are rows that must be knots."""
         distinct, tie = np.unique(values, return_inverse=True)
-        rows = np.bincount(tie[pool.is_original], minlength=len(distinct))
+        rows = np.bincount(tie[is_original(tie, pool.origins)])
         mass = np.bincount(tie, pool.mixture)
         below, kept = np.cumsum(mass), np.arange(len(distinct))
         if len(distinct) >= KNOTS:

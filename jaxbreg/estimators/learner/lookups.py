@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbreg.core.learner.terms import Lookup, RowKeys, RowLookup, evaluate
+from jaxbreg.estimators.copies import is_original
 from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.rows import by_cell, counts_by_cell, each
@@ -63,8 +64,8 @@ def _of_column(folds: Folds, axis: Axis, values: np.ndarray) -> Iterator[Lookup]
 
 def _is_repeated(values: np.ndarray, pool: Pool) -> np.ndarray:
     """Whether another observation has each row's value."""
-    distinct, tie = np.unique(values, return_inverse=True)
-    return np.bincount(tie[pool.is_original], minlength=len(distinct))[tie] > 1
+    _, tie = np.unique(values, return_inverse=True)
+    return np.bincount(tie[is_original(tie, pool.origins)])[tie] > 1
 
 
 def _cells(values: np.ndarray, chosen: np.ndarray, fill: float) -> tuple[np.ndarray, np.ndarray]:

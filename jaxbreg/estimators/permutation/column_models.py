@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
+from jaxbreg.estimators.permutation.observations import Observations
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
 from jaxbreg.estimators.ranks import middle_ranks, normal_quantiles
 
@@ -81,10 +82,10 @@ def _widest_gaps(column: Ranking) -> list[float]:
 
 
 def ties(
-    column: Ranking, observations: np.ndarray, most: int, summed: UnitSums
+    column: Ranking, observations: Observations, most: int, summed: UnitSums
 ) -> Iterator[Alternative]:
     """A cell for each value that repeats, as a category does; and how often, which shows heaps."""
-    counts = np.maximum(np.bincount(column.of_row, observations), 1)
+    counts = observations.by_cell(column.of_row)
     repeated = np.flatnonzero(counts > 1)
     if len(counts) <= 2 or not len(repeated):
         return

@@ -8,6 +8,7 @@ from jaxbreg.estimators.copies import row_keys
 from jaxbreg.estimators.permutation.alternative import Alternative
 from jaxbreg.estimators.permutation.column_models import Ranking, curves, ties
 from jaxbreg.estimators.permutation.joint_models import DESIGN_ROWS, joint_models
+from jaxbreg.estimators.permutation.observations import Observations
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
 
 # Cells for repeated values: shared among the columns, among those of categories, and the fewest.
@@ -16,12 +17,12 @@ VALUE_CELLS, CATEGORY_CELLS, FEWEST_CELLS = 1024, 16_384, 128
 
 def models(
     points: np.ndarray,
-    observations: np.ndarray,
+    observations: Observations,
     categorical: tuple[bool, ...],
     summed: UnitSums,
     rng: np.random.Generator,
 ) -> Iterator[Alternative]:
-    """For the rows (n, d) that the units' entries number, and how many observations each adds."""
+    """For the rows (n, d) that the units' entries number."""
     counts = summed.units.entries.totals
     varying = np.flatnonzero(points.max(0) > points.min(0))
     d = len(varying)

@@ -1,10 +1,11 @@
 """Equally weighted observations from weighted rows."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.copies import merged, originals, with_origins
+from jaxbreg.estimators.copies import is_original, merged, originals, with_origins
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.ranks import unit_ranks
 
@@ -12,6 +13,16 @@ MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹
 CLIPPING_BIAS = 0.5  # in standard errors of the number of rows that are clipped
 RELATED = 2.5  # in standard errors, for one column
 FEW_COPIES = 0.2  # of a sample's rows
+
+
+class Observations(NamedTuple):
+    """How many observations each row gives, and which rows are the same ones."""
+
+    counts: np.ndarray
+    origins: np.ndarray | None
+
+    def by_cell(self, cells: np.ndarray) -> np.ndarray:
+        return np.bincount(cells, self.counts * is_original(cells, self.origins))
 
 
 def without_copies(x: Data, y: Data) -> tuple[Data, Data, np.ndarray]:
