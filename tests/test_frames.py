@@ -196,6 +196,14 @@ def test_dates_held_as_text_are_dates(form, rng):
     assert (typed == text).all()
 
 
+def test_dates_are_found_among_words_in_any_order():
+    days = np.arange(1500).astype("M8[D]").astype(str)
+    cells = [cell for k, day in enumerate(days) for cell in (f"pending {k}", day)]
+    for rows in cells, sorted(cells):
+        frame = pd.DataFrame({"day": rows})
+        assert checked_pair(frame, frame, ["day"])[2].fields[0].kind == "date"
+
+
 def test_categories_are_the_same_however_they_are_stored(rng):
     k = rng.choice([1, 2, 30], 60)
     for first, second in [

@@ -9,6 +9,7 @@ import pytest
 from helpers import approx
 
 import jaxbreg as jb
+from jaxbreg.estimators.inputs import checked_pair
 
 PRICES = np.array([4.99, 9.99, 14.9, 19.99, 24.3])
 SEVENTHS = np.arange(1, 6) / 7
@@ -78,6 +79,21 @@ def test_a_saved_ratio_keeps_its_point_masses(tmp_path):
     x, y = np.repeat(PRICES, [100, 300, 100, 300, 100]), np.repeat(PRICES, 180)
     jb.save(ratio := jb.density_ratio(x, y), tmp_path / "ratio.npz")
     assert jb.load(tmp_path / "ratio.npz")(PRICES.astype("f4")) == approx(ratio(PRICES))
+
+
+@pytest.mark.parametrize("period", [2, 3, 4])
+def test_periodic_rows_show_their_precision_as_shuffled_rows_do(period):
+    """Only rows between the whole numbers show that y has been through float16."""
+    x = np.resize([5.0, *PRICES[: period - 1]], 4096 * (period - 1) + 12)
+    first, second, _ = checked_pair(x, x.astype("f2").astype(float), None)
+    assert (first.points == second.points).all()
+
+
+def test_evenly_spaced_values_show_their_precision():
+    for count in range(100, 700, 50):
+        x = np.arange(count) / 10
+        first, second, _ = checked_pair(x, x.astype("f2").astype(float), None)
+        assert (first.points == second.points).all()
 
 
 def test_bfloat16_is_a_precision_too():

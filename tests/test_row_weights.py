@@ -10,7 +10,6 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.applications.cli import main
-from jaxbreg.applications.config import InputError
 from jaxbreg.applications.tables.options import Reading
 from jaxbreg.applications.tables.pairing import Pair
 from jaxbreg.applications.tables.parts import Parts
@@ -39,81 +38,50 @@ def counted(frame):
     return frame.value_counts(dropna=False).rename("w").reset_index()
 
 
-def people(rng, n=N):
-    return pd.DataFrame(
-        {
-            "id": rng.permutation(3 * n)[:n],
-            "sex": rng.choice(["f", "m"], n),
-            "region": rng.choice([*"abcdefgh"], n),
-            "age": rng.normal(45, 12, n).round(),
-            "income": rng.lognormal(10, 1, n).round(),
-            "score": rng.normal(size=n),
-        }
-    )
+def read(frames, **options):
+    paths = [Path(f"{k}.csv") for k in range(len(frames))]
+    for path, frame in zip(paths, frames, strict=True):
+        frame.to_csv(path, index=False)
+    return Parts.read(paths, Reading(**options))
 
 
-def panel(rng, **columns):
-    visits = {"person": np.repeat(np.arange(N // 2), 2), "wave": np.tile([1, 2], N // 2)}
-    return pd.DataFrame(visits | columns | {"w": rng.integers(1, 3000, N)})
+@pytest.mark.parametrize("command", ["compare", "weights --out out.csv"])
+@pytest.mark.parametrize("name", ["n", "count", "wt"])
+def test_whole_weights_get_a_question_under_any_name(name, command, capsys):
+    Path("a.csv").write_text(f"v,{name}\n1,3\n2,1.0\n3,2\n")
+    assert main([*command.split(), "a.csv", "a.csv", "--weights", name]) == 2
+    message = capsys.readouterr().err
+    assert "--weights-are counts" in message
+    assert "--weights-are sampling" in message
 
 
-def kind(frame, **options):
-    frame.to_csv("a.csv", index=False)
-    return Parts.read(2 * [Path("a.csv")], Reading(weights="w", **options)).reference.weights.kind
+@pytest.mark.parametrize(
+    ("first", "second", "weights_are", "size"),
+    [
+        ([1, 1, 4], [1, 2, 3], "counts", 6),
+        ([1, 1, 4], [1, 2, 3], "sampling", 2),
+        ([0.5, 0.5, 2], [1, 2, 3], None, 2),
+        ([1, 1, 4], [1, 2, 2.5], None, 2),
+        ([1, 0, 1], [1, 1, 1], None, 2),
+    ],
+)
+def test_the_option_or_a_fraction_says_what_weights_are(first, second, weights_are, size):
+    frames = [pd.DataFrame({"v": [1, 2, 4], "count": weights}) for weights in (first, second)]
+    parts = read(frames, weights="count", weights_are=weights_are)
+    assert parts.reference.weights.size == approx(size)
 
 
-CHOICES = [
-    "sex",
-    "age",
-    "sex region",
-    "sex age",
-    "sex region age",
-    "income",
-    "score",
-    "income sex",
-    "id sex",
-    "id income score",
-    "sex region age income score",
-]
+@pytest.mark.parametrize("weights_are", ["counts", "sampling"])
+def test_a_row_for_each_age_is_no_numbering_of_the_rows(weights_are, rng):
+    age = np.arange(100)
+    for others in {}, {"band": age // 10}, {"born": 2024 - age}, {"rate": rng.random(100)}:
+        frame = pd.DataFrame({"age": age, "n": 101 - age} | others)
+        assert Pair.of(read([frame, frame], weights="n", weights_are=weights_are)).left_out == []
 
 
-@pytest.mark.parametrize("columns", CHOICES)
-def test_whole_survey_weights_are_not_counts(columns, rng):
-    for n in 300, 5000:
-        frame = people(rng, n)[columns.split()]
-        for weights in rng.integers(1, 3000, n), rng.integers(1, 6, n), rng.choice([1, 500], n):
-            assert kind(frame.assign(w=weights)) == "sampling"
-
-
-@pytest.mark.parametrize("columns", CHOICES[:6])
-def test_counted_rows_are_counts(columns, rng):
-    for n in 300, 20_000:
-        table = counted(people(rng, n)[columns.split()])
-        assert kind(table) == "counts" or table.w.max() == 1
-        assert kind(table, columns=columns.split()[:1]) == "counts" or table.w.max() == 1
-
-
-def test_neither_one_missing_cell_nor_a_short_file_makes_counts_of_a_survey(rng):
-    survey = people(rng).assign(w=rng.integers(1, 3000, N))
-    assert kind(survey[["score", "w"]].assign(score=survey.score[1:])) == "sampling"
-    survey[["region", "w"]].to_csv("long.csv", index=False)
-    survey[["region", "w"]].drop_duplicates("region").to_csv("short.csv", index=False)
-    parts = Parts.read([Path("short.csv"), Path("long.csv")], Reading(weights="w"))
-    assert parts.reference.weights.kind == "sampling"
-
-
-def test_a_panel_is_no_table_of_counts_though_its_rows_fill_a_grid(rng):
-    assert kind(panel(rng, score=rng.normal(size=N))) == "sampling"
-    doubtful = panel(rng, works=rng.integers(2, size=N))
-    with pytest.raises(InputError, match="may be counts or survey weights. Use --weights-are"):
-        kind(doubtful)
-    assert kind(doubtful, groups="person") == "sampling"
-    assert [kind(doubtful, weights_are=k) for k in ("counts", "sampling")] == ["counts", "sampling"]
-
-
-def test_consecutive_values_with_counts_are_no_row_numbers():
-    pd.DataFrame({"age": range(100), "n": 7}).to_csv("a.csv", index=False)
-    assert Pair.of(Parts.read(2 * [Path("a.csv")], Reading(weights="n"))).left_out == []
+def test_a_numbered_table_of_counts_loses_only_its_numbers():
+    frame = pd.DataFrame({"row": range(1, 51), "age": range(20, 120, 2), "n": 7})
+    assert Pair.of(read([frame, frame], weights="n", weights_are="counts")).left_out == ["row"]
 
 
 def test_counts_give_the_answer_of_their_raw_rows(report, rng):
@@ -124,17 +92,17 @@ def test_counts_give_the_answer_of_their_raw_rows(report, rng):
     both = pd.concat([counted(a).assign(side=1), counted(b).assign(side=2)])
     both["line"] = range(len(both))  # the raw rows have no such column
     for arguments in "ca.csv cb.csv", "ca.csv b.csv", "both.csv --by side --ignore w":
-        found = report(f"{arguments} --weights W", ca=counted(a), cb=counted(b), both=both)
+        options = f"{arguments} --weights W --weights-are counts"
+        found = report(options, ca=counted(a), cb=counted(b), both=both)
         assert [found["l1"], *found["interval"]] == approx([raw["l1"], *raw["interval"]], abs=0.03)
         assert [column["name"] for column in found["columns"]] == ["k", "c"]
         assert (found["samples"][0]["size"], found["pvalue"]) == (N, 0.01)
-        assert "read 'W' as counts" in found["notes"]
         assert ("b.csv: no column 'W'" in found["notes"]) == (arguments == "ca.csv b.csv")
 
 
 def test_survey_weights_undo_a_design_and_carry_into_new_weights(report, rng, capsys):
     """Both are N(0, 1) once weighted, but b drew its upper half four times as often."""
-    a = pd.DataFrame({"v": rng.normal(size=N), "w": 1000})
+    a = pd.DataFrame({"v": rng.normal(size=N), "w": 1000.5})
     signs = rng.choice([-1, 1], N, p=[0.2, 0.8])
     b = pd.DataFrame({"v": signs * abs(rng.normal(size=N)), "w": np.where(signs > 0, 1000, 4000)})
     assert report("a.csv b.csv --ignore w", a=a, b=b)["interval"][0] > 0.3
@@ -185,7 +153,7 @@ def test_groups_are_those_of_python_and_the_note_names_the_option(report, rng):
         ("1", "--weights-are counts", "needs --weights"),
         ("1", "--weights w --groups W", "each need a column of their own"),
         ("1", "--weights w --weights-are counts --groups v", "cannot have --groups"),
-        ("1", "--weights w --columns w", "no column left to compare"),
+        ("1", "--weights w --weights-are counts --columns w", "no column left to compare"),
         ("", "--groups w", "b.csv, line 4, column 'w': it is missing"),
         ("0", "--groups w", "b.csv needs at least 2 values of --groups"),
     ],

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxbreg as jb
+from jaxbreg.estimators.inputs import checked_pair
 from jaxbreg.estimators.data import Data, effective_size
 
 MODEL = jb.ExpQuadraticRatio()
@@ -164,6 +165,46 @@ def test_a_frame_of_counts_has_no_identifier(name, rng):
     assert small.interval == approx(jb.l1_distance(*raw).interval)
     assert small.left_out == huge.left_out == []
     assert huge.value > small.value == approx(0.5, abs=0.15)
+
+
+def left_out(x, y, rng):
+    samples = (jb.Sample(pd.DataFrame(t), rng.random(len(pd.DataFrame(t)))) for t in (x, y))
+    return checked_pair(*samples, None)[2].left_out
+
+
+def test_two_age_pyramids_have_the_distance_of_their_shares():
+    age = np.arange(90)
+    frame, share = pd.DataFrame({"age": age, "band": age % 2}), np.exp(-age / 30)
+    found = jb.l1_distance(jb.Sample(frame, share), jb.Sample(frame, share[::-1]))
+    assert found.left_out == []
+    assert found.interval[0] < np.abs(share - share[::-1]).sum() / share.sum() < found.interval[1]
+
+
+def test_a_weighted_row_for_each_value_is_no_identifier(rng):
+    day, states = np.arange(1, 366), [f"state {k}" for k in range(50)]
+    counties = {"county": [f"c{k}" for k in range(900)], "state": states * 18}
+    for x, y in [
+        ({"age": range(90)}, {"age": range(100)}),
+        ({"day": day, "month": day // 31}, {"day": day[::-1], "month": day[::-1] // 31}),
+        ({"state": states, "rate": rng.random(50)}, {"state": states, "rate": rng.random(50)}),
+        (counties, counties),
+    ]:
+        assert left_out(x, y, rng) == []
+
+
+def test_a_weighted_survey_loses_its_identifiers(rng):
+    def survey(name, labels, values=2):
+        return {name: labels, "answer": rng.integers(values, size=len(labels))}
+
+    emails, reweighted = [f"u{k}@example.org" for k in range(100)], survey("case", range(500), 9999)
+    for x, y in [
+        (survey("id", range(50)), survey("id", range(60))),
+        (survey("respondent", range(500)), survey("respondent", range(800))),
+        (survey("respondent", range(50)), survey("respondent", range(50, 100))),
+        (survey("email", emails[:50]), survey("email", emails[50:])),
+        (reweighted, reweighted),
+    ]:
+        assert left_out(x, y, rng) == [*x][:1]
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def _add_table_commands(commands: Any) -> None:
         )
         command.add_argument("--weights", metavar="COLUMN", help="survey weights or counts")
         command.add_argument(
-            "--weights-are", choices=["counts", "sampling"], help="by default, as the table shows"
+            "--weights-are", choices=["counts", "sampling"], help="needed for whole numbers"
         )
         command.add_argument(
             "--sheet",

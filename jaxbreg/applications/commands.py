@@ -64,6 +64,11 @@ def _weights(options: argparse.Namespace) -> None:
 def _reading(options: argparse.Namespace) -> Reading:
     if options.weights_are and options.weights is None:
         raise InputError("--weights-are needs --weights COLUMN.")
+    if options.weights_are == "counts" and getattr(options, "groups", None) is not None:
+        raise InputError(
+            "Counts are of independent observations, and cannot have --groups. If each row is one "
+            "observation, use --weights-are sampling."
+        )
     names = {field.name for field in dataclasses.fields(Reading)}
     return Reading(**{name: value for name, value in vars(options).items() if name in names})
 

@@ -143,7 +143,8 @@ def encoded(
             observed[name] = table.take(np.repeat(rows, counts))
             # A row of weight 0 may hold anything, so a real row takes its place.
             tables[name] = table.take(np.where(weights > 0, rows, weights.argmax()))
-    encoding = Encoding.of(observed, columns)
+    weighted = any(isinstance(s, Sample) and s.given_weights is not None for s in given.values())
+    encoding = Encoding.of(observed, columns, weighted)
     if in_order:
         order = list(columns or next(iter(tables.values())))
         fields = sorted(encoding.fields, key=lambda field: order.index(field.name))
@@ -276,8 +277,9 @@ def new_points(given: Any, encoding: Encoding, ties: Sequence[np.ndarray] = ()) 
         return rows
     points = np.array(rows, float)
     for j, *flag in _numeric_places(encoding) if ties else ():
-        dtype = rounding.precision(_present(points, j, flag), _float_type(rows))
-        points[:, j] = rounding.snapped(points[:, j], dtype, ties[j])
+        if len(ties[j]):
+            dtype = rounding.precision(_present(points, j, flag), _float_type(rows))
+            points[:, j] = rounding.snapped(points[:, j], dtype, ties[j])
     return points
 
 

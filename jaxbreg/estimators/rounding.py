@@ -15,14 +15,19 @@ MOST_OFFSET = 250  # in spreads; a larger offset must not make continuous values
 RESIDUE = 1e-12  # the most that subtracting equal numbers is taken to leave
 
 
+def probes(length: int, most: int) -> np.ndarray:
+    """Up to `most` places in a sequence. They are random, as a stride can fall in step with it."""
+    return np.random.default_rng(0).choice(length, min(length, most), replace=False)
+
+
 def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
     """The narrowest float type that a column has been through: its own, or one that it shows.
 
     It shows a type if its values are that type's to the last digit, widened or printed, and one
     of them is too long for that to be chance. Whole numbers and cents show nothing.
     """
-    probed = np.unique(values[:: len(values) // 4096 + 1])
-    probed = probed[:: len(probed) // PROBED_VALUES + 1].tolist()
+    distinct = np.unique(values)
+    probed = distinct[probes(len(distinct), PROBED_VALUES)].tolist()
     for narrow in FLOAT16, FLOAT32:
         fits = narrow.itemsize < dtype.itemsize and all(_is_of(narrow, value) for value in probed)
         if fits and any(map(_is_long, probed)):
@@ -70,8 +75,6 @@ def tied_values(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def snapped(values: np.ndarray, dtype: np.dtype, ties: np.ndarray) -> np.ndarray:
     """Values of the precision `dtype`, with each that rounds like one of `ties` replaced by it."""
-    if not len(ties):
-        return values
     dtype = narrowest([dtype, precision(ties, ties.dtype)])
     ties = ties.astype(float)
     nearest = ties[np.searchsorted(ties[1:] / 2 + ties[:-1] / 2, values)]
@@ -99,7 +102,7 @@ def _has_float32_pairs(values: np.ndarray) -> bool:
     """
     # So few values fit that far apart that a part of a long column shows many ties.
     if len(values) > 10 * MOST_TIES:
-        part = np.random.default_rng(0).choice(values, MOST_TIES, replace=False)
+        part = values[probes(len(values), MOST_TIES)]
         if len(np.unique(part)) > 0.99 * MOST_TIES:
             return False
     distinct = np.unique(values)

@@ -14,14 +14,10 @@ from jaxbreg.applications.tables.messages import listed, note
 from jaxbreg.applications.tables.options import Reading, meant
 from jaxbreg.applications.tables.ordering import in_natural_order
 from jaxbreg.applications.tables.reading import Source, read_together
-from jaxbreg.applications.tables.row_weights import (
-    RowWeights,
-    note_weights,
-    row_numbers,
-    row_weights,
-)
+from jaxbreg.applications.tables.row_weights import RowWeights, note_unweighted, row_weights
 from jaxbreg.core.sample import Sample
 from jaxbreg.estimators.compare_many import MOST_SAMPLES
+from jaxbreg.estimators.tables.identifiers import row_numbers
 from jaxbreg.estimators.tables.table import CellError, Column, Table
 
 # The row labels that pandas and R write, often to only one of the files.
@@ -127,7 +123,7 @@ class Parts:
         if not parts[0].table:
             raise InputError(f"{parts[0].name} has no column left to compare.")
         if reading.weights is not None:
-            note_weights({part.name: part.weights for part in parts if part.table}, reading)
+            note_unweighted({p.name: p.weights for p in parts if p.table}, reading.weights)
         columns = list(parts[0].table) if reading.columns else None
         if reading.by is not None:
             parts = _split(parts[0], *roles[0]["--by"], reference, reading)

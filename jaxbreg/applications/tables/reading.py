@@ -82,8 +82,7 @@ def read_together(
             source = Source(name, Table(), [])
         if sources:
             # The stored cells are most of the memory, and only the first file's are written.
-            cells = source.cells if reading.weights and not reading.weights_are else None
-            source = dataclasses.replace(_named_like(source, sources[0]), cells=cells)
+            source = dataclasses.replace(_named_like(source, sources[0]), cells=None)
         sources.append(source)
     texts = [
         {name: Cells(column, absent) for name, column in s.table.items() if column.kind == "text"}

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbreg.estimators.tables.amounts import match_amount
 from jaxbreg.estimators.tables.cells import Cells, Format, Spelling
-from jaxbreg.estimators.tables.identifiers import FEWEST_ROWS, is_identifier
+from jaxbreg.estimators.tables.identifiers import FEWEST_ROWS, is_identifier, lists_values
 from jaxbreg.estimators.tables.table import MOST_CATEGORIES, CellError, Column, Table
 
 
@@ -105,7 +105,9 @@ class Encoding:
         return cls([Field(f"column {j}", "number", 0.0) for j in range(columns)], [], False)
 
     @classmethod
-    def of(cls, tables: dict[str, Table], chosen: Sequence[str] | None) -> "Encoding":
+    def of(
+        cls, tables: dict[str, Table], chosen: Sequence[str] | None, weighted: bool = False
+    ) -> "Encoding":
         every = list(dict.fromkeys(name for table in tables.values() for name in table))
         names = every if chosen is None else list(dict.fromkeys(map(str, chosen)))
         for sample, table in tables.items():
@@ -117,7 +119,11 @@ class Encoding:
             read = {sample: _read(name, column, form, sample) for sample, column in given.items()}
             read = _with_shared_categories(read)
             own = list(read.values())
-            if chosen is not None or not is_identifier(name, own):
+            if (
+                chosen is not None
+                or not is_identifier(name, own)
+                or (weighted and lists_values(name, list(tables.values())))
+            ):
                 _require_one_kind(name, read)
                 fields[name] = Field.of(name, own, form)
                 continue

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbreg.estimators.tables.table import MOST_CATEGORIES, Column
+from jaxbreg.estimators.tables.table import MOST_CATEGORIES, Column, Table
 
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|guid)$|^id[\W_]|^unnamed|^$)|[a-z]I[dD]$")
 # Measurements have these names too: copy_number, NO, price index.
@@ -37,6 +37,56 @@ def is_identifier(name: str, columns: Sequence[Column]) -> bool:
         return mostly_distinct
     never_repeat = all(len(np.unique(c.present)) == n for c, n in zip(columns, rows, strict=True))
     return never_repeat and _counts_rows([c.present for c in columns], hinted)
+
+
+def lists_values(name: str, tables: Sequence[Table]) -> bool:
+    """Whether weighted tables have a row for each value of a column, as for each age or county.
+
+    Such a column never repeats either, but the tables list the same values. A long list could
+    still be a survey's row numbers, unless each value has the same other cells in every table,
+    and those mostly repeat.
+    """
+    column = [table[name] for table in tables]
+    others = [[table[other] for table in tables] for other in tables[0] if other != name]
+    values = _distinct_rows([column])
+    shortest, *longer = sorted(_distinct_rows([[part]]) for part in column)
+    mostly_shared = not longer or values < sum(longer) + shortest / 2
+    if _is_named(name) or not mostly_shared:
+        return False
+    return values <= LONGEST_SERIES or (
+        _distinct_rows([column, *others]) == values and _distinct_rows(others) <= values / 2
+    )
+
+
+def row_numbers(table: Table, by: Sequence[Column]) -> list[str]:
+    """The columns that only number the rows of a table of counts, whose raw rows have none.
+
+    The other columns must tell the rows apart. If one does so alone, either may be what was
+    counted, so the numbers then need a telling name.
+    """
+    unique = [name for name, column in table.items() if column.distinct == table.rows]
+    numbers = [n for n in unique if ID_NAME.search(n) or (np.diff(table[n].values) == 1).all()]
+
+    def told_apart_without(names: list[str]) -> bool:
+        others = [[column] for name, column in table.items() if name not in names]
+        return bool(others) and _distinct_rows(others + [[column] for column in by]) == table.rows
+
+    return [name for name in numbers if told_apart_without(numbers if _is_named(name) else unique)]
+
+
+def _is_named(name: str) -> bool:
+    return bool(ID_NAME.search(name) or COUNTER_NAME.search(name))
+
+
+def _distinct_rows(columns: Sequence[Sequence[Column]]) -> int:
+    """In the tables together, given each column's part in each table."""
+    keys = np.zeros(1, int)
+    for parts in columns:
+        words = [np.array([*part.levels, ""], object)[part.codes] for part in parts]
+        for cells in np.concatenate([part.values for part in parts]), np.concatenate(words):
+            distinct, codes = np.unique(cells, return_inverse=True)
+            keys = np.unique(keys * len(distinct) + codes, return_inverse=True)[1]
+    return int(keys.max(initial=0)) + 1
 
 
 def _counts_rows(tables: list[np.ndarray], hinted: bool) -> bool:
