@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxbreg as jb
-from jaxbreg.estimators.inputs import checked_pair
 from jaxbreg.estimators.data import Data, effective_size
+from jaxbreg.estimators.inputs import checked_pair
 
 MODEL = jb.ExpQuadraticRatio()
 

@@ -142,4 +142,4 @@ def _number(end: Any, field: Field, none: float) -> float:
             f"Column {field.name!r} holds dates, so its bounds must be dates, not {end}. "
             "Bounds can be given by name, in a dict."
         )
-    return float(end)
+    return float(end - field.origin)

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxbreg.core.sample import Sample, aligned
-from jaxbreg.estimators.tables.table import Table, label_of
-from jaxbreg.extras import require
+from jaxbreg.estimators.tables.table import TIMES, Column, as_table, label_of
 
 
 def group_codes(given: dict[str, Any], groups: Any, counted: list[np.ndarray]) -> list[np.ndarray]:
@@ -39,28 +38,28 @@ def group_codes(given: dict[str, Any], groups: Any, counted: list[np.ndarray]) -
 
 
 def _column(points: Any, column: str, name: str) -> Any:
-    if isinstance(points, Table):
-        if column in points:
-            return [points[column].cell(row) for row in range(points.rows)]
-    elif hasattr(points, "collect_schema") or hasattr(points, "columns"):
-        frame = require("narwhals", "Reading data frames").from_native(points).lazy().collect()
-        for series in frame.iter_columns():
-            if str(series.name) == column:
-                return series.to_native()
+    is_frame = hasattr(points, "collect_schema") or hasattr(points, "columns")
+    if is_frame and column in (table := as_table(points, name, [column]) or {}):
+        return _texts(table[column])
     raise ValueError(
         f"groups={column!r} names a column, but {name} has none of that name. For arrays, give "
         "groups=(labels of x, labels of y)."
     )
 
 
+def _texts(column: Column) -> np.ndarray:
+    text = column.as_text()
+    return np.array([*text.levels, None], object)[text.codes]
+
+
 def _keys(labels: Any, kept: np.ndarray, name: str) -> list[str]:
     """Labels as text, so that 1, 1.0 and "1" are one group, as they are one category."""
-    if hasattr(labels, "to_pylist"):
+    if _are_times(labels) and (table := as_table(labels, name)):
+        labels = _texts(table["value"])
+    elif hasattr(labels, "to_pylist"):
         labels = labels.to_pylist()
     elif hasattr(labels, "to_list"):  # keeps long integers that have a null among them
         labels = labels.to_list()
-    elif hasattr(labels, "dtype") and labels.dtype.kind == "M":
-        labels = labels.astype("datetime64[us]")
     cells = np.asarray(labels, object)
     if cells.shape != kept.shape:
         raise ValueError(
@@ -75,6 +74,11 @@ def _keys(labels: Any, kept: np.ndarray, name: str) -> list[str]:
             "no other a label of its own."
         )
     return list(map(texts.get, cells))  # type: ignore[arg-type]
+
+
+def _are_times(labels: Any) -> bool:
+    """Python's own times have no nanoseconds, so these must not be listed as they are."""
+    return np.ndim(labels) == 1 and any(isinstance(cell, TIMES) for cell in np.asarray(labels))
 
 
 def _is_missing(cell: Any) -> bool:

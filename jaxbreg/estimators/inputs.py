@@ -15,7 +15,8 @@ from jaxbreg.estimators.data import Data, effective_size, repeats
 from jaxbreg.estimators.groups import group_codes
 from jaxbreg.estimators.recoding import recode
 from jaxbreg.estimators.tables.encoding import Encoding
-from jaxbreg.estimators.tables.table import Column, Table, as_table
+from jaxbreg.estimators.tables.origins import origin_of
+from jaxbreg.estimators.tables.table import LONG, Column, Table, as_table
 
 
 class Inputs(NamedTuple):
@@ -56,9 +57,9 @@ class Inputs(NamedTuple):
                     f"{first} has {width} columns but {name} has {other}. Rows are observations, "
                     "and both need the same columns."
                 )
-        encoding = encoding or Encoding.of_array(width)
+        encoding = encoding or _array_encoding(given, samples, counted)
         precisions = [rounding.FLOAT64] * width
-        for j, *flag in _numeric_places(encoding) if reconcile else ():
+        for j, *flag in _rounded_places(encoding) if reconcile else ():
             present = [_present(sample.points, j, flag) for sample in samples]
             precisions[j] = rounding.shared_precision(present, [*map(_float_type, arrays.values())])
             joined = rounding.reconciled([s.points[:, j] for s in samples], precisions[j])
@@ -82,7 +83,7 @@ class Inputs(NamedTuple):
         """Each column's repeated values, for `new_points`."""
         expanded = [sample.expanded().points for sample in self.samples]
         ties = [np.empty(0)] * len(self.precisions)
-        for j, *_ in _numeric_places(self.encoding):
+        for j, *_ in _rounded_places(self.encoding):
             column = np.concatenate([points[:, j] for points in expanded])
             ties[j] = rounding.tied_values(column, self.precisions[j])
         return ties
@@ -152,6 +153,31 @@ def encoded(
     return {name: encoding(table, name) for name, table in tables.items()}, encoding
 
 
+def _array_encoding(
+    given: dict[str, Any], samples: Sequence[Data], counted: Sequence[np.ndarray]
+) -> Encoding:
+    """A column of long integers is measured from an origin. Its points are changed in place."""
+    encoding = Encoding.of_array(samples[0].points.shape[1])
+    if all(sample.points.min() > -LONG and sample.points.max() < LONG for sample in samples):
+        return encoding
+    rows = [_in_full(_points(s))[kept] for s, kept in zip(given.values(), counted, strict=True)]
+    fields = []
+    for j, field in enumerate(encoding.fields):
+        columns = [Column.of_numbers(cells.reshape(len(cells), -1)[:, j]) for cells in rows]
+        fields.append(dataclasses.replace(field, origin=origin_of(field.name, columns)))
+        for sample, column in zip(samples, columns, strict=True):
+            if fields[j].origin:
+                sample.points[:, j] = column.minus(fields[j].origin)
+    return dataclasses.replace(encoding, fields=fields)
+
+
+def _in_full(given: Any) -> np.ndarray:
+    """NumPy would round a list's long integers if it also held a float."""
+    if not isinstance(given, list | tuple):
+        return np.asarray(given)
+    return np.frompyfunc(lambda cell: np.asarray(cell).item(), 1, 1)(np.array(given, object))
+
+
 def _categorical(encoding: Encoding) -> tuple[bool, ...]:
     """Words have their codes in a field's last column, which among numbers is the flag."""
     flags = [name == f.names[-1] and bool(f.codes) for f in encoding.fields for name in f.names]
@@ -174,12 +200,18 @@ def _points(given: Any) -> Any:
 def _lone_column(given: Any, name: str) -> Table:
     if (rows := _as_rows(given, name)).shape[1] != 1:
         raise ValueError(f"{name} has {rows.shape[1]} columns, but the other sample has 1.")
-    return Table(value=Column.of_values("number", rows[:, 0].astype(float)))
+    return Table(value=Column.of_numbers(_in_full(given).reshape(len(rows))))
 
 
 def _numeric_places(encoding: Encoding) -> list[list[int]]:
     places = encoding.places
     return [places[field.name] for field in encoding.fields if field.kind != "text"]
+
+
+def _rounded_places(encoding: Encoding) -> list[list[int]]:
+    """Times are whole ticks of a clock, so only other numbers can differ by rounding."""
+    places = encoding.places
+    return [places[f.name] for f in encoding.fields if f.kind != "text" and not f.is_time]
 
 
 def _present(points: np.ndarray, column: int, flag: list[int]) -> np.ndarray:
@@ -296,6 +328,11 @@ def _new_rows(given: Any, encoding: Encoding) -> Any:
     shape = np.shape(given)
     single = shape == (() if columns == 1 else (columns,))
     if traced:
+        if any(field.origin for field in encoding.fields):
+            raise TypeError(
+                "This was fitted to integers past 2**53, whose last digits a traced array would "
+                "lose. Call it outside jit, vmap and grad, or subtract an offset before fitting."
+            )
         points = given.reshape(1, -1) if single else given[:, None] if len(shape) == 1 else given
         is_float = jnp.issubdtype(points.dtype, jnp.floating)
         points = points.astype(jnp.promote_types(points.dtype, "float32") if is_float else float)
@@ -305,6 +342,9 @@ def _new_rows(given: Any, encoding: Encoding) -> Any:
         raise ValueError(f"points must have shape (m, {columns}) like the data, not {shape}.")
     if not traced:
         _require_finite(points, "points")
+    if any(origins := [field.origin for field in encoding.fields]):
+        cells = map(Column.of_numbers, _in_full(given).reshape(points.shape).T)
+        return np.column_stack([c.minus(origin) for c, origin in zip(cells, origins, strict=True)])
     return points
 
 

@@ -119,7 +119,11 @@ def _chosen(x: Any, y: Any, column: str | int | None) -> tuple[Field, list[Data]
     if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
         raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
     field = encoding.fields[place]
-    return field, [sample.columns(encoding.places[field.name]) for sample in both]
+    samples = [sample.columns(encoding.places[field.name]) for sample in both]
+    if field.origin:
+        name = f"{field.name} − {field.with_origin(0)}" + (", in seconds" if field.is_time else "")
+        field = dataclasses.replace(field, name=name, kind="number")
+    return field, samples
 
 
 def _numbers_first(rows: np.ndarray) -> np.ndarray:

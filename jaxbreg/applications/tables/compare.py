@@ -121,6 +121,6 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _shown(cell: Any) -> str:
-    return (
-        "(missing)" if cell is None else f"{cell:.10g}" if isinstance(cell, float) else label(cell)
-    )
+    if cell is None:
+        return "(missing)"
+    return f"{cell:.10g}" if isinstance(cell, float) else label(str(cell))

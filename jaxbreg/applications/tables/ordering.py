@@ -53,5 +53,5 @@ def _words(label: str, calendar: dict[str, int]) -> tuple[Any, ...]:
     """Any year first, as in Q1 2024, and then each number, month, weekday or word."""
     words = WORD.findall(label.casefold())
     words = list(filter(YEAR.fullmatch, words))[:1] + words
-    numbers = (float(word) if word.isdecimal() else calendar.get(word) for word in words)
+    numbers = (int(word) if word.isdecimal() else calendar.get(word) for word in words)
     return [(1, w) if n is None else (0, n) for w, n in zip(words, numbers, strict=True)], label

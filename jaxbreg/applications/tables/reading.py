@@ -18,7 +18,15 @@ from jaxbreg.applications.tables.options import Reading, key
 from jaxbreg.applications.tables.splitting import Figure
 from jaxbreg.estimators.tables.amounts import AMOUNT, FIGURES
 from jaxbreg.estimators.tables.cells import MISSING, Cells, Format, Spelling
-from jaxbreg.estimators.tables.table import CellError, Column, Table, as_table, check_size
+from jaxbreg.estimators.tables.table import (
+    LONG,
+    CellError,
+    Column,
+    Table,
+    as_table,
+    check_size,
+    parsed_number,
+)
 from jaxbreg.extras import require
 
 NOT_PLAIN = re.compile(r"[^-+.\deE]")
@@ -119,7 +127,7 @@ def _from_layout(layout: Layout, reading: Reading, absent: Collection[str], path
     for name in reading.wanted(names):
         plain = name not in as_text and reading.decimal != ","
         if plain and (numbers := _plain_numbers(cells[name], absent)) is not None:
-            table[name] = Column.of_values("number", numbers)
+            table[name] = Column.of_numbers(numbers)
             if not decimal and _has_written_points(cells[name]):
                 decimal = "."
         else:
@@ -138,9 +146,12 @@ def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray 
     if has_points and all(FIGURES[","].fullmatch(word.lstrip("+-")) for word in words):
         return None
     try:
-        return np.array([word or "nan" for word in words], float)
+        numbers = np.array([word or "nan" for word in words], float)
     except ValueError:
         return None
+    if (np.abs(numbers) >= LONG).any():
+        return np.array([parsed_number(word or "nan") for word in words], object)
+    return numbers
 
 
 def _has_written_points(cells: Sequence[str]) -> bool:

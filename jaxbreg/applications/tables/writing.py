@@ -16,6 +16,7 @@ from jaxbreg.applications.files import partial_name, replacing
 from jaxbreg.applications.tables.opening import status_of
 from jaxbreg.applications.tables.reading import Source
 from jaxbreg.estimators.tables.amounts import AMOUNT
+from jaxbreg.estimators.tables.table import LONG
 from jaxbreg.extras import require
 
 BARE = re.compile(r"\s*-?(?!0\d)[\d.,]+([eE][-+]?\d+)?\s*")
@@ -75,7 +76,7 @@ def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
             if not gone
         )
         bare = column.kind == "number" and not column.levels and all(map(BARE.fullmatch, given))
-        if bare and np.abs(column.present).max(initial=0) < 2**53:
+        if bare and np.abs(column.present).max(initial=0) < LONG:
             numbers = arrow.array(column.values, from_pandas=True)
             typed[name] = numbers if (column.present % 1).any() else numbers.cast("int64")
     return typed

@@ -47,7 +47,7 @@ class Series(NamedTuple):
                 parts = [part for part, is_time in zip(parts, found, strict=True) if not is_time]
         names, columns = zip(*(named for _, own in parts for named in own), strict=True)
         times = (
-            (name, (1e6 * values).astype("datetime64[us]") if field.kind == "date" else values)
+            (name, _as_given(field, values))
             for field, ((name, values), *_) in clocks
             if field.kind != "text" and (values[1:] > values[:-1]).all()
         )
@@ -60,6 +60,13 @@ class Series(NamedTuple):
             if (missing := np.isnan(column)).any():
                 column[missing] = np.nanmedian(column)
         return kept
+
+
+def _as_given(field: Field, values: np.ndarray) -> np.ndarray:
+    if field.origin:
+        cells = [field.with_origin(value) for value in values.tolist()]
+        return np.array(cells, "datetime64[ns]" if field.kind == "date" else None)
+    return (1e6 * values).astype("datetime64[us]") if field.kind == "date" else values
 
 
 def _varies(values: np.ndarray) -> np.ndarray:

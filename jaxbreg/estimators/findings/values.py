@@ -51,7 +51,7 @@ def of_numbers(column: Variable, penalty: float, names: Sequence[str]) -> Iterat
         if (evidence := best([point, shift.change, outside, rounded])).margin <= 0:
             return
         unit = conversion(column.values, cells.shares[:, column.is_number], cells.sizes)
-        if unit and unit.factor != 1 and not column.is_date:
+        if unit and unit.factor != 1 and not (column.is_date or column.field.origin):
             yield sentences.rescaled(column, cells, unit, evidence, names)
             return
         rival = max(shift.own_surprise, outside.surprise)

@@ -27,7 +27,7 @@ class Variable:
     def __init__(self, field: Field, encoded: np.ndarray, pool: Pool) -> None:
         self.name, self.is_date, self.words = field.name, field.kind == "date", list(field.codes)
         self.field, self.encoded = field, encoded
-        self.is_time = self.is_date or field.style == "clock"
+        self.is_time = field.is_time
         codes = encoded[:, -1]
         if field.kind == "text":
             is_number = np.zeros(len(codes), bool)
@@ -97,12 +97,16 @@ class Variable:
 
     def exact(self, value: float) -> float | str:
         """As the user wrote it."""
+        if self.field.origin:
+            return self.field.with_origin(value)
         return date_label(value) if self.is_date else float(label_of(value)) + 0.0
 
     def label(self, value: float) -> str:
         if self.field.style == "truth":
             return "true" if value else "false"
-        return clock_label(value) if self.field.style == "clock" else plain(self.exact(value))
+        if self.field.style == "clock":
+            return clock_label(self.field.origin + value)
+        return plain(self.exact(value))
 
     def shown(self, value: float) -> str:
         """With three digits, and more if the values are close together."""

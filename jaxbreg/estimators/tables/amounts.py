@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from jaxbreg.estimators.tables.table import CellError
+from jaxbreg.estimators.tables.table import CellError, parsed_number
 
 CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)"
 SYMBOLS = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£"}
@@ -79,6 +79,7 @@ def read_amounts(
                 cell, f"is not a number with the decimal mark {mark or '.'!r}", "--decimal"
             )
         negative = match[0][0] in "-(" or match["late_sign"] or match["last_sign"]
-        value = float(figure.translate(plain)) / (100 if match["after"] == "%" else 1)
+        number = parsed_number(figure.translate(plain))
+        value = number / 100 if match["after"] == "%" else number
         values[cell] = -value if negative else value
     return values

@@ -6,7 +6,7 @@ The tables of a comparison are read together, so that a cell means the same in e
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -152,13 +152,14 @@ class Cells:
 
     def read(self, form: Format, given: Spelling | None = None) -> Column:
         """A cell that does not fit the format stays a word. `given` must hold."""
-        given, values = given or Spelling(), {}
+        given = given or Spelling()
+        values: Mapping[str, Any] = {}
         if form.pattern == "date":
             values = dates.read_dates(self.dates, given.order, form.usual.order, form.first_year)
         elif form.pattern == "amount":
             values = amounts.read_amounts(self.fitting(form), given.decimal, form.usual.decimal)
         elif form.pattern == "clock":
-            values = {cell: dates.clock_seconds(m) for cell, m in self.fitting(form).items()}
+            values = {cell: dates.clock_nanoseconds(m) for cell, m in self.fitting(form).items()}
         elif form.pattern == "truth":
             folded = ((cell, word.casefold()) for cell, word in self.words.items())
             values = {cell: TRUTHS[word] for cell, word in folded if word in TRUTHS}
@@ -166,10 +167,15 @@ class Cells:
         rest = self.column.relabelled([None if c in values else self.words.get(c) for c in levels])
         if form.pattern == "text":
             return rest._replace(categorical=True)
-        numbers = np.array([*(values.get(cell, np.nan) for cell in levels), np.nan])
-        return rest._replace(
-            kind="date" if form.pattern == "date" else "number",
-            values=numbers[self.column.codes],
+        if form.pattern in ("date", "clock"):
+            read = Column.of_nanoseconds([*map(values.get, levels), None], form.pattern == "date")
+        else:
+            numbers = np.array([*(values.get(cell, np.nan) for cell in levels), np.nan], object)
+            read = Column.of_numbers(numbers)
+        return read.take(self.column.codes)._replace(
+            codes=rest.codes,
+            levels=rest.levels,
+            categorical=rest.categorical,
             style=form.pattern if form.pattern in ("clock", "truth") else "",
         )
 

@@ -5,11 +5,12 @@ import contextlib
 import datetime
 import re
 from collections.abc import Collection
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.tables.table import CellError, seconds
+from jaxbreg.estimators.tables.table import SECOND, CellError, nanoseconds
 from jaxbreg.extras import require
 
 MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
@@ -32,6 +33,7 @@ CLOCK = re.compile(
     r"(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?(?: ?(?P<half>[ap])m)?",
     re.IGNORECASE,
 )
+BELOW_MICROSECONDS = re.compile(r"[.,]\d{6}(\d{1,3})")
 PARTS = re.compile(r"\d+|[a-z]{3,}", re.IGNORECASE)
 
 
@@ -93,8 +95,8 @@ def first_year(years: Collection[str]) -> int | None:
 
 def read_dates(
     dates: dict[str, Written], given: str | None, usual: str | None, century: int | None
-) -> dict[str, float]:
-    """Seconds since 1970, for the cells that are dates.
+) -> dict[str, int]:
+    """Nanoseconds since 1970, for the cells that are dates.
 
     The `given` order must hold. The `usual` one decides only what these cells leave open.
     """
@@ -124,7 +126,7 @@ def read_dates(
         misplaced = len(date.parts[own.index("d")]) > 2
         if day and not misplaced:
             with contextlib.suppress(ValueError, OverflowError):
-                values[cell] = seconds(_at_time(day, date.time, cell))
+                values[cell] = nanoseconds(_at_time(day, date.time, cell)) + _finest(date.time)
         elif _contradicts(date, given):
             raise CellError(cell, f"is not a date in the order {own}", "--dates")
     return values
@@ -160,11 +162,17 @@ def _at_time(day: datetime.datetime, time: str | None, cell: str) -> datetime.da
     return parse(re.sub(r"(UTC|GMT)(?=[-+])", "", time), default=day, tzinfos=offset)
 
 
-def clock_seconds(match: re.Match[str]) -> float:
+def _finest(time: str | None) -> int:
+    """The nanoseconds that Python's own times drop."""
+    digits = BELOW_MICROSECONDS.search(time or "")
+    return int(digits[1].ljust(3, "0")) if digits else 0
+
+
+def clock_nanoseconds(match: re.Match[str]) -> int:
     """Of a time of day or a duration."""
     part = match.groupdict("0")
     hours = int(part["hours"])
     if match["half"]:
         hours = hours % 12 + 12 * (match["half"].lower() == "p")
-    time = 3600 * hours + 60 * int(part["minutes"]) + float(part["seconds"])
-    return 86_400 * int(part["days"]) + (-time if match["minus"] else time)
+    time = 3600 * hours + 60 * int(part["minutes"]) + Decimal(part["seconds"])
+    return round(SECOND * (86_400 * int(part["days"]) + (-time if match["minus"] else time)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,7 +11,15 @@ import numpy as np
 from jaxbreg.estimators.tables.amounts import match_amount
 from jaxbreg.estimators.tables.cells import Cells, Format, Spelling
 from jaxbreg.estimators.tables.identifiers import FEWEST_ROWS, is_identifier, lists_values
-from jaxbreg.estimators.tables.table import MOST_CATEGORIES, CellError, Column, Table
+from jaxbreg.estimators.tables.origins import origin_of
+from jaxbreg.estimators.tables.table import (
+    MOST_CATEGORIES,
+    SECOND,
+    CellError,
+    Column,
+    Table,
+    moment_label,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Field:
     codes: dict[str, float] = dataclasses.field(default_factory=dict)
     format: Format | None = None  # if its values were read from text
     style: str = ""  # its columns', if they agree
+    origin: int = 0  # what is taken off each value, if its last digits would otherwise be lost
 
     @classmethod
     def of(cls, name: str, columns: Sequence[Column], form: Format | None) -> "Field":
@@ -48,12 +58,23 @@ class Field:
         codes, fill = category_codes(counts, int(missing))
         if kind == "text":
             return cls(name, kind, fill, codes=codes)
-        present = np.concatenate([column.present for column in columns])
+        origin = origin_of(name, columns)
+        present = np.concatenate([c.minus(origin)[~np.isnan(c.values)] for c in columns])
         fill = float(np.median(present)) if len(present) else 0.0
         single = any(column.single for column in columns)
         style, *others = {column.style for column in columns if len(column.present)} or {""}
         flagged = bool(missing or codes)
-        return cls(name, kind, fill, flagged, single, codes, form, "" if others else style)
+        return cls(name, kind, fill, flagged, single, codes, form, "" if others else style, origin)
+
+    @property
+    def is_time(self) -> bool:
+        return self.kind == "date" or self.style == "clock"
+
+    def with_origin(self, value: float) -> str | float:
+        """An encoded value as the user wrote it."""
+        if self.kind == "date":
+            return moment_label(self.origin * SECOND + round(value * SECOND))
+        return self.origin + (value if self.is_time else math.floor(value))
 
     @property
     def names(self) -> list[str]:
@@ -73,7 +94,7 @@ class Field:
         codes = [self.codes.get(level, 1.0) for level in column.levels]  # a new one is the rarest
         if self.kind == "text":
             return [np.array([*codes, self.fill])[column.codes]]
-        values = np.where(np.isnan(column.values), self.fill, column.values)
+        values = np.where(np.isnan(column.values), self.fill, column.minus(self.origin))
         values = values.astype(np.float32).astype(float) if self.single else values
         flags = np.array([*codes, 0.0])[column.codes] + column.missing
         return [values, flags][: 1 + self.flagged]
@@ -82,7 +103,7 @@ class Field:
         column = given.as_text() if self.kind == "text" else given
         if column.kind == "text" and self.kind != "text":
             typical = Column.of_values(
-                "date" if self.kind == "date" else "number", np.r_[self.fill]
+                "date" if self.kind == "date" else "number", np.r_[self.fill + self.origin]
             )
             form = self.format or Format.of([Cells(column)], [typical])
             column = _read(self.name, column, form, sample)

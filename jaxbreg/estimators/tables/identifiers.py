@@ -35,8 +35,9 @@ def is_identifier(name: str, columns: Sequence[Column]) -> bool:
         )
     if named:
         return mostly_distinct
-    never_repeat = all(len(np.unique(c.present)) == n for c, n in zip(columns, rows, strict=True))
-    return never_repeat and _counts_rows([c.present for c in columns], hinted)
+    numbers = [column.present_in_full for column in columns]
+    never_repeat = all(len(np.unique(cells)) == n for cells, n in zip(numbers, rows, strict=True))
+    return never_repeat and _counts_rows(numbers, hinted)
 
 
 def lists_values(name: str, tables: Sequence[Table]) -> bool:

@@ -16,7 +16,12 @@ from jaxbreg.extras import require
 
 MOST_ROWS, MOST_COLUMNS, MOST_CELLS = 20_000_000, 2000, 200_000_000
 MOST_CATEGORIES = 100_000
-TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+DATES = (datetime.date, np.datetime64)
+CLOCKS = (datetime.time, datetime.timedelta, np.timedelta64)
+TIMES = DATES + CLOCKS
+EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+LONG = 2**53  # from here on, float64 cannot hold every whole number
+SECOND = 10**9  # in nanoseconds
 
 
 class CellError(Exception):
@@ -37,10 +42,38 @@ class Column(NamedTuple):
     single: bool = False  # whether it was stored in float32
     categorical: bool = False  # then its text is never read as numbers or dates
     style: str = ""  # "clock" if its numbers were times or durations, and "truth" if booleans
+    #: The whole numbers or the nanoseconds, if some are `LONG` or finer than a microsecond.
+    exact: np.ndarray | None = None
 
     @classmethod
     def of_values(cls, kind: Literal["number", "date"], values: np.ndarray) -> "Column":
         return cls(kind, values, np.broadcast_to(-1, len(values)))
+
+    @classmethod
+    def of_numbers(cls, cells: np.ndarray, missing: np.ndarray | bool = False) -> "Column":
+        """From floats, integers, or Python's numbers of both kinds."""
+        column = cls.of_values("number", np.where(missing, np.nan, np.asarray(cells, float)))
+        long = cells[np.abs(column.values) >= LONG].tolist() if cells.dtype.kind != "f" else []
+        if any(isinstance(cell, int) for cell in long):
+            return column._replace(exact=cells)
+        return column
+
+    @classmethod
+    def of_times(cls, ticks: np.ndarray, missing: np.ndarray, are_dates: bool) -> "Column":
+        """From nanoseconds. A time gets the same float whatever unit it was stored in."""
+        finer = np.where(missing, 0, ticks % 1000)
+        values = np.where(missing, np.nan, np.asarray(ticks // 1000 / 1e6 + finer / SECOND, float))
+        return cls.of_seconds(values, are_dates)._replace(exact=ticks if finer.any() else None)
+
+    @classmethod
+    def of_seconds(cls, values: np.ndarray, are_dates: bool) -> "Column":
+        column = cls.of_values("date", values)
+        return column if are_dates else column._replace(kind="number", style="clock")
+
+    @classmethod
+    def of_nanoseconds(cls, cells: Sequence[int | None], are_dates: bool) -> "Column":
+        ticks = np.array([cell or 0 for cell in cells], object)
+        return cls.of_times(ticks, np.array([cell is None for cell in cells], bool), are_dates)
 
     @classmethod
     def of_text(cls, cells: Iterable[str | None]) -> "Column":
@@ -53,6 +86,35 @@ class Column(NamedTuple):
         return self.values[~np.isnan(self.values)]
 
     @property
+    def present_in_full(self) -> np.ndarray:
+        return self.present if self.exact is None else self.exact[~np.isnan(self.values)]
+
+    @property
+    def is_time(self) -> bool:
+        return self.kind == "date" or self.style == "clock"
+
+    @property
+    def unit(self) -> int:
+        """The `ticks` in a value of 1."""
+        return SECOND if self.is_time else 1
+
+    def ticks(self) -> list[int | float]:
+        """The values that are present, as Python's exact numbers. Times are nanoseconds."""
+        if self.exact is not None:
+            return self.present_in_full.tolist()
+        if self.is_time:
+            return list(map(_to_microsecond, self.present.tolist()))
+        return [value if value % 1 else int(value) for value in self.present.tolist()]
+
+    def minus(self, origin: int) -> np.ndarray:
+        """The values less a whole number, which is taken off before they are rounded to floats."""
+        if not origin:
+            return self.values
+        values, unit = self.values.copy(), self.unit
+        values[~np.isnan(values)] = [(tick - origin * unit) / unit for tick in self.ticks()]
+        return values
+
+    @property
     def missing(self) -> np.ndarray:
         return np.isnan(self.values) & (self.codes < 0)
 
@@ -63,7 +125,7 @@ class Column(NamedTuple):
 
     @property
     def distinct(self) -> int:
-        return len(np.unique(self.present)) + int(np.count_nonzero(self.counts))
+        return len(np.unique(self.present_in_full)) + int(np.count_nonzero(self.counts))
 
     @property
     def is_whole(self) -> bool:
@@ -73,7 +135,15 @@ class Column(NamedTuple):
         value = float(self.values[row])
         if np.isnan(value):
             return self.levels[self.codes[row]] if self.codes[row] >= 0 else None
-        return date_label(value) if self.kind == "date" else value
+        if self.exact is None:
+            return moment_label(_to_microsecond(value)) if self.kind == "date" else value
+        if self.kind == "date":
+            return moment_label(self.exact.item(row))
+        return value if self.is_time else self.exact.item(row)
+
+    def take(self, rows: np.ndarray) -> "Column":
+        exact = None if self.exact is None else self.exact[rows]
+        return self._replace(values=self.values[rows], codes=self.codes[rows], exact=exact)
 
     def row_of(self, level: str) -> int:
         """The first that holds it."""
@@ -87,7 +157,9 @@ class Column(NamedTuple):
     def as_text(self) -> "Column":
         if self.kind == "text":
             return self
-        cells = map(self.cell, range(len(self.values)))
+        cells = np.array([*map(self.cell, range(len(self.values)))], object)
+        if self.style == "clock":
+            cells[~np.isnan(self.values)] = list(map(duration_label, self.ticks()))
         return Column.of_text(None if cell is None else label_of(cell) for cell in cells)
 
 
@@ -104,9 +176,7 @@ class Table(dict[str, Column]):
         return len(next(iter(self.values())).values) if self else 0
 
     def take(self, rows: np.ndarray) -> "Table":
-        return Table(
-            {n: c._replace(values=c.values[rows], codes=c.codes[rows]) for n, c in self.items()}
-        )
+        return Table({name: column.take(rows) for name, column in self.items()})
 
 
 def check_size(rows: int, columns: int, name: str) -> None:
@@ -180,16 +250,13 @@ def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
             raise ValueError(f"{name} has the columns {alike}, which are one name. Rename one.")
         where = f"Column {label!r} of {name}"
         if dtype.is_float() or dtype.is_integer():
-            numbers = Column.of_values("number", _floats(series))
-            table[label] = numbers._replace(single=dtype == nw.Float32)
-        elif dtype == nw.Datetime:
-            table[label] = Column.of_values("date", _floats(series.dt.timestamp("us")) / 1e6)
-        elif dtype == nw.Duration:
+            stored, missing = series.fill_null(0).to_numpy(), series.is_null().to_numpy()
+            table[label] = Column.of_numbers(stored, missing)._replace(single=dtype == nw.Float32)
+        elif dtype in (nw.Datetime, nw.Duration):
             table[label] = _from_array(series.to_numpy(), where)
         elif dtype == nw.Time:  # Python's times have no nanoseconds
             ticks = series.to_arrow().cast("time64[ns]").cast("int64")
-            table[label] = Column.of_values("number", np.array(ticks.to_pylist(), float) / 1e9)
-            table[label] = table[label]._replace(style="clock")
+            table[label] = Column.of_nanoseconds(ticks.to_pylist(), are_dates=False)
         else:
             cells = zip(series.to_list(), series.is_null().to_list(), strict=True)
             categorical = dtype in (nw.Categorical, nw.Enum)
@@ -197,17 +264,13 @@ def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
     return table
 
 
-def _floats(series: Any) -> np.ndarray:
-    return np.where(
-        series.is_null().to_numpy(), np.nan, np.asarray(series.fill_null(0).to_numpy(), float)
-    )
-
-
 def _from_array(cells: np.ndarray, where: str, categorical: bool = False) -> Column:
-    if cells.dtype.kind in "Mm":
-        column = Column.of_values("date", _in_seconds(cells))
-        return column if cells.dtype.kind == "M" else column._replace(kind="number", style="clock")
-    return _from_objects(cells.tolist(), where, categorical)
+    if cells.dtype.kind not in "Mm":
+        return _from_objects(cells.tolist(), where, categorical)
+    are_dates = cells.dtype.kind == "M"
+    if np.datetime_data(cells.dtype)[0] == "ns":
+        return Column.of_times(cells.astype(np.int64), np.isnat(cells), are_dates)
+    return Column.of_seconds(_in_seconds(cells), are_dates)
 
 
 def _in_seconds(times: Any) -> Any:
@@ -228,12 +291,17 @@ def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Co
     na = _pandas_na()
     cells = [None if cell is na or cell != cell else cell for cell in cells]
     kinds = set(map(type, cells)) - {type(None)}
-    are_codes = categorical and not all(issubclass(one, (bool, *TIMES)) for one in kinds)
-    for kind, types, convert in _CONVERSIONS:
-        if not are_codes and all(issubclass(one, types) for one in kinds):
-            values = [np.nan if cell is None else convert(cell) for cell in cells]
-            styles = (s for s, own in _STYLES.items() if all(issubclass(one, own) for one in kinds))
-            return Column.of_values(kind, np.array(values, float))._replace(style=next(styles, ""))
+
+    def all_are(*types: type) -> bool:
+        return all(issubclass(kind, types) for kind in kinds)
+
+    if kinds and (all_are(*DATES) or all_are(*CLOCKS)):
+        ticks = [None if cell is None else nanoseconds(cell) for cell in cells]
+        return Column.of_nanoseconds(ticks, all_are(*DATES))
+    if all_are(bool, np.bool_):
+        return Column.of_values("number", np.array(cells, float))._replace(style="truth")
+    if not categorical and all_are(numbers.Real, np.bool_, Decimal, datetime.timedelta):
+        return Column.of_numbers(np.array([*map(_number, cells)], object))
     text = Column.of_text(None if cell is None else label_of(cell) for cell in cells)
     return text._replace(categorical=categorical)
 
@@ -250,38 +318,58 @@ def label_of(cell: Any) -> str:
 
 
 def date_label(since_1970: float) -> str:
-    return str(np.datetime64(round(since_1970), "s")).removesuffix("T00:00:00")
+    return moment_label(round(since_1970) * SECOND)
+
+
+def moment_label(ticks: int) -> str:
+    """From nanoseconds since 1970, with all their digits."""
+    whole, rest = divmod(ticks, SECOND)
+    label = str(np.datetime64(whole, "s"))
+    return f"{label}.{rest:09}".rstrip("0") if rest else label.removesuffix("T00:00:00")
+
+
+def duration_label(ticks: float) -> str:
+    """Nanoseconds as seconds, with all their digits."""
+    return f"{Decimal(ticks) / SECOND:f}"
 
 
 def clock_label(seconds: float) -> str:
     return ("-" if seconds < 0 else "") + str(datetime.timedelta(seconds=min(abs(seconds), 1e13)))
 
 
-def _number(cell: Any) -> float:
-    if isinstance(cell, datetime.timedelta):
-        return cell / datetime.timedelta(seconds=1)
-    return _in_seconds(cell) if isinstance(cell, np.timedelta64) else float(cell)
+def _number(cell: Any) -> int | float:
+    if cell is None:
+        return np.nan
+    if isinstance(cell, CLOCKS):
+        return nanoseconds(cell) / SECOND
+    if isinstance(cell, Decimal):
+        return parsed_number(f"{cell:f}")
+    return int(cell) if isinstance(cell, numbers.Integral) else float(cell)
 
 
-def seconds(moment: datetime.date | np.datetime64) -> float:
-    """Since 1970. A time without a zone is taken as UTC."""
-    if isinstance(moment, np.datetime64):
-        return _in_seconds(moment)
-    if not isinstance(moment, datetime.datetime):
-        moment = datetime.datetime.combine(moment, datetime.time())
-    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+def parsed_number(figure: str) -> int | float:
+    """A `LONG` number keeps its digits, unless an exponent shows that it was a float."""
+    value = float(figure)
+    return (
+        int(Decimal(figure)) if LONG <= abs(value) < np.inf and "e" not in figure.lower() else value
+    )
 
 
-_STYLES = {
-    "truth": (bool, np.bool_),
-    "clock": (datetime.time, datetime.timedelta, np.timedelta64),
-}
-_CONVERSIONS: list[tuple[Any, Any, Any]] = [
-    ("number", (numbers.Real, np.bool_, Decimal, datetime.timedelta), _number),
-    ("date", (datetime.date, np.datetime64), seconds),
-    (
-        "number",
-        datetime.time,
-        lambda time: seconds(datetime.datetime.combine(datetime.date(1970, 1, 1), time)),
-    ),
-]
+def nanoseconds(time: Any) -> int:
+    """Of a duration, since midnight, or since 1970. A time without a zone is taken as UTC."""
+    if isinstance(time, np.datetime64 | np.timedelta64):
+        is_fine = np.datetime_data(time.dtype)[0] == "ns"
+        return int(time.astype(np.int64)) if is_fine else _to_microsecond(_in_seconds(time))
+    if isinstance(time, datetime.time):
+        time = datetime.datetime.combine(EPOCH, time)
+    if isinstance(time, datetime.date):
+        if not isinstance(time, datetime.datetime):
+            time = datetime.datetime.combine(time, datetime.time())
+        time = time.replace(tzinfo=time.tzinfo or datetime.UTC) - EPOCH
+    # Only pandas' durations have nanoseconds.
+    return time // datetime.timedelta(microseconds=1) * 1000 + getattr(time, "nanoseconds", 0)
+
+
+def _to_microsecond(seconds: float) -> int:
+    """The nanoseconds of the nearest one."""
+    return round(seconds * 1e6) * 1000

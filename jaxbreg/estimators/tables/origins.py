@@ -1,0 +1,45 @@
+"""Where a column is measured from, so that float64 keeps long integers and nanoseconds apart."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbreg.estimators.tables.table import LONG, Column
+
+# An origin is a multiple of one of these, so that round values stay round.
+DAY, BILLION = 86_400, 10**9
+
+
+def origin_of(name: str, columns: Sequence[Column]) -> int:
+    """For one column of each sample, in its own units or in seconds. It is 0 where that serves."""
+    columns = [column for column in columns if len(column.present)]
+    if all(column.exact is None for column in columns):
+        return 0
+    values = np.concatenate([column.present for column in columns])
+    if len(np.unique(values)) == len(values):
+        return 0
+    is_time = any(column.is_time for column in columns)
+    exact = [c for c in columns if c.is_time == is_time and not _has_lost_digits(c)]
+    ticks = {tick for column in exact for tick in column.ticks()}
+    step = DAY if is_time else BILLION
+    middle = int(statistics.median_low(ticks)) // (exact[0].unit * step) * step
+    if len(exact) < len(columns):  # floats equal exact values only once those are rounded alike
+        origins = [0]
+    elif not is_time and np.ptp(values) < LONG:  # a new point's last digits then count too
+        origins = [middle]
+    else:
+        origins = [0, middle]
+    for origin in origins:
+        measured = np.concatenate([column.minus(origin) for column in exact])
+        if len(np.unique(measured[~np.isnan(measured)])) == len(ticks):
+            return origin
+    raise ValueError(
+        f"Some values of {name!r} differ only in their last digits, which float64 cannot keep "
+        "apart beside its other values. If they are codes, make the column a categorical (in a "
+        "file, use --categories). Otherwise round them, or leave it out."
+    )
+
+
+def _has_lost_digits(column: Column) -> bool:
+    return column.single or (column.exact is None and np.abs(column.present).max() >= LONG)
