@@ -201,6 +201,7 @@ def test_a_weighted_survey_loses_its_identifiers(rng):
         (survey("id", range(50)), survey("id", range(60))),
         (survey("respondent", range(500)), survey("respondent", range(800))),
         (survey("respondent", range(50)), survey("respondent", range(50, 100))),
+        (survey("case", 2**60 + np.arange(500)), survey("case", 2**60 + np.arange(800))),
         (survey("email", emails[:50]), survey("email", emails[50:])),
         (reweighted, reweighted),
     ]:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxbreg.core.sample import Sample, aligned
-from jaxbreg.estimators.tables.table import TIMES, Column, as_table, label_of
+from jaxbreg.estimators.tables.table import TIMES, Column, Table, as_table, label_of
+from jaxbreg.extras import require
 
 
 def group_codes(given: dict[str, Any], groups: Any, counted: list[np.ndarray]) -> list[np.ndarray]:
@@ -38,9 +39,14 @@ def group_codes(given: dict[str, Any], groups: Any, counted: list[np.ndarray]) -
 
 
 def _column(points: Any, column: str, name: str) -> Any:
-    is_frame = hasattr(points, "collect_schema") or hasattr(points, "columns")
-    if is_frame and column in (table := as_table(points, name, [column]) or {}):
-        return _texts(table[column])
+    if isinstance(points, Table):
+        if column in points:
+            return _texts(points[column])
+    elif hasattr(points, "collect_schema") or hasattr(points, "columns"):
+        frame = require("narwhals", "Reading data frames").from_native(points).lazy().collect()
+        for series in frame.iter_columns():
+            if str(series.name) == column:
+                return series.to_native()
     raise ValueError(
         f"groups={column!r} names a column, but {name} has none of that name. For arrays, give "
         "groups=(labels of x, labels of y)."
@@ -78,7 +84,9 @@ def _keys(labels: Any, kept: np.ndarray, name: str) -> list[str]:
 
 def _are_times(labels: Any) -> bool:
     """Python's own times have no nanoseconds, so these must not be listed as they are."""
-    return np.ndim(labels) == 1 and any(isinstance(cell, TIMES) for cell in np.asarray(labels))
+    cells = np.asarray(labels)
+    kinds = set(map(type, cells.flat)) if cells.dtype == object else {cells.dtype.type}
+    return cells.ndim == 1 and any(issubclass(kind, TIMES) for kind in kinds)
 
 
 def _is_missing(cell: Any) -> bool:

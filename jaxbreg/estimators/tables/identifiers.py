@@ -83,11 +83,21 @@ def _distinct_rows(columns: Sequence[Sequence[Column]]) -> int:
     """In the tables together, given each column's part in each table."""
     keys = np.zeros(1, int)
     for parts in columns:
-        words = [np.array([*part.levels, ""], object)[part.codes] for part in parts]
-        for cells in np.concatenate([part.values for part in parts]), np.concatenate(words):
+        for cells in _numbers(parts), _word_codes(parts):
             distinct, codes = np.unique(cells, return_inverse=True)
             keys = np.unique(keys * len(distinct) + codes, return_inverse=True)[1]
     return int(keys.max(initial=0)) + 1
+
+
+def _numbers(parts: Sequence[Column]) -> np.ndarray:
+    return np.concatenate([part.values if part.exact is None else part.exact for part in parts])
+
+
+def _word_codes(parts: Sequence[Column]) -> np.ndarray:
+    """Equal words have equal codes in every part, and any other cell has -1."""
+    shared: dict[str, int] = {}
+    codes = [[shared.setdefault(word, len(shared)) for word in part.levels] for part in parts]
+    return np.concatenate([np.r_[c, -1][part.codes] for c, part in zip(codes, parts, strict=True)])
 
 
 def _counts_rows(tables: list[np.ndarray], hinted: bool) -> bool:

@@ -1,6 +1,5 @@
 """Where a column is measured from, so that float64 keeps long integers and nanoseconds apart."""
 
-import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,7 +22,8 @@ def origin_of(name: str, columns: Sequence[Column]) -> int:
     exact = [c for c in columns if c.is_time == is_time and not _has_lost_digits(c)]
     ticks = {tick for column in exact for tick in column.ticks()}
     step = DAY if is_time else BILLION
-    middle = int(statistics.median_low(ticks)) // (exact[0].unit * step) * step
+    median = np.quantile(np.fromiter(ticks, float), 0.5, method="lower")
+    middle = int(np.nan_to_num(median)) // (exact[0].unit * step) * step
     if len(exact) < len(columns):  # floats equal exact values only once those are rounded alike
         origins = [0]
     elif not is_time and np.ptp(values) < LONG:  # a new point's last digits then count too

@@ -350,9 +350,8 @@ def _number(cell: Any) -> int | float:
 def parsed_number(figure: str) -> int | float:
     """A `LONG` number keeps its digits, unless an exponent shows that it was a float."""
     value = float(figure)
-    return (
-        int(Decimal(figure)) if LONG <= abs(value) < np.inf and "e" not in figure.lower() else value
-    )
+    is_long = LONG <= abs(value) < np.inf and "e" not in figure.lower()
+    return int(Decimal(figure)) if is_long else value
 
 
 def nanoseconds(time: Any) -> int:
