@@ -166,3 +166,13 @@ def test_files_keep_the_last_digits(suffix, values, tmp_path):
     assert parts.reference.groups.tolist() == parts.others[0].groups.tolist() == STEPS.tolist()
     parts = Parts.read([path], Reading(by="v"))
     assert [part.rows[0] for part in (parts.reference, *parts.others)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [("a.csv", "v\n", "{}.0"), ("a.csv", "v\n", '"{:,}"'), ("a.jsonl", "", '{{"v": {}.0}}')],
+)
+def test_long_integers_may_be_written_with_marks(name, header, line, tmp_path):
+    (tmp_path / name).write_text(header + "\n".join(map(line.format, CODES.tolist())))
+    table = Parts.read(2 * [tmp_path / name], Reading()).reference.table
+    assert [table["v"].cell(row) for row in range(60)] == CODES.tolist()

@@ -8,14 +8,14 @@ from typing import Any
 from jaxbreg.applications.config import InputError
 from jaxbreg.applications.tables.options import Reading
 from jaxbreg.applications.tables.splitting import as_text
-from jaxbreg.estimators.tables.table import check_size
+from jaxbreg.estimators.tables.table import check_size, parsed_number
 
 
 def record_rows(
     text: str, reading: Reading, name: str
 ) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """Every key, and each record's line and cells. A key that a record lacks is an empty cell."""
-    decode = json.JSONDecoder(object_pairs_hook=_flattened).decode
+    decode = json.JSONDecoder(object_pairs_hook=_flattened, parse_float=parsed_number).decode
     keys: dict[str, Any] = {}
     records = {}
     for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
