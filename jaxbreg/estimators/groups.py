@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxbreg.core.sample import Sample, aligned
-from jaxbreg.estimators.tables.table import Table, label_of
+from jaxbreg.estimators.tables.table import TIMES, Column, Table, as_table, label_of
 from jaxbreg.extras import require
 
 
@@ -41,7 +41,7 @@ def group_codes(given: dict[str, Any], groups: Any, counted: list[np.ndarray]) -
 def _column(points: Any, column: str, name: str) -> Any:
     if isinstance(points, Table):
         if column in points:
-            return [points[column].cell(row) for row in range(points.rows)]
+            return _texts(points[column])
     elif hasattr(points, "collect_schema") or hasattr(points, "columns"):
         frame = require("narwhals", "Reading data frames").from_native(points).lazy().collect()
         for series in frame.iter_columns():
@@ -53,14 +53,19 @@ def _column(points: Any, column: str, name: str) -> Any:
     )
 
 
+def _texts(column: Column) -> np.ndarray:
+    text = column.as_text()
+    return np.array([*text.levels, None], object)[text.codes]
+
+
 def _keys(labels: Any, kept: np.ndarray, name: str) -> list[str]:
     """Labels as text, so that 1, 1.0 and "1" are one group, as they are one category."""
-    if hasattr(labels, "to_pylist"):
+    if _are_times(labels) and (table := as_table(labels, name)):
+        labels = _texts(table["value"])
+    elif hasattr(labels, "to_pylist"):
         labels = labels.to_pylist()
     elif hasattr(labels, "to_list"):  # keeps long integers that have a null among them
         labels = labels.to_list()
-    elif hasattr(labels, "dtype") and labels.dtype.kind == "M":
-        labels = labels.astype("datetime64[us]")
     cells = np.asarray(labels, object)
     if cells.shape != kept.shape:
         raise ValueError(
@@ -75,6 +80,13 @@ def _keys(labels: Any, kept: np.ndarray, name: str) -> list[str]:
             "no other a label of its own."
         )
     return list(map(texts.get, cells))  # type: ignore[arg-type]
+
+
+def _are_times(labels: Any) -> bool:
+    """Python's own times have no nanoseconds, so these must not be listed as they are."""
+    cells = np.asarray(labels)
+    kinds = set(map(type, cells.flat)) if cells.dtype == object else {cells.dtype.type}
+    return cells.ndim == 1 and any(issubclass(kind, TIMES) for kind in kinds)
 
 
 def _is_missing(cell: Any) -> bool:
