@@ -1,10 +1,13 @@
 """Saved estimators."""
 
+import itertools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -61,7 +64,7 @@ def test_files_of_format_one_open():
         assert jb.load(STORED / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values)
 
 
-@pytest.mark.parametrize("number", [2, 3])
+@pytest.mark.parametrize("number", [2, 3, 4])
 def test_files_of_later_formats_open(number):
     folder = STORED.with_name(f"saved_format_{number}")
     for name, values in json.loads((folder / "values.json").read_text()).items():
@@ -108,6 +111,27 @@ def test_damaged_and_newer_files_are_named(pair, tmp_path, monkeypatch):
         jb.save(jb.kde(pair[0]), path)
     with pytest.raises(ValueError, match="needs a newer jaxbreg"):
         jb.load(path)
+
+
+@pytest.mark.parametrize("step", [97, pytest.param(1, marks=pytest.mark.slow)])
+def test_no_flipped_bit_loads_as_other_values(step, rng, tmp_path):
+    """The rows are longer than a zip's buffer, which would otherwise check them by chance."""
+    path = tmp_path / "kde"
+    jb.save(fitted := jb.kde(rng.normal(size=2000), bandwidth=0.3), path)
+    whole, leaves = path.read_bytes(), jax.tree.leaves(fitted)
+    headers = [found.start() for found in re.finditer(b"PK\x03\x04|PK\x01\x02|PK\x05\x06", whole)]
+    places = {start + offset for start in headers for offset in range(140)}
+    places = sorted(places & set(range(len(whole))) | set(range(0, len(whole), 500)))
+    messages = set()
+    for place, bit in list(itertools.product(places, range(8)))[::step]:
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        try:
+            loaded = jb.load(path)
+        except ValueError as error:
+            messages.add(str(error).partition(",")[0])
+        else:  # the bit was in a part of the zip that is not read, such as a date
+            np.testing.assert_equal(jax.tree.leaves(loaded), leaves)
+    assert messages == {f"{path} is damaged"}
 
 
 def test_code_is_not_saved_and_the_old_file_stays(pair, tmp_path):

@@ -5,12 +5,13 @@ Each part is stored as its class's name and fields. To add a field, give it a de
 """
 
 import dataclasses
+import io
 import json
 import os
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -99,7 +100,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     with open(path, "rb") as file:
         try:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            arrays = _checked_arrays(file)
             record = json.loads(arrays["jaxbreg"].tobytes())
             if record["format"] <= FORMAT:
                 makers = PARTS | CONVERTERS if record["format"] <= LAST_CONVERTED else PARTS
@@ -117,6 +118,19 @@ def load(path: str | os.PathLike[str]) -> Any:
         ) as error:
             raise ValueError(f"{path} is damaged, or was not written by jb.save: {error}") from None
     raise ValueError(f"{path} has format {record['format']}, and needs a newer jaxbreg.")
+
+
+def _checked_arrays(file: BinaryIO) -> dict[str, np.ndarray]:
+    """A zip checks a member only once it is read to its end, so all are read before any is parsed.
+
+    NumPy alone would trust an array's header, and could stop short of the check.
+    """
+    with zipfile.ZipFile(file) as archive:
+        members = {one.filename: archive.read(one) for one in archive.infolist()}
+    return {
+        name.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        for name, content in members.items()
+    }
 
 
 def _record(value: Any, arrays: dict[str, Any]) -> Any:
