@@ -22,6 +22,7 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, Margins
+from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles, pad, padded_length
 
 MOST_CENTRES = 500
@@ -109,10 +110,8 @@ def laid_out(samples: Sequence[Sample]) -> tuple[Tiles, Array]:
 
 def drawn_rows(weights: Array, key: Array, count: int) -> tuple[Array, Array]:
     """The sample and the row of `count` draws, one from each equal part of the pooled weight."""
-    below = jnp.maximum(weights, 0).ravel().cumsum()
-    places = (jnp.arange(count) + jax.random.uniform(key, (count,), jnp.float32)) / count
-    rows = jnp.searchsorted(below, places.astype(below.dtype) * below[-1], method="compare_all")
-    return jnp.divmod(jnp.minimum(rows, len(below) - 1), weights.shape[1])
+    uniforms = jax.random.uniform(key, (count,), jnp.float32)
+    return jnp.divmod(drawn(weights.ravel(), uniforms), weights.shape[1])
 
 
 def _near(tiles: Tiles) -> tuple[Margins, Array]:

@@ -12,6 +12,7 @@ from jaxbreg.core.linalg import matmul
 from jaxbreg.core.pytree import select
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.standardise import Margins
+from jaxbreg.core.thinning import thinned
 
 MOST_ROWS, PROBED_ROWS = 1024, 256  # of each sample: for the distance, and to look for clusters
 BLOCK = 128  # rows, whose pairs then stay in a core's cache
@@ -49,7 +50,7 @@ class Detail(NamedTuple):
         def log_overlap() -> Array:
             unit = jnp.exp(_rounded(jnp.log(joint.spread)))
             common = lax.stop_gradient(Margins(joint.median, unit))  # any origin gives the same
-            return _log_overlap(*(_scaled(_thinned(rows, MOST_ROWS), common) for rows in samples))
+            return _log_overlap(*(_scaled(thinned(rows, MOST_ROWS), common) for rows in samples))
 
         log = lax.cond(ramp > 0, log_overlap, lambda: jnp.zeros_like(ramp))
         l1 = jnp.where(log < 0, 2 * jnp.sqrt(-jnp.expm1(jnp.where(log < 0, log, -1))), 0)
@@ -67,7 +68,7 @@ def _probe(rows: Rows, bulk: Margins) -> tuple[Array, Array]:
     Clumping is the share of a row's neighbourhood that lies very near it, beyond what a smooth
     density gives. It runs from 0 to 1.
     """
-    rows, d = _scaled(_thinned(rows, PROBED_ROWS), bulk), len(bulk.spread)
+    rows, d = _scaled(thinned(rows, PROBED_ROWS), bulk), len(bulk.spread)
     squares = _squared_distances(rows.points, rows.points)
     others = jnp.where(jnp.eye(len(squares), dtype=bool), jnp.inf, squares)
     near, wide = (jnp.exp(-others / (2 * width**2)) @ rows.weights for width in PROBES)
@@ -141,15 +142,3 @@ def _scaled(rows: Rows, bulk: Margins) -> Rows:
     """In the lengths above. Far rows are clipped, so that float32 keeps short distances."""
     z = (rows.points - bulk.median[None]) / (bulk.spread[None] * (len(bulk.spread) / 2) ** 0.5)
     return Rows(jnp.clip(z, -100, 100), rows.weights)
-
-
-def _thinned(rows: Rows, most: int) -> Rows:
-    """At most this many rows, evenly spaced among those that are not padding."""
-    if len(rows.weights) <= most:
-        return rows
-    counts = jnp.cumsum(rows.weights != 0, dtype=jnp.int32)
-    step = jnp.maximum(counts[-1], most).astype(rows.weights.dtype) / most
-    ranks = (jnp.arange(most, dtype=step.dtype) * step).astype(jnp.int32)
-    chosen = jnp.searchsorted(counts, ranks, side="right").clip(max=len(counts) - 1)
-    weights = jnp.where(ranks < counts[-1], rows.weights[chosen], 0)
-    return Rows(rows.points[chosen], weights / weights.sum())

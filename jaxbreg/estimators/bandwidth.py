@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.core.smoothing import KERNELS, Kernel
+from jaxbreg.core.thinning import some_of
 from jaxbreg.estimators import rounding
 from jaxbreg.estimators.covariance import SINGULAR, Covariances, split
 from jaxbreg.estimators.data import Data
@@ -52,7 +53,7 @@ def cross_validated(
 ) -> Bandwidth:
     """The best multiple of the rule of thumb or, if it scores better, of the data's covariance."""
     rule = rule_of_thumb(sample, KERNELS[kernel])
-    some = _reconciled(sample.points[:: -(-len(sample.points) // SCALED_ROWS)])
+    some = _reconciled(_thinned(sample, SCALED_ROWS).points)
     gaps = [np.diff(np.unique(column)) for column in some.T]
     # No bandwidth may fall below half the spacing of its column's values.
     finest = np.array([np.median(own) / 2 if len(own) else np.inf for own in gaps])
@@ -224,8 +225,7 @@ def _reconciled(points: np.ndarray) -> np.ndarray:
 
 
 def _thinned(sample: Data, most: int) -> Data:
-    rng, count = np.random.default_rng(0), len(sample.points)
+    count = len(sample.points)
     if count > 10 * most and sample.equally_weighted and not sample.are_counts:
-        rows = rng.choice(count, most, replace=False)  # far quicker than a permutation
-        return sample.take(rows, np.ones(most), most)
-    return sample.thinned(most, rng)[1]
+        return sample.take(some_of(count, most), np.ones(most), most)  # far quicker
+    return sample.thinned(most, np.random.default_rng(0))[1]

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.smoothing import KERNELS, Term, Walls, kernel_sum
+from jaxbreg.core.thinning import some_of
 from jaxbreg.core.tiles import in_blocks
 from jaxbreg.estimators.binning import chunks
 from jaxbreg.estimators.bounds import Reflection
@@ -52,7 +53,7 @@ class KernelAverage:
         correlation: np.ndarray | None = None,
         bounds: np.ndarray | None = None,
     ) -> "KernelAverage":
-        scaling = Scaling(np.median(points[:: -(-len(points) // 99)], 0), bandwidth)
+        scaling = Scaling(np.median(points[some_of(len(points), 99)], 0), bandwidth)
         bounds = np.tile([-np.inf, np.inf], (len(bandwidth), 1)) if bounds is None else bounds
         whitening = None if correlation is None else _whitening(correlation, bounds)
         length = KERNEL_TILE << ((len(points) - 1) // KERNEL_TILE).bit_length()

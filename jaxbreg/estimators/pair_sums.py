@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.smoothing import Profile, Term, Walls, kernel_sum, laps_for
+from jaxbreg.core.thinning import some_of
 from jaxbreg.estimators.binning import chunks, linear_bins
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.kernel_average import KernelAverage
@@ -34,7 +35,7 @@ class BinnedPairs(NamedTuple):
         period = 2 * min(bounds[1] / 2 - bounds[0] / 2, CELLS * spacing) / (spacing / 2)
         if period < CELLS:  # it must be a whole number of cells
             spacing, period = spacing * period / np.ceil(period), np.ceil(period)
-        centre, counts = np.median(points[:: -(-len(points) // 99)]), np.zeros(CELLS + 2)
+        centre, counts = np.median(points[some_of(len(points), 99)]), np.zeros(CELLS + 2)
         for rows in chunks(len(points)):
             with np.errstate(over="ignore"):
                 turns = np.clip((points[rows] - centre) / (spacing * CELLS), -FAR, FAR)

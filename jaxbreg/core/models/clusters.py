@@ -4,15 +4,16 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core import linalg
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.standardise import Frame, faded_moments, reweighted
+from jaxbreg.core.thinning import drawn
 
 NEIGHBOURS = 4
 CHANCE_ROWS = 10
-GOLDEN = 0.6180339887498949
 
 
 def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
@@ -21,7 +22,8 @@ def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
     Its width is 0 if the rows are all tied.
     """
     d = rows.points.shape[1]
-    some = _draw(rows, 256 if d == 1 else 512)
+    uniforms = np.random.default_rng(0).random(256 if d == 1 else 512, np.float32)
+    some = rows.points[drawn(rows.weights, uniforms)]
     z = bulk.standardise(some)
     gaps = sum(jnp.square(column[:, None] - column[None]) for column in z.T)
 
@@ -45,11 +47,3 @@ def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
         return jax.tree.map(lambda new, old: jnp.where(usable, new, old), better, cluster)
 
     return lax.fori_loop(0, 10, improve, seed)
-
-
-def _draw(rows: Rows, count: int) -> Array:
-    """One row from each of `count` equal parts of the weight, at irregular places within them."""
-    steps = jnp.arange(count, dtype=rows.weights.dtype)
-    total = rows.weights.cumsum()
-    places = (steps + (steps * GOLDEN + 0.5) % 1) / count * total[-1]
-    return rows.points[jnp.searchsorted(total, places)]

@@ -1,0 +1,46 @@
+"""Choosing some of a sample's rows.
+
+Every choice is random, from a fixed seed, since any regular spacing can fall in step with sorted or
+periodic rows.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbreg.core.sample import Rows
+
+
+def thinned(rows: Rows, most: int) -> Rows:
+    """At most this many distinct rows, weighted so that they stand for all.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007). Rows heavier than a threshold are
+    all kept. A lighter one is kept with a chance in proportion to its weight, which is then divided
+    by that chance. Derivatives hold the chances.
+    """
+    if len(rows.weights) <= most:
+        return rows
+    sizes = jnp.abs(lax.stop_gradient(rows.weights))
+    # Each draw belongs to a real row's rank, so that padding changes nothing.
+    ranks, key = jnp.cumsum(sizes > 0, dtype=jnp.int32), jax.random.key(0)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ranks)
+    draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, dtype=jnp.float32))(keys)
+    priorities, chosen = lax.top_k(sizes.astype(draws.dtype) / draws, most + 1)
+    chosen, threshold = chosen[:-1], priorities[-1].astype(sizes.dtype)
+    kept = sizes[chosen]
+    weights = rows.weights[chosen] * jnp.where(kept > 0, jnp.maximum(threshold / kept, 1), 0)
+    return Rows(rows.points[chosen], weights / weights.sum())
+
+
+def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:
+    """The index of one row from each equal part of the weight, given a uniform draw for each."""
+    below = jnp.maximum(weights, 0).cumsum()
+    places = (jnp.arange(len(uniforms)) + uniforms) / len(uniforms)
+    found = jnp.searchsorted(below, places.astype(below.dtype) * below[-1])
+    return jnp.minimum(found, len(below) - 1)
+
+
+def some_of(count: int, most: int) -> np.ndarray:
+    """On the host, the ascending indices of at most this many of `count` equally weighted rows."""
+    return np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
