@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.sample import Sample, in_range
+from jaxbreg.core.thinning import some_of
 
 PROBED_ROWS = 128
 
@@ -99,7 +100,7 @@ def _lost_in_rounding(samples: Sequence[Sample], rounded: Sequence[Any], dtype: 
         if isinstance(weights, np.ndarray):
             points = probe = np.where(weights[..., None] != 0, points, np.nan)
         else:
-            probe = points[..., :: -(-points.shape[-2] // PROBED_ROWS), :].astype(float)
+            probe = points[..., some_of(points.shape[-2], PROBED_ROWS), :].astype(float)
         lost = (
             lost | _blurred(probe, dtype) | (np.isinf(narrow) & np.isfinite(points)).any((-2, -1))
         )

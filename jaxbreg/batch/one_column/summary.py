@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbreg.core.standardise import HALF, SD_PER_MAD, SD_PER_MEAN_DEVIATION
+from jaxbreg.core.thinning import some_of
 
 # The summary interpolates on panels of Chebyshev nodes around the middle. Points reach the
 # nodes through the first three moments of narrow bins. Points beyond the panels are kept.
@@ -56,7 +57,7 @@ def summarise(sample: Replicates) -> Summary:
     """The panels are placed by a few rows. Their bins then bracket the medians, which is far
     quicker than a selection.
     """
-    probes = np.sort(sample.points[:, :: -(-sample.points.shape[1] // PROBES)]).astype(float)
+    probes = np.sort(sample.points[:, some_of(sample.points.shape[1], PROBES)]).astype(float)
     low, centre, high = (probes[:, [probes.shape[1] * k // 4]] for k in (1, 2, 3))
     guess = SD_PER_MAD * (high - low) / 2
     rows, lengths, masses = _on_panels(sample, centre, guess)
