@@ -396,3 +396,102 @@ def test_the_covariance_is_followed_at_a_bound(rng):
     density = jb.kde(x, bounds=[None, (0, None)])
     assert 2 * np.maximum(1 - density(at) / (2 * law.pdf(at)), 0).mean() < 0.15
     assert density([0.0, 0.0]) == approx(2 * law.pdf([0, 0]), rel=0.25)
+
+
+def l1_error(density, law):
+    at = law.ppf((np.arange(1000) + 0.5) / 1000)
+    return 2 * np.maximum(1 - density(at) / law.pdf(at), 0).mean()
+
+
+@pytest.mark.parametrize(
+    ("law", "bounds"),
+    [
+        (stats.chi2(1), (0, None)),
+        (stats.gamma(0.2, scale=1e-6), (0, None)),
+        (stats.weibull_max(0.5, loc=5), (None, 5)),
+        (stats.beta(0.5, 0.5), (0, 1)),
+        (stats.beta(3, 0.5), (0, 1)),
+    ],
+)
+def test_a_pole_is_followed_far_better_than_by_silvermans_rule(law, bounds, rng):
+    x = law.rvs(2000, rng)
+    width = 0.9 * min(x.std(), stats.iqr(x) / 1.34) * len(x) ** -0.2
+    rule = l1_error(lambda at: reflected("gaussian", at, x, width, *bounds).mean(1), law)
+    density = jb.kde(x, bounds=bounds)
+    assert l1_error(density, law) < rule / 2
+    # The law's quantiles are nodes that crowd towards the pole.
+    levels, weights = gauss_legendre((0, 1), nodes=400)
+    at = law.ppf(levels[:, 0])
+    assert weights @ (density(at) / law.pdf(at)) == approx(1, abs=5e-3)
+    at = np.r_[at[::20], [end for end in bounds if end is not None]]
+    assert np.exp(density.log(at)) == approx(density(at), rel=1e-9)
+    assert density(at[2:-4], "fft") == approx(density(at[2:-4]), rel=0.01)
+
+
+@pytest.mark.parametrize("law", [stats.expon(), stats.halfnorm(), stats.gamma(3)])
+def test_a_finite_density_is_seldom_transformed(law, rng):
+    summaries = [str(jb.kde(x, bounds=(0, None))) for x in law.rvs((40, 500), rng)]
+    assert sum("pole" in summary for summary in summaries) <= 2
+
+
+def test_a_pole_follows_the_weights_and_has_its_gradient(rng, float32):
+    x = rng.uniform(size=5000) ** 4  # these weights make the density 1 / (2 √x)
+    density = jb.kde(x, weights=x**0.25, bounds=(0, 1))
+    assert l1_error(density, stats.beta(0.5, 1)) < 0.08
+    at = np.array([1e-3, 0.3])
+    central = (density.log(at * 1.0001) - density.log(at * 0.9999)) / (2e-4 * at)
+    slope = jax.jit(jax.grad(lambda z: density.log(z).sum()))(np.float32([*at, -1, 1e30]))
+    assert slope == approx([*central, 0, 0], rel=1e-3, abs=1e-3)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.7])
+@pytest.mark.parametrize("bandwidth", ["cv", "rule", 0.3])
+def test_a_column_with_gaps_has_a_density(share, bandwidth, rng):
+    x = pd.DataFrame({"v": np.where(rng.random(3000) < share, np.nan, rng.normal(size=3000))})
+    density, missing = jb.kde(x, bandwidth=bandwidth), x.v.isna().mean()
+    grid = np.linspace(-8, 8, 801)
+    found = density(pd.DataFrame({"v": grid}))
+    assert np.trapezoid(found, grid) == approx(1 - missing, rel=1e-3)
+    assert density(pd.DataFrame({"v": [np.nan]})) == approx([missing], rel=1e-3)
+    assert np.trapezoid(abs(found / (1 - missing) - stats.norm.pdf(grid)), grid) < 0.15
+
+
+def test_a_table_of_categories_has_its_frequencies(rng):
+    x = pd.DataFrame({"a": rng.choice([*"xyz"], 2000, p=[0.7, 0.2, 0.1]), "same": "s"})
+    x["b"] = np.where(rng.random(2000) < 0.9, x.a, None)
+    shares = x.value_counts(normalize=True, dropna=False)
+    density = jb.kde(x)
+    assert density(shares.index.to_frame()) == approx(shares.values, abs=0.005)
+    assert -np.inf < density.log(x[:1].assign(a="new"))[0] < np.log(1 / 2000)
+
+
+@pytest.mark.slow
+def test_numbers_gaps_and_categories_together_have_their_true_density(rng):
+    law, kinds = correlated(2, 0.9), {"p": (0.7, -1), "q": (0.3, 1)}
+    kind = rng.choice([*kinds], 3000, p=[0.7, 0.3])
+    numbers = law.rvs(3000, rng) + np.where(kind == "p", -1, 1)[:, None]
+    numbers[rng.random((3000, 2)) < 0.1] = np.nan
+    density = jb.kde(pd.DataFrame({"u": numbers[:, 0], "kind": kind, "v": numbers[:, 1]}))
+    assert "correlated columns" in str(density)
+    mass = error = 0
+    for name, present in itertools.product(kinds, (["u", "v"], ["u"], ["v"], [])):
+        (share, mean), d = kinds[name], len(present)
+        at, weights = gauss_legendre(*d * [(-7, 7)]) if d else (np.empty((1, 0)), np.ones(1))
+        frame = pd.DataFrame(at, columns=present).reindex(columns=["u", "v"]).assign(kind=name)
+        truth = share * 0.9**d * 0.1 ** (2 - d) * (correlated(d, 0.9).pdf(at - mean) if d else 1)
+        found = density(frame)
+        assert np.exp(density.log(frame)) == approx(found)
+        assert density(frame, "fft") == approx(found, abs=0.02 * found.max())
+        mass, error = mass + weights @ found, error + weights @ abs(found - truth)
+    assert mass == approx(1, abs=1e-3)
+    assert error < 0.2
+
+
+def test_categories_that_say_nothing_cost_nothing(rng):
+    """Most of the 4⁶ strata have no row."""
+    x, at = (
+        pd.DataFrame(rng.choice([*"abcd"], (n, 6))).assign(v=rng.normal(size=n))
+        for n in (1000, 100)
+    )
+    truth = stats.norm.logpdf(at.v) - 6 * np.log(4)
+    assert (truth - jb.kde(x).log(at)).mean() < 0.15

@@ -39,6 +39,7 @@ def each_kind():
         "difference": jb.density_difference(x, y),
         "kde": jb.kde(x[:50], kernel="laplace"),
         "bounded": jb.kde(x[:50], bounds={"v": (-5, None)}, bandwidth=0.1 + 0.2 * np.eye(3)),
+        "pole": jb.kde(y[["v"]] ** 2, bounds=(0, None)),
         "penalised": jb.penalised_density(y[["v"]], penalty=1e-3),
     }
 

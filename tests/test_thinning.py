@@ -50,8 +50,7 @@ def test_a_loss_sees_neither_order_nor_how_weight_is_written(rng):
 
 
 def test_a_bandwidth_does_not_depend_on_the_order_of_rows(rng):
-    """Every other row is rounded, which sets no floor under the bandwidth of the whole."""
-    x = rng.normal(size=40_000) + 20 * rng.integers(2, size=40_000)
-    x[::2] = 20 * (x[::2] / 20).round()
-    x[1::2] += 10
+    """Every third row is far from all others, which sets no floor under the bandwidth."""
+    x = rng.normal(size=60_000)
+    x[::3] = rng.uniform(-1e5, 1e5, 20_000)
     assert jb.kde(x).bandwidth == approx(jb.kde(rng.permutation(x)).bandwidth, rel=0.1)

@@ -50,12 +50,14 @@ from jaxbreg.estimators.kernel_fits import KernelDifferenceFit, KernelLogRatio
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
 from jaxbreg.estimators.normal_scores import NormalScores
 from jaxbreg.estimators.penalised_density import GridDensity, PenalisedDensity
+from jaxbreg.estimators.poles import Poles
 from jaxbreg.estimators.scaling import Bulk, Scaling
+from jaxbreg.estimators.strata import Layout, Strata
 from jaxbreg.estimators.tables.cells import Format, Spelling
 from jaxbreg.estimators.tables.encoding import Encoding, Field
 from jaxbreg.estimators.telescoping import Telescope
 
-FORMAT = 4
+FORMAT = 5
 PARTS: dict[str, Any] = {
     part.__name__: part
     for part in (
@@ -64,6 +66,7 @@ PARTS: dict[str, Any] = {
         *(RowKeys, RowLookup),
         *(Weights, Tilt, Moments),
         *(Format, Spelling),
+        *(Poles, Strata, Layout),
         *(KernelAverage, Reflection, GridDensity, Telescope, NormalScores, Normal, Correction),
         *(KernelDifferenceFit, KernelLogRatio, KernelSum, NamedFit, NamedLogRatio, Fit, Frame),
         *(ExpQuadraticRatio, GaussianDifference, KernelDifference, KernelRatio, Scaled),

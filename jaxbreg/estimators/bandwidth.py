@@ -30,16 +30,15 @@ class Bandwidth(NamedTuple):
 
 
 def rule_of_thumb(sample: Data, kernel: Kernel) -> np.ndarray:
-    """Silverman's rule, with the median absolute deviation for the standard deviation."""
+    """Silverman's rule, with the median absolute deviation for the standard deviation.
+
+    It is 0 for a constant column.
+    """
     points, weights, *_ = sample
     some = _thinned(sample, SCALED_ROWS)
     spread = Scaling.of(_reconciled(some.points), some.weights).spread
     if not spread.all():
         spread = Scaling.of(_reconciled(points), weights).spread
-    for column in np.flatnonzero(spread == 0)[:1]:
-        raise ValueError(
-            f"Column {column} is constant, so it has no density. Drop it, or give a bandwidth."
-        )
     return spread * _rule_factor(kernel, sample)
 
 
@@ -49,10 +48,9 @@ def _rule_factor(kernel: Kernel, sample: Data) -> float:
 
 
 def cross_validated(
-    sample: Data, kernel: str, bounds: np.ndarray, may_correlate: bool
+    sample: Data, kernel: str, rule: np.ndarray, bounds: np.ndarray, may_correlate: bool
 ) -> Bandwidth:
     """The best multiple of the rule of thumb or, if it scores better, of the data's covariance."""
-    rule = rule_of_thumb(sample, KERNELS[kernel])
     some = _reconciled(_thinned(sample, SCALED_ROWS).points)
     gaps = [np.diff(np.unique(column)) for column in some.T]
     # No bandwidth may fall below half the spacing of its column's values.
@@ -133,8 +131,8 @@ def _several_columns(
         estimate = KernelAverage.of(*sample[:2], kernel, widths, "", correlation, bounds)
         return ExactPairs(sample, estimate, np.flatnonzero(scored))
 
-    # Categories, flags and coarse counts stay out of the covariance.
-    joined = (free | (rule > finest)) & ~np.array(whole.categorical or False)
+    # Coarse counts stay out of the covariance.
+    joined = free | (rule > finest)
     z = Scaling(np.median(larger.points, 0), spread)(larger.points)[:, joined]
     bulk = Bulk.of(z, larger.weights)
     # On collinear columns a narrower kernel scores better until it is a spike on each row.

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbreg.core.smoothing import Walls, laps_for
 from jaxbreg.estimators.fitted import STATIC
 from jaxbreg.estimators.rounding import narrowest
-from jaxbreg.estimators.scaling import FAR, FAR_IN_FLOAT32, Scaling
+from jaxbreg.estimators.scaling import FAR, FAR_IN_FLOAT32
 from jaxbreg.estimators.tables.encoding import Encoding, Field
 from jaxbreg.estimators.tables.table import Column, as_table
 
@@ -30,11 +30,11 @@ class Reflection:
 
     @classmethod
     def of(
-        cls, bounds: np.ndarray, scaling: Scaling, whitening: np.ndarray | None
+        cls, bounds: np.ndarray, scaled: np.ndarray, whitening: np.ndarray | None
     ) -> "Reflection | None":
         if not (sides := np.isfinite(bounds).sum(1)).any():
             return None
-        scaled = np.where(np.isfinite(bounds), scaling(bounds.T).T, bounds)
+        scaled = np.where(np.isfinite(bounds), scaled, bounds)
         stretch = np.ones(len(bounds)) if whitening is None else np.diag(whitening).copy()
         laps = laps_for(2 * (np.diff(scaled)[:, 0] * stretch).min())
         return cls(bounds, scaled, stretch, tuple(sides.tolist()), laps)

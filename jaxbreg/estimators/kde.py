@@ -13,18 +13,21 @@ from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.smoothing import KERNELS
 from jaxbreg.estimators.bandwidth import Bandwidth, cross_validated, rule_of_thumb
 from jaxbreg.estimators.binning import binned_sum
-from jaxbreg.estimators.bounds import NONE, checked_bounds
+from jaxbreg.estimators.bounds import checked_bounds
 from jaxbreg.estimators.covariance import split
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.fitted import Fitted, evaluate
+from jaxbreg.estimators.fitted import STATIC, Fitted, evaluate
 from jaxbreg.estimators.inputs import checked_one, new_points
 from jaxbreg.estimators.kernel_average import KernelAverage, LogKernelAverage
+from jaxbreg.estimators.poles import Poles
 from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.rounding import FLOAT64, precision
+from jaxbreg.estimators.strata import Layout, Strata
 from jaxbreg.estimators.tables.encoding import Encoding
 
 LARGEST_LOG = 690  # of a density that float64 holds with room to spare
 PRINTED_COLUMNS = 10
+STRATUM_TILE = 32  # points, of which a stratum may have few
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -32,11 +35,12 @@ class KDE(Fitted):
     """A kernel density estimate, to call or to take the `log` of. `method` is its bandwidth's."""
 
     function: KernelAverage
+    strata: Strata | None = dataclasses.field(default=None, kw_only=True, metadata=STATIC)
     tile = 256
 
     @property
     def bandwidth(self) -> np.ndarray:
-        """Shape (d,): the kernel's scale in each column, whatever the others' values."""
+        """Shape (d,): the kernel's scale in each column, or a discrete column's smoothing."""
         return self.function.scaling.spread
 
     @property
@@ -49,8 +53,7 @@ class KDE(Fitted):
     @property
     def bounds(self) -> np.ndarray:
         """Shape (d, 2), with infinities where there is none."""
-        reflection = self.function.reflection
-        return reflection.bounds if reflection else np.tile(NONE, (len(self.bandwidth), 1))
+        return self.function.bounds
 
     @property
     def kernel(self) -> str:
@@ -72,7 +75,12 @@ class KDE(Fitted):
         if method not in ("exact", "fft"):
             raise ValueError(f'method must be "exact" or "fft", not {method!r}.')
         fit = self._widened_for(points)
-        found = fit._values(points) if method == "exact" else fit._binned(points)
+        if self.strata:
+            found = fit._by_stratum(points, self.strata, method)
+        elif method == "fft":
+            found = fit._binned(fit.function, new_points(points, self.encoding))
+        else:
+            found = fit._values(points)
         if not is_traced(found) and (
             self.function.log_volume > LARGEST_LOG or not np.isfinite(found).all()
         ):
@@ -90,8 +98,24 @@ class KDE(Fitted):
         >>> jb.kde([-1.0, 0.0], bandwidth=1).log([100.0]).round(1)
         array([-5001.6])
         """
-        function = self._widened_for(points).function
-        return _LogKDE(LogKernelAverage(function), self.encoding)(points)
+        fit = self._widened_for(points)
+        if self.strata:
+            return fit._by_stratum(points, self.strata, "log")
+        return _LogKDE(LogKernelAverage(fit.function), self.encoding)(points)
+
+    def _by_stratum(self, points: Any, strata: Strata, method: str) -> np.ndarray:
+        at = new_points(points, self.encoding)
+        found = np.empty(len(at))
+        for rows, log_share, numbers, density in strata.split(self.function, at):
+            if density is None:
+                found[rows] = log_share if method == "log" else np.exp(log_share)
+            elif method == "log":
+                found[rows] = log_share + evaluate(LogKernelAverage(density), numbers, STRATUM_TILE)
+            elif method == "fft":
+                found[rows] = np.exp(log_share) * self._binned(density, numbers)
+            else:
+                found[rows] = np.exp(log_share) * evaluate(density, numbers, STRATUM_TILE)
+        return found
 
     def _widened_for(self, points: Any) -> "KDE":
         """With bounds that hold the points that are a bound but for their own dtype's rounding."""
@@ -106,24 +130,19 @@ class KDE(Fitted):
         function = dataclasses.replace(self.function, reflection=reflection.widened(dtypes))
         return dataclasses.replace(self, function=function)
 
-    def _binned(self, points: Any) -> np.ndarray:
-        at, kernel, function = (
-            new_points(points, self.encoding),
-            KERNELS[self.kernel],
-            self.function,
-        )
+    def _binned(self, function: KernelAverage, at: np.ndarray) -> np.ndarray:
         if is_traced((at, function)):
             raise TypeError(
                 '"fft" sizes its grid by the points, so it cannot be traced. Use "exact".'
             )
         inside = function.reflection.holds(at) if function.reflection else slice(None)
-        weights, found = self.weights, np.zeros(len(at))
+        kernel, rows, found = KERNELS[self.kernel], slice(len(self.weights)), np.zeros(len(at))
         sums = binned_sum(
-            kernel, function.rows[: len(weights)], weights, *function.placed(at[inside])
+            kernel, function.rows[rows], function.weights[rows], *function.placed(at[inside])
         )
         sums = np.maximum(sums, 0) if kernel.order == 2 else sums
         with np.errstate(over="ignore", invalid="ignore"):
-            found[inside] = sums * np.exp(-function.log_volume)
+            found[inside] = sums * np.exp(function.log_slope(at[inside]) - function.log_volume)
         if (left := np.isnan(found)).any():
             found[left] = evaluate(function, at[left], self.tile)
         return found
@@ -139,6 +158,7 @@ class KDE(Fitted):
             f"Kernel density estimate from {len(self.weights):,} rows",
             f"{self.kernel} kernel{correlated}, bandwidth {widths} ({self.method})",
             f"reflected at the bounds {bounds}" * bool(self.function.reflection),
+            "after a power transformation that flattens a pole" if self.function.poles else "",
             left_out=self.encoding.left_out,
         )
 
@@ -160,6 +180,9 @@ def kde(
 ) -> KDE:
     """Estimate the density of x, of shape (n,) or (n, d), by a mean of kernels.
 
+    For a table it is a density in the numbers, and a probability in the categories and in which
+    cells are missing.
+
     Args:
         kernel: "gaussian", "laplace" or "second_derivative". The last has less bias on smooth
             densities, but its estimate can dip below 0.
@@ -170,6 +193,7 @@ def kde(
             A matrix (d, d) is a Gaussian kernel's covariance.
         bounds: (low, high) for every column, with None for no bound, or a pair for each column,
             in order or by name. The kernels are reflected there, so all the mass is inside.
+            With cross-validation, a pole at a bound is first flattened by a power transformation.
         weights: one for each row, not negative. A `Sample` brings its own.
         columns: for a table, as for `l1_distance`.
 
@@ -183,26 +207,65 @@ def kde(
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
     sample, encoding = checked_one(x, weights, columns, reconcile=False)
     bounds = checked_bounds(bounds, sample.points, encoding)
-    widths, method, correlation = _bandwidth(sample, kernel, bandwidth, bounds, encoding)
-    function = KernelAverage.of(*sample[:2], kernel, widths, method, correlation, bounds)
-    return KDE(function, encoding)
+    layout, poles, strata = Layout.of(encoding), None, None
+    sample = layout.filled(sample)
+    if isinstance(bandwidth, str) and bandwidth in ("cv", "cv_diagonal", "rule"):
+        telling = layout.telling(sample).expanded()
+        poles = None if bandwidth == "rule" else Poles.of(telling, bounds)
+        chosen = _chosen(telling, ~layout.discrete, kernel, bandwidth, bounds, poles)
+    else:
+        chosen = _given(bandwidth, kernel, encoding)
+    widths, method, correlation = chosen
+    if layout.discrete.any():
+        strata = Strata.of(_flattened(sample, poles), layout, widths)
+        widths[layout.discrete] = strata.smoothing
+    function = KernelAverage.of(*sample[:2], kernel, widths, method, correlation, bounds, poles)
+    return KDE(function, encoding, strata=strata)
 
 
-def _bandwidth(
-    sample: Data, kernel: str, given: Any, bounds: np.ndarray, encoding: Encoding
+def _flattened(sample: Data, poles: Poles | None) -> Data:
+    return sample._replace(points=poles(sample.points)) if poles else sample
+
+
+def _chosen(
+    sample: Data,
+    numeric: np.ndarray,
+    kernel: str,
+    method: str,
+    bounds: np.ndarray,
+    poles: Poles | None,
 ) -> Bandwidth:
-    d, names = sample.points.shape[1], encoding.names
+    """For every column, though only the `numeric` ones (d,) have a say or a meaning."""
+    widths, correlation, places = np.ones(len(numeric)), None, np.flatnonzero(numeric)
+    if not len(places):
+        return Bandwidth(widths, "cross-validated")
+    sample = _flattened(sample, poles)
+    sample = sample if numeric.all() else sample.columns(places.tolist())
+    found = Bandwidth(rule_of_thumb(sample, KERNELS[kernel]), "rule of thumb")
+    if not found.widths.all():
+        column = places[found.widths.argmin()]
+        raise ValueError(
+            f"Column {column} is constant, so it has no density. Drop it, or give a bandwidth."
+        )
+    if method != "rule":
+        bounds = np.where(np.isfinite(bounds), poles(bounds.T).T, bounds) if poles else bounds
+        may_correlate = (method, kernel) == ("cv", "gaussian")
+        found = cross_validated(sample, kernel, found.widths, bounds[places], may_correlate)
+    widths[places] = found.widths
+    if found.correlation is not None:
+        correlation = np.eye(len(numeric))
+        correlation[np.ix_(places, places)] = found.correlation
+    return Bandwidth(widths, found.method, correlation)
+
+
+def _given(given: Any, kernel: str, encoding: Encoding) -> Bandwidth:
+    d, names = len(encoding.names), encoding.names
     if not isinstance(given, str):
         widths = np.array(_in_order(given, encoding), float)
         if widths.shape in ((), (d,)) and ((widths > 0) & (widths < np.inf)).all():
             return Bandwidth(np.full(d, widths), "given")
         if widths.shape == (d, d):
             return _from_matrix(widths, kernel)
-    elif given in ("cv", "cv_diagonal"):
-        may_correlate = (given, kernel) == ("cv", "gaussian")
-        return cross_validated(sample.expanded(), kernel, bounds, may_correlate)
-    elif given == "rule":
-        return Bandwidth(rule_of_thumb(sample.expanded(), KERNELS[kernel]), "rule of thumb")
     which = f", for {names}" * encoding.by_name
     raise ValueError(
         f'bandwidth must be "cv", "cv_diagonal", "rule", a {d} by {d} matrix, or 1 or {d} positive '

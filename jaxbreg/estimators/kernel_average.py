@@ -13,9 +13,10 @@ from jaxbreg.core.smoothing import KERNELS, Term, Walls, kernel_sum
 from jaxbreg.core.thinning import some_of
 from jaxbreg.core.tiles import in_blocks
 from jaxbreg.estimators.binning import chunks
-from jaxbreg.estimators.bounds import Reflection
+from jaxbreg.estimators.bounds import NONE, Reflection
 from jaxbreg.estimators.fitted import STATIC
 from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.poles import Poles
 from jaxbreg.estimators.scaling import Scaling
 
 KERNEL_TILE = 1024
@@ -41,6 +42,7 @@ class KernelAverage:
     method: str = dataclasses.field(metadata=STATIC)
     whitening: np.ndarray | None = None
     reflection: Reflection | None = None
+    poles: Poles | None = None  # whose map comes before the scaling
 
     @classmethod
     def of(
@@ -52,17 +54,40 @@ class KernelAverage:
         method: str,
         correlation: np.ndarray | None = None,
         bounds: np.ndarray | None = None,
+        poles: Poles | None = None,
     ) -> "KernelAverage":
+        points = poles(points) if poles else points
         scaling = Scaling(np.median(points[some_of(len(points), 99)], 0), bandwidth)
-        bounds = np.tile([-np.inf, np.inf], (len(bandwidth), 1)) if bounds is None else bounds
+        bounds = np.tile(NONE, (len(bandwidth), 1)) if bounds is None else bounds
         whitening = None if correlation is None else _whitening(correlation, bounds)
         length = KERNEL_TILE << ((len(points) - 1) // KERNEL_TILE).bit_length()
         rows = np.zeros((length, len(bandwidth)))
         for some in chunks(len(points)):
             own = scaling(points[some])
             rows[some][: len(own)] = own if whitening is None else own @ whitening
-        reflection = Reflection.of(bounds, scaling, whitening)
-        return cls(scaling, rows, padded(weights, length), kernel, method, whitening, reflection)
+        reflection = Reflection.of(bounds, _scaled(bounds.T, poles, scaling).T, whitening)
+        weights = padded(weights, length)
+        return cls(scaling, rows, weights, kernel, method, whitening, reflection, poles)
+
+    def marginal(self, columns: np.ndarray) -> "KernelAverage":
+        """The estimate with the same kernel in only these columns."""
+        scaling = Scaling(self.scaling.centre[columns], self.scaling.spread[columns])
+        poles = jax.tree.map(lambda part: part[:, columns], self.poles)
+        bounds, rows, whitening = self.bounds[columns], self.rows[:, columns], None
+        if self.whitening is not None:
+            root = np.linalg.inv(self.whitening)[:, columns]
+            whitening = _whitening(root.T @ root, bounds)
+            rows = self.rows @ (root @ whitening)
+        reflection = Reflection.of(bounds, _scaled(bounds.T, poles, scaling).T, whitening)
+        return KernelAverage(
+            scaling, rows, self.weights, self.kernel, self.method, whitening, reflection, poles
+        )
+
+    @property
+    def bounds(self) -> np.ndarray:
+        if self.reflection:
+            return self.reflection.bounds
+        return np.tile(NONE, (self.rows.shape[1], 1))
 
     def describe(self, names: Sequence[str]) -> str:
         return self.method
@@ -76,20 +101,24 @@ class KernelAverage:
 
     def placed(self, points: Any) -> tuple[Any, Walls | None]:
         """NumPy or JAX points (m, d) in the rows' coordinates, and the bounds as seen from them."""
-        at, walls = self.scaling(points), None
+        at, walls = _scaled(points, self.poles, self.scaling), None
         if self.reflection:
             at = self.reflection.clipped(at)  # rounding may have put a point just past a bound
             walls = self.reflection.walls(at)
         return at if self.whitening is None else at @ self.whitening, walls
 
+    def log_slope(self, points: Any) -> Any:
+        """Of the map that flattens the poles, at NumPy or JAX points (m, d)."""
+        return self.poles.log_slope(points) if self.poles else 0.0
+
     def __call__(self, points: Array) -> Array:
-        return self._sums(points, -self.log_volume).factor
+        return self._sums(points, -self.log_volume).factor * jnp.exp(self.log_slope(points))
 
     def log(self, points: Array) -> Array:
         decay, factor = self._sums(points, None)
         is_zero = factor <= 0
         log = jnp.log(jnp.where(is_zero, 1, factor)) - decay - self.log_volume
-        return jnp.where(is_zero, -jnp.inf, log)
+        return jnp.where(is_zero, -jnp.inf, log + self.log_slope(points))
 
     def _sums(self, points: Array, decay: Array | None) -> Term:
         """In the rows' coordinates, with `decay` as for `kernel_sum`."""
@@ -130,6 +159,10 @@ class LogKernelAverage:
 
     def __call__(self, points: Array) -> Array:
         return self.average.log(points)
+
+
+def _scaled(points: Any, poles: Poles | None, scaling: Scaling) -> Any:
+    return scaling(poles(points) if poles else points)
 
 
 def _whitening(correlation: np.ndarray, bounds: np.ndarray) -> np.ndarray:

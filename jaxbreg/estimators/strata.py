@@ -1,0 +1,129 @@
+"""A kernel density estimate's discrete columns: categories, and whether a cell holds a number.
+
+Their kernel keeps a row's own value with the chance 1 − λ, and otherwise draws one by the column's
+frequencies. It is Aitchison and Aitken's (1976), but for those frequencies, which keep each
+column's shares as they are. So within a stratum, which is one value of every discrete column, the
+estimate is a plain one of reweighted rows, in the columns that hold numbers there.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.kernel_average import KernelAverage
+from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.tables.encoding import Encoding
+
+#: λ is chosen by so many steps of the EM algorithm, on the pairs of so many points and rows.
+STEPS, SCORED_POINTS, PAIRED_ROWS = 20, 200, 2000
+
+
+class Layout(NamedTuple):
+    """Which encoded columns (d,) are discrete, and which are numbers that a flag follows."""
+
+    discrete: np.ndarray
+    flagged: np.ndarray
+
+    @classmethod
+    def of(cls, encoding: Encoding) -> "Layout":
+        discrete, flagged = np.zeros((2, len(encoding.names)), bool)
+        for field in encoding.fields:
+            first, *flag = encoding.places[field.name]
+            discrete[first], discrete[flag] = field.kind in ("text", "identifier"), True
+            flagged[first] = bool(flag)
+        return cls(discrete, flagged)
+
+    def gaps(self, points: np.ndarray) -> np.ndarray:
+        """Which cells (m, d) of the columns of numbers hold none."""
+        return self.flagged & (np.roll(points, -1, -1) != 0)
+
+    def filled(self, sample: Data) -> Data:
+        """With a draw from its column in each gap, so that the filling makes no spike."""
+        if not self.flagged.any():
+            return sample
+        points, rng = sample.points.copy(), np.random.default_rng(0)
+        for column, gaps in zip(points.T, self.gaps(points).T, strict=True):
+            if gaps.any() and not gaps.all():
+                weights = sample.weights[~gaps]
+                column[gaps] = rng.choice(column[~gaps], gaps.sum(), p=weights / weights.sum())
+        return sample._replace(points=points)
+
+    def telling(self, sample: Data) -> Data:
+        """The rows to choose a bandwidth by: the complete ones, if they can stand for the rest."""
+        gaps = self.gaps(sample.points)
+        if not gaps.any() or not (complete := ~gaps.any(1)).any():
+            return sample
+        has_number = (~gaps & ~self.discrete).any(1)
+        varies = np.ptp(sample.points[complete], axis=0)[~self.discrete].all()
+        are_most = 2 * sample.weights @ complete >= sample.weights @ has_number
+        return sample.only(complete if varies and are_most else has_number)
+
+
+class Stratum(NamedTuple):
+    rows: np.ndarray  # the indices of the points that lie in it
+    log_share: float
+    numbers: np.ndarray  # those points, in the columns that hold numbers
+    density: KernelAverage | None  # of those columns, if there are any
+
+
+@dataclasses.dataclass(frozen=True)
+class Strata:
+    layout: Layout
+    codes: np.ndarray  # (n, k): each row's discrete values
+    smoothing: np.ndarray  # (k,): each column's λ
+    size: float
+
+    @classmethod
+    def of(cls, sample: Data, layout: Layout, widths: np.ndarray) -> "Strata":
+        """With the λ that give the best leave-one-out log score, for these bandwidths (d,)."""
+        rng, codes = np.random.default_rng(0), sample.points[:, layout.discrete]
+        _, rows = sample.thinned(PAIRED_ROWS, rng)
+        scored, some = rows.thinned(SCORED_POINTS, rng)
+        # A product of Gaussians stands in for the numbers' kernel.
+        logs = np.tile(np.log(rows.weights), (len(scored), 1))
+        has_number = ~layout.gaps(some.points) & ~layout.discrete
+        for j in np.flatnonzero(has_number.any(0)):
+            with np.errstate(over="ignore"):
+                gaps = np.abs(some.points[:, j, None] - rows.points[:, j]) / widths[j]
+            logs -= has_number[:, j, None] * np.minimum(gaps, 1e3) ** 2 / 2
+        logs[np.arange(len(scored)), scored] += np.log(
+            np.maximum(1 - rows.observation_share[scored], 1e-300)
+        )
+        own = some.points[:, layout.discrete]
+        same = (own[:, None] == rows.points[:, layout.discrete]).astype(np.float32)
+        shares, smoothing = rows.weights @ same, np.full(codes.shape[1], 0.5)
+        for _ in range(STEPS):
+            odds = (1 - smoothing) / (smoothing * shares)
+            joint = logs + np.einsum("mnk,mk->mn", same, np.log1p(odds, dtype=same.dtype))
+            chances = np.exp(joint - joint.max(1, keepdims=True), dtype=same.dtype)
+            matched = (chances[:, None] @ same)[:, 0] / chances.sum(1, keepdims=True)
+            kept = some.weights @ (matched * odds / (1 + odds))
+            smoothing = np.clip(1 - kept, 1 / (rows.size + 1), 1)
+        # Smoothing adds a fixed number of rows to a stratum, so its odds fall as the rows grow.
+        added = smoothing * rows.size
+        smoothing = added / (added + (1 - smoothing) * sample.size)
+        return cls(layout, codes, smoothing, sample.size)
+
+    def split(self, function: KernelAverage, points: np.ndarray) -> Iterator[Stratum]:
+        """The strata of the points (m, d), given the estimate that has every row and column."""
+        layout, weights = self.layout, function.weights[: len(self.codes)]
+        marginal = functools.cache(lambda *columns: function.marginal(np.array(columns)))
+        keys, inverse = np.unique(points[:, layout.discrete], axis=0, return_inverse=True)
+        for i, key in enumerate(keys):
+            rows, same = np.flatnonzero(inverse == i), self.codes == key
+            # The values that no row has count as one more row, so that their logarithm is finite.
+            counts = np.where(same.any(0), self.size * (weights @ same), 1)
+            drawn = self.smoothing * counts / (self.size + 1)
+            logs = np.log(weights) + same @ np.log1p((1 - self.smoothing) / drawn)
+            own = np.exp(logs - logs.max())
+            log_share = np.log(drawn).sum() + logs.max() + np.log(own.sum())
+            columns = np.flatnonzero(~layout.gaps(points[rows[0]]) & ~layout.discrete)
+            density = None
+            if len(columns):
+                own = padded(own / own.sum(), len(function.weights))
+                density = dataclasses.replace(marginal(*columns), weights=own)
+            yield Stratum(rows, log_share, points[np.ix_(rows, columns)], density)
