@@ -149,8 +149,8 @@ def kernel_sum(
 ) -> Term:
     """Σ weights · profile(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
 
-    The weights have shape (1, n) or (m, n). The sum is expressed with the scalar `decay`, or else,
-    for a second pass over the pairs, with the nearest row's, so that it cannot underflow.
+    The weights have shape (1, n) or (m, n), and n is even. The sum is expressed with the scalar
+    `decay`, or else with the nearest row's, which takes a second pass but cannot underflow.
     """
     sides = walls.sides if walls else (0,) * at.shape[1]
     parts = (rows.T, at.T, walls.offsets.T, walls.periods) if walls else (rows.T, at.T)
@@ -162,20 +162,23 @@ def kernel_sum(
     decays = jnp.where(weights > 0, pairs.decay, jnp.finfo(at.dtype).max / 4)
     if decay is None:
         decay = lax.stop_gradient(decays.min(1))
-    return Term(decay, (exp(decay.reshape(-1, 1) - decays) * pairs.factor * weights).sum(1))
+    terms = exp(decay.reshape(-1, 1) - decays) * pairs.factor * weights
+    # In the decays' shape, XLA would write the terms over them, in a loop that it cannot vectorise.
+    halves = terms.reshape(2 * len(at), -1) @ jnp.ones_like(rows[::2, 0])
+    return Term(decay, halves.reshape(-1, 2).sum(1))
 
 
 def _product(profile: Profile, sides: int, laps: int, columns: Sequence[Array]) -> Term:
     """For every pair of a point and a row, over columns with the same number of bounds."""
 
     def one(rows: Array, at: Array, offsets: Any = None, period: Any = None) -> Term:
-        gaps = at[:, None] - rows[None]
         if not sides:
-            return profile.term(gaps)
-        both = gaps, gaps - 2 * offsets[:, None]
+            return profile.term(at[:, None] - rows[None])
+        images = at, at - 2 * offsets
         if sides == 1:
-            return Term.plus(*map(profile.term, both))
-        return Term.plus(*(profile.periodic(_reduced(u, period), period, laps) for u in both))
+            return Term.plus(*(profile.term(image[:, None] - rows[None]) for image in images))
+        gaps = (_around(image, rows, period) for image in images)
+        return Term.plus(*(profile.periodic(u, period, laps) for u in gaps))
 
     if len(columns[0]) * 4**sides <= UNROLLED_COLUMNS:
         product = Term(0, 1)
@@ -183,22 +186,23 @@ def _product(profile: Profile, sides: int, laps: int, columns: Sequence[Array]) 
             product = product.times(one(*column))
         return product
 
-    is_signed = isinstance(profile, Exponential) and profile.rate.imag
-
     @jax.checkpoint  # or a gradient would keep every pair for every column
     def times(product: Term, column: Any) -> tuple[Term, None]:
-        """A product of many factors could overflow, so only their signs are multiplied."""
-        decay, factor = one(*column)
-        size = jnp.maximum(abs(factor), jnp.finfo(decay.dtype).tiny)
-        return product.times(
-            Term(decay - jnp.log(size), jnp.sign(factor) if is_signed else 1)
-        ), None
+        """A product of many factors could overflow, so its powers of two go into the decay."""
+        factor, power = jnp.frexp(product.factor)
+        decay = product.decay - power.astype(factor.dtype) * math.log(2)
+        return Term(decay, factor).times(one(*column)), None
 
-    zeros = jnp.zeros_like(columns[1][0][:, None] - columns[0][0][None])
-    start = Term(zeros, zeros + 1 if is_signed else jnp.ones((), zeros.dtype))
+    shapes, dtype = jax.eval_shape(one, *(part[0] for part in columns)), columns[1].dtype
+    start = Term(jnp.zeros(shapes.decay.shape, dtype), jnp.ones(shapes.factor.shape, dtype))
     return lax.scan(times, start, columns, unroll=1 if sides else COLUMNS_A_STEP)[0]
 
 
-def _reduced(u: Array, period: Array) -> Array:
-    """The distance to the nearest multiple of the period, in range even if u has few digits."""
-    return jnp.minimum(abs(u - period * jnp.round(u / period)), period / 2)
+def _around(at: Array, rows: Array, period: Array) -> Array:
+    """The distances (m, n) on a circle of this length, in range even if few digits are left."""
+    at, rows = (
+        jnp.clip(places - period * jnp.round(places / period), -period / 2, period / 2)
+        for places in (at, rows)
+    )
+    gaps = abs(at[:, None] - rows[None])
+    return jnp.minimum(gaps, period - gaps)
