@@ -206,7 +206,7 @@ def kde():
         lambda: stats.gaussian_kde(few).logpdf(at), lambda: jb.kde(few).log(at)
     )
     print(f"log: SciPy {their_log:.3f} s, jaxbreg {our_log:.3f} s")
-    return all([theirs / ours >= 5, given / peer <= 2, kde_accuracy()])
+    return all([theirs / ours >= 5, given / peer <= 2, kde_accuracy(), kde_poles()])
 
 
 def kde_accuracy():
@@ -224,6 +224,26 @@ def kde_accuracy():
         print(f"{d} columns, correlation {rho}: L1 error {ours:.3f}, SciPy {theirs:.3f}")
     print("target: at most 1.3 times SciPy's error")
     return abs(edge - 1) <= 0.15 and max(ratios) <= 1.3
+
+
+def kde_poles():
+    rng, ratios = np.random.default_rng(0), []
+    for name, law, bounds in (
+        ("chi-squared(1)", stats.chi2(1), (0, None)),
+        ("gamma(0.2)", stats.gamma(0.2), (0, None)),
+        ("beta(0.5, 0.5)", stats.beta(0.5, 0.5), (0, 1)),
+        ("exponential", stats.expon(), (0, None)),
+    ):
+        at, errors = law.ppf((np.arange(2000) + 0.5) / 2000), []
+        for x in law.rvs((20, 2000), rng):
+            rule = 0.9 * min(x.std(), stats.iqr(x) / 1.34) * len(x) ** -0.2
+            found = np.array([jb.kde(x, bounds=bounds, bandwidth=own)(at) for own in ("cv", rule)])
+            errors.append(2 * np.maximum(1 - found / law.pdf(at), 0).mean(1))
+        ours, theirs = np.mean(errors, 0)
+        ratios.append(ours / theirs)
+        print(f"{name}: L1 error {ours:.3f}, reflected with Silverman's rule {theirs:.3f}")
+    print("target: at most 1.3 times the rule's error")
+    return max(ratios) <= 1.3
 
 
 def tables(rows=100_000):

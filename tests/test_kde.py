@@ -453,6 +453,7 @@ def test_a_column_with_gaps_has_a_density(share, bandwidth, rng):
     found = density(pd.DataFrame({"v": grid}))
     assert np.trapezoid(found, grid) == approx(1 - missing, rel=1e-3)
     assert density(pd.DataFrame({"v": [np.nan]})) == approx([missing], rel=1e-3)
+    assert jax.jit(lambda passed: passed(x[:5]))(density) == approx(density(x[:5]))
     assert np.trapezoid(abs(found / (1 - missing) - stats.norm.pdf(grid)), grid) < 0.15
 
 

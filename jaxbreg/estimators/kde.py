@@ -16,53 +16,55 @@ from jaxbreg.estimators.binning import binned_sum
 from jaxbreg.estimators.bounds import checked_bounds
 from jaxbreg.estimators.covariance import split
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.fitted import STATIC, Fitted, evaluate
+from jaxbreg.estimators.fitted import Fitted, evaluate
 from jaxbreg.estimators.inputs import checked_one, new_points
 from jaxbreg.estimators.kernel_average import KernelAverage, LogKernelAverage
 from jaxbreg.estimators.poles import Poles
 from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.rounding import FLOAT64, precision
-from jaxbreg.estimators.strata import Layout, Strata
+from jaxbreg.estimators.strata import Layout, Strata, best_smoothing, exact
 from jaxbreg.estimators.tables.encoding import Encoding
 
 LARGEST_LOG = 690  # of a density that float64 holds with room to spare
 PRINTED_COLUMNS = 10
-STRATUM_TILE = 32  # points, of which a stratum may have few
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class KDE(Fitted):
     """A kernel density estimate, to call or to take the `log` of. `method` is its bandwidth's."""
 
-    function: KernelAverage
-    strata: Strata | None = dataclasses.field(default=None, kw_only=True, metadata=STATIC)
+    function: KernelAverage | Strata
     tile = 256
+
+    @property
+    def _average(self) -> KernelAverage:
+        return self.function.average if isinstance(self.function, Strata) else self.function
 
     @property
     def bandwidth(self) -> np.ndarray:
         """Shape (d,): the kernel's scale in each column, or a discrete column's smoothing."""
-        return self.function.scaling.spread
+        return self._average.scaling.spread
 
     @property
     def bandwidth_matrix(self) -> np.ndarray:
         """Shape (d, d): a Gaussian kernel's covariance. Its diagonal is `bandwidth` squared."""
-        whitening = self.function.whitening
+        whitening = self._average.whitening
         root = np.eye(len(self.bandwidth)) if whitening is None else np.linalg.inv(whitening)
         return (root * self.bandwidth).T @ (root * self.bandwidth)
 
     @property
     def bounds(self) -> np.ndarray:
         """Shape (d, 2), with infinities where there is none."""
-        return self.function.bounds
+        return self._average.bounds
 
     @property
     def kernel(self) -> str:
-        return self.function.kernel
+        return self._average.kernel
 
     @property
     def weights(self) -> np.ndarray:
         """Those of the rows that count, which sum to 1."""
-        weights = self.function.weights
+        weights = self._average.weights
         return weights[: bisect.bisect(weights, False, key=lambda weight: weight == 0)]
 
     def __call__(self, points: Any, method: str = "exact") -> Any:
@@ -74,15 +76,16 @@ class KDE(Fitted):
         """
         if method not in ("exact", "fft"):
             raise ValueError(f'method must be "exact" or "fft", not {method!r}.')
-        fit = self._widened_for(points)
-        if self.strata:
-            found = fit._by_stratum(points, self.strata, method)
+        function = self._widened_for(points)
+        if isinstance(function, Strata):
+            sums = self._binned if method == "fft" else exact
+            found = function(new_points(points, self.encoding), sums)
         elif method == "fft":
-            found = fit._binned(fit.function, new_points(points, self.encoding))
+            found = self._binned(function, new_points(points, self.encoding))
         else:
-            found = fit._values(points)
+            found = dataclasses.replace(self, function=function)._values(points)
         if not is_traced(found) and (
-            self.function.log_volume > LARGEST_LOG or not np.isfinite(found).all()
+            self._average.log_volume > LARGEST_LOG or not np.isfinite(found).all()
         ):
             raise ValueError(
                 "In these units a density is beyond the range of float64. Use .log, or rescale "
@@ -98,37 +101,25 @@ class KDE(Fitted):
         >>> jb.kde([-1.0, 0.0], bandwidth=1).log([100.0]).round(1)
         array([-5001.6])
         """
-        fit = self._widened_for(points)
-        if self.strata:
-            return fit._by_stratum(points, self.strata, "log")
-        return _LogKDE(LogKernelAverage(fit.function), self.encoding)(points)
+        function = self._widened_for(points)
+        if isinstance(function, Strata):
+            return function.log(new_points(points, self.encoding))
+        return _LogKDE(LogKernelAverage(function), self.encoding)(points)
 
-    def _by_stratum(self, points: Any, strata: Strata, method: str) -> np.ndarray:
-        at = new_points(points, self.encoding)
-        found = np.empty(len(at))
-        for rows, log_share, numbers, density in strata.split(self.function, at):
-            if density is None:
-                found[rows] = log_share if method == "log" else np.exp(log_share)
-            elif method == "log":
-                found[rows] = log_share + evaluate(LogKernelAverage(density), numbers, STRATUM_TILE)
-            elif method == "fft":
-                found[rows] = np.exp(log_share) * self._binned(density, numbers)
-            else:
-                found[rows] = np.exp(log_share) * evaluate(density, numbers, STRATUM_TILE)
-        return found
-
-    def _widened_for(self, points: Any) -> "KDE":
+    def _widened_for(self, points: Any) -> KernelAverage | Strata:
         """With bounds that hold the points that are a bound but for their own dtype's rounding."""
-        if not (reflection := self.function.reflection):
-            return self
+        if not (reflection := self._average.reflection):
+            return self.function
         rows, dtype = new_points(points, self.encoding), getattr(points, "dtype", None)
         if not (isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)):
             dtype = FLOAT64  # a table or a list shows its dtypes only by its values
         dtypes = [
             dtype if is_traced(rows) else precision(rows[:, j], dtype) for j in range(rows.shape[1])
         ]
-        function = dataclasses.replace(self.function, reflection=reflection.widened(dtypes))
-        return dataclasses.replace(self, function=function)
+        average = dataclasses.replace(self._average, reflection=reflection.widened(dtypes))
+        if isinstance(self.function, Strata):
+            return dataclasses.replace(self.function, average=average)
+        return average
 
     def _binned(self, function: KernelAverage, at: np.ndarray) -> np.ndarray:
         if is_traced((at, function)):
@@ -153,12 +144,12 @@ class KDE(Fitted):
 
         widths = listed([f"{width:.3g}" for width in self.bandwidth])
         bounds = listed([f"({low:g}, {high:g})" for low, high in self.bounds])
-        correlated = " with correlated columns" * (self.function.whitening is not None)
+        correlated = " with correlated columns" * (self._average.whitening is not None)
         return summary(
             f"Kernel density estimate from {len(self.weights):,} rows",
             f"{self.kernel} kernel{correlated}, bandwidth {widths} ({self.method})",
-            f"reflected at the bounds {bounds}" * bool(self.function.reflection),
-            "after a power transformation that flattens a pole" if self.function.poles else "",
+            f"reflected at the bounds {bounds}" * bool(self._average.reflection),
+            "after a power transformation that flattens a pole" if self._average.poles else "",
             left_out=self.encoding.left_out,
         )
 
@@ -207,20 +198,21 @@ def kde(
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
     sample, encoding = checked_one(x, weights, columns, reconcile=False)
     bounds = checked_bounds(bounds, sample.points, encoding)
-    layout, poles, strata = Layout.of(encoding), None, None
+    layout, poles = Layout.of(encoding), None
     sample = layout.filled(sample)
     if isinstance(bandwidth, str) and bandwidth in ("cv", "cv_diagonal", "rule"):
-        telling = layout.telling(sample).expanded()
-        poles = None if bandwidth == "rule" else Poles.of(telling, bounds)
-        chosen = _chosen(telling, ~layout.discrete, kernel, bandwidth, bounds, poles)
+        rows = layout.for_choosing(sample).expanded()
+        poles = None if bandwidth == "rule" else Poles.of(rows, bounds)
+        chosen = _chosen(rows, ~layout.discrete, kernel, bandwidth, bounds, poles)
     else:
         chosen = _given(bandwidth, kernel, encoding)
     widths, method, correlation = chosen
     if layout.discrete.any():
-        strata = Strata.of(_flattened(sample, poles), layout, widths)
-        widths[layout.discrete] = strata.smoothing
-    function = KernelAverage.of(*sample[:2], kernel, widths, method, correlation, bounds, poles)
-    return KDE(function, encoding, strata=strata)
+        widths[layout.discrete] = best_smoothing(_flattened(sample, poles), layout, widths)
+    average = KernelAverage.of(*sample[:2], kernel, widths, method, correlation, bounds, poles)
+    if not layout.discrete.any():
+        return KDE(average, encoding)
+    return KDE(Strata(average, layout, sample.points[:, layout.discrete], sample.size), encoding)
 
 
 def _flattened(sample: Data, poles: Poles | None) -> Data:

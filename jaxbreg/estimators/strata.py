@@ -8,18 +8,23 @@ estimate is a plain one of reweighted rows, in the columns that hold numbers the
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.kernel_average import KernelAverage
+from jaxbreg.estimators.fitted import evaluate
+from jaxbreg.estimators.kernel_average import KernelAverage, LogKernelAverage
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.tables.encoding import Encoding
 
 #: λ is chosen by so many steps of the EM algorithm, on the pairs of so many points and rows.
 STEPS, SCORED_POINTS, PAIRED_ROWS = 20, 200, 2000
+
+Sums = Callable[[KernelAverage, np.ndarray], np.ndarray]
+exact = functools.partial(evaluate, tile=32)  # a stratum may have few points
 
 
 class Layout(NamedTuple):
@@ -52,10 +57,13 @@ class Layout(NamedTuple):
                 column[gaps] = rng.choice(column[~gaps], gaps.sum(), p=weights / weights.sum())
         return sample._replace(points=points)
 
-    def telling(self, sample: Data) -> Data:
-        """The rows to choose a bandwidth by: the complete ones, if they can stand for the rest."""
+    def for_choosing(self, sample: Data) -> Data:
+        """The rows to choose a bandwidth by: the complete ones, if they can stand for all."""
+        if not self.flagged.any():
+            return sample
         gaps = self.gaps(sample.points)
-        if not gaps.any() or not (complete := ~gaps.any(1)).any():
+        complete = gaps.sum(1) == 0
+        if complete.all() or not complete.any():
             return sample
         has_number = (~gaps & ~self.discrete).any(1)
         varies = np.ptp(sample.points[complete], axis=0)[~self.discrete].all()
@@ -66,64 +74,82 @@ class Layout(NamedTuple):
 class Stratum(NamedTuple):
     rows: np.ndarray  # the indices of the points that lie in it
     log_share: float
-    numbers: np.ndarray  # those points, in the columns that hold numbers
-    density: KernelAverage | None  # of those columns, if there are any
+    density: KernelAverage | None  # of the columns that hold numbers, if any do
+    numbers: np.ndarray  # the points, in those columns
 
 
-@dataclasses.dataclass(frozen=True)
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
 class Strata:
+    """A density with discrete columns. It works on the host, as its points are a table's rows."""
+
+    average: KernelAverage  # with every column; a discrete one's bandwidth is its λ
     layout: Layout
     codes: np.ndarray  # (n, k): each row's discrete values
-    smoothing: np.ndarray  # (k,): each column's λ
     size: float
 
-    @classmethod
-    def of(cls, sample: Data, layout: Layout, widths: np.ndarray) -> "Strata":
-        """With the λ that give the best leave-one-out log score, for these bandwidths (d,)."""
-        rng, codes = np.random.default_rng(0), sample.points[:, layout.discrete]
-        _, rows = sample.thinned(PAIRED_ROWS, rng)
-        scored, some = rows.thinned(SCORED_POINTS, rng)
-        # A product of Gaussians stands in for the numbers' kernel.
-        logs = np.tile(np.log(rows.weights), (len(scored), 1))
-        has_number = ~layout.gaps(some.points) & ~layout.discrete
-        for j in np.flatnonzero(has_number.any(0)):
-            with np.errstate(over="ignore"):
-                gaps = np.abs(some.points[:, j, None] - rows.points[:, j]) / widths[j]
-            logs -= has_number[:, j, None] * np.minimum(gaps, 1e3) ** 2 / 2
-        logs[np.arange(len(scored)), scored] += np.log(
-            np.maximum(1 - rows.observation_share[scored], 1e-300)
-        )
-        own = some.points[:, layout.discrete]
-        same = (own[:, None] == rows.points[:, layout.discrete]).astype(np.float32)
-        shares, smoothing = rows.weights @ same, np.full(codes.shape[1], 0.5)
-        for _ in range(STEPS):
-            odds = (1 - smoothing) / (smoothing * shares)
-            joint = logs + np.einsum("mnk,mk->mn", same, np.log1p(odds, dtype=same.dtype))
-            chances = np.exp(joint - joint.max(1, keepdims=True), dtype=same.dtype)
-            matched = (chances[:, None] @ same)[:, 0] / chances.sum(1, keepdims=True)
-            kept = some.weights @ (matched * odds / (1 + odds))
-            smoothing = np.clip(1 - kept, 1 / (rows.size + 1), 1)
-        # Smoothing adds a fixed number of rows to a stratum, so its odds fall as the rows grow.
-        added = smoothing * rows.size
-        smoothing = added / (added + (1 - smoothing) * sample.size)
-        return cls(layout, codes, smoothing, sample.size)
+    def describe(self, names: Sequence[str]) -> str:
+        return self.average.describe(names)
 
-    def split(self, function: KernelAverage, points: np.ndarray) -> Iterator[Stratum]:
-        """The strata of the points (m, d), given the estimate that has every row and column."""
-        layout, weights = self.layout, function.weights[: len(self.codes)]
-        marginal = functools.cache(lambda *columns: function.marginal(np.array(columns)))
+    def __call__(self, points: Any, sums: Sums = exact) -> Any:
+        found = np.empty(len(points))
+        for rows, log_share, density, numbers in self._split(points):
+            found[rows] = np.exp(log_share) * (sums(density, numbers) if density else 1)
+        return found
+
+    def log(self, points: np.ndarray) -> np.ndarray:
+        found = np.empty(len(points))
+        for rows, log_share, density, numbers in self._split(points):
+            found[rows] = log_share + (exact(LogKernelAverage(density), numbers) if density else 0)
+        return found
+
+    def _split(self, points: np.ndarray) -> Iterator[Stratum]:
+        average, layout = self.average, self.layout
+        weights, smoothing = average.weights[: len(self.codes)], average.scaling.spread
+        smoothing, log_weights = smoothing[layout.discrete], np.log(weights)
+        marginal = functools.cache(lambda *columns: average.marginal(np.array(columns)))
         keys, inverse = np.unique(points[:, layout.discrete], axis=0, return_inverse=True)
         for i, key in enumerate(keys):
             rows, same = np.flatnonzero(inverse == i), self.codes == key
             # The values that no row has count as one more row, so that their logarithm is finite.
             counts = np.where(same.any(0), self.size * (weights @ same), 1)
-            drawn = self.smoothing * counts / (self.size + 1)
-            logs = np.log(weights) + same @ np.log1p((1 - self.smoothing) / drawn)
+            drawn = smoothing * counts / (self.size + 1)
+            logs = log_weights + same @ np.log1p((1 - smoothing) / drawn)
             own = np.exp(logs - logs.max())
             log_share = np.log(drawn).sum() + logs.max() + np.log(own.sum())
             columns = np.flatnonzero(~layout.gaps(points[rows[0]]) & ~layout.discrete)
             density = None
             if len(columns):
-                own = padded(own / own.sum(), len(function.weights))
+                own = padded(own / own.sum(), len(average.weights))
                 density = dataclasses.replace(marginal(*columns), weights=own)
-            yield Stratum(rows, log_share, points[np.ix_(rows, columns)], density)
+            yield Stratum(rows, log_share, density, points[np.ix_(rows, columns)])
+
+
+def best_smoothing(sample: Data, layout: Layout, widths: np.ndarray) -> np.ndarray:
+    """The discrete columns' λ with the best leave-one-out log score, for these bandwidths (d,)."""
+    rng = np.random.default_rng(0)
+    _, rows = sample.thinned(PAIRED_ROWS, rng)
+    scored, some = rows.thinned(SCORED_POINTS, rng)
+    # A product of Gaussians stands in for the numbers' kernel.
+    logs = np.tile(np.log(rows.weights), (len(scored), 1))
+    has_number = ~layout.gaps(some.points) & ~layout.discrete
+    for j in np.flatnonzero(has_number.any(0)):
+        with np.errstate(over="ignore"):
+            gaps = np.abs(some.points[:, j, None] - rows.points[:, j]) / widths[j]
+        logs -= has_number[:, j, None] * np.minimum(gaps, 1e3) ** 2 / 2
+    logs[np.arange(len(scored)), scored] += np.log(
+        np.maximum(1 - rows.observation_share[scored], 1e-300)
+    )
+    own = some.points[:, layout.discrete]
+    same = (own[:, None] == rows.points[:, layout.discrete]).astype(np.float32)
+    shares, smoothing = rows.weights @ same, np.full(own.shape[1], 0.5)
+    for _ in range(STEPS):
+        odds = (1 - smoothing) / (smoothing * shares)
+        joint = logs + np.einsum("mnk,mk->mn", same, np.log1p(odds, dtype=same.dtype))
+        chances = np.exp(joint - joint.max(1, keepdims=True), dtype=same.dtype)
+        matched = (chances[:, None] @ same)[:, 0] / chances.sum(1, keepdims=True)
+        kept = some.weights @ (matched * odds / (1 + odds))
+        smoothing = np.clip(1 - kept, 1 / (rows.size + 1), 1)
+    # Smoothing adds a fixed number of rows to a stratum, so its odds fall as the rows grow.
+    added = smoothing * rows.size
+    return added / (added + (1 - smoothing) * sample.size)
