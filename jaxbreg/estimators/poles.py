@@ -14,7 +14,7 @@ import numpy as np
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.scaling import quantile
 
-STANDARD_ERRORS = 2.5  # by which 1 / a must exceed 1, so that a finite density is left as it is
+STANDARD_ERRORS = 2.0  # by which 1 / a must exceed 1, so that a finite density is left as it is
 UNRESOLVED_ROWS = 3  # nearer to the bound than so many rows, the estimate levels off
 LEAST_SHIFT = 1e-30  # which float32 still holds
 
