@@ -17,19 +17,21 @@ def thinned(rows: Rows, most: int) -> Rows:
 
     This is priority sampling (Duffield, Lund and Thorup, 2007). Rows heavier than a threshold are
     all kept. A lighter one is kept with a chance in proportion to its weight, which is then divided
-    by that chance. Derivatives hold the chances.
+    by that chance.
     """
     if len(rows.weights) <= most:
         return rows
     sizes = jnp.abs(lax.stop_gradient(rows.weights))
+    # Rounded to powers of two, the chances stay as they are under a small change of the weights.
+    sizes = jnp.exp2(jnp.round(jnp.log2(sizes / sizes.max())))
     # Each draw belongs to a real row's rank, so that padding changes nothing.
     ranks, key = jnp.cumsum(sizes > 0, dtype=jnp.int32), jax.random.key(0)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ranks)
     draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, dtype=jnp.float32))(keys)
     priorities, chosen = lax.top_k(sizes.astype(draws.dtype) / draws, most + 1)
     chosen, threshold = chosen[:-1], priorities[-1].astype(sizes.dtype)
-    kept = sizes[chosen]
-    weights = rows.weights[chosen] * jnp.where(kept > 0, jnp.maximum(threshold / kept, 1), 0)
+    kept = jnp.where(sizes > 0, sizes, jnp.inf)[chosen]
+    weights = rows.weights[chosen] * jnp.maximum(threshold / kept, 1)
     return Rows(rows.points[chosen], weights / weights.sum())
 
 
