@@ -4,7 +4,6 @@ Every choice is random, from a fixed seed, since any regular spacing can fall in
 periodic rows.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -21,13 +20,13 @@ def thinned(rows: Rows, most: int) -> Rows:
     """
     if len(rows.weights) <= most:
         return rows
-    sizes = jnp.abs(lax.stop_gradient(rows.weights))
+    # The barrier keeps XLA from working through constant weights while it compiles, which is slow.
+    sizes = lax.optimization_barrier(jnp.abs(lax.stop_gradient(rows.weights)))
     # Rounded to powers of two, the chances stay as they are under a small change of the weights.
     sizes = jnp.exp2(jnp.round(jnp.log2(sizes / sizes.max())))
     # Each draw belongs to a real row's rank, so that padding changes nothing.
-    ranks, key = jnp.cumsum(sizes > 0, dtype=jnp.int32), jax.random.key(0)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, ranks)
-    draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, dtype=jnp.float32))(keys)
+    ranks = jnp.cumsum(sizes > 0, dtype=jnp.int32)
+    draws = jnp.asarray(1 - np.random.default_rng(0).random(len(sizes) + 1, np.float32))[ranks]
     priorities, chosen = lax.top_k(sizes.astype(draws.dtype) / draws, most + 1)
     chosen, threshold = chosen[:-1], priorities[-1].astype(sizes.dtype)
     kept = jnp.where(sizes > 0, sizes, jnp.inf)[chosen]
