@@ -1,0 +1,47 @@
+"""Choosing some of a sample's rows.
+
+Every choice is random, from a fixed seed, since any regular spacing can fall in step with sorted or
+periodic rows.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbreg.core.sample import Rows
+
+
+def thinned(rows: Rows, most: int) -> Rows:
+    """At most this many distinct rows, weighted so that they stand for all.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007). Rows heavier than a threshold are
+    all kept. A lighter one is kept with a chance in proportion to its weight, which is then divided
+    by that chance.
+    """
+    if len(rows.weights) <= most:
+        return rows
+    # The barrier keeps XLA from working through constant weights while it compiles, which is slow.
+    sizes = lax.optimization_barrier(jnp.abs(lax.stop_gradient(rows.weights)))
+    # Rounded to powers of two, the chances stay as they are under a small change of the weights.
+    sizes = jnp.exp2(jnp.round(jnp.log2(sizes / sizes.max())))
+    # Each draw belongs to a real row's rank, so that padding changes nothing.
+    ranks = jnp.cumsum(sizes > 0, dtype=jnp.int32)
+    draws = jnp.asarray(1 - np.random.default_rng(0).random(len(sizes) + 1, np.float32))[ranks]
+    priorities, chosen = lax.top_k(sizes.astype(draws.dtype) / draws, most + 1)
+    chosen, threshold = chosen[:-1], priorities[-1].astype(sizes.dtype)
+    kept = jnp.where(sizes > 0, sizes, jnp.inf)[chosen]
+    weights = rows.weights[chosen] * jnp.maximum(threshold / kept, 1)
+    return Rows(rows.points[chosen], weights / weights.sum())
+
+
+def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:
+    """The index of one row from each equal part of the weight, given a uniform draw for each."""
+    below = jnp.maximum(weights, 0).cumsum()
+    places = (jnp.arange(len(uniforms)) + uniforms) / len(uniforms)
+    found = jnp.searchsorted(below, places.astype(below.dtype) * below[-1])
+    return jnp.minimum(found, len(below) - 1)
+
+
+def some_of(count: int, most: int) -> np.ndarray:
+    """On the host, the ascending indices of at most this many of `count` equally weighted rows."""
+    return np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
