@@ -8,16 +8,13 @@ from decimal import Decimal
 
 import numpy as np
 
+from jaxbreg.core.thinning import some_of
+
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 PROBED_VALUES, MOST_TIES = 64, 10_000
 FLOAT32_ERROR, FLOAT64_ERROR = 4e-7, 1e-12  # relative, after some arithmetic
 MOST_OFFSET = 250  # in spreads; a larger offset must not make continuous values equal
 RESIDUE = 1e-12  # the most that subtracting equal numbers is taken to leave
-
-
-def probes(length: int, most: int) -> np.ndarray:
-    """Up to `most` places in a sequence. They are random, as a stride can fall in step with it."""
-    return np.random.default_rng(0).choice(length, min(length, most), replace=False)
 
 
 def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
@@ -27,7 +24,7 @@ def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
     of them is too long for that to be chance. Whole numbers and cents show nothing.
     """
     distinct = np.unique(values)
-    probed = distinct[probes(len(distinct), PROBED_VALUES)].tolist()
+    probed = distinct[some_of(len(distinct), PROBED_VALUES)].tolist()
     for narrow in FLOAT16, FLOAT32:
         fits = narrow.itemsize < dtype.itemsize and all(_is_of(narrow, value) for value in probed)
         if fits and any(map(_is_long, probed)):
@@ -102,7 +99,7 @@ def _has_float32_pairs(values: np.ndarray) -> bool:
     """
     # So few values fit that far apart that a part of a long column shows many ties.
     if len(values) > 10 * MOST_TIES:
-        part = values[probes(len(values), MOST_TIES)]
+        part = values[some_of(len(values), MOST_TIES)]
         if len(np.unique(part)) > 0.99 * MOST_TIES:
             return False
     distinct = np.unique(values)

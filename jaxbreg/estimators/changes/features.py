@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.core.thinning import some_of
+
 WAVES = {2: 6, 20: 4}  # of each column, for up to this many columns
 PAIRED_COLUMNS, PAIRED_WAVE_COLUMNS = 20, 4
 PRINCIPAL_AXES, AXIS_ROWS = 8, 4096
@@ -50,7 +52,7 @@ class Stretch(NamedTuple):
         codes = np.array([np.unique(own, return_inverse=True)[1] for own in columns])
         axes = None
         if len(columns) > PAIRED_COLUMNS:
-            ranks = _standardise(_ranks(codes[:, :: 1 + codes.shape[1] // AXIS_ROWS]))
+            ranks = _standardise(_ranks(codes[:, some_of(codes.shape[1], AXIS_ROWS)]))
             axes = np.linalg.eigh(ranks @ ranks.T)[1][:, -PRINCIPAL_AXES:].T
         return cls(columns / 2, codes, axes)  # halves, whose differences cannot overflow
 

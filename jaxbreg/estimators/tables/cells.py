@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.rounding import probes
+from jaxbreg.core.thinning import some_of
 from jaxbreg.estimators.tables import amounts, dates
 from jaxbreg.estimators.tables.table import Column
 
@@ -117,7 +117,9 @@ class Cells:
     def may_hold(self, pattern: str) -> bool:
         """A quick look, which spares matching a million names against every pattern."""
         levels = self.column.levels
-        return any(PATTERNS[pattern](tidied(levels[k])) for k in probes(len(levels), SCREENED_ROWS))
+        return any(
+            PATTERNS[pattern](tidied(levels[k])) for k in some_of(len(levels), SCREENED_ROWS)
+        )
 
     def matches(self, pattern: str) -> dict[str, Any]:
         if pattern not in self._matches:
