@@ -18,10 +18,9 @@ SAFE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_
 
 # For a CPU's loops of small kernels, which lose more by moving to another core than they gain.
 SERIAL = {
-    # The second pass is slow and gains nothing here. The third would remove each `barrier`.
-    "xla_disable_hlo_passes": (
-        "cpu-parallel-task-assigner,while-loop-invariant-code-motion,cse_barrier_expander"
-    ),
+    # Only optional passes may go here: XLA aborts the process on what a needed one would have
+    # removed. The first spreads a kernel over cores, and the second is slow and gains nothing.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion",
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_prefer_vector_width": 512,
     # These shorten compiling. The last, which halves it, went in jax 0.11.
@@ -109,11 +108,6 @@ def _accepted(options: dict[str, Any]) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
-
-
-def barrier(tree: Any) -> Any:
-    """Compute these once. On a CPU, XLA otherwise copies their arithmetic into every user."""
-    return jax.lax.optimization_barrier(tree) if jax.default_backend() == "cpu" else tree
 
 
 def at_top_level() -> bool:

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxbreg.core.calculus import Expansion, expand_columns
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import gram, matmul, matvec
 from jaxbreg.core.models.kernel import KernelsOfDistances, linked, squared_distances
 from jaxbreg.core.problem import Problem
@@ -236,13 +235,12 @@ class KernelProblem:
         weights: Array,
         side: Array,
     ) -> _Tile:
-        index = barrier(theta @ around.features(points))
+        index = theta @ around.features(points)
         slope, curvature = self.score.derivatives(side, index)
-        parts = (
+        slope, curvature = (
             jnp.where(weights != 0, weights * p, 0) for p in (slope - curvature * index, curvature)
         )
         share = 1 / jnp.maximum(weights * self.sizes[side], 1)
-        slope, curvature, share = barrier((*parts, share))
         return _Tile(side, model.features(points), weights, slope, curvature, share, points[:, -1])
 
     def _step(self, model: KernelsOfDistances, ridges: Array, sums: Callable[..., Any]) -> Step:
@@ -286,7 +284,7 @@ class KernelProblem:
             finite & (stiffness > 0) & (curvatures[:, 0] > 4 * jnp.finfo(dtype).eps * values[-1])
         )
         curvatures = jnp.hstack([jnp.full((len(ridges), 1), stiffness), curvatures])
-        inverses = barrier(jnp.where(usable[:, None], 1 / curvatures, jnp.nan))
+        inverses = jnp.where(usable[:, None], 1 / curvatures, jnp.nan)
         return Step(axes, inverses, -matmul(inverses * matvec(axes.T, gradient)[None], axes.T))
 
     def _without_own(self, step: Step, tile: _Tile) -> Array:
@@ -295,7 +293,7 @@ class KernelProblem:
             each = jnp.einsum("frk,kn->frn", step.thetas[:FOLDS], tile.features)
             return jnp.select([tile.fold[None] == fold for fold in range(FOLDS)], list(each))
         index = matmul(step.thetas, tile.features)
-        leverage = matmul(step.inverses, barrier(jnp.square(matmul(step.axes.T, tile.features))))
+        leverage = matmul(step.inverses, jnp.square(matmul(step.axes.T, tile.features)))
         leverage, curvature = leverage * tile.share[None], tile.curvature[None]
         slope = tile.slope[None] + curvature * index
         return index + leverage * slope / jnp.maximum(1 - leverage * curvature, 1e-4)
@@ -305,12 +303,12 @@ class KernelProblem:
 
         The last, from the rows of x, is the mean square of y's term if the fitted ratio is right.
         """
-        index, null = barrier(self._without_own(step, tile)), self.score.null
+        index, null = self._without_own(step, tile), self.score.null
         of_x, of_y = (term - null[side] for side, term in enumerate(self.score.terms(index)))
         ratio = jnp.maximum(linked(index, self.score.linear).value, 1)
         implied = 0 * of_y if self.is_difference else of_y**2 / ratio
         parts = jnp.where(tile.side, of_y, of_x), implied
-        terms, implied = barrier([jnp.where(tile.weights[None] != 0, part, 0) for part in parts])
+        terms, implied = [jnp.where(tile.weights[None] != 0, part, 0) for part in parts]
         weights, spread = tile.weights, tile.weights**2 * tile.share
         total = jnp.broadcast_to(spread.sum(), len(terms))
         return jnp.stack(

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.compiling import barrier, jit
+from jaxbreg.core.compiling import jit
 
 SMALLEST_EXPONENT, LARGEST_EXPONENT = -20.0, 80.0  # float32 has no subnormals or overflow here
 
@@ -32,10 +32,8 @@ def add_counts(sums: Array, tile: Tile, cells: Array) -> Array:
 @partial(jit, serial=True)
 def add_kernels(sums: Array, tile: Tile, points: Array, centres: Array, widths: Array) -> Array:
     """Gaussian kernels at points (rows, d), with centres (features, d) and widths (features,)."""
-    # Fused with the sums of squares, the loop over all rows and centres is three times slower.
-    products, of_points, of_centres, precisions = barrier(
-        (points @ centres.T, jnp.square(points).sum(1), jnp.square(centres).sum(1), widths**-2)
-    )
+    products, precisions = points @ centres.T, widths**-2
+    of_points, of_centres = jnp.square(points).sum(1), jnp.square(centres).sum(1)
     exponent = (products - of_points[:, None] / 2 - of_centres[None] / 2) * precisions[None]
     return _added(sums, tile, jnp.exp(jnp.clip(exponent, SMALLEST_EXPONENT, 0)))
 

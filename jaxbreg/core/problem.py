@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.calculus import FEW_VARIABLES, Expansion, expand, expand_columns, with_jacobian
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.krylov import DENSE_PARAMETERS
 from jaxbreg.core.linalg import gram, identity, invert_lower, matmul, matvec
 from jaxbreg.core.local import Local
@@ -95,7 +94,7 @@ class Problem(NamedTuple):
 
         def loss(step: Array) -> tuple[Array, Array]:
             """With the means to first order. Their curvature is added below."""
-            moved = barrier(self.model.move(theta, step))
+            moved = self.model.move(theta, step)
             base = self.base(moved, None if square is None else lambda: square(step))
             near = means + matvec(slopes, step if change is None else change(step).ravel())
             return self.combine(near, base) + self._penalty(moved), base

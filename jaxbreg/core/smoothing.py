@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.special import exp
 
 #: A Gaussian is below 1e-12 of its peak beyond the first, and as flat with a period of the second.
@@ -162,7 +161,6 @@ def kernel_sum(
         pairs = pairs.times(_product(profile, count, walls.laps if walls else 0, columns))
     decays = jnp.where(weights > 0, pairs.decay, jnp.finfo(at.dtype).max / 4)
     if decay is None:
-        decays = barrier(decays)
         decay = lax.stop_gradient(decays.min(1))
     return Term(decay, (exp(decay.reshape(-1, 1) - decays) * pairs.factor * weights).sum(1))
 
@@ -177,10 +175,7 @@ def _product(profile: Profile, sides: int, laps: int, columns: Sequence[Array]) 
         both = gaps, gaps - 2 * offsets[:, None]
         if sides == 1:
             return Term.plus(*map(profile.term, both))
-        # In one loop with what follows, XLA would not vectorise the reduction.
-        return Term.plus(
-            *(profile.periodic(barrier(_reduced(u, period)), period, laps) for u in both)
-        )
+        return Term.plus(*(profile.periodic(_reduced(u, period), period, laps) for u in both))
 
     if len(columns[0]) * 4**sides <= UNROLLED_COLUMNS:
         product = Term(0, 1)
@@ -193,7 +188,7 @@ def _product(profile: Profile, sides: int, laps: int, columns: Sequence[Array]) 
     @jax.checkpoint  # or a gradient would keep every pair for every column
     def times(product: Term, column: Any) -> tuple[Term, None]:
         """A product of many factors could overflow, so only their signs are multiplied."""
-        decay, factor = barrier(one(*column)) if sides else one(*column)
+        decay, factor = one(*column)
         size = jnp.maximum(abs(factor), jnp.finfo(decay.dtype).tiny)
         return product.times(
             Term(decay - jnp.log(size), jnp.sign(factor) if is_signed else 1)

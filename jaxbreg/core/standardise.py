@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core import linalg
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.pytree import select, unstack
 from jaxbreg.core.special import exp
@@ -205,7 +204,6 @@ def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> S
 def faded_moments(points: Array, weights: Array, centre: Array, whitening: Array) -> Array:
     """Σ w [1, z] [1, z]ᵀ for standardised rows z, with weights that fade with their distance."""
     z = jnp.clip(linalg.transform_columns(whitening, points.T - centre[:, None]), -1e3, 1e3)
-    z = barrier(z)
     lifted = linalg.lifted_rows(z, np.arange(len(z) + 1))
     faded = weights * exp(-_fade(len(z)) / 2 * linalg.column_sums(z * z))
     return linalg.gram(lifted, lifted, faded)

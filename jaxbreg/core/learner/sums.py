@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.calculus import expand_columns
-from jaxbreg.core.compiling import barrier, jit
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.learner.view import FADED, View, lookup, take
 from jaxbreg.core.linalg import gram
 from jaxbreg.core.scores import Logistic
@@ -37,7 +37,7 @@ def row_scores(index: Array, counts: Array) -> Array:
 
 def expand_rows(index: Array, counts: Array) -> tuple[Array, Residuals]:
     values, slope, curvature = expand_columns(lambda at: row_scores(at[0], counts), index[None], 2)
-    return barrier((values, Residuals(index, slope[0], curvature[0, 0])))
+    return values, Residuals(index, slope[0], curvature[0, 0])
 
 
 def scatter(cells: Array, first: Array, second: Array, into: Array) -> Array:
@@ -72,7 +72,7 @@ def moments(features: Array, found: Residuals, counts: Array) -> tuple[Array, Ar
 
     That is their sum of squares, and the number of observations that they act on.
     """
-    squares = barrier(jnp.ones_like(features[:, 0]) @ jnp.square(features))
+    squares = jnp.ones_like(features[:, 0]) @ jnp.square(features)
     power = jnp.stack([squares, squares > 1e-6]) @ (counts[0] + counts[1])
     return features @ found.slope, gram(features, features, found.curvature), power
 
@@ -121,7 +121,7 @@ def histograms(cells: Array, first: Array, second: Array, size: int) -> Array:
 @partial(jit, serial=True)
 def products(lifted: Array, system: Array, found: Residuals) -> tuple[Array, Array, Array]:
     """For each product of two coordinates: the slope, and its two weighted moments."""
-    own = barrier(lifted[system])
+    own = lifted[system]
     return (
         gram(own, own, found.slope),
         gram(own, own, found.curvature),
@@ -136,7 +136,7 @@ def pairs(cells: Array, bins: Array, axes: Array, count: Array, found: Residuals
     Entry (s, i) of the result, (P / 2, P, bins²), pairs axis i with the one s + 1 after it,
     in a cycle.
     """
-    own = barrier(take(lookup(bins, cells), axes))
+    own = take(lookup(bins, cells), axes)
 
     def add(shift: Array, sums: Array) -> Array:
         other = take(own, (jnp.arange(len(axes)) + shift + 1) % count)
@@ -150,7 +150,7 @@ def pairs(cells: Array, bins: Array, axes: Array, count: Array, found: Residuals
 @partial(jit, serial=True)
 def triples(places: Array, axes: Array, count: Array, found: Residuals) -> Array:
     """The slope for the product of every three axes' signs about their medians. (P, P, P)."""
-    signs = barrier(jnp.where(take(places, axes) > 0, 1, -1).astype(places.dtype))
+    signs = jnp.where(take(places, axes) > 0, 1, -1).astype(places.dtype)
 
     def add(i: Array, sums: Array) -> Array:
         return sums.at[i].set(gram(signs, signs, signs[i] * found.slope))
@@ -163,8 +163,8 @@ def waves(view: View, frequencies: Array, found: Residuals) -> tuple[Array, Arra
     """Σ slope · (1, z) · cos(ω · z), and the same with sin, for whitened z and each ω (m, C)."""
     faded = view.lifted[FADED]
     lifted = jnp.where(jnp.arange(len(faded))[:, None] == 0, 1, faded)
-    weighted = barrier(lifted * (found.slope * faded[0])[None]).T
-    weighted, turns = barrier((weighted, frequencies / (2 * jnp.pi) @ faded))
+    weighted = (lifted * (found.slope * faded[0])[None]).T
+    turns = frequencies / (2 * jnp.pi) @ faded
     return _sine(turns + 0.25) @ weighted, _sine(turns) @ weighted
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.compiling import barrier, jit
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.learner.trees import Trees
 from jaxbreg.core.learner.view import Coordinates, View, take
 from jaxbreg.core.pytree import floats_as
@@ -41,8 +41,8 @@ class Bumps(NamedTuple):
     def __call__(self, view: View) -> Array:
         sharpness, centres, heights = floats_as(view.places.dtype, self)
         # With a spare row, XLA cannot overwrite the product, in a loop that it does not vectorise.
-        along = barrier(jnp.pad(centres * sharpness[None], [(0, 1), (0, 0)]) @ view.places)[:-1]
-        of_rows, of_centres = barrier((sharpness**2 @ jnp.square(view.places), (centres**2).sum(1)))
+        along = (jnp.pad(centres * sharpness[None], [(0, 1), (0, 0)]) @ view.places)[:-1]
+        of_rows, of_centres = sharpness**2 @ jnp.square(view.places), (centres**2).sum(1)
         exponent = along - of_rows[None] / 2 - of_centres[:, None] / 2
         return heights[:, None] * exp(jnp.maximum(exponent, -30))
 

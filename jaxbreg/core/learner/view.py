@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.compiling import barrier, jit
+from jaxbreg.core.compiling import jit
 from jaxbreg.core.pytree import floats_as
 
 #: The systems of `View.lifted`.
@@ -82,12 +82,12 @@ def _view(coordinates: Coordinates, columns: Array) -> View:
     z = jnp.clip((columns / 2 - centre[:, None] / 2) / spread[:, None] * 2, -far, far)
     white = whitening @ (z - mean[:, None])
     distance = jnp.sqrt(jnp.maximum(jnp.ones_like(mean) @ jnp.square(white) / reach**2, 1))[None]
-    values = barrier(jnp.concatenate([columns, mixes @ z]))
+    values = jnp.concatenate([columns, mixes @ z])
     cells, ranked = _locate(knots, scores, values)
     is_constant = jnp.arange(len(z))[:, None] == 0
     clipped = jnp.where(is_constant, 1, white / distance)
     systems = clipped, clipped * jnp.maximum(3 - 2 * distance, 0), is_constant + ranked[: len(z)]
-    return View(values, cells, 2.35 * jnp.tanh(ranked / 2), jnp.stack(barrier(systems)))
+    return View(values, cells, 2.35 * jnp.tanh(ranked / 2), jnp.stack(systems))
 
 
 def _locate(knots: Array, scores: Array, values: Array) -> tuple[Array, Array]:
@@ -103,4 +103,4 @@ def _locate(knots: Array, scores: Array, values: Array) -> tuple[Array, Array]:
     low, high, first, last = (lookup(of, at) for of in (knots, scores) for at in (before, below))
     inside = (low < high) & (high < jnp.inf)
     share = jnp.where(inside, values / 2 - low / 2, 0) / jnp.where(inside, high / 2 - low / 2, 1)
-    return barrier((2 * below + (high == values), first + share * (last - first)))
+    return 2 * below + (high == values), first + share * (last - first)

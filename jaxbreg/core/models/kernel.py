@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.compiling import barrier, is_traced
+from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.linalg import column_sums, lifted_rows, matmul, matvec
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.special import exp
@@ -94,8 +94,8 @@ class KernelRatio(_Kernels):
         coefficients = jnp.append(theta["offset"], theta["weights"])
 
         def design(points: Array) -> tuple[Array, list[Array]]:
-            kernels = barrier(self.kernels(barrier(points.T).T).T)
-            features = barrier(lifted_rows(kernels, np.arange(len(coefficients))))
+            kernels = self.kernels(points).T
+            features = lifted_rows(kernels, np.arange(len(coefficients)))
             return (coefficients @ features)[None], [features]
 
         return Structure(design, lambda indices: linked(indices[0], self.linear))
@@ -140,13 +140,12 @@ class KernelsOfDistances(Model):
     target = Target.RATIO
 
     def features(self, points: Array) -> Array:
-        distances = barrier(points.T[: len(self.shift)])
+        distances = points.T[: len(self.shift)]
         kernels = exp(distances * (-0.5 / self.width**2))
         if not self.centred:
-            return barrier(kernels - self.shift[:, None])
+            return kernels - self.shift[:, None]
         own = (jnp.arange(len(kernels)) > 0).astype(kernels.dtype)
-        kernels = barrier(kernels)
-        return barrier(own[:, None] * (kernels - (own / own.sum() @ kernels)[None]))
+        return own[:, None] * (kernels - (own / own.sum() @ kernels)[None])
 
     def natural(self, theta: Array) -> Theta:
         """θ as a `KernelRatio` has it."""
@@ -223,7 +222,7 @@ class KernelDifference(_Kernels):
 
     def structure(self, theta: Theta) -> Structure:
         def design(points: Array) -> tuple[Array, list[Array]]:
-            features = barrier(self.kernels(barrier(points.T).T).T)
+            features = self.kernels(points).T
             return (self._heights(theta) @ features)[None], [features]
 
         return Structure(

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core import linalg
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models import normal_integrals as integrals
 from jaxbreg.core.models import quadratic
@@ -79,7 +78,7 @@ class _Normals(Model):
         d = len(normals[0].centre)
 
         def design(points: Array) -> tuple[Array, list[Array]]:
-            zs = barrier([standardise(points).T for standardise, _ in own])
+            zs = [standardise(points).T for standardise, _ in own]
             logs = [
                 peak - linalg.column_sums(z * z) / 2 for z, (_, peak) in zip(zs, own, strict=True)
             ]
@@ -236,7 +235,7 @@ class GaussianDifference(_Normals):
 
     def power_integral(self, theta: Theta, exponent: int) -> Array:
         first, second = self.normals(theta)
-        return integrals.power_integral(first, second, barrier(self._gap(theta)), exponent)
+        return integrals.power_integral(first, second, self._gap(theta), exponent)
 
     def structure(self, theta: Theta) -> Structure:
         first, second = self.normals(theta)
@@ -273,7 +272,7 @@ class GaussianDifference(_Normals):
         shrink = jax.lax.rsqrt(1 + length * length)
         sideways = shrink * (length * relative - radial * gap)
         change = sideways + jnp.expm1(shrink * radial) * (gap + sideways)
-        return barrier(common[None] + np.array([[-0.5], [0.5]], gap.dtype) * change[None])
+        return common[None] + np.array([[-0.5], [0.5]], gap.dtype) * change[None]
 
     def vanishes(self, theta: Theta) -> Array:
         separation = self._gap(theta).squared_separation

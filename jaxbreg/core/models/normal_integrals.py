@@ -12,7 +12,6 @@ from jax import Array, lax
 from jax.scipy.special import ndtr
 
 from jaxbreg.core import linalg, special
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models import quadratic, spheres
 from jaxbreg.core.standardise import Frame
@@ -244,8 +243,7 @@ _NODES = (np.arange(24 * 64) + 0.5) * _SPACING
 def _invert(log_size: Array, phase: Array) -> Array:
     """(4/π) ∫ (1 − Re F(t)) / cosh(u) du over u > 0, from log F at t = (1 + i sinh u) / 2."""
     # Where F oscillates too fast for the nodes its contributions cancel, so fade it out.
-    log_size, phase = barrier((log_size, phase))
-    rate = barrier(lax.stop_gradient(jnp.abs(jnp.asarray(jnp.gradient(phase)))))
+    rate = lax.stop_gradient(jnp.abs(jnp.asarray(jnp.gradient(phase))))
     overlap = special.exp(jnp.where(rate < 2, log_size - rate**6, -jnp.inf))
     overlap *= jnp.cos(jnp.where(rate < 2, phase, 0))
     weights = jnp.asarray(4 / np.pi * _SPACING / np.cosh(_NODES), phase.dtype)

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import lifted_rows
 
 
@@ -16,7 +15,7 @@ def features(columns: Array) -> Array:
     if d == 1:
         power = np.arange(3)[:, None]
         return jnp.where(power > 0, z, 1) * jnp.where(power > 1, z, 1)
-    (left, right), z = np.tril_indices(d), barrier(z)
+    left, right = np.tril_indices(d)
     first, second = np.r_[: d + 1, left + 1], np.r_[np.zeros(d + 1, int), right + 1]
     return lifted_rows(z, first) * lifted_rows(z, second)
 

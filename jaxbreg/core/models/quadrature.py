@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.models.cover import MOST_FRAMES, Cover
 from jaxbreg.core.models.spheres import Spheres
 from jaxbreg.core.special import exp
@@ -66,12 +65,8 @@ class Grids(Cover):
         _, spacing = self._layout(False)
 
         def finest(least: Array, frame: Frame) -> Array:
-            return jnp.minimum(
-                least,
-                _cell_volume(
-                    frame.standardise(points), barrier(jnp.exp(frame.log_volume)), spacing
-                ),
-            )
+            volume = _cell_volume(frame.standardise(points), jnp.exp(frame.log_volume), spacing)
+            return jnp.minimum(least, volume)
 
         return self._fold(finest, jnp.full_like(points[:, 0], jnp.inf))
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.compiling import barrier
 from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.problem import EXACT, ROUGH, SKIPPED, Problem
@@ -107,11 +106,10 @@ class Newton(Solver):
         theta, quadratic = select(
             fresh | (ratio > 0.01), (state.trial, there), (state.solution.theta, here)
         )
-        theta, quadratic, ratio = barrier((theta, quadratic, ratio))
         radius = jnp.where(fresh | (ratio > 0.25), state.radius, state.length / 3)
         radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * state.length), radius)
         initial = select(fresh, Initial.of(there), state.initial)
-        status = barrier(judge(problem, theta, quadratic, initial, self.tolerance))
+        status = judge(problem, theta, quadratic, initial, self.tolerance)
         moves, predicted = quadratic.descend(radius)
         step = matvec(quadratic.axes, select(succeeded(status), last_moves(moves), moves))
         return NewtonState(
