@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class OneOf(Score):
     """`scores[index]`, among power scores.

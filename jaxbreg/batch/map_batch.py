@@ -17,6 +17,7 @@ from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
 from jaxbreg.core.checks import checked_samples
 from jaxbreg.core.compiling import explicit_mesh, is_eager, is_traced, jit
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.sample import Sample, as_replicates
 
 Strategy = Literal["auto", "cpu", "gpu"]
@@ -170,7 +171,7 @@ def _spans_processes(part: Any) -> bool:
     return isinstance(part, Array) and not is_traced(part) and not part.is_fully_addressable
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Keys:
     """Random keys as plain integers, which the host can hold."""

@@ -14,6 +14,7 @@ from jaxbreg.core.calculus import Expansion, expand_columns
 from jaxbreg.core.linalg import gram, matmul, matvec
 from jaxbreg.core.models.kernel import KernelsOfDistances, linked, squared_distances
 from jaxbreg.core.problem import Problem
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.scores import Score
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Signed
@@ -31,7 +32,7 @@ class Witness(Score):
     base_term = data_term
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class IndexScore:
     """A score as a function of the index, which is r − 1 if `linear` and otherwise log r.
@@ -106,7 +107,7 @@ class _Tile(NamedTuple):
     fold: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelProblem:
     """Two samples, as squared distances from k centres.

@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from inspect import ismemberdescriptor, isroutine
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import GetAttrKey
+
+T = TypeVar("T")
 
 
 def select(condition: Array, new: Any, old: Any) -> Any:
@@ -34,6 +38,31 @@ def stack(trees: Any) -> Any:
 def unstack(tree: Any) -> list[Any]:
     count = len(jax.tree.leaves(tree)[0])
     return [jax.tree.map(lambda leaf, index=index: leaf[index], tree) for index in range(count)]
+
+
+def pytree_dataclass(cls: type[T]) -> type[T]:
+    """Register a dataclass as a pytree, whose fields are its children unless marked static.
+
+    jaxlib ignores the class when it compares trees from `jax.tree_util.register_dataclass`, so
+    `jit` can run one class's program for another with like fields.
+    """
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    children = [field.name for field in fields if not field.metadata.get("static")]
+    static = [field.name for field in fields if field.metadata.get("static")]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        values = [getattr(node, name) for name in children]
+        return values, tuple(getattr(node, name) for name in static)
+
+    def flatten_with_keys(node: T) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
+        values, settings = flatten(node)
+        return list(zip(map(GetAttrKey, children), values, strict=True)), settings
+
+    def unflatten(settings: tuple[Any, ...], values: Iterable[Any]) -> T:
+        return cls(**dict(zip(static + children, (*settings, *values), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
 
 
 @jax.tree_util.register_static

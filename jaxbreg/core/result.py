@@ -13,6 +13,7 @@ from jax import Array
 from jaxbreg.core.compiling import is_eager, is_traced, jit
 from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, is_estimate, succeeded
@@ -20,7 +21,7 @@ from jaxbreg.core.tiles import Tiles, in_blocks, padded_length
 from jaxbreg.core.values import Values
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Fit:
     """A fitted model. From `fit_batch`, every array has a leading replicate axis.

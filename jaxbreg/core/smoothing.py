@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.special import exp
 
 #: A Gaussian is below 1e-12 of its peak beyond the first, and as flat with a period of the second.
@@ -123,7 +124,7 @@ KERNELS = {
 }
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Walls:
     """Where the bounds are, from the points at which kernels are summed, in bandwidths."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.pytree import stack
+from jaxbreg.core.pytree import pytree_dataclass, stack
 from jaxbreg.core.sample import Rows, Sample
 
 # The most rows that a model sees at once. Under a caller's own `jit` or `grad`, where
@@ -23,7 +23,7 @@ COARSE_LENGTHS = 2048, 8192, 32768
 TileFunction = Callable[..., Any]
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     """One or two samples, read `width` rows at a time.

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.smoothing import Walls, laps_for
 from jaxbreg.estimators.fitted import STATIC
 from jaxbreg.estimators.rounding import narrowest
@@ -17,7 +17,7 @@ from jaxbreg.estimators.tables.table import Column, as_table
 NONE = -np.inf, np.inf
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Reflection:
     """The bounds at which kernels are reflected."""

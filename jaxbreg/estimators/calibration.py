@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.linear_fit import fit_linear
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.scores import KullbackLeibler
 from jaxbreg.core.status import Status
 from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, padded_length
@@ -44,7 +45,7 @@ LEAST_BOUND, FACTOR_BOUND = 5.0, 2.0
 RIDGE_FLOORS, KEPT_SIZE = (1e-4, 1e-2, 0.1, 1.0), 0.4
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Moments:
     """Standardised margins, and then the products of those that `left` and `right` number."""
@@ -90,7 +91,7 @@ class Moments:
         return np.append(np.full(count, max(of_means, scarcity - 1)), of_products)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tilt:
     """The logarithm of a factor for each row, which new rows cannot take beyond `limits`."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.smoothing import KERNELS, Term, Walls, kernel_sum
 from jaxbreg.core.tiles import in_blocks
 from jaxbreg.estimators.binning import chunks
@@ -20,7 +21,7 @@ from jaxbreg.estimators.scaling import Scaling
 KERNEL_TILE = 1024
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelAverage:
     """A weighted mean of kernels, one on each row.
@@ -119,7 +120,7 @@ class KernelAverage:
         return found._replace(factor=jnp.where(inside, found.factor, 0))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class LogKernelAverage:
     average: KernelAverage

@@ -14,6 +14,7 @@ from jaxbreg.core.kernel_fit import laid_out
 from jaxbreg.core.kernel_problem import FOLDS, KernelProblem
 from jaxbreg.core.kernel_search import SIGNIFICANT, WIDTHS, held_out, ridge_of, search, width_of
 from jaxbreg.core.models.kernel import KernelRatio
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
@@ -25,7 +26,7 @@ from jaxbreg.estimators.scaling import Scaling
 CENTRES = 100
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelSum:
     """offset + Σ weights · kernels, in standardised columns."""

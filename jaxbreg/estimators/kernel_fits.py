@@ -13,6 +13,7 @@ from jax import Array
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.kernel_problem import Witness
 from jaxbreg.core.models.kernel import KernelDifference
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
@@ -25,7 +26,7 @@ from jaxbreg.estimators.pool import Pool
 NO_DIFFERENCE = "no difference was found"
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class RelativeLeastSquares(Score):
     """`DensityPower(1)` for the ratio of p to relative · p + (1 − relative) q."""
@@ -39,7 +40,7 @@ class RelativeLeastSquares(Score):
         return (1 - self.relative) * g.value**2
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelLogRatio:
     """`index` is log g or, if linear, g, for g = p / (relative · p + (1 − relative) q)."""
@@ -101,7 +102,7 @@ def _excess(logs: np.ndarray, pool: Pool) -> float:
     return middle
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelDifferenceFit:
     """p − q is `index` over the volume exp(log_volume)."""

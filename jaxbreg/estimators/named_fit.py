@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.result import Fit, values_at
 from jaxbreg.core.values import Positive, Values
 from jaxbreg.estimators.evaluation import LARGEST_LOG
@@ -15,7 +15,7 @@ from jaxbreg.estimators.fitted import STATIC
 from jaxbreg.estimators.scaling import Scaling
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class NamedFit:
     """The fitted difference or ratio."""
@@ -44,7 +44,7 @@ class NamedFit:
         return self.values(points).value
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class NamedLogRatio:
     ratio: NamedFit

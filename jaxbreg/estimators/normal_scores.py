@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.scaling import Scaling, quantile
 
@@ -20,7 +20,7 @@ NOT_NORMAL = 4.5  # standard errors of a quantile, beyond which a column is bent
 DISCRETE = 0.05  # the share of one value that makes its column discrete
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class NormalScores:
     """Linear between `knots` (k, d) of standardised values and beyond them, with `slopes`."""

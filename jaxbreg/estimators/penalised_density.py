@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxbreg.core.linear_fit import fit_linear
 from jaxbreg.core.models.linear import Link
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.scores import KullbackLeibler, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.tiles import Tiles
@@ -63,7 +64,7 @@ class GridProblem:
         return GridFit(theta, status, theta @ modes, np.square(root.T @ modes).sum(0))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class GridDensity:
     """One column's density, from that of its asinh at evenly spaced nodes."""

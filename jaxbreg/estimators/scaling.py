@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.standardise import SD_PER_MAD, far_distance
 
 FAR, FAR_IN_FLOAT32 = 1e100, 1e12  # cubes of these are still finite
@@ -32,7 +32,7 @@ def inverse_volume(log_volume: float) -> float:
     return float(np.exp(-log_volume))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scaling:
     """The median and robust standard deviation of each column. A constant one has spread 0.

@@ -20,7 +20,7 @@ from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.kernel_problem import FOLDS
 from jaxbreg.core.links import Correction, Normal, Pairs, fit_link
-from jaxbreg.core.pytree import unstack
+from jaxbreg.core.pytree import pytree_dataclass, unstack
 from jaxbreg.core.tiles import padded_length
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.data import Data
@@ -51,7 +51,7 @@ CHECKED_ROWS = 4000
 MOST_TIED, MOST_BEYOND = 0.02, 0.1
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Telescope:
     """log(p / q) as the mean of some chains.

@@ -14,6 +14,7 @@ from jax import Array, random
 from jaxbreg.applications.config import Entry
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.models.normal import GaussianDifference
+from jaxbreg.core.pytree import pytree_dataclass
 
 # The cost of the true L1 grows as the square of this.
 MOST_COMPONENTS = 32
@@ -49,7 +50,7 @@ def _whole_line(centre: float, scale: float) -> np.ndarray:
     return centre + scale * np.sinh(np.sinh(np.linspace(-5, 5, 200_001)))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Normal(Law):
     mean: float = 0.0
@@ -65,7 +66,7 @@ class Normal(Law):
         return _whole_line(self.mean, self.sd)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class StudentT(Law):
     df: float
@@ -87,7 +88,7 @@ class StudentT(Law):
         return _whole_line(self.location, self.scale)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Laplace(Law):
     location: float = 0.0
@@ -103,7 +104,7 @@ class Laplace(Law):
         return _whole_line(self.location, self.scale)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Uniform(Law):
     low: float = 0.0
@@ -119,7 +120,7 @@ class Uniform(Law):
         return np.linspace(self.low, self.high, 10_001)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class LogNormal(Law):
     log_mean: float = 0.0
@@ -171,7 +172,7 @@ class MultiNormal(Law):
         return [(1.0, self)]
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mixture(Law):
     weights: tuple[float, ...]

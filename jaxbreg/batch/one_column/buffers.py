@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, lax
 
 from jaxbreg.batch.one_column.summary import Replicates
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.tiles import Tiles, aligned_empty
 
 # Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.
@@ -20,7 +20,7 @@ MIN_CAPACITY = 2**21  # points in a buffer
 _spare: list[np.ndarray] = []
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Spans(Tiles):
     """One-column samples within two flat buffers, `points` and `weights`.

@@ -15,7 +15,7 @@ from jax import Array
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.learner.trees import Trees
 from jaxbreg.core.learner.view import Coordinates, View, take
-from jaxbreg.core.pytree import floats_as
+from jaxbreg.core.pytree import floats_as, pytree_dataclass
 from jaxbreg.core.special import exp
 
 
@@ -119,7 +119,7 @@ def evaluate(term: Basis | RowKeys, view: View) -> Array:
     return term(view)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class TermSum:
     """log r. Each term compiles by itself, so that a new sum of them needs no compiling.

@@ -17,6 +17,7 @@ from jaxbreg.core.models.cover import Cover
 from jaxbreg.core.models.frozen import freeze, thaw
 from jaxbreg.core.models.quadrature import cover_for, crossing_correction, trimmed
 from jaxbreg.core.models.spheres import TURNS, Spheres
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
@@ -90,7 +91,7 @@ class _Custom(Model):
         return values.reshape(-1).astype(points.dtype)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 class RatioModel(_Custom):
     """The density ratio exp(fn(theta, point)).
 
@@ -216,7 +217,7 @@ class _Integrated(_Custom):
         return points, weights
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 class DifferenceModel(_Integrated):
     """The density difference fn(theta, point), which should integrate to zero.
 
@@ -237,7 +238,7 @@ class DifferenceModel(_Integrated):
         return Signed(self._call(theta, points))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 class DensityModel(_Integrated):
     """The density exp(fn(theta, point)), used as it is: nothing normalises it.
 

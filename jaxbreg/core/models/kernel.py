@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.linalg import column_sums, lifted_rows, matmul, matvec
 from jaxbreg.core.models.base import Model, Structure, Theta
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
@@ -62,7 +63,7 @@ class _Kernels(Model):
         return centres, jnp.broadcast_to(jnp.asarray(self.width, dtype), centres.shape[1:])
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class KernelRatio(_Kernels):
     """r(x) = exp(h(x)), or 1 + h(x) if `linear`, where h = offset + Σ weights · kernels.
@@ -105,7 +106,7 @@ class KernelRatio(_Kernels):
         return {"offset": jnp.zeros((), dtype), "weights": jnp.zeros(len(self.centres), dtype)}
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class RidgeKernelRatio(KernelRatio):
     """The model that `kernel_fit` chose, with its ridge."""
@@ -122,7 +123,7 @@ def _ridge_on_weights(ridge: Array, theta: Theta) -> Array:
     return ridge / 2 * jnp.square(theta["weights"]).sum()
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class KernelsOfDistances(Model):
     """A `KernelRatio` of rows that hold a 0 and their squared distances from the centres.
@@ -201,7 +202,7 @@ def squared_distances(columns: Array, centres: Array, scales: Array) -> Array:
     )[0]
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class KernelDifference(_Kernels):
     """f(x) = Σ (weights − their mean) · N(x; centres, width²), which integrates to zero.

@@ -15,7 +15,7 @@ from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models import normal_integrals as integrals
 from jaxbreg.core.models import quadratic
 from jaxbreg.core.models.base import Model, Search, Structure, Theta
-from jaxbreg.core.pytree import stack, unstack
+from jaxbreg.core.pytree import pytree_dataclass, stack, unstack
 from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, first_of
@@ -177,7 +177,7 @@ class Gaussian(_Normals):
         return jnp.exp(integrals.log_power_integral(self.normals(theta)[0], exponent))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class GaussianDifference(_Normals):
     """The difference of two normal densities, the first for x and the second for y.

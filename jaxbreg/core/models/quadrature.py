@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxbreg.core.models.cover import MOST_FRAMES, Cover
 from jaxbreg.core.models.spheres import Spheres
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.special import exp
 from jaxbreg.core.standardise import Frame
 
@@ -22,7 +23,7 @@ def cover_for(frame: Frame) -> type[Cover]:
     return Grids if len(frame.centre) <= len(NODES) else Spheres
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grids(Cover):
     """A grid on each frame. Those of the other rule reach farther.

@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.models.base import Model, Search, Structure, Theta
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Values
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scaled(Model):
     """c·g(x; θ) with c > 0, the paper's scale model. Far outliers then shrink c alone.

@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxbreg.core.linalg import matmul
 from jaxbreg.core.models.cover import MOST_FRAMES, Cover
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.tiles import Tiles
 
@@ -84,7 +85,7 @@ class Radii(NamedTuple):
         return math.asinh(self.low / self.width), math.asinh(self.high / self.width)
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Spheres(Cover):
     """An equal share of the spheres on each frame. A node's weight is 1 / the density of nodes."""
