@@ -12,8 +12,8 @@ from jaxbreg.batch.cores import even_share
 from jaxbreg.batch.devices import replicates_that_fit
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import Strategy, is_wide
-from jaxbreg.core.arguments import bind, theta_template
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.arguments import checked_method, theta_template
+from jaxbreg.core.compiling import expecting_nans, jit
 from jaxbreg.core.inference.sandwich import allow_for_noise, normal_quantile, null_noise
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.resampling import bootstrap_weights
@@ -42,6 +42,7 @@ class Bootstrap(NamedTuple):
     failed: int
 
 
+@expecting_nans()
 def bootstrap(
     score: Score,
     model: Model,
@@ -66,7 +67,7 @@ def bootstrap(
     quantile, keys = normal_quantile(level), jax.random.split(jax.random.key(seed))
     if replicates < 2:
         raise ValueError(f"A bootstrap needs at least 2 replicates, not {replicates}.")
-    bound, samples = bind(model, x, y)
+    *_, bound, samples = checked_method(score, None, model, x, y)
     if any((sample.weights < 0).any() for sample in samples):
         raise ValueError("A sample with negative weights cannot be resampled.")
     shapes = [as_sample(given).points.shape for given in (x, y)[: len(samples)]]

@@ -12,14 +12,7 @@ from jaxbreg.batch.devices import Devices
 from jaxbreg.batch.map_batch import Strategy, is_wide, on_own_replicates, run_stages, total_bytes
 from jaxbreg.batch.one_column import stages as one_column
 from jaxbreg.batch.one_column.chunk import Summarisers
-from jaxbreg.core.arguments import (
-    Penalty,
-    bind,
-    checked_penalty,
-    checked_score,
-    checked_theta,
-    theta_template,
-)
+from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta_template
 from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.fit import without_padding
 from jaxbreg.core.models.base import Model, Theta
@@ -61,14 +54,14 @@ def fit_batch(
     >>> jb.fit_batch(jb.DensityPower(1), jb.GaussianDifference(), xs, ys).l1.shape
     (50,)
     """
-    score, penalise = checked_score(score, model), checked_penalty(penalty)
-    if is_traced((score, model, penalise, xs, ys, init)):
+    if is_traced((score, model, penalty, xs, ys, init)):
         raise TypeError("fit_batch runs eagerly. Under jit, vmap or grad, use jax.vmap of fit.")
 
     def on_this_process(arguments: Any) -> Fit:
-        bound, samples = bind(model.for_score(score), arguments[0], arguments[1], batched=True)
-        method = score, penalise, bound, checked_solver(solver, bound, samples, penalty)
-        replicates = samples, _inits(bound, arguments[2], samples)
+        xs, ys, init = arguments
+        known, penalise, bound, samples = checked_method(score, penalty, model, xs, ys, True)
+        method = known, penalise, bound, checked_solver(solver, bound, samples, penalty)
+        replicates = samples, _inits(bound, init, samples)
         everyone = np.arange(len(samples[0].points))
         fits, retry = _attempt(*method, replicates, strategy, everyone, retry=False)
         if retry.any():

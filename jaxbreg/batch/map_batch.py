@@ -1,6 +1,7 @@
 """The one driver of every batch: any function of a replicate, on all cores or devices."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -16,9 +17,10 @@ from jax.tree_util import Partial
 from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
 from jaxbreg.core.checks import checked_samples
-from jaxbreg.core.compiling import explicit_mesh, is_eager, is_traced, jit
+from jaxbreg.core.compiling import is_eager, is_traced, jit, require_narrow_integers
 from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.sample import Sample, as_replicates
+from jaxbreg.core.tracing import Opened, Trace, filled, traces_in
 
 Strategy = Literal["auto", "cpu", "gpu"]
 Workers = Cores | Devices
@@ -33,10 +35,12 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
 
     Args:
         fn: a function that JAX can trace, from one replicate of each argument to any pytree of
-            arrays. As with `jax.jit`, each new function object is compiled anew.
+            arrays. Each call traces it, and compiles it only if it has changed in more than the
+            numbers that it closes over.
         arguments: arrays, random keys, `Sample`s or other pytrees, with a leading axis of R
             replicates. A list of samples whose sizes differ becomes one padded `Sample`.
-            With x64 off, float64 data that float32 would blur is refused, as by `fit_batch`.
+            With x64 off, float64 data that float32 would blur is refused, as by `fit_batch`,
+            and so are integers past 32 bits.
         strategy: "cpu" for a chunk on each core, or "gpu" for a wide `vmap` on all the local
             devices, whatever their kind. "auto" follows JAX's default device.
 
@@ -49,35 +53,35 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
     (50,) 1
     """
     arguments = tuple(map(_stacked, arguments))
-    fn, count = fn if isinstance(fn, Partial) else Partial(fn), replicate_count(arguments)
-    if not is_eager((fn, arguments)) or _holds_mesh_arrays(fn, arguments):
-        each_bytes = total_bytes(arguments) // count + total_bytes(fn)
-        group = min(count, max(1, BYTES_TO_FILL_A_GPU // each_bytes)) if is_wide(strategy) else None
-        return _traced_map(fn, arguments, group)
+    count, leaves = replicate_count(arguments), jax.tree.leaves(arguments)
+    require_narrow_integers(leaves)
+    trace = trace_of_one(fn, arguments)
+    flat, shared_bytes = trace.on_leaves(), total_bytes(trace.constants)
+    each_bytes = total_bytes(leaves) // count
 
-    def on_this_process(arguments: Any) -> Any:
-        count, stages = replicate_count(arguments), [Partial(_map_chunk, _without_keys(fn))]
-        arguments = _without_keys(arguments)
-        workers = workers_for(strategy, count, total_bytes(arguments) // count, total_bytes(fn))
-        return run_stages(workers, stages, arguments, np.arange(count))
+    def on_this_process(leaves: Any) -> Any:
+        count, stages = replicate_count(leaves), [Partial(_map_chunk, flat)]
+        workers = workers_for(strategy, count, each_bytes, shared_bytes)
+        return run_stages(workers, stages, _without_keys(leaves), np.arange(count))
 
-    return _with_keys(on_own_replicates(on_this_process, arguments))
+    # Arrays of a caller's Explicit mesh cannot leave it.
+    if is_eager((trace.constants, leaves)) and not trace.holds_mesh_arrays:
+        found = _with_keys(on_own_replicates(on_this_process, leaves))
+    else:
+        most = max(1, BYTES_TO_FILL_A_GPU // (each_bytes + shared_bytes))
+        found = _traced_map(flat, leaves, min(count, most) if is_wide(strategy) else None)
+    return jax.tree.unflatten(trace.outputs, found)
+
+
+def trace_of_one(fn: Callable[..., Any], arguments: Sequence[Any]) -> Trace:
+    """The trace of `fn` on one replicate of each argument."""
+    one = jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape[1:], part.dtype), arguments)
+    return Trace(fn, *one)
 
 
 @partial(jit, static_argnums=2)
-def _traced_map(fn: Partial, arguments: Any, group: int | None) -> Any:
+def _traced_map(fn: Trace, arguments: Any, group: int | None) -> Any:
     return lax.map(lambda one: fn(*one), arguments, batch_size=group)
-
-
-def _holds_mesh_arrays(fn: Partial, arguments: Any) -> bool:
-    """Whether `fn` closes over arrays of a caller's Explicit mesh, which cannot leave it."""
-    if not explicit_mesh(()):
-        return False
-    one = jax.tree.map(
-        lambda part: jax.ShapeDtypeStruct(part.shape[1:], jax.typeof(part).dtype), arguments
-    )
-    constants = jax.make_jaxpr(lambda fn, one: fn(*one))(fn, one).consts
-    return any(jax.typeof(constant).sharding.mesh.explicit_axes for constant in constants)
 
 
 def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indices: Any) -> Any:
@@ -86,9 +90,16 @@ def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indi
     A stage is called with the workers, a mask of the chunk's slots that are in use, the chunk of
     `arguments`, and the outputs of the stages before it.
     """
-    return jax.tree.map(
-        lambda *parts: np.concatenate(parts), *workers.run(stages, arguments, indices)
-    )
+    require_narrow_integers(stages)
+    # A stage's output may hold the traces of another, so each gets the constants of all.
+    traces = traces_in(stages)
+    opened = [Partial(_run_stage, _without_keys(Opened([stage], traces))) for stage in stages]
+    chunks = workers.run(opened, arguments, indices)
+    return filled(jax.tree.map(lambda *parts: np.concatenate(parts), *chunks), traces)
+
+
+def _run_stage(opened: Opened, *arguments: Any) -> Any:
+    return _with_keys(opened).apply(operator.call, *arguments)
 
 
 def workers_for(strategy: Strategy, count: int, replicate_bytes: int, shared_bytes: int) -> Workers:
@@ -107,7 +118,7 @@ def on_own_replicates(fn: Callable[[Any], Any], arguments: Any) -> Any:
     """`fn` of the replicates that this process holds. Its host results go back on the devices."""
     spread = [part for part in jax.tree.leaves(arguments) if _spans_processes(part)]
     if not spread:
-        return jax.device_put(fn(arguments))
+        return jax.device_put(_debugged(fn(arguments)))
     mesh, spec = spread[0].sharding.mesh, PartitionSpec(*spread[0].sharding.spec[:1])
 
     def own_rows(part: Any) -> Any:
@@ -115,8 +126,20 @@ def on_own_replicates(fn: Callable[[Any], Any], arguments: Any) -> Any:
             return part
         return np.asarray(multihost_utils.global_array_to_host_local_array(part, mesh, spec))
 
-    found = fn(jax.tree.map(own_rows, arguments))
+    found = _debugged(fn(jax.tree.map(own_rows, arguments)))
     return multihost_utils.host_local_array_to_global_array(found, mesh, spec)
+
+
+def _debugged(results: Any) -> Any:
+    """`jax_debug_nans` and `jax_debug_infs` judge a batch's results, and not its unused slots."""
+    for option, is_invalid in (jax.debug_nans, np.isnan), (jax.debug_infs, np.isinf):
+        for part in jax.tree.leaves(results) if option.value else ():
+            if (invalid := is_invalid(part)).any():
+                raise FloatingPointError(
+                    f"invalid value ({part[invalid][0]}) encountered in replicate "
+                    f"{np.nonzero(invalid)[0][0]} of a batch"
+                )
+    return results
 
 
 def replicate_count(arguments: Any) -> int:
@@ -134,10 +157,8 @@ def total_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
-def _map_chunk(fn: Partial, workers: Workers, active: Array, chunk: Any) -> Any:
-    return workers.each(
-        lambda *one: _without_keys(_with_keys(fn)(*_with_keys(one))), active, *chunk
-    )
+def _map_chunk(fn: Trace, workers: Workers, active: Array, chunk: Any) -> Any:
+    return workers.each(lambda *one: _without_keys(fn(*_with_keys(one))), active, *chunk)
 
 
 def _stacked(argument: Any) -> Any:

@@ -13,17 +13,21 @@ from concurrent.futures import Future
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
 from jaxbreg.batch.fit_batch import fit_batch
-from jaxbreg.batch.map_batch import Strategy
-from jaxbreg.batch.traced import Traced
+from jaxbreg.batch.map_batch import Strategy, map_batch, trace_of_one
+from jaxbreg.batch.memory import raise_if_out_of_memory
 from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.fit import intercepting
+from jaxbreg.core.program import needed_for
 from jaxbreg.core.pytree import Frozen
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import as_sample
+from jaxbreg.core.tracing import Trace
 
 _tracing = threading.RLock()  # a user's function need not be safe in threads
 
@@ -43,7 +47,8 @@ class Batch:
             while stage.is_fit:
                 fits.append(self._fit(stage))
                 stage = self._trace(fn, fits)
-        except Exception:  # such as a model that is built from the data
+        except Exception as error:  # such as a model that is built from the data
+            raise_if_out_of_memory(error)
             stage = self._trace(fn, None)
         return stage.outputs(self.strategy)
 
@@ -52,7 +57,7 @@ class Batch:
             (stage, state), (again, later) = (
                 (_Stage(fn, self.arguments, fits), global_random_state()) for _ in range(2)
             )
-        if state != later or not stage.traced.has_constants_of(again.traced):
+        if state != later or not stage.trace.has_constants_of(again.trace):
             raise ValueError(f"{fn} differs from one call to the next.")
         return stage
 
@@ -134,11 +139,12 @@ class _Stage:
             self._known = [_COMPUTED if is_traced(leaf) else leaf for leaf in shared]
             return own + list(filter(is_traced, shared))
 
-        self.traced, self.is_fit = Traced(replay, arrays), bool(calls)
+        self.trace, self._arrays = trace_of_one(replay, arrays), arrays
+        self.is_fit = bool(calls)
 
     def outputs(self, strategy: Strategy) -> Any:
         """`fn`'s results, or else the samples and the other arguments of the fit."""
-        found = iter(self.traced.run(strategy))
+        found = iter(_mapped(self.trace, self._arrays, strategy))
         own = [next(found) for _ in range(self._own)]
         shared = [_common(next(found)) if leaf is _COMPUTED else leaf for leaf in self._known]
         each, method = jax.tree.unflatten(self._structure, own + shared)
@@ -146,6 +152,23 @@ class _Stage:
 
 
 _COMPUTED = object()
+
+
+def _mapped(trace: Trace, arrays: Sequence[Any], strategy: Strategy) -> list[Any]:
+    """A trace's outputs for all replicates. One that is an input is neither computed nor copied."""
+    jaxpr = trace.program.jaxpr
+    inputs = dict(zip(map(id, jaxpr.invars[len(trace.constants) :]), arrays, strict=True))
+    wanted = [place for place, name in enumerate(jaxpr.outvars) if id(name) not in inputs]
+    _, needed = needed_for(jaxpr, [jaxpr.outvars[place] for place in wanted])
+    used = {place: arrays[place] for place, name in enumerate(inputs) if name in needed}
+
+    def compute(_: Array, given: dict[int, Array]) -> dict[int, Array]:
+        blanks = (jnp.zeros(like.shape, like.dtype) for like in trace.shapes)
+        found = trace(*(given.get(place, blank) for place, blank in enumerate(blanks)))
+        return {place: found[place] for place in wanted}
+
+    made = map_batch(compute, np.arange(len(arrays[0])), used, strategy=strategy) if wanted else {}
+    return [inputs.get(id(name), made.get(place)) for place, name in enumerate(jaxpr.outvars)]
 
 
 def _common(replicates: Any) -> Any:

@@ -2,21 +2,18 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 from jax.tree_util import Partial
 
-from jaxbreg.core.compiling import options
-
-MAX_PROGRAMS = 128  # kept in memory
+from jaxbreg.core.compiling import MAX_PROGRAMS, Signature, expecting_nans, options
 
 _compiler = ThreadPoolExecutor(4)
 # Tracing holds the GIL. Callers that take turns at it start their compilations sooner.
 _tracing = threading.RLock()
-_apply = jax.jit(lambda workers, stage, *arguments: workers.apply(stage, *arguments))
 
 
 class Pipeline(NamedTuple):
@@ -32,11 +29,16 @@ class Pipeline(NamedTuple):
         arguments, started = list(workers.shapes_of(inputs)), []
         for stage in stages:
             with _tracing:
-                traced = _apply.trace(workers, stage, *arguments)
-                started.append(_program_of(traced.jaxpr, workers)(traced))
+                apply, programs = _kept(Signature.of((workers, stage, arguments))[0])
+                traced = apply.trace(workers, stage, *arguments)
+                if traced.jaxpr not in programs:
+                    lowered = traced.lower()
+                    programs[traced.jaxpr] = _compiler.submit(lowered.compile, options(serial=True))
+                started.append(programs[traced.jaxpr])
             arguments.append(workers.shapes_of(traced.out_info))
         return cls(workers, stages, [program.result() for program in started])
 
+    @expecting_nans()  # a chunk's unused slots hold any numbers
     def __call__(self, *arguments: Any) -> Any:
         for stage, program in zip(self.stages, self.programs, strict=True):
             arguments += (program(self.workers, stage, *arguments),)
@@ -44,13 +46,6 @@ class Pipeline(NamedTuple):
 
 
 @functools.lru_cache(MAX_PROGRAMS)
-def _program_of(jaxpr: Any, workers: Any) -> Callable[[Any], Future[Any]]:
-    """JAX returns one jaxpr for all equal calls, so that is the key."""
-    started: list[Future[Any]] = []
-
-    def start(traced: Any) -> Future[Any]:
-        if not started:
-            started.append(_compiler.submit(traced.lower().compile, options(serial=True)))
-        return started[0]
-
-    return start
+def _kept(signature: Signature) -> tuple[Any, dict[Any, Future[Any]]]:
+    """A function to trace, and its programs by their jaxprs, of which equal calls get one."""
+    return jax.jit(lambda workers, stage, *arguments: workers.apply(stage, *arguments)), {}

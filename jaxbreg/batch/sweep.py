@@ -10,16 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.tree_util import Partial
 
 from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
-from jaxbreg.core.arguments import bind, checked_penalty, checked_score
-from jaxbreg.core.compiling import in_full_precision, is_eager, is_traced, jit
+from jaxbreg.core.arguments import checked_method, checked_penalty, require_match
+from jaxbreg.core.compiling import expecting_nans, is_eager, is_traced, jit
 from jaxbreg.core.fit import fit_values, fit_with_derivatives, without_padding
 from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import Frozen
 from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
@@ -56,6 +54,7 @@ class Sweep(NamedTuple):
         return jnp.where(usable, self.held_out, jnp.inf).argmin(-1)
 
 
+@expecting_nans()
 def sweep(
     score: Score,
     model: Model,
@@ -88,10 +87,10 @@ def sweep(
         raise ValueError("Give the values to try: alpha, penalty or both.")
     if not isinstance(folds, numbers.Integral) or folds < 2:
         raise ValueError(f"folds must be a whole number, 2 or more, not {folds!r}.")
-    score = checked_score(score, model)
+    require_match(score, model)
     if alpha is not None and (model.signed or not hasattr(score, "alpha")):
         raise ValueError(f"{score} on {model} has no alpha that can vary within one program.")
-    model, samples = bind(model.for_score(score), x, y)
+    known, _, model, samples = checked_method(score, None, model, x, y)
     solver = checked_solver(solver, model, samples, penalty)
     eager = is_eager((score, model, samples, alpha, penalty))
     grid = _grid({"alpha": alpha, "penalty": penalty}, samples[0].points.dtype)
@@ -100,8 +99,13 @@ def sweep(
     # No row is in the last fold, so that its fit is to all of them.
     count, runs = len(jax.tree.leaves(grid)[0]), int(folds) + 1
     settings = {name: values.repeat(runs) for name, values in grid.items()}
-    layout = Frozen((eager, eager and not is_wide(strategy)))
-    one = Partial(_fit_fold, score, model, solver, rows, _folds(rows, int(folds)), layout)
+    point = jax.ShapeDtypeStruct(rows[0].points.shape[1:], rows[0].points.dtype)
+    shared = model, solver, rows, _folds(rows, int(folds)), eager, eager and not is_wide(strategy)
+
+    def one(setting: dict[str, Array], fold: Array) -> tuple[Fit, Array]:
+        own = known if alpha is None else score.with_alpha(setting["alpha"]).traced(point, False)
+        return _fit_fold(own, setting.get("penalty"), fold, *shared)
+
     fits, scores = map_batch(one, settings, np.tile(np.arange(runs), count), strategy=strategy)
     fits, held_out = _by_setting(fits, scores, runs)
     if eager:
@@ -131,22 +135,22 @@ def _folds(samples: Sequence[Sample], folds: int) -> list[Array]:
     ]
 
 
-@in_full_precision
+@partial(jit, static_argnums=(7, 8))
 def _fit_fold(
     score: Score,
+    ridge: Array | None,
+    fold: Array,
     model: Model,
     solver: Solver,
     samples: Sequence[Sample],
     folds: Sequence[Array],
-    layout: Frozen,
-    setting: dict[str, Array],
-    fold: Array,
+    eager: bool,
+    padded: bool,
 ) -> tuple[Fit, Array]:
     """The fit to the rows outside a fold, and its score on those inside."""
-    (eager, padded), rows = layout.value, [Rows.of(sample) for sample in samples]
-    score = score.with_alpha(setting["alpha"]) if "alpha" in setting else score
+    rows = [Rows.of(sample) for sample in samples]
     training = [Sample(*r.only(rest(masks[fold]))) for r, masks in zip(rows, folds, strict=True)]
-    arguments = score, checked_penalty(setting.get("penalty")), model, solver, training, None
+    arguments = score, checked_penalty(ridge), model, solver, training, None
     fit = fit_values(*arguments, padded) if eager else fit_with_derivatives(*arguments)
     judge: Score = DensityPower(1) if model.target.per_volume or model.signed else Brier()
     judge = score if score.is_local else judge

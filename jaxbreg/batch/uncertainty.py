@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.core.arguments import Penalty
+from jaxbreg.core.compiling import expecting_nans
 from jaxbreg.core.inference.linearised import Arguments
 from jaxbreg.core.inference.sandwich import Uncertainty, normal_quantile, sandwich
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.pytree import Frozen
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
 
 
+@expecting_nans()
 def uncertainty(
     score: Score,
     model: Model,
@@ -52,12 +52,10 @@ def uncertainty(
     batched, quantile = jnp.ndim(fit.status) > 0, normal_quantile(level)
     arguments = Arguments.checked(score, model, fit, x, y, penalty, batched)
     if not batched:
-        return sandwich(arguments.padded(), quantile, of, matrix_free, plug_in)
-    shared = arguments._replace(at=None, samples=()), quantile, Frozen((of, matrix_free, plug_in))
-    return map_batch(Partial(_of_one, *shared), fit, arguments.samples)
+        return sandwich(arguments.padded(), quantile, arguments.traced(of), matrix_free, plug_in)
+    options = quantile, arguments.traced(of), matrix_free, plug_in
 
+    def of_one(fit: Fit, samples: Any) -> Uncertainty:
+        return sandwich(arguments._replace(at=fit, samples=samples), *options)
 
-def _of_one(
-    shared: Arguments, quantile: float, options: Frozen, fit: Fit, samples: Any
-) -> Uncertainty:
-    return sandwich(shared._replace(at=fit, samples=samples), quantile, *options.value)
+    return map_batch(of_one, fit, arguments.samples)

@@ -9,20 +9,40 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.checks import checked_samples
-from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.compiling import is_traced, jit
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.frozen import is_frozen
 from jaxbreg.core.sample import Sample, as_replicates, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
+from jaxbreg.core.tracing import traced
 
 #: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
 Penalty = Callable[[Theta], Array] | float | Array | None
 
 
+def checked_method(
+    score: Score, penalty: Penalty, model: Model, x: Any, y: Any, batched: bool = False
+) -> tuple[Score, Penalty, Model, tuple[Sample, ...]]:
+    """The checked arguments of a fit, with all of a user's code traced as it is now."""
+    require_match(score, model)
+    model, samples = bind(model.for_score(score), x, y, batched)
+    point = jax.ShapeDtypeStruct(samples[0].points.shape[-1:], samples[0].points.dtype)
+    model = model.traced(point)
+    if callable(penalty):
+        penalty = traced(penalty, theta_template(model, samples))
+    return score.traced(point, model.signed), checked_penalty(penalty), model, samples
+
+
 def checked_score(score: Score, model: Model) -> Score:
-    """The score, ready for this model, or an error that says why they do not go together."""
+    """The score, ready for a model that is built later, and which is of this one's kind."""
+    require_match(score, model)
+    return score.traced(jax.ShapeDtypeStruct((1,), jnp.result_type(float)), model.signed)
+
+
+def require_match(score: Score, model: Model) -> None:
+    """Raise an error that says why, unless the score and the model go together."""
     if not isinstance(score, Score):
         raise TypeError(f"Expected a score such as jb.DensityPower(1), not {score!r}.")
     if not isinstance(model, Model):
@@ -39,7 +59,6 @@ def checked_score(score: Score, model: Model) -> Score:
             f"{type(score).__name__} gives g and c·g the same score, so it cannot fit the free "
             f"scale of {model}. Use DensityPower, which finds the same shape and the scale too."
         )
-    return score if model.signed else score.traced()
 
 
 def bind(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Model, tuple[Sample, ...]]:
@@ -60,7 +79,7 @@ def theta_template(model: Model, samples: Sequence[Sample]) -> Theta:
     return _start.eval_shape(model, len(samples) * [Frame._make(bulk)])
 
 
-@jax.jit
+@jit
 def _start(model: Model, bulks: Sequence[Frame]) -> Theta:
     return model.start(bulks)
 
@@ -92,12 +111,10 @@ def checked_theta(
     raise ValueError(f"For {d}-column data, {name} needs the shapes {expected}; got {given}.")
 
 
-def checked_penalty(penalty: Penalty) -> jax.tree_util.Partial | None:
-    """The penalty as a function that can cross `jit`, with a ridge's weight left traceable."""
-    if penalty is None or isinstance(penalty, jax.tree_util.Partial):
+def checked_penalty(penalty: Penalty) -> Callable[[Theta], Array] | None:
+    """The penalty as a function, with a ridge's weight left traceable."""
+    if penalty is None or callable(penalty):
         return penalty
-    if callable(penalty):
-        return jax.tree_util.Partial(penalty)
     if jnp.ndim(penalty) != 0 or (not is_traced(penalty) and not penalty >= 0):
         raise ValueError(f"penalty must be a function of theta or a number ≥ 0, not {penalty}.")
     return jax.tree_util.Partial(

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxbreg.core.arguments import Penalty, bind, checked_penalty, checked_score, checked_theta
+from jaxbreg.core.arguments import Penalty, checked_method, checked_theta
 from jaxbreg.core.compiling import is_eager, jit
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.models.base import Model, Theta
@@ -25,6 +25,7 @@ from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.stages import Setup, finish, prepare, solve
 from jaxbreg.core.tiles import Tiles, pad
+from jaxbreg.core.tracing import Opened, filled
 
 _interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=lambda *_: None)
 
@@ -55,14 +56,13 @@ def fit(
     >>> print(f"{fit.l1:.1f}")
     0.8
     """
+    score, penalty, model, samples = checked_method(score, penalty, model, x, y)
+    solver = checked_solver(solver, model, samples, penalty)
     options = {"solver": solver, "init": init, "penalty": penalty}
     if (given := _interceptor.get()(score, model, x, y, options)) is not None:
         return given
-    score = checked_score(score, model)
-    model, samples = bind(model.for_score(score), x, y)
-    solver = checked_solver(solver, model, samples, penalty)
     init = None if init is None else checked_theta(model, init, samples, "init")
-    method = score, checked_penalty(penalty), model, solver
+    method = score, penalty, model, solver
     if not is_eager((method, samples, init)):
         return fit_with_derivatives(*method, samples, init)
     found = _fit_padded(*method, pad(samples, coarse=not model.flexible), init)
@@ -129,8 +129,9 @@ def fit_with_derivatives(
     score: Score, penalty: Any, model: Model, solver: Solver, samples: Sequence[Sample], init: Theta
 ) -> Fit:
     """`fit` on checked arguments."""
-    fixed = lax.stop_gradient((score, penalty, model, solver, samples, init))
-    found = lax.stop_gradient(fit_values(*fixed, padded=False))
+    opened = Opened((score, penalty, model, solver, samples, init))
+    found = lax.stop_gradient(opened).apply(partial(fit_values, padded=False))
+    found = filled(lax.stop_gradient(found), opened.traces)
 
     def report(score: Score, penalty: Any, model: Model, samples: Any, found: Fit) -> Fit:
         model, frame, theta = found.model.with_arrays_of(model), found.frame, found.standard_theta

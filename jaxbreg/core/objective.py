@@ -5,7 +5,13 @@ from typing import Any
 
 from jax import Array
 
-from jaxbreg.core.arguments import Penalty, bind, checked_penalty, checked_score, checked_theta
+from jaxbreg.core.arguments import (
+    Penalty,
+    checked_method,
+    checked_penalty,
+    checked_theta,
+    require_match,
+)
 from jaxbreg.core.compiling import jit
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.problem import Problem
@@ -26,11 +32,12 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
     >>> print(f"{loss(theta, [0.0], [1.0]):.4f}")
     -0.5031
     """
-    score, penalise = checked_score(score, model), checked_penalty(penalty)
+    require_match(score, model)
+    checked_penalty(penalty)
 
     def loss(theta: Theta, x: Any, y: Any = None) -> Array:
-        bound, samples = bind(model.for_score(score), x, y)
-        return _loss(score, bound, penalise, checked_theta(bound, theta, samples), samples)
+        known, penalise, bound, samples = checked_method(score, penalty, model, x, y)
+        return _loss(known, bound, penalise, checked_theta(bound, theta, samples), samples)
 
     return loss
 

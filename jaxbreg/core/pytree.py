@@ -1,8 +1,9 @@
 """Pytree helpers, and the base class that makes scores and models into pytrees."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from inspect import ismemberdescriptor, isroutine
 from types import ModuleType
 from typing import Any, Self, TypeVar
@@ -67,20 +68,27 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
 
 @jax.tree_util.register_static
 class Frozen:
-    """A leaf that JAX passes over. It can still be called, so a fitted module can be too."""
+    """A leaf that JAX passes over. It can still be called, so a fitted module can be too.
 
-    def __init__(self, value: Any) -> None:
+    Two are equal if their keys are. The default key is a snapshot of the value.
+    """
+
+    def __init__(self, value: Any, key: Hashable = None) -> None:
         self.value = value
-        self.key = _key(value)
+        self.key = _key(value) if key is None else key
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.value(*arguments, **options)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Frozen) and self.key == other.key
+        return type(other) is Frozen and self.key == other.key
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A key holds only within one process."""
+        return Frozen, (self.value,)
 
     def __repr__(self) -> str:
         return f"Frozen({self.value!r})"
@@ -117,7 +125,7 @@ def _key(value: Any, depth: int = 8) -> Any:
         or isinstance(value, Node)
         or (is_plain and _attributes(value))
     ):
-        return type(value), _key(_attributes(value), depth)
+        return type(value), _key(dict(sorted(_attributes(value).items())), depth)
     try:
         return type(value), hash(value), value
     except TypeError:
@@ -125,14 +133,19 @@ def _key(value: Any, depth: int = 8) -> Any:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    slots = [
+    kind: Any = type(value)
+    found = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
+    return found | getattr(value, "__dict__", {})
+
+
+@functools.cache
+def _slots(cls: type) -> list[str]:
+    return [
         name
-        for kind in type(value).__mro__
+        for kind in cls.__mro__
         for name, member in vars(kind).items()
         if ismemberdescriptor(member) and not name.startswith("__")
     ]
-    found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return found | getattr(value, "__dict__", {})
 
 
 class Node:
@@ -155,8 +168,11 @@ class Node:
 
     def _compared(self) -> Any:
         # A static instance is its own cache key, and its attributes may have changed since.
-        kind: Any = type(self)
-        return _key(self) if _register(kind) else id(self)
+        return _key(self) if has_default_tree(self) else id(self)
+
+    def _is_child(self, name: str, value: Any) -> bool:
+        leaves = jax.tree.leaves(value, lambda leaf: isinstance(leaf, Node | Frozen))
+        return bool(leaves) and all(isinstance(leaf, Array | Node | Frozen) for leaf in leaves)
 
     def __repr__(self) -> str:
         attributes = _attributes(self).items()
@@ -165,6 +181,28 @@ class Node:
 
 
 _CHILDREN = "_children"  # their names, kept because JAX may replace their values with placeholders
+CODE = "_code"  # what a user's methods compute; see `tracing.with_code`
+
+
+def has_default_tree(node: Node) -> bool:
+    """False if a decorator has registered its class."""
+    kind: Any = type(node)
+    return _register(kind)
+
+
+def with_attributes(node: T, **attributes: Any) -> T:
+    """A copy with these attributes set, and no call of its constructor."""
+    other = copy.copy(node)
+    for name, value in attributes.items():
+        object.__setattr__(other, name, value)
+    vars(other).pop(_CHILDREN, None)
+    return other
+
+
+def same_attributes(a: Node, b: Node) -> bool:
+    """Whether the user's own attributes are equal."""
+    plain = (with_attributes(node, **{CODE: None}) for node in (a, b))
+    return len(set(map(_key, plain))) == 1
 
 
 @functools.cache
@@ -178,12 +216,8 @@ def _register(cls: type) -> bool:
 
 
 def _flatten(node: Node) -> tuple[list[Any], Any]:
-    def is_child(value: Any) -> bool:
-        leaves = jax.tree.leaves(value, lambda leaf: isinstance(leaf, Node))
-        return bool(leaves) and all(isinstance(leaf, Array | Node) for leaf in leaves)
-
     rest = _attributes(node)
-    names = rest.pop(_CHILDREN, None) or tuple(k for k, v in rest.items() if is_child(v))
+    names = rest.pop(_CHILDREN, None) or tuple(k for k, v in rest.items() if node._is_child(k, v))
     return [rest.pop(name) for name in names], (names, Frozen(rest))
 
 

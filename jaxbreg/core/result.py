@@ -18,6 +18,7 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, is_estimate, succeeded
 from jaxbreg.core.tiles import Tiles, in_blocks, padded_length
+from jaxbreg.core.tracing import Opened, filled
 from jaxbreg.core.values import Values
 
 
@@ -83,14 +84,16 @@ class Fit:
         """`make(*inputs)`, which has this status, with derivatives as for `defined_where`."""
         made: list[Fit] = []
 
-        def estimates(*inputs: Any) -> Any:
-            made.append(fit := make(*inputs))
+        def estimates(opened: Opened) -> Any:
+            made.append(fit := opened.apply(make))
             return fit.theta, fit.distances, fit.standard_theta
 
+        opened = Opened(inputs)
         theta, found, standard = defined_where(
-            is_estimate(status), estimates, *inputs, differentiable=succeeded(status)
+            is_estimate(status), estimates, opened, differentiable=succeeded(status)
         )
-        return dataclasses.replace(made[0], theta=theta, distances=found, standard_theta=standard)
+        fit = filled(made[0], opened.traces)
+        return dataclasses.replace(fit, theta=theta, distances=found, standard_theta=standard)
 
     @property
     def l1(self) -> Array:
@@ -116,8 +119,10 @@ class Fit:
 
     def __getitem__(self, index: Any) -> "Fit":
         """Some replicates of a batch."""
-        if isinstance(index, int) and not -len(self.status) <= index < len(self.status):
-            raise IndexError(f"There is no replicate {index} among {len(self.status)}.")
+        if not self.status.ndim and index is not None:
+            raise TypeError("This is one fit, and not a batch, so it takes no index.")
+        if not is_traced(index):  # JAX would clip an index that is out of bounds; NumPy raises
+            np.broadcast_to(0, self.status.shape)[index]
         return jax.tree.map(lambda part: part[index], self)
 
     def predict(self, points: Any) -> Array:

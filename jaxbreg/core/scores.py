@@ -6,7 +6,6 @@ A local score has no N.
 """
 
 import abc
-import copy
 import dataclasses
 import inspect
 import math
@@ -20,8 +19,9 @@ from jax import Array
 
 from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.local import Local
-from jaxbreg.core.pytree import Frozen, Node
+from jaxbreg.core.pytree import Node, same_attributes, with_attributes
 from jaxbreg.core.special import sigmoid, softplus
+from jaxbreg.core.tracing import traced, with_code
 from jaxbreg.core.values import Positive, Signed, Values
 
 
@@ -63,24 +63,32 @@ class Score(Node, abc.ABC):
         """Whether the score can tell g from a multiple of g."""
         return True
 
-    def traced(self) -> Self:
-        """The score in the form that compiles once for all values of its parameters."""
-        return self
+    def traced(self, point: jax.ShapeDtypeStruct, signed: bool) -> Self:
+        """The score as it computes now, in the form that compiles once for all its parameters.
+
+        It is for rows like `point`, of shape (d,), and a model that may be `signed`.
+        """
+        values, slopes = point.update(shape=(1,)), point.update(shape=(1, *point.shape))
+        if self.is_local:
+            return with_code(self, _PROBES, Local._make([slopes, values]))
+        return with_code(self, _PROBES, (Signed if signed else Positive)._make([values]))
 
     def with_alpha(self, alpha: Any) -> Self:
         """The same score with another `alpha`, which is traced."""
+        return self._with("alpha", alpha)
+
+    def _with(self, name: str, value: Any) -> Self:
         names = inspect.signature(type(self).__init__).parameters
-        if "alpha" in names:  # the constructor may derive other attributes from it
-            known = {name: getattr(self, name) for name in names if hasattr(self, name)}
-            if Frozen(type(self)(**known)) != Frozen(self):
-                raise ValueError(
-                    f"To vary its alpha, {type(self).__name__} must keep each of its arguments in "
-                    "an attribute of the same name."
-                )
-            return type(self)(**known | {"alpha": alpha})
-        other = copy.copy(self)
-        vars(other)["alpha"] = alpha
-        return other
+        if name not in names:
+            return with_attributes(self, **{name: value})
+        # The constructor may derive other attributes from it.
+        known = {key: getattr(self, key) for key in names if hasattr(self, key)}
+        if not same_attributes(type(self)(**known), self):
+            raise ValueError(
+                f"To vary its {name}, {type(self).__name__} must keep each of its arguments in "
+                "an attribute of the same name."
+            )
+        return type(self)(**known | {name: value})
 
     def require_signed(self) -> None:
         """Raise unless the score is defined on a model that can be negative."""
@@ -92,17 +100,30 @@ class Score(Node, abc.ABC):
         )
 
 
+def _number(g: Values | Local) -> Array:
+    return g[-1][0]
+
+
+# A call of each method that says what the score is, in case a user has written it.
+_PROBES: dict[str, Callable[[Score, Any], Any]] = {
+    "data_term": lambda score, g: score.data_term(g),
+    "base_term": lambda score, g: score.base_term(g),
+    "base_term_from_zero": lambda score, g: score.base_term_from_zero(g),
+    "combine": lambda score, g: score.combine(_number(g), -_number(g)),
+    "closed_base": lambda score, g: score.closed_base(lambda power: power * _number(g)),
+    "degree": lambda score, g: score.degree,
+}
+
+
 class _PowerScore(Score):
     """Scores of A = ∫ g^α f and N = ∫ g^(1+α), with one parameter, which may be traced."""
 
     alpha: Any
+    parameter: ClassVar[str] = "alpha"
     offset: ClassVar[int] = 0  # of the parameter from α
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node_class(cls)
-
     def __post_init__(self) -> None:
-        ((name, value),) = vars(self).items()
+        name, value = self.parameter, getattr(self, self.parameter)
         if jnp.ndim(value) != 0:
             raise ValueError(f"{name} must be a scalar; use jax.vmap for several values.")
         if is_traced(value):
@@ -111,28 +132,22 @@ class _PowerScore(Score):
             raise ValueError(f"{name} must be finite and above {self.offset}, not {value}.")
         object.__setattr__(self, name, int(value) if self.alpha % 2 == 1 else float(value))
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+    def _is_child(self, name: str, value: Any) -> bool:
         # An odd α stays static, as a difference's closed form needs. Others trace.
-        (value,) = vars(self).values()
-        return ((), value) if self._is_odd else ((value,), None)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: tuple[Any, ...]) -> Self:
-        score = object.__new__(cls)
-        (name,) = cls.__match_args__  # type: ignore[attr-defined]
-        object.__setattr__(score, name, leaves[0] if leaves else static)
-        return score
+        return not self._is_odd if name == self.parameter else super()._is_child(name, value)
 
     def with_alpha(self, alpha: Any) -> Self:
-        return self.tree_unflatten(None, (alpha + self.offset,))
+        return self._with(self.parameter, alpha + self.offset)
 
-    def traced(self) -> Self:
-        return self.with_alpha(float(self.alpha)) if self._is_odd else self
+    def traced(self, point: jax.ShapeDtypeStruct, signed: bool) -> Self:
+        score = self
+        if self._is_odd and not signed:
+            score = with_attributes(self, **{self.parameter: float(self.alpha + self.offset)})
+        return Score.traced(score, point, signed)
 
     @property
     def _is_odd(self) -> bool:
-        (value,) = vars(self).values()
-        return isinstance(value, numbers.Integral) and self.alpha % 2 == 1
+        return isinstance(getattr(self, self.parameter), numbers.Integral) and self.alpha % 2 == 1
 
     def data_term(self, g: Values) -> Array:
         return g.power(self.alpha)
@@ -183,6 +198,7 @@ class Tsallis(_PowerScore):
     """
 
     gamma: Any = 2
+    parameter = "gamma"
     offset = 1
 
     @property
@@ -319,14 +335,21 @@ class Bregman(Score):
 
     potential: Callable[[Array], Array]
 
+    def traced(self, point: jax.ShapeDtypeStruct, signed: bool) -> Self:
+        potential = traced(self.potential, point.update(shape=()))
+        return Score.traced(with_attributes(self, potential=potential), point, signed)
+
+    def _potential(self, g: Array) -> Array:
+        return jnp.asarray(self.potential(g), g.dtype)
+
     def data_term(self, g: Values) -> Array:
-        slope = jax.grad(self.potential)
+        slope = jax.grad(self._potential)
         inside = jnp.vectorize(slope)(_off_zero(g))
         return inside if isinstance(g, Signed) else inside + _change_below_floor(slope, g.log)
 
     def base_term(self, g: Values) -> Array:
         value = _off_zero(g)
-        potential, slope = jnp.vectorize(jax.value_and_grad(self.potential))(value)
+        potential, slope = jnp.vectorize(jax.value_and_grad(self._potential))(value)
         return value * slope - potential
 
     def base_term_from_zero(self, g: Values) -> Array:
@@ -335,7 +358,7 @@ class Bregman(Score):
         swamped = jnp.abs(direct) < float(jnp.finfo(direct.dtype).eps) ** 0.25 * jnp.abs(offset)
         value = jax.lax.stop_gradient(_off_zero(g))[:, None]
         nodes, weights = (jnp.asarray(part, value.dtype)[None] for part in _UNIT_RULE)
-        curvatures = jnp.vectorize(jax.grad(jax.grad(self.potential)))(value * nodes)
+        curvatures = jnp.vectorize(jax.grad(jax.grad(self._potential)))(value * nodes)
         integral = (weights * nodes * value * value * curvatures).sum(1)
         integral = jnp.where(jnp.abs(g.value) < _floor(integral), 0, integral)
         return jnp.where(swamped, integral + (direct - jax.lax.stop_gradient(direct)), direct)

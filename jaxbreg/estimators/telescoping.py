@@ -267,6 +267,7 @@ def _pairs(
     return Pairs(*(padded(part, length) for part in parts))  # type: ignore[arg-type]
 
 
+@jit
 def _link(
     pairs: Pairs,
     ends: Normal,

@@ -15,6 +15,7 @@ from jax import Array
 from jaxbreg.applications.study.plan import Data
 from jaxbreg.batch.map_batch import Strategy, total_bytes
 from jaxbreg.batch.map_fits import Batch, global_random_state
+from jaxbreg.batch.memory import raise_if_out_of_memory
 from jaxbreg.core.sample import Sample
 
 
@@ -40,7 +41,8 @@ class Draws:
     def _traced_bytes(self) -> int | None:
         try:
             return total_bytes(self._batch(range(1)))
-        except Exception:  # if it is a real fault, a plain call will meet it too
+        except Exception as error:  # if it is a real fault, a plain call will meet it too
+            raise_if_out_of_memory(error)
             return None
 
     @cached_property

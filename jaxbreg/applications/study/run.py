@@ -14,6 +14,7 @@ from jaxbreg.batch.cores import cores, even_share, map_in_threads
 from jaxbreg.batch.devices import local_devices, replicates_that_fit
 from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.batch.map_fits import Batch, uses_jax
+from jaxbreg.batch.memory import raise_if_out_of_memory
 
 BYTES_A_CORE = 16_000_000  # of data in a block
 FIRST_REPLICATES_A_CORE = 256  # later blocks grow until they last BLOCK_SECONDS
@@ -74,7 +75,11 @@ class Runner:
         """The block's results: all at once, or one by one if an estimator does not trace."""
         source, estimators, _ = self.plan.settings[block.setting]
         drawn = block.room if self.wide else block.length
-        data = source.draw(range(block.first, block.first + drawn), self.wide)
+        try:
+            data = source.draw(range(block.first, block.first + drawn), self.wide)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            raise
         columns = self._batched(block.setting, data)
         if all(columns):
             yield list(map(list, zip(*columns, strict=True)))[: block.length]
@@ -101,9 +106,8 @@ class Runner:
                 found = outcomes(batch.map(partial(_traced_fields, estimators[index])))
                 if cell not in self._traces:
                     self._traces[cell] = self._keeps_meaning(setting, estimators[index], data)
-            except MemoryError:
-                raise
-            except Exception:  # if it is a real fault, the plain calls will meet it too
+            except Exception as error:  # if it is a real fault, the plain calls will meet it too
+                raise_if_out_of_memory(error)
                 self._traces[cell] = False
             return found if self._traces[cell] else []
 
@@ -143,7 +147,6 @@ def _traced_fields(estimator: Callable[..., Any], *arguments: Any) -> dict[str, 
 def _call(estimator: Callable[..., Any], arguments: Iterable[Any]) -> Outcome:
     try:
         return outcomes(fields_of(estimator(*arguments)))[0]
-    except MemoryError:
-        raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         return Outcome.of_error(error)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.compiling import expecting_nans, jit
 from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.result import Fit
@@ -35,6 +35,7 @@ class Influence(NamedTuple):
     status: Array
 
 
+@expecting_nans()
 def influence(
     score: Score,
     model: Model,

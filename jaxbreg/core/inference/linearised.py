@@ -15,12 +15,12 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core import krylov, linalg
-from jaxbreg.core.arguments import Penalty, bind, checked_penalty, checked_score, checked_theta
+from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta_template
 from jaxbreg.core.calculus import Expansion, with_jacobian
 from jaxbreg.core.compiling import is_eager
 from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Search, Theta
-from jaxbreg.core.models.frozen import thaw
+from jaxbreg.core.models.frozen import call_thawed
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.pytree import Node
 from jaxbreg.core.result import Fit, distances, values_at
@@ -31,6 +31,7 @@ from jaxbreg.core.stages import prepare
 from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
 from jaxbreg.core.tiles import Tiles, in_blocks, pad
+from jaxbreg.core.tracing import Trace, traced
 
 LEAST_GAIN = 1e-5  # a relative fall in the score that shows θ is not its minimum
 
@@ -55,11 +56,10 @@ class Arguments(NamedTuple):
         penalty: Penalty,
         batched: bool = False,
     ) -> "Arguments":
-        score = checked_score(score, model)
-        model, samples = bind(model.for_score(score), x, y, batched)
+        score, penalty, model, samples = checked_method(score, penalty, model, x, y, batched)
         if not isinstance(at, Fit):
             at = checked_theta(model, at, samples)
-            return cls(score, model, checked_penalty(penalty), at, samples)
+            return cls(score, model, penalty, at, samples)
         *replicates, _, d = samples[0].points.shape
         if _kind(at.model) != _kind(model) or at.frame.centre.shape != (*replicates, d):
             raise ValueError(
@@ -68,7 +68,13 @@ class Arguments(NamedTuple):
             )
         dtype = at.frame.centre.dtype
         samples = jax.tree.map(lambda leaf: leaf.astype(dtype, copy=False), samples)
-        return cls(score, model, checked_penalty(penalty), at, samples)
+        return cls(score, model, penalty, at, samples)
+
+    def traced(self, of: Callable[[Theta], Any] | None) -> Trace | None:
+        """A user's function of θ, as it is now."""
+        if of is None:
+            return None
+        return traced(partial(call_thawed, of), theta_template(self.model, self.samples))
 
     def padded(self) -> "Arguments":
         """With rows of weight 0 added, if the call is eager, so that few row counts compile."""
@@ -333,7 +339,7 @@ class Linearised:
 
     def _shown(self, of: Callable[[Theta], Any] | None) -> Callable[[Theta], Any] | None:
         if of is not None:
-            return lambda theta: of(thaw(self._natural(theta)))
+            return lambda theta: of(self._natural(theta))
         return self._natural if len(self._origin) <= krylov.DENSE_PARAMETERS else None
 
     @cached_property

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.compiling import is_eager, jit
+from jaxbreg.core.compiling import expecting_nans, is_eager, jit
 from jaxbreg.core.inference.influence import Influence
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
@@ -24,6 +24,7 @@ class RowInfluence(NamedTuple):
     y: Influence | None = None
 
 
+@expecting_nans()
 def row_influence(
     score: Score,
     model: Model,
@@ -47,7 +48,7 @@ def row_influence(
     (1000,)
     """
     arguments = Arguments.checked(score, model, fit, x, y, penalty)
-    found = _row_influence(arguments.padded(), of, matrix_free)
+    found = _row_influence(arguments.padded(), arguments.traced(of), matrix_free)
     if not is_eager(arguments):
         return found
 
@@ -60,7 +61,7 @@ def row_influence(
     return RowInfluence(*map(unpadded, found, arguments.samples))
 
 
-@partial(jit, static_argnums=(1, 2), serial=True)
+@partial(jit, static_argnums=2, serial=True)
 def _row_influence(arguments: Arguments, of: Any, matrix_free: bool) -> RowInfluence:
     linear, reports = Linearised.of(arguments, matrix_free), []
     for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):

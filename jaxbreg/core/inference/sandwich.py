@@ -39,7 +39,7 @@ class Uncertainty(NamedTuple):
     status: Array
 
 
-@partial(jit, static_argnums=(2, 3, 4), serial=True)
+@partial(jit, static_argnums=(3, 4), serial=True)
 def sandwich(
     arguments: Arguments, quantile: Array, of: Any, matrix_free: bool, plug_in: bool
 ) -> Uncertainty:

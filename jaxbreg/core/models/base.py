@@ -15,6 +15,7 @@ from jaxbreg.core.standardise import Frame, overlap
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.tracing import with_code
 from jaxbreg.core.values import Values
 
 #: A pytree of parameters.
@@ -130,6 +131,11 @@ class Model(Node, abc.ABC):
         """The model for data whose rows were given in this shape: () or (d,)."""
         return self
 
+    def traced(self, point: jax.ShapeDtypeStruct) -> Self:
+        """The model with its user's code as it is now, for rows like `point`, of shape (d,)."""
+        bulk = Frame._make((point, point.update(shape=2 * point.shape)))
+        return with_code(self, _PROBES, bulk)
+
     def frame(self, bulks: Sequence[Frame]) -> Frame:
         """The coordinates to solve in."""
         return overlap(bulks)
@@ -200,3 +206,33 @@ class Model(Node, abc.ABC):
     def is_pinned(self) -> Array:
         """Whether steps hold g's location and width at the start's."""
         return jnp.asarray(False)
+
+
+def _first(model: Model, bulk: Frame) -> Theta:
+    return model.start(model.target.samples * [bulk])
+
+
+def _step(model: Model, bulk: Frame) -> Array:
+    return jnp.zeros(model.parameter_count(_first(model, bulk)), bulk.centre.dtype)
+
+
+def _structure(model: Model, bulk: Frame) -> Any:
+    if (structure := model.structure(_first(model, bulk))) is None:
+        return None
+    indices, features = structure.design(bulk.factor)
+    of_step = [fn(_step(model, bulk)) for fn in (structure.change, structure.square_integral) if fn]
+    return structure.link(indices), features, structure.scaling, of_step
+
+
+# A call of each method that says what the model is, in case a user has written it.
+_PROBES: dict[str, Callable[[Model, Frame], Any]] = {
+    "start": _first,
+    "evaluate": lambda model, bulk: model.evaluate(_first(model, bulk), bulk.factor),
+    "transform": lambda model, bulk: model.transform(_first(model, bulk), bulk),
+    "integrate": lambda model, bulk: model.integrate(_first(model, bulk), lambda g: g.value),
+    "power_integral": lambda model, bulk: model.power_integral(_first(model, bulk), 2),
+    "l1": lambda model, bulk: model.l1(_first(model, bulk)),
+    "structure": _structure,
+    "move": lambda model, bulk: model.move(_first(model, bulk), _step(model, bulk)),
+    "units": lambda model, bulk: model.units(_first(model, bulk)),
+}

@@ -14,15 +14,16 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.models.base import Model, Search, Theta
 from jaxbreg.core.models.cover import Cover
-from jaxbreg.core.models.frozen import freeze, thaw
+from jaxbreg.core.models.frozen import call_thawed, freeze
 from jaxbreg.core.models.quadrature import cover_for, crossing_correction, trimmed
 from jaxbreg.core.models.spheres import TURNS, Spheres
-from jaxbreg.core.pytree import pytree_dataclass
+from jaxbreg.core.pytree import Frozen, pytree_dataclass
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles, in_blocks
+from jaxbreg.core.tracing import Trace, traced
 from jaxbreg.core.values import Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
@@ -38,20 +39,34 @@ _STATIC = {"static": True}
 class _Custom(Model):
     """θ means whatever the user's function makes of it, so the data keeps its own units."""
 
-    fn: PointFunction = dataclasses.field(metadata=_STATIC)
+    fn: PointFunction  # `Frozen`, and a `Trace` once the model has met its data
     init: Theta
     point_shape: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC, kw_only=True)
     step_units: Array | None = dataclasses.field(default=None, kw_only=True)
+    name: str = dataclasses.field(default="", metadata=_STATIC, kw_only=True)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"The first argument must be a function of (theta, point): {self.fn!r}")
+        if not isinstance(self.fn, Frozen):
+            object.__setattr__(self, "name", getattr(self.fn, "__name__", type(self.fn).__name__))
+            object.__setattr__(self, "fn", Frozen(self.fn))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({getattr(self.fn, '__name__', self.fn)})"
+        return f"{type(self).__name__}({self.name})"
 
     def for_points(self, shape: tuple[int, ...]) -> Self:
         return dataclasses.replace(self, init=freeze(self.init), point_shape=shape)
+
+    def traced(self, point: jax.ShapeDtypeStruct) -> Self:
+        theta = jax.tree.map(lambda leaf: point.update(shape=np.shape(leaf)), self.init)
+        fn = traced(self._function, theta, point.update(shape=self.point_shape))
+        return Model.traced(dataclasses.replace(self, fn=fn), point)
+
+    @property
+    def _function(self) -> PointFunction:
+        """Of a θ that has not been thawed."""
+        return self.fn if isinstance(self.fn, Trace) else partial(call_thawed, self.fn)
 
     def located(self, bulks: Sequence[Frame]) -> Self:
         """Size each parameter's steps by how much it moves g, if the data is far from order 1."""
@@ -84,7 +99,7 @@ class _Custom(Model):
         return theta
 
     def _call(self, theta: Theta, points: Array) -> Array:
-        at = jax.vmap(partial(self.fn, thaw(theta)))
+        at = jax.vmap(partial(self._function, theta))
         values = in_blocks(at, points.reshape(-1, *self.point_shape))
         if values.size != len(points):
             raise ValueError(f"{self} must return one number a point, not {values.shape[1:]}.")

@@ -1,5 +1,6 @@
 """Pytrees that hold more than parameters, as neural network modules do."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,3 +50,8 @@ def thaw(theta: Any) -> Any:
     return jax.tree.map(
         lambda leaf: leaf.value if is_frozen(leaf) else leaf, theta, is_leaf=is_frozen
     )
+
+
+def call_thawed(fn: Callable[..., Any], theta: Any, *arguments: Any) -> Any:
+    """Call a user's function of θ."""
+    return fn(thaw(theta), *arguments)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
@@ -59,6 +60,9 @@ class Scaled(Model):
 
     def for_points(self, shape: tuple[int, ...]) -> "Scaled":
         return Scaled(self.model.for_points(shape))
+
+    def traced(self, point: jax.ShapeDtypeStruct) -> "Scaled":
+        return Scaled(self.model.traced(point))
 
     def located(self, bulks: Sequence[Frame]) -> "Scaled":
         return Scaled(self.model.located(bulks))

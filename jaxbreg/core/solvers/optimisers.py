@@ -1,12 +1,12 @@
 """Checks on optax optimisers, and their equality."""
 
-import functools
 from typing import Any
 
 import jax
 import optax
 
-from jaxbreg.core.compiling import at_top_level
+from jaxbreg.core.pytree import Frozen
+from jaxbreg.core.tracing import Trace
 
 
 def require_optimiser(given: Any) -> None:
@@ -18,20 +18,13 @@ def require_optimiser(given: Any) -> None:
 
 
 def canonical(given: Any, parameters: Any, seen_as: str) -> optax.GradientTransformationExtraArgs:
-    """An optimiser that acts as `given` does on these shapes, and is the same one for equal ones.
+    """An optimiser that acts as `given` does, and equals any with the same trace on these shapes.
 
-    Each call of `optax.adam` makes new functions, which `jit` would compile for again.
+    Each call of `optax.adam` makes new functions, which `jit` would compile for again. A line
+    search takes the loss as a function, so the trace is not replayed, and is only compared.
     """
-    leaves, structure = jax.tree.flatten(parameters)
-    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    takes_extras = not isinstance(given, optax.GradientTransformation)  # as `MultiSteps` does
-    if takes_extras:
+    if not isinstance(given, optax.GradientTransformation):  # as `MultiSteps` is not
         given = optax.GradientTransformationExtraArgs(given.init, given.update)
-    return _canonical(given, structure, shapes, seen_as, at_top_level())
-
-
-@functools.lru_cache(64)
-def _canonical(given: Any, structure: Any, shapes: Any, seen_as: str, eager: bool) -> Any:
     optimiser = optax.with_extra_args_support(given)
 
     def loss(theta: Any) -> Any:
@@ -49,21 +42,11 @@ def _canonical(given: Any, structure: Any, shapes: Any, seen_as: str, eager: boo
 
         return jax.lax.fori_loop(0, 2, update, (theta, first))
 
-    parameters = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*one) for one in shapes])
     try:
-        traced = jax.jit(step).trace(parameters)
+        trace = Trace(step, parameters)
     except Exception as error:
         raise ValueError(
             f"This optimiser cannot work on θ as {seen_as}, given its gradient and the score's "
             f"value. It raised {type(error).__name__}: {error}"
         ) from error
-    if not eager:  # it may hold a tracer, such as a learning rate
-        return optimiser
-    program = traced.lower().as_text()  # it shows constants in full, but not a callback's code
-    return optimiser if "callback" in program else _first_with(program).setdefault(0, optimiser)
-
-
-@functools.lru_cache(64)
-def _first_with(program: str) -> dict[int, optax.GradientTransformationExtraArgs]:
-    """A slot for the first optimiser seen with this program."""
-    return {}
+    return optax.GradientTransformationExtraArgs(*(Frozen(fn, trace) for fn in optimiser))

@@ -12,7 +12,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.compiling import jit
+from jaxbreg.core.compiling import expecting_nans, jit
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.result import Fit
@@ -55,6 +55,7 @@ class Sensitivity(NamedTuple):
         return f"Sensitivity(gross_error={size}, redescends={self.redescends}, l1={on_l1})"
 
 
+@expecting_nans()
 def sensitivity(
     score: Score,
     model: Model,
