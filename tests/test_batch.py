@@ -172,3 +172,34 @@ def test_mistakes_say_what_is_needed(pair):
         jb.fit_batch(POWER, DIFFERENCE, np.ones((2, 9)), np.ones((3, 9)))
     with pytest.raises(TypeError, match="use jax.vmap of fit"):
         jax.jit(lambda xs: jb.fit_batch(POWER, DIFFERENCE, xs, xs))(np.ones((2, 9)))
+
+
+def test_an_index_past_the_end_is_an_error(rng):
+    fits = jb.fit_batch(POWER, DIFFERENCE, *rng.normal([[[0]], [[1]]], 1, (2, *SHAPE)))
+    beyond = 12, np.int64(99), np.int8(-13), np.array([0, 12]), jax.numpy.array([12]), (12,)
+    for index in (*beyond, np.ones(3, bool)):
+        with pytest.raises(IndexError):
+            fits[index]
+    assert fits[np.array([11, -12])].l1 == approx(np.asarray(fits.l1)[[11, 0]])
+    assert jax.jit(lambda index: fits[index].l1)(3) == fits.l1[3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["cpu", "gpu"])
+def test_good_batches_and_their_errors_pass_debug_nans(strategy, rng):
+    method, xs = (jb.KullbackLeibler(), jb.Gaussian()), rng.normal(size=(5, 200))
+    before = jax.debug_nans.value
+    jax.config.update("jax_debug_nans", True)  # a context would not reach the workers' threads
+    try:
+        fits = jb.fit_batch(*method, xs, strategy=strategy)
+        errors = jb.uncertainty(*method, fits, xs), jb.uncertainty(*method, fits[0], xs[0])
+        rows = jb.row_influence(*method, fits[0], xs[0])
+        draws = jb.bootstrap(*method, xs[0], replicates=5, strategy=strategy)
+        swept = jb.sweep(*method, xs[0], penalty=[0.0], strategy=strategy)
+    finally:
+        jax.config.update("jax_debug_nans", before)
+    assert fits.theta["mu"] == approx(xs.mean(1))
+    assert errors[0].theta_stderr["mu"] == approx(xs.std(1) / 200**0.5, rel=0.01)
+    assert errors[1].theta_stderr["mu"] == approx(xs[0].std() / 200**0.5, rel=0.01)
+    assert rows.x.theta["mu"] == approx(xs[0] - xs[0].mean(), abs=1e-5)
+    assert [draws.fit.theta["mu"], swept.fits.theta["mu"][0]] == approx(2 * [xs[0].mean()])

@@ -58,7 +58,7 @@ def test_an_equal_optimiser_does_not_compile_and_another_does(pair):
     first = steps(0.05)
     with compilations() as seen:
         assert steps(0.05) == first
-    assert seen == ["jit(step)"]  # lowered for the comparison, and not compiled
+    assert not seen
     assert steps(0.005) > first
 
 

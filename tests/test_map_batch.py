@@ -76,3 +76,21 @@ def test_under_a_mesh_with_explicit_axes(rng):
         assert np.asarray(jb.map_batch(lambda x: x @ ones, sharded)) == approx(xs.sum(1))
         model = jb.RatioModel(lambda t, x: t * x * ones[0] - t * t / 2, 0.0)
         assert np.asarray(jb.fit(jb.Logistic(), model, xs[0], xs[0]).l1) == approx(0, abs=1e-9)
+
+
+def test_integers_that_would_wrap_are_refused(float32):
+    times = np.array([[1_700_000_000_000, 5]])
+    for argument in times, {"a": times[0]}, list(times), times.astype(np.uint64):
+        with pytest.raises(ValueError, match="cannot hold 1700000000000"):
+            jb.map_batch(lambda row: row, argument)
+    with pytest.raises(ValueError, match="cannot hold 1700000000000"):
+        jb.objective(jb.Logistic(), jb.RatioModel(jnp.dot, times[0]))(times[0], times, times)
+    assert jb.map_batch(jnp.max, times // 1000)[0] == 1_700_000_000
+
+
+@STRATEGIES
+def test_debug_nans_sees_the_results_and_not_the_unused_slots(strategy):
+    with jax.debug_nans(True):
+        assert jb.map_batch(lambda x: x / x, np.ones(5), strategy=strategy) == approx(np.ones(5))
+        with pytest.raises(FloatingPointError, match="in replicate 2"):
+            jb.map_batch(lambda x: x / x, np.arange(5.0) - 2, strategy=strategy)

@@ -1,6 +1,7 @@
 """`jb.study`, as a researcher calls it."""
 
 import csv
+import gc
 import shutil
 
 import jax
@@ -15,7 +16,7 @@ from sklearn.linear_model import LinearRegression
 
 import jaxbreg as jb
 from jaxbreg.applications.study import study as module
-from jaxbreg.batch import map_fits
+from jaxbreg.batch import map_fits, memory
 
 SCORE, MODEL = jb.Logistic(), jb.ExpQuadraticRatio()
 
@@ -345,3 +346,51 @@ def test_a_mended_failure_and_a_changed_draw_are_noticed(tmp_path):
     jb.study(draw, rejects, replicates=40, out=tmp_path / "b")
     with pytest.raises(ValueError, match="other code"):
         jb.study(lambda key: draw(key, shift=0.5), rejects, replicates=40, out=tmp_path / "b")
+
+
+def test_settings_that_differ_in_a_number_share_their_programs():
+    jb.study(draw, {"gap": gap}, {"shift": 0.5}, replicates=5)
+    with compilations() as seen:
+        found = jb.study(draw, {"gap": gap}, {"shift": [100, 200.5, 300]}, replicates=5)
+    assert not seen
+    assert [row["mean"] for row in found.summary] == approx([100, 200.5, 300], abs=1)
+
+
+@pytest.mark.slow
+def test_settings_that_each_compile_do_not_pile_up_programs(monkeypatch):
+    monkeypatch.setattr(memory, "SPARE_PROGRAMS", 4)
+    client, alive = jax.devices()[0].client, []
+
+    def counted(key, n):
+        gc.collect()
+        alive.append(len(client.live_executables()))
+        return draw(key, n)
+
+    jb.study(counted, {"gap": gap}, {"n": range(10, 30)}, replicates=2)
+    assert max(alive) < alive[0] + 15  # each of the 20 settings compiles two
+
+
+def hungry(x, y):
+    return jnp.sort(jnp.arange(2.0**50) * x[0])[5]  # petabytes, which are refused at once
+
+
+def wrapping(x, y):
+    try:
+        return float(x[0]) + np.zeros(2**50)[0]
+    except MemoryError as error:
+        raise RuntimeError("The solver failed.") from error
+
+
+@pytest.mark.parametrize(
+    ("source", "estimator"),
+    [
+        (draw, hungry),
+        (draw, lambda x, y: float(x[0]) + hungry(x, y)),
+        (draw, wrapping),
+        (lambda key: (hungry(*draw(key)), 0.0), gap),
+    ],
+)
+def test_running_out_of_memory_stops_a_study_and_is_not_stored(source, estimator, tmp_path):
+    with pytest.raises(MemoryError):
+        jb.study(source, {"a": estimator}, replicates=2, out=tmp_path)
+    assert not any(b"error" in path.read_bytes() for path in tmp_path.glob("*.csv"))

@@ -1,5 +1,7 @@
 """Each score's value on each target, against its definition."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +175,22 @@ def test_a_constant_in_the_potential_does_not_swamp_a_wide_density(float32):
         for potential in (jnp.cosh, lambda g: g * g / 2)
     )
     assert cosh == approx(half_square, rel=1e-3)
+
+
+@pytest.mark.parametrize("parent", [jb.DensityPower, jb.Tsallis, jb.PseudoSpherical, jb.Gamma])
+def test_a_power_score_can_have_a_subclass_with_more_fields(parent):
+    @dataclasses.dataclass(frozen=True)
+    class Weighted(parent):
+        label: str = "mine"
+        weight: jax.Array = None
+
+        def combine(self, data, base):
+            return self.weight * super().combine(data, base)
+
+    def loss(score):
+        return jb.objective(score, jb.Gaussian())({"mu": 0.0, "sigma": 1.0}, X)
+
+    score = Weighted(2, weight=jnp.asarray(3.0))
+    assert loss(score) == approx(3 * loss(parent(2)))
+    other = jax.jit(score.with_alpha)(0.5)
+    assert (other.alpha, other.label, other.weight) == (0.5, "mine", 3)

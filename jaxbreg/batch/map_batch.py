@@ -154,7 +154,7 @@ def replicate_count(arguments: Any) -> int:
 
 def total_bytes(tree: Any) -> int:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    return sum(np.size(leaf) * leaf.dtype.itemsize for leaf in leaves)
 
 
 def _map_chunk(fn: Trace, workers: Workers, active: Array, chunk: Any) -> Any:

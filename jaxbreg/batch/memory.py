@@ -1,6 +1,49 @@
-"""Telling a lack of memory, which is the machine's fault, from a fault of the code."""
+"""The memory of a long run: keeping its programs few, and noticing when there is none left."""
+
+import functools
+from collections import Counter
 
 import jax
+
+from jaxbreg.batch.programs import forget_programs
+
+SPARE_PROGRAMS = 64  # of 2 or 3 MB each
+
+
+class ProgramLimit:
+    """Frees every program in the process once a run's settings have piled up too many.
+
+    Each new shape leaves traces and programs in caches of JAX's that can only be cleared together.
+    The first setting's programs are not counted, since the next is likely to need them all again.
+    """
+
+    def __init__(self) -> None:
+        self._setting: int | None = None
+        self._most: int | None = None
+        _events()
+
+    def enter(self, setting: int) -> None:
+        """Call it before each piece of a setting's work."""
+        previous, self._setting = self._setting, setting
+        if previous in (None, setting):
+            return
+        compiled = _events()["/jax/core/compile/backend_compile_duration"]
+        if self._most is None:
+            self._most = compiled + SPARE_PROGRAMS
+        elif compiled > self._most:
+            forget_programs()
+            jax.clear_caches()
+            self._most = None
+
+
+@functools.cache
+def _events() -> Counter[str]:
+    """How often JAX has reported each of its timed events, since the first call."""
+    counts = Counter[str]()
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, duration_secs, **_: counts.update([event])
+    )
+    return counts
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:

@@ -49,3 +49,7 @@ class Pipeline(NamedTuple):
 def _kept(signature: Signature) -> tuple[Any, dict[Any, Future[Any]]]:
     """A function to trace, and its programs by their jaxprs, of which equal calls get one."""
     return jax.jit(lambda workers, stage, *arguments: workers.apply(stage, *arguments)), {}
+
+
+def forget_programs() -> None:
+    _kept.cache_clear()

@@ -116,7 +116,7 @@ def _option(value: Any, derivatives: bool) -> Hashable:
 def _derivative(jaxpr: Jaxpr, equation: JaxprEqn) -> Hashable:
     """A custom derivative rule is a new Python function in every trace, so it is traced too."""
     inputs = [Var(atom.aval) for atom in equation.invars]
-    alone = _jaxpr(jaxpr, inputs, [equation.replace(invars=inputs)], equation.outvars)
+    alone = _jaxpr(jaxpr, inputs, [equation.replace(invars=[*inputs])], equation.outvars)
     fixed = equation.params["num_consts"]
 
     def pulled_back(*values: Array) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.tree_util import Partial
 
@@ -48,8 +49,8 @@ class Trace(Frozen):
     @property
     def holds_mesh_arrays(self) -> bool:
         """Whether it closes over arrays of a mesh with Explicit axes."""
-        held = self.program.jaxpr.invars[: len(self.constants)]
-        return any(name.aval.sharding.mesh.explicit_axes for name in held)
+        arrays = (value for value in self.constants if isinstance(value, jax.Array))
+        return any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays)
 
     @property
     def replays(self) -> bool:
@@ -71,7 +72,7 @@ class Trace(Frozen):
             return jax.tree.leaves(self(*jax.tree.unflatten(self.inputs, leaves)))
 
         inputs = jax.tree.structure(tuple(self.shapes))
-        outputs = jax.tree.structure(self.outputs.num_leaves * [0])
+        outputs = jax.tree.structure(len(self.program.jaxpr.outvars) * [0])
         return self.replace(value=call, inputs=inputs, outputs=outputs)
 
     def replace(self, **attributes: Any) -> Self:
@@ -195,8 +196,7 @@ def _map_traces(fn: Callable[[Trace], Trace], tree: T) -> T:
 
 
 def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(leaf.shape, dtype)
+    return jax.ShapeDtypeStruct(np.shape(leaf), jax.dtypes.result_type(leaf))
 
 
 def _x64() -> bool:

@@ -69,6 +69,7 @@ class Draws:
         try:
             found = self.fn(_key_of(self.key, index), **self.setting)
         except Exception as error:
+            raise_if_out_of_memory(error)
             error.add_note(f"jb.study was drawing the data for {self.setting}.")
             raise
         is_pair = isinstance(found, np.ndarray | Array) and found.ndim > 1 and len(found) == 2

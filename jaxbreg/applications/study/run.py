@@ -14,7 +14,7 @@ from jaxbreg.batch.cores import cores, even_share, map_in_threads
 from jaxbreg.batch.devices import local_devices, replicates_that_fit
 from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.batch.map_fits import Batch, uses_jax
-from jaxbreg.batch.memory import raise_if_out_of_memory
+from jaxbreg.batch.memory import ProgramLimit, raise_if_out_of_memory
 
 BYTES_A_CORE = 16_000_000  # of data in a block
 FIRST_REPLICATES_A_CORE = 256  # later blocks grow until they last BLOCK_SECONDS
@@ -48,6 +48,7 @@ class Runner:
         self.plan, self.strategy, self.processes = plan, strategy, processes
         self.wide = is_wide(strategy)
         self._traces: dict[tuple[int, int], bool] = {}  # by setting and estimator, once known
+        self._programs = ProgramLimit()
 
     def blocks(self, done: int) -> Iterator[Block]:
         """The work that is left after the first `done` replicates, counted through the settings."""
@@ -73,6 +74,7 @@ class Runner:
 
     def run(self, block: Block) -> Iterator[Rows]:
         """The block's results: all at once, or one by one if an estimator does not trace."""
+        self._programs.enter(block.setting)
         source, estimators, _ = self.plan.settings[block.setting]
         drawn = block.room if self.wide else block.length
         try:
