@@ -28,10 +28,10 @@ def canonical(given: Any, parameters: Any, seen_as: str) -> optax.GradientTransf
     optimiser = optax.with_extra_args_support(given)
 
     def loss(theta: Any) -> Any:
-        return sum((leaf * leaf).sum() for leaf in jax.tree.leaves(theta))
+        return sum((leaf * leaf).sum() for leaf in jax.tree.leaves(theta)) / 2
 
     def step(theta: Any) -> Any:
-        value, gradient = jax.value_and_grad(loss)(theta)
+        value, gradient = loss(theta), theta
         first = optimiser.init(theta)
 
         # In a loop, so that the update is traced for any state, and must keep its types.
