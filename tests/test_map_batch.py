@@ -78,6 +78,14 @@ def test_under_a_mesh_with_explicit_axes(rng):
         assert np.asarray(jb.fit(jb.Logistic(), model, xs[0], xs[0]).l1) == approx(0, abs=1e-9)
 
 
+def test_under_a_mesh_a_captured_array_is_read_afresh(float32):
+    weights = np.ones(2)
+    with jax.set_mesh(jax.make_mesh((3,), ("all",))):
+        for weights[0] in 1, 5:
+            found = jb.map_batch(lambda row: row @ weights, np.ones((3, 2)))
+            assert np.asarray(found) == approx(3 * [weights.sum()])
+
+
 def test_integers_that_would_wrap_are_refused(float32):
     times = np.array([[1_700_000_000_000, 5]])
     for argument in times, {"a": times[0]}, list(times), times.astype(np.uint64):

@@ -111,7 +111,7 @@ def test_an_equal_lambda_does_not_compile_and_a_new_penalty_counts(pair):
     assert found.theta == approx((pair[0].mean() + 5) / 2)
 
 
-def test_an_objective_follows_a_users_score_and_model():
+def test_an_objective_follows_a_users_score_and_model(float32):
     class Own(jb.Score):
         def data_term(self, g):
             return weight * g.log
@@ -123,7 +123,7 @@ def test_an_objective_follows_a_users_score_and_model():
         target = jb.Target.RATIO
 
         def evaluate(self, theta, points):
-            return jb.Positive(theta + offset + 0 * points[:, 0])
+            return jb.Positive(theta + offsets + 0 * points[:, 0])
 
         def start(self, bulks):
             return 0 * bulks[0].centre[0]
@@ -131,12 +131,13 @@ def test_an_objective_follows_a_users_score_and_model():
         def transform(self, theta, frame):
             return theta
 
+    offsets = np.zeros(1)
     own = jb.objective(Own(), Constant())
     square = jb.objective(jb.Bregman(lambda g: weight * g**2), Constant())
     for weight, offset in (1.0, 1.0), (2.0, 1.0), (2.0, 3.0):
-        ratio = np.exp(offset)
-        assert own(0.0, [0.0], [0.0]) == approx(ratio - weight * offset)
-        assert square(0.0, [0.0], [0.0]) == approx(weight * (ratio**2 - 2 * ratio))
+        offsets[:], ratio = offset, np.exp(offset)
+        assert own(0.0, [0.0], [0.0]) == approx(ratio - weight * offset, rel=1e-5)
+        assert square(0.0, [0.0], [0.0]) == approx(weight * (ratio**2 - 2 * ratio), rel=1e-5)
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.local import Local
 from jaxbreg.core.pytree import Node, same_attributes, with_attributes
 from jaxbreg.core.special import sigmoid, softplus
-from jaxbreg.core.tracing import traced, with_code
+from jaxbreg.core.tracing import methods_on_copies, traced, with_code
 from jaxbreg.core.values import Positive, Signed, Values
 
 
@@ -30,6 +30,10 @@ class Score(Node, abc.ABC):
 
     #: Whether `data_term` takes the derivatives of a log-density, and there is no integral.
     is_local: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        methods_on_copies(cls, _PROBES)
 
     @abc.abstractmethod
     def data_term(self, g: Any) -> Array:

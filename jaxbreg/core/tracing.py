@@ -5,7 +5,9 @@ reads, and compiles again for an equal lambda. Here each call traces the functio
 are cached by the trace, and the numbers that it closes over are their arguments.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
@@ -61,7 +63,7 @@ class Trace(Frozen):
         leaves, structure = jax.tree.flatten(arguments)
         shapes = [like.shape for like in self.shapes]
         if not self.replays or (structure, list(map(jnp.shape, leaves))) != (self.inputs, shapes):
-            return self.value(*arguments)
+            return on_copies(self.value, *arguments)
         cast = (jnp.asarray(a, like.dtype) for a, like in zip(leaves, self.shapes, strict=True))
         return jax.tree.unflatten(self.outputs, self.program(*self.constants, *cast))
 
@@ -101,6 +103,32 @@ class Trace(Frozen):
         return self.slot, self.x64, self.inputs, self.outputs, self.program
 
 
+def on_copies(fn: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Call a user's function so that the caller's program keeps only copies of its NumPy arrays.
+
+    While a program holds JAX's conversion of an array, no later trace sees a write to that array.
+    """
+    closed, like = jax.make_jaxpr(lambda: fn(*arguments, **options), return_shape=True)()
+    program, constants = Program.of(closed)
+    return jax.tree.unflatten(jax.tree.structure(like), program(*constants))
+
+
+def methods_on_copies(cls: type, names: Iterable[str]) -> None:
+    """Have these methods of a user's class run `on_copies`, in the instances from `with_code`."""
+
+    def wrapped(method: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(method)
+        def call(self: Node, *arguments: Any, **options: Any) -> T:
+            bound = functools.partial(method, self, *arguments, **options)
+            return on_copies(bound) if getattr(self, CODE, None) else bound()
+
+        return call
+
+    for name in names if _is_users(cls) else ():
+        if inspect.isfunction(method := vars(cls).get(name)):
+            setattr(cls, name, wrapped(method))
+
+
 def traced(fn: Callable[..., Any], *like: Any) -> Trace:
     """The trace of a part of a fit, in full precision. One that has these shapes stays as it is."""
     if isinstance(fn, Trace):
@@ -118,7 +146,7 @@ def with_code(node: N, probes: Mapping[str, Callable[..., Any]], *like: Any) -> 
     Methods are called on many shapes, so their trace is not replayed, and is only compared.
     `probes` has a call `probe(node, *like)` for each method's name.
     """
-    classes = [kind for kind in type(node).__mro__ if not kind.__module__.startswith("jaxbreg.")]
+    classes = [kind for kind in type(node).__mro__ if _is_users(kind)]
     wanted = [call for name, call in probes.items() if any(name in vars(k) for k in classes)]
     if not wanted or not has_default_tree(node):
         return node
@@ -185,6 +213,10 @@ class Opened:
             slot.replace(constants=own) for slot, own in zip(slots, constants, strict=True)
         ]
         return opened
+
+
+def _is_users(cls: type) -> bool:
+    return not cls.__module__.startswith("jaxbreg.")
 
 
 def _is_trace(node: Any) -> bool:

@@ -15,7 +15,7 @@ from jaxbreg.core.standardise import Frame, overlap
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.tracing import with_code
+from jaxbreg.core.tracing import methods_on_copies, with_code
 from jaxbreg.core.values import Values
 
 #: A pytree of parameters.
@@ -62,6 +62,7 @@ class Model(Node, abc.ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        methods_on_copies(cls, _PROBES.keys() - {"structure"})  # that one returns functions
         if "structure" not in vars(cls) and {"evaluate", "move", "units"} & set(vars(cls)):
             cls.structure = Model.structure  # type: ignore[method-assign]  # a parent's is stale
 

@@ -1,12 +1,13 @@
 """Checks on optax optimisers, and their equality."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import optax
 
 from jaxbreg.core.pytree import Frozen
-from jaxbreg.core.tracing import Trace
+from jaxbreg.core.tracing import Trace, on_copies
 
 
 def require_optimiser(given: Any) -> None:
@@ -49,4 +50,5 @@ def canonical(given: Any, parameters: Any, seen_as: str) -> optax.GradientTransf
             f"This optimiser cannot work on θ as {seen_as}, given its gradient and the score's "
             f"value. It raised {type(error).__name__}: {error}"
         ) from error
-    return optax.GradientTransformationExtraArgs(*(Frozen(fn, trace) for fn in optimiser))
+    init, update = (Frozen(partial(on_copies, fn), trace) for fn in optimiser)
+    return optax.GradientTransformationExtraArgs(init, update)
