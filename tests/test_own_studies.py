@@ -385,9 +385,9 @@ def wrapping(x, y):
     ("source", "estimator"),
     [
         (draw, hungry),
-        (draw, lambda x, y: float(x[0]) + hungry(x, y)),
+        (draw, lambda x, y: float(x[0]) + jax.jit(hungry)(x, y)),
         (draw, wrapping),
-        (lambda key: (hungry(*draw(key)), 0.0), gap),
+        (lambda key: (jax.jit(hungry)(*draw(key)), 0.0), gap),
     ],
 )
 def test_running_out_of_memory_stops_a_study_and_is_not_stored(source, estimator, tmp_path):
