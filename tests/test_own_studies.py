@@ -171,7 +171,8 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
         return fit, jb.uncertainty(SCORE, MODEL, fit, x, y)
 
     def tilted(x, y):
-        model = jb.RatioModel(lambda t, z: t[0] + t[1] * z, jnp.zeros(2))
+        unit = jnp.sqrt(2.0)
+        model = jb.RatioModel(lambda t, z: t[0] + t[1] * z / unit, jnp.zeros(2))
         return jb.fit(SCORE, model, x / 2, y / 2).theta[1]
 
     estimators = {
@@ -183,7 +184,7 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
     }
     batches, samples = [], []
     monkeypatch.setattr(
-        map_fits, "fit_batch", lambda *a, **k: batches.append(1) or jb.fit_batch(*a, **k)
+        map_fits, "fit_batch", lambda *a, **k: (jb.fit_batch(*a, **k), batches.append(1))[0]
     )
     keep = {"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0}
     found = jb.study(draw, estimators | keep, {"n": 300, "shift": 1}, 0.766, replicates=3)

@@ -45,7 +45,8 @@ def cell(row):
 
 
 @pytest.mark.slow
-def test_table_one(tmp_path, capsys):
+def test_table_one(tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(run, "_call")  # every estimator must run in batches
     assert main(["study", "table1", "--out", str(tmp_path)]) == 0
     paper = {cell(row): row for row in rows(ROOT / "jaxbreg/applications/study/paper_table1.csv")}
     summary = {cell(row): row for row in rows(tmp_path / "summary.csv")}

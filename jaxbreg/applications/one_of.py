@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -43,7 +44,9 @@ class OneOf(Score):
 
     @property
     def sees_scale(self) -> Any:
-        return jnp.asarray([score.sees_scale for score in self.scores])[self.index]
+        # A fit checks it in Python, so it stays known under a trace unless the index is traced.
+        with jax.ensure_compile_time_eval():
+            return jnp.asarray([score.sees_scale for score in self.scores])[self.index]
 
     def require_signed(self) -> None:
         for score in self.scores:

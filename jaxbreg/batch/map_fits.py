@@ -27,7 +27,7 @@ from jaxbreg.core.program import needed_for
 from jaxbreg.core.pytree import Frozen
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import as_sample
-from jaxbreg.core.tracing import Trace
+from jaxbreg.core.tracing import Opened, Trace, filled
 
 _tracing = threading.RLock()  # a user's function need not be safe in threads
 
@@ -75,8 +75,8 @@ class Batch:
                 own.set_exception(error)
         return shared.result()
 
-    def _fit_batch(self, samples: Any, method: Any) -> Fit:
-        score, model, options = method
+    def _fit_batch(self, samples: Any, method: Opened) -> Fit:
+        score, model, options = filled(method.hollow, method.traces)
         return fit_batch(score, model, *samples, strategy=self.strategy, **options)
 
 
@@ -125,7 +125,7 @@ class _Stage:
                 if done:
                     return done.pop(0)
                 samples = [as_sample(one) for one in (x, y) if one is not None]
-                calls.append((samples, (score, model, options)))
+                calls.append((samples, Opened((score, model, options))))
                 raise _Reached
 
             with intercepting(on_fit), contextlib.suppress(_Reached):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxbreg.core.arguments import bind
+from jaxbreg.core.arguments import checked_method
 from jaxbreg.core.compiling import is_eager, jit
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
@@ -29,8 +29,8 @@ def two_stage(
     if not isinstance(score, DensityPower | Tsallis):
         raise TypeError(f"Theorem 3 is about the density-power score, not {score!r}.")
     shape = fit(PseudoSpherical(score.alpha), model, x, y, **options)
-    _, samples = bind(model, x, y)
-    return _with_scale(score, shape, pad(samples) if is_eager(samples) else samples)
+    known, _, _, samples = checked_method(score, None, model, x, y)
+    return _with_scale(known, shape, pad(samples) if is_eager(samples) else samples)
 
 
 @jit
