@@ -1,6 +1,7 @@
 """`jb.study`, as a researcher calls it."""
 
 import csv
+import gc
 import shutil
 
 import jax
@@ -15,7 +16,7 @@ from sklearn.linear_model import LinearRegression
 
 import jaxbreg as jb
 from jaxbreg.applications.study import study as module
-from jaxbreg.batch import map_fits
+from jaxbreg.batch import map_fits, memory
 
 SCORE, MODEL = jb.Logistic(), jb.ExpQuadraticRatio()
 
@@ -170,7 +171,8 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
         return fit, jb.uncertainty(SCORE, MODEL, fit, x, y)
 
     def tilted(x, y):
-        model = jb.RatioModel(lambda t, z: t[0] + t[1] * z, jnp.zeros(2))
+        unit = jnp.sqrt(2.0)
+        model = jb.RatioModel(lambda t, z: t[0] + t[1] * z / unit, jnp.zeros(2))
         return jb.fit(SCORE, model, x / 2, y / 2).theta[1]
 
     estimators = {
@@ -182,7 +184,7 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
     }
     batches, samples = [], []
     monkeypatch.setattr(
-        map_fits, "fit_batch", lambda *a, **k: batches.append(1) or jb.fit_batch(*a, **k)
+        map_fits, "fit_batch", lambda *a, **k: (jb.fit_batch(*a, **k), batches.append(1))[0]
     )
     keep = {"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0}
     found = jb.study(draw, estimators | keep, {"n": 300, "shift": 1}, 0.766, replicates=3)
@@ -345,3 +347,51 @@ def test_a_mended_failure_and_a_changed_draw_are_noticed(tmp_path):
     jb.study(draw, rejects, replicates=40, out=tmp_path / "b")
     with pytest.raises(ValueError, match="other code"):
         jb.study(lambda key: draw(key, shift=0.5), rejects, replicates=40, out=tmp_path / "b")
+
+
+def test_settings_that_differ_in_a_number_share_their_programs():
+    jb.study(draw, {"gap": gap}, {"shift": 0.5}, replicates=5)
+    with compilations() as seen:
+        found = jb.study(draw, {"gap": gap}, {"shift": [100, 200.5, 300]}, replicates=5)
+    assert not seen
+    assert [row["mean"] for row in found.summary] == approx([100, 200.5, 300], abs=1)
+
+
+@pytest.mark.slow
+def test_settings_that_each_compile_do_not_pile_up_programs(monkeypatch):
+    monkeypatch.setattr(memory, "SPARE_PROGRAMS", 4)
+    client, alive = jax.devices()[0].client, []
+
+    def counted(key, n):
+        gc.collect()
+        alive.append(len(client.live_executables()))
+        return draw(key, n)
+
+    jb.study(counted, {"gap": gap}, {"n": range(10, 30)}, replicates=2)
+    assert max(alive) < alive[0] + 15  # each of the 20 settings compiles two
+
+
+def hungry(x, y):
+    return jnp.sort(jnp.arange(2.0**50) * x[0])[5]  # petabytes, which are refused at once
+
+
+def wrapping(x, y):
+    try:
+        return float(x[0]) + np.zeros(2**50)[0]
+    except MemoryError as error:
+        raise RuntimeError("The solver failed.") from error
+
+
+@pytest.mark.parametrize(
+    ("source", "estimator"),
+    [
+        (draw, hungry),
+        (draw, lambda x, y: float(x[0]) + jax.jit(hungry)(x, y)),
+        (draw, wrapping),
+        (lambda key: (jax.jit(hungry)(*draw(key)), 0.0), gap),
+    ],
+)
+def test_running_out_of_memory_stops_a_study_and_is_not_stored(source, estimator, tmp_path):
+    with pytest.raises(MemoryError):
+        jb.study(source, {"a": estimator}, replicates=2, out=tmp_path)
+    assert not any(b"error" in path.read_bytes() for path in tmp_path.glob("*.csv"))

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class OneOf(Score):
     """`scores[index]`, among power scores.
@@ -43,7 +44,9 @@ class OneOf(Score):
 
     @property
     def sees_scale(self) -> Any:
-        return jnp.asarray([score.sees_scale for score in self.scores])[self.index]
+        # A fit checks it in Python, so it stays known under a trace unless the index is traced.
+        with jax.ensure_compile_time_eval():
+            return jnp.asarray([score.sees_scale for score in self.scores])[self.index]
 
     def require_signed(self) -> None:
         for score in self.scores:

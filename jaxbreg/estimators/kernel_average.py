@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.smoothing import KERNELS, Term, Walls, kernel_sum
 from jaxbreg.core.thinning import some_of
 from jaxbreg.core.tiles import in_blocks
@@ -22,7 +23,7 @@ from jaxbreg.estimators.scaling import Scaling
 KERNEL_TILE = 1024
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class KernelAverage:
     """A weighted mean of kernels, one on each row.
@@ -149,7 +150,7 @@ class KernelAverage:
         return found._replace(factor=jnp.where(inside, found.factor, 0))
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class LogKernelAverage:
     average: KernelAverage

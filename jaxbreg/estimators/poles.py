@@ -8,9 +8,9 @@ and a is Hill's (1975) estimate.
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.estimators.data import Data
 from jaxbreg.estimators.scaling import quantile
 
@@ -19,7 +19,7 @@ UNRESOLVED_ROWS = 3  # nearer to the bound than so many rows, the estimate level
 LEAST_SHIFT = 1e-30  # which float32 still holds
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Poles:
     """Each field has shape (2, d), for the lower and the upper bounds. A power of 1 is no pole."""

@@ -10,13 +10,14 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.models.base import Model, Search, Structure, Theta
+from jaxbreg.core.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Values
 
 
-@jax.tree_util.register_dataclass
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scaled(Model):
     """c·g(x; θ) with c > 0, the paper's scale model. Far outliers then shrink c alone.
@@ -59,6 +60,9 @@ class Scaled(Model):
 
     def for_points(self, shape: tuple[int, ...]) -> "Scaled":
         return Scaled(self.model.for_points(shape))
+
+    def traced(self, point: jax.ShapeDtypeStruct) -> "Scaled":
+        return Scaled(self.model.traced(point))
 
     def located(self, bulks: Sequence[Frame]) -> "Scaled":
         return Scaled(self.model.located(bulks))
