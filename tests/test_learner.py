@@ -224,6 +224,15 @@ def test_tables_with_no_category_in_common_are_fully_apart(rng):
     assert found.interval[1] == approx(2)
 
 
+@pytest.mark.slow
+def test_a_shared_tail_of_rare_categories_is_no_difference(rng):
+    def draw(first):
+        common, rare = first + rng.integers(200, size=3000), rng.integers(1000, 100_000, 3000)
+        return pd.DataFrame({"c": pd.Categorical(np.where(rng.random(3000) < 0.3, common, rare))})
+
+    assert jb.l1_distance(draw(0), draw(200)).value == approx(0.6, abs=0.15)
+
+
 def test_a_short_sample_is_not_told_apart_by_its_own_knots(rng):
     def draw(n):
         return pd.DataFrame({"v": np.where(rng.random(n) < 0.15, np.nan, rng.normal(size=n))})

@@ -80,6 +80,20 @@ def test_a_time_is_one_value_in_any_unit_and_zone():
     assert (x == y).tolist() == [True] * 59 + [False]
 
 
+def test_times_that_went_through_floats_are_the_same(rng):
+    minutes, moments = (
+        rng.integers(300, size=500),
+        1_700_000_000_000 + rng.integers(10**10, size=500),
+    )
+    for x, y in [
+        (pd.to_timedelta(minutes / 60, unit="h"), pd.to_timedelta(minutes, unit="min")),
+        (pd.to_datetime(moments / 1000, unit="s"), pd.to_datetime(moments, unit="ms")),
+    ]:
+        first, second = encoded(pd.Series(x), pd.Series(y))
+        assert (x != y).any()
+        assert (first == second).all()
+
+
 @pytest.mark.parametrize("gap", [1, 500, 1000])
 def test_close_times_stay_apart_in_a_column_that_spans_weeks(gap):
     days = MOMENTS[0] + STEPS * np.timedelta64(10, "D")

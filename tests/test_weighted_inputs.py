@@ -199,6 +199,7 @@ def test_a_weighted_survey_loses_its_identifiers(rng):
     emails, reweighted = [f"u{k}@example.org" for k in range(100)], survey("case", range(500), 9999)
     for x, y in [
         (survey("id", range(50)), survey("id", range(60))),
+        (survey("respondent", range(120)), survey("respondent", range(190))),
         (survey("respondent", range(500)), survey("respondent", range(800))),
         (survey("respondent", range(50)), survey("respondent", range(50, 100))),
         (survey("case", 2**60 + np.arange(500)), survey("case", 2**60 + np.arange(800))),

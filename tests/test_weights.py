@@ -228,3 +228,19 @@ def test_the_other_columns_of_an_uncovered_target_are_balanced(rng):
         found = jb.importance_weights(source=source, target=target)
     means = np.average(source, 0, found.weights)
     assert means == approx([target[1000:, 0].mean(), *target[:, 1:].mean(0)], abs=0.02)
+
+
+def test_a_few_values_are_no_grid(rng):
+    source, target = (
+        np.c_[rng.choice(terms, 1000), rng.normal(size=1000)]
+        for terms in ([36, 60], [36, 36, 60, 60, 72])
+    )
+    assert jb.importance_weights(source=source, target=target).uncovered == approx(0.2, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:The samples barely overlap")
+def test_a_far_source_value_does_not_stand_in_for_what_is_uncovered(rng):
+    source, target = np.r_[rng.integers(20, 60, 990), [999] * 10], rng.integers(20, 90, 1000)
+    weights = jb.importance_weights(source=source, target=target).weights
+    assert weights[-10:].max() < 1e-6
+    assert source[:990].mean() < np.average(source, weights=weights) < target.mean() + 1

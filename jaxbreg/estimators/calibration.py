@@ -21,6 +21,7 @@ from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, padded_length
 from jaxbreg.core.values import Positive
 from jaxbreg.estimators.balance import Margin, margins, reweighted_size
 from jaxbreg.estimators.data import Data
+from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.padded import TILE, in_float64
 from jaxbreg.estimators.pool import FITTED_ROWS
@@ -41,7 +42,8 @@ WIDTHS = 8, 32, 64, 128, 256  # that the moments and a constant are padded to
 # In standard deviations. So that one wild row cannot move a mean, values are clipped at twice the
 # target's range or `LEAST_BOUND`, and at `FACTOR_BOUND` in products.
 LEAST_BOUND, FACTOR_BOUND = 5.0, 2.0
-# The ridge takes the first of these floors that keeps this share of the effective size.
+# The ridge takes the first of these floors that keeps this share of the effective size. Where
+# that was tiny before the ratio was capped, it counts as this share of the size after.
 RIDGE_FLOORS, KEPT_SIZE = (1e-4, 1e-2, 0.1, 1.0), 0.4
 
 
@@ -66,9 +68,17 @@ class Moments:
         left, right = (np.append(numeric, own) for own in products)
         return cls(columns, categories, Scaling(means, spreads), np.array(bounds), left, right)
 
-    def __call__(self, points: Array) -> Array:
+    def standardised(self, points: Array) -> Array:
         values, codes = points[:, self.columns], self.categories[None]
-        z = self.scaling(jnp.where(jnp.isnan(codes), values, values == codes))
+        return self.scaling(jnp.where(jnp.isnan(codes), values, values == codes))
+
+    def is_wild(self, points: Array) -> Array:
+        """Whether a row has a number far beyond all of the target's."""
+        is_beyond = jnp.abs(self.standardised(points)) > self.bounds[None]
+        return (is_beyond & jnp.isnan(self.categories)[None]).any(1)
+
+    def __call__(self, points: Array) -> Array:
+        z = self.standardised(points)
         factors = jnp.clip(z, -FACTOR_BOUND, FACTOR_BOUND)
         products = factors[:, self.left] * factors[:, self.right]
         return jnp.hstack([jnp.clip(z, -self.bounds[None], self.bounds[None]), products])
@@ -99,12 +109,14 @@ class Tilt:
     moments: Moments
     theta: Any
     limits: Any
+    of_wild_rows: Any = 0.0  # is added for a row beyond the moments' bounds
 
     def describe(self, names: Sequence[str]) -> str:
         return "tilted to the target's moments"
 
     def __call__(self, points: Array) -> Array:
-        return jnp.clip(self.moments(points) @ self.theta, *self.limits)
+        logs = jnp.clip(self.moments(points) @ self.theta, *self.limits)
+        return logs + self.of_wild_rows * self.moments.is_wild(points)
 
 
 def fit_tilt(
@@ -120,7 +132,12 @@ def fit_tilt(
     found = [one for one in margins(encoding, source, target) if _is_reachable(one(source.points))]
     if not found:
         return untilted
-    moments, weights = Moments.of(found, target), source.weights * ratios
+    moments = Moments.of(found, target)
+    # A wild row gets no weight. Clipped, it would seem to help a mean that it in fact ruins.
+    zeros = np.zeros(len(found) + len(moments.left))
+    flat = Tilt(moments, zeros, np.r_[-np.inf, np.inf], -LARGEST_LOG)
+    of_wild_rows = evaluate(flat, source.points)
+    weights = source.weights * ratios * np.exp(of_wild_rows)
     means = moments.means(source.points, weights)
     gaps = moments.means(target.points, target.weights) - means
     ridges = moments.ridges(source, target, ratios)
@@ -131,6 +148,7 @@ def fit_tilt(
     # Centred, the drawn rows have the whole source's gaps. One row stands for the target.
     features -= np.einsum("n,nk->k", shares, features)
     tiles, k = _laid_out(gaps[chosen], features, shares), len(chosen)
+    least_size = KEPT_SIZE * max(size, KEPT_SIZE * reweighted_size(source, ratios))
     for floor in RIDGE_FLOORS:
         penalty: Any = np.ones(tiles.points.shape[1])
         penalty[: k + 1] = np.append(0, ridges[chosen] + floor)
@@ -140,12 +158,11 @@ def fit_tilt(
             )
         if fit.status > Status.RIDGE:
             continue
-        tilt = Tilt(
-            moments, np.bincount(chosen, fit.theta[1 : k + 1], len(gaps)), np.r_[-np.inf, np.inf]
-        )
-        logs = evaluate(tilt, source.points)
-        if reweighted_size(source, ratios * np.exp(logs - logs.max())) >= KEPT_SIZE * size:
-            return dataclasses.replace(tilt, limits=np.r_[logs.min(), logs.max()]), logs
+        theta = np.bincount(chosen, fit.theta[1 : k + 1], len(gaps))
+        logs = evaluate(dataclasses.replace(flat, theta=theta), source.points)
+        if reweighted_size(source, ratios * np.exp(logs - logs.max())) >= least_size:
+            limits = np.quantile(logs - of_wild_rows, [0, 1])
+            return dataclasses.replace(flat, theta=theta, limits=limits), logs
     return untilted
 
 

@@ -152,7 +152,7 @@ def overall_estimate(
 ) -> readout.Estimate:
     """L1 of all the columns together, which is at least that of any that the test finds changed."""
     value, low, high, note = readout.from_ratio(L1, evaluation)
-    high = max([high, *(2 * finding.size for finding in findings)])
+    high = max([high, *(min(2 * finding.size, 2.0) for finding in findings)])
     for name, pvalue in test.columns.items():
         if max(pvalue, test.pvalue) <= LEVEL and (own := of_column(name)).value > value:
             value, low, high = own.value, max(low, own.low), max(high, own.high)

@@ -47,6 +47,29 @@ class _Tally(NamedTuple):
     def is_point_mass(self) -> np.ndarray:
         return np.any([counts > _most_copies(counts) for counts in self.counts], 0)
 
+    @property
+    def is_shared(self) -> bool:
+        """A source's rows are taken as shared, unless the other sample heaps up on some of them."""
+        limit = -STANDARD_ERRORS if self.source is None else STANDARD_ERRORS
+        return _dispersion(self.counts) < limit
+
+    @property
+    def observations(self) -> np.ndarray:
+        """How many each distinct row is, in samples that share some.
+
+        A source shows it. Otherwise chance and copying cannot be told apart, and a row is one,
+        except in a sample whose other rows repeat far more than its shared ones, as heaps do.
+        """
+        most = self.counts.max(0)
+        if self.source is not None:
+            return np.where(self.is_point_mass, most, self.counts[self.source])
+        is_several, in_both = self.is_point_mass, self.counts.all(0)
+        for counts in self.counts:
+            is_alone = (counts > 0) & ~in_both
+            if is_alone.any() and counts[is_alone].mean() > 2 * counts[in_both].mean():
+                is_several |= is_alone
+        return np.where(is_several, most, 1)
+
 
 def merge_copies(x: Data, y: Data) -> tuple[Data, Data]:
     """Each sample's copies as one weighted row, with `origins` if the two share observations.
@@ -67,9 +90,10 @@ def originals(x: Data, y: Data) -> list[np.ndarray | None]:
     if tally is None or not any(_has_copies(tally, side, x.categorical) for side in (0, 1)):
         return [None, None]
     found: list[np.ndarray | None] = []
+    is_point_mass = tally.is_point_mass
     for rows in tally.of_rows:
         _, first, places = np.unique(rows, return_index=True, return_inverse=True)
-        found.append(np.where(tally.is_point_mass[rows], np.arange(len(rows)), first[places]))
+        found.append(np.where(is_point_mass[rows], np.arange(len(rows)), first[places]))
     return found
 
 
@@ -85,17 +109,14 @@ def merged(sample: Data, originals: np.ndarray | None, weights: np.ndarray | Non
 def with_origins(x: Data, y: Data) -> tuple[Data, Data]:
     """If the samples share observations, the rows of each observation get one code in `origins`.
 
-    Among equal rows, the k-th of x is taken for the k-th of y. Those beyond the number that their
-    source has are copies too.
+    Among equal rows that are several observations, the k-th of x is taken for the k-th of y.
     """
     tally = _Tally.of(x, y)
-    if tally is None or not (tally.source is not None or _are_shared(tally.counts)):
+    if tally is None or not tally.is_shared:
         tally = _of_shared_column(x, y)
     if tally is None:
         return x, y
-    observations = tally.counts.max(0)
-    if tally.source is not None:
-        observations = np.where(tally.is_point_mass, observations, tally.counts[tally.source])
+    observations = tally.observations
     first = observations.cumsum() - observations
     of_x, of_y = (
         first[rows] + places_among_equals(rows) % observations[rows] for rows in tally.of_rows
@@ -116,17 +137,18 @@ def is_original(values: np.ndarray, origins: np.ndarray | None) -> np.ndarray:
 def _of_shared_column(x: Data, y: Data) -> _Tally | None:
     """The finest column that shows shared observations, whose other cells may have been edited."""
     best, most = None, 0
+    limit = np.sqrt(STANDARD_ERRORS**2 + 2 * np.log(x.points.shape[1]))
     for j, (of_x, of_y) in enumerate(zip(x.points.T, y.points.T, strict=True)):
         values, totals = np.unique(np.append(of_x, of_y), return_counts=True)
         if most < len(values) < totals.sum():
             in_x = np.diff(np.searchsorted(np.sort(of_x), values, "right"), prepend=0)
-            if _are_shared(np.stack([in_x, totals - in_x]), x.points.shape[1]):
+            if _dispersion(np.stack([in_x, totals - in_x])) < -limit:
                 best, most = j, len(values)
     return None if best is None else _Tally.of(x.columns([best]), y.columns([best]))
 
 
-def _are_shared(counts: np.ndarray, tries: int = 1) -> bool:
-    """Whether independent samples could not have these counts (2, k) of each distinct row.
+def _dispersion(counts: np.ndarray) -> float:
+    """How unevenly the samples split their repeated rows, in standard errors, from counts (2, k).
 
     Under any two laws, a row's count in x given its total is a mixture of binomials, and so varies
     at least as much as one binomial. This is the score test of that dispersion, as by Potthoff and
@@ -136,8 +158,7 @@ def _are_shared(counts: np.ndarray, tries: int = 1) -> bool:
     a, b = counts[:, counts.sum(0) > 1].astype(float)
     odds, pairs = share / (1 - share), (a + b) * (a + b - 1)
     excess = (a * (a - 1) / odds + b * (b - 1) * odds - 2 * a * b) / pairs
-    limit = np.sqrt(STANDARD_ERRORS**2 + 2 * np.log(tries))
-    return bool(excess.sum() < -limit * np.sqrt((2 / pairs).sum()))
+    return float(excess.sum() / np.sqrt((2 / pairs).sum()))
 
 
 def places_among_equals(codes: np.ndarray) -> np.ndarray:

@@ -33,8 +33,10 @@ def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data
             np.floor(place + offset).astype(int) for offset in (0.5, rng.random(len(place)))
         )
         # Near is within half of the next step, since the value's own gap may be a hole in the grid.
+        # Steps that are wide beside the grid's spread part distinct values, such as two doses.
         gap, steps = np.searchsorted(grid, points[:, j]), np.pad(np.diff(grid), 2)
         reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + 1e-6)
+        reach = np.minimum(reach, np.ptp(np.quantile(grid, [0.25, 0.75])) / 4)
         is_near = is_repeated[nearest] & (np.abs(points[:, j] - grid[nearest]) <= reach)
         points[is_near, j] = grid[rounded[is_near]]
     return target._replace(points=points)

@@ -59,10 +59,16 @@ class Inputs(NamedTuple):
                 )
         encoding = encoding or _array_encoding(given, samples, counted)
         precisions = [rounding.FLOAT64] * width
-        for j, *flag in _rounded_places(encoding) if reconcile else ():
+        for field, (j, *flag) in zip(encoding.fields, encoding.places.values(), strict=True):
+            if field.kind == "text" or not reconcile:
+                continue
             present = [_present(sample.points, j, flag) for sample in samples]
             precisions[j] = rounding.shared_precision(present, [*map(_float_type, arrays.values())])
-            joined = rounding.reconciled([s.points[:, j] for s in samples], precisions[j])
+            cells = [sample.points[:, j] for sample in samples]
+            if field.is_time:
+                joined = rounding.reconciled_times(cells, field.origin)
+            else:
+                joined = rounding.reconciled(cells, precisions[j])
             for sample, column in zip(samples, joined, strict=True):
                 sample.points[:, j] = column
         samples = tuple(s._replace(categorical=_categorical(encoding)) for s in samples)
@@ -83,7 +89,7 @@ class Inputs(NamedTuple):
         """Each column's repeated values, for `new_points`."""
         expanded = [sample.expanded().points for sample in self.samples]
         ties = [np.empty(0)] * len(self.precisions)
-        for j, *_ in _rounded_places(self.encoding):
+        for j, *_ in _numeric_places(self.encoding):
             column = np.concatenate([points[:, j] for points in expanded])
             ties[j] = rounding.tied_values(column, self.precisions[j])
         return ties
@@ -206,12 +212,6 @@ def _lone_column(given: Any, name: str) -> Table:
 def _numeric_places(encoding: Encoding) -> list[list[int]]:
     places = encoding.places
     return [places[field.name] for field in encoding.fields if field.kind != "text"]
-
-
-def _rounded_places(encoding: Encoding) -> list[list[int]]:
-    """Times are whole ticks of a clock, so only other numbers can differ by rounding."""
-    places = encoding.places
-    return [places[f.name] for f in encoding.fields if f.kind != "text" and not f.is_time]
 
 
 def _present(points: np.ndarray, column: int, flag: list[int]) -> np.ndarray:

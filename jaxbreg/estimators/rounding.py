@@ -61,6 +61,26 @@ def reconciled(columns: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[np.nd
     return [np.where(old[at] == own, new[at], own) for at, own in zip(places, columns, strict=True)]
 
 
+def reconciled_times(columns: Sequence[np.ndarray], origin: int) -> Sequence[np.ndarray]:
+    """As `reconciled`, for two samples' seconds from an origin, if they have been through floats.
+
+    Times are whole ticks of a clock, so a nanosecond counts. But rounding errs both ways, and by
+    nothing beside the gaps between values, while a real difference of that size is a delay.
+    """
+    floats = [column.round(6) + origin for column in columns]  # short durations err by a tick too
+    joined = reconciled(floats, shared_precision(floats, len(floats) * [FLOAT64]))
+    values, places = np.unique(np.concatenate(joined), return_inverse=True)
+    exact = np.full((2, len(values)), np.nan)
+    for side, rows, column in zip(
+        exact, np.split(places, [len(columns[0])]), columns, strict=False
+    ):
+        side[rows] = column
+    errors = np.nan_to_num(exact[1] - exact[0])
+    if errors.min() < 0 < errors.max() and 1000 * np.abs(errors).max() < np.median(np.diff(values)):
+        return [column - origin for column in joined]
+    return columns
+
+
 def tied_values(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The commonest repeated values, ascending, in `dtype` if NumPy can save them in it."""
     distinct, counts = np.unique(column, return_counts=True)

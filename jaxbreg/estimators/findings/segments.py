@@ -117,7 +117,8 @@ def _chi_squared(events: list[np.ndarray], pool: Pool) -> float:
 
 def _bin_means(column: Bins, centred: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Of the other half of each row's bin, since its own value would give its table away."""
-    halves = 2 * column.coarse(8, 8)[column.of_row] + np.arange(len(weights)) % 2
+    half = np.random.default_rng(0).integers(2, size=len(weights))
+    halves = 2 * column.coarse(8, 8)[column.of_row] + half
     sums, mass = (
         np.bincount(halves, own, halves.max() + 2) for own in (weights * centred, weights)
     )

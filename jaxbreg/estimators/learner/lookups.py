@@ -53,13 +53,25 @@ def _of_column(folds: Folds, axis: Axis, values: np.ndarray) -> Iterator[Lookup]
         return
     effects, prior = found
     yield Lookup(slot, known, np.roll(effects, -1), np.asarray(effects[0]))
-    # A prior of under one count is U-shaped: most categories belong to one sample. Then so does a
-    # category that was seen once, although no held-out row can show it.
-    if axis.unordered and prior < 1 and not is_repeated.all():
+    # No held-out row can speak for a category that was seen once, but those seen twice can.
+    if axis.unordered and not is_repeated.all() and _are_pairs_apart(cells, folds.rows.pool):
         known, cells = _cells(values, ~is_repeated, np.inf)
         table = effects_of(*_counts(folds, cells, len(known)), prior) * (np.arange(len(known)) > 0)
         folds.added += table[:, cells]
         yield Lookup(slot, known, np.roll(table[-1], -1), np.zeros(()))
+
+
+def _are_pairs_apart(cells: np.ndarray, pool: Pool) -> bool:
+    """Whether the cells with two rows clearly tend to belong to one sample.
+
+    Even if every share of x in a cell were equally likely, they would be split two thirds as often
+    as under one law.
+    """
+    in_x = pool.p > 0
+    is_pair = np.bincount(cells)[1:] == 2
+    split = np.count_nonzero(np.bincount(cells, in_x)[1:][is_pair] == 1)
+    expected = 2 / 3 * is_pair.sum() * 2 * in_x.mean() * (1 - in_x.mean())
+    return bool(split < expected - 2 * np.sqrt(expected))
 
 
 def _is_repeated(values: np.ndarray, pool: Pool) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxbreg.estimators.ranks import unit_ranks
 MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹
 CLIPPING_BIAS = 0.5  # in standard errors of the number of rows that are clipped
 RELATED = 2.5  # in standard errors, for one column
-FEW_COPIES = 0.2  # of a sample's rows
+FEW_COPIES, FEW_COPIED = 0.2, 0.1  # of a sample's rows, and of its distinct ones
 
 
 class Observations(NamedTuple):
@@ -47,7 +47,7 @@ def _counted(sample: Data, first: np.ndarray | None) -> tuple[Data, np.ndarray]:
     once, copies = merged(sample, first, sample.weights / copies[first]), copies[copies > 0]
     if not varies_with(copies, once.points):
         return once, np.ones_like(copies)
-    if len(copies) >= (1 - FEW_COPIES) * len(first):
+    if len(copies) >= (1 - FEW_COPIES) * len(first) or np.mean(copies > 1) <= FEW_COPIED:
         return once, copies
     return merged(sample, first), np.ones_like(copies)
 

@@ -13,6 +13,7 @@ COUNTER_NAME = re.compile(r"(^|[\W_])(row|no\.?|nr|number|index|#)$", re.IGNOREC
 FEWEST_ROWS = 20  # for the values alone to be evidence
 MANY_LABELS = 1000
 LONGEST_SERIES = 200  # of consecutive years, ages and the like
+UNLISTED = 3  # values that one list may lack, which are too few to make row numbers differ
 
 
 def is_identifier(name: str, columns: Sequence[Column]) -> bool:
@@ -43,9 +44,9 @@ def is_identifier(name: str, columns: Sequence[Column]) -> bool:
 def lists_values(name: str, tables: Sequence[Table]) -> bool:
     """Whether weighted tables have a row for each value of a column, as for each age or county.
 
-    Such a column never repeats either, but the tables list the same values. A long list could
-    still be a survey's row numbers, unless each value has the same other cells in every table,
-    and those mostly repeat.
+    Such a column never repeats either, but the tables list the same values. So do two surveys'
+    row numbers, as far as the shorter goes. A list therefore has the same other cells beside each
+    value in every table or, if it is short, may instead be the same list.
     """
     column = [table[name] for table in tables]
     others = [[table[other] for table in tables] for other in tables[0] if other != name]
@@ -54,9 +55,10 @@ def lists_values(name: str, tables: Sequence[Table]) -> bool:
     mostly_shared = not longer or values < sum(longer) + shortest / 2
     if _is_named(name) or not mostly_shared:
         return False
-    return values <= LONGEST_SERIES or (
-        _distinct_rows([column, *others]) == values and _distinct_rows(others) <= values / 2
-    )
+    is_consistent = _distinct_rows([column, *others]) == values
+    if values <= LONGEST_SERIES:
+        return is_consistent or values <= shortest + UNLISTED
+    return is_consistent and _distinct_rows(others) <= values / 2
 
 
 def row_numbers(table: Table, by: Sequence[Column]) -> list[str]:

@@ -8,6 +8,7 @@ from jaxbreg.estimators.tables.table import LONG, Column
 
 # An origin is a multiple of one of these, so that round values stay round.
 DAY, BILLION = 86_400, 10**9
+MERGED_TIMES = 0.05  # of the distinct ones
 
 
 def origin_of(name: str, columns: Sequence[Column]) -> int:
@@ -30,9 +31,12 @@ def origin_of(name: str, columns: Sequence[Column]) -> int:
         origins = [middle]
     else:
         origins = [0, middle]
+    # Over months, float64 resolves only several nanoseconds. A few times that close are no loss.
+    needed = len(ticks) * (1 - MERGED_TIMES * is_time)
     for origin in origins:
         measured = np.concatenate([column.minus(origin) for column in exact])
-        if len(np.unique(measured[~np.isnan(measured)])) == len(ticks):
+        kept = len(np.unique(measured[~np.isnan(measured)]))
+        if kept == len(ticks) or (origin == origins[-1] and kept >= needed):
             return origin
     raise ValueError(
         f"Some values of {name!r} differ only in their last digits, which float64 cannot keep "
