@@ -87,6 +87,7 @@ def test_times_that_went_through_floats_are_the_same(rng):
     )
     for x, y in [
         (pd.to_timedelta(minutes / 60, unit="h"), pd.to_timedelta(minutes, unit="min")),
+        (pd.to_timedelta(np.float32(minutes / 60), unit="h"), pd.to_timedelta(minutes, unit="min")),
         (pd.to_datetime(moments / 1000, unit="s"), pd.to_datetime(moments, unit="ms")),
     ]:
         first, second = encoded(pd.Series(x), pd.Series(y))

@@ -37,7 +37,7 @@ def thinned(rows: Rows, most: int) -> Rows:
 def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:
     """The index of one row from each equal part of the weight, given a uniform draw for each."""
     below = jnp.maximum(weights, 0).cumsum()
-    places = (jnp.arange(len(uniforms)) + uniforms) / len(uniforms)
+    places = (jnp.arange(len(uniforms), dtype=uniforms.dtype) + uniforms) / len(uniforms)
     found = jnp.searchsorted(below, places.astype(below.dtype) * below[-1])
     return jnp.minimum(found, len(below) - 1)
 

@@ -28,17 +28,17 @@ def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data
         is_repeated = np.bincount(tie, 1 / source.observation_share) > 1.5
         if any(source.categorical[j : j + 1]) or not is_repeated.any():
             continue
-        place = np.interp(points[:, j], grid, np.arange(len(grid)))
-        nearest, rounded = (
-            np.floor(place + offset).astype(int) for offset in (0.5, rng.random(len(place)))
-        )
+        values = points[:, j]
+        place = np.interp(values, grid, np.arange(len(grid)))
+        nearest = place.round().astype(int)
         # Near is within half of the next step, since the value's own gap may be a hole in the grid.
         # Steps that are wide beside the grid's spread part distinct values, such as two doses.
-        gap, steps = np.searchsorted(grid, points[:, j]), np.pad(np.diff(grid), 2)
+        gap, steps = np.searchsorted(grid, values), np.pad(np.diff(grid), 2)
         reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + 1e-6)
         reach = np.minimum(reach, np.ptp(np.quantile(grid, [0.25, 0.75])) / 4)
-        is_near = is_repeated[nearest] & (np.abs(points[:, j] - grid[nearest]) <= reach)
-        points[is_near, j] = grid[rounded[is_near]]
+        distance = np.abs(values - grid[nearest])
+        is_near = is_repeated[nearest] & (distance > 0) & (distance <= reach)
+        values[is_near] = grid[(place[is_near] + rng.random(is_near.sum())).astype(int)]
     return target._replace(points=points)
 
 

@@ -67,8 +67,9 @@ def reconciled_times(columns: Sequence[np.ndarray], origin: int) -> Sequence[np.
     Times are whole ticks of a clock, so a nanosecond counts. But rounding errs both ways, and by
     nothing beside the gaps between values, while a real difference of that size is a delay.
     """
-    floats = [column.round(6) + origin for column in columns]  # short durations err by a tick too
-    joined = reconciled(floats, shared_precision(floats, len(floats) * [FLOAT64]))
+    dtype = shared_precision([column + origin for column in columns], len(columns) * [FLOAT64])
+    # A short duration errs by a whole tick, which is more than its float does.
+    joined = reconciled([column.round(6) + origin for column in columns], dtype)
     values, places = np.unique(np.concatenate(joined), return_inverse=True)
     exact = np.full((2, len(values)), np.nan)
     for side, rows, column in zip(
