@@ -1,5 +1,6 @@
 """A user's function is known by what it computes: nothing is stale, and little compiles again."""
 
+import copy
 import dataclasses
 import gc
 import pickle
@@ -82,6 +83,30 @@ def test_a_trace_is_known_by_its_custom_derivative_too():
 
     assert with_slope(1.0) == with_slope(1.0) != with_slope(2.0)
     assert jax.grad(with_slope(2.0))(1.2) == 2
+
+
+def test_a_jit_that_is_made_anew_in_each_call_is_known_by_its_steps():
+    def bent(x):
+        return jnp.piecewise(x, [x < 0], [lambda x: SETTINGS.factor * x, jnp.sin])
+
+    first = Trace(bent, jnp.zeros(()))
+    assert Trace(bent, jnp.zeros(())) == first
+    SETTINGS.factor = 2.0
+    assert Trace(bent, jnp.zeros(())) != first
+
+
+def test_copied_and_pickled_fits_stack_with_their_original(pair):
+    fit = jb.fit(LOGISTIC, jb.RatioModel(tilt, np.zeros(2)), *pair)
+    loaded = pickle.loads(pickle.dumps(fit))
+    SETTINGS.factor = 2.0
+    fits = jax.tree.map(lambda *parts: jnp.stack(parts), fit, loaded, copy.deepcopy(fit))
+    assert fits.predict([1.0]) == approx(np.tile(fit.predict([1.0]), (3, 1)))
+
+
+def test_wide_integers_in_a_partial_are_refused(float32):
+    shifted = jax.tree_util.Partial(jnp.add, np.array([1_700_000_000_000]))
+    with pytest.raises(ValueError, match="int32 cannot hold"):
+        jb.map_batch(shifted, np.ones(2))
 
 
 def test_a_fit_follows_its_function_and_keeps_the_one_that_it_fitted(pair):

@@ -54,7 +54,7 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
     """
     arguments = tuple(map(_stacked, arguments))
     count, leaves = replicate_count(arguments), jax.tree.leaves(arguments)
-    require_narrow_integers(leaves)
+    require_narrow_integers((fn, leaves))
     trace = trace_of_one(fn, arguments)
     flat, shared_bytes = trace.on_leaves(), total_bytes(trace.constants)
     each_bytes = total_bytes(leaves) // count

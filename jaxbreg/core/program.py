@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from jax.core import Atom
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 _CUSTOM_DERIVATIVES = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
+_CORE = str(Path(__file__).parent)
+_BODIES = WeakKeyDictionary[ClosedJaxpr, dict[bool, Hashable]]()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +92,9 @@ def _steps(jaxpr: Jaxpr, derivatives: bool) -> Hashable:
         )
 
     def options(equation: JaxprEqn) -> Hashable:
-        if equation.primitive is primitives.jit_p:  # JAX gives equal calls of a `jit` one jaxpr
-            return tuple(equation.params.items())
+        if equation.primitive is primitives.jit_p:
+            body = _jitted(equation.params["jaxpr"], derivatives)
+            return tuple((equation.params | {"jaxpr": body}).items())
         if equation.primitive in _CUSTOM_DERIVATIVES:
             rule = _derivative(jaxpr, equation) if derivatives else None
             return _option(equation.params["call_jaxpr"], derivatives), rule
@@ -100,6 +105,20 @@ def _steps(jaxpr: Jaxpr, derivatives: bool) -> Hashable:
         for equation in jaxpr.eqns
     )
     return tuple(name.aval for name in inputs), steps, numbered(jaxpr.outvars)
+
+
+def _jitted(closed: ClosedJaxpr, derivatives: bool) -> Hashable:
+    """The body of a `jit`. Its steps count, because `jnp.piecewise` makes a new one in every call.
+
+    JAX gives equal calls of one `jit` the same jaxpr, so each is read once. Ours are long, and are
+    already cached by what they compute.
+    """
+    if (closed.jaxpr.debug_info.func_filename or "").startswith(_CORE):
+        return closed
+    known = _BODIES.setdefault(closed, {})
+    if derivatives not in known:
+        known[derivatives] = frozenset([_option(closed, derivatives)])  # a set keeps its hash
+    return known[derivatives]
 
 
 def _option(value: Any, derivatives: bool) -> Hashable:

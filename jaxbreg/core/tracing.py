@@ -98,6 +98,13 @@ class Trace(Frozen):
     def __hash__(self) -> int:
         return hash(self.program)
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A jaxpr cannot be pickled, so the function is traced again when it is loaded."""
+        return _loaded, (self.value, *jax.tree.unflatten(self.inputs, self.shapes))
+
     @property
     def _form(self) -> tuple[Any, ...]:
         return self.slot, self.x64, self.inputs, self.outputs, self.program
@@ -138,6 +145,13 @@ def traced(fn: Callable[..., Any], *like: Any) -> Trace:
         fn = fn.value
     with jax.default_matmul_precision("highest"):
         return Trace(fn, *like)
+
+
+def _loaded(fn: Callable[..., Any], *like: Any) -> Frozen:
+    try:
+        return traced(fn, *like)
+    except Exception:  # it may read a global that is set only later
+        return Frozen(fn)
 
 
 def with_code(node: N, probes: Mapping[str, Callable[..., Any]], *like: Any) -> N:
