@@ -95,6 +95,18 @@ def test_a_jit_that_is_made_anew_in_each_call_is_known_by_its_steps():
     assert Trace(bent, jnp.zeros(())) != first
 
 
+def test_traces_share_a_copy_of_a_large_array_until_it_changes(float32):
+    table = np.ones(100_000)
+
+    def trace():
+        return Trace(lambda x: (x * table).sum(), jnp.zeros(()))
+
+    first, second = trace(), trace()
+    assert first.constants[0] is second.constants[0]
+    table[1] = 2
+    assert (first(1.0), trace()(1.0)) == (100_000, 100_001)
+
+
 def test_copied_and_pickled_fits_stack_with_their_original(pair):
     fit = jb.fit(LOGISTIC, jb.RatioModel(tilt, np.zeros(2)), *pair)
     loaded = pickle.loads(pickle.dumps(fit))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitiv
 _CUSTOM_DERIVATIVES = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
 _CORE = str(Path(__file__).parent)
 _BODIES = WeakKeyDictionary[ClosedJaxpr, dict[bool, Hashable]]()
+_COPIES = WeakValueDictionary[Hashable, np.ndarray]()
+_SHARED_BYTES = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Program:
         opened = _jaxpr(jaxpr, [*constants, *jaxpr.invars], equations, outputs)
         # JAX reuses its conversion of a NumPy array while that is alive, even after the array
         # is written to. So only copies are kept.
-        values = [v.copy() if isinstance(v, np.ndarray) else v for v in constants.values()]
+        values = [_copy(v) if isinstance(v, np.ndarray) else v for v in constants.values()]
         return cls(opened, _steps(opened, derivatives=True)), values
 
     def __call__(self, *inputs: Any) -> list[Array]:
@@ -70,6 +72,17 @@ def contents(value: Any) -> bytes:
     if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     return np.asarray(value).tobytes()
+
+
+def _copy(array: np.ndarray) -> np.ndarray:
+    """Each fit keeps its constants, so fits that read one large array share a copy of it."""
+    if array.nbytes < _SHARED_BYTES:
+        return array.copy()
+    key = jax.typeof(array), array.flat[:: array.size // 64].tobytes()
+    kept = _COPIES.get(key)
+    if kept is None or (np.ravel(kept).view(np.uint8) != np.ravel(array).view(np.uint8)).any():
+        kept = _COPIES[key] = array.copy()
+    return kept
 
 
 def _jaxpr(
