@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,10 @@ from jax.core import Atom
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 _CUSTOM_DERIVATIVES = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
+_CORE = str(Path(__file__).parent)
+_BODIES = WeakKeyDictionary[ClosedJaxpr, dict[bool, Hashable]]()
+_COPIES = WeakValueDictionary[Hashable, np.ndarray]()
+_SHARED_BYTES = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Program:
         opened = _jaxpr(jaxpr, [*constants, *jaxpr.invars], equations, outputs)
         # JAX reuses its conversion of a NumPy array while that is alive, even after the array
         # is written to. So only copies are kept.
-        values = [v.copy() if isinstance(v, np.ndarray) else v for v in constants.values()]
+        values = [_copy(v) if isinstance(v, np.ndarray) else v for v in constants.values()]
         return cls(opened, _steps(opened, derivatives=True)), values
 
     def __call__(self, *inputs: Any) -> list[Array]:
@@ -68,6 +74,17 @@ def contents(value: Any) -> bytes:
     return np.asarray(value).tobytes()
 
 
+def _copy(array: np.ndarray) -> np.ndarray:
+    """Each fit keeps its constants, so fits that read one large array share a copy of it."""
+    if array.nbytes < _SHARED_BYTES:
+        return array.copy()
+    key = jax.typeof(array), array.flat[:: array.size // 64].tobytes()
+    kept = _COPIES.get(key)
+    if kept is None or (np.ravel(kept).view(np.uint8) != np.ravel(array).view(np.uint8)).any():
+        kept = _COPIES[key] = array.copy()
+    return kept
+
+
 def _jaxpr(
     source: Jaxpr, inputs: Sequence[Var], equations: Sequence[JaxprEqn], outputs: Sequence[Atom]
 ) -> Jaxpr:
@@ -88,8 +105,9 @@ def _steps(jaxpr: Jaxpr, derivatives: bool) -> Hashable:
         )
 
     def options(equation: JaxprEqn) -> Hashable:
-        if equation.primitive is primitives.jit_p:  # JAX gives equal calls of a `jit` one jaxpr
-            return tuple(equation.params.items())
+        if equation.primitive is primitives.jit_p:
+            body = _jitted(equation.params["jaxpr"], derivatives)
+            return tuple((equation.params | {"jaxpr": body}).items())
         if equation.primitive in _CUSTOM_DERIVATIVES:
             rule = _derivative(jaxpr, equation) if derivatives else None
             return _option(equation.params["call_jaxpr"], derivatives), rule
@@ -100,6 +118,20 @@ def _steps(jaxpr: Jaxpr, derivatives: bool) -> Hashable:
         for equation in jaxpr.eqns
     )
     return tuple(name.aval for name in inputs), steps, numbered(jaxpr.outvars)
+
+
+def _jitted(closed: ClosedJaxpr, derivatives: bool) -> Hashable:
+    """The body of a `jit`. Its steps count, because `jnp.piecewise` makes a new one in every call.
+
+    JAX gives equal calls of one `jit` the same jaxpr, so each is read once. Ours are long, and are
+    already cached by what they compute.
+    """
+    if (closed.jaxpr.debug_info.func_filename or "").startswith(_CORE):
+        return closed
+    known = _BODIES.setdefault(closed, {})
+    if derivatives not in known:
+        known[derivatives] = frozenset([_option(closed, derivatives)])  # a set keeps its hash
+    return known[derivatives]
 
 
 def _option(value: Any, derivatives: bool) -> Hashable:
