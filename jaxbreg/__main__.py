@@ -1,5 +1,5 @@
 import sys
 
-from jaxbreg.applications.cli import main
+from jaxbreg.cli.main import main
 
 sys.exit(main())

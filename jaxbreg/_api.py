@@ -1,13 +1,5 @@
 """The public names."""
 
-from jaxbreg.applications.plots.changes import plot_changes
-from jaxbreg.applications.plots.influence import plot_influence, plot_influence_surface
-from jaxbreg.applications.plots.many import plot_many
-from jaxbreg.applications.plots.results import plot_balance, plot_columns, plot_weights
-from jaxbreg.applications.plots.samples import plot_difference, plot_ratio, plot_samples
-from jaxbreg.applications.saving import load, save
-from jaxbreg.applications.study.results import Study
-from jaxbreg.applications.study.study import study
 from jaxbreg.batch.bootstrap import Bootstrap, bootstrap
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import map_batch
@@ -19,8 +11,8 @@ from jaxbreg.core.inference.bias_bound import bias_bound
 from jaxbreg.core.inference.influence import Influence, influence
 from jaxbreg.core.inference.row_influence import row_influence
 from jaxbreg.core.inference.sandwich import Uncertainty
-from jaxbreg.core.kernel_fit import kernel_fit
-from jaxbreg.core.losses import kl_loss, l1_loss, l2_loss
+from jaxbreg.core.kernels.kernel_fit import kernel_fit
+from jaxbreg.core.kernels.losses import kl_loss, l1_loss, l2_loss
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import DensityModel, DifferenceModel, RatioModel
 from jaxbreg.core.models.frozen import thaw
@@ -49,27 +41,35 @@ from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed
-from jaxbreg.estimators.change_points import change_points
-from jaxbreg.estimators.change_scores import change_scores
-from jaxbreg.estimators.compare import Comparison, compare
-from jaxbreg.estimators.compare_many import compare_many
+from jaxbreg.estimators.density.kde import KDE, kde
+from jaxbreg.estimators.density.penalised_density import PenalisedDensity, penalised_density
 from jaxbreg.estimators.density_difference import DensityDifference, density_difference
 from jaxbreg.estimators.density_ratio import DensityRatio, density_ratio
-from jaxbreg.estimators.diagnostics.check_influence import InfluenceCheck, check_influence
-from jaxbreg.estimators.diagnostics.sensitivity import Sensitivity, sensitivity
 from jaxbreg.estimators.divergence import Distance, divergence
-from jaxbreg.estimators.findings.finding import Finding
-from jaxbreg.estimators.importance_weights import Weights, importance_weights
-from jaxbreg.estimators.kde import KDE, kde
 from jaxbreg.estimators.l1_distance import l1_distance
-from jaxbreg.estimators.parametric.corrected_l1 import corrected_l1
-from jaxbreg.estimators.parametric.difference_auto import difference_auto
-from jaxbreg.estimators.parametric.ratio_robust import ratio_robust
-from jaxbreg.estimators.parametric.robust import RobustFit
-from jaxbreg.estimators.parametric.two_stage import two_stage
-from jaxbreg.estimators.parametric.two_step import two_step
-from jaxbreg.estimators.penalised_density import PenalisedDensity, penalised_density
-from jaxbreg.estimators.two_sample_test import TwoSampleTest, two_sample_test
+from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, two_sample_test
+from jaxbreg.estimators.weights.importance_weights import Weights, importance_weights
+from jaxbreg.plots.changes import plot_changes
+from jaxbreg.plots.influence import plot_influence, plot_influence_surface
+from jaxbreg.plots.many import plot_many
+from jaxbreg.plots.results import plot_balance, plot_columns, plot_weights
+from jaxbreg.plots.samples import plot_difference, plot_ratio, plot_samples
+from jaxbreg.saving.archive import load, save
+from jaxbreg.studies.results import Study
+from jaxbreg.studies.study import study
+from jaxbreg.tables.changes.change_points import change_points
+from jaxbreg.tables.changes.change_scores import change_scores
+from jaxbreg.tables.compare import Comparison, compare
+from jaxbreg.tables.compare_many import compare_many
+from jaxbreg.tables.findings.finding import Finding
+from jaxbreg.theory.check_influence import InfluenceCheck, check_influence
+from jaxbreg.theory.corrected_l1 import corrected_l1
+from jaxbreg.theory.difference_auto import difference_auto
+from jaxbreg.theory.ratio_robust import ratio_robust
+from jaxbreg.theory.robust import RobustFit
+from jaxbreg.theory.sensitivity import Sensitivity, sensitivity
+from jaxbreg.theory.two_stage import two_stage
+from jaxbreg.theory.two_step import two_step
 
 __all__ = [
     "BFGS",

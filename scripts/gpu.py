@@ -157,7 +157,7 @@ def estimators(_):
 
 
 def tests(_):
-    output, seconds = python("-m", "pytest", "-q", "tests/test_wide.py")
+    output, seconds = python("-m", "pytest", "-q", "tests/batch/test_wide.py")
     return {"seconds": seconds, "result": output.splitlines()[-1], "passed": True}
 
 

@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 import pytest
 
-from jaxbreg.core import compiling
+from jaxbreg.core.numerics import compiling
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

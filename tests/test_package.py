@@ -37,8 +37,8 @@ assert dict(jax.config.values) == before
 assert not {"matplotlib", "tqdm"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 
-from jaxbreg.applications.config import Entry
-from jaxbreg.applications.study import design, shipped, summary
+from jaxbreg.config import Entry
+from jaxbreg.studies.configs import design, shipped, summary
 config = shipped.find_config(pathlib.Path("table1"))
 assert config.samefile("jaxbreg/configs/table1.toml")
 print(len(summary.paper_figures(design.Design.parse(Entry.read(config)))))

@@ -1,1 +1,1 @@
-"""Many replicates at once. This layer owns every thread, buffer and device."""
+"""Many fits at once. It owns every thread and device, and imports only `core`."""

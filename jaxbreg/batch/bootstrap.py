@@ -13,9 +13,9 @@ from jaxbreg.batch.devices import replicates_that_fit
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.core.arguments import checked_method, theta_template
-from jaxbreg.core.compiling import expecting_nans, jit
 from jaxbreg.core.inference.sandwich import allow_for_noise, normal_quantile, null_noise
 from jaxbreg.core.models.base import Model
+from jaxbreg.core.numerics.compiling import expecting_nans, jit
 from jaxbreg.core.resampling import bootstrap_weights
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample

@@ -13,9 +13,9 @@ from jaxbreg.batch.map_batch import Strategy, is_wide, on_own_replicates, run_st
 from jaxbreg.batch.one_column import stages as one_column
 from jaxbreg.batch.one_column.chunk import Summarisers
 from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta_template
-from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.fit import without_padding
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score

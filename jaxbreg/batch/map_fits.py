@@ -21,13 +21,13 @@ from jax.extend.core import get_opaque_trace_state
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import Strategy, map_batch, trace_of_one
 from jaxbreg.batch.memory import raise_if_out_of_memory
-from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.fit import intercepting
-from jaxbreg.core.program import needed_for
-from jaxbreg.core.pytree import Frozen
+from jaxbreg.core.numerics.compiling import is_traced
+from jaxbreg.core.numerics.program import needed_for
+from jaxbreg.core.numerics.pytree import Frozen
+from jaxbreg.core.numerics.tracing import Opened, Trace, filled
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import as_sample
-from jaxbreg.core.tracing import Opened, Trace, filled
 
 _tracing = threading.RLock()  # a user's function need not be safe in threads
 

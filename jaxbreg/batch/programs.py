@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import Partial
 
-from jaxbreg.core.compiling import MAX_PROGRAMS, Signature, expecting_nans, options
+from jaxbreg.core.numerics.compiling import MAX_PROGRAMS, Signature, expecting_nans, options
 
 _compiler = ThreadPoolExecutor(4)
 # Tracing holds the GIL. Callers that take turns at it start their compilations sooner.

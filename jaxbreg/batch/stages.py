@@ -13,10 +13,10 @@ from jaxbreg.batch.cores import Cores, in_slots
 from jaxbreg.batch.devices import Devices
 from jaxbreg.batch.lanes import run_in_lanes
 from jaxbreg.core import stages
-from jaxbreg.core.compiling import in_full_precision
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import in_full_precision
+from jaxbreg.core.numerics.pytree import Frozen, select
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import Frozen, select
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver

@@ -13,10 +13,10 @@ from jax import Array
 
 from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
 from jaxbreg.core.arguments import checked_method, checked_penalty, require_match
-from jaxbreg.core.compiling import expecting_nans, is_eager, is_traced, jit
 from jaxbreg.core.fit import fit_values, fit_with_derivatives, without_padding
 from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, is_traced, jit
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.result import Fit

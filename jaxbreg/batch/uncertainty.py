@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.compiling import expecting_nans
 from jaxbreg.core.inference.linearised import Arguments
 from jaxbreg.core.inference.sandwich import Uncertainty, normal_quantile, sandwich
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import expecting_nans
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
 

@@ -1,1 +1,4 @@
-"""The pure layer: samples, scores, models, solvers and fits. Imports only jax, optax and numpy."""
+"""Samples, scores, models, solvers and `fit`. It imports no other room.
+
+Everything here is pure: it works under any transform, in the dtype of its input.
+"""

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.checks import checked_samples
-from jaxbreg.core.compiling import is_traced, jit
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.frozen import is_frozen
+from jaxbreg.core.numerics.compiling import is_traced, jit
+from jaxbreg.core.numerics.tracing import traced
 from jaxbreg.core.sample import Sample, as_replicates, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
-from jaxbreg.core.tracing import traced
 
 #: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
 Penalty = Callable[[Theta], Array] | float | Array | None

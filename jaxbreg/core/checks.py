@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.sample import Sample, in_range
 from jaxbreg.core.thinning import some_of
 

@@ -14,9 +14,10 @@ import optax
 from jax import Array, lax
 
 from jaxbreg.core.arguments import Penalty, checked_method, checked_theta
-from jaxbreg.core.compiling import is_eager, jit
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import is_eager, jit
+from jaxbreg.core.numerics.tracing import Opened, filled
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
@@ -25,7 +26,6 @@ from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.stages import Setup, finish, prepare, solve
 from jaxbreg.core.tiles import Tiles, pad
-from jaxbreg.core.tracing import Opened, filled
 
 _interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=lambda *_: None)
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core import krylov
-from jaxbreg.core.linalg import matvec, pseudo_inverse
 from jaxbreg.core.models.base import Theta
+from jaxbreg.core.numerics import krylov
+from jaxbreg.core.numerics.linalg import matvec, pseudo_inverse
 from jaxbreg.core.problem import Problem
 
 CHORD_STEPS = 4

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jax import Array, lax
 
-from jaxbreg.core.linalg import matvec
+from jaxbreg.core.numerics.linalg import matvec
 
 # Past this many columns they are taken one at a time, or memory would grow as their square.
 FEW_COLUMNS = 4

@@ -12,8 +12,8 @@ from jaxbreg.core.arguments import (
     checked_theta,
     require_match,
 )
-from jaxbreg.core.compiling import jit
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.sample import Sample, as_sample
 
 NODES = 4001  # far more than smooth means need, for the kink in a ratio's L1

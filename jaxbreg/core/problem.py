@@ -9,11 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.calculus import FEW_VARIABLES, Expansion, expand, expand_columns, with_jacobian
-from jaxbreg.core.krylov import DENSE_PARAMETERS
-from jaxbreg.core.linalg import gram, identity, invert_lower, matmul, matvec
 from jaxbreg.core.local import Local
 from jaxbreg.core.models.base import Model, Structure, Theta
+from jaxbreg.core.numerics.calculus import (
+    FEW_VARIABLES,
+    Expansion,
+    expand,
+    expand_columns,
+    with_jacobian,
+)
+from jaxbreg.core.numerics.krylov import DENSE_PARAMETERS
+from jaxbreg.core.numerics.linalg import gram, identity, invert_lower, matmul, matvec
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.targets import Term

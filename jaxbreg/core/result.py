@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.compiling import is_eager, is_traced, jit
 from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.pytree import pytree_dataclass
+from jaxbreg.core.numerics.compiling import is_eager, is_traced, jit
+from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.numerics.tracing import Opened, filled
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, is_estimate, succeeded
 from jaxbreg.core.tiles import Tiles, in_blocks, padded_length
-from jaxbreg.core.tracing import Opened, filled
 from jaxbreg.core.values import Values
 
 

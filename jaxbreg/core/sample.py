@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.compiling import is_traced
+from jaxbreg.core.numerics.compiling import is_traced
 
 
 @jax.tree_util.register_pytree_node_class

@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.compiling import is_traced
 from jaxbreg.core.local import Local
-from jaxbreg.core.pytree import Node, same_attributes, with_attributes
-from jaxbreg.core.special import sigmoid, softplus
-from jaxbreg.core.tracing import methods_on_copies, traced, with_code
+from jaxbreg.core.numerics.compiling import is_traced
+from jaxbreg.core.numerics.pytree import Node, same_attributes, with_attributes
+from jaxbreg.core.numerics.special import sigmoid, softplus
+from jaxbreg.core.numerics.tracing import methods_on_copies, traced, with_code
 from jaxbreg.core.values import Positive, Signed, Values
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxbreg.core.models.base import Model, Search, Theta
+from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import select
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.solvers.base import Solution, Solver

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core import linalg
-from jaxbreg.core.linalg import matmul, matvec
-from jaxbreg.core.pytree import select, unstack
-from jaxbreg.core.special import exp
+from jaxbreg.core.numerics import linalg
+from jaxbreg.core.numerics.linalg import matmul, matvec
+from jaxbreg.core.numerics.pytree import select, unstack
+from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.tiles import Tiles
 
 # A normal's standard deviation, in median and in mean absolute deviations.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.pytree import pytree_dataclass, stack
+from jaxbreg.core.numerics.pytree import pytree_dataclass, stack
 from jaxbreg.core.sample import Rows, Sample
 
 # The most rows that a model sees at once. Under a caller's own `jit` or `grad`, where

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbreg.core.special import exp
+from jaxbreg.core.numerics.special import exp
 
 
 class Signed(NamedTuple):

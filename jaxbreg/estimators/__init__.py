@@ -1,1 +1,1 @@
-"""One-call functions for two data sets. They are eager, and work in float64 on any setting."""
+"""Distances, ratios, weights, densities and the test. It imports the engine and `data`."""

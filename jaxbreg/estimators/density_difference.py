@@ -8,14 +8,14 @@ from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
-from jaxbreg.estimators.copies import merge_copies
+from jaxbreg.data.copies import merge_copies
+from jaxbreg.data.inputs import checked_pair, generator
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.scaling import inverse_volume
 from jaxbreg.estimators.fitted import Fitted
-from jaxbreg.estimators.inputs import checked_pair, generator
-from jaxbreg.estimators.kernel_fits import fit_kernel_difference
+from jaxbreg.estimators.kernels.methods import fit_kernel_difference
 from jaxbreg.estimators.methods import FitOptions
-from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.scaling import inverse_volume
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

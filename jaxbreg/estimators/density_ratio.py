@@ -8,9 +8,9 @@ from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
+from jaxbreg.data.inputs import Inputs, generator
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.fitted import STATIC, Fitted
-from jaxbreg.estimators.inputs import Inputs, generator
 from jaxbreg.estimators.methods import RULSIF_SHARE, FitOptions
 from jaxbreg.estimators.printing import summary
 

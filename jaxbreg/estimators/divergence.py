@@ -14,20 +14,20 @@ from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
+from jaxbreg.data.copies import merge_copies
+from jaxbreg.data.dependence import dependence_note
+from jaxbreg.data.inputs import checked_pair, generator
+from jaxbreg.data.outliers import without_outliers
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.rows import Data, as_samples
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.copies import merge_copies
-from jaxbreg.estimators.data import Data, as_samples
-from jaxbreg.estimators.dependence import dependence_note
-from jaxbreg.estimators.inputs import checked_pair, generator
-from jaxbreg.estimators.kernel_fits import fit_kernel_difference
+from jaxbreg.estimators.kernels.methods import fit_kernel_difference
+from jaxbreg.estimators.kernels.telescoping import Telescope, kl_of_chain
 from jaxbreg.estimators.methods import FitOptions
 from jaxbreg.estimators.named_fit import NamedFit
-from jaxbreg.estimators.outliers import without_outliers
 from jaxbreg.estimators.phi import JENSEN_SHANNON, KL, L1, PEARSON, SQUARED_HELLINGER, Phi
-from jaxbreg.estimators.pool import Pool
 from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.readout import Estimate
-from jaxbreg.estimators.telescoping import Telescope, kl_of_chain
 
 # Each divergence's name in print, its φ, and what turns E_q φ(r) into it.
 NAMED: dict[str, tuple[str, Phi, Callable[[float], float]]] = {

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.scaling import Scaling
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.scaling import Scaling
 
 #: Log-ratios are clipped here, far beyond what any sample could resolve.
 LARGEST_LOG = 50.0

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.compiling import is_traced, jit
-from jaxbreg.core.pytree import Frozen, floats_as
-from jaxbreg.estimators.inputs import new_points
+from jaxbreg.core.numerics.compiling import is_traced, jit
+from jaxbreg.core.numerics.pytree import Frozen, floats_as
+from jaxbreg.data.frames.encoding import Encoding
+from jaxbreg.data.inputs import new_points
 from jaxbreg.estimators.padded import TILE, in_float64, in_tiles
-from jaxbreg.estimators.tables.encoding import Encoding
 
 #: Metadata for a dataclass field that is not a child of its pytree.
 STATIC = {"static": True}

@@ -12,16 +12,16 @@ from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
-from jaxbreg.estimators.copies import merge_copies
-from jaxbreg.estimators.data import Data, as_samples
+from jaxbreg.data.copies import merge_copies
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.rows import Data, as_samples
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import Function, evaluate
-from jaxbreg.estimators.kernel_fits import RelativeLeastSquares, fit_kernel_ratio
+from jaxbreg.estimators.kernels.methods import RelativeLeastSquares, fit_kernel_ratio
+from jaxbreg.estimators.kernels.telescoping import fit_telescope
 from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
 from jaxbreg.estimators.padded import in_float64
-from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.telescoping import fit_telescope
 
 # Each classic method's name in print, and its score.
 CLASSICS = {

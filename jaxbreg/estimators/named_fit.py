@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.pytree import pytree_dataclass
+from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.result import Fit, values_at
 from jaxbreg.core.values import Positive, Values
+from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.fitted import STATIC
-from jaxbreg.estimators.scaling import Scaling
 
 
 @pytree_dataclass

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.data.scaling import inverse_volume
 from jaxbreg.estimators.evaluation import Evaluation
-from jaxbreg.estimators.kernel_fits import KernelDifferenceFit
+from jaxbreg.estimators.kernels.methods import KernelDifferenceFit
 from jaxbreg.estimators.phi import L1, Phi
-from jaxbreg.estimators.scaling import inverse_volume
 
 Z = 1.959964  # for 95%
 LOG_LIMITS = 2, 3.5, 5, 7, 12

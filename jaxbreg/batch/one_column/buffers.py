@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.batch.one_column.summary import Replicates
-from jaxbreg.core.pytree import pytree_dataclass
+from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.tiles import Tiles, aligned_empty
 
 # Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.

@@ -12,11 +12,11 @@ from jaxbreg.batch.one_column.buffers import NARROW, WIDE
 from jaxbreg.batch.one_column.chunk import Chunk, Summarisers
 from jaxbreg.batch.stages import Prepared
 from jaxbreg.core import stages
-from jaxbreg.core.calculus import Expansion
-from jaxbreg.core.compiling import in_full_precision
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.calculus import Expansion
+from jaxbreg.core.numerics.compiling import in_full_precision
+from jaxbreg.core.numerics.pytree import Frozen, select
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import Frozen, select
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.newton import Newton, NewtonState

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.checks import checked_share
-from jaxbreg.core.compiling import jit
 from jaxbreg.core.inference.influence import checked_outliers, joint_effect
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.quadrature import cover_for
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.result import Fit, values_at
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of

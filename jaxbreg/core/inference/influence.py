@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.compiling import expecting_nans, jit
 from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import expecting_nans, jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status, first_of

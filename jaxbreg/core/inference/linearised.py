@@ -14,15 +14,16 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core import krylov, linalg
 from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta_template
-from jaxbreg.core.calculus import Expansion, with_jacobian
-from jaxbreg.core.compiling import is_eager
-from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Model, Search, Theta
 from jaxbreg.core.models.frozen import call_thawed
+from jaxbreg.core.numerics import krylov, linalg
+from jaxbreg.core.numerics.calculus import Expansion, with_jacobian
+from jaxbreg.core.numerics.compiling import is_eager
+from jaxbreg.core.numerics.linalg import matmul, matvec
+from jaxbreg.core.numerics.pytree import Node
+from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import Node
 from jaxbreg.core.result import Fit, distances, values_at
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
@@ -31,7 +32,6 @@ from jaxbreg.core.stages import prepare
 from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
 from jaxbreg.core.tiles import Tiles, in_blocks, pad
-from jaxbreg.core.tracing import Trace, traced
 
 LEAST_GAIN = 1e-5  # a relative fall in the score that shows θ is not its minimum
 

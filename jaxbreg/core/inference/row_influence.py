@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.compiling import expecting_nans, is_eager, jit
 from jaxbreg.core.inference.influence import Influence
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score

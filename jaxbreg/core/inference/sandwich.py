@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.compiling import jit
 from jaxbreg.core.inference.linearised import Arguments, Linearised
-from jaxbreg.core.linalg import matmul
 from jaxbreg.core.models.base import Theta
+from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.resampling import variance_weights
 from jaxbreg.core.result import Fit, ratio_sign
 from jaxbreg.core.sample import Rows, Sample

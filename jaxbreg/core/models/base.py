@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.pytree import Node
+from jaxbreg.core.numerics.pytree import Node
+from jaxbreg.core.numerics.tracing import methods_on_copies, with_code
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, overlap
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.tracing import methods_on_copies, with_code
 from jaxbreg.core.values import Values
 
 #: A pytree of parameters.

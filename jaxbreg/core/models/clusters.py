@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core import linalg
+from jaxbreg.core.numerics import linalg
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.standardise import Frame, faded_moments, reweighted
 from jaxbreg.core.thinning import drawn

@@ -17,13 +17,13 @@ from jaxbreg.core.models.cover import Cover
 from jaxbreg.core.models.frozen import call_thawed, freeze
 from jaxbreg.core.models.quadrature import cover_for, crossing_correction, trimmed
 from jaxbreg.core.models.spheres import TURNS, Spheres
-from jaxbreg.core.pytree import Frozen, pytree_dataclass
+from jaxbreg.core.numerics.pytree import Frozen, pytree_dataclass
+from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles, in_blocks
-from jaxbreg.core.tracing import Trace, traced
 from jaxbreg.core.values import Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, SequenceKey
 
-from jaxbreg.core.pytree import Frozen
+from jaxbreg.core.numerics.pytree import Frozen
 
 
 def is_frozen(node: Any) -> bool:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.compiling import is_traced
-from jaxbreg.core.linalg import column_sums, lifted_rows, matmul, matvec
 from jaxbreg.core.models.base import Model, Structure, Theta
-from jaxbreg.core.pytree import pytree_dataclass
-from jaxbreg.core.special import exp
+from jaxbreg.core.numerics.compiling import is_traced
+from jaxbreg.core.numerics.linalg import column_sums, lifted_rows, matmul, matvec
+from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed, Values

@@ -16,7 +16,7 @@ Link = type[Positive] | type[Signed]
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear(Model):
+class LinearModel(Model):
     """g = link(θ · point), with θ of shape (k,). As for a ratio, both integrals are sums."""
 
     link: Link

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core import linalg
-from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models import normal_integrals as integrals
 from jaxbreg.core.models import quadratic
 from jaxbreg.core.models.base import Model, Search, Structure, Theta
-from jaxbreg.core.pytree import pytree_dataclass, stack, unstack
-from jaxbreg.core.special import exp
+from jaxbreg.core.numerics import linalg
+from jaxbreg.core.numerics.linalg import matmul, matvec
+from jaxbreg.core.numerics.pytree import pytree_dataclass, stack, unstack
+from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.targets import Target

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from jaxbreg.core import linalg, special
-from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models import quadratic, spheres
+from jaxbreg.core.numerics import linalg, special
+from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.standardise import Frame
 
 LOG_2PI = math.log(2 * math.pi)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.linalg import lifted_rows
+from jaxbreg.core.numerics.linalg import lifted_rows
 
 
 def features(columns: Array) -> Array:

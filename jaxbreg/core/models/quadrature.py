@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jaxbreg.core.models.cover import MOST_FRAMES, Cover
 from jaxbreg.core.models.spheres import Spheres
-from jaxbreg.core.pytree import pytree_dataclass
-from jaxbreg.core.special import exp
+from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Frame
 
 NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions

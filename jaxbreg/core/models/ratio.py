@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.linalg import column_sums, matmul, matvec, transform_columns
 from jaxbreg.core.models import quadratic
 from jaxbreg.core.models.base import Model, Structure, Theta
+from jaxbreg.core.numerics.linalg import column_sums, matmul, matvec, transform_columns
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive

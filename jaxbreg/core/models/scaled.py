@@ -10,7 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.models.base import Model, Search, Structure, Theta
-from jaxbreg.core.pytree import pytree_dataclass
+from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles

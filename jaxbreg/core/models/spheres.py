@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.linalg import matmul
 from jaxbreg.core.models.cover import MOST_FRAMES, Cover
-from jaxbreg.core.pytree import pytree_dataclass
+from jaxbreg.core.numerics.linalg import matmul
+from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.tiles import Tiles
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import select
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.status import Status
 

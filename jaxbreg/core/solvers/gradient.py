@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxbreg.core import krylov, linalg
-from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics import krylov, linalg
+from jaxbreg.core.numerics.linalg import matvec
+from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import select
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.newton import FIRST_RADIUS
 from jaxbreg.core.solvers.optimisers import canonical, require_optimiser

@@ -12,8 +12,8 @@ import optax
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.pytree import select
 from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Logistic

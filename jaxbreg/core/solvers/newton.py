@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.linalg import matvec
 from jaxbreg.core.models.base import Theta
+from jaxbreg.core.numerics.linalg import matvec
+from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import EXACT, ROUGH, SKIPPED, Problem
-from jaxbreg.core.pytree import select
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.stopping import Initial, QuadraticModel, decrease, judge, last_moves
 from jaxbreg.core.status import succeeded

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from jaxbreg.core.pytree import Frozen
-from jaxbreg.core.tracing import Trace, on_copies
+from jaxbreg.core.numerics.pytree import Frozen
+from jaxbreg.core.numerics.tracing import Trace, on_copies
 
 
 def require_optimiser(given: Any) -> None:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core import krylov, linalg
-from jaxbreg.core.calculus import Expansion
-from jaxbreg.core.linalg import matmul, matvec
 from jaxbreg.core.models.base import Theta
+from jaxbreg.core.numerics import krylov, linalg
+from jaxbreg.core.numerics.calculus import Expansion
+from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.status import Status, first_of
 

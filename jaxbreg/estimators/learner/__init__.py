@@ -1,1 +1,1 @@
-"""The default model: a log-ratio that is a sum of terms, each added only on good evidence."""
+"""The default model, which chooses its own terms. It imports the engine and `data`."""

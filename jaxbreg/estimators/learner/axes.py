@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbreg.core.learner.view import Coordinates
-from jaxbreg.estimators.copies import is_original
+from jaxbreg.data.copies import is_original
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.ranks import normal_quantiles
+from jaxbreg.data.scaling import Bulk, Scaling
+from jaxbreg.estimators.learner.view import Coordinates
 from jaxbreg.estimators.padded import padded
-from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.ranks import normal_quantiles
-from jaxbreg.estimators.scaling import Bulk, Scaling
 
 MIXES = 8
 KNOTS, COMMON_VALUES, GAPS = 256, 64, 12

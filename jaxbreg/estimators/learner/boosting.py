@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxbreg.batch.cores import map_in_threads
-from jaxbreg.core.learner.trees import BINS, Fold, Tree, Trees, boost
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.folds import Folds
-from jaxbreg.estimators.learner.rows import Rows, single
+from jaxbreg.estimators.learner.rows import TiledPool, single
+from jaxbreg.estimators.learner.trees import BINS, Fold, Tree, Trees, boost
 from jaxbreg.estimators.padded import padded
 
 TRIED_AXES = 6  # by each tree
@@ -62,7 +62,7 @@ class _Booster:
 
     def __init__(
         self,
-        rows: Rows,
+        rows: TiledPool,
         bins: np.ndarray,
         held: np.ndarray,
         promise: np.ndarray,

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.core.learner.terms import Basis, Boxes, Bumps, Monomials
-from jaxbreg.core.learner.view import RANKED
 from jaxbreg.estimators.learner.axes import Axis
+from jaxbreg.estimators.learner.terms import Basis, Boxes, Bumps, Monomials
+from jaxbreg.estimators.learner.view import RANKED
 from jaxbreg.estimators.padded import padded
 
 #: Features are padded to one of these numbers.

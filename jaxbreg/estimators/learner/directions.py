@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.view import FADED
-from jaxbreg.estimators.learner.rows import Rows, each, single, total
+from jaxbreg.estimators.learner import sums
+from jaxbreg.estimators.learner.rows import TiledPool, each, single, total
+from jaxbreg.estimators.learner.view import FADED
 
 STARTS, FREQUENCIES, PASSES = 24, (1.0, 1.7, 2.6), 14
 SEARCHED_TILES = 2
 
 
 def find_directions(
-    rows: Rows, residuals: list[sums.Residuals], rng: np.random.Generator
+    rows: TiledPool, residuals: list[sums.Residuals], rng: np.random.Generator
 ) -> tuple[list[np.ndarray], float]:
     """Up to two whitened unit vectors w at which |Σ slope · exp(iω w·z)|² peaks, and its height."""
     own = slice(1, len(rows.columns) + 1)

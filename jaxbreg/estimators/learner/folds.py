@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.estimators.learner.posterior import Expansion, Posterior, index_at
-from jaxbreg.estimators.learner.rows import Rows, each, single
+from jaxbreg.estimators.learner import sums
+from jaxbreg.estimators.learner.posterior import Posterior, ScoreExpansion, index_at
+from jaxbreg.estimators.learner.rows import TiledPool, each, single
 
 FOLDS = 4
 #: What held-out rows must gain from a term, in nats, if it is the first and if it is not.
@@ -19,7 +19,7 @@ LEAST_ERRORS = 1.5  # and in standard errors
 class Folds:
     """Arrays of shape (folds + 1, n) have a row for each fold's model, and last the full one's."""
 
-    def __init__(self, rows: Rows, labels: np.ndarray, fit: Posterior) -> None:
+    def __init__(self, rows: TiledPool, labels: np.ndarray, fit: Posterior) -> None:
         self.rows, self.labels, self.fit = rows, labels, fit
         #: What has been added to the smooth terms' index.
         self.added = np.zeros((FOLDS + 1, len(labels)), np.float32)
@@ -34,7 +34,7 @@ class Folds:
     def smooth(self) -> np.ndarray:
         """The index of the smooth terms, each fold's by one Newton step from the full fit."""
         fit, features = self.fit, self.fit.features
-        without = (Expansion.at(fit.here.theta, features, own) for own in self.counts[:-1])
+        without = (ScoreExpansion.at(fit.here.theta, features, own) for own in self.counts[:-1])
         fits = [*(dataclasses.replace(fit, here=here) for here in without), fit]
         return np.stack([self.rows.joined(index_at(own.theta, features)) for own in fits])
 

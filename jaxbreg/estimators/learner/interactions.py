@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.sums import PAIR_BINS, Residuals
+from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.axes import Axis
-from jaxbreg.estimators.learner.rows import Rows, each, total, total_variance
+from jaxbreg.estimators.learner.rows import TiledPool, each, total, total_variance
+from jaxbreg.estimators.learner.sums import PAIR_BINS, Residuals
 from jaxbreg.estimators.padded import padded
 
 LENGTHS = 12, 24, 48, 88, 136  # that the axes are padded to
@@ -16,7 +16,7 @@ HARMONICS = np.cos(np.outer(np.arange(1, 6), np.arange(PAIR_BINS) + 0.5) * np.pi
 Interaction = tuple[list[Axis], float]
 
 
-def best_pairs(rows: Rows, axes: list[Axis], residuals: list[Residuals]) -> list[Interaction]:
+def best_pairs(rows: TiledPool, axes: list[Axis], residuals: list[Residuals]) -> list[Interaction]:
     """The pair with most smooth structure, and that with most structure of any kind."""
     slots, count = _slots(axes)
     bins = rows.bins(PAIR_BINS, axes[:count])
@@ -33,7 +33,7 @@ def best_pairs(rows: Rows, axes: list[Axis], residuals: list[Residuals]) -> list
     return [best(smooth), best(rough)]
 
 
-def best_triple(rows: Rows, axes: list[Axis], residuals: list[Residuals]) -> Interaction:
+def best_triple(rows: TiledPool, axes: list[Axis], residuals: list[Residuals]) -> Interaction:
     """By the product of their signs, which shows a parity that no pair does."""
     (slots, count), places = _slots(axes), [view.places for view in rows.views]
     slopes = total(each(sums.triples, places, slots, count, residuals))[:count, :count, :count]

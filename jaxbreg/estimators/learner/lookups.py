@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxbreg.core.learner.terms import Lookup, RowKeys, RowLookup, evaluate
-from jaxbreg.estimators.copies import is_original
+from jaxbreg.data.copies import is_original
+from jaxbreg.data.pool import Pool
 from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.rows import by_cell, counts_by_cell, each
-from jaxbreg.estimators.pool import Pool
+from jaxbreg.estimators.learner.terms import Lookup, RowKeys, RowLookup, evaluate
 
 FEWEST_VALUES = 16
 PRIOR_COUNTS = 100, 30, 10, 3, 1, 0.3, 0.1, 0.01

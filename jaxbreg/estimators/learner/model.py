@@ -4,19 +4,19 @@ import math
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.terms import Term, TermSum
-from jaxbreg.core.learner.view import CLIPPED
+from jaxbreg.data.pool import FITTED_ROWS, Pool
 from jaxbreg.estimators.evaluation import Evaluation
+from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.boosting import KEPT, add_trees
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.lookups import add_lookups
 from jaxbreg.estimators.learner.posterior import Posterior, index_at
-from jaxbreg.estimators.learner.rows import Rows, each, single, total
-from jaxbreg.estimators.learner.search import Search
+from jaxbreg.estimators.learner.rows import TiledPool, each, single, total
+from jaxbreg.estimators.learner.search import ForwardSelection
 from jaxbreg.estimators.learner.segments import with_segments
+from jaxbreg.estimators.learner.terms import Term, TermSum
+from jaxbreg.estimators.learner.view import CLIPPED
 from jaxbreg.estimators.padded import in_float64, padded
-from jaxbreg.estimators.pool import FITTED_ROWS, Pool
 
 #: With this many nats of evidence, more rows would move a distance by about 2% of itself.
 AMPLE_EVIDENCE = 1000
@@ -30,7 +30,7 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
         # A row of counts holds too much to drop.
         for most in (FITTED_ROWS, 8 * FITTED_ROWS)[pool.has_counts :]:
             kept, part = pool.thinned(rng, most)
-            search = Search(Rows(part, rng), rng)
+            search = ForwardSelection(TiledPool(part, rng), rng)
             tried = search.run()
             if search.evidence > AMPLE_EVIDENCE or len(kept) == len(pool.points):
                 break
@@ -101,7 +101,7 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
     )
 
 
-def _unexplained(rows: Rows, fit: Posterior) -> float:
+def _unexplained(rows: TiledPool, fit: Posterior) -> float:
     """The most variance that small slopes in all the columns could add to the log-ratio."""
     lifted, d = [view.lifted for view in rows.views], len(rows.columns)
     slopes, means, _ = total(each(sums.products, lifted, np.int32(CLIPPED), fit.here.residuals))

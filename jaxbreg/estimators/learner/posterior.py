@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.terms import Linear
+from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.candidates import Candidate, width_for
-from jaxbreg.estimators.learner.rows import Rows, each, single, total
+from jaxbreg.estimators.learner.rows import TiledPool, each, single, total
+from jaxbreg.estimators.learner.terms import Linear
 from jaxbreg.estimators.padded import padded
 
 FLAT = 1e-4  # the constant's ridge
@@ -33,7 +33,7 @@ class Group(NamedTuple):
     dependence: float  # how many times the score overstates its evidence
 
 
-class Expansion(NamedTuple):
+class ScoreExpansion(NamedTuple):
     """The score around θ."""
 
     theta: np.ndarray
@@ -43,7 +43,7 @@ class Expansion(NamedTuple):
     residuals: list[sums.Residuals]
 
     @classmethod
-    def at(cls, theta: np.ndarray, features: list[Any], counts: list[Any]) -> "Expansion":
+    def at(cls, theta: np.ndarray, features: list[Any], counts: list[Any]) -> "ScoreExpansion":
         found = each(sums.residuals, index_at(theta, features), counts)
         values, residuals = map(list, zip(*found, strict=True))
         gradient, hessian, _ = total(each(sums.moments, features, residuals, counts))
@@ -65,13 +65,13 @@ class Posterior:
 
     groups: list[Group]
     features: list[Any]  # a tile (width, n) each
-    here: Expansion
+    here: ScoreExpansion
 
     @classmethod
-    def of_constant(cls, rows: Rows) -> "Posterior":
+    def of_constant(cls, rows: TiledPool) -> "Posterior":
         ones = single(padded(np.ones((1, rows.length)), width_for(1)))
         features = [jax.device_put(ones)] * len(rows.counts)
-        return cls([], features, Expansion.at(np.array([rows.odds]), features, rows.counts))
+        return cls([], features, ScoreExpansion.at(np.array([rows.odds]), features, rows.counts))
 
     @cached_property
     def slices(self) -> list[slice]:
@@ -127,7 +127,9 @@ class Posterior:
             # The slack allows for the rounding in a long sum.
             limit = found.here.penalised(found.ridges) + 1e-6 * found.here.value
             for length in 1, 0.3, 0.1, 0.01:
-                there = Expansion.at(found.here.theta + length * found.step, self.features, counts)
+                there = ScoreExpansion.at(
+                    found.here.theta + length * found.step, self.features, counts
+                )
                 if there.penalised(found.ridges) <= limit:
                     break
             else:

@@ -5,22 +5,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.sums import PAIR_BINS, Residuals
-from jaxbreg.core.learner.view import CLIPPED, FADED, RANKED
-from jaxbreg.estimators.learner import candidates, scan
+from jaxbreg.estimators.learner import candidates, scan, sums
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.candidates import Candidate
 from jaxbreg.estimators.learner.directions import SEARCHED_TILES, find_directions
 from jaxbreg.estimators.learner.interactions import best_pairs, best_triple
 from jaxbreg.estimators.learner.rows import (
-    Rows,
+    TiledPool,
     by_cell,
     counts_by_cell,
     each,
     total,
     total_variance,
 )
+from jaxbreg.estimators.learner.sums import PAIR_BINS, Residuals
+from jaxbreg.estimators.learner.view import CLIPPED, FADED, RANKED
 
 CENTRES, MOST_MONOMIALS = 64, 231
 
@@ -29,7 +28,7 @@ Proposal = tuple[Candidate, float]
 
 
 class Proposer:
-    def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
+    def __init__(self, rows: TiledPool, rng: np.random.Generator) -> None:
         self.rows, self.rng = rows, rng
         self.axes = list(rows.axes)  # the most promising first
         weights = rows.pool.mixture[rows.order[: rows.length]]

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.view import Coordinates, View
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.scaling import Bulk, Scaling
+from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.axes import CELLS, MIXES, Axis, coordinates_of, slots_for
+from jaxbreg.estimators.learner.view import Coordinates, View
 from jaxbreg.estimators.padded import TILE, padded
-from jaxbreg.estimators.pool import Pool
-from jaxbreg.estimators.scaling import Bulk, Scaling
 
 MOST_THIN = 4
 
@@ -40,7 +40,7 @@ def tile_length(columns: int) -> int:
     return length if columns < 128 else length // 8
 
 
-class Rows:
+class TiledPool:
     """The rows in a random order, so that any tile is a fair sample of them."""
 
     def __init__(self, pool: Pool, rng: np.random.Generator) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.terms import Monomials
+from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.candidates import WIDTHS, Candidate, width_for
-from jaxbreg.estimators.learner.posterior import Expansion, Group, Posterior
+from jaxbreg.estimators.learner.posterior import Group, Posterior, ScoreExpansion
 from jaxbreg.estimators.learner.proposals import Proposal, Proposer
-from jaxbreg.estimators.learner.rows import Rows, each, single
+from jaxbreg.estimators.learner.rows import TiledPool, each, single
+from jaxbreg.estimators.learner.terms import Monomials
 from jaxbreg.estimators.learner.trials import Trial, trial
 from jaxbreg.estimators.padded import padded
 
@@ -29,8 +29,8 @@ MOST_ROUNDS = 30
 MOST_FLEXIBLE, MOST_COEFFICIENTS = 56, 192
 
 
-class Search:
-    def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
+class ForwardSelection:
+    def __init__(self, rows: TiledPool, rng: np.random.Generator) -> None:
         self.rows, self.proposer = rows, Proposer(rows, rng)
         self.best = self.null = Posterior.of_constant(rows)
         self.known: dict[Candidate, float] = {}  # each one's gain when it was last tried
@@ -142,7 +142,7 @@ class Search:
         return fit
 
     def _fitted(self, groups: list[Group], features: list[Any], theta: np.ndarray) -> Posterior:
-        start = Posterior(groups, features, Expansion.at(theta, features, self.rows.counts))
+        start = Posterior(groups, features, ScoreExpansion.at(theta, features, self.rows.counts))
         return start.converged(self.rows.counts, max(0.05, NEGLIGIBLE * self.evidence / 4))
 
 

@@ -5,20 +5,19 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.terms import Linear, TermSum
-from jaxbreg.estimators.learner import candidates, scan
+from jaxbreg.data.pool import Pool
+from jaxbreg.estimators.learner import candidates, scan, sums
 from jaxbreg.estimators.learner.axes import CELLS, Axis
 from jaxbreg.estimators.learner.lookups import effects_of
-from jaxbreg.estimators.learner.rows import Rows, by_cell, counts_by_cell, single
+from jaxbreg.estimators.learner.rows import TiledPool, by_cell, counts_by_cell, single
+from jaxbreg.estimators.learner.terms import Linear, TermSum
 from jaxbreg.estimators.padded import padded
-from jaxbreg.estimators.pool import Pool
 
 MOST_SEGMENTS = 4
 LEAST_GAIN, LEAST_EFFECT = 5, 1
 
 
-def with_segments(function: TermSum, rows: Rows, pool: Pool) -> tuple[TermSum, np.ndarray]:
+def with_segments(function: TermSum, rows: TiledPool, pool: Pool) -> tuple[TermSum, np.ndarray]:
     """The function, and its values on the pool of which `rows` are a part."""
     # No row or group may count for more than one observation, or it would pass for a segment.
     counts = pool.counts / (pool.counts.sum(0) * pool.observation_share).max()

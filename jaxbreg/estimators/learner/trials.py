@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.learner import sums
-from jaxbreg.core.learner.terms import evaluate
+from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.candidates import WIDTHS, Candidate, width_for
 from jaxbreg.estimators.learner.posterior import ROUNDING, Group, Posterior, index_at
-from jaxbreg.estimators.learner.rows import Rows, each, total
+from jaxbreg.estimators.learner.rows import TiledPool, each, total
+from jaxbreg.estimators.learner.terms import evaluate
 from jaxbreg.estimators.padded import padded
 
 #: A term's prior standard deviations in log r, on the rows where it acts.
@@ -23,7 +23,7 @@ class Trial(NamedTuple):
     theta: np.ndarray  # of the fit with the group, after the step
 
 
-def trial(rows: Rows, fit: Posterior, candidate: Candidate, rival: float) -> Trial:
+def trial(rows: TiledPool, fit: Posterior, candidate: Candidate, rival: float) -> Trial:
     """The gain is checked against the score itself, unless it is far behind the `rival` gain."""
     k, residuals = candidate.size, fit.here.residuals
     features = each(evaluate, candidate.basis, rows.views)

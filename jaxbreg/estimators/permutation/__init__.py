@@ -1,1 +1,1 @@
-"""The two-sample test's units, models and statistic."""
+"""The two-sample test. It imports the engine and `data`."""

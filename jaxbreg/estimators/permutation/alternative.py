@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.permutation import principal_components
+from jaxbreg.estimators.permutation.sums import principal_components
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.data.ranks import middle_ranks, normal_quantiles
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.observations import Observations
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
-from jaxbreg.estimators.ranks import middle_ranks, normal_quantiles
 
 # The histogram has `EVEN_BINS` of equal mass, cut again at up to `TAILS` ranks near each end.
 BINS, EVEN_BINS, TAILS = 128, 96, 14

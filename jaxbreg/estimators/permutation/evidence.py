@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbreg.core.permutation import gains
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.alternative import Alternative
+from jaxbreg.estimators.permutation.sums import gains
 from jaxbreg.estimators.permutation.unit_sums import WIDTH, UnitSums
 
 # The Euclidean norms of t v over a model's features: effects near the least that can be detected.

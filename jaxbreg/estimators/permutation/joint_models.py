@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.core import permutation
+from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.permutation import sums as permutation
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.centres import Clusters, spread_seeds
 from jaxbreg.estimators.permutation.unit_sums import WIDTH, UnitSums
-from jaxbreg.estimators.scaling import Bulk, Scaling
 
 DESIGN_ROWS = 2048  # that centres, whitening and pairs of columns are chosen from
 CENTRES, WIDTHS = WIDTH // 2, (0.7, 1.4)  # in distances between neighbouring centres

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxbreg.estimators.copies import row_keys
+from jaxbreg.data.copies import row_keys
 from jaxbreg.estimators.permutation.alternative import Alternative
 from jaxbreg.estimators.permutation.column_models import Ranking, curves, ties
 from jaxbreg.estimators.permutation.joint_models import DESIGN_ROWS, joint_models

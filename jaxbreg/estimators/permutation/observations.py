@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.copies import is_original, merged, originals, with_origins
-from jaxbreg.estimators.data import Data
-from jaxbreg.estimators.ranks import unit_ranks
+from jaxbreg.data.copies import is_original, merged, originals, with_origins
+from jaxbreg.data.ranks import unit_ranks
+from jaxbreg.data.rows import Data
 
 MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹
 CLIPPING_BIAS = 0.5  # in standard errors of the number of rows that are clipped

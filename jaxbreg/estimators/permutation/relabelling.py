@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.estimators.copies import places_among_equals
-from jaxbreg.estimators.data import Data, effective_size
+from jaxbreg.data.copies import places_among_equals
+from jaxbreg.data.rows import Data, effective_size
 from jaxbreg.estimators.permutation.observations import observation_counts, varies_with
 
 # Long samples are dealt into about `UNITS` blocks, which loses almost no power. The smaller

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.core.permutation import Tile, add_counts
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.relabelling import MOST_UNITS, UNITS, WIDE_UNITS, Entries, Units
+from jaxbreg.estimators.permutation.sums import Tile, add_counts
 
 WIDTH = 256  # features at a time
 LENGTHS = WIDE_UNITS, UNITS, MOST_UNITS

@@ -1,1 +1,0 @@
-"""The command line and what it runs. This layer owns printing, files and JAX settings."""

@@ -1,1 +1,0 @@
-"""Plots. Each takes and returns matplotlib axes."""

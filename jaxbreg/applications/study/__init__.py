@@ -1,1 +1,0 @@
-"""Simulation studies of L1 estimators."""

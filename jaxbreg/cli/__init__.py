@@ -1,0 +1,1 @@
+"""The `jaxbreg` command. It imports any room, and alone prints and sets JAX's options."""

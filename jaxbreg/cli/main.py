@@ -1,0 +1,204 @@
+"""The `jaxbreg` command's arguments. Parsing them needs no JAX."""
+
+import argparse
+import csv
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jaxbreg
+from jaxbreg.config import InputError
+from jaxbreg.extras import MissingExtraError
+
+FILES = (
+    "Tables are CSV, TSV, .xlsx, JSON Lines, Parquet or .npy, plain or in gzip. "
+    "The name - is standard input."
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(_parser().parse_args(arguments))
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        # Python flushes both again at exit.
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141  # what a shell reports for SIGPIPE
+
+
+def _run(options: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a name's letters
+    # The commands keep every core busy themselves, and BLAS's own threads would only wait.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        from jaxbreg.cli.commands import run
+
+        return run(options)
+    except BrokenPipeError:
+        raise
+    except (InputError, MissingExtraError, OSError, MemoryError) as error:
+        print(f"jaxbreg: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("jaxbreg: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("jaxbreg", description=jaxbreg.__doc__)
+    parser.add_argument("--version", action="version", version=jaxbreg.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_table_commands(commands)
+    _add_research_commands(commands)
+    for command in commands.choices.values():
+        command.add_argument("--no-cache", action="store_true", help="use no compile cache")
+    return parser
+
+
+def _add_table_commands(commands: Any) -> None:
+    compare = commands.add_parser(
+        "compare", help="say whether, how much and where tables differ", epilog=FILES
+    )
+    compare.add_argument("a", type=Path, metavar="A", help="a table, which is the reference")
+    compare.add_argument(
+        "b", type=Path, metavar="B", nargs="*", help="another, or several for a row each"
+    )
+    compare.add_argument("--by", metavar="COLUMN", help="split A by this column's values")
+    compare.add_argument(
+        "--reference", metavar="VALUE", help="the value of --by to compare with, if not the first"
+    )
+    compare.add_argument(
+        "--groups", metavar="COLUMN", help="labels of rows that depend on each other"
+    )
+    compare.add_argument("--json", action="store_true", help="print one JSON object")
+    compare.add_argument(
+        "--fail-above",
+        type=_distance,
+        metavar="X",
+        help="exit 1 if the whole 95%% interval is above X",
+    )
+    compare.add_argument(
+        "--plot", type=Path, metavar="FILE", help="write a .png, .svg or .pdf figure"
+    )
+    compare.add_argument(
+        "--permutations",
+        type=int,
+        metavar="N",
+        help="999, or 199 for many rows, or 100 for each of many samples",
+    )
+
+    weights = commands.add_parser(
+        "weights", help="weight one table's rows to match another", epilog=FILES
+    )
+    weights.add_argument("source", type=Path, metavar="SOURCE", help="the table to weight")
+    weights.add_argument("target", type=Path, metavar="TARGET", help="the table to match")
+    weights.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="a .csv, .tsv or .parquet file"
+    )
+    weights.add_argument(
+        "--cap", type=_cap, default="auto", metavar="W", help="the largest weight, none or auto"
+    )
+
+    for command in compare, weights:
+        command.add_argument(
+            "--seed", type=int, default=0, metavar="N", help="for the random choices"
+        )
+        command.add_argument("--weights", metavar="COLUMN", help="survey weights or counts")
+        command.add_argument(
+            "--weights-are", choices=["counts", "sampling"], help="needed for whole numbers"
+        )
+        command.add_argument(
+            "--sheet",
+            action="append",
+            default=[],
+            dest="sheets",
+            metavar="NAME",
+            help="of workbooks; once, or once for each file",
+        )
+        group = command.add_argument_group("columns", "NAMES are separated by commas.")
+        for option, text in [
+            ("--columns", "use these alone, even identifiers"),
+            ("--ignore", "leave these out"),
+            ("--categories", "read these as categories"),
+        ]:
+            group.add_argument(option, type=_names, action="extend", metavar="NAMES", help=text)
+        command.set_defaults(ignore=[], categories=[])
+        group = command.add_argument_group("text files", "Needed only where a file leaves doubt.")
+        group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
+        group.add_argument("--dates", choices=["dmy", "mdy", "ymd"], help="the order in 01/02/2024")
+        group.add_argument(
+            "--missing", action="append", default=[], metavar="TEXT", help="a missing cell"
+        )
+        group.add_argument("--delimiter", type=_delimiter, metavar="CHAR", help="such as ; or tab")
+        group.add_argument(
+            "--encoding", type=_encoding, metavar="NAME", help="if not Unicode, such as cp1251"
+        )
+        group.add_argument("--skip", type=_count, metavar="N", help="the lines above the header")
+
+
+def _add_research_commands(commands: Any) -> None:
+    command = commands.add_parser("study", help="run a simulation study of L1 estimators")
+    command.add_argument(
+        "config", type=Path, help="a TOML file, or the name of a shipped one, such as table1"
+    )
+    command.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
+    command.add_argument(
+        "--strategy",
+        choices=["auto", "cpu", "gpu"],
+        default="auto",
+        help="how to batch the fits; by default, to suit JAX's backend",
+    )
+    group = command.add_argument_group(
+        "several processes", "Give an address. JAX detects the rest under Slurm, MPI or Kubernetes."
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    group.add_argument("--processes", type=int, metavar="N", help="how many there are")
+    group.add_argument("--rank", type=int, metavar="K", help="this one's number, from 0")
+    group.add_argument(
+        "--listen", metavar="HOST:PORT", help="where process 0 listens; --coordinator by default"
+    )
+
+    command = commands.add_parser("verify", help="check the paper's theorems numerically")
+    command.add_argument("config", type=Path, nargs="?", help="a TOML file of other settings")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _names(text: str) -> list[str]:
+    return next(csv.reader([text], skipinitialspace=True)) or [""]
+
+
+def _distance(text: str) -> float:
+    if not 0 <= float(text) <= 2:
+        raise argparse.ArgumentTypeError(f"an L1 distance is from 0 to 2, not {text}")
+    return float(text)
+
+
+def _cap(text: str) -> float | str | None:
+    return {"auto": "auto", "none": None}[text] if text in ("auto", "none") else float(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding of text") from None
+    return text
+
+
+def _delimiter(text: str) -> str:
+    if len(mark := "\t" if text in ("tab", r"\t") else text) != 1 or mark in '"\r\n':
+        raise argparse.ArgumentTypeError(f"give one character or tab, not {text!r}")
+    return mark

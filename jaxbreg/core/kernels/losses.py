@@ -1,0 +1,177 @@
+"""Distances between two samples, as smooth functions of their points and weights."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbreg.core.arguments import checked_penalty
+from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.fit import fit_with_derivatives
+from jaxbreg.core.implicit import defined_where
+from jaxbreg.core.kernels.pairwise import FINEST, Detail
+from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
+from jaxbreg.core.numerics.compiling import is_eager, jit
+from jaxbreg.core.numerics.linalg import matvec
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.sample import Rows, Sample, as_sample
+from jaxbreg.core.scores import DensityPower, Logistic, Score
+from jaxbreg.core.solvers.newton import Newton
+from jaxbreg.core.standardise import Margins
+from jaxbreg.core.tiles import Tiles, pad
+
+APART = 4.0  # standard deviations
+CONVEX = Newton(radius=10.0)
+
+
+def l1_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any = 1e-4) -> Array:
+    """An estimate of ∫|p − q| that works under `jit`, `grad`, `vmap` and `scan`.
+
+    It fits a kernel log-ratio under the logistic score. Nothing is chosen by a search, so the
+    estimate is a smooth function of the points and the weights, and does not depend on their units.
+    If a sample has clusters too narrow for the kernels, a rougher estimate from pairs of rows takes
+    over, whose gradient can train a generator on them.
+
+    Args:
+        x, y: arrays of shape (n,) or (n, d), or `Sample`s.
+        centres: how many kernels to spread over the bulk of the two samples.
+        width: theirs, in units of √d robust standard deviations. Narrower sees finer detail.
+        penalty: the ridge.
+
+    >>> value, slope = jax.value_and_grad(lambda shift: jb.l1_loss(x + shift, y))(0.0)
+    >>> print(f"{value:.1f} {slope:.1f}")
+    0.8 -0.7
+    """
+    return _ratio_losses(_checked(x, y), centres, width, penalty)[0]
+
+
+def kl_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any = 1e-4) -> Array:
+    """An estimate of KL(p‖q) in nats, as for `l1_loss`. Outliers in y add only a constant to it.
+
+    >>> print(f"{jb.kl_loss(x, y):.1f}")
+    0.6
+    """
+    return _ratio_losses(_checked(x, y), centres, width, penalty)[1]
+
+
+def l2_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any = 1e-2) -> Array:
+    """An estimate of √∫(p − q)² in the data's units, for a few columns. See `l1_loss`.
+
+    >>> print(f"{jb.l2_loss(x, y):.1f}")
+    0.4
+    """
+    return _l2(_checked(x, y), centres, width, penalty)
+
+
+def _checked(x: Any, y: Any) -> Sequence[Sample]:
+    samples = checked_samples(as_sample(x), as_sample(y))
+    return pad(samples, coarse=False) if is_eager(samples) else samples
+
+
+@partial(jit, static_argnums=1, serial=True)
+def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
+    rows, gap, _, detail = _standardised(samples)
+    # A ratio survives any one-to-one map. This one keeps a long tail and far outliers apart.
+    joint, width = jnp.sqrt(1 + gap**2 / 4)[None], jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
+    rows = [Rows(jnp.arcsinh(z / joint) / width, weights) for z, weights in rows]
+    centres = jnp.asarray(_spread_out(count, len(gap)), gap.dtype) / width
+
+    def estimates(model: Model, theta: Theta, tiles: Tiles) -> Array:
+        def terms(points: Array) -> Array:
+            """Their means under p and q add up to L1 and to KL. Neither can be negative."""
+            log = model.evaluate(theta, points)[0]
+            tilt = jnp.tanh(log / 2)
+            return jnp.stack([jnp.abs(tilt), jax.nn.sigmoid(log) * log - tilt])
+
+        return jnp.maximum(tiles.means(terms).sum(0), 0)
+
+    l1, kl = _at_minimum(estimates, Logistic(), KernelRatio(centres, 1.0), penalty, rows)
+    l1, kl = detail.blend(l1, detail.l1), detail.blend(kl, detail.kl)
+    # Once the bulks part, no fit can tell how far. KL then goes on rising as it does for normals.
+    return jnp.stack([l1, kl + jnp.maximum((gap * gap).sum() - APART**2, 0) / 2])
+
+
+@partial(jit, static_argnums=1, serial=True)
+def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
+    rows, gap, spread, detail = _standardised(samples)
+    width = jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
+    rows = [Rows(z / width, weights) for z, weights in rows]
+    # Every other centre goes with each bulk.
+    sides = np.resize([0.5, -0.5], (count, 1)).astype(gap.dtype)
+    centres = (jnp.asarray(_spread_out(count, len(gap)), gap.dtype) + sides * gap[None]) / width
+    own = (4 * math.pi) ** (-len(gap) / 2)  # the integral of a kernel's square
+
+    def norm(model: Model, theta: Theta, tiles: Tiles) -> Array:
+        square = -Problem(DensityPower(1), None, model, None, tiles).loss(theta)
+        return jnp.sqrt(jnp.maximum(square, jnp.finfo(gap.dtype).tiny))
+
+    found = _at_minimum(norm, DensityPower(1), KernelDifference(centres, 1.0), penalty * own, rows)
+    return detail.blend(found * jnp.exp(-jnp.log(spread * width).sum() / 2), detail.l2)
+
+
+def _at_minimum(
+    fn: Callable[[Model, Theta, Tiles], Array],
+    score: Score,
+    model: Model,
+    penalty: Any,
+    rows: Sequence[Rows],
+) -> Array:
+    samples = [Sample(*one) for one in rows]
+    fit = fit_with_derivatives(score, checked_penalty(penalty), model, CONVEX, samples, None)
+    return defined_where(fit.converged, fn, model, fit.theta, Tiles.of(rows))
+
+
+def _standardised(samples: Sequence[Sample]) -> tuple[list[Rows], Array, Array, Detail]:
+    """The rows and the gap from y's bulk to x's, in the bulks' spread; that; and their detail."""
+    rows = [Rows.of(sample) for sample in samples]
+    (x_centre, x_variance), (y_centre, y_variance) = map(_smooth_margins, rows)
+    centre, variance = (x_centre + y_centre) / 2, (x_variance + y_variance) / 2
+    spread = jnp.sqrt(jnp.where(variance > 0, variance, 1))
+    bulks = [
+        Margins(own, jnp.sqrt(variance + jnp.square(FINEST * spread)))
+        for own, variance in ((x_centre, x_variance), (y_centre, y_variance))
+    ]
+    detail = Detail.of(rows, bulks, Margins(centre, spread))
+    rows = [Rows((points - centre[None]) / spread[None], weights) for points, weights in rows]
+    return rows, (x_centre - y_centre) / spread, spread, detail
+
+
+def _smooth_margins(rows: Rows) -> tuple[Array, Array]:
+    """Each column's mean and variance under weights that fade with distance.
+
+    Unlike a median, the fixed point is smooth in the points and in the weights.
+    """
+    median, spread = Margins.of(*lax.stop_gradient((rows.points.T, rows.weights)))
+    unit, fade = jnp.where(spread > 0, spread, 1), 0.2
+    z = jnp.clip((rows.points - median[None]) / unit[None], -1e3, 1e3).T
+
+    def improve(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        mean, variance = state
+        kept = jnp.exp(-fade / 2 * (z - mean[:, None]) ** 2 / variance[:, None])
+        total, first, second = (matvec(kept * z**k, rows.weights) for k in range(3))
+        mean = first / total
+        # The floor keeps a column of many ties from shrinking onto them.
+        return (mean, jnp.maximum((1 + fade) * (second / total - mean**2), 0.25)), None
+
+    (mean, variance), _ = lax.scan(improve, (0 * unit, 0 * unit + 1), length=20)
+    return median + unit * mean, variance * spread**2
+
+
+def _spread_out(count: int, d: int) -> np.ndarray:
+    """Evenly scattered draws of N(0, 1.5²), from the generalised golden ratio."""
+    if not isinstance(count, numbers.Integral) or count < 2:
+        raise ValueError(f"centres must be a whole number, 2 or more, not {count!r}.")
+    root = 2.0
+    for _ in range(50):
+        root = (1 + root) ** (1 / (d + 1))
+    ranks = np.outer(np.arange(1, count + 1), root ** -np.arange(1.0, d + 1)) % 1
+    levels = (ranks.argsort(0).argsort(0) + 0.5) / count
+    return np.vectorize(NormalDist(0, 1.5).inv_cdf)(levels)

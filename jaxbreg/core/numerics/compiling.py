@@ -1,0 +1,194 @@
+"""`jax.jit`, with the precision, sharding and compiler options that jaxbreg's programs need."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxbreg.core.numerics.tracing import Opened, Trace, filled
+
+T = TypeVar("T")
+
+MAX_PROGRAMS = 128  # kept in memory, for each function
+
+# YNNPACK's fused reductions give wrong sums on the CPU in jax 0.10.2 (jax-ml/jax#39103), and can
+# crash in 0.11.0. Its plain matrix products are sound. This can go once both are unsupported.
+SAFE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+# For a CPU's loops of small kernels, which lose more by moving to another core than they gain.
+SERIAL = {
+    # Only optional passes may go here: XLA aborts the process on what a needed one would have
+    # removed. The first spreads a kernel over cores, and the second is slow and gains nothing.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion",
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_cpu_prefer_vector_width": 512,
+    # These shorten compiling. The last, which halves it, went in jax 0.11.
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_parallel_codegen_split_count": 2,
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
+class Signature(NamedTuple):
+    """What a call is compiled for, apart from its dtypes and JAX's settings.
+
+    As a dict's key it also tells apart classes that a user has given to `register_dataclass`.
+    Their trees are equal, but the hashes are not.
+    """
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple["Signature", list[Any]]:
+        """The signature and the leaves."""
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)), leaves
+
+
+class Jitted(Generic[T]):
+    """`jax.jit`, which takes the constants of each `Trace` as arguments, and keeps few programs.
+
+    Under a caller's transform the options are left out: JAX takes them only at the top level.
+    """
+
+    def __init__(self, fn: Callable[..., T], static: Sequence[int], serial: bool) -> None:
+        functools.update_wrapper(self, fn)
+        self._fn, self._static, self._serial = fn, static, serial
+        # JAX's caches refer weakly to a function, so its programs are freed once it is dropped.
+        self._kept = functools.lru_cache(MAX_PROGRAMS)(self._jit)
+
+    def __call__(self, *arguments: Any) -> T:
+        jitted, leaves, traces = self._look_up(arguments)
+        require_narrow_integers(leaves)
+        if mesh := explicit_mesh(leaves):
+            return filled(_on_mesh(mesh, jitted(False), leaves), traces)
+        return filled(jitted(at_top_level())(*leaves), traces)
+
+    def eval_shape(self, *arguments: Any) -> T:
+        jitted, leaves, traces = self._look_up(arguments)
+        return filled(jitted(False).eval_shape(*leaves), traces)
+
+    def _look_up(self, arguments: Sequence[Any]) -> tuple[Any, list[Any], Sequence[Trace]]:
+        opened = Opened([None if i in self._static else one for i, one in enumerate(arguments)])
+        signature, leaves = Signature.of(opened)
+        return self._kept(signature, *(arguments[i] for i in self._static)), leaves, opened.traces
+
+    def _jit(self, signature: Signature, *static: Any) -> Callable[[bool], Any]:
+        """A function of the leaves, jitted for the top level or for any other."""
+        settings = dict(zip(self._static, static, strict=True))
+
+        def call(*arguments: Any) -> T:
+            return self._fn(*(settings.get(i, one) for i, one in enumerate(arguments)))
+
+        @in_full_precision
+        def body(*leaves: Any) -> T:
+            return jax.tree.unflatten(signature.structure, leaves).apply(call)
+
+        body.__name__ = getattr(self._fn, "func", self._fn).__name__
+        return functools.cache(
+            lambda top: jax.jit(body, compiler_options=options(self._serial) if top else None)
+        )
+
+
+def jit(
+    fn: Callable[..., T], static_argnums: int | tuple[int, ...] = (), serial: bool = False
+) -> Jitted[T]:
+    return Jitted(fn, np.atleast_1d(static_argnums).tolist(), serial)
+
+
+def require_narrow_integers(tree: Any) -> None:
+    """With x64 off, JAX silently wraps a NumPy integer that 32 bits cannot hold."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            if dtype != leaf.dtype and (wrapped := leaf.astype(dtype) != leaf).any():
+                raise ValueError(
+                    f"{dtype} cannot hold {np.extract(wrapped, leaf)[0]}. Subtract an offset or "
+                    "convert to floats, or call jax.config.update('jax_enable_x64', True) first."
+                )
+
+
+def explicit_mesh(arguments: Any) -> Any:
+    """The caller's mesh or that of an argument, if it has Explicit axes."""
+    arrays = (leaf for leaf in jax.tree.leaves(arguments) if _may_have_mesh(leaf))
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def _may_have_mesh(leaf: Any) -> bool:
+    """Far quicker than asking for its type."""
+    if isinstance(leaf, jax.core.Tracer):
+        return True
+    return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
+
+
+def _on_mesh(mesh: Any, fn: Callable[..., T], leaves: Sequence[Any]) -> T:
+    with jax.sharding.use_abstract_mesh(mesh):
+        try:
+            return _resharded(fn, True, leaves)
+        except ValueError:  # a user's function closes over an array with Explicit axes
+            return _resharded(fn, False, leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _resharded(fn: Callable[..., Any], auto: bool, leaves: Sequence[Any]) -> Any:
+    """A loop's state must keep its sharding: leave that to the compiler, or replicate it all."""
+    if auto:
+        return jax.sharding.auto_axes(lambda leaves: fn(*leaves), out_sharding=jax.P())(leaves)
+    return fn(*(jax.sharding.reshard(leaf, jax.P()) for leaf in leaves))
+
+
+def in_full_precision(fn: Callable[..., T]) -> Callable[..., T]:
+    """By default a GPU rounds the float32 inputs of a matrix product to TF32."""
+
+    @functools.wraps(fn)
+    def call(*arguments: Any, **options: Any) -> T:
+        with jax.default_matmul_precision("highest"):
+            return fn(*arguments, **options)
+
+    return call
+
+
+@contextlib.contextmanager
+def expecting_nans() -> Iterator[None]:
+    """For a result in which NaN or inf is an answer, as the error of a density's L1 is."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+@functools.cache
+def options(serial: bool) -> dict[str, Any]:
+    """Those that this release of XLA has. It retires some, and then refuses them."""
+    wanted = SAFE | SERIAL if serial and jax.default_backend() == "cpu" else SAFE
+    if _accepted(wanted):
+        return wanted
+    return {name: value for name, value in wanted.items() if _accepted({name: value})}
+
+
+def _accepted(options: dict[str, Any]) -> bool:
+    try:
+        jax.jit(lambda: ()).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def at_top_level() -> bool:
+    """Whether no JAX transform encloses the caller."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current == get_opaque_trace_state()
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_eager(tree: Any) -> bool:
+    """Whether Python can read the values of `tree`, and of what is computed from it."""
+    return at_top_level() and not is_traced(tree)

@@ -1,0 +1,149 @@
+"""Small-matrix algebra that turns into plain arithmetic in one dimension, where speed counts."""
+
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxbreg.core.numerics.pytree import unstack
+from jaxbreg.core.numerics.special import log, log1p, reciprocal
+
+SMALL = 64
+
+
+def matmul(*matrices: Array) -> Array:
+    """A chain of matrix products in full precision: a GPU's default rounds float32 to TF32."""
+
+    def product(a: Array, b: Array) -> Array:
+        return a * b if a.shape[-1] == 1 else jnp.matmul(a, b, precision="highest")
+
+    return reduce(product, matrices)
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    """A small sum fuses with its neighbours. jax 0.10.2 miscompiles large ones under `vmap`."""
+    if matrix.size > SMALL:
+        return jnp.matmul(matrix, vector, precision="highest")
+    return (matrix * vector[None, :]).sum(1)
+
+
+def identity(like: Array) -> Array:
+    return jnp.eye(len(like), dtype=like.dtype)
+
+
+def transform_columns(matrix: Array, columns: Array) -> Array:
+    """matrix @ columns. Written out for a few rows, it fuses with its neighbours."""
+    if len(columns) > 4:
+        return matmul(matrix, columns)
+    return reduce(jnp.add, (matrix[:, i : i + 1] * columns[i : i + 1] for i in range(len(columns))))
+
+
+def gram(left: Array, right: Array, weights: Array) -> Array:
+    """Σ weights · left rightᵀ over the columns. For few rows a matrix-vector product is faster."""
+    if len(left) * len(right) > 16:
+        return matmul(left * weights[None], right.T)
+    pairs = (left[:, None] * right[None]).reshape(-1, len(weights))
+    return jnp.matmul(pairs, weights, precision="highest").reshape(len(left), len(right))
+
+
+def lifted_rows(matrix: Array, rows: np.ndarray) -> Array:
+    """Some rows of the matrix with a row of ones put first. XLA does not vectorise a padding."""
+    return jnp.where(rows[:, None] == 0, 1, matrix[np.maximum(rows - 1, 0)])
+
+
+def column_sums(matrix: Array) -> Array:
+    """XLA vectorises a written-out sum, but not a reduction over a short first axis."""
+    return reduce(jnp.add, unstack(matrix)) if 0 < len(matrix) <= 16 else matrix.sum(0)
+
+
+def cholesky(matrix: Array) -> Array:
+    return jnp.sqrt(matrix) if len(matrix) == 1 else _cholesky(matrix)
+
+
+def invert_lower(factor: Array) -> Array:
+    return reciprocal(factor) if len(factor) == 1 else _invert_lower(factor)
+
+
+# JAX's own derivatives of these two call LAPACK for every tangent. These reuse one inverse.
+
+
+@jax.custom_jvp
+def _cholesky(matrix: Array) -> Array:
+    return jnp.linalg.cholesky(matrix)
+
+
+@jax.custom_jvp
+def _invert_lower(factor: Array) -> Array:
+    return solve_triangular(factor, identity(factor), lower=True)
+
+
+@_cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = _cholesky(*primals)
+    inverse = _invert_lower(factor)
+    inner = matmul(inverse, (tangents[0] + tangents[0].T) / 2, inverse.T)
+    return factor, matmul(
+        factor, inner * (jnp.tri(len(inner), dtype=inner.dtype) - identity(inner) / 2)
+    )
+
+
+@_invert_lower.defjvp
+def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _invert_lower(*primals)
+    return inverse, -matmul(inverse, jnp.tril(tangents[0]), inverse)
+
+
+def log_det_lower(factor: Array) -> Array:
+    return log(factor if len(factor) == 1 else jnp.diagonal(factor)).sum()
+
+
+def is_positive_definite(matrix: Array) -> Array:
+    return jnp.isfinite(cholesky(matrix)).all()
+
+
+def invert_identity_plus(offset: Array) -> tuple[Array, Array]:
+    """The inverse and log-determinant of I + offset, whose real part is positive definite.
+
+    Sweeping one pivot at a time keeps the digits of a small offset and, for a complex one,
+    the branch of the logarithm. LAPACK gives neither.
+    """
+    if len(offset) == 1:
+        return reciprocal(1 + offset), log1p(offset)[0, 0]
+    return _sweep(offset)
+
+
+@jax.custom_jvp
+def _sweep(offset: Array) -> tuple[Array, Array]:
+    def sweep(matrix: Array, unit: Array) -> tuple[Array, Array]:
+        column, rest = matvec(matrix, unit), 1 - unit
+        excess = (column * unit).sum()
+        column = column * rest - unit
+        swept = matrix * jnp.outer(rest, rest) - jnp.outer(column, column) / (1 + excess)
+        return swept, jnp.log1p(excess)
+
+    negated_inverse, log_pivots = lax.scan(sweep, offset, identity(offset))
+    return -negated_inverse, log_pivots.sum()
+
+
+@_sweep.defjvp
+def _sweep_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    inverse, log_det = _sweep(*primals)
+    change = -matmul(inverse, tangents[0], inverse), (inverse * tangents[0]).sum()
+    return (inverse, log_det), change
+
+
+def flatness(dtype: Any) -> float:
+    """Curvatures below this share of the largest are the rounding in a sum over rows."""
+    return float(jnp.finfo(dtype).eps) ** 0.85
+
+
+def pseudo_inverse(hessian: Array) -> Array:
+    """A Hessian's inverse, which holds still along any flat direction."""
+    stiffness = lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)))
+    units = jnp.where(stiffness > 0, stiffness**-0.5, 1)
+    balance = jnp.outer(units, units)
+    return balance * jnp.linalg.pinv(balance * hessian, flatness(hessian.dtype), hermitian=True)

@@ -1,0 +1,1 @@
+"""From the data frame of any library to columns of numbers. It imports `core` and `data`."""

@@ -1,0 +1,190 @@
+"""What a column of text means: numbers, dates, times, yes or no, or categories.
+
+The tables of a comparison are read together, so that a cell means the same in each.
+"""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbreg.core.thinning import some_of
+from jaxbreg.data.frames import amounts, dates
+from jaxbreg.data.frames.table import Column
+
+MISSING = frozenset(
+    {"", "na", "n/a", "nan", "nat", "null", "none", "#n/a", "<na>", "\\n"}
+    | {"-", "--", "—", "?", "."}
+)
+TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+PATTERNS: dict[str, Callable[[str], Any]] = {
+    "date": dates.DATE.fullmatch,
+    "clock": dates.CLOCK.fullmatch,
+    "amount": amounts.match_amount,
+}
+SCREENED_ROWS = 2000
+LOOKALIKES = str.maketrans("\u2212\u2013\u2019", "--'", "\u200b\ufeff")
+POWER = re.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹])")  # NFKC would make 102 of 10²
+
+
+class Spelling(NamedTuple):
+    decimal: str | None = None  # "." or ","
+    order: str | None = None  # "dmy", "mdy" or "ymd"
+
+    @classmethod
+    def agreed(cls, spellings: Iterable["Spelling"]) -> "Spelling":
+        """What some show and none contradicts."""
+        shown = [set(part) - {None} for part in zip(*spellings, strict=True)]
+        return cls(*(part.pop() if len(part) == 1 else None for part in shown))
+
+    def otherwise(self, other: "Spelling") -> "Spelling":
+        return Spelling(self.decimal or other.decimal, self.order or other.order)
+
+
+class Format(NamedTuple):
+    """How to read one column's text, in every table."""
+
+    pattern: str = "text"  # or "truth", or a key of PATTERNS
+    usual: Spelling = Spelling()  # for the cells that leave it open
+    units: tuple[str, ...] = ("",)
+    first_year: int | None = None  # of the 100 that two digits stand for
+
+    @classmethod
+    def of(
+        cls, texts: Sequence["Cells"], typed: Sequence[Column], order: str | None = None
+    ) -> "Format":
+        """From the tables that hold the column as text, and those that hold numbers or dates."""
+        typed = [column for column in typed if len(column.present)]
+        if all(cells.are_truths for cells in texts):
+            return cls("truth")
+        formats = [cls(p) for p in PATTERNS if any(cells.may_hold(p) for cells in texts)]
+        if cls("amount") in formats:
+            units = amounts.shared_units([cells.units for cells in texts])
+            formats[-1] = cls("amount", units=units)
+
+        def rows(form: Format) -> int:
+            return sum(cells.rows(cells.fitting(form)) for cells in texts)
+
+        if not formats or not rows(best := max(formats, key=rows)):
+            return cls()
+        words = {word for cells in texts for word in cells.words.values()}
+        values = {match[0] for cells in texts for match in cells.fitting(best).values()}
+        most_rows = rows(best) > sum(cells.rows(cells.words) for cells in texts) / 2
+        if not (typed or most_rows or len(values) >= len(words) / 4):
+            return cls()
+        usual = Spelling.agreed(cells.shown(best) for cells in texts)
+        if best.pattern != "date":
+            plain = not any(cells.has_comma(best) for cells in texts)
+            return best._replace(usual=usual.otherwise(Spelling("." if plain else None)))
+        years = {date.year(order) for cells in texts for date in cells.dates.values()}
+        for column in (column for column in typed if column.kind == "date"):
+            ends = np.array([column.present.min(), column.present.max()]).astype("datetime64[s]")
+            years |= set(np.datetime_as_string(ends, "Y"))
+        return best._replace(usual=usual, first_year=dates.first_year(years))
+
+
+class Cells:
+    """The distinct cells of a column of text, and what each could be."""
+
+    def __init__(self, column: Column, absent: Collection[str] = MISSING) -> None:
+        self.column, self.absent = column, absent
+        self._matches: dict[str, dict[str, Any]] = {}
+
+    @cached_property
+    def words(self) -> dict[str, str]:
+        """Each cell that is not missing, tidied."""
+        tidy = ((cell, tidied(cell)) for cell in self.column.levels)
+        return {cell: word for cell, word in tidy if word.casefold() not in self.absent}
+
+    @cached_property
+    def dates(self) -> dict[str, dates.Written]:
+        return {cell: dates.Written.of(match) for cell, match in self.matches("date").items()}
+
+    @cached_property
+    def units(self) -> list[str]:
+        """Of each amount."""
+        return list(map(amounts.unit, self.matches("amount").values()))
+
+    @property
+    def are_truths(self) -> bool:
+        words = (tidied(cell).casefold() for cell in self.column.levels)
+        return all(word in TRUTHS or word in self.absent for word in words)
+
+    def may_hold(self, pattern: str) -> bool:
+        """A quick look, which spares matching a million names against every pattern."""
+        levels = self.column.levels
+        return any(
+            PATTERNS[pattern](tidied(levels[k])) for k in some_of(len(levels), SCREENED_ROWS)
+        )
+
+    def matches(self, pattern: str) -> dict[str, Any]:
+        if pattern not in self._matches:
+            found = zip(self.words, map(PATTERNS[pattern], self.words.values()), strict=True)
+            self._matches[pattern] = {cell: match for cell, match in found if match}
+        return self._matches[pattern]
+
+    def fitting(self, form: Format) -> dict[str, Any]:
+        matches = self.matches(form.pattern)
+        if form.pattern != "amount" or set(self.units).issubset(form.units):
+            return matches
+        return dict(itertools.compress(matches.items(), map(form.units.__contains__, self.units)))
+
+    def rows(self, cells: Collection[str]) -> int:
+        counts = zip(self.column.levels, self.column.counts.tolist(), strict=True)
+        return sum(count for cell, count in counts if cell in cells)
+
+    def has_comma(self, form: Format) -> bool:
+        return form.pattern == "amount" and any("," in m[0] for m in self.fitting(form).values())
+
+    def has_short_years(self, order: str | None) -> bool:
+        return any(len(date.year(order)) <= 2 for date in self.dates.values())
+
+    def shown(self, form: Format) -> Spelling:
+        """What only one reading of these cells allows."""
+        if form.pattern == "date":
+            return Spelling(order=dates.shown_order(self.dates.values()))
+        if form.pattern == "amount":
+            marks = amounts.possible_marks(self.fitting(form).values())
+            return Spelling(marks[0] if len(marks) == 1 else None)
+        return Spelling()
+
+    def read(self, form: Format, given: Spelling | None = None) -> Column:
+        """A cell that does not fit the format stays a word. `given` must hold."""
+        given = given or Spelling()
+        values: Mapping[str, Any] = {}
+        if form.pattern == "date":
+            values = dates.read_dates(self.dates, given.order, form.usual.order, form.first_year)
+        elif form.pattern == "amount":
+            values = amounts.read_amounts(self.fitting(form), given.decimal, form.usual.decimal)
+        elif form.pattern == "clock":
+            values = {cell: dates.clock_nanoseconds(m) for cell, m in self.fitting(form).items()}
+        elif form.pattern == "truth":
+            folded = ((cell, word.casefold()) for cell, word in self.words.items())
+            values = {cell: TRUTHS[word] for cell, word in folded if word in TRUTHS}
+        levels = self.column.levels
+        rest = self.column.relabelled([None if c in values else self.words.get(c) for c in levels])
+        if form.pattern == "text":
+            return rest._replace(categorical=True)
+        if form.pattern in ("date", "clock"):
+            read = Column.of_nanoseconds([*map(values.get, levels), None], form.pattern == "date")
+        else:
+            numbers = np.array([*(values.get(cell, np.nan) for cell in levels), np.nan], object)
+            read = Column.of_numbers(numbers)
+        return read.take(self.column.codes)._replace(
+            codes=rest.codes,
+            levels=rest.levels,
+            categorical=rest.categorical,
+            style=form.pattern if form.pattern in ("clock", "truth") else "",
+        )
+
+
+def tidied(cell: str) -> str:
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", POWER.sub("^", cell)).translate(LOOKALIKES)
+    if cell.startswith(("'=", "'+", "'-", "'@")):  # the apostrophe only keeps it from running
+        cell = cell[1:]
+    return cell.replace("\r\n", "\n").strip()

@@ -1,0 +1,253 @@
+"""How the columns of tables become columns of numbers."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxbreg.data.frames.amounts import match_amount
+from jaxbreg.data.frames.cells import Cells, Format, Spelling
+from jaxbreg.data.frames.identifiers import FEWEST_ROWS, is_identifier, lists_values
+from jaxbreg.data.frames.origins import origin_of
+from jaxbreg.data.frames.table import (
+    MOST_CATEGORIES,
+    SECOND,
+    CellError,
+    Column,
+    Table,
+    moment_label,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One column, as one or two columns of numbers.
+
+    A category's code is its middle rank among the rows, with the commonest first. So no category
+    is far from the others, and the model's steps can give each a ratio of its own. Missing text is
+    one more category. Among numbers, a word or a missing cell is filled in and flagged: the flag
+    is 0 for a number, 1 for a missing cell, and a word's code in between. Of an identifier, only
+    the flag is kept.
+    """
+
+    name: str
+    kind: str  # a column's, or "identifier"
+    fill: float  # for a missing cell
+    flagged: bool = False
+    single: bool = False  # then 0.1 must round alike in every table
+    codes: dict[str, float] = dataclasses.field(default_factory=dict)
+    format: Format | None = None  # if its values were read from text
+    style: str = ""  # its columns', if they agree
+    origin: int = 0  # what is taken off each value, if its last digits would otherwise be lost
+
+    @classmethod
+    def of(cls, name: str, columns: Sequence[Column], form: Format | None) -> "Field":
+        kind = next((column.kind for column in columns if not column.missing.all()), "number")
+        missing = sum(np.count_nonzero(column.missing) for column in columns)
+        counts = Counter[str]()
+        for column in columns:
+            counts += Counter(dict(zip(column.levels, column.counts.tolist(), strict=True)))
+        if len(counts) > MOST_CATEGORIES:
+            raise ValueError(
+                f"Column {name!r} has {len(counts):,} categories; the limit is "
+                f"{MOST_CATEGORIES:,}. Leave it out, or group them."
+            )
+        codes, fill = category_codes(counts, int(missing))
+        if kind == "text":
+            return cls(name, kind, fill, codes=codes)
+        origin = origin_of(name, columns)
+        present = np.concatenate([c.minus(origin)[~np.isnan(c.values)] for c in columns])
+        fill = float(np.median(present)) if len(present) else 0.0
+        single = any(column.single for column in columns)
+        style, *others = {column.style for column in columns if len(column.present)} or {""}
+        flagged = bool(missing or codes)
+        return cls(name, kind, fill, flagged, single, codes, form, "" if others else style, origin)
+
+    @property
+    def is_time(self) -> bool:
+        return self.kind == "date" or self.style == "clock"
+
+    def with_origin(self, value: float) -> str | float:
+        """An encoded value as the user wrote it."""
+        if self.kind == "date":
+            return moment_label(self.origin * SECOND + round(value * SECOND))
+        return self.origin + (value if self.is_time else math.floor(value))
+
+    @property
+    def names(self) -> list[str]:
+        """Of its encoded columns."""
+        flag = f"{self.name} {'as a word' if self.codes else 'missing'}"
+        return [flag] if self.kind == "identifier" else [self.name, flag][: 1 + self.flagged]
+
+    def __call__(self, column: Column, sample: str) -> list[np.ndarray]:
+        if self.kind == "identifier":
+            return [1.0 * _read(self.name, column, self.format, sample).missing]
+        column = self._in_own_kind(column, sample)
+        for row in np.flatnonzero(np.isinf(column.values))[:1]:
+            raise ValueError(
+                f"{sample} holds {column.values[row]} in row {row} (counting from 0), column "
+                f"{self.name!r}. Every value must be finite or missing."
+            )
+        codes = [self.codes.get(level, 1.0) for level in column.levels]  # a new one is the rarest
+        if self.kind == "text":
+            return [np.array([*codes, self.fill])[column.codes]]
+        values = np.where(np.isnan(column.values), self.fill, column.minus(self.origin))
+        values = values.astype(np.float32).astype(float) if self.single else values
+        flags = np.array([*codes, 0.0])[column.codes] + column.missing
+        return [values, flags][: 1 + self.flagged]
+
+    def _in_own_kind(self, given: Column, sample: str) -> Column:
+        column = given.as_text() if self.kind == "text" else given
+        if column.kind == "text" and self.kind != "text":
+            typical = Column.of_values(
+                "date" if self.kind == "date" else "number", np.r_[self.fill + self.origin]
+            )
+            form = self.format or Format.of([Cells(column)], [typical])
+            column = _read(self.name, column, form, sample)
+        is_wrong = ~np.isnan(column.values) & (column.kind != self.kind)
+        for row in np.flatnonzero(is_wrong | (column.codes >= 0) & (not self.codes))[:1]:
+            raise ValueError(_clash(self.name, self.kind, sample, column, row))
+        return column
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """The fields in use, and the names of the columns that were left out as identifiers."""
+
+    fields: list[Field]
+    left_out: list[str]
+    by_name: bool  # if not, the data were arrays
+
+    @classmethod
+    def of_array(cls, columns: int) -> "Encoding":
+        return cls([Field(f"column {j}", "number", 0.0) for j in range(columns)], [], False)
+
+    @classmethod
+    def of(
+        cls, tables: dict[str, Table], chosen: Sequence[str] | None, weighted: bool = False
+    ) -> "Encoding":
+        every = list(dict.fromkeys(name for table in tables.values() for name in table))
+        names = every if chosen is None else list(dict.fromkeys(map(str, chosen)))
+        for sample, table in tables.items():
+            _require_columns(names, table, sample)
+        columns = {name: {sample: t[name] for sample, t in tables.items()} for name in names}
+        formats, fields, left_out = _formats(columns), {}, []
+        for name, given in columns.items():
+            form = formats.get(name)
+            read = {sample: _read(name, column, form, sample) for sample, column in given.items()}
+            read = _with_shared_categories(read)
+            own = list(read.values())
+            if (
+                chosen is not None
+                or not is_identifier(name, own)
+                or (weighted and lists_values(name, list(tables.values())))
+            ):
+                _require_one_kind(name, read)
+                fields[name] = Field.of(name, own, form)
+                continue
+            left_out.append(name)
+            if any(column.missing.any() for column in own):
+                fields[name] = Field(name, "identifier", 0.0, format=form)
+        if not fields:
+            raise ValueError(
+                f"No column is left to compare. Identifiers and free text are left out unless you "
+                f"choose them: {left_out}."
+            )
+        # In order of name, so that the order of the columns cannot matter.
+        return cls([fields[name] for name in sorted(fields)], left_out, True)
+
+    @property
+    def names(self) -> list[str]:
+        """Of each encoded column."""
+        return [name for field in self.fields for name in field.names]
+
+    @property
+    def places(self) -> dict[str, list[int]]:
+        """Each field's encoded columns."""
+        places = itertools.count()
+        return {field.name: [next(places) for _ in field.names] for field in self.fields}
+
+    def __call__(self, table: Table, sample: str) -> np.ndarray:
+        _require_columns([field.name for field in self.fields], table, sample)
+        return np.column_stack([part for f in self.fields for part in f(table[f.name], sample)])
+
+
+def category_codes(counts: dict[str, int], missing: float) -> tuple[dict[str, float], float]:
+    """Each level's middle rank, the commonest first, and that of the missing cells after them."""
+    levels = sorted(counts, key=lambda level: (-counts[level], level))
+    sizes = np.array([*map(counts.get, levels), missing])
+    *ranks, fill = ((sizes.cumsum() - sizes / 2) / max(sizes.sum(), 1)).tolist()
+    return dict(zip(levels, ranks, strict=True)), fill
+
+
+def _require_columns(names: Sequence[str], table: Table, sample: str) -> None:
+    if lacking := [name for name in names if name not in table]:
+        raise ValueError(
+            f"{sample} has no column {', '.join(map(repr, lacking))}. Columns match by name, and "
+            "columns= chooses among them."
+        )
+
+
+def _formats(columns: dict[str, dict[str, Column]]) -> dict[str, Format]:
+    """For the text that stands for dates, times or measurements. Other text is categories."""
+    formats = {}
+    for name, own in columns.items():
+        texts = [Cells(column) for column in own.values() if column.kind == "text"]
+        typed = [column for column in own.values() if len(column.present)]
+        if not texts or any(cells.column.categorical for cells in texts):
+            continue
+        form = Format.of(texts, typed)
+        is_measured = form.pattern == "amount" and any(map(_are_measurements, texts))
+        if is_measured or form.pattern in ("date", "clock") or (typed and form.pattern != "text"):
+            formats[name] = form
+    order = Spelling(order=Spelling.agreed(form.usual for form in formats.values()).order)
+    return {name: f._replace(usual=f.usual.otherwise(order)) for name, f in formats.items()}
+
+
+def _are_measurements(cells: Cells) -> bool:
+    """Whole numbers that recur are more likely codes, since someone chose to hold them as text."""
+    matches = cells.matches("amount")
+    has_fractions = any(not match["figure"].isdecimal() for match in matches.values())
+    return len(matches) >= FEWEST_ROWS and (has_fractions or len(matches) > cells.rows(matches) / 2)
+
+
+def _read(name: str, column: Column, form: Format | None, sample: str) -> Column:
+    if form is None or column.kind != "text":
+        return column
+    try:
+        return Cells(column).read(form)
+    except CellError as error:
+        row = column.row_of(error.cell)
+        raise ValueError(
+            f"{sample}, row {row} (counting from 0), column {name!r}: {error.cell!r} {error}. "
+            "Convert the column to dates, numbers or a categorical."
+        ) from None
+
+
+def _with_shared_categories(columns: dict[str, Column]) -> dict[str, Column]:
+    """Numbers that are categories in one table are so in each."""
+    if any(c.categorical and any(map(match_amount, c.levels)) for c in columns.values()):
+        return {sample: column.as_text() for sample, column in columns.items()}
+    return columns
+
+
+def _require_one_kind(name: str, columns: dict[str, Column]) -> None:
+    """Numbers and words may mix, but only numbers in one table and only words in another cannot."""
+    filled = {sample: column for sample, column in columns.items() if not column.missing.all()}
+    kinds = {s: c.kind if len(c.present) else "text" for s, c in filled.items()}
+    for (sample, kind), (other, other_kind) in itertools.combinations(kinds.items(), 2):
+        share_words = filled[sample].counts.any() and filled[other].counts.any()
+        if kind != other_kind and not (share_words and "text" in (kind, other_kind)):
+            row = np.argmin(filled[other].missing)
+            raise ValueError(_clash(name, kind, other, filled[other], row))
+
+
+def _clash(name: str, kind: str, sample: str, column: Column, row: np.integer) -> str:
+    found = "text" if column.codes[row] >= 0 else column.kind
+    return (
+        f"Column {name!r} is of the kind {kind}, but in {sample} it is {found}, such as "
+        f"{column.cell(int(row))!r}. Convert one, or leave it out."
+    )

@@ -1,0 +1,1 @@
+"""Densities of one sample. It imports the engine and `data`."""

@@ -1,1 +1,0 @@
-"""Eager checks of an estimator, built on its influence function."""

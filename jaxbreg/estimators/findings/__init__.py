@@ -1,1 +1,0 @@
-"""How two tables differ, in words."""

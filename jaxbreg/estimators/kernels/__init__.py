@@ -1,0 +1,1 @@
+"""The classic kernel methods and telescoping. It imports the engine, `data` and the learner."""

@@ -1,1 +1,0 @@
-"""Estimators that are built from fits of the normal models."""

@@ -1,1 +1,0 @@
-"""Data frames, and how their columns become numbers."""

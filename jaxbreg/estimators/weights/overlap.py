@@ -1,0 +1,109 @@
+"""The part of a target that lies where a source has no rows."""
+
+import numpy as np
+
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.rows import Data
+from jaxbreg.data.scaling import Bulk, Scaling
+from jaxbreg.estimators.evaluation import Evaluation
+
+NEIGHBOURS = 30  # source observations on each side of a gap, which give the ratio to expect in it
+ROWS_A_COLUMN, MOST_ROWS = 50, 5000  # of the source, to find its correlations from
+FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
+# A little under a tenth, so that the target's sampling noise does not hide a tenth.
+NOTED_UNCOVERED = 0.08
+# How many of the source's ranges beyond it a value is matched: in a tail, and in an uncovered part.
+REACH, NOTED_REACH = 3, 0.25
+
+
+def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data:
+    """The target, with the numbers near a grid of the source rounded to it at random.
+
+    Bands adjusted for inflation, or amounts rounded in another unit, never meet the source's.
+    The source still covers them, and a ratio would be spent on telling the two grids apart.
+    """
+    points = target.points.copy()
+    for j, column in enumerate(source.points.T):
+        grid, tie = np.unique(column, return_inverse=True)
+        is_repeated = np.bincount(tie, 1 / source.observation_share) > 1.5
+        if any(source.categorical[j : j + 1]) or not is_repeated.any():
+            continue
+        values = points[:, j]
+        place = np.interp(values, grid, np.arange(len(grid)))
+        nearest = place.round().astype(int)
+        # Near is within half of the next step, since the value's own gap may be a hole in the grid.
+        # Steps that are wide beside the grid's spread part distinct values, such as two doses.
+        gap, steps = np.searchsorted(grid, values), np.pad(np.diff(grid), 2)
+        reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + 1e-6)
+        reach = np.minimum(reach, np.ptp(np.quantile(grid, [0.25, 0.75])) / 4)
+        distance = np.abs(values - grid[nearest])
+        is_near = is_repeated[nearest] & (distance > 0) & (distance <= reach)
+        values[is_near] = grid[(place[is_near] + rng.random(is_near.sum())).astype(int)]
+    return target._replace(points=points)
+
+
+def within_reach(target: Data, source: Data, rng: np.random.Generator) -> Data:
+    """The target, with each value far beyond the source's range replaced by its column's others.
+
+    No source row is like such a value, and matching its pull on a mean would spoil the rest.
+    """
+    points, low, high = target.points.copy(), source.points.min(0), source.points.max(0)
+    for j in np.flatnonzero(high > low):
+        values = points[:, j]
+        beyond = np.maximum(low[j] - values, values - high[j]) / (high[j] - low[j])
+        is_part = target.weights @ (beyond > NOTED_REACH) >= NOTED_UNCOVERED
+        far = beyond > (NOTED_REACH if is_part else REACH)
+        if far.any() and not far.all():
+            levels = (rng.permutation(far.sum()) + 0.5) / far.sum()
+            near, weights = values[~far], target.weights[~far]
+            values[far] = np.quantile(near, levels, weights=weights, method="inverted_cdf")
+    return target._replace(points=points)
+
+
+def uncovered_share(evaluation: Evaluation) -> float:
+    """The share of p beyond all of q, or in a gap of q along a column or the fitted log-ratio.
+
+    The distance from q's centre, in its own correlations, is searched for gaps too.
+    """
+    pool = evaluation.pool
+    uncovered = evaluation.beyond_range() | evaluation.far_outside()
+    axes = [*pool.points.T, evaluation.values, *_radii(pool)]
+    for values in axes:
+        uncovered |= _in_gaps(values, pool, FALSE_GAPS / len(axes))
+    return float(pool.p[uncovered].sum())
+
+
+def _radii(pool: Pool) -> list[np.ndarray]:
+    """Mahalanobis distances under q. With few rows, q's own would come out too small."""
+    _, source = pool.samples[1].thinned(MOST_ROWS, np.random.default_rng(0))
+    if not 2 <= pool.points.shape[1] <= source.size / ROWS_A_COLUMN:
+        return []
+    scaling = Scaling.of(source.points, source.weights)
+    bulk = Bulk.of(scaling(source.points), source.weights)
+    # In float32, so that equal rows still tie where the product rounds them differently.
+    return [np.log1p(np.linalg.norm(bulk.whiten(scaling(pool.points)), axis=1)).astype(np.float32)]
+
+
+def _in_gaps(values: np.ndarray, pool: Pool, level: float) -> np.ndarray:
+    """The rows in runs of p alone that are too long for the mix of p and q on either side."""
+    _, rank = np.unique(values, return_inverse=True)
+    observations = 1 / pool.observation_share
+    of_q = np.bincount(rank, observations * (pool.q > 0))
+    covered = of_q > 0
+    # Slot 2i is the gap below the i-th value of q, and slot 2i + 1 is that value.
+    slot = (2 * covered.cumsum() - covered)[rank]
+    of_p = np.bincount(slot, observations * (pool.p > 0), 2 * covered.sum() + 1)
+    p_below, q_below = (np.append(0, part.cumsum()) for part in (of_p, of_q[covered]))
+    first = np.maximum(np.searchsorted(q_below, q_below - NEIGHBOURS, "right") - 1, 0)
+    last = np.minimum(np.searchsorted(q_below, q_below + NEIGHBOURS), len(q_below) - 1)
+    run, q_near = of_p[::2], q_below[last] - q_below[first]
+    p_near = p_below[2 * last + 1] - p_below[2 * first] - run
+    log_chance = _log_orderings(p_near, q_near) - _log_orderings(p_near + run, q_near)
+    is_gap = log_chance < np.log(level / (np.count_nonzero(run) or 1))
+    return (slot % 2 == 0) & is_gap[slot // 2]
+
+
+def _log_orderings(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """log C(a + b, a), by Stirling's formula."""
+    a, b = a + 0.5, b + 0.5
+    return a * np.log1p(b / a) + b * np.log1p(a / b) + np.log(1 / a + 1 / b) / 2

@@ -1,0 +1,1 @@
+"""Figures of samples and results. It imports `tables` and all below it."""

@@ -1,0 +1,136 @@
+"""Plots of influence functions."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxbreg.core.arguments import Penalty, bind
+from jaxbreg.core.inference.influence import Influence, influence
+from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Rows
+from jaxbreg.core.scores import Score
+from jaxbreg.core.standardise import bulks_of
+from jaxbreg.core.status import require_minimum
+from jaxbreg.core.tiles import Tiles
+from jaxbreg.plots.axes import new_axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def plot_influence(
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Any,
+    q: Any = None,
+    *,
+    outlier_in: str = "p",
+    z: Any = None,
+    ax: "Axes | None" = None,
+    penalty: Penalty = None,
+) -> "Axes":
+    """The influence on each parameter and on L1, against the position of one outlier.
+
+    Args:
+        theta, p, q: as for `influence`, on one column.
+        outlier_in: "p" or "q".
+        z: the positions, shape (m,); by default five standard deviations either side of the data.
+
+    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+    >>> len(jb.plot_influence(score, model, jb.fit(score, model, x, y), x, y).get_legend().texts)
+    4
+    """
+    if outlier_in not in ("p", "q"):
+        raise ValueError(f'outlier_in must be "p" or "q", not {outlier_in!r}.')
+    z = _positions(model, p, q, z)
+    curves = _curves(score, model, theta, p, q, penalty, "z_" + outlier_in, z)
+    ax = ax or new_axes()
+    for path, leaf in jax.tree.leaves_with_path(curves.theta):
+        name = jax.tree_util.keystr(path, simple=True, separator=".") or "theta"
+        for index in np.ndindex(leaf.shape[1:]):
+            label = f"{name}{list(index) or ''}".replace("$", r"\$")
+            ax.plot(z, np.asarray(leaf)[:, *index], label=label)
+    if q is not None:
+        ax.plot(z, curves.l1, "k--", label="L1")
+    ax.set(xlabel=f"outlier in {outlier_in}", ylabel="influence")
+    ax.grid(alpha=0.3)
+    ax.legend(handles=ax.lines, fontsize="small")
+    return ax
+
+
+def plot_influence_surface(
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Any,
+    q: Any,
+    *,
+    of: str = "theta",
+    z: Any = None,
+    ax: "Axes | None" = None,
+    penalty: Penalty = None,
+) -> "Axes":
+    """The influence over the plane of (z_p, z_q): the norm of θ's, or with `of="l1"`, L1's.
+
+    The other arguments are as for `plot_influence`.
+
+    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+    >>> jb.plot_influence_surface(score, model, jb.fit(score, model, x, y), x, y).get_ylabel()
+    'outlier in q'
+    """
+    if of not in ("theta", "l1"):
+        raise ValueError(f'of must be "theta" or "l1", not {of!r}.')
+    z = _positions(model, p, q, z)
+    # The two outliers' influences add.
+    in_p, in_q = (
+        np.column_stack([leaf.reshape(len(z), -1) for leaf in jax.tree.leaves(getattr(curves, of))])
+        for curves in (
+            _curves(score, model, theta, p, q, penalty, key, z) for key in ("z_p", "z_q")
+        )
+    )
+    joint = in_p[None] + in_q[:, None]
+    ax = ax or new_axes()
+    from matplotlib import colors
+
+    if of == "l1":
+        heights, label, palette = joint[..., 0], "influence on L1", "RdBu_r"
+    else:
+        heights, label, palette = np.linalg.norm(joint, axis=-1), "‖influence on θ‖", "viridis"
+    sizes = np.abs(heights[np.isfinite(heights)])
+    top, typical = sizes.max(), np.quantile(sizes, 0.75)
+    bottom = -top if of == "l1" else 0
+    # An unbounded influence would leave all but one edge blank on a linear scale.
+    steep = top > 20 * typical > 0
+    scale = (
+        colors.SymLogNorm(typical / 10, 1, bottom, top) if steep else colors.Normalize(bottom, top)
+    )
+    ax.figure.colorbar(ax.pcolormesh(z, z, heights, norm=scale, cmap=palette), ax=ax, label=label)
+    ax.set(xlabel="outlier in p", ylabel="outlier in q")
+    return ax
+
+
+def _positions(model: Model, p: Any, q: Any, z: Any) -> np.ndarray:
+    _, samples = bind(model, p, q)
+    if samples[0].points.shape[1] != 1:
+        raise ValueError("Influence plots are for one column. For more, vmap jb.influence.")
+    if z is not None:
+        return np.asarray(z, float).ravel()
+    bulks = jit(bulks_of)(Tiles.of([Rows.of(sample) for sample in samples]))
+    ends = np.concatenate(
+        [bulk.centre + bulk.factor[0] * np.array([-5, 5], bulk.centre.dtype) for bulk in bulks]
+    )
+    return np.linspace(ends.min(), ends.max(), 201)
+
+
+def _curves(
+    score: Score, model: Model, theta: Any, p: Any, q: Any, penalty: Penalty, key: str, z: Any
+) -> Influence:
+    curves = jax.vmap(lambda z: influence(score, model, theta, p, q, **{key: z}, penalty=penalty))(
+        z
+    )
+    require_minimum(curves.status[0])
+    return curves

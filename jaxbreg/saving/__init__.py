@@ -1,0 +1,1 @@
+"""Fitted functions in files. It imports `estimators` and all below it."""

@@ -1,0 +1,1 @@
+"""`jb.study`, and the folder that it writes. It imports any room but `cli`."""

@@ -1,0 +1,1 @@
+"""Studies that are written in TOML. It imports any room but `cli`."""

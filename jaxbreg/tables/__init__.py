@@ -1,0 +1,1 @@
+"""Descriptions of how tables and series differ. It imports `estimators` and all below it."""

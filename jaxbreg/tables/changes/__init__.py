@@ -1,0 +1,1 @@
+"""Change points of a series. It imports the engine, `data` and `estimators`."""

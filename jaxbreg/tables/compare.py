@@ -1,0 +1,184 @@
+"""Whether two tables differ, by how much, in which columns and in which rows."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import map_in_threads
+from jaxbreg.data.copies import merge_copies
+from jaxbreg.data.inputs import Inputs, generator
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.rows import Data
+from jaxbreg.estimators import readout
+from jaxbreg.estimators.divergence import Distance
+from jaxbreg.estimators.evaluation import Evaluation
+from jaxbreg.estimators.fitted import evaluate
+from jaxbreg.estimators.learner.model import learn
+from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, run_test
+from jaxbreg.estimators.phi import L1
+from jaxbreg.tables.findings.finding import LEVEL, Finding
+from jaxbreg.tables.findings.search import find
+
+CELLS, OWN_CELLS = 300, 2000  # to count a long column into, and for its repeated values
+MANY_ROWS = 40_000
+CLEAR_REJECTION = 0.005
+
+
+class ColumnDistance(NamedTuple):
+    """One column's own L1 distance. Its p-value is adjusted for the number of columns."""
+
+    name: str
+    l1: float
+    interval: tuple[float, float]
+    pvalue: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` found.
+
+    Attributes:
+        distance, test: of all the columns together.
+        findings: a `Finding` for each way in which they differ, the largest first.
+        columns: a `ColumnDistance` for each, the farthest first.
+        log_ratios: log(p / q) at each row of x, and at each row of y. The rows of x that are
+            least like y have the largest, and those of y that are least like x the smallest.
+            A row of weight 0 has NaN.
+        left_out: the columns taken for identifiers or free text.
+    """
+
+    distance: Distance
+    test: TwoSampleTest
+    columns: list[ColumnDistance]
+    log_ratios: tuple[np.ndarray, np.ndarray]
+    left_out: list[str]
+    findings: list[Finding]
+
+    def __repr__(self) -> str:
+        rows = (
+            f"  {c.name}: L1 {c.l1:.3g}, adjusted p = {c.pvalue:.3g}" for c in self.columns[:10]
+        )
+        findings = (f"- {finding}" for finding in self.findings[:10])
+        return "\n".join([str(self.distance), f"p = {self.test.pvalue:.3g}", *findings, *rows])
+
+
+@one_blas_thread()
+def compare(
+    x: Any,
+    y: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    groups: Any = None,
+    permutations: int | None = None,
+    seed: int = 0,
+    names: tuple[str, str] = ("x", "y"),
+    progress: Callable[[int, int], Any] = lambda done, steps: None,
+) -> Comparison:
+    """How two tables or arrays differ: the findings, and each column's and the whole's distance.
+
+    Args:
+        columns, groups, seed: as for `l1_distance`.
+        permutations: 999 by default, or 199 for over 40,000 rows.
+        names: what the findings call x and y.
+        progress: called with the steps done and the steps in all.
+
+    >>> found = jb.compare(np.c_[x, x[::-1]], np.c_[y - 1, y[::-1]], permutations=99)
+    >>> found.columns[0].name, found.columns[0].pvalue
+    ('column 1', 0.01)
+    """
+    inputs = Inputs.of({"x": x, "y": y}, columns, groups=groups)
+    (first, second), encoding = inputs.samples, inputs.encoding
+    if permutations is None:
+        permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
+
+    merged = merge_copies(first, second)
+    both, one_column = Pool.of(*merged), partial(column_estimate, inputs.samples, merged, seed)
+    jobs: list[Callable[[], Any]] = [
+        partial(run_test, first, second, encoding, permutations, generator(seed)),
+        partial(learn, both, generator(seed)),
+        partial(find, both, encoding, generator(seed), names),
+        *(partial(one_column, places) for places in encoding.places.values()),
+    ]
+    done = itertools.count(1)
+
+    def run(job: Callable[[], Any]) -> Any:
+        result = job()
+        progress(next(done), len(jobs))
+        return result
+
+    progress(0, len(jobs))
+    test, (ratio, evaluation), findings, *estimates = map_in_threads(run, jobs)
+    by_name = dict(zip(encoding.places, estimates, strict=True))
+    value, low, high, note = overall_estimate(evaluation, test, findings, by_name.__getitem__)
+    method, left_out = ratio.describe(encoding.names), encoding.left_out
+    distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
+    # Among many columns chance sets some apart, and no column can differ more than the whole.
+    found = [
+        ColumnDistance(
+            name, min(own.value, value), (min(own.low, value), own.high), test.columns[name]
+        )
+        for name, own in by_name.items()
+    ]
+    found.sort(key=lambda column: (-column.l1, column.pvalue))
+    of_x, of_y = (
+        inputs.by_given_row(side, evaluate(ratio, sample.points), np.nan)
+        for side, sample in enumerate(inputs.samples)
+    )
+    return Comparison(distance, test, found, (of_x, of_y), left_out, findings)
+
+
+def column_estimate(
+    given: list[Data], merged: Sequence[Data], seed: int, places: list[int]
+) -> readout.Estimate:
+    """L1 of a field's encoded columns, from the samples as given and with their copies merged."""
+    pool = Pool.of(*(sample.columns(places) for sample in merged))
+    # Bins hold counts, in which a heavy or a shared row would pass for several observations.
+    binnable = all(sample.equally_weighted or sample.are_counts for sample in given)
+    binnable &= pool.groups is None and pool.origins is None
+    _, evaluation = learn(_binned(pool) if binnable else pool, generator(seed))
+    return readout.from_ratio(L1, evaluation)
+
+
+def overall_estimate(
+    evaluation: Evaluation,
+    test: TwoSampleTest,
+    findings: list[Finding],
+    of_column: Callable[[str], readout.Estimate],
+) -> readout.Estimate:
+    """L1 of all the columns together, which is at least that of any that the test finds changed."""
+    value, low, high, note = readout.from_ratio(L1, evaluation)
+    high = max([high, *(min(2 * finding.size, 2.0) for finding in findings)])
+    for name, pvalue in test.columns.items():
+        if max(pvalue, test.pvalue) <= LEVEL and (own := of_column(name)).value > value:
+            value, low, high = own.value, max(low, own.low), max(high, own.high)
+            if evaluation.rejected is not None:
+                note = f"The value is that of {name} alone, which the model of all columns misses."
+    if not value and test.pvalue <= CLEAR_REJECTION:
+        high, note = 2.0, "The test finds a difference that the model does not, of unknown size."
+    return readout.Estimate(value, low, high, f"{note} {test.note}".strip())
+
+
+def _binned(pool: Pool) -> Pool:
+    """A column, and any flag beside it, as counts in narrow cells. A common value has its own."""
+    if len(pool.points) <= MANY_ROWS / 2:
+        return pool
+    values = pool.points[:, 0]
+    distinct, rows = np.unique(values, return_counts=True)
+    common = np.argsort(-rows, kind="stable")[: None if pool.categorical else OWN_CELLS]
+    quantiles = np.searchsorted(rows.cumsum(), np.linspace(0, len(values), CELLS))
+    knots = distinct[np.union1d(quantiles, common[rows[common] > 1])]
+    above = np.searchsorted(knots, values)
+    cells = 4 * above + 2 * (knots[above] == values) + pool.points[:, 1:].sum(1)
+    _, member, cell = np.unique(cells, return_index=True, return_inverse=True)
+    sides = []
+    for weights, size in zip((pool.p, pool.q), pool.sizes, strict=True):
+        mass = np.bincount(cell, weights)
+        sides.append(
+            Data(pool.points[member[mass > 0]], mass[mass > 0], size, None, pool.categorical)
+        )
+    return Pool.of(*sides)

@@ -1,0 +1,1 @@
+"""Sentences that say how two tables differ. It imports `data`."""

@@ -1,0 +1,1 @@
+"""The paper's claims, checked numerically. It imports the engine."""

@@ -1,0 +1,337 @@
+import dataclasses
+import json
+
+import numpy as np
+import pandas as pd
+import planted_faults
+import pytest
+from helpers import approx
+from scipy import stats
+from sklearn import datasets
+
+import jaxbreg as jb
+from jaxbreg.data.copies import merge_copies
+from jaxbreg.data.inputs import Inputs
+from jaxbreg.data.pool import Pool
+from jaxbreg.tables.findings.search import find
+from jaxbreg.tables.findings.shares import surprise
+
+N, TENTH = 2000, slice(0, 199)
+
+
+def findings(x, y, groups=None):
+    """Those of `jb.compare`, without its fits."""
+    inputs = Inputs.of({"x": x, "y": y}, None, groups=groups)
+    found = find(Pool.of(*merge_copies(*inputs.samples)), inputs.encoding, np.random.default_rng(0))
+    json.dumps(list(map(dataclasses.asdict, found)), allow_nan=False)
+    assert [one.size for one in found] == sorted((one.size for one in found), reverse=True)
+    return found
+
+
+def about(found, kind, column):
+    return next(one for one in found if one.kind == kind and column in one.columns)
+
+
+def orders(rng, n=N, groups=None):
+    z = rng.normal(size=(5, n))
+    if groups is not None:
+        z = 0.6 * z + 0.8 * rng.normal(size=(5, groups.max() + 1))[:, groups]
+    return pd.DataFrame(
+        {
+            "price": np.exp(3 + z[0] / 2),
+            "tax": np.exp(1 + (z[0] + 0.2 * z[1]) / 2),
+            "age": np.round(45 + 10 * z[2]),
+            "region": np.array(list("NESW"))[np.searchsorted([-0.5, 0.3, 1.1], z[3])],
+            "day": pd.Timestamp("2024-03-15") + pd.to_timedelta(np.round(20 * z[4]), "D"),
+        }
+    )
+
+
+@pytest.fixture
+def x(rng):
+    return orders(rng)
+
+
+@pytest.fixture
+def y(rng):
+    return orders(rng)
+
+
+@pytest.mark.parametrize(
+    ("a", "n", "b", "m"), [(0, 50, 900, 5000), (200, 2000, 300, 2000), (0, 500, 14, 500)]
+)
+def test_a_surprise_is_that_of_the_g_test_with_yates_correction(a, n, b, m):
+    table = [[a, n - a], [b, m - b]]
+    pvalue = stats.chi2_contingency(table, lambda_="log-likelihood").pvalue
+    assert surprise((a / n, b / m), (n, m)) == approx(-np.log(pvalue), abs=0.1)
+
+
+def test_compare_reports_a_finding_with_the_true_shares(x, y):
+    y.loc[TENTH, "age"] = np.nan
+    found = jb.compare(x, y, permutations=99, names=("March", "April"))
+    first = found.findings[0]
+    assert (first.kind, first.columns) == ("missing", ("age",))
+    assert (*first.shares, first.size) == approx([0, 0.1, 0.1])
+    assert str(first) == "age is missing in 10.0% of April, against 0% of March."
+    assert first.text in repr(found)
+    assert found.distance.interval[1] >= 0.2
+
+
+def test_a_renamed_category_vanishes_and_appears(x, y):
+    found = findings(x, y.replace({"region": {"W": "West"}}))
+    gone, new = about(found, "vanished", "region"), about(found, "appeared", "region")
+    assert (gone.details["categories"], new.details["categories"]) == (["W"], ["West"])
+    assert (*gone.shares, *new.shares) == approx(
+        [(x.region == "W").mean(), 0, 0, (y.region == "W").mean()]
+    )
+
+
+def test_shares_of_categories_leave_out_missing_cells(x, y):
+    y.loc[:399, "region"], y.loc[1500:, "region"] = "W", None
+    found = about(findings(x, y), "share", "region")
+    assert found.details["categories"] == ["W"]
+    assert found.shares[1] == approx((y.region.dropna() == "W").mean())
+    assert "This leaves out missing cells" in found.text
+
+
+def test_many_new_rare_categories_are_one_finding(rng):
+    x, y = (pd.DataFrame({"shop": rng.integers(200, size=N).astype(str)}) + "s" for _ in "xy")
+    y.loc[TENTH, "shop"] = [f"new {k}" for k in range(200)]
+    assert findings(x, y)[0].kind == "appeared"
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "shown"),
+    [("price", -999.0, -999), ("price", 0.0, 0), ("day", pd.Timestamp(0), "1970-01-01")],
+)
+def test_a_default_is_a_point_mass_and_hides_no_shift(x, y, column, value, shown):
+    y[column] += y[column].std() / 2
+    y.loc[:299, column] = value
+    found = findings(x, y)
+    mass = about(found, "point mass", column)
+    assert (mass.details["value"], mass.shares) == (shown, (0, approx(0.15)))
+    assert ("moved later" if column == "day" else "moved up") in about(found, "moved", column).text
+
+
+@pytest.mark.parametrize(
+    ("column", "rows", "factor", "offset"),
+    [
+        ("price", N, 100, 0),
+        ("price", 200, 0.001, 0),
+        ("age", 200, 12, 0),
+        ("age", N, 1 / 2.54, 0),
+        ("age", N, 1.8, 32),
+    ],
+)
+def test_a_change_of_units_is_named(x, y, column, rows, factor, offset):
+    y.loc[: rows - 1, column] = y[column] * factor + offset
+    first = findings(x, y)[0]
+    assert (first.kind, first.columns) == ("rescaled", (column,))
+    assert (first.details["factor"], first.details["offset"]) == approx([factor, offset], 0.03)
+    assert first.shares[1] == approx(rows / N, abs=0.02)
+
+
+def test_a_shift_is_not_a_change_of_units(x, y):
+    first = findings(x, y.assign(age=y.age + 15))[0]
+    assert (first.kind, first.columns) == ("moved", ("age",))
+    assert first.details["medians"] == [
+        x.age.quantile(0.5, "lower"),
+        y.age.quantile(0.5, "lower") + 15,
+    ]
+    assert first.size == approx(2 * stats.norm.cdf(0.75) - 1, abs=0.07)
+
+
+@pytest.mark.parametrize(("factor", "word"), [(1.5, "more"), (0.6, "less")])
+def test_spread(rng, factor, word):
+    first = findings(5 + rng.normal(size=N), 5 + factor * rng.normal(size=N))[0]
+    assert first.kind == "spread" and f"{word} spread out in y" in first.text
+    assert np.diff(first.details["deciles"])[:, 0] == approx([2.563, 2.563 * factor], 0.1)
+
+
+def test_values_that_leave_the_range(x, y, rng):
+    y.loc[TENTH, "age"] = rng.integers(200, 900, 200)
+    found = about(findings(x, y), "range", "age")
+    assert found.details["ranges"] == [[t.age.min(), t.age.max()] for t in (x, y)]
+    assert found.shares[1] == approx(1 - y.age.between(x.age.min(), x.age.max()).mean())
+
+
+@pytest.mark.parametrize(("column", "codes"), [("age", [-99, -98]), ("price", [-1, 0, 20.5])])
+def test_several_defaults_are_each_a_point_mass(x, y, column, codes):
+    y.loc[: 180 * len(codes) - 1, column] = np.repeat(codes, 180)
+    found = [one.details["value"] for one in findings(x, y) if one.kind == "point mass"]
+    assert sorted(found) == codes
+
+
+def test_populations_that_differ_are_not_said_to_be_rescaled():
+    for load, labels in (datasets.load_iris, (1, 2)), (datasets.load_breast_cancer, (0, 1)):
+        table, classes = load(return_X_y=True, as_frame=True)
+        kinds = [one.kind for one in findings(*(table[classes == k] for k in labels))]
+        assert "moved" in kinds and "rescaled" not in kinds
+
+
+def test_a_fault_is_located(x, y):
+    y.loc[(y.region == "S") & (y.age > 40), "price"] = np.nan
+    where = findings(x, y)[0].details["where"]
+    assert (planted_faults.selected(y, where["conditions"]) == y.price.isna()).mean() > 0.98
+
+
+def test_a_swap_names_both_categories(x, y):
+    text = findings(x, y.replace({"region": {"N": "W", "W": "N"}}))[0].text
+    assert "'N'" in text and "'W'" in text
+
+
+def test_times_booleans_and_small_shares_read_as_written(rng):
+    x, y = (
+        pd.DataFrame({"wait": pd.to_timedelta(rng.integers(10, 21, 50_000) + k, "min")}).assign(
+            late=np.arange(50_000) < 50 + 12 * k
+        )
+        for k in (0, 7)
+    )
+    text = " ".join(map(str, findings(x, y)))
+    assert "range of x, 0:10:00 to 0:20:00" in text and "plus about 7 minutes" in text
+    assert "late is true in 0.27% of y, against 0.10% of x" in text
+
+
+@pytest.mark.parametrize("rule", [np.round, np.floor])
+def test_rounding_is_no_shift(rng, rule):
+    x, y = rng.normal(60, 1.5, (2, 20_000))
+    assert not any(one.kind == "moved" and one.size > 0.03 for one in findings(x, rule(y)))
+
+
+def test_rounding(x, y):
+    first = findings(x, y.assign(price=y.price.round()))[0]
+    assert (first.kind, first.details, first.shares) == ("rounded", {"step": 1}, (0, approx(1)))
+
+
+def test_rounding_hides_no_shift(x, y):
+    found = findings(x, y.assign(price=y.price.round() + 5))
+    assert about(found, "rounded", "price") and "moved up" in about(found, "moved", "price").text
+
+
+def test_a_shuffled_column_is_a_changed_relation(x, y, rng):
+    y.loc[TENTH, "tax"] = rng.permutation(y.loc[TENTH, "tax"])
+    first = findings(x, y)[0]
+    assert (first.kind, set(first.columns)) == ("relation", {"price", "tax"})
+    truth = [stats.spearmanr(t.price, t.tax).statistic for t in (x, y)]
+    assert first.details["correlations"] == approx(truth, abs=0.01)
+    rows = [planted_faults.selected(t, first.details["conditions"]) for t in (x, y)]
+    assert first.shares == approx(np.mean(rows, 1))
+
+
+def test_a_small_shift_in_a_tight_relation(rng):
+    x, y = (pd.DataFrame({"miles": rng.uniform(100, 3000, N)}) for _ in "xy")
+    x["minutes"], y["minutes"] = (t.miles / 7 + rng.normal(k, 6, N) for t, k in ((x, 0), (y, -6)))
+    first = findings(x, y)[0]
+    assert first.kind == "relation" and first.size > 0.25  # the total variation is 0.38
+    assert "minutes is lower in y" in first.text or "miles is higher in y" in first.text
+
+
+def test_a_relation_is_found_among_many_columns(rng):
+    x, y = rng.normal(size=(2, 1000, 150))
+    y[:, 7] = np.abs(y[:, 7]) * np.sign(y[:, 90])
+    assert set(findings(x, y)[0].columns) == {"column 7", "column 90"}
+
+
+def test_a_segment_comes_before_the_changes_that_it_accounts_for(rng):
+    x, y = orders(rng, 6000), orders(rng, 7000)
+    y = y[~((y.region == "E") & (y.age > 45))]
+    first, *others = findings(x, y)
+    assert (first.kind, set(first.columns)) == ("segment", {"age", "region"})
+    rows = [planted_faults.selected(t, first.details["conditions"]).mean() for t in (x, y)]
+    assert rows == approx([0.31 * 0.48, 0], abs=0.03)
+    assert first.shares == approx(rows, abs=0.04)  # from a quarter of the rows
+    assert "The segment accounts for this" in about(others, "share", "region").text
+
+
+def test_a_segments_shares_are_not_those_of_the_rows_that_chose_it(rng):
+    """Chosen among many in noise, a rule's difference is overstated on those rows."""
+    gaps = []
+    for _ in range(30):
+        x, y = (pd.DataFrame(rng.normal(size=(600, 3))).rename(columns=str) for _ in "xy")
+        y["0"] += 0.6
+        for one in findings(x, y):
+            if one.kind == "segment":
+                new = pd.DataFrame(rng.normal(size=(20_000, 3))).rename(columns=str)
+                truth = [
+                    planted_faults.selected(t, one.details["conditions"]).mean()
+                    for t in (new, new.assign(**{"0": new["0"] + 0.6}))
+                ]
+                gaps.append(abs(np.diff(one.shares)) - abs(np.diff(truth)))
+    assert len(gaps) > 20 and abs(np.mean(gaps)) < 4 * 0.055 / len(gaps) ** 0.5
+
+
+def test_separate_faults_are_not_joined_into_a_segment(x, y):
+    y.loc[:299, "price"] *= 1000
+    y.loc[1000:1149, "age"] = np.nan
+    assert [one.kind for one in findings(x, y)[:2]] == ["rescaled", "missing"]
+
+
+def test_a_column_of_dates_hides_nothing(x, y, rng):
+    y["day"] += pd.Timedelta(days=365)
+    y["tax"] = rng.permutation(y.tax)
+    first, second, *_ = findings(x, y)
+    assert (first.columns, second.kind) == (("day",), "relation")
+    assert first.details["offset"] / 86_400 == approx(365, abs=4)
+
+
+def test_weights_and_counts(x, y):
+    y.loc[TENTH, "region"] = "new"
+    weights = np.where(y.region == "new", 3.0, 1)
+    assert findings(x, jb.Sample(y, weights))[0].shares == approx([0, 0.25])
+    raw = [t[["region", "age"]] for t in (x, y)]
+    tables = [t.value_counts().reset_index() for t in raw]
+    counted = [jb.Sample(t.drop(columns="count"), t["count"], size=N) for t in tables]
+    assert findings(*counted)[0].text == findings(*raw)[0].text
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1, 1e300])
+def test_extreme_and_tiny_samples(rng, scale):
+    assert findings(scale * rng.normal(size=N), scale * rng.normal(1, size=N))[0].kind == "moved"
+    assert findings(scale * np.arange(2.0), scale * np.arange(3.0)) == []
+    assert findings(np.full(50, scale), np.full(60, scale)) == []
+
+
+def grouped(rng, counts, size):
+    labels = [np.repeat(np.arange(count), size) for count in counts]
+    tables = [orders(rng, len(own), own) for own in labels]
+    return *tables, (labels[0], labels[1] + counts[0])
+
+
+def tilted(rng):
+    """Cheap orders are rarely sampled, and weigh more."""
+    table = orders(rng, 4000)
+    chance = np.clip((table.price / 60) ** 2, 0.01, 1)
+    kept = rng.random(len(table)) < chance
+    return jb.Sample(table[kept], 1 / chance[kept]), orders(rng, 1000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: (orders(rng, 500), orders(rng, 500)),
+        lambda rng: (orders(rng, 40), orders(rng, 4000)),
+        lambda rng: (jb.Sample(orders(rng, 600), rng.lognormal(size=600)), orders(rng, 600)),
+        lambda rng: (
+            orders(rng, 400).sample(800, replace=True, random_state=rng),
+            orders(rng, 400),
+        ),
+        lambda rng: grouped(rng, (10, 80), 15),
+        tilted,
+    ],
+    ids=["plain", "unequal", "weights", "copies", "groups", "tilted"],
+)
+def test_samples_of_one_law_seldom_have_a_finding(rng, draw):
+    alarms = sum(bool(findings(*draw(rng))) for _ in range(150))
+    assert alarms <= stats.binom.ppf(0.999, 150, 0.05)
+
+
+@pytest.mark.slow
+def test_planted_faults_come_first_in_real_tables(rng):
+    right = []
+    for _, table in planted_faults.tables(10):
+        for plant in planted_faults.FAULTS.values():
+            x, y, spare = planted_faults.halves(table, rng)
+            if planted := plant(y, spare, rng):
+                right.append(any(map(planted.is_described_by, findings(x, planted.y)[:1])))
+    assert len(right) > 80 and np.mean(right) >= 0.9
