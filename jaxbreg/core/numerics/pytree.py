@@ -6,7 +6,7 @@ import functools
 from collections.abc import Hashable, Iterable
 from inspect import ismemberdescriptor, isroutine
 from types import ModuleType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 T = TypeVar("T")
+
+# A pytree is any nest of containers and arrays, which no static type can describe.
+PyTree: TypeAlias = Any
 
 
 def select(condition: Array, new: Any, old: Any) -> Any:
