@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.data.rows import Data, effective_size
+from jaxbreg.data.rows import Data
 
 # A row is a real point mass if it repeats more than both, and `JUMP` times more than the next.
 MOST_COPIES, MOST_SHARE, JUMP = 10, 0.01, 3
@@ -102,8 +102,7 @@ def merged(sample: Data, originals: np.ndarray | None, weights: np.ndarray | Non
     if originals is None:
         return sample
     sums = np.bincount(originals, sample.weights if weights is None else weights, len(originals))
-    share = effective_size(sums) / effective_size(sample.weights)
-    return sample.take(sums > 0, sums[sums > 0], sample.size * share)
+    return sample.take(sums > 0, sums[sums > 0], sample.size_with(sums))
 
 
 def with_origins(x: Data, y: Data) -> tuple[Data, Data]:

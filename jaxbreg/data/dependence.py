@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxbreg.data.copies import merge_copies
-from jaxbreg.data.ranks import unit_ranks
+from jaxbreg.data.ranks import standardised_ranks
 from jaxbreg.data.rows import Data
 
 FEWEST_ROWS, MOST_ROWS, STRETCHES = 40, 2000, 9
@@ -40,7 +40,7 @@ def _has_alike_neighbours(sample: Data, other: Data) -> bool:
     points = merge_copies(sample.only(stretch), other)[0].points
     if len(points) < FEWEST_ROWS:
         return False
-    z, lag = unit_ranks(points), max(round(DISTANT * len(points)), 2)
+    z, lag = standardised_ranks(points), max(round(DISTANT * len(points)), 2)
     near = _half_squares(z[1:], z[:-1])
     # By the median over stretches, so that a few jumps between sorted classes do not count.
     excess = (np.square(z[lag:] - z[:-lag]) - np.square(z[lag:] - z[lag - 1 : -1])) / 2
@@ -57,7 +57,7 @@ def _has_alike_neighbours(sample: Data, other: Data) -> bool:
         matches = _matches(points[:, keys], other.points[:, keys], rng)
         lag = min(math.ceil(1.5 * len(z) / len(other.points)), lag)  # as far apart as those are
         near = _half_squares(z[lag:], z[:-lag])
-        alike &= are_alike(near, _half_squares(z, unit_ranks(other.points)[matches]))
+        alike &= are_alike(near, _half_squares(z, standardised_ranks(other.points)[matches]))
         alike[keys] = False
     return bool(alike.any())
 

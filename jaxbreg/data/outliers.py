@@ -5,8 +5,9 @@ import numbers
 import numpy as np
 
 from jaxbreg.core.standardise import FAR
+from jaxbreg.data.ranks import quantile, quantiles
 from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import Bulk, Scaling, quantile
+from jaxbreg.data.scaling import Bulk, Scaling
 
 
 def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, float]:
@@ -25,7 +26,7 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
     white = np.abs(bulk.whiten(z))
     # Among many columns, the whole row's distance would hide one extreme cell.
     distances = np.maximum(
-        _relative_to_limit(np.linalg.norm(white, axis=1), weights, bulk.reach),
+        _relative_to_limit(bulk.distances(z), weights, bulk.reach),
         _relative_to_limit(white.max(1, initial=0), weights, FAR + 2),
     )
     farthest = np.argsort(-distances)[: np.count_nonzero(distances > 1)]
@@ -39,6 +40,6 @@ def _relative_to_limit(distances: np.ndarray, weights: np.ndarray, least: float)
     limit = max(least, quantile(distances, weights))
     for _ in range(10):
         inside = distances <= limit
-        middle, high = (quantile(distances[inside], weights[inside], q) for q in (0.5, 0.95))
+        middle, high = quantiles(distances[inside], weights[inside], 0.5, 0.95)
         limit = max(limit, middle + 3 * (high - middle))
     return distances / limit

@@ -19,21 +19,17 @@ def recode(x: Data, y: Data, encoding: Encoding) -> Encoding:
     if not any(field.kind == "text" for field in encoding.fields):
         return encoding
     raw = x.expanded(), y.expanded()
-    pool = Pool.of(*merge_copies(*raw))
-    sets = pool.origins if pool.groups is None else pool.groups
-    if sets is None:
-        if len(pool.points) == sum(len(sample.points) for sample in raw):
-            return encoding
-        sets = np.arange(len(pool.points))
+    pool = Pool(*merge_copies(*raw))
+    is_merged = len(pool.points) < sum(len(sample.points) for sample in raw)
+    if not is_merged and pool.groups is None and pool.origins is None:
+        return encoding
     fields = list(encoding.fields)
     for k, (field, (j, *_)) in enumerate(zip(fields, encoding.places.values(), strict=True)):
         if field.kind != "text":
             continue
         old = np.array([*field.codes.values(), field.fill])  # ascending
         levels = np.searchsorted(old, pool.points[:, j])
-        *counts, missing = np.bincount(
-            np.unique(sets * len(old) + levels) % len(old), None, len(old)
-        )
+        *counts, missing = pool.observations_in(levels, len(old))
         codes, fill = category_codes(dict(zip(field.codes, counts, strict=True)), missing)
         new = np.array([*map(codes.get, field.codes), fill])
         for sample in x, y:

@@ -45,6 +45,10 @@ class Data(NamedTuple):
             return np.minimum(1 / (self.weights * self.size), 1)
         return np.ones_like(self.weights)
 
+    def size_with(self, weights: np.ndarray) -> float:
+        """The size that these sampling weights, in any units, would leave in place of its own."""
+        return self.size * effective_size(weights) / effective_size(self.weights)
+
     def take(self, rows: np.ndarray, weights: np.ndarray, size: float) -> "Data":
         """Some rows, with new weights in any units and a new size."""
         groups, origins = (
@@ -61,12 +65,8 @@ class Data(NamedTuple):
         """`kept` is a mask of the rows or, for counts, the share to keep of each."""
         rows = kept > 0
         weights = (self.weights * kept)[rows]
-        share = (
-            weights.sum()
-            if self.are_counts
-            else effective_size(weights) / effective_size(self.weights)
-        )
-        return self.take(rows, weights, self.size * share)
+        size = self.size * weights.sum() if self.are_counts else self.size_with(weights)
+        return self.take(rows, weights, size)
 
     def expanded(self) -> "Data":
         """Counts as repeated rows, so that whatever looks for ties finds those of the raw rows."""
@@ -79,25 +79,41 @@ class Data(NamedTuple):
     def thinned(self, most: int, rng: np.random.Generator) -> tuple[np.ndarray, "Data"]:
         """Up to `most` rows, ascending, and the sample that they make of the same distribution.
 
-        This is priority sampling. Rows heavier than a threshold are all kept. Lighter ones are
-        kept with a chance in proportion to their weight, and then weigh the threshold.
+        This is priority sampling (Duffield, Lund and Thorup, 2007). Rows heavier than a threshold
+        are all kept. Lighter ones are kept with a chance in proportion to their weight, and then
+        weigh the threshold.
         """
-        if self.equally_weighted and not self.are_counts:
-            kept = np.zeros(len(self.weights), bool)
-            kept[rng.permutation(len(kept))[:most]] = True
-            return np.flatnonzero(kept), self.only(kept)
-        if len(self.weights) <= most:
-            return np.arange(len(self.weights)), self
-        priorities = self.weights / (1 - rng.random(len(self.weights)))
+        count = len(self.weights)
+        if count <= most:
+            return np.arange(count), self
+        if self.equally_weighted and not self.are_counts:  # This case needs no draw for each row.
+            rows = np.sort(rng.choice(count, most, replace=False))
+            return rows, self.take(rows, np.ones(most), self.size * most / count)
+        priorities = self.weights / (1 - rng.random(count))
         order = np.argpartition(-priorities, most)
         rows, threshold = np.sort(order[:most]), priorities[order[most]]
         weights = np.maximum(self.weights[rows], threshold)
-        size = (
-            min(weights.sum() / threshold, self.size)  # each light row is now one observation
-            if self.are_counts
-            else self.size * effective_size(weights) / effective_size(self.weights)
-        )
+        if self.are_counts:  # Each light row is now one observation.
+            size = min(weights.sum() / threshold, self.size)
+        else:
+            size = self.size_with(weights)
         return rows, self.take(rows, weights, size)
+
+    def split_counts(self, folds: int, rng: np.random.Generator) -> tuple["Data", np.ndarray]:
+        """Each row's observations, dealt at random into a row for each fold; and the folds."""
+        observations = np.round(1 / self.observation_share).astype(int)
+        parts = rng.multinomial(observations, np.full(folds, 1 / folds))
+        rows, labels = np.nonzero(parts)
+        weights = self.weights[rows] * parts[rows, labels] / observations[rows]
+        return self.take(rows, weights, self.size), labels
+
+
+def deal(strata: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """A random fold for each item. They are dealt in turn, so each has its share of a stratum."""
+    order = rng.permutation(len(strata))
+    labels = np.empty(len(strata), int)
+    labels[order[np.argsort(strata[order], kind="stable")]] = np.arange(len(strata)) % folds
+    return labels
 
 
 def repeats(weights: np.ndarray, size: float, columns: int) -> np.ndarray:

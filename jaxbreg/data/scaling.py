@@ -9,19 +9,10 @@ from jax import lax
 
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.standardise import SD_PER_MAD, far_distance
+from jaxbreg.data.ranks import quantile
 
-FAR, FAR_IN_FLOAT32 = 1e100, 1e12  # cubes of these are still finite
-
-
-def quantile(values: np.ndarray, weights: np.ndarray, level: float = 0.5) -> float:
-    """The middle of the interval of weighted quantiles, so that rounding cannot pick an end."""
-    if weights.min() == weights.max():  # then a plain sort will do, which is several times faster
-        values = np.sort(values)
-    else:
-        values, weights = values[order := np.argsort(values)], weights[order]
-    below = np.cumsum(weights)
-    low, high = np.searchsorted(below, below[-1] * (level + np.array([-1e-9, 1e-9])))
-    return values[low] / 2 + values[high] / 2
+LARGEST, LARGEST_IN_FLOAT32 = 1e100, 1e12  # Cubes of these coordinates are still finite.
+SINGULAR = 1e-10  # A standardised variance below this is only rounding.
 
 
 def inverse_volume(log_volume: float) -> float:
@@ -62,10 +53,10 @@ class Scaling:
             # Values at the median are left out, or mostly tied columns would have no spread.
             off = column != centre
             deviations = np.abs(column[off] / 2 - centre / 2)
+            if not off.any():
+                return centre, 0
             level = 0.5 if 2 * weights[off].sum() > weights.sum() else if_tied
-            return centre, 2 * SD_PER_MAD * quantile(
-                deviations, weights[off], level
-            ) if off.any() else 0
+            return centre, 2 * SD_PER_MAD * quantile(deviations, weights[off], level)
 
         return cls(*np.array([margin(column) for column in points.T.copy()]).T)
 
@@ -78,7 +69,9 @@ class Scaling:
         kept = self.varying
         if isinstance(points, np.ndarray):
             with np.errstate(over="ignore"):
-                return np.clip((points[:, kept] - self.centre[kept]) / self.spread[kept], -FAR, FAR)
+                return np.clip(
+                    (points[:, kept] - self.centre[kept]) / self.spread[kept], -LARGEST, LARGEST
+                )
         centre, remainder, spread = (
             jnp.asarray(part, points.dtype)[None, kept]
             for part in (self.centre, self.remainder, self.spread)
@@ -87,36 +80,29 @@ class Scaling:
         columns = points if len(kept) == points.shape[1] else points[:, kept]
         # Without the barrier, XLA would add two constants together first.
         gaps = lax.optimization_barrier(columns - rounded) - remainder
-        far = FAR if points.dtype == jnp.float64 else FAR_IN_FLOAT32
-        return jnp.clip(gaps / spread, -far, far)
+        largest = LARGEST if points.dtype == jnp.float64 else LARGEST_IN_FLOAT32
+        return jnp.clip(gaps / spread, -largest, largest)
 
 
 class Bulk(NamedTuple):
     """The mean and principal axes of standardised rows, less those that lie far out."""
 
     mean: np.ndarray
-    axes: np.ndarray  # in columns
-    deviations: np.ndarray  # along them, ascending
+    axes: np.ndarray  # Each column is an axis.
+    deviations: np.ndarray  # These are along the axes, and ascend.
 
     @classmethod
     def of(cls, z: np.ndarray, weights: np.ndarray) -> "Bulk":
         d = z.shape[1]
         bulk = cls(np.zeros(d), np.eye(d), np.ones(d))
         for _ in range(2 if d else 0):
-            distance = np.linalg.norm(bulk.whiten(z), axis=1)
-            reach = max(bulk.reach, 1.5 * quantile(distance, weights))
-            inside = np.where(distance <= reach, weights, 0)
-            if np.count_nonzero(inside) < 5 * d:  # too few to tell a correlation from noise
+            inside = bulk.holds(z, weights)
+            if np.count_nonzero(inside) < 5 * d:  # Fewer rows cannot tell a correlation from noise.
                 break
-            inside /= inside.sum()
-            mean = inside @ z
-            centred = (z - mean) * np.sqrt(inside)[:, None]
-            covariance = centred.T @ centred
-            # A column that varies only outside the bulk keeps its unit.
-            covariance += np.diag(np.diag(covariance) < 1e-10)
+            mean, covariance = moments(z, weights * inside)
             variances, axes = np.linalg.eigh(covariance)
             # The floor keeps the rounding in exactly collinear columns from counting as data.
-            bulk = cls(mean, axes, np.sqrt(np.maximum(variances, 0) + 1e-10))
+            bulk = cls(mean, axes, np.sqrt(np.maximum(variances, 0) + SINGULAR))
         return bulk
 
     @property
@@ -130,3 +116,22 @@ class Bulk(NamedTuple):
 
     def whiten(self, z: np.ndarray) -> np.ndarray:
         return (z - self.mean) @ self.whitening
+
+    def distances(self, z: np.ndarray) -> np.ndarray:
+        """Each row's Mahalanobis distance."""
+        white = self.whiten(z)
+        return np.sqrt(np.vecdot(white, white))
+
+    def holds(self, z: np.ndarray, weights: np.ndarray, margin: float = 1) -> np.ndarray:
+        """The rows within `margin` times the reach, which grows if most rows lie beyond it."""
+        distances = self.distances(z)
+        return distances <= margin * max(self.reach, 1.5 * quantile(distances, weights))
+
+
+def moments(z: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and covariance of standardised rows. A column that is constant keeps its unit."""
+    weights = weights / weights.sum()
+    mean = weights @ z
+    centred = (z - mean) * np.sqrt(weights)[:, None]
+    covariance = centred.T @ centred
+    return mean, covariance + np.diag(np.diag(covariance) < SINGULAR)

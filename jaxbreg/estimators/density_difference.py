@@ -52,7 +52,7 @@ def density_difference(
     first, second, encoding = checked_pair(x, y, columns, in_order=model is not None)
     if model is not None:
         return DensityDifference(options.fit_model(first, second), encoding)
-    fitted, _ = fit_kernel_difference(Pool.of(*merge_copies(first, second)), generator(seed))
+    fitted, _ = fit_kernel_difference(Pool(*merge_copies(first, second)), generator(seed))
     if fitted.found:
         inverse_volume(fitted.log_volume)  # raises if float64 cannot hold it
     return DensityDifference(fitted, encoding)

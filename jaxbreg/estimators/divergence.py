@@ -122,7 +122,7 @@ def _estimate(
         options.require_difference()
         if options.model is not None:
             raise ValueError("An L_s distance with s above 1 fits its own kernels. Name no model.")
-        fit, evaluation = fit_kernel_difference(Pool.of(*merge_copies(x, y)), rng)
+        fit, evaluation = fit_kernel_difference(Pool(*merge_copies(x, y)), rng)
         estimate = readout.norm_from_difference(power, fit, evaluation)
         return f"L{power:g} distance", fit, estimate
     name, phi, finish = (
@@ -164,7 +164,7 @@ def _l1_of_model(x: Data, y: Data, options: FitOptions) -> tuple[NamedFit, Estim
             penalty=options.penalty,
         )
         low, high = np.asarray(found.l1_interval)
-    value, pool = float(named.fit.l1), Pool.of(x, y)
+    value, pool = float(named.fit.l1), Pool(x, y)
     widening = np.sqrt(pool.design_effects().max())
     low, high = (value + widening * (end - value) for end in (low, high))
     return named, Estimate.within(value, low, high, 2)

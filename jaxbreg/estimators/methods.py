@@ -77,7 +77,7 @@ class FitOptions:
     def fit_ratio(
         self, x: Data, y: Data, rng: np.random.Generator, relative: float = RULSIF_SHARE
     ) -> tuple[Function, Evaluation]:
-        pool = Pool.of(x, y) if self.model else Pool.of(*merge_copies(x, y))
+        pool = Pool(x, y) if self.model else Pool(*merge_copies(x, y))
         if self.is_difference:
             raise ValueError(f"This needs a ratio, and {self.model or 'lsdd'} fits a difference.")
         if self.model is not None:
@@ -112,7 +112,7 @@ class FitOptions:
 def _evaluation(ratio: NamedLogRatio, pool: Pool) -> Evaluation:
     fit, optimism = ratio.ratio.fit, 0.0
     if fit.held_out:  # a network is evaluated only on rows that it was not trained on
-        pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
+        pool = Pool(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
     else:  # approximate leave-one-out, with every row at the mean leverage
         sizes = pool.sizes / pool.design_effects().max(0)
         optimism = fit.model.parameter_count(fit.theta) * sum(1 / size for size in sizes) / 2

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.data.ranks import quantile
 from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import quantile
 
 #: A linear scale is crowded if one of so many bins holds this share, with the rows off the axis.
 TRIAL_BINS, CROWDED = 30, 0.15

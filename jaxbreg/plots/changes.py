@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxbreg.data.inputs import whole_number
-from jaxbreg.data.ranks import unit_ranks
+from jaxbreg.data.ranks import standardised_ranks
 from jaxbreg.extras import require
 from jaxbreg.plots.axes import PLAIN, label, name_rows, new_axes
 from jaxbreg.tables.changes.change_points import change_points
@@ -84,7 +84,7 @@ def _draw(ax: "Axes", time: np.ndarray, column: np.ndarray, changes: list[int]) 
 
 def _most_changed(columns: np.ndarray, changes: list[int], most: int) -> np.ndarray:
     """In their own order. Chosen by the variance between segments of their ranks and squares."""
-    ranks = unit_ranks(np.nan_to_num(columns.T))
+    ranks = standardised_ranks(np.nan_to_num(columns.T))
     moments = np.dstack([ranks, ranks**2 - (ranks**2).mean(0)])
     between = sum(
         np.square(moments[start:end].sum(0)).sum(1) / (end - start)

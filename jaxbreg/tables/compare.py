@@ -13,6 +13,7 @@ from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.inputs import Inputs, generator
 from jaxbreg.data.pool import Pool
+from jaxbreg.data.ranks import Ranking, equal_bins
 from jaxbreg.data.rows import Data
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.divergence import Distance
@@ -97,7 +98,7 @@ def compare(
         permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
 
     merged = merge_copies(first, second)
-    both, one_column = Pool.of(*merged), partial(column_estimate, inputs.samples, merged, seed)
+    both, one_column = Pool(*merged), partial(column_estimate, inputs.samples, merged, seed)
     jobs: list[Callable[[], Any]] = [
         partial(run_test, first, second, encoding, permutations, generator(seed)),
         partial(learn, both, generator(seed)),
@@ -136,7 +137,7 @@ def column_estimate(
     given: list[Data], merged: Sequence[Data], seed: int, places: list[int]
 ) -> readout.Estimate:
     """L1 of a field's encoded columns, from the samples as given and with their copies merged."""
-    pool = Pool.of(*(sample.columns(places) for sample in merged))
+    pool = Pool(*(sample.columns(places) for sample in merged))
     # Bins hold counts, in which a heavy or a shared row would pass for several observations.
     binnable = all(sample.equally_weighted or sample.are_counts for sample in given)
     binnable &= pool.groups is None and pool.origins is None
@@ -167,18 +168,17 @@ def _binned(pool: Pool) -> Pool:
     """A column, and any flag beside it, as counts in narrow cells. A common value has its own."""
     if len(pool.points) <= MANY_ROWS / 2:
         return pool
-    values = pool.points[:, 0]
-    distinct, rows = np.unique(values, return_counts=True)
-    common = np.argsort(-rows, kind="stable")[: None if pool.categorical else OWN_CELLS]
-    quantiles = np.searchsorted(rows.cumsum(), np.linspace(0, len(values), CELLS))
-    knots = distinct[np.union1d(quantiles, common[rows[common] > 1])]
-    above = np.searchsorted(knots, values)
-    cells = 4 * above + 2 * (knots[above] == values) + pool.points[:, 1:].sum(1)
+    column = Ranking.of(pool.points[:, 0])
+    commonest = np.argsort(-column.counts, kind="stable")[: None if pool.categorical else OWN_CELLS]
+    is_alone = np.zeros(len(column.values), bool)
+    is_alone[commonest] = column.counts[commonest] > 1
+    starts = np.diff(equal_bins(column.ranks, CELLS), prepend=-1) > 0
+    bins = np.cumsum(starts | is_alone | np.roll(is_alone, 1))[column.of_row]
+    cells = 2 * bins + pool.points[:, 1:].sum(1)
     _, member, cell = np.unique(cells, return_index=True, return_inverse=True)
-    sides = []
-    for weights, size in zip((pool.p, pool.q), pool.sizes, strict=True):
+
+    def counted(weights: np.ndarray, size: float) -> Data:
         mass = np.bincount(cell, weights)
-        sides.append(
-            Data(pool.points[member[mass > 0]], mass[mass > 0], size, None, pool.categorical)
-        )
-    return Pool.of(*sides)
+        return Data(pool.points[member[mass > 0]], mass[mass > 0], size, None, pool.categorical)
+
+    return Pool(counted(pool.p, pool.x.size), counted(pool.q, pool.y.size))

@@ -137,7 +137,7 @@ def _labels(groups: Any, count: int) -> list[Any]:
 def _compared(name: Any, inputs: Inputs, permutations: int, seed: int) -> SampleDistance:
     (x, y), encoding = inputs.samples, inputs.encoding
     merged = merge_copies(x, y)
-    pool = Pool.of(*merged)
+    pool = Pool(*merged)
     _, evaluation = learn(pool, generator(seed))
     # As in Besag and Clifford's sequential test, stopping at a large p-value keeps the level.
     for count in _stages(permutations, readout.from_ratio(L1, evaluation).low > 0):

@@ -168,7 +168,7 @@ def test_groups_are_held_out_whole(rng):
             )
             for side, mean in enumerate((shift, 0))
         )
-        return choose_kernels(Pool.of(x, y), rng, jb.Logistic(), False).found
+        return choose_kernels(Pool(x, y), rng, jb.Logistic(), False).found
 
     assert sum(finds(0, False) for _ in range(5)) == 5
     assert sum(finds(0, True) for _ in range(20)) <= 6

@@ -34,7 +34,7 @@ TABLES = [
 def test_each_observation_counts_once(name, rng):
     table = rng.normal(size=(1000, 2)).round(3)
     of_x, of_y = OVERLAPS[name](rng, 1000)
-    pool = Pool.of(*merge_copies(*checked_pair(table[of_x], table[of_y], None)[:2]))
+    pool = Pool(*merge_copies(*checked_pair(table[of_x], table[of_y], None)[:2]))
     assert len(np.unique(pool.origins)) == approx(len(np.union1d(of_x, of_y)), abs=2)
     assert pool.p @ pool.points == approx(table[of_x].mean(0))
 

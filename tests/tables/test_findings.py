@@ -22,7 +22,7 @@ N, TENTH = 2000, slice(0, 199)
 def findings(x, y, groups=None):
     """Those of `jb.compare`, without its fits."""
     inputs = Inputs.of({"x": x, "y": y}, None, groups=groups)
-    found = find(Pool.of(*merge_copies(*inputs.samples)), inputs.encoding, np.random.default_rng(0))
+    found = find(Pool(*merge_copies(*inputs.samples)), inputs.encoding, np.random.default_rng(0))
     json.dumps(list(map(dataclasses.asdict, found)), allow_nan=False)
     assert [one.size for one in found] == sorted((one.size for one in found), reverse=True)
     return found

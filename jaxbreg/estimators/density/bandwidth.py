@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.thinning import some_of
 from jaxbreg.data import rounding
-from jaxbreg.data.covariance import SINGULAR, Covariances, split
+from jaxbreg.data.ranks import quantile, quantiles
 from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import Bulk, Scaling, quantile
+from jaxbreg.data.scaling import SINGULAR, Bulk, Scaling
+from jaxbreg.estimators.density.covariance import Covariances, split
 from jaxbreg.estimators.density.kernel_average import KernelAverage
 from jaxbreg.estimators.density.pair_sums import BinnedPairs, ExactPairs
 from jaxbreg.estimators.density.smoothing import KERNELS, Kernel
@@ -212,7 +212,7 @@ class _Trial(NamedTuple):
 def _is_better(logs: np.ndarray, others: np.ndarray, sample: Data) -> bool:
     """By the mean gain in log density, clipped so that outliers do not decide it."""
     gains, weights = logs - others, sample.weights
-    low, high = (quantile(gains, weights, level) for level in (TRIMMED, 1 - TRIMMED))
+    low, high = quantiles(gains, weights, TRIMMED, 1 - TRIMMED)
     return weights @ np.clip(gains, low, high) > 0
 
 
@@ -223,7 +223,4 @@ def _reconciled(points: np.ndarray) -> np.ndarray:
 
 
 def _thinned(sample: Data, most: int) -> Data:
-    count = len(sample.points)
-    if count > 10 * most and sample.equally_weighted and not sample.are_counts:
-        return sample.take(some_of(count, most), np.ones(most), most)  # far quicker
     return sample.thinned(most, np.random.default_rng(0))[1]

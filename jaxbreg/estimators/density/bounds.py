@@ -10,7 +10,7 @@ from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.data.frames.encoding import Encoding, Field
 from jaxbreg.data.frames.table import Column, as_table
 from jaxbreg.data.rounding import narrowest
-from jaxbreg.data.scaling import FAR, FAR_IN_FLOAT32
+from jaxbreg.data.scaling import LARGEST, LARGEST_IN_FLOAT32
 from jaxbreg.estimators.density.smoothing import Walls, laps_for
 from jaxbreg.estimators.fitted import STATIC
 
@@ -62,7 +62,10 @@ class Reflection:
 
     def walls(self, at: Any) -> Walls:
         """For NumPy or JAX points (m, d), in bandwidths from the centre."""
-        xp, far = at.__array_namespace__(), FAR if at.dtype == np.float64 else FAR_IN_FLOAT32
+        xp, far = (
+            at.__array_namespace__(),
+            LARGEST if at.dtype == np.float64 else LARGEST_IN_FLOAT32,
+        )
         low, high = xp.clip(self.scaled, -far, far).T
         above, below = at - low[None], at - high[None]
         offsets = xp.where(above < -below, above, below) * self.stretch[None]

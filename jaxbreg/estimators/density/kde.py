@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.numerics.compiling import is_traced
-from jaxbreg.data.covariance import split
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.inputs import checked_one, new_points
 from jaxbreg.data.rounding import FLOAT64, precision
@@ -18,6 +17,7 @@ from jaxbreg.data.rows import Data
 from jaxbreg.estimators.density.bandwidth import Bandwidth, cross_validated, rule_of_thumb
 from jaxbreg.estimators.density.binning import binned_sum
 from jaxbreg.estimators.density.bounds import checked_bounds
+from jaxbreg.estimators.density.covariance import split
 from jaxbreg.estimators.density.kernel_average import KernelAverage, LogKernelAverage
 from jaxbreg.estimators.density.poles import Poles
 from jaxbreg.estimators.density.smoothing import KERNELS

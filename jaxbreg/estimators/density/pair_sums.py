@@ -10,7 +10,7 @@ from jax import Array
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.thinning import some_of
 from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import FAR
+from jaxbreg.data.scaling import LARGEST
 from jaxbreg.estimators.density.binning import chunks, linear_bins
 from jaxbreg.estimators.density.kernel_average import KernelAverage
 from jaxbreg.estimators.density.smoothing import Profile, Term, Walls, kernel_sum, laps_for
@@ -38,7 +38,7 @@ class BinnedPairs(NamedTuple):
         centre, counts = np.median(points[some_of(len(points), 99)]), np.zeros(CELLS + 2)
         for rows in chunks(len(points)):
             with np.errstate(over="ignore"):
-                turns = np.clip((points[rows] - centre) / (spacing * CELLS), -FAR, FAR)
+                turns = np.clip((points[rows] - centre) / (spacing * CELLS), -LARGEST, LARGEST)
             counts += linear_bins((turns - np.floor(turns)) * CELLS, weights[rows], [CELLS + 2])
         counts[:2] += counts[CELLS:]
         # Of all pairs and of a row's own, at lags from −CELLS / 2.

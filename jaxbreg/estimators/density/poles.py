@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.data.ranks import quantile
 from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import quantile
 
 STANDARD_ERRORS = 2.0  # by which 1 / a must exceed 1, so that a finite density is left as it is
 UNRESOLVED_ROWS = 3  # nearer to the bound than so many rows, the estimate levels off

@@ -97,7 +97,7 @@ def choose_kernels(pool: Pool, rng: np.random.Generator, score: Score, linear: b
 
 def _folds(pool: Pool, rng: np.random.Generator, length: int) -> np.ndarray:
     """Each row's fold, padded to shape (2, length)."""
-    _, labels = pool._replace(observation_share=np.ones(len(pool.p))).in_folds(FOLDS, rng)
+    labels = pool.folds(FOLDS, rng)
     own = labels[pool.p > 0], labels[pool.q > 0]
     if any(np.ptp(folds) == 0 for folds in own):
         raise ValueError("Cross-validation holds out whole groups, so each sample needs several.")

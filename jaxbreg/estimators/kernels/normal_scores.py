@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.data.ranks import quantile
 from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import Scaling, quantile
+from jaxbreg.data.scaling import Scaling
 
 SCORES = np.linspace(-4, 4, 33)
 LEVELS = np.array([*map(statistics.NormalDist().cdf, SCORES)])

@@ -333,6 +333,6 @@ def _from_normal(sample: Data, rng: np.random.Generator) -> tuple[float, float]:
     white = (some.points - normal.mean) @ normal.whitening.T @ left @ right
     groups = None if some.groups is None else some.groups.max() + 1 + np.arange(n)
     draws = Data(rng.normal(size=(n, d)), np.full(n, 1 / n), n, groups)
-    _, evaluation = learn(Pool.of(some._replace(points=white), draws), rng)
+    _, evaluation = learn(Pool(some._replace(points=white), draws), rng)
     distance, kl = (readout.from_ratio(phi, evaluation).value for phi in (L1, KL))
     return distance, kl

@@ -48,7 +48,7 @@ class TiledPool:
         # Dependent rows count for fewer, as many as the least dependent column is worth.
         effects = pool.design_effects()[self.scaling.varying]
         least = effects.min(0) if len(effects) else np.ones(2)
-        pool = pool._replace(sizes=tuple(pool.sizes / least))
+        pool = pool.resized(pool.sizes / least)
         self.pool, self.order = pool, rng.permutation(len(pool.points))
         self.z = self.scaling(pool.points)
         self.bulk = Bulk.of(self.z, pool.mixture)

@@ -1,11 +1,10 @@
 """The test's models of one column: curves in its ranks, its tails and its repeated values."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.data.ranks import middle_ranks, normal_quantiles
+from jaxbreg.data.ranks import Ranking, normal_quantiles
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.observations import Observations
@@ -15,24 +14,6 @@ from jaxbreg.estimators.permutation.unit_sums import UnitSums
 BINS, EVEN_BINS, TAILS = 128, 96, 14
 CENTRES, WIDTHS = 32, (0.2, 0.48)  # of the kernels, in normal scores
 SMALLEST_GROUP = 5  # of rows beyond a gap
-
-
-class Ranking(NamedTuple):
-    """A column's distinct values in order, their counts, and which of them each row has."""
-
-    values: np.ndarray
-    counts: np.ndarray
-    of_row: np.ndarray
-
-    @classmethod
-    def of(cls, column: np.ndarray, counts: np.ndarray) -> "Ranking":
-        values, of_row = np.unique(column, return_inverse=True)
-        return cls(values, np.bincount(of_row, counts), of_row)
-
-    @property
-    def ranks(self) -> np.ndarray:
-        """Each distinct value's middle rank, from 0 to 1."""
-        return middle_ranks(self.counts)
 
 
 def curves(column: Ranking, summed: UnitSums) -> Iterator[Alternative]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxbreg.data.pairs import associations
+from jaxbreg.data.ranks import equal_bins
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation import sums as permutation
@@ -71,14 +73,11 @@ def _padded_columns(d: int) -> int:
 
 def _pair_tables(ranks: np.ndarray, design: np.ndarray, summed: UnitSums) -> Iterator[Alternative]:
     """The cells of two columns' table. Among many, each is paired with its closest partner."""
-    d, cells = len(ranks), np.minimum(LEVELS * ranks, LEVELS - 1).astype(np.uint8)
+    d, cells = len(ranks), equal_bins(ranks, LEVELS)
     partners = every = list(itertools.combinations(range(d), 2))
     if d > FINE_COLUMNS:
         # A tie that holds in only one sample shows in the pooled rows too.
-        some = padded(cells[:, design].T, DESIGN_ROWS, _padded_columns(d))
-        weights = padded(np.ones(len(design), np.float32), DESIGN_ROWS)
-        strengths = np.array(permutation.associations(some, weights, LEVELS))[:d, :d]
-        np.fill_diagonal(strengths, -np.inf)
+        strengths = associations(cells[:, design], np.full(len(design), 1 / len(design)))
         partners = sorted({(min(pair), max(pair)) for pair in enumerate(strengths.argmax(1))})
     for pairs, step, weight in (
         (partners, 1, 0.2),

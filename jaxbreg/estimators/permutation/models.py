@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbreg.data.copies import row_keys
+from jaxbreg.data.ranks import Ranking
 from jaxbreg.estimators.permutation.alternative import Alternative
-from jaxbreg.estimators.permutation.column_models import Ranking, curves, ties
+from jaxbreg.estimators.permutation.column_models import curves, ties
 from jaxbreg.estimators.permutation.joint_models import DESIGN_ROWS, joint_models
 from jaxbreg.estimators.permutation.observations import Observations
 from jaxbreg.estimators.permutation.unit_sums import UnitSums

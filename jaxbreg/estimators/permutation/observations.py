@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.data.copies import is_original, merged, originals, with_origins
-from jaxbreg.data.ranks import unit_ranks
+from jaxbreg.data.ranks import standardised_ranks
 from jaxbreg.data.rows import Data
 
 MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹
@@ -54,8 +54,8 @@ def _counted(sample: Data, first: np.ndarray | None) -> tuple[Data, np.ndarray]:
 
 def varies_with(sizes: np.ndarray, points: np.ndarray) -> bool:
     """Whether sizes (n,) are correlated with a column's ranks, or with their squares."""
-    z = unit_ranks(points)
-    features = np.c_[z, unit_ranks(np.square(z))]
+    z = standardised_ranks(points)
+    features = np.c_[z, standardised_ranks(np.square(z))]
     scores = np.einsum("n,nk->k", sizes - sizes.mean(), features)
     limit = np.sqrt(RELATED**2 + 2 * np.log(features.shape[1]))
     return bool(np.abs(scores).max() > limit * sizes.std() * np.sqrt(len(sizes)))

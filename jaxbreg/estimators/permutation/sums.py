@@ -7,7 +7,6 @@ A unit is a set of rows that is relabelled as one. `sums` has shape (units, feat
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -55,19 +54,6 @@ def whitened(points: Array, mean: Array, whitening: Array, reach: Array) -> Arra
     white = (points - mean[None]) @ whitening
     white /= jnp.maximum(jnp.linalg.norm(white, axis=1, keepdims=True) / reach, 1)
     return jnp.where(jnp.arange(len(mean))[None] == len(mean) - 1, 1, white)
-
-
-@partial(jit, static_argnums=2, serial=True)
-def associations(cells: Array, weights: Array, levels: int) -> Array:
-    """Pearson's χ², in null standard deviations, for each pair of columns of cells (rows, d)."""
-    d = cells.shape[1]
-    hot = jax.nn.one_hot(cells, levels, dtype=weights.dtype).reshape(-1, d * levels)
-    counts = weights @ hot
-    expected = jnp.outer(counts, counts) / weights.sum()
-    excess = jnp.square((hot.T * weights[None]) @ hot - expected) / (expected + 1)
-    free = jnp.maximum((counts > 0).reshape(d, levels).sum(1) - 1, 1).astype(weights.dtype)
-    freedom = jnp.outer(free, free)
-    return (excess.reshape(d, levels, d, levels).sum((1, 3)) - freedom) / jnp.sqrt(2 * freedom)
 
 
 @partial(jit, serial=True)

@@ -100,7 +100,7 @@ def run_test(
             "The groups are too few to swap whole, so their rows were swapped. A chance change in "
             "all of a group's rows will look real."
         )
-    pool, signs = Pool.of(x, y), units.labellings(permutations, rng)
+    pool, signs = Pool(x, y), units.labellings(permutations, rng)
     points, origins = pool.points[rows], None if pool.origins is None else pool.origins[rows]
     observed = Observations(units.entries.totals, origins)
     with jax.core.eval_context():

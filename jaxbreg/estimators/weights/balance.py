@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.data.frames.encoding import Encoding
-from jaxbreg.data.rows import Data, effective_size
+from jaxbreg.data.rows import Data
 
 COMMON_CATEGORIES = 30
 
@@ -69,4 +69,4 @@ def reweighted_size(source: Data, ratios: np.ndarray) -> float:
     weights = ratios * source.weights
     if source.are_counts:  # each of a row's observations has the row's ratio
         return float(source.size * weights.sum() ** 2 / (weights * ratios).sum())
-    return effective_size(weights) * source.size / effective_size(source.weights)
+    return source.size_with(weights)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxbreg.data.pool import Pool
+from jaxbreg.data.ranks import Ranking
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.evaluation import Evaluation
@@ -24,8 +25,8 @@ def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data
     """
     points = target.points.copy()
     for j, column in enumerate(source.points.T):
-        grid, tie = np.unique(column, return_inverse=True)
-        is_repeated = np.bincount(tie, 1 / source.observation_share) > 1.5
+        grid, observations, _ = Ranking.of(column, 1 / source.observation_share)
+        is_repeated = observations.round() > 1
         if any(source.categorical[j : j + 1]) or not is_repeated.any():
             continue
         values = points[:, j]
@@ -75,20 +76,19 @@ def uncovered_share(evaluation: Evaluation) -> float:
 
 def _radii(pool: Pool) -> list[np.ndarray]:
     """Mahalanobis distances under q. With few rows, q's own would come out too small."""
-    _, source = pool.samples[1].thinned(MOST_ROWS, np.random.default_rng(0))
+    _, source = pool.y.thinned(MOST_ROWS, np.random.default_rng(0))
     if not 2 <= pool.points.shape[1] <= source.size / ROWS_A_COLUMN:
         return []
     scaling = Scaling.of(source.points, source.weights)
     bulk = Bulk.of(scaling(source.points), source.weights)
     # In float32, so that equal rows still tie where the product rounds them differently.
-    return [np.log1p(np.linalg.norm(bulk.whiten(scaling(pool.points)), axis=1)).astype(np.float32)]
+    return [np.log1p(bulk.distances(scaling(pool.points))).astype(np.float32)]
 
 
 def _in_gaps(values: np.ndarray, pool: Pool, level: float) -> np.ndarray:
     """The rows in runs of p alone that are too long for the mix of p and q on either side."""
-    _, rank = np.unique(values, return_inverse=True)
     observations = 1 / pool.observation_share
-    of_q = np.bincount(rank, observations * (pool.q > 0))
+    _, of_q, rank = Ranking.of(values, observations * (pool.q > 0))
     covered = of_q > 0
     # Slot 2i is the gap below the i-th value of q, and slot 2i + 1 is that value.
     slot = (2 * covered.cumsum() - covered)[rank]

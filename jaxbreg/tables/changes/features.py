@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.core.thinning import some_of
+from jaxbreg.data.ranks import middle_ranks
 
 WAVES = {2: 6, 20: 4}  # of each column, for up to this many columns
 PAIRED_COLUMNS, PAIRED_WAVE_COLUMNS = 20, 4
@@ -119,9 +120,8 @@ def _ranks(codes: np.ndarray) -> np.ndarray:
     for own, column in zip(ranks, codes, strict=True):
         if column.max() > SPARSE_CODES * max(n, 256):
             column = np.unique(column, return_inverse=True)[1]
-        counts = np.bincount(column)
-        own[:] = 2 * counts.cumsum()[column] - counts[column]
-    return np.minimum(ranks / (2 * n), 1 - 1e-7)
+        own[:] = middle_ranks(np.bincount(column))[column]
+    return np.minimum(ranks, 1 - 1e-7)
 
 
 def _clipped(values: np.ndarray, ranks: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.data.ranks import middle_ranks
+from jaxbreg.data.ranks import equal_bins, middle_ranks
 from jaxbreg.tables.findings.finding import quoted
 
 PAIRED_WORDS = 10
@@ -77,7 +77,7 @@ class Bins(NamedTuple):
         counts, others = np.split(self.counts, [self.ordered])
         of_number = np.arange(self.ordered)
         if self.ordered > ranges:
-            of_number = (middle_ranks(counts) * ranges).astype(int)
+            of_number = equal_bins(middle_ranks(counts), ranges)
         of_other = ranges + np.minimum(np.argsort(np.argsort(-others, kind="stable")), words)
         of_bin = np.r_[of_number, of_other]
         used = np.unique(of_bin[self.counts > 0])

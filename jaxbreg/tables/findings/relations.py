@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbreg.data.pairs import associations
 from jaxbreg.data.pool import Pool
+from jaxbreg.data.ranks import middle_ranks
 from jaxbreg.tables.findings.bins import RANKS, Bins, rule_details
 from jaxbreg.tables.findings.finding import Claim, against, listed
 from jaxbreg.tables.findings.shares import Change, Partition, best, surprise
@@ -72,33 +74,17 @@ def _screened(
     rows, part = pool.thinned(rng, SCREENED_ROWS)
     width = int(np.clip(SCREENED_BINS // len(columns), 2, 8))
     coarse = [column.coarse(width, width - 1) for column in columns]
-    codes = np.array([own[c.of_row[rows]] for own, c in zip(coarse, columns, strict=True)])
-    # Each bin but the last of two, which says nothing more.
-    counts = [int(own.max()) + (own.max() != 1) for own in coarse]
-    starts = np.cumsum([0, *counts[:-1]])
-    levels = np.concatenate([np.arange(count) for count in counts])
-    indicators = np.repeat(codes.astype(np.uint8), counts, axis=0) == levels[:, None]
-    covariances, means = [], []
-    for weights in (part.p, part.q):
-        own, weights = indicators[:, weights > 0], weights[weights > 0].astype(np.float32)
-        means.append(own @ weights)
-        centred = (own - means[-1][:, None]) * np.sqrt(weights)
-        covariances.append(centred @ centred.T)
-    share = np.float32(part.sizes[0] / sum(part.sizes))
-    pooled = share * covariances[0] + (1 - share) * covariances[1]
-    pooled += share * (1 - share) * np.outer(*2 * [means[0] - means[1]])
-    scales = np.outer(*2 * [1 / (np.diagonal(pooled) + np.float32(5 / len(rows)))])
+    codes = np.array(
+        [bins[c.of_row[rows]] for bins, c in zip(coarse, columns, strict=True)], np.uint8
+    )
 
-    def top(covariance: np.ndarray, noise: float, count: int) -> list[tuple[int, int]]:
-        excess = np.square(covariance) * scales - np.float32(noise)
-        totals = np.add.reduceat(np.add.reduceat(excess, starts, 0), starts, 1)
+    def top(weights: np.ndarray, count: int) -> list[tuple[int, int]]:
         i, j = np.triu_indices(len(columns), 1)
-        order = np.argsort(-totals[i, j], kind="stable")[:count]
+        order = np.argsort(-associations(codes, weights)[i, j], kind="stable")[:count]
         return list(zip(i[order].tolist(), j[order].tolist(), strict=True))
 
-    noise = float(np.reciprocal(np.minimum(part.sizes, SCREENED_ROWS), dtype=float).sum())
-    changed = top(covariances[0] - covariances[1], noise, MOST_CHANGED)
-    closest = top(pooled, 1 / len(rows), CLOSEST)
+    changed = top(part.p - part.q, MOST_CHANGED)
+    closest = top(part.counts.sum(0) / sum(part.sizes), CLOSEST)
     return dict.fromkeys(changed, np.inf) | {pair: rank for rank, pair in enumerate(closest)}
 
 
@@ -163,7 +149,7 @@ def _level(
 def _ranks(column: Bins) -> np.ndarray:
     """Of each bin, from −1 to 1. Words are in order of frequency, and beside numbers have 0."""
     counts = column.counts[: column.ordered or None]
-    ranks = (2 * counts.cumsum() - counts) / counts.sum() - 1
+    ranks = 2 * middle_ranks(counts) - 1
     return np.pad(ranks, (0, len(column.counts) - len(counts)))
 
 
@@ -175,7 +161,7 @@ def _correlations(first: Bins, second: Bins, cells: Partition) -> list[float] | 
         margins = table.sum(1), table.sum(0)
         if min(map(np.count_nonzero, margins)) < 2:
             return None
-        a, b = (2 * own.cumsum() - own - own.sum() for own in margins)
+        a, b = (middle_ranks(margin) - 0.5 for margin in margins)
         found.append(float(a @ table @ b / np.sqrt((margins[0] @ a**2) * (margins[1] @ b**2))))
     return found
 

@@ -38,7 +38,9 @@ class Rule(NamedTuple):
 
 def numbered(pool: Pool) -> Pool:
     """With each row's number for its point, which survives splitting and thinning."""
-    return pool._replace(points=np.arange(len(pool.p))[:, None], categorical=())
+    of_x, of_y = pool.by_sample(np.arange(len(pool.p))[:, None])
+    x, y = (sample._replace(categorical=()) for sample in pool.samples)
+    return Pool(x._replace(points=of_x), y._replace(points=of_y))
 
 
 def rows_to_search(columns: list[Bins]) -> int:
@@ -69,10 +71,7 @@ def best_rule(columns: list[Bins], pool: Pool, rng: np.random.Generator) -> Rule
 
 def _part(pool: Pool, kept: np.ndarray) -> Pool | None:
     """Some rows, if they have both tables."""
-    sides = [kept[weights > 0] for weights in (pool.p, pool.q)]
-    if not all(own.any() for own in sides):
-        return None
-    return Pool.of(*(sample.only(own) for sample, own in zip(pool.samples, sides, strict=True)))
+    return pool.only(kept) if all(side.any() for side in pool.by_sample(kept)) else None
 
 
 def _gain(shares: list[Any], pool: Pool, conditions: int) -> Any:

@@ -66,7 +66,7 @@ def located(
     if inside.all() or (pool.p, pool.q)[1 - side] @ claim.rows > FEWER * (table.weights @ inside):
         return claim
     others = [column for column in columns if column.name not in claim.finding.columns]
-    rule = best_rule(others, Pool.of(table.only(~inside), table.only(inside)), rng)
+    rule = best_rule(others, Pool(table.only(~inside), table.only(inside)), rng)
     if rule is None or rule.change.surprise < -math.log(SURE):
         return claim
     elsewhere, there = rule.change.shares
@@ -93,7 +93,8 @@ def _resampled(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool) ->
     # the segment is the many rows that none of them touched.
     if share > 0.5 or _chi_squared([*holds.values()], pool) > _chi_squared([rows], pool) + SEPARATE:
         return 0.0
-    means = np.array([_bin_means(column, rows - share, weights) for column in columns])
+    half = pool.folds(2, np.random.default_rng(0))
+    means = np.array([_bin_means(column, rows - share, weights, half) for column in columns])
     closest = np.argsort(-np.square(means) @ weights, kind="stable")[:PREDICTORS]
     ratios = []
     for hidden in holds:
@@ -115,9 +116,10 @@ def _chi_squared(events: list[np.ndarray], pool: Pool) -> float:
     return float(changes @ np.linalg.pinv(covariance) @ changes / noise_of(pool))
 
 
-def _bin_means(column: Bins, centred: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _bin_means(
+    column: Bins, centred: np.ndarray, weights: np.ndarray, half: np.ndarray
+) -> np.ndarray:
     """Of the other half of each row's bin, since its own value would give its table away."""
-    half = np.random.default_rng(0).integers(2, size=len(weights))
     halves = 2 * column.coarse(8, 8)[column.of_row] + half
     sums, mass = (
         np.bincount(halves, own, halves.max() + 2) for own in (weights * centred, weights)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.data.copies import is_original
 from jaxbreg.data.pool import Pool
 
 HEAVY_ROWS = 8
@@ -85,11 +84,7 @@ class Partition:
 
     def observations(self) -> np.ndarray:
         """How many rows, or groups, each cell has. Unlike `counts`, this favours neither table."""
-        pool, count = self.pool, self.mass.shape[1]
-        if pool.groups is not None:
-            return np.bincount(np.unique(pool.groups * count + self.of_row) % count, None, count)
-        once = is_original(self.of_row, pool.origins)
-        return np.bincount(self.of_row, once / pool.observation_share, count)
+        return self.pool.observations_in(self.of_row, self.mass.shape[1])
 
     def test(self, score: np.ndarray, penalty: float) -> Change:
         """Of a mask of the cells, or of a score from 0 to 1 for each, which is quasi-binomial."""

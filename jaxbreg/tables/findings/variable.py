@@ -9,7 +9,7 @@ import numpy as np
 from jaxbreg.data.frames.encoding import Field
 from jaxbreg.data.frames.table import clock_label, date_label, label_of
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.ranks import middle_ranks
+from jaxbreg.data.ranks import equal_bins, middle_ranks
 from jaxbreg.tables.findings.bins import RANKS, Bins, Value
 from jaxbreg.tables.findings.finding import Claim, listed, plain, quoted
 from jaxbreg.tables.findings.shares import Change, Partition
@@ -160,7 +160,7 @@ class Variable:
         last = ordered + len(words) + 1  # after a bin for all the rarer words
         of_word = ordered + np.minimum(np.arange(len(self.words)), MOST_WORDS)
         of_cell = np.r_[of_value, of_word, last].astype(np.uint8)
-        ranks = RANKS * middle_ranks(self.cells.counts[: len(self.values)])
+        ranks = equal_bins(middle_ranks(self.cells.counts[: len(self.values)]), RANKS)
         ranks = np.r_[ranks, RANKS + of_cell[len(ranks) :].astype(int) - ordered].astype(np.uint8)
         return Bins(
             self.name,

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.data.scaling import Bulk, quantile
+from jaxbreg.data.rows import deal
+from jaxbreg.data.scaling import SINGULAR, Bulk, moments
 
 #: The shares of the identity to try mixing into the correlations.
 SHRINKAGES = np.r_[0, np.geomspace(1e-8, 1e-2, 13), np.linspace(0.03, 1, 20)]
-SINGULAR = 1e-10  # an eigenvalue of the correlations that is only rounding
 OUTLYING = 4  # times the reach of a normal bulk, so that a long tail still counts
 LEAST_GAIN = 0.01  # in a normal law's log density, below which correlation is not worth a trial
 
@@ -20,10 +20,8 @@ class Spectrum(NamedTuple):
 
     @classmethod
     def of(cls, centred: np.ndarray, weights: np.ndarray) -> "Spectrum":
-        covariance = (centred.T * weights) @ centred / weights.sum()
-        covariance += np.diag(np.diag(covariance) < SINGULAR)  # it varies only outside the bulk
-        deviations = np.sqrt(np.diag(covariance))
-        variances, axes = np.linalg.eigh(covariance / np.outer(deviations, deviations))
+        deviations, correlation = split(moments(centred, weights)[1])
+        variances, axes = np.linalg.eigh(correlation)
         # Collinear columns have no density, so across their plane the kernel keeps its width.
         # With few rows a variance of 0 says nothing, and shrinkage replaces it.
         flat = variances < SINGULAR
@@ -50,9 +48,8 @@ class Covariances(NamedTuple):
     @classmethod
     def of(cls, z: np.ndarray, weights: np.ndarray, bulk: Bulk) -> "Covariances | None":
         """For robustly standardised rows. None if the correlations do not help held-out rows."""
-        distance = np.linalg.norm(bulk.whiten(z), axis=1)
-        inside = distance <= OUTLYING * max(bulk.reach, 1.5 * quantile(distance, weights))
-        first = np.random.default_rng(0).permutation(len(z)) % 2 == 0
+        inside = bulk.holds(z, weights, OUTLYING)
+        first = deal(inside, 2, np.random.default_rng(0)) == 0
         if min((inside & first).sum(), (inside & ~first).sum()) < 3:
             return None
         centred = z - np.average(z[inside], 0, weights[inside])
