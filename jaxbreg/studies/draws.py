@@ -16,7 +16,7 @@ from jaxbreg.batch.map_batch import Strategy, total_bytes
 from jaxbreg.batch.map_fits import Batch, global_random_state
 from jaxbreg.batch.memory import raise_if_out_of_memory
 from jaxbreg.core.sample import Sample
-from jaxbreg.studies.plan import Arguments
+from jaxbreg.studies.plan import DrawnBlock
 
 
 @dataclasses.dataclass
@@ -28,11 +28,11 @@ class Draws:
     key: np.ndarray
     strategy: Strategy
 
-    def draw(self, replicates: range, wide: bool) -> Arguments:
+    def draw(self, replicates: range, wide: bool) -> DrawnBlock:
         if self._traced_bytes is not None:
-            return Arguments(self._batch(replicates))
+            return DrawnBlock(self._batch(replicates))
         listed = list(map(self._one, replicates))
-        return Arguments(_stacked(listed), listed)
+        return DrawnBlock(_stacked(listed), listed)
 
     def replicate_bytes(self, wide: bool) -> int:
         return self._plain_bytes if self._traced_bytes is None else self._traced_bytes

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 
-class Arguments(NamedTuple):
+class DrawnBlock(NamedTuple):
     """Consecutive replicates of an estimator's arguments, in one form or both.
 
     Attributes:
@@ -32,7 +32,7 @@ class Arguments(NamedTuple):
 class DataSource(Protocol):
     """The data of one setting. `wide` is whether the batch runs on devices."""
 
-    def draw(self, replicates: range, wide: bool) -> Arguments: ...
+    def draw(self, replicates: range, wide: bool) -> DrawnBlock: ...
 
     def replicate_bytes(self, wide: bool) -> int: ...
 

@@ -14,7 +14,7 @@ from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.batch.map_fits import Batch, uses_jax
 from jaxbreg.batch.memory import ProgramLimit, raise_if_out_of_memory
 from jaxbreg.studies.outcome import Outcome, fields_of, outcomes
-from jaxbreg.studies.plan import Arguments, Plan
+from jaxbreg.studies.plan import DrawnBlock, Plan
 
 BYTES_A_CORE = 16_000_000  # of data in a block
 FIRST_REPLICATES_A_CORE = 256  # later blocks grow until they last BLOCK_SECONDS
@@ -94,7 +94,7 @@ class Runner:
                 ]
             ]
 
-    def _batched(self, setting: int, data: Arguments) -> list[list[Outcome]]:
+    def _batched(self, setting: int, data: DrawnBlock) -> list[list[Outcome]]:
         """Each estimator's outcomes, or none if it does not trace."""
         estimators = self.plan.settings[setting].estimators
         if data.stacked is None:
@@ -119,7 +119,7 @@ class Runner:
             return list(map(attempt, indices))
         return map_in_threads(attempt, indices, max(SIDE_BY_SIDE - cores(), 0))
 
-    def _keeps_meaning(self, setting: int, estimator: Callable[..., Any], data: Arguments) -> bool:
+    def _keeps_meaning(self, setting: int, estimator: Callable[..., Any], data: DrawnBlock) -> bool:
         """NumPy code may trace and yet differ: in float32, in place, or past an array's end.
 
         The same replicates decide in every run, so that a resumed one is computed alike.

@@ -13,7 +13,7 @@ from jaxbreg.batch.devices import local_sharding
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.sample import Sample
 from jaxbreg.studies.configs.design import Design
-from jaxbreg.studies.plan import Arguments
+from jaxbreg.studies.plan import DrawnBlock
 from jaxbreg.theory.laws import Law
 
 # Each tile of a sample has its own key, so that one compilation draws samples of every size.
@@ -29,8 +29,8 @@ class Samples(NamedTuple):
     n: int
     outliers: int
 
-    def draw(self, replicates: range, wide: bool) -> Arguments:
-        return Arguments(
+    def draw(self, replicates: range, wide: bool) -> DrawnBlock:
+        return DrawnBlock(
             tuple((draw_on_devices if self._padded(wide) else draw)(*self, replicates))
         )
 
