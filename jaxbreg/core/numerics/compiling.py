@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import get_opaque_trace_state
 
 from jaxbreg.core.numerics.tracing import Opened, Trace, filled
@@ -176,6 +178,18 @@ def _accepted(options: dict[str, Any]) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def stored(tree: T) -> T:
+    """The same values, computed once, where a CPU would repeat their arithmetic in a later loop.
+
+    XLA removes optimisation barriers before it fuses, but it never fuses across a conditional. The
+    barriers here only keep the conditional from being simplified away.
+    """
+    if jax.default_backend() != "cpu":
+        return tree
+    hidden = lax.optimization_barrier
+    return lax.cond(hidden(True), lambda: hidden(tree), lambda: jax.tree.map(jnp.zeros_like, tree))
 
 
 def at_top_level() -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.numerics.calculus import expand_columns
-from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.numerics.compiling import jit, stored
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.values import Positive
@@ -164,7 +164,7 @@ def waves(view: View, frequencies: Array, found: Residuals) -> tuple[Array, Arra
     faded = view.lifted[FADED]
     lifted = jnp.where(jnp.arange(len(faded))[:, None] == 0, 1, faded)
     weighted = (lifted * (found.slope * faded[0])[None]).T
-    turns = frequencies / (2 * jnp.pi) @ faded
+    weighted, turns = stored((weighted, frequencies / (2 * jnp.pi) @ faded))
     return _sine(turns + 0.25) @ weighted, _sine(turns) @ weighted
 
 

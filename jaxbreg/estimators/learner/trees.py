@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.numerics.compiling import jit, stored
 from jaxbreg.estimators.learner.sums import expand_rows, row_scores, scatter
 from jaxbreg.estimators.learner.view import View, lookup, take
 
@@ -104,7 +104,7 @@ def _grow(fold: Fold, index: Array, axes: Array) -> tuple[Tree, Array]:
         def add_tile(i: Array, state: Any) -> Any:
             nodes, sums = state
             bins = fold.bins[i]
-            own = tree.descend(bins, nodes[i])
+            own = stored(tree.descend(bins, nodes[i]))
             cells = ((own - first) * len(axes) * BINS)[None] + starts + take(bins, axes)
             return nodes.at[i].set(own), scatter(cells, both[i].real, both[i].imag, sums)
 
@@ -154,7 +154,7 @@ def _split(slopes: Array, curvatures: Array, unordered: Array) -> tuple[Array, .
         - fall(slope, curvature)
         - jnp.where(is_last, jnp.where(unordered[None, :, None], noise, jnp.inf), 0)
     )
-    gains = gains.reshape(len(gains), -1)
+    gains = stored(gains.reshape(len(gains), -1))
     best, gain = gains.argmax(1).astype(jnp.int32), gains.max(1)
     axis, cut, each = best // BINS, (best % BINS)[:, None], jnp.arange(len(gains))
     right = jnp.where(cut == BINS - 1, high[each, axis], jnp.arange(BINS)[None] > cut)

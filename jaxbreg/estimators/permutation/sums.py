@@ -28,7 +28,8 @@ def add_counts(sums: Array, tile: Tile, cells: Array) -> Array:
     return sums.at[tile.units, cells].add(tile.weights, mode="drop", wrap_negative_indices=False)
 
 
-@partial(jit, serial=True)
+# The serial options leave this loop unvectorised on jax 0.10, and four times as slow.
+@jit
 def add_kernels(sums: Array, tile: Tile, points: Array, centres: Array, widths: Array) -> Array:
     """Gaussian kernels at points (rows, d), with centres (features, d) and widths (features,)."""
     products, precisions = points @ centres.T, widths**-2
