@@ -51,8 +51,8 @@ def density_difference(
     options.require_difference()
     first, second, encoding = checked_pair(x, y, columns, in_order=model is not None)
     if model is not None:
-        return DensityDifference(options.fit_model(first, second), encoding)
+        return DensityDifference(options.fit_model(first, second)[0], encoding)
     fitted, _ = fit_kernel_difference(Pool.of(*merge_copies(first, second)), generator(seed))
-    if fitted.found:
-        inverse_volume(fitted.log_volume)  # raises if float64 cannot hold it
-    return DensityDifference(fitted, encoding)
+    if fitted.significant:
+        inverse_volume(fitted.best.log_volume)  # raises if float64 cannot hold it
+    return DensityDifference(fitted.function, encoding)

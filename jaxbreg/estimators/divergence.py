@@ -21,10 +21,10 @@ from jaxbreg.data.outliers import without_outliers
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data, as_samples
 from jaxbreg.estimators import readout
+from jaxbreg.estimators.fitted_model import FittedModel
 from jaxbreg.estimators.kernels.methods import fit_kernel_difference
 from jaxbreg.estimators.kernels.telescoping import Telescope, kl_of_chain
 from jaxbreg.estimators.methods import FitOptions
-from jaxbreg.estimators.named_fit import NamedFit
 from jaxbreg.estimators.phi import JENSEN_SHANNON, KL, L1, PEARSON, SQUARED_HELLINGER, Phi
 from jaxbreg.estimators.printing import summary
 from jaxbreg.estimators.readout import Estimate
@@ -124,7 +124,7 @@ def _estimate(
             raise ValueError("An L_s distance with s above 1 fits its own kernels. Name no model.")
         fit, evaluation = fit_kernel_difference(Pool.of(*merge_copies(x, y)), rng)
         estimate = readout.norm_from_difference(power, fit, evaluation)
-        return f"L{power:g} distance", fit, estimate
+        return f"L{power:g} distance", fit.function, estimate
     name, phi, finish = (
         ("Divergence", Phi(kind), float)
         if callable(kind)
@@ -150,21 +150,21 @@ def _power(kind: Any) -> float:
     return 0
 
 
-def _l1_of_model(x: Data, y: Data, options: FitOptions) -> tuple[NamedFit, Estimate]:
-    named = options.fit_model(x, y)
-    if np.isnan(named.fit.l1):
+def _l1_of_model(x: Data, y: Data, options: FitOptions) -> tuple[FittedModel, Estimate]:
+    named, fit = options.fit_model(x, y)
+    if np.isnan(fit.l1):
         raise ValueError(f'{options.model} has no L1 beyond two columns. Use method="lsdd".')
     assert options.model is not None
     with jax.enable_x64(True):
         found = uncertainty(
             options.score_of_model,
             options.model,
-            named.fit,
+            fit,
             *as_samples(x, y),
             penalty=options.penalty,
         )
         low, high = np.asarray(found.l1_interval)
-    value, pool = float(named.fit.l1), Pool.of(x, y)
+    value, pool = float(fit.l1), Pool.of(x, y)
     widening = np.sqrt(pool.design_effects().max())
     low, high = (value + widening * (end - value) for end in (low, high))
     return named, Estimate.within(value, low, high, 2)

@@ -9,6 +9,7 @@ from jaxbreg.core.arguments import Penalty, checked_score
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.kernel import KernelRatio
+from jaxbreg.core.result import Fit
 from jaxbreg.core.scores import DensityPower, KullbackLeibler, Logistic, Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
@@ -17,10 +18,10 @@ from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data, as_samples
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import Function, evaluate
+from jaxbreg.estimators.fitted_model import FittedModel
 from jaxbreg.estimators.kernels.methods import RelativeLeastSquares, fit_kernel_ratio
 from jaxbreg.estimators.kernels.telescoping import fit_telescope
 from jaxbreg.estimators.learner.model import learn
-from jaxbreg.estimators.named_fit import NamedFit, NamedLogRatio
 from jaxbreg.estimators.padded import in_float64
 
 # Each classic method's name in print, and its score.
@@ -81,8 +82,8 @@ class FitOptions:
         if self.is_difference:
             raise ValueError(f"This needs a ratio, and {self.model or 'lsdd'} fits a difference.")
         if self.model is not None:
-            ratio = NamedLogRatio(self.fit_model(x, y))
-            return ratio, _evaluation(ratio, pool)
+            ratio, result = self.fit_model(x, y)
+            return ratio, _evaluation(ratio, result, pool)
         if self.method == "telescoping":
             return fit_telescope(pool, rng)
         if self.method is not None:
@@ -94,7 +95,7 @@ class FitOptions:
             return fit_kernel_ratio(pool, rng, score, str(self.score))
         return learn(pool, rng)
 
-    def fit_model(self, x: Data, y: Data) -> NamedFit:
+    def fit_model(self, x: Data, y: Data) -> tuple[FittedModel, Fit]:
         assert self.model is not None
         score = self.score_of_model
         with in_float64():
@@ -106,11 +107,11 @@ class FitOptions:
         if found.held_out and x.groups is not None:
             raise ValueError("A network holds out single rows, so it cannot be used with groups=.")
         extent = np.max([np.abs(s.points - found.frame.centre).max(0) for s in (x, y)], 0)
-        return NamedFit.of(str(score), found, extent)
+        return FittedModel.of(f"{score}; {found.model}", found, extent), found
 
 
-def _evaluation(ratio: NamedLogRatio, pool: Pool) -> Evaluation:
-    fit, optimism = ratio.ratio.fit, 0.0
+def _evaluation(ratio: FittedModel, fit: Fit, pool: Pool) -> Evaluation:
+    optimism = 0.0
     if fit.held_out:  # a network is evaluated only on rows that it was not trained on
         pool = Pool.of(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
     else:  # approximate leave-one-out, with every row at the mean leverage

@@ -178,11 +178,11 @@ def norm_from_difference(
     out_of_sample, error = witness(evaluation, evaluation.held_out)
     on_fitted_rows, error_of_fit = witness(fitted, fitted.values)
     estimate = Estimate.within(
-        (in_sample + out_of_sample) / 2 * fit.found,
+        (in_sample + out_of_sample) / 2 * fit.significant,
         out_of_sample - Z * error,
         on_fitted_rows + Z * error_of_fit,
         math.inf if exponent else 2,
-    ).map(lambda value: abs(value) * inverse_volume(fit.log_volume * exponent))
+    ).map(lambda value: abs(value) * inverse_volume(fit.best.log_volume * exponent))
     if fit.narrowest and exponent and estimate.low > 0:
         return estimate.unbounded("the samples differ in point masses, or in spikes as narrow")
     return estimate

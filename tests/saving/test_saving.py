@@ -1,107 +1,81 @@
-"""Saved estimators."""
+"""Saved fits, and the files that each release wrote."""
 
+import dataclasses
 import itertools
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
+import zipfile
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 from helpers import approx
+from write_stored import STORED, cases, observed, points_of
 
 import jaxbreg as jb
 from jaxbreg.saving import archive as saving
 
-STORED = Path(__file__).parents[1] / "stored/saved_format_1"
-POINTS = {"v": [-1.0, 0.5, None, 2.0], "kind": ["a", "b", None, "new"]}
+FILES = sorted(STORED.glob("saved_format_*/*.npz"))
 
 
-def each_kind():
-    """One of every sort of fit, with every sort of term."""
-    rng = np.random.default_rng(0)
-    x, y = (
-        pd.DataFrame({"v": rng.normal(side, 1, 300), "kind": rng.choice([*"abc"], 300, p=law)})
-        for side, law in enumerate([[0.6, 0.1, 0.3], [0.35, 0.5, 0.15]])
-    )
-    x.loc[:30, "v"] = np.nan
-    one = {"columns": ["kind"]}
-    return {
-        "default": jb.density_ratio(x, y),
-        "shapes": jb.density_ratio(
-            pd.concat([y[["v"]].abs(), y[["v"]][:80] * 0 - 1]), y[["v"]] * 3
-        ),
-        "rulsif": jb.density_ratio(x, y, method="rulsif"),
-        "model": jb.density_ratio(x, y, model=jb.ExpQuadraticRatio(), **one),
-        "difference": jb.density_difference(x, y),
-        "kde": jb.kde(x[:50], kernel="laplace"),
-        "bounded": jb.kde(x[:50], bounds={"v": (-5, None)}, bandwidth=0.1 + 0.2 * np.eye(3)),
-        "pole": jb.kde(y[["v"]] ** 2, bounds=(0, None)),
-        "penalised": jb.penalised_density(y[["v"]], penalty=1e-3),
-    }
+def name_of(path):
+    return f"{path.parent.name[-1]}-{path.stem}"
+
+
+def contents(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_no_stored_file_is_lost():
+    for number in 1, 4, 5:
+        names = {path.stem for path in STORED.glob(f"saved_format_{number}/*.npz")}
+        assert names == set(cases(number))
+
+
+@pytest.mark.parametrize("path", FILES, ids=name_of)
+def test_a_stored_file_gives_what_its_release_gave(path):
+    stored = json.loads(path.with_suffix(".json").read_text())
+    seen = observed(jb.load(path), points_of(stored["points"]))
+    for name, expected in stored["observed"].items():
+        if name in ("values", "logs"):
+            # A density far from its rows is rounding error, so the largest value sets the scale.
+            scale = np.abs(expected).max() if name == "values" else 1
+            assert seen[name] == approx(expected, rel=1e-9, abs=1e-11 * scale)
+        else:
+            assert seen[name] == expected
+
+
+@pytest.mark.parametrize("path", FILES, ids=name_of)
+def test_saving_what_was_loaded_writes_the_same_file(path, tmp_path):
+    """If this fails for today's format, a change to the code has changed users' files."""
+    if path.parent.name != f"saved_format_{saving.FORMAT}":
+        jb.save(jb.load(path), path := tmp_path / "converted")
+    jb.save(jb.load(path), tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(path)
 
 
 @pytest.mark.slow
-def test_another_process_gets_identical_output(tmp_path):
-    fits = each_kind()
-    for name, fitted in fits.items():
-        jb.save(fitted, tmp_path / name)
-    program = f"""
-import json, pathlib, pandas, jaxbreg as jb
-loaded = {{path.name: jb.load(path) for path in pathlib.Path().iterdir()}}
-print(json.dumps({{name: [str(f), *f(pandas.DataFrame({POINTS}))] for name, f in loaded.items()}}))
-"""
-    found = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
-    assert found == {name: [str(f), *f(pd.DataFrame(POINTS))] for name, f in fits.items()}
+@pytest.mark.parametrize(
+    "name", ["terms_mixes", "terms_rows", "rulsif_table", "lsdd", "kde_table", "kde_pole"]
+)
+def test_a_new_fit_loads_with_identical_output(name, tmp_path):
+    fit, points = cases(saving.FORMAT)[name]
+    jb.save(fitted := fit(), tmp_path / name)
+    assert observed(jb.load(tmp_path / name), points) == observed(fitted, points)
 
 
-def test_files_of_format_one_open():
-    expected = json.loads((STORED / "values.json").read_text())
-    assert len(expected) == 12
-    for name, values in expected.items():
-        assert jb.load(STORED / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values)
-
-
-@pytest.mark.parametrize("number", [2, 3, 4])
-def test_files_of_later_formats_open(number):
-    folder = STORED.with_name(f"saved_format_{number}")
-    for name, values in json.loads((folder / "values.json").read_text()).items():
-        assert jb.load(folder / f"{name}.npz")(pd.DataFrame(POINTS)) == approx(values, rel=1e-9)
-
-
-def test_a_density_keeps_its_bounds_and_correlations(rng, tmp_path):
-    x, at = rng.random((50, 2)), rng.normal(0.5, 0.5, (20, 2))
-    fitted = jb.kde(x, bandwidth=[[0.1, 0.05], [0.05, 0.2]], bounds=[(None, 1), (0, 1)])
-    jb.save(fitted, tmp_path / "kde")
-    loaded = jb.load(tmp_path / "kde")
-    assert str(loaded) == str(fitted)
-    assert loaded.log(at).tolist() == fitted.log(at).tolist()
-    assert loaded(at, "fft").tolist() == fitted(at, "fft").tolist()
-
-
-@pytest.mark.parametrize("name", ["mixes", "outliers", "ranks"])
-def test_each_term_of_format_one_keeps_its_values(name):
-    folder = STORED.with_name("saved_format_1_terms")
-    expected = json.loads((folder / "values.json").read_text())[name]
-    ratio = jb.load(folder / f"{name}.npz")
-    assert ratio.log(expected["points"]) == approx(expected["logs"], abs=1e-9)
-    assert ratio.method == expected["method"]
-
-
-def test_the_reading_of_text_is_saved(tmp_path):
-    days = pd.Series(pd.date_range("1931-01-01", periods=200))
-    jb.save(fitted := jb.kde(days.dt.strftime("%d/%m/%Y")), tmp_path / "kde")
-    expected = fitted([pd.Timestamp("1931-02-01")])
-    assert expected[0] > 0
-    assert jb.load(tmp_path / "kde")(["01/02/31"]) == approx(expected, rel=1e-9, abs=0)
+@pytest.mark.slow
+def test_the_model_of_a_kernel_fit_is_saved(pair, tmp_path):
+    fit = jb.kernel_fit(jb.Logistic(), *pair, key=jax.random.key(0))
+    jb.save(jb.density_ratio(*pair, model=fit.model, penalty=fit.model.penalty), tmp_path / "ratio")
+    at = np.linspace(-2, 3, 6)
+    assert jb.load(tmp_path / "ratio")(at) == approx(fit.predict(at), rel=1e-3)
 
 
 def test_damaged_and_newer_files_are_named(pair, tmp_path, monkeypatch):
     path = tmp_path / "kde"
-    jb.save(jb.kde(pair[0]), path)
+    jb.save(jb.kde(pair[0], bandwidth=0.3), path)
     whole = path.read_bytes()
     for damaged in b"", whole[:-200], whole[:5000] + b"!" + whole[5001:]:
         path.write_bytes(damaged)
@@ -109,7 +83,7 @@ def test_damaged_and_newer_files_are_named(pair, tmp_path, monkeypatch):
             jb.load(path)
     with monkeypatch.context() as patch:
         patch.setattr(saving, "FORMAT", saving.FORMAT + 1)
-        jb.save(jb.kde(pair[0]), path)
+        jb.save(jb.kde(pair[0], bandwidth=0.3), path)
     with pytest.raises(ValueError, match="needs a newer jaxbreg"):
         jb.load(path)
 
@@ -120,7 +94,7 @@ def test_no_flipped_bit_loads_as_other_values(step, rng, tmp_path):
     path = tmp_path / "kde"
     jb.save(fitted := jb.kde(rng.normal(size=2000), bandwidth=0.3), path)
     whole, leaves = path.read_bytes(), jax.tree.leaves(fitted)
-    headers = [found.start() for found in re.finditer(b"PK\x03\x04|PK\x01\x02|PK\x05\x06", whole)]
+    headers = [match.start() for match in re.finditer(b"PK\x03\x04|PK\x01\x02|PK\x05\x06", whole)]
     places = {start + offset for start in headers for offset in range(140)}
     places = sorted(places & set(range(len(whole))) | set(range(0, len(whole), 500)))
     messages = set()
@@ -135,9 +109,13 @@ def test_no_flipped_bit_loads_as_other_values(step, rng, tmp_path):
     assert messages == {f"{path} is damaged"}
 
 
-def test_code_is_not_saved_and_the_old_file_stays(pair, tmp_path):
+def test_code_is_not_saved_and_the_old_file_stays(tmp_path):
     path = tmp_path / "ratio"
     path.write_text("old")
-    with pytest.raises(TypeError, match="holds no code"):
-        jb.save(jb.density_ratio(*pair, model=jb.RatioModel(lambda t, x: t * (x - 0.5), 0.0)), path)
-    assert [one.read_text() for one in tmp_path.iterdir()] == ["old"]
+    ratio = jb.load(STORED / "saved_format_4/quadratic.npz")
+    subclass = type("Mine", (jb.ExpQuadraticRatio,), {})
+    for model in jb.RatioModel(lambda t, x: t * (x - 0.5), 0.0), subclass():
+        function = dataclasses.replace(ratio.function, model=model)
+        with pytest.raises(TypeError, match="holds no code"):
+            jb.save(dataclasses.replace(ratio, function=function), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

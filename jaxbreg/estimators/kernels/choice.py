@@ -1,6 +1,5 @@
 """The core's cross-validated kernel sum, for the rows of a pool."""
 
-import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +11,7 @@ from jax import Array
 from jaxbreg.core.kernels.kernel_fit import laid_out
 from jaxbreg.core.kernels.problem import FOLDS, KernelProblem
 from jaxbreg.core.kernels.search import SIGNIFICANT, WIDTHS, held_out, ridge_of, search, width_of
-from jaxbreg.core.models.kernel import KernelRatio
 from jaxbreg.core.numerics.compiling import jit
-from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
@@ -26,35 +23,13 @@ from jaxbreg.estimators.padded import in_float64, padded
 CENTRES = 100
 
 
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class KernelSum:
-    """offset + Σ weights · kernels, in standardised columns."""
-
-    scaling: Scaling
-    centres: np.ndarray
-    width: float
-    ridge: float
-    offset: float
-    weights: np.ndarray
-
-    def __str__(self) -> str:
-        return (
-            f"{len(self.centres)} kernels of width {self.width:.2g} standard deviations, "
-            f"ridge {self.ridge:.2g}"
-        )
-
-    def __call__(self, points: Array) -> Array:
-        if not self.scaling.kept:  # every column is constant
-            return jnp.full(len(points), self.offset + self.weights.sum())
-        kernels = KernelRatio(self.centres, self.width).kernels(self.scaling(points))
-        return self.offset + kernels @ self.weights
-
-
 class Chosen(NamedTuple):
     """The best kernel sum for some rows of a pool."""
 
-    kernels: KernelSum
+    scaling: Scaling
+    centres: np.ndarray
+    theta: dict[str, np.ndarray]
+    tuning: tuple[float, float]
     found: bool  # whether it is significantly better than no difference
     narrowest: bool  # whether its width was the narrowest tried
     rows: np.ndarray
@@ -65,8 +40,9 @@ class Chosen(NamedTuple):
 def choose_kernels(pool: Pool, rng: np.random.Generator, score: Score, linear: bool) -> Chosen:
     rows, part = pool.thinned(rng)
     scaling = Scaling.of(part.points, part.mixture)
-    # With no column that varies, a column of zeros stands in.
-    z = scaling(part.points) if scaling.kept else np.zeros((len(rows), 1))
+    if not scaling.kept:  # the search needs a column, even a constant one
+        scaling = Scaling(scaling.centre, np.eye(len(scaling.centre))[0])
+    z = scaling(part.points)
     # Few rows are drawn with replacement, so that there is one shape to compile.
     centres = z[rng.choice(len(rows), CENTRES, len(rows) < CENTRES, part.mixture)]
     sides = part.p > 0, part.q > 0
@@ -90,9 +66,11 @@ def choose_kernels(pool: Pool, rng: np.random.Generator, score: Score, linear: b
     found = bool(result.significant)
     if part.groups is not None:  # the search's standard errors take the rows to be independent
         found &= bool(result.gain > SIGNIFICANT * part.difference(terms, -terms)[1])
-    width, ridge, offset = map(float, (result.width, result.ridge, result.offset))
-    kernels = KernelSum(scaling, centres, width, ridge, offset, result.weights)
-    return Chosen(kernels, found, bool(result.narrowest), rows, part, indices)
+    theta = {"offset": result.offset, "weights": result.weights}
+    tuning = float(result.width), float(result.ridge)
+    return Chosen(
+        scaling, centres, theta, tuning, found, bool(result.narrowest), rows, part, indices
+    )
 
 
 def _folds(pool: Pool, rng: np.random.Generator, length: int) -> np.ndarray:

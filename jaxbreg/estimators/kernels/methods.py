@@ -1,29 +1,28 @@
 """The classic kernel methods, with the width and ridge that do best on left-out rows."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jaxbreg.core.kernels.problem import Witness
-from jaxbreg.core.models.kernel import KernelDifference
+from jaxbreg.core.models.kernel import KernelDifference, KernelRatio, linked
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.scores import Score
-from jaxbreg.core.values import Positive, Signed
+from jaxbreg.core.values import Signed
 from jaxbreg.data.pool import Pool
+from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
-from jaxbreg.estimators.fitted import STATIC, evaluate
-from jaxbreg.estimators.kernels.choice import KernelSum, choose_kernels
-from jaxbreg.estimators.named_fit import clipped_log
+from jaxbreg.estimators.fitted import evaluate
+from jaxbreg.estimators.fitted_model import FittedModel, log_ratio
+from jaxbreg.estimators.kernels.choice import choose_kernels
 from jaxbreg.estimators.padded import in_float64
-
-NO_DIFFERENCE = "no difference was found"
 
 
 @pytree_dataclass
@@ -40,47 +39,19 @@ class RelativeLeastSquares(Score):
         return (1 - self.relative) * g.value**2
 
 
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class KernelLogRatio:
-    """`index` is log g or, if linear, g, for g = p / (relative · p + (1 − relative) q)."""
-
-    index: KernelSum
-    linear: bool = dataclasses.field(metadata=STATIC)
-    relative: float = dataclasses.field(metadata=STATIC)
-    name: str = dataclasses.field(metadata=STATIC)
-
-    def describe(self, names: Sequence[str]) -> str:
-        return f"{self.name}; {self.index if self.index.weights.any() else NO_DIFFERENCE}"
-
-    def __call__(self, points: Array) -> Array:
-        return self.from_index(self.index(points))
-
-    def from_index(self, index: Array) -> Array:
-        log = clipped_log(Signed(index) if self.linear else Positive(index))
-        if not self.relative:
-            return log
-        # Near its bound of 1 / relative, g no longer says how large p / q is.
-        return log + jnp.log(
-            (1 - self.relative) / jnp.maximum(1 - self.relative * jnp.exp(log), 0.02)
-        )
-
-
 def fit_kernel_ratio(
     pool: Pool, rng: np.random.Generator, score: Score, name: str
-) -> tuple[KernelLogRatio, Evaluation]:
+) -> tuple[FittedModel, Evaluation]:
     """The kernels add up to the ratio under `RelativeLeastSquares`, and otherwise to its log."""
     linear = isinstance(score, RelativeLeastSquares)
     relative = score.relative if isinstance(score, RelativeLeastSquares) else 0.0
-    index, found, _, rows, part, held_out = choose_kernels(pool, rng, score, linear)
-
-    def ratio_of(offset: float, weights: np.ndarray) -> KernelLogRatio:
-        own = dataclasses.replace(index, offset=offset + linear, weights=weights)
-        return KernelLogRatio(own, linear, relative, name)
-
-    best = ratio_of(index.offset, index.weights)
-    ratio = best if found else ratio_of(0.0, 0 * index.weights)
-    held_out = evaluate(jax.tree_util.Partial(KernelLogRatio.from_index, best), held_out + linear)
+    scaling, centres, theta, tuning, found, _, rows, part, held_out = choose_kernels(
+        pool, rng, score, linear
+    )
+    model = KernelRatio(centres, tuning[0], linear)
+    best = FittedModel(name, model, theta, scaling, relative=relative, tuning=tuning)
+    ratio = best if found else _without_difference(best)
+    held_out = evaluate(_log_ratio_of_index(linear, relative), held_out)
     values = evaluate(ratio, pool.points)
     excess = _excess(values[rows], part) if found else 0
     evaluation = Evaluation.of(pool, values - excess, rows, part, held_out - excess)
@@ -102,30 +73,33 @@ def _excess(logs: np.ndarray, pool: Pool) -> float:
     return middle
 
 
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class KernelDifferenceFit:
-    """p − q is `index` over the volume exp(log_volume)."""
+@functools.cache
+def _log_ratio_of_index(linear: bool, relative: float) -> Partial:
+    return Partial(lambda index: log_ratio(linked(index, linear), relative))
 
-    index: KernelSum
-    log_volume: float
-    found: bool  # if not, the estimate is 0
-    narrowest: bool  # whether the best width was the narrowest tried
 
-    def describe(self, names: Sequence[str]) -> str:
-        return f"least-squares density difference; {self.index if self.found else NO_DIFFERENCE}"
+def _without_difference(best: FittedModel) -> FittedModel:
+    return dataclasses.replace(best, theta=jax.tree.map(np.zeros_like, best.theta), log_volume=0.0)
 
-    def __call__(self, points: Array) -> Array:
-        return self.index(points) * jnp.where(self.found, jnp.exp(-self.log_volume), 0)
+
+class KernelDifferenceFit(NamedTuple):
+    """The best kernel sum for p − q, and what the search learned about it."""
+
+    best: FittedModel
+    significant: bool
+    narrowest: bool  # whether its width was the narrowest tried
+
+    @property
+    def function(self) -> FittedModel:
+        """The estimate of p − q, which is 0 unless the best fit is significant."""
+        return self.best if self.significant else _without_difference(self.best)
 
     def integrate(self, power: float) -> float:
-        """∫ |index|^power dx, over the volume."""
-        centres, width, weights = self.index.centres, self.index.width, self.index.weights
-        # With this width a kernel is a density, so that θ is the index's own weights.
-        unit = (2 * np.pi) ** -0.5
-        model, theta = KernelDifference(centres * unit / width, unit), {"weights": weights}
+        """∫ |f|^power dx over the volume, where f is the best fit times that volume."""
         with in_float64():
-            return float(_absolute_power(model, theta, power)) * 2 ** (centres.shape[1] / 2)
+            integral = float(_absolute_power(self.best.model, self.best.theta, power))
+        # The model's unit of volume is a kernel's integral, and the fit's is that of its square.
+        return integral * 2 ** (len(self.best.scaling.kept) / 2)
 
 
 @partial(jit, static_argnums=2)
@@ -138,12 +112,24 @@ def _absolute_power(model: KernelDifference, theta: Any, power: float) -> Any:
 def fit_kernel_difference(
     pool: Pool, rng: np.random.Generator
 ) -> tuple[KernelDifferenceFit, Evaluation]:
-    index, found, narrowest, rows, part, held_out = choose_kernels(pool, rng, Witness(), True)
-    if not index.weights.any():  # for equal samples, any small witness shows the noise
-        index = dataclasses.replace(index, weights=1e-12 * np.linspace(-1, 1, len(index.weights)))
-    spread = index.scaling.spread[index.scaling.varying]
-    log_volume = np.log(spread * index.width * np.pi**0.5).sum()
-    evaluation = Evaluation.of(pool, evaluate(index, pool.points), rows, part, held_out)
-    return KernelDifferenceFit(index, log_volume, found, narrowest), evaluation._replace(
+    scaling, centres, theta, tuning, found, narrowest, rows, part, held_out = choose_kernels(
+        pool, rng, Witness(), True
+    )
+    weights, width = theta["weights"], tuning[0]
+    if not weights.any():  # for equal samples, any small witness shows the noise
+        weights = 1e-12 * np.linspace(-1, 1, len(weights))
+    # In these units a kernel's integral is 1, which cannot overflow in many columns.
+    unit = width * (2 * np.pi) ** 0.5
+    witness = FittedModel(
+        "least-squares density difference",
+        KernelDifference(centres / unit, width / unit),
+        {"weights": weights},
+        Scaling(scaling.centre, scaling.spread * unit),
+        tuning=tuning,
+    )
+    evaluation = Evaluation.of(pool, evaluate(witness, pool.points), rows, part, held_out)
+    log_volume = float(np.log(scaling.spread[scaling.varying] * width * np.pi**0.5).sum())
+    best = dataclasses.replace(witness, log_volume=log_volume)
+    return KernelDifferenceFit(best, found, narrowest), evaluation._replace(
         rejected=None if found else evaluation.values[rows]
     )

@@ -1,0 +1,87 @@
+"""The records of densities: kernels on rows, the same with discrete columns, and a grid."""
+
+import numpy as np
+
+from jaxbreg.data.scaling import Scaling
+from jaxbreg.estimators.density.bounds import Reflection
+from jaxbreg.estimators.density.kernel_average import KERNEL_TILE, KernelAverage
+from jaxbreg.estimators.density.penalised_density import GridDensity
+from jaxbreg.estimators.density.poles import Poles
+from jaxbreg.estimators.density.strata import Layout, Strata
+from jaxbreg.estimators.padded import padded
+from jaxbreg.saving import Record
+
+
+def write_rows(average: KernelAverage) -> Record:
+    """The rows are mapped by the `poles`, put in bandwidths from the centre, and then whitened."""
+    count = np.flatnonzero(average.weights)[-1] + 1
+    return {
+        "kind": "rows",
+        "kernel": average.kernel,
+        "chosen_by": average.method,
+        "poles": average.poles and _write_poles(average.poles),
+        "centre": average.scaling.centre,
+        "bandwidth": average.scaling.spread,
+        "whitening": average.whitening,
+        "bounds": average.bounds,
+        "rows": average.rows[:count],
+        "weights": average.weights[:count],
+    }
+
+
+def read_rows(record: Record) -> KernelAverage:
+    scaling, bounds = Scaling(record["centre"], record["bandwidth"]), record["bounds"]
+    poles = record["poles"] and _read_poles(record["poles"])
+    scaled_bounds = scaling(poles(bounds.T) if poles else bounds.T).T
+    length = KERNEL_TILE << ((len(record["rows"]) - 1) // KERNEL_TILE).bit_length()
+    return KernelAverage(
+        scaling=scaling,
+        rows=padded(record["rows"], length),
+        weights=padded(record["weights"], length),
+        kernel=record["kernel"],
+        method=record["chosen_by"],
+        whitening=record["whitening"],
+        reflection=Reflection.of(bounds, scaled_bounds, record["whitening"]),
+        poles=poles,
+    )
+
+
+def _write_poles(poles: Poles) -> Record:
+    return {"at": poles.bounds, "unit": poles.units, "shift": poles.shifts, "power": poles.powers}
+
+
+def _read_poles(record: Record) -> Poles:
+    return Poles(record["at"], record["unit"], record["shift"], record["power"])
+
+
+def write_strata(strata: Strata) -> Record:
+    """A discrete column's bandwidth is the chance that its kernel draws a new value."""
+    return write_rows(strata.average) | {
+        "kind": "strata",
+        "is_discrete": strata.layout.discrete,
+        "has_flag": strata.layout.flagged,
+        "discrete_values": strata.codes,
+        "observations": float(strata.size),
+    }
+
+
+def read_strata(record: Record) -> Strata:
+    layout = Layout(record["is_discrete"], record["has_flag"])
+    return Strata(read_rows(record), layout, record["discrete_values"], record["observations"])
+
+
+def write_grid(density: GridDensity) -> Record:
+    """The log density of asinh((x − centre) / 2 spread) is linear between the nodes."""
+    return {
+        "kind": "grid",
+        "centre": density.scaling.centre,
+        "spread": density.scaling.spread,
+        "nodes": density.nodes,
+        "log_density": density.log_density,
+        "penalty": float(density.penalty),
+    }
+
+
+def read_grid(record: Record) -> GridDensity:
+    scaling = Scaling(record["centre"], record["spread"])
+    return GridDensity(scaling, record["nodes"], record["log_density"], record["penalty"])

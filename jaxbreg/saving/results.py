@@ -1,0 +1,124 @@
+"""The record of a whole result: its kind, its encoding, its function, and what it reports."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxbreg.data.scaling import Scaling
+from jaxbreg.estimators.density.kde import KDE
+from jaxbreg.estimators.density.kernel_average import KernelAverage
+from jaxbreg.estimators.density.penalised_density import GridDensity, PenalisedDensity
+from jaxbreg.estimators.density.strata import Strata
+from jaxbreg.estimators.density_difference import DensityDifference
+from jaxbreg.estimators.density_ratio import DensityRatio
+from jaxbreg.estimators.fitted import Fitted
+from jaxbreg.estimators.fitted_model import FittedModel
+from jaxbreg.estimators.kernels.telescoping import Telescope
+from jaxbreg.estimators.learner.terms import TermSum
+from jaxbreg.estimators.weights.calibration import Moments, Tilt
+from jaxbreg.estimators.weights.importance_weights import Weights
+from jaxbreg.saving import Record, chains, densities, models, terms
+from jaxbreg.saving.encodings import read_encoding, write_encoding
+
+RESULTS: dict[str, type[Fitted]] = {
+    "ratio": DensityRatio,
+    "difference": DensityDifference,
+    "kde": KDE,
+    "penalised density": PenalisedDensity,
+    "weights": Weights,
+}
+WRITERS: dict[type, Callable[..., Record]] = {
+    TermSum: terms.write_terms,
+    FittedModel: models.write_model,
+    Telescope: chains.write_chain,
+    KernelAverage: densities.write_rows,
+    Strata: densities.write_strata,
+    GridDensity: densities.write_grid,
+}
+READERS: dict[str, Callable[[Record], Any]] = {
+    "terms": terms.read_terms,
+    "model": models.read_model,
+    "chain": chains.read_chain,
+    "rows": densities.read_rows,
+    "strata": densities.read_strata,
+    "grid": densities.read_grid,
+}
+
+
+def write_result(fitted: Fitted) -> Record:
+    kinds = {cls: kind for kind, cls in RESULTS.items()}
+    if type(fitted) not in kinds or type(fitted.function) not in WRITERS:
+        raise TypeError(f"This {type(fitted).__name__} cannot be saved: a file holds no code.")
+    record: Record = {
+        "kind": kinds[type(fitted)],
+        "encoding": write_encoding(fitted.encoding),
+        "repeated_values": list(fitted.ties),
+        "function": WRITERS[type(fitted.function)](fitted.function),
+    }
+    if isinstance(fitted, DensityRatio):
+        record["relative"] = float(fitted.relative)
+    if isinstance(fitted, Weights):
+        record |= _write_weights(fitted)
+    return record
+
+
+def read_result(record: Record) -> Fitted:
+    function = READERS[record["function"]["kind"]](record["function"])
+    fields: Record = {"ties": record["repeated_values"]}
+    if record["kind"] == "ratio":
+        fields["relative"] = record["relative"]
+    if record["kind"] == "weights":
+        fields |= _read_weights(record)
+    return RESULTS[record["kind"]](function, read_encoding(record["encoding"]), **fields)
+
+
+def _write_weights(weights: Weights) -> Record:
+    """A new row's weight is min(exp(min(log-ratio, ceiling) + tilt + offset), cap)."""
+    return {
+        "weights": weights.weights,
+        "effective_size": float(weights.effective_size),
+        "overlap": float(weights.overlap),
+        "uncovered": float(weights.uncovered),
+        "balance": [[name, *map(float, gaps)] for name, gaps in weights.balance.items()],
+        "note": weights.note,
+        "ceiling": float(weights.ceiling),
+        "tilt": weights.tilt and _write_tilt(weights.tilt),
+        "offset": float(weights.offset),
+        "cap": float(weights.cap),
+    }
+
+
+def _read_weights(record: Record) -> Record:
+    plain = "weights", "effective_size", "overlap", "uncovered", "note", "ceiling", "offset", "cap"
+    return {name: record[name] for name in plain} | {
+        "balance": {name: (before, after) for name, before, after in record["balance"]},
+        "tilt": record["tilt"] and _read_tilt(record["tilt"]),
+    }
+
+
+def _write_tilt(tilt: Tilt) -> Record:
+    """A margin is a column, or the indicator of its category unless that is NaN.
+
+    The features are the margins, standardised and clipped to ± `bounds`, and then the `products` of
+    pairs of them, each clipped to ± 2. The tilt is their sum with `coefficients`, within `limits`,
+    plus `beyond_bounds` for a row with a number beyond the bounds.
+    """
+    moments = tilt.moments
+    return {
+        "columns": moments.columns,
+        "categories": moments.categories,
+        "centre": moments.scaling.centre,
+        "spread": moments.scaling.spread,
+        "bounds": moments.bounds,
+        "products": [moments.left, moments.right],
+        "coefficients": tilt.theta,
+        "limits": tilt.limits,
+        "beyond_bounds": float(tilt.of_wild_rows),
+    }
+
+
+def _read_tilt(record: Record) -> Tilt:
+    scaling = Scaling(record["centre"], record["spread"])
+    moments = Moments(
+        record["columns"], record["categories"], scaling, record["bounds"], *record["products"]
+    )
+    return Tilt(moments, record["coefficients"], record["limits"], record["beyond_bounds"])

@@ -1,0 +1,196 @@
+"""The record of the default model: an intercept plus terms, which are functions of some axes.
+
+The axes are the d `columns` that vary, in their own units, and then `mixes` (m, d) of the
+standardised columns. Each has `knots` and their normal `scores`. Cell 2i of an axis lies below knot
+i, and cell 2i + 1 is that knot. The kinds of term are:
+
+- "products": of two coordinates in one `system` of a `View`, where −1 is the constant.
+- "kernels": Gaussian ones of the axes' places in a `View`, with centres in widths.
+- "steps": indicators of low < value ≤ high on every axis, where equal ends make a point.
+- "lookup": an effect for each of some values on an axis, and one for any other value.
+- "row lookup": an effect for each of some keys. A row's key is its cells · multipliers, in int32.
+- "trees": full binary trees of the cells' bins, with their nodes in order of depth.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxbreg.estimators.learner import candidates
+from jaxbreg.estimators.learner.axes import KNOTS, MIXES, slots_for
+from jaxbreg.estimators.learner.boosting import STORED_TREES
+from jaxbreg.estimators.learner.terms import (
+    Bumps,
+    Linear,
+    Lookup,
+    Monomials,
+    RowKeys,
+    RowLookup,
+    Term,
+    TermSum,
+)
+from jaxbreg.estimators.learner.trees import Tree, Trees
+from jaxbreg.estimators.learner.view import Coordinates
+from jaxbreg.estimators.padded import padded
+from jaxbreg.saving import Record
+
+SYSTEMS = "clipped", "faded", "ranked"
+NO_KEY = np.iinfo(np.int32).max
+
+
+def write_terms(function: TermSum) -> Record:
+    coordinates = function.coordinates
+    counts = np.isfinite(coordinates.knots).sum(1)
+    slots, first_mix = np.flatnonzero(counts), len(coordinates.columns)
+    columns = slots[slots < first_mix]
+    terms = []
+    for are_trees, group in itertools.groupby(function.terms, lambda t: isinstance(t, Trees)):
+        if are_trees:
+            terms.append(_write_trees([t for t in group if isinstance(t, Trees)], slots, counts))
+        else:
+            terms += [_write_term(term, slots) for term in group]
+    return {
+        "kind": "terms",
+        "columns": coordinates.columns[columns],
+        "centre": coordinates.centre[columns],
+        "spread": coordinates.spread[columns],
+        "mean": coordinates.mean[columns],
+        "whitening": coordinates.whitening[np.ix_(columns, columns)],
+        "reach": float(coordinates.reach),
+        "mixes": coordinates.mixes[np.ix_(slots[slots >= first_mix] - first_mix, columns)],
+        "knots": [coordinates.knots[slot, : counts[slot]] for slot in slots],
+        "scores": [coordinates.scores[slot, : counts[slot]] for slot in slots],
+        "intercept": float(function.intercept),
+        "terms": terms,
+        "labels": function.labels,
+    }
+
+
+def _write_term(term: Term, slots: np.ndarray) -> Record:
+    """`slots` has each axis's place among the padded ones."""
+    match term:
+        case Linear(Monomials(system, factors, scales), weights):
+            return {
+                "kind": "products",
+                "system": SYSTEMS[system],
+                "factors": np.asarray(factors)[:, scales != 0] - 1,
+                "weights": (weights * scales)[scales != 0],
+            }
+        case Linear(Bumps(sharpness, centres, heights), weights):
+            return {
+                "kind": "kernels",
+                "axes": np.flatnonzero(sharpness[slots]),
+                "inverse_widths": sharpness[sharpness != 0],
+                "centres": centres[np.ix_(heights != 0, sharpness != 0)],
+                "weights": weights[heights != 0],
+            }
+        case Linear((axes, lows, highs), weights):
+            real = np.ix_(axes != 0, lows[0] < np.inf)
+            return {
+                "kind": "steps",
+                "axes": np.searchsorted(slots, axes[axes != 0]),
+                "lows": lows[real],
+                "highs": highs[real],
+                "weights": weights[lows[0] < np.inf],
+            }
+        case Lookup(axis, values, effects, otherwise):
+            return {
+                "kind": "lookup",
+                "axis": int(np.searchsorted(slots, axis)),
+                "values": values[values < np.inf],
+                "effects": effects[values < np.inf],
+                "otherwise": float(otherwise),
+            }
+        case RowLookup(key, keys, effects):
+            return {
+                "kind": "row lookup",
+                "multipliers": key.multipliers[slots],
+                "keys": keys[keys < NO_KEY],
+                "effects": effects[keys < NO_KEY],
+            }
+    raise TypeError(f"A term of the type {type(term)} has no record.")
+
+
+def _write_trees(group: list[Trees], slots: np.ndarray, knot_counts: np.ndarray) -> Record:
+    axes, right, values = map(np.concatenate, zip(*(term.trees for term in group), strict=True))
+    real = right[:, 0, 0]  # node 0 of a real tree leads to its root
+    axes, right = axes[real, 1:], right[real, 1:]
+    is_padding = ~np.isin(axes, slots)  # all the rows on such an axis are in bin 0
+    return {
+        "kind": "trees",
+        "bins": [group[0].bins[slot, : 2 * knot_counts[slot] + 1] for slot in slots],
+        "axes": np.where(is_padding, 0, np.searchsorted(slots, axes)),
+        "goes_right": np.where(is_padding[..., None], right[..., :1], right),
+        "leaves": values[real],
+    }
+
+
+def read_terms(record: Record) -> TermSum:
+    d, mixes = len(record["columns"]), record["mixes"]
+    first_mix = slots_for(d)
+    slots = np.r_[1 : d + 1, first_mix : first_mix + len(mixes)].astype(np.int32)
+    longest = max([KNOTS - 1, *map(len, record["knots"])])
+    shape = first_mix + max(MIXES, len(mixes)), 1 << longest.bit_length()
+    around = 1, first_mix - d - 1  # the constant comes before the columns, and padding after them
+    coordinates = Coordinates(
+        columns=np.pad(record["columns"].astype(np.int32), around),
+        centre=np.pad(record["centre"], around),
+        spread=np.pad(record["spread"], around, constant_values=np.inf),
+        mean=np.pad(record["mean"], around),
+        whitening=np.pad(record["whitening"], around),
+        reach=np.asarray(record["reach"]),
+        mixes=np.pad(mixes, [(0, shape[0] - first_mix - len(mixes)), around]),
+        knots=_in_slots(record["knots"], slots, np.full(shape, np.inf)),
+        scores=_in_slots(record["scores"], slots, np.zeros(shape)),
+    )
+    terms = (term for stored in record["terms"] for term in _read_term(stored, slots, *shape))
+    labels = tuple((name, tuple(columns)) for name, columns in record["labels"])
+    return TermSum(coordinates, np.asarray(record["intercept"]), tuple(terms), labels)
+
+
+def _read_term(record: Record, slots: np.ndarray, count: int, knots: int) -> Iterator[Term]:
+    """The terms of one record, for `count` padded axes with room for so many knots."""
+    match record["kind"]:
+        case "products":
+            products = candidates.monomials(SYSTEMS.index(record["system"]), *record["factors"] + 1)
+            weights = record["weights"] / products.scales[: len(record["weights"])]
+            yield Linear(products, padded(weights, len(products.scales)))
+        case "kernels":
+            bumps = candidates.bumps(count, slots[record["axes"]], 1, record["centres"])
+            bumps.sharpness[slots[record["axes"]]] = record["inverse_widths"]
+            yield Linear(bumps, padded(record["weights"], len(bumps.heights)))
+        case "steps":
+            bounds = np.stack([record["lows"], record["highs"]]).T
+            boxes = candidates.boxes(slots[record["axes"]], bounds)
+            yield Linear(boxes, padded(record["weights"], boxes.lows.shape[1]))
+        case "lookup":
+            table = _table(record["values"], record["effects"], np.inf)
+            yield Lookup(slots[record["axis"]], *table, np.asarray(record["otherwise"]))
+        case "row lookup":
+            multipliers = np.zeros(count, np.int32)
+            multipliers[slots] = record["multipliers"]
+            yield RowLookup(
+                RowKeys(multipliers), *_table(record["keys"], record["effects"], NO_KEY)
+            )
+        case "trees":
+            bins = _in_slots(record["bins"], slots, np.zeros((count, 2 * knots), np.int32))
+            axes = np.insert(slots[record["axes"]], 0, 0, axis=1)
+            parts = axes, np.insert(record["goes_right"], 0, True, axis=1), record["leaves"]
+            for first in range(0, len(axes), STORED_TREES):
+                some = (padded(part[first : first + STORED_TREES], STORED_TREES) for part in parts)
+                yield Trees(bins, Tree(*some))
+        case unknown:
+            raise ValueError(f"it has an unknown term, {unknown!r}")
+
+
+def _in_slots(rows: list[np.ndarray], slots: np.ndarray, table: np.ndarray) -> np.ndarray:
+    for slot, row in zip(slots, rows, strict=True):
+        table[slot, : len(row)] = row
+    return table
+
+
+def _table(keys: np.ndarray, effects: np.ndarray, fill: float) -> tuple[np.ndarray, np.ndarray]:
+    """Keys and effects padded to a power of 8, as the learner pads them."""
+    length = 8 ** max(-(-len(keys).bit_length() // 3), 3)
+    return np.pad(keys, (0, length - len(keys)), constant_values=fill), padded(effects, length)
