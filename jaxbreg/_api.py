@@ -1,15 +1,12 @@
 """The public names."""
 
-from jaxbreg.batch.bootstrap import Bootstrap, bootstrap
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.batch.sweep import Sweep, sweep
-from jaxbreg.batch.uncertainty import uncertainty
+from jaxbreg.batch.uncertainty import Bootstrap, bootstrap, uncertainty
 from jaxbreg.core import populations
-from jaxbreg.core.fit import fit
-from jaxbreg.core.inference.bias_bound import bias_bound
-from jaxbreg.core.inference.influence import Influence, influence
-from jaxbreg.core.inference.row_influence import row_influence
+from jaxbreg.core.fit import fit, objective
+from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
 from jaxbreg.core.inference.sandwich import Uncertainty
 from jaxbreg.core.kernels.kernel_fit import kernel_fit
 from jaxbreg.core.kernels.losses import kl_loss, l1_loss, l2_loss
@@ -20,7 +17,6 @@ from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
-from jaxbreg.core.objective import objective
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import (

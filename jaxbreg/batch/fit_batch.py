@@ -93,7 +93,7 @@ def _attempt(
     elif (
         d == 1
         and not solver.stops_early
-        and not (retry and model.reads_rows)
+        and not (retry and model.tuning.has_nodes)
         and model.parameter_count(theta_template(model, samples)) <= SUMMARISED_PARAMETERS
     ):
         workers, route = Summarisers.for_samples(samples), one_column

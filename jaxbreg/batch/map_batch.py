@@ -16,7 +16,7 @@ from jax.tree_util import Partial
 
 from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
-from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.arguments import checked_samples
 from jaxbreg.core.numerics.compiling import is_eager, is_traced, jit, require_narrow_integers
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.tracing import Opened, Trace, filled, traces_in

@@ -13,17 +13,15 @@ from jaxbreg.batch.cores import Cores, in_slots
 from jaxbreg.batch.devices import Devices
 from jaxbreg.batch.lanes import run_in_lanes
 from jaxbreg.core import stages
-from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.numerics.compiling import in_full_precision
 from jaxbreg.core.numerics.pytree import Frozen, select
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.stages import Setup
+from jaxbreg.core.stages import Prepared, Setup
 from jaxbreg.core.tiles import pad
-
-Prepared = tuple[Setup, Solution]
 
 
 @jax.tree_util.register_static
@@ -85,7 +83,7 @@ def _solve(
         )
 
     def begin(setup: Setup, first: Solution) -> tuple[Setup, Any]:
-        setup = setup._replace(model=setup.model.tabulated())
+        setup = setup._replace(model=tabulated(setup.model))
         return setup, solver.init(problem(setup), first)
 
     def end(setup: Setup, state: Any, first: Solution) -> Solution:

@@ -1,4 +1,4 @@
-"""One fit, as a differentiable function of its samples."""
+"""One fit, as a differentiable function of its samples, and the objective that it minimises."""
 
 import contextlib
 import dataclasses
@@ -8,12 +8,17 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxbreg.core.arguments import Penalty, checked_method, checked_theta
+from jaxbreg.core.arguments import (
+    Penalty,
+    checked_method,
+    checked_penalty,
+    checked_theta,
+    require_match,
+)
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.compiling import is_eager, jit
@@ -22,9 +27,10 @@ from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers.base import Solver
+from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.choice import checked_solver
-from jaxbreg.core.stages import Setup, finish, prepare, solve
+from jaxbreg.core.stages import Setup, prepare, solve, with_retry
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.tiles import Tiles, pad
 
 _interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=lambda *_: None)
@@ -99,26 +105,10 @@ def fit_values(
     first, bulks = prepare(model, solver, samples, padded)
     finite = first.samples.is_finite()
 
-    def attempt(model: Model) -> tuple[Fit, Array]:
-        setup: Setup = first._replace(model=model)
-        problem = Problem(score, penalty, *setup)
-        solution = solve(solver, problem, setup.first_solution(init, finite))
-        return finish(setup, score.sees_scale, solution)
+    def search(setup: Setup) -> Solution:
+        return solve(solver, Problem(score, penalty, *setup), setup.first_solution(init, finite))
 
-    if not model.retries:
-        return attempt(first.model)[0]
-
-    # A loop, so that the solver compiles once.
-    def again(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
-        second = state[2]
-        model = lax.cond(second, lambda: first.for_retry(bulks).model, lambda: first.model)
-        found, retry = attempt(model)
-        return found, retry & ~second, jnp.asarray(True)
-
-    unsolved = first.first_solution(None, finite)
-    like = jax.eval_shape(lambda: finish(first, True, unsolved)[0])
-    state = jax.tree.map(jnp.zeros_like, like), jnp.asarray(True), jnp.asarray(False)
-    return lax.while_loop(lambda state: state[1], again, state)[0]
+    return with_retry(first, bulks, score.sees_scale, search)
 
 
 _fit_padded = jit(partial(fit_values, padded=True), serial=True)
@@ -134,10 +124,42 @@ def fit_with_derivatives(
     found = filled(lax.stop_gradient(found), opened.traces)
 
     def report(score: Score, penalty: Any, model: Model, samples: Any, found: Fit) -> Fit:
-        model, frame, theta = found.model.with_arrays_of(model), found.frame, found.standard_theta
+        model = model.with_tuning(found.model.tuning)
+        frame, theta = found.frame, found.standard_theta
         tiles = Tiles.of([Rows.of(sample) for sample in samples])
         if not found.held_out:
             theta = follow_minimum(Problem(score, penalty, model, frame, tiles), theta)
         return Fit.of(model, frame, tiles, theta, found.status, found.steps, found.held_out)
 
     return Fit.derived(report, found.status, score, penalty, model, samples, found)
+
+
+def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callable[..., Array]:
+    """The pure, jitted function `loss(theta, x, y)` whose local minimum `fit` finds.
+
+    `x` and `y` are arrays of shape (n,) or (n, d), or `Sample`s; a density takes no `y`.
+    `penalty` is a function of θ, or a number λ for the ridge (λ/2)‖θ‖², added to the score.
+
+    >>> loss = jb.objective(jb.DensityPower(1), jb.GaussianDifference())
+    >>> theta = {"mu1": 0.0, "mu2": 1.0, "sigma1": 1.0, "sigma2": 1.0}
+    >>> print(f"{loss(theta, [0.0], [1.0]):.4f}")
+    -0.5031
+    """
+    require_match(score, model)
+    checked_penalty(penalty)
+
+    def loss(theta: Theta, x: Any, y: Any = None) -> Array:
+        known, penalise, bound, samples = checked_method(score, penalty, model, x, y)
+        return _loss(known, bound, penalise, checked_theta(bound, theta, samples), samples)
+
+    return loss
+
+
+@jit
+def _loss(
+    score: Score, model: Model, penalty: Any, theta: Theta, samples: Sequence[Sample]
+) -> Array:
+    tiles = Tiles.of([Rows.of(sample) for sample in samples])
+    if model.tuning.has_nodes:
+        model = model.with_tuning(model.tuning.second(tiles, bulks_of(tiles)))
+    return Problem(score, penalty, model, None, tiles).loss(theta)

@@ -110,7 +110,7 @@ class Fit:
 
     @property
     def pinned(self) -> Array:
-        return jnp.broadcast_to(self.model.is_pinned, self.status.shape)
+        return jnp.broadcast_to(self.model.tuning.pinned, self.status.shape)
 
     @property
     def converged(self) -> Array:

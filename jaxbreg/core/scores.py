@@ -17,12 +17,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.local import Local
 from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.numerics.pytree import Node, same_attributes, with_attributes
 from jaxbreg.core.numerics.special import sigmoid, softplus
 from jaxbreg.core.numerics.tracing import methods_on_copies, traced, with_code
-from jaxbreg.core.values import Positive, Signed, Values
+from jaxbreg.core.values import Local, Positive, Signed, Values
 
 
 class Score(Node, abc.ABC):

@@ -1,11 +1,13 @@
 """The three stages of every fit: `prepare`, `solve` and `finish`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxbreg.core.models.base import Model, Search, Theta
+from jaxbreg.core.models.base import Attempt, Model, Theta, tabulated
 from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
@@ -27,20 +29,26 @@ class Setup(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, samples: Tiles, bulks: Sequence[Frame]) -> "Setup":
-        model, frame = model.located(bulks), model.frame(bulks)
-        return cls(model, frame, samples, model.start([bulk.seen_from(frame) for bulk in bulks]))
+        frame = model.frame(bulks)
+        start = model.start([bulk.seen_from(frame) for bulk in bulks])
+        return cls(model.with_tuning(model.tuning.first(model, bulks)), frame, samples, start)
 
     def for_retry(self, bulks: Sequence[Frame]) -> "Setup":
-        return self._replace(model=self.model.for_retry(self.samples, bulks))
+        tuning = self.model.tuning.second(self.samples, bulks)
+        return self._replace(model=self.model.with_tuning(tuning))
 
     def first_solution(self, init: Theta, finite: Array) -> Solution:
         """Where the search begins. `init` is in natural units, or None."""
         theta = self.start
         if init is not None:
             given = self.model.transform(init, self.frame.inverse())
-            theta = select(self.model.is_pinned | self.model.vanishes(given), theta, given)
+            theta = select(self.model.tuning.pinned | self.model.vanishes(given), theta, given)
         status = first_of((finite, Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
         return Solution.at(theta)._replace(status=status)
+
+
+#: A setup and where its search begins, as a batch's first stage hands them to its second.
+Prepared = tuple[Setup, Solution]
 
 
 def prepare(
@@ -54,12 +62,39 @@ def prepare(
 
 
 def solve(solver: Solver, problem: Problem, first: Solution) -> Solution:
-    return solver.solve(problem._replace(model=problem.model.tabulated()), first)
+    return solver.solve(problem._replace(model=tabulated(problem.model)), first)
 
 
 def finish(setup: Setup, sees_scale: Array | bool, solution: Solution) -> tuple[Fit, Array]:
-    """The result, and whether the model asks for a second attempt, from `Setup.for_retry`."""
+    """The result, and whether the model asks for a retry, which starts from `Setup.for_retry`."""
     model, frame, samples, start, held_out = setup
     theta, status, steps = solution
-    status, retry = model.assess(Search(start, theta, status, samples, sees_scale))
+    status, retry = model.tuning.assess(model, Attempt(start, theta, status, samples, sees_scale))
     return Fit.of(model, frame, samples, theta, status, steps, held_out), retry
+
+
+def with_retry(
+    first: Setup,
+    bulks: Sequence[Frame],
+    sees_scale: Array | bool,
+    search: Callable[[Setup], Solution],
+) -> Fit:
+    """The finished `search` from the first setup or, if its model asks, from the retry's."""
+
+    def attempt(model: Model) -> tuple[Fit, Array]:
+        setup = first._replace(model=model)
+        return lax.stop_gradient(finish(setup, sees_scale, search(setup)))
+
+    if not first.model.tuning.retries:
+        return attempt(first.model)[0]
+
+    # Both attempts are turns of one loop, so that the search compiles once.
+    def turn(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+        _, _, is_retry = state
+        model = lax.cond(is_retry, lambda: first.for_retry(bulks).model, lambda: first.model)
+        fit, wants_retry = attempt(model)
+        return fit, wants_retry & ~is_retry, jnp.asarray(True)
+
+    like = jax.eval_shape(lambda: finish(first, True, Solution.at(first.start))[0])
+    state = jax.tree.map(jnp.zeros_like, like), jnp.asarray(True), jnp.asarray(False)
+    return lax.while_loop(lambda state: state[1], turn, state)[0]

@@ -20,7 +20,7 @@ SD_PER_MEAN_DEVIATION = 1.2533141373155
 # Half the weight, with room for rounding.
 HALF = 0.5 + 1e-6
 # A row is far if it lies this many standard deviations beyond a typical one.
-FAR = 3.5
+OUTLIER_SDS = 3.5
 MEDIAN_SLACK = 0.01  # of the weight
 INTERPOLATIONS = 16
 MAX_PASSES = 6
@@ -29,7 +29,7 @@ SETTLED = 0.1  # a pass that moves a bulk by less, in its standard deviations, i
 
 def far_distance(d: int) -> float:
     """The standardised distance beyond which a row of d columns is far from a normal bulk."""
-    return FAR + d**0.5
+    return OUTLIER_SDS + d**0.5
 
 
 class Frame(NamedTuple):

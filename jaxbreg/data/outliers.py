@@ -4,7 +4,7 @@ import numbers
 
 import numpy as np
 
-from jaxbreg.core.standardise import FAR
+from jaxbreg.core.standardise import OUTLIER_SDS
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Bulk, Scaling, quantile
 
@@ -26,7 +26,7 @@ def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, fl
     # Among many columns, the whole row's distance would hide one extreme cell.
     distances = np.maximum(
         _relative_to_limit(np.linalg.norm(white, axis=1), weights, bulk.reach),
-        _relative_to_limit(white.max(1, initial=0), weights, FAR + 2),
+        _relative_to_limit(white.max(1, initial=0), weights, OUTLIER_SDS + 2),
     )
     farthest = np.argsort(-distances)[: np.count_nonzero(distances > 1)]
     aside = np.zeros(len(points), bool)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.models.linear import LinearModel, Link
+from jaxbreg.core.models.linear import InverseLink, LinearModel
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.scores import Score
@@ -24,7 +24,9 @@ class LinearFit(NamedTuple):
 
 
 @partial(jit, static_argnums=1, serial=True)
-def fit_linear(score: Score, link: Link, features: Tiles, ridges: Array, init: Array) -> LinearFit:
+def fit_linear(
+    score: Score, link: InverseLink, features: Tiles, ridges: Array, init: Array
+) -> LinearFit:
     """Minimise the score of link(θ · features) plus ridges · θ² / 2."""
     problem = Problem(score, lambda theta: ridges @ theta**2 / 2, LinearModel(link), None, features)
     state = SOLVER.search(problem, SOLVER.init(problem, Solution.at(init)))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbreg.core.checks import checked_share
+from jaxbreg.core.arguments import checked_share
 
 
 def corrected_l1(l1: ArrayLike, contamination: ArrayLike) -> Array:

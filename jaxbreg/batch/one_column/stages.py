@@ -10,9 +10,8 @@ from jax.tree_util import Partial
 from jaxbreg.batch.lanes import run_in_lanes
 from jaxbreg.batch.one_column.buffers import NARROW, WIDE
 from jaxbreg.batch.one_column.chunk import Chunk, Summarisers
-from jaxbreg.batch.stages import Prepared
 from jaxbreg.core import stages
-from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.numerics.calculus import Expansion
 from jaxbreg.core.numerics.compiling import in_full_precision
 from jaxbreg.core.numerics.pytree import Frozen, select
@@ -21,7 +20,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.newton import Newton, NewtonState
 from jaxbreg.core.solvers.stopping import QuadraticModel
-from jaxbreg.core.stages import Setup
+from jaxbreg.core.stages import Prepared, Setup
 from jaxbreg.core.standardise import find_bulks
 from jaxbreg.core.status import Status, first_of, succeeded
 
@@ -75,7 +74,7 @@ def _solve(
     prepared: Prepared,
 ) -> Solution:
     setups, firsts = prepared
-    setups = setups._replace(model=jax.vmap(lambda setup: setup.model.tabulated())(setups))
+    setups = setups._replace(model=jax.vmap(lambda setup: tabulated(setup.model))(setups))
 
     def problem(setup: Setup, spans: Array, width: int) -> Problem:
         return Problem(score, penalty, *setup._replace(samples=chunk.tiles(spans, width)))

@@ -1,20 +1,24 @@
 """How far one outlier moves a fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbreg.core.arguments import Penalty
+from jaxbreg.core.arguments import Penalty, checked_share
 from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.numerics.compiling import expecting_nans, jit
-from jaxbreg.core.result import Fit
+from jaxbreg.core.models.quadrature import cover_for
+from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, jit
+from jaxbreg.core.result import Fit, values_at
+from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
+from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
 
 
@@ -100,3 +104,111 @@ def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Arr
 def joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
     effects = [linear.effect(index, z) for index, z in enumerate(outliers) if z is not None]
     return jax.tree.map(lambda *parts: sum(parts), *effects)
+
+
+class RowInfluence(NamedTuple):
+    """An `Influence` for each sample, whose `theta` and `l1` have a leading axis of rows."""
+
+    x: Influence
+    y: Influence | None = None
+
+
+@expecting_nans()
+def row_influence(
+    score: Score,
+    model: Model,
+    fit: Fit,
+    x: Any,
+    y: Any = None,
+    *,
+    of: Callable[[Theta], Any] | None = None,
+    penalty: Penalty = None,
+    matrix_free: bool = False,
+) -> RowInfluence:
+    """The influence function at each observed row, to find the rows that drive a fit.
+
+    Dropping one of n equally weighted rows changes the estimate by about −influence / (n − 1).
+    Rows of weight 0 get 0. The arguments are those that made `fit`, and `of` and `matrix_free`
+    are as for `uncertainty`.
+
+    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+    >>> rows = jb.row_influence(score, model, jb.fit(score, model, x, y), x, y)
+    >>> rows.y.l1.shape
+    (1000,)
+    """
+    arguments = Arguments.checked(score, model, fit, x, y, penalty)
+    found = _row_influence(arguments.padded(), arguments.traced(of), matrix_free)
+    if not is_eager(arguments):
+        return found
+
+    def unpadded(rows: Any, sample: Sample) -> Influence:
+        theta, l1 = jax.tree.map(
+            lambda part: jax.device_put(np.asarray(part)[: len(sample.points)]), rows[:2]
+        )
+        return rows._replace(theta=theta, l1=l1)
+
+    return RowInfluence(*map(unpadded, found, arguments.samples))
+
+
+@partial(jit, static_argnums=2, serial=True)
+def _row_influence(arguments: Arguments, of: Any, matrix_free: bool) -> RowInfluence:
+    linear, reports = Linearised.of(arguments, matrix_free), []
+    for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
+        real = (weights != 0).astype(weights.dtype)
+        if changes is not None:
+            changes = jax.vmap(partial(linear.shaped_as, of))(changes * real[:, None])
+        reports.append(
+            Influence(changes, l1 * real * linear.l1_validity, linear.condition, linear.status)
+        )
+    return RowInfluence(*reports)
+
+
+def bias_bound(
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Any,
+    q: Any,
+    z_p: ArrayLike | None = None,
+    z_q: ArrayLike | None = None,
+    *,
+    contamination: ArrayLike,
+    penalty: Penalty = None,
+) -> Array:
+    """The paper's first-order bound on how far a share ε of outliers moves L1 through θ.
+
+    It is b_diff = ε ∫ |IF · ∂f| dx for a difference, in up to 20 columns, and
+    b_ratio = ε E_q |IF · ∂r| for a ratio. The other arguments are as for `influence`.
+
+    >>> score, model = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+    >>> fit = jb.fit(score, model, x, y)
+    >>> print(jb.bias_bound(score, model, fit, x, y, z_q=-9.0, contamination=0.01) > 2)
+    True
+    """
+    if model.target.samples == 1:
+        raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
+    arguments = Arguments.checked(score, model, theta, p, q, penalty)
+    return checked_share(contamination) * _bias_rate(
+        arguments.padded(), checked_outliers(arguments, z_p, z_q)
+    )
+
+
+@partial(jit, serial=True)
+def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
+    linear = Linearised.of(arguments)
+    _, _, model, frame, samples, *_ = linear.problem
+    assert frame is not None
+    if model.target.per_volume:
+        cover = cover_for(frame).around(samples, bulks_of(samples))
+        points, weights = cover.rule()
+        weights *= jnp.exp(cover.log_volume)
+    else:
+        points, weights = linear.rows[1]
+
+    def values(step: Array) -> Array:
+        g = values_at(model, frame, model.move(linear.theta, step), points)
+        return model.target.in_natural_units(g, frame).value
+
+    step = joint_effect(linear, outliers).step[0]
+    _, change = jax.jvp(values, (jnp.zeros_like(step),), (step,))
+    return (weights * jnp.abs(change)).sum() * linear.l1_validity

@@ -15,7 +15,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta_template
-from jaxbreg.core.models.base import Model, Search, Theta
+from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.models.frozen import call_thawed
 from jaxbreg.core.numerics import krylov, linalg
 from jaxbreg.core.numerics.calculus import Expansion, with_jacobian
@@ -27,8 +27,9 @@ from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit, distances, values_at
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
+from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
-from jaxbreg.core.stages import prepare
+from jaxbreg.core.stages import prepare, with_retry
 from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
 from jaxbreg.core.tiles import Tiles, in_blocks, pad
@@ -118,16 +119,18 @@ class Linearised:
             theta, status = at.standard_theta, at.status
             problem = Problem(score, penalty, at.model, at.frame, Tiles.of(rows), theta)
         else:
-            first, bulks = prepare(model, None, samples, padded=False)
-            setup = first
+            setup, bulks = prepare(model, None, samples, padded=False)
             theta = model.transform(at, setup.frame.inverse())
-            search = Search(theta, theta, first_of(otherwise=Status.CONVERGED), setup.samples, True)
-            if model.reads_rows:  # as a fit would
-                _, retry = setup.model.assess(search)
-                setup = jax.lax.cond(retry, lambda: first.for_retry(bulks), lambda: first)
-            status, _ = setup.model.assess(search)
+            status = jnp.asarray(Status.CONVERGED, jnp.int32)
+            if model.tuning.has_nodes:  # they are checked and refined as if a fit had ended at θ
+                solution = Solution.at(theta)._replace(status=status)
+                fit = with_retry(setup, bulks, True, lambda _: solution)
+                setup, status = (
+                    setup._replace(model=model.with_tuning(fit.model.tuning)),
+                    fit.status,
+                )
             problem = Problem(score, penalty, *setup)
-        problem = problem._replace(model=problem.model.tabulated())
+        problem = problem._replace(model=tabulated(problem.model))
         matrix_free |= model.parameter_count(theta) > krylov.DENSE_PARAMETERS
         return cls(problem, rows, theta, status, matrix_free, int(plug_in))
 

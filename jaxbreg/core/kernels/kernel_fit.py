@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.arguments import checked_score
-from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.arguments import checked_samples, checked_score
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.kernels.problem import KernelProblem
 from jaxbreg.core.kernels.search import Choice, ridge_of, search

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.arguments import checked_penalty
-from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.arguments import checked_penalty, checked_samples
 from jaxbreg.core.fit import fit_with_derivatives
 from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.kernels.pairwise import FINEST, Detail

@@ -2,24 +2,25 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.numerics.pytree import Node
+from jaxbreg.core.numerics.pytree import Node, PyTree
 from jaxbreg.core.numerics.tracing import methods_on_copies, with_code
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, overlap
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.values import Values
+from jaxbreg.core.values import Exponent, Values
 
-#: A pytree of parameters.
-Theta = Any
+#: A model's parameters.
+Theta: TypeAlias = PyTree
 
 
 class Structure(NamedTuple):
@@ -38,33 +39,80 @@ class Structure(NamedTuple):
     design: Callable[[Array], tuple[Array, Sequence[Array]]]
     link: Callable[[Array], Values]
     change: Callable[[Array], Array] | None = None
-    scaling: Any = None
+    scaling: np.ndarray | None = None
     square_integral: Callable[[Array], Array] | None = None
 
 
-class Search(NamedTuple):
-    """A finished search, as its model assesses it."""
+class Attempt(NamedTuple):
+    """A finished search, for `Tuning.assess` to judge."""
 
     start: Theta
     theta: Theta
     status: Array
     samples: Tiles
     sees_scale: Array | bool  # the score's
-    scale: Array | float = 1.0  # by which an enclosing model multiplies g
+
+
+class Tuning:
+    """What a fit adapts in a model to suit its samples, besides θ. The default adapts nothing.
+
+    A fit begins with the `first` tuning. If `assess` asks for a retry, the fit is run once more
+    with the `second`. The two normals use that to pin themselves, and a user's density or
+    difference to lay its quadrature on the data's clusters.
+    """
+
+    #: Whether steps hold g's location and width at their starting values.
+    pinned: Array | bool = False
+
+    @property
+    def retries(self) -> bool:
+        """Whether `assess` ever asks for a retry."""
+        return self.has_nodes
+
+    @property
+    def has_nodes(self) -> bool:
+        """Whether it lays out a quadrature rule, which `second` refines from the samples' rows."""
+        return False
+
+    @property
+    def log_volume(self) -> Array | float:
+        """The logarithm of the volume that a quadrature weight of 1 stands for."""
+        return 0.0
+
+    def for_score(self, score: Score) -> Self:
+        """The tuning, less any quadrature that this score does not need."""
+        return self
+
+    def first(self, model: "Model", bulks: Sequence[Frame]) -> Self:
+        return self
+
+    def second(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+        """The tuning for a retry. Its arrays have the shapes of the first's."""
+        return self
+
+    def tabulated(self) -> Self:
+        """The tuning with its nodes computed. They are too large to keep in a `Fit`."""
+        return self
+
+    def assess(self, model: "Model", attempt: Attempt) -> tuple[Array, Array]:
+        """The attempt's final status, and whether to retry."""
+        return attempt.status, jnp.asarray(False)
 
 
 class Model(Node, abc.ABC):
     """A family of functions g(x; θ), with its integrals.
 
-    A new model needs `target`, `evaluate`, `start` and `transform`, and unless it is a ratio,
-    `integrate`. The rest have defaults.
+    A new model needs `target`, `evaluate` and `start`, and `integrate` unless it is a ratio. If it
+    also defines `transform`, it is solved in standardised coordinates, and so in any units.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        methods_on_copies(cls, _PROBES.keys() - {"structure"})  # that one returns functions
+        # `structure` returns functions, which a trace cannot.
+        methods_on_copies(cls, _PROBES.keys() - {"structure"})
+        # A parent's structure would describe the parent's g and steps.
         if "structure" not in vars(cls) and {"evaluate", "move", "units"} & set(vars(cls)):
-            cls.structure = Model.structure  # type: ignore[method-assign]  # a parent's is stale
+            cls.structure = Model.structure  # type: ignore[method-assign]
 
     @property
     @abc.abstractmethod
@@ -79,9 +127,15 @@ class Model(Node, abc.ABC):
     def start(self, bulks: Sequence[Frame]) -> Theta:
         """A first θ, from a normal fitted to the bulk of each sample."""
 
-    @abc.abstractmethod
     def transform(self, theta: Theta, frame: Frame) -> Theta:
         """θ for the points `frame.place(z)`, given θ for the points z."""
+        return theta
+
+    def frame(self, bulks: Sequence[Frame]) -> Frame:
+        """The coordinates to solve in: the data's own, unless the model can `transform` θ."""
+        if type(self).transform is Model.transform:
+            return Frame.identity(bulks[0].centre)
+        return overlap(bulks)
 
     @property
     def has_scale(self) -> bool:
@@ -105,20 +159,11 @@ class Model(Node, abc.ABC):
 
     # Integrals.
 
-    def for_score(self, score: Score) -> "Model":
-        """The model, less any preparation for integrals that this score does not take."""
-        return self
-
-    @property
-    def log_volume(self) -> Any:
-        """That of the data's bulk in the model's coordinates, if those are not standardised."""
-        return 0.0
-
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         """∫ fn(g) dx for an elementwise `fn` with fn(0) = 0."""
         raise ValueError(f"{type(self).__name__} cannot integrate this score.")
 
-    def power_integral(self, theta: Theta, exponent: Any) -> Array:
+    def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
         """∫ g^exponent dx."""
         return self.integrate(theta, lambda g: g.power(exponent))
 
@@ -137,21 +182,12 @@ class Model(Node, abc.ABC):
         bulk = Frame._make((point, point.update(shape=2 * point.shape)))
         return with_code(self, _PROBES, bulk)
 
-    def frame(self, bulks: Sequence[Frame]) -> Frame:
-        """The coordinates to solve in."""
-        return overlap(bulks)
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning()
 
-    def located(self, bulks: Sequence[Frame]) -> "Model":
-        """The model once it knows where the data lies."""
+    def with_tuning(self, tuning: Tuning) -> Self:
         return self
-
-    def tabulated(self) -> "Model":
-        """The located model with its quadrature computed, which is too large to keep in a fit."""
-        return self
-
-    def with_arrays_of(self, original: Self) -> "Model":
-        """The located model, with the arrays that the user gave put back for their derivatives."""
-        return original
 
     # Steps.
 
@@ -180,60 +216,43 @@ class Model(Node, abc.ABC):
     def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
         """The status that ends a search at θ, or OUT_OF_STEPS to leave it to the stopping rule.
 
-        A search is `steady` once the gain left is small against the score, and `settled` once it
-        is small against that or against the score at the start.
+        A search is `steady` once the predicted fall in the score is small against the score. It is
+        `settled` once that fall is small against either the score or its starting value.
         """
         return jnp.asarray(Status.OUT_OF_STEPS, jnp.int32)
 
-    def assess(self, search: Search) -> tuple[Array, Array]:
-        """The final status, and whether to fit `for_retry` in its place."""
-        return search.status, jnp.asarray(False)
 
-    @property
-    def retries(self) -> bool:
-        """Whether `assess` ever asks for a second attempt."""
-        return False
-
-    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> "Model":
-        """The located model for a second attempt, with the same pytree structure."""
-        return self
-
-    @property
-    def reads_rows(self) -> bool:
-        """Whether `for_retry` refines the model's integrals from the samples' rows."""
-        return False
-
-    @property
-    def is_pinned(self) -> Array:
-        """Whether steps hold g's location and width at the start's."""
-        return jnp.asarray(False)
+def tabulated(model: Model) -> Model:
+    """The model with any quadrature nodes computed once, ahead of a loop that reads them."""
+    return model.with_tuning(model.tuning.tabulated())
 
 
-def _first(model: Model, bulk: Frame) -> Theta:
+def _start(model: Model, bulk: Frame) -> Theta:
     return model.start(model.target.samples * [bulk])
 
 
-def _step(model: Model, bulk: Frame) -> Array:
-    return jnp.zeros(model.parameter_count(_first(model, bulk)), bulk.centre.dtype)
+def _zero_step(model: Model, bulk: Frame) -> Array:
+    return jnp.zeros(model.parameter_count(_start(model, bulk)), bulk.centre.dtype)
 
 
-def _structure(model: Model, bulk: Frame) -> Any:
-    if (structure := model.structure(_first(model, bulk))) is None:
+def _probe_structure(model: Model, bulk: Frame) -> PyTree:
+    if (structure := model.structure(_start(model, bulk))) is None:
         return None
     indices, features = structure.design(bulk.factor)
-    of_step = [fn(_step(model, bulk)) for fn in (structure.change, structure.square_integral) if fn]
+    step = _zero_step(model, bulk)
+    of_step = [fn(step) for fn in (structure.change, structure.square_integral) if fn]
     return structure.link(indices), features, structure.scaling, of_step
 
 
-# A call of each method that says what the model is, in case a user has written it.
-_PROBES: dict[str, Callable[[Model, Frame], Any]] = {
-    "start": _first,
-    "evaluate": lambda model, bulk: model.evaluate(_first(model, bulk), bulk.factor),
-    "transform": lambda model, bulk: model.transform(_first(model, bulk), bulk),
-    "integrate": lambda model, bulk: model.integrate(_first(model, bulk), lambda g: g.value),
-    "power_integral": lambda model, bulk: model.power_integral(_first(model, bulk), 2),
-    "l1": lambda model, bulk: model.l1(_first(model, bulk)),
-    "structure": _structure,
-    "move": lambda model, bulk: model.move(_first(model, bulk), _step(model, bulk)),
-    "units": lambda model, bulk: model.units(_first(model, bulk)),
+# `with_code` traces these calls of a user's methods, to learn whether the model has changed.
+_PROBES: dict[str, Callable[[Model, Frame], PyTree]] = {
+    "start": _start,
+    "evaluate": lambda model, bulk: model.evaluate(_start(model, bulk), bulk.factor),
+    "transform": lambda model, bulk: model.transform(_start(model, bulk), bulk),
+    "integrate": lambda model, bulk: model.integrate(_start(model, bulk), lambda g: g.value),
+    "power_integral": lambda model, bulk: model.power_integral(_start(model, bulk), 2),
+    "l1": lambda model, bulk: model.l1(_start(model, bulk)),
+    "structure": _probe_structure,
+    "move": lambda model, bulk: model.move(_start(model, bulk), _zero_step(model, bulk)),
+    "units": lambda model, bulk: model.units(_start(model, bulk)),
 }

@@ -2,20 +2,26 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.models.clusters import densest_cluster
+from jaxbreg.core.numerics import linalg
 from jaxbreg.core.sample import Rows
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Frame, faded_moments, reweighted
+from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles
 
 MOST_FRAMES = 8
 LEAST_CLUSTER = 0.002  # a share of the weight
+
+#: A quadrature rule: points (m, d) and weights (m,) whose weighted sum is an integral.
+Rule = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Cover(abc.ABC):
         """How poorly nodes on the unit normal serve this cluster. Above 1, it needs its own."""
 
     @property
-    def log_unit(self) -> Array:
+    def log_volume(self) -> Array:
         """The logarithm of the volume that a weight of 1 stands for."""
         return jnp.zeros((), self.frames.centre.dtype)
 
@@ -85,3 +91,40 @@ class Cover(abc.ABC):
         slot = jnp.where(needed, self.used, MOST_FRAMES)
         frames = jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop"), self.frames, cluster)
         return dataclasses.replace(self, frames=frames, used=self.used + needed.astype(jnp.int32))
+
+
+NEIGHBOURS = 4
+CHANCE_ROWS = 10
+
+
+def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
+    """A normal for the rows around the highest mode, with distances in the units of `bulk`.
+
+    Its width is 0 if the rows are all tied.
+    """
+    d = rows.points.shape[1]
+    uniforms = np.random.default_rng(0).random(256 if d == 1 else 512, np.float32)
+    some = rows.points[drawn(rows.weights, uniforms)]
+    z = bulk.standardise(some)
+    gaps = sum(jnp.square(column[:, None] - column[None]) for column in z.T)
+
+    def next_neighbour(_: int, reach: Array) -> Array:  # ties count once
+        further = jnp.where(gaps > reach[None], gaps, jnp.inf).min(0)
+        return jnp.where(further < jnp.inf, further, reach)
+
+    reach = lax.fori_loop(0, NEIGHBOURS, next_neighbour, jnp.zeros_like(z[:, 0]))
+    seed = Frame(some[reach.argmin()], bulk.factor * jnp.sqrt(reach.min()))
+    rows_per_weight = rows.weights.sum() / jnp.square(rows.weights).sum()
+    least_volume = seed.log_volume + d * math.log(0.01)
+
+    def improve(_: int, cluster: Frame) -> Frame:
+        moments = faded_moments(*rows, cluster.centre, linalg.invert_lower(cluster.factor))
+        step, mass = reweighted(moments), moments[0, 0]
+        # Few rows may be a chance clump. Widening lets the search escape it.
+        doubt = jnp.minimum(CHANCE_ROWS / (mass * rows_per_weight), 4)
+        covariance = (1 + doubt) * step.covariance + doubt / 20 * linalg.identity(step.centre)
+        better = cluster.after(Frame(step.centre, linalg.cholesky(covariance)))
+        usable = better.log_volume > least_volume  # else it is shrinking onto tied rows
+        return jax.tree.map(lambda new, old: jnp.where(usable, new, old), better, cluster)
+
+    return lax.fori_loop(0, 10, improve, seed)

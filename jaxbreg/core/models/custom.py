@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.models.base import Model, Search, Theta
-from jaxbreg.core.models.cover import Cover
+from jaxbreg.core.models.base import Attempt, Model, Theta, Tuning
+from jaxbreg.core.models.cover import Cover, Rule
 from jaxbreg.core.models.frozen import call_thawed, freeze
 from jaxbreg.core.models.quadrature import cover_for, crossing_correction, trimmed
+from jaxbreg.core.models.scaled import unscaled
 from jaxbreg.core.models.spheres import TURNS, Spheres
 from jaxbreg.core.numerics.pytree import Frozen, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, traced
@@ -24,15 +25,75 @@ from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles, in_blocks
-from jaxbreg.core.values import Positive, Signed, Values
+from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
 
-
-PROBES = -1.0, -0.3, 0.6, 1.4  # standard deviations
-STIFF_PARAMETERS = 50
+PROBE_SDS = -1.0, -0.3, 0.6, 1.4  # where in each bulk a parameter's effect on g is measured
+FLEXIBLE_PARAMETERS = 50  # a ratio with more is taken for a network
 MASS_TOLERANCE = 0.01  # the largest error in a model's mass that is accepted
 _STATIC = {"static": True}
+
+
+@pytree_dataclass
+@dataclasses.dataclass(frozen=True)
+class _CustomTuning(Tuning):
+    """The sizes of a user's model's steps, and its quadrature unless the user gave one."""
+
+    has_nodes: bool = dataclasses.field(default=False, metadata=_STATIC)
+    step_units: Array | None = None
+    cover: Cover | None = None
+    rule: Rule | None = None  # the cover's, once tabulated
+
+    @property
+    def log_volume(self) -> Array | float:
+        return 0.0 if self.cover is None else self.cover.log_volume
+
+    def for_score(self, score: Score) -> Self:
+        return dataclasses.replace(self, has_nodes=self.has_nodes and not score.is_local)
+
+    def first(self, model: Model, bulks: Sequence[Frame]) -> Self:
+        # A network comes with its own scaling.
+        units = None if model.flexible else _step_units(*unscaled(model, model.start(bulks)), bulks)
+        cover = cover_for(bulks[0]).on(bulks) if self.has_nodes else None
+        return dataclasses.replace(self, step_units=units, cover=cover)
+
+    def second(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+        return dataclasses.replace(self, cover=cover_for(bulks[0]).around(samples, bulks))
+
+    def tabulated(self) -> Self:
+        if self.cover is None or self.rule is not None:
+            return self
+        return dataclasses.replace(self, rule=self.cover.rule())
+
+    def assess(self, model: Model, attempt: Attempt) -> tuple[Array, Array]:
+        if self.cover is None:
+            return super().assess(model, attempt)
+        model, theta = unscaled(model, lax.stop_gradient(attempt.theta))
+        assert isinstance(model, _Integrated)
+        error = model.mass_error(theta, self.cover, lax.stop_gradient(attempt.samples))
+        estimated = is_estimate(attempt.status)
+        inexact = estimated & ~(error <= MASS_TOLERANCE)
+        retry = ~(estimated & (error <= self.cover.retry_tolerance))
+        retry &= attempt.status != Status.NON_FINITE.value
+        return first_of((inexact, Status.BAD_INTEGRAL), otherwise=attempt.status), retry
+
+
+def _step_units(model: Model, theta: Theta, bulks: Sequence[Frame]) -> Array:
+    """For each parameter, the power of 16 that changes the user's function by about 1.
+
+    The data's own scale limits the power, so that data of order 1 gets steps of 1.
+    """
+    flat, unravel = ravel_pytree(theta)
+    z = jnp.outer(jnp.asarray(PROBE_SDS, flat.dtype), jnp.ones_like(bulks[0].centre))
+    points = jnp.concatenate([bulk.place(z) for bulk in bulks])
+    slopes = jnp.abs(jax.jacrev(lambda flat: model.evaluate(unravel(flat), points)[0])(flat))
+    logs = jnp.log(jnp.where(jnp.isfinite(slopes), slopes, 0).max(0))
+    if model.signed:
+        logs += bulks[0].log_volume
+    limit = 2 * jnp.abs(jnp.log(jnp.diagonal(bulks[0].factor))).max()
+    logs = jnp.where(jnp.isfinite(logs), jnp.clip(logs, -limit, limit), 0)
+    return 16 ** -jnp.trunc(lax.stop_gradient(logs) / math.log(16))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -42,8 +103,8 @@ class _Custom(Model):
     fn: PointFunction  # `Frozen`, and a `Trace` once the model has met its data
     init: Theta
     point_shape: tuple[int, ...] = dataclasses.field(default=(), metadata=_STATIC, kw_only=True)
-    step_units: Array | None = dataclasses.field(default=None, kw_only=True)
     name: str = dataclasses.field(default="", metadata=_STATIC, kw_only=True)
+    tuning: _CustomTuning = dataclasses.field(default=_CustomTuning(), kw_only=True)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -65,42 +126,22 @@ class _Custom(Model):
 
     @property
     def _function(self) -> PointFunction:
-        """Of a θ that has not been thawed."""
+        """The user's function, taking θ in its frozen form."""
         return self.fn if isinstance(self.fn, Trace) else partial(call_thawed, self.fn)
 
-    def located(self, bulks: Sequence[Frame]) -> Self:
-        """Size each parameter's steps by how much it moves g, if the data is far from order 1."""
-        if self.flexible:  # a network comes with its own scaling
-            return self
-        flat, unravel = ravel_pytree(self.start(bulks))
-        z = jnp.outer(jnp.asarray(PROBES, flat.dtype), jnp.ones_like(bulks[0].centre))
-        points = jnp.concatenate([frame.place(z) for frame in bulks])
-        slopes = jnp.abs(jax.jacrev(lambda at: self._call(unravel(at), points))(flat))
-        logs = jnp.log(jnp.where(jnp.isfinite(slopes), slopes, 0).max(0))
-        logs += bulks[0].log_volume if self.signed else 0
-        most = 2 * jnp.abs(jnp.log(jnp.diagonal(bulks[0].factor))).max()
-        logs = jnp.where(jnp.isfinite(logs), jnp.clip(logs, -most, most), 0)
-        units = 16 ** -jnp.trunc(lax.stop_gradient(logs) / math.log(16))
-        return dataclasses.replace(self, step_units=units)
-
-    def with_arrays_of(self, original: Self) -> Self:
-        return self
+    def with_tuning(self, tuning: Tuning) -> Self:
+        assert isinstance(tuning, _CustomTuning)
+        return dataclasses.replace(self, tuning=tuning)
 
     def units(self, theta: Theta) -> Array:
-        return super().units(theta) if self.step_units is None else self.step_units
+        return super().units(theta) if self.tuning.step_units is None else self.tuning.step_units
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, bulks[0].centre.dtype), self.init)
 
-    def frame(self, bulks: Sequence[Frame]) -> Frame:
-        return Frame.identity(bulks[0].centre)
-
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
-        return theta
-
     def _call(self, theta: Theta, points: Array) -> Array:
-        at = jax.vmap(partial(self._function, theta))
-        values = in_blocks(at, points.reshape(-1, *self.point_shape))
+        at_points = jax.vmap(partial(self._function, theta))
+        values = in_blocks(at_points, points.reshape(-1, *self.point_shape))
         if values.size != len(points):
             raise ValueError(f"{self} must return one number a point, not {values.shape[1:]}.")
         return values.reshape(-1).astype(points.dtype)
@@ -123,7 +164,7 @@ class RatioModel(_Custom):
 
     @property
     def flexible(self) -> bool:
-        return sum(map(np.size, jax.tree.leaves(self.init))) > STIFF_PARAMETERS
+        return sum(map(np.size, jax.tree.leaves(self.init))) > FLEXIBLE_PARAMETERS
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         return Positive(self._call(theta, points))
@@ -131,104 +172,82 @@ class RatioModel(_Custom):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Integrated(_Custom):
-    quadrature: tuple[Array, Array] | None = None
-    grids: Cover | None = dataclasses.field(default=None, kw_only=True)
-    integrates: bool = dataclasses.field(default=True, metadata=_STATIC, kw_only=True)
+    """A user's density or difference, whose integrals over space are sums over nodes."""
 
-    @property
-    def reads_rows(self) -> bool:
-        return self.integrates and self.quadrature is None
+    quadrature: Rule | None = None
 
-    retries = reads_rows
-
-    def for_score(self, score: Score) -> Self:
-        return dataclasses.replace(self, integrates=not score.is_local)
-
-    def located(self, bulks: Sequence[Frame]) -> Self:
-        grids = cover_for(bulks[0]).on(bulks) if self.reads_rows else None
-        return dataclasses.replace(super().located(bulks), grids=grids)
-
-    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
-        return dataclasses.replace(self, grids=cover_for(bulks[0]).around(samples, bulks))
-
-    def tabulated(self) -> Self:
-        if self.grids is None or self.quadrature is not None:
-            return self
-        return dataclasses.replace(self, quadrature=self.grids.rule())
-
-    def with_arrays_of(self, original: Self) -> Self:
-        return dataclasses.replace(self, quadrature=original.quadrature)
+    def for_points(self, shape: tuple[int, ...]) -> Self:
+        tuning = _CustomTuning(has_nodes=self.quadrature is None)
+        return super().for_points(shape).with_tuning(tuning)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
-        return self._sum(theta, fn) * jnp.exp(self.log_volume)
+        return self._sum(theta, fn) * jnp.exp(self.tuning.log_volume)
 
-    def power_integral(self, theta: Theta, exponent: Any) -> Array:
-        unit = self.log_volume
-        total = self._sum(theta, lambda g: g.times_exp(unit).power(exponent))
-        return total * jnp.exp((1 - jnp.asarray(exponent, total.dtype)) * unit)
+    def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
+        log_volume = self.tuning.log_volume
+        total = self._sum(theta, lambda g: g.times_exp(log_volume).power(exponent))
+        return total * jnp.exp((1 - jnp.asarray(exponent, total.dtype)) * log_volume)
+
+    def l1(self, theta: Theta) -> Array:
+        return self._absolute_total(self._masses(theta, *self._rule(theta)))
+
+    def mass_error(self, theta: Theta, cover: Cover, samples: Tiles) -> Array:
+        """An estimate of the cover's error in ∫ |g| dx, relative to that integral if it passes 1.
+
+        It is the largest of the gap to a second rule, the rule's random error, and the share of
+        rows on peaks that lie between the nodes.
+        """
+
+        def summary(alternative: Array) -> Array:
+            masses = self._masses(theta, *self._within_support(theta, *cover.rule(alternative)))
+            sizes = jnp.abs(masses)
+            return jnp.stack([self._absolute_total(masses), sizes.max(), cover.noise(sizes)])
+
+        def on_missed_peak(points: Array) -> Array:
+            mass = jnp.abs(self._masses(theta, points, cover.cell_volume(points)))
+            return (mass > 4 * largest + MASS_TOLERANCE).astype(mass.dtype)
+
+        (total, largest, noise), (second_total, _, _) = lax.map(summary, jnp.arange(2) == 1)
+        error = jnp.maximum(jnp.abs(total - second_total), noise) / jnp.maximum(total, 1)
+        return jnp.maximum(error, samples.means(on_missed_peak).sum())
 
     def _sum(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
-        def total(rule: tuple[Array, Array]) -> Array:
+        def total(rule: Rule) -> Array:
             return fn(self.evaluate(theta, rule[0])) @ rule[1]
 
-        rule = self.rule(theta)
-        if not isinstance(self.grids, Spheres):
+        rule = self._rule(theta)
+        if not isinstance(self.tuning.cover, Spheres):
             return total(rule)
-        # In parts, or a Hessian would hold a number for each node, column and parameter at once.
+        # The sum is taken in parts, or a Hessian would hold nodes × columns × parameters numbers.
         parts = jax.tree.map(lambda part: part.reshape(TURNS, -1, *part.shape[1:]), rule)
         return lax.map(jax.checkpoint(total), parts).sum()
 
-    @property
-    def log_volume(self) -> Any:
-        return 0.0 if self.grids is None else self.grids.log_unit
-
     def _masses(self, theta: Theta, points: Array, weights: Array) -> Array:
-        return self.evaluate(theta, points).times_exp(self.log_volume).value * weights
+        return self.evaluate(theta, points).times_exp(self.tuning.log_volume).value * weights
 
-    def assess(self, search: Search) -> tuple[Array, Array]:
-        """Other nodes must find the same mass, and few rows may lie on a peak between the nodes."""
-        if self.grids is None:
-            return super().assess(search)
-        grids, theta, status = self.grids, lax.stop_gradient(search.theta), search.status
-
-        def masses(other: Array) -> Array:
-            each = self._masses(theta, *self._within_support(theta, *grids.rule(other)))
-            return jnp.stack([self._total(each), jnp.abs(each).max(), grids.noise(jnp.abs(each))])
-
-        def on_peak(points: Array) -> Array:
-            mass = jnp.abs(self._masses(theta, points, grids.cell_volume(points)))
-            return (mass > 4 * largest + MASS_TOLERANCE).astype(mass.dtype)
-
-        (own, largest, noise), (other, _, _) = lax.map(masses, jnp.arange(2) == 1)
-        error = jnp.maximum(jnp.abs(own - other), noise) / jnp.maximum(own, 1)
-        error = jnp.maximum(error, lax.stop_gradient(search.samples).means(on_peak).sum())
-        inexact = is_estimate(status) & ~(error <= MASS_TOLERANCE)
-        retry = ~(is_estimate(status) & (error <= grids.retry_tolerance))
-        retry &= status != Status.NON_FINITE.value
-        return first_of((inexact, Status.BAD_INTEGRAL), otherwise=status), retry
-
-    def l1(self, theta: Theta) -> Array:
-        return self._total(self._masses(theta, *self.rule(theta)))
-
-    def _total(self, masses: Array) -> Array:
+    def _absolute_total(self, masses: Array) -> Array:
         """∫ |g| dx, from g times the weight at each node."""
-        on_a_line = self.grids is not None and self.grids.frames.centre.shape[1] == 1
-        return jnp.abs(masses).sum() + (crossing_correction(masses) if on_a_line else 0)
+        return jnp.abs(masses).sum() + (crossing_correction(masses) if self._on_a_line else 0)
 
-    def rule(self, theta: Theta) -> tuple[Array, Array]:
-        """Points (m, d) and weights (m,) for integrals over the whole space."""
-        if (quadrature := self.tabulated().quadrature) is None:
+    @property
+    def _on_a_line(self) -> bool:
+        """Whether the nodes are our own grids in one column, which lie in order."""
+        return self.tuning.cover is not None and math.prod(self.point_shape) == 1
+
+    def _rule(self, theta: Theta) -> Rule:
+        rule = self.tuning.tabulated().rule if self.quadrature is None else self.quadrature
+        if rule is None:
             raise ValueError(f"{self} integrates around the data: use the model of a fit.")
         dtype = jnp.result_type(*jax.tree.leaves(theta))
-        points, weights = (jnp.asarray(part, dtype) for part in quadrature)
-        if weights.ndim != 1 or points.size != weights.size * np.prod(self.point_shape):
+        points, weights = (jnp.asarray(part, dtype) for part in rule)
+        if weights.ndim != 1 or points.size != weights.size * math.prod(self.point_shape):
             raise ValueError(
                 f"quadrature needs points of shape (m, *{self.point_shape}) and weights of "
                 f"shape (m,), not {points.shape} and {weights.shape}."
             )
         return self._within_support(theta, points.reshape(len(weights), -1), weights)
 
-    def _within_support(self, theta: Theta, points: Array, weights: Array) -> tuple[Array, Array]:
+    def _within_support(self, theta: Theta, points: Array, weights: Array) -> Rule:
         return points, weights
 
 
@@ -270,8 +289,8 @@ class DensityModel(_Integrated):
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         return Positive(self._call(theta, points))
 
-    def _within_support(self, theta: Theta, points: Array, weights: Array) -> tuple[Array, Array]:
-        if self.grids is None or points.shape[1] > 1:
+    def _within_support(self, theta: Theta, points: Array, weights: Array) -> Rule:
+        if not self._on_a_line:
             return points, weights
         fixed = lax.stop_gradient(theta)
         return points, trimmed(points[:, 0], weights, lambda x: self._call(fixed, x) > -jnp.inf)

@@ -18,7 +18,7 @@ from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
-from jaxbreg.core.values import Positive, Signed, Values
+from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
 NODES = 16_384
 FAR_GAP = 1e6  # standard deviations, at which every kernel is 0
@@ -45,12 +45,6 @@ class _Kernels(Model):
         if width.shape not in ((), (d,)) or not (traced or np.all(np.asarray(width) > 0)):
             raise ValueError(f"width must be one positive number, or {d}; got {self.width}.")
         return dataclasses.replace(self, centres=centres.reshape(-1, d), width=width)
-
-    def frame(self, bulks: Sequence[Frame]) -> Frame:
-        return Frame.identity(bulks[0].centre)
-
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
-        return theta
 
     def kernels(self, points: Array) -> Array:
         """exp(−‖x − c‖² / 2σ²) for points (n, d). Shape (n, k)."""
@@ -174,9 +168,6 @@ class KernelsOfDistances(Model):
     def start(self, bulks: Sequence[Frame]) -> Array:
         return jnp.zeros_like(self.shift)
 
-    def transform(self, theta: Array, frame: Frame) -> Array:
-        return theta
-
 
 def linked(index: Array, linear: bool) -> Values:
     return Signed(1 + index) if linear else Positive(index)
@@ -244,7 +235,7 @@ class KernelDifference(_Kernels):
             self._geometry(dtype)[0]
         )
 
-    def power_integral(self, theta: Theta, exponent: Any) -> Array:
+    def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
         if exponent != 2:
             return super().power_integral(theta, exponent)
         weights, heights = _centred(theta)[:, None], self._heights(theta)[None]

@@ -12,14 +12,14 @@ from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed, Values
 
 #: `Positive` if the index is log g, and `Signed` if it is g.
-Link = type[Positive] | type[Signed]
+InverseLink = type[Positive] | type[Signed]
 
 
 @dataclasses.dataclass(frozen=True)
 class LinearModel(Model):
     """g = link(θ · point), with θ of shape (k,). As for a ratio, both integrals are sums."""
 
-    link: Link
+    link: InverseLink
     target = Target.RATIO
 
     def evaluate(self, theta: Theta, points: Array) -> Values:
@@ -33,6 +33,3 @@ class LinearModel(Model):
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
         return jnp.zeros_like(bulks[0].centre)
-
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
-        return theta

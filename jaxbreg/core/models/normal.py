@@ -1,9 +1,8 @@
 """The normal density, and the difference of two."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +11,16 @@ from jax import Array
 
 from jaxbreg.core.models import normal_integrals as integrals
 from jaxbreg.core.models import quadratic
-from jaxbreg.core.models.base import Model, Search, Structure, Theta
+from jaxbreg.core.models.base import Attempt, Model, Structure, Theta, Tuning
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.linalg import matmul, matvec
-from jaxbreg.core.numerics.pytree import pytree_dataclass, stack, unstack
+from jaxbreg.core.numerics.pytree import pytree_dataclass, stack, unstack, with_attributes
 from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.values import Positive, Signed, Values
+from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
 # Widths relative to the start's.
 COLLAPSED_WIDTH = 0.2
@@ -173,8 +172,33 @@ class Gaussian(_Normals):
         points, weights = integrals.quadrature(normal)
         return fn(self.evaluate(theta, points)) @ weights
 
-    def power_integral(self, theta: Theta, exponent: Any) -> Array:
+    def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
         return jnp.exp(integrals.log_power_integral(self.normals(theta)[0], exponent))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pinning(Tuning):
+    """A difference that collapsed, although its L1 was near 0 throughout, is retried pinned.
+
+    Between samples of one law nothing says where the difference lies, so it drifts onto a few
+    points.
+    """
+
+    pinned: Array | bool
+    retries = True
+
+    def first(self, model: Model, bulks: Sequence[Frame]) -> "_Pinning":
+        return _Pinning(False)
+
+    def second(self, samples: Tiles, bulks: Sequence[Frame]) -> "_Pinning":
+        return _Pinning(True)
+
+    def assess(self, model: Model, attempt: Attempt) -> tuple[Array, Array]:
+        def is_noise() -> Array:
+            return (jax.lax.map(model.l1, stack([attempt.start, attempt.theta])) < NOISE_L1).all()
+
+        collapsed = (attempt.status == Status.COLLAPSED.value) & attempt.sees_scale
+        return attempt.status, jax.lax.cond(collapsed, is_noise, lambda: jnp.asarray(False))
 
 
 @pytree_dataclass
@@ -194,7 +218,6 @@ class GaussianDifference(_Normals):
 
     target = Target.DIFFERENCE
     suffixes = ("1", "2")
-    retries = True
 
     def link(self, log_densities: Array) -> Signed:
         first, second = exp(log_densities)
@@ -233,7 +256,8 @@ class GaussianDifference(_Normals):
         exponent, square, fourth = _ratio(jnp.stack([growth, *exact]), jnp.stack([found, *rough]))
         return found * (square + jnp.clip(exponent / 2 - 1, 0, 1) * (fourth - square))
 
-    def power_integral(self, theta: Theta, exponent: int) -> Array:
+    def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
+        assert isinstance(exponent, int)  # `require_signed` lets only an odd integer α through
         first, second = self.normals(theta)
         return integrals.power_integral(first, second, self._gap(theta), exponent)
 
@@ -254,18 +278,12 @@ class GaussianDifference(_Normals):
     def l1(self, theta: Theta) -> Array:
         return integrals.l1_between(self._gap(theta))
 
-    def located(self, bulks: Sequence[Frame]) -> "GaussianDifference":
-        return self._with_pinned(False)
-
-    def with_arrays_of(self, original: Model) -> Model:
-        return self
-
     def own_steps(self, theta: Theta, step: Array) -> Array:
         # Half the step moves both normals. The other half turns and stretches the gap between
         # them, in polar form: the valley along which they merge is then straight.
         first, second = self.normals(theta)
         common, relative = jnp.split(step, 2)
-        common = jnp.where(self.is_pinned, 0, common)
+        common = jnp.where(self.tuning.pinned, 0, common)
         gap = (_step_between(first, second) - _step_between(second, first)) / 2
         length = jnp.sqrt((gap * gap).sum() + jnp.finfo(gap.dtype).tiny)
         radial = (relative * gap).sum() / length
@@ -294,31 +312,13 @@ class GaussianDifference(_Normals):
             otherwise=Status.OUT_OF_STEPS,
         )
 
-    def assess(self, search: Search) -> tuple[Array, Array]:
-        """A fit that collapsed although L1 was near 0 throughout is run again, pinned.
-
-        Between samples of one law nothing says where the difference lies, so it drifts onto a few
-        points.
-        """
-
-        def is_small() -> Array:
-            l1 = jax.lax.map(self.l1, stack([search.start, search.theta]))
-            return (l1[0] < NOISE_L1) & (search.scale * l1[1] < NOISE_L1)
-
-        collapsed = (search.status == Status.COLLAPSED.value) & search.sees_scale
-        return search.status, jax.lax.cond(collapsed, is_small, lambda: jnp.asarray(False))
-
-    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> "GaussianDifference":
-        return self._with_pinned(True)
-
-    def _with_pinned(self, pinned: bool) -> "GaussianDifference":
-        other = copy.copy(self)
-        vars(other)["pinned"] = jnp.asarray(pinned)
-        return other if jax.tree.leaves(other) else self  # a static subclass cannot be pinned
-
     @property
-    def is_pinned(self) -> Array:
-        return jnp.asarray(False) if self.pinned is None else self.pinned
+    def tuning(self) -> Tuning:
+        return _Pinning(False if self.pinned is None else self.pinned)
+
+    def with_tuning(self, tuning: Tuning) -> Self:
+        tuned = with_attributes(self, pinned=jnp.asarray(tuning.pinned))
+        return tuned if jax.tree.leaves(tuned) else self  # a static subclass cannot be pinned
 
     def _gap(self, theta: Theta) -> integrals.Gap:
         first, second = self.normals(theta)

@@ -2,19 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxbreg.core.models.base import Model, Search, Structure, Theta
+from jaxbreg.core.models.base import Model, Structure, Theta, Tuning
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
-from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.values import Values
+from jaxbreg.core.values import Exponent, Values
 
 
 @pytree_dataclass
@@ -37,18 +35,6 @@ class Scaled(Model):
         if self.model.has_scale:
             raise ValueError(f"{self.model} has a free scale already; a second is not identified.")
 
-    @property
-    def target(self) -> Target:
-        return self.model.target
-
-    @property
-    def signed(self) -> bool:
-        return self.model.signed
-
-    @property
-    def flexible(self) -> bool:
-        return self.model.flexible
-
     def evaluate(self, theta: Theta, points: Array) -> Values:
         return self.model.evaluate(_shape(theta), points).times(theta["scale"])
 
@@ -58,35 +44,13 @@ class Scaled(Model):
             raise ValueError("Scaled adds the key 'scale' to θ, which must be a dict without it.")
         return shape | {"scale": jnp.ones_like(bulks[0].centre[0])}
 
-    def for_points(self, shape: tuple[int, ...]) -> "Scaled":
-        return Scaled(self.model.for_points(shape))
-
-    def traced(self, point: jax.ShapeDtypeStruct) -> "Scaled":
-        return Scaled(self.model.traced(point))
-
-    def located(self, bulks: Sequence[Frame]) -> "Scaled":
-        return Scaled(self.model.located(bulks))
-
-    def tabulated(self) -> "Scaled":
-        return Scaled(self.model.tabulated())
-
-    def with_arrays_of(self, original: "Scaled") -> "Scaled":
-        return Scaled(self.model.with_arrays_of(original.model))
-
-    def frame(self, bulks: Sequence[Frame]) -> Frame:
-        return self.model.frame(bulks)
-
     def transform(self, theta: Theta, frame: Frame) -> Theta:
         return theta | self.model.transform(_shape(theta), frame)
-
-    @property
-    def log_volume(self) -> Any:
-        return self.model.log_volume
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         return self.model.integrate(_shape(theta), lambda g: fn(g.times(theta["scale"])))
 
-    def power_integral(self, theta: Theta, exponent: Any) -> Array:
+    def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
         return theta["scale"] ** exponent * self.model.power_integral(_shape(theta), exponent)
 
     def l1(self, theta: Theta) -> Array:
@@ -101,18 +65,16 @@ class Scaled(Model):
             shape = step[None, :-1] if inner.change is None else inner.change(step[:-1])
             return shape + self._log_factor(step) * jnp.asarray(inner.scaling, step.dtype)
 
-        def square(step: Array) -> Array:
+        def square_integral(step: Array) -> Array:
             assert inner.square_integral is not None
-            return (theta["scale"] * jnp.exp(self._log_factor(step))) ** 2 * inner.square_integral(
-                step[:-1]
-            )
+            scale = theta["scale"] * jnp.exp(self._log_factor(step))
+            return scale**2 * inner.square_integral(step[:-1])
 
         return Structure(
             inner.design,
-            lambda at: inner.link(at).times(theta["scale"]),
+            lambda indices: inner.link(indices).times(theta["scale"]),
             change,
-            None,
-            inner.square_integral and square,
+            square_integral=None if inner.square_integral is None else square_integral,
         )
 
     def parameter_count(self, theta: Theta) -> int:
@@ -123,11 +85,41 @@ class Scaled(Model):
         return shape | {"scale": theta["scale"] * jnp.exp(self._log_factor(step))}
 
     def _log_factor(self, step: Array) -> Array:
-        return jnp.where(self.is_pinned, 0, step[-1])
+        return jnp.where(self.tuning.pinned, 0, step[-1])
 
     def units(self, theta: Theta) -> Array:
         units = ravel_pytree(_shape(theta))[1](self.model.units(_shape(theta)))
         return ravel_pytree(units | {"scale": jnp.ones_like(theta["scale"])})[0]
+
+    # The scale changes none of the rest.
+
+    @property
+    def target(self) -> Target:
+        return self.model.target
+
+    @property
+    def signed(self) -> bool:
+        return self.model.signed
+
+    @property
+    def flexible(self) -> bool:
+        return self.model.flexible
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.model.tuning
+
+    def with_tuning(self, tuning: Tuning) -> "Scaled":
+        return Scaled(self.model.with_tuning(tuning))
+
+    def for_points(self, shape: tuple[int, ...]) -> "Scaled":
+        return Scaled(self.model.for_points(shape))
+
+    def traced(self, point: jax.ShapeDtypeStruct) -> "Scaled":
+        return Scaled(self.model.traced(point))
+
+    def frame(self, bulks: Sequence[Frame]) -> Frame:
+        return self.model.frame(bulks)
 
     def vanishes(self, theta: Theta) -> Array:
         return self.model.vanishes(_shape(theta))
@@ -135,26 +127,10 @@ class Scaled(Model):
     def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
         return self.model.diagnose(_shape(theta), _shape(start), settled, steady)
 
-    def assess(self, search: Search) -> tuple[Array, Array]:
-        start, theta = _shape(search.start), _shape(search.theta)
-        return self.model.assess(
-            search._replace(start=start, theta=theta, scale=search.theta["scale"])
-        )
 
-    @property
-    def retries(self) -> bool:
-        return self.model.retries
-
-    def for_retry(self, samples: Tiles, bulks: Sequence[Frame]) -> "Scaled":
-        return Scaled(self.model.for_retry(samples, bulks))
-
-    @property
-    def reads_rows(self) -> bool:
-        return self.model.reads_rows
-
-    @property
-    def is_pinned(self) -> Array:
-        return self.model.is_pinned
+def unscaled(model: Model, theta: Theta) -> tuple[Model, Theta]:
+    """The model and its θ without any `Scaled` around them."""
+    return (model.model, _shape(theta)) if isinstance(model, Scaled) else (model, theta)
 
 
 def _shape(theta: Theta) -> Theta:

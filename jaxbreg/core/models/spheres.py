@@ -136,7 +136,7 @@ class Spheres(Cover):
             squares, log_stretch = lax.cond(
                 index == self.warped, unwarped, lambda: ((z * z).sum(1), jnp.zeros_like(total))
             )
-            log_volume = frame.log_volume - self.log_unit + log_stretch
+            log_volume = frame.log_volume - self.log_volume + log_stretch
             return total + jnp.exp(self._radii.log_density(squares) - log_volume)
 
         spheres, ways, _ = jax.eval_shape(self._directions, False).shape
@@ -149,7 +149,7 @@ class Spheres(Cover):
         return (squares - len(cluster.centre) - 2 * cluster.log_volume) / 2
 
     @property
-    def log_unit(self) -> Array:
+    def log_volume(self) -> Array:
         """The first frame's volume. In float32 that of ten wide columns can overflow."""
         return Frame(*(part[0] for part in self.frames)).log_volume
 

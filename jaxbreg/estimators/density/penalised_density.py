@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.models.linear import Link
+from jaxbreg.core.models.linear import InverseLink
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.scores import KullbackLeibler, Score
 from jaxbreg.core.status import Status
@@ -42,7 +42,13 @@ class GridProblem:
     """
 
     def __init__(
-        self, score: Score, link: Link, nodes: np.ndarray, sample: Data, order: int, modes: int
+        self,
+        score: Score,
+        link: InverseLink,
+        nodes: np.ndarray,
+        sample: Data,
+        order: int,
+        modes: int,
     ) -> None:
         spacing, count = nodes[1] - nodes[0], len(nodes)
         self.mass = linear_bins((sample.points - nodes[0]) / spacing, sample.weights, [count])

@@ -11,13 +11,12 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
 
 from jaxbreg.core import populations
-from jaxbreg.core.fit import fit
+from jaxbreg.core.fit import fit, objective
 from jaxbreg.core.inference.influence import influence
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.custom import RatioModel
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.scaled import Scaled
-from jaxbreg.core.objective import objective
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import DensityPower, Gamma, Hyvarinen, PseudoSpherical, Score
