@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxbreg.tables.findings.shares import Change
 
 #: The chance of any finding between samples of one law is at most this.
 LEVEL = 0.05
-LISTED = 3
+LISTED = 3  # A sentence names this many items of a long list, and counts the others.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Finding:
         pvalue: adjusted for everything that was tried.
         details: the other numbers and values of its kind, by name.
 
-    >>> found = jb.compare(x, np.where(np.arange(len(y)) % 4, y, -999), permutations=99)
-    >>> [f.details for f in found.findings if f.kind == "point mass"]
+    >>> result = jb.compare(x, np.where(np.arange(len(y)) % 4, y, -999), permutations=99)
+    >>> [f.details for f in result.findings if f.kind == "point mass"]
     [{'value': -999.0}]
     """
 
@@ -39,56 +39,55 @@ class Finding:
     size: float
     shares: tuple[float, float]
     pvalue: float
-    details: dict[str, Any]
+    details: dict[str, object]
 
     def __str__(self) -> str:
         return self.text
 
 
-class Claim(NamedTuple):
-    """A finding, a mask of the rows that it describes, and its surprise."""
+class Detection(NamedTuple):
+    """A finding, with what the search needs to order it: a mask of its rows, and −log p."""
 
     finding: Finding
     rows: np.ndarray
-    surprise: float
+    significance: float
 
     @classmethod
     def of(
-        cls,
-        kind: str,
-        columns: Sequence[str],
-        text: str,
-        change: Change,
-        of_row: np.ndarray,
-        **details: Any,
-    ) -> "Claim":
+        cls, kind: str, columns: Sequence[str], text: str, change: Change, **details: object
+    ) -> "Detection":
         pvalue = LEVEL * math.exp(-max(change.margin, 0))
         finding = Finding(kind, tuple(columns), text, change.size, change.shares, pvalue, details)
-        return cls(finding, change.cells[of_row], change.surprise)
+        return cls(finding, change.cells[change.of_row], change.significance)
 
-    def but(self, **changed: Any) -> "Claim":
-        return self._replace(finding=dataclasses.replace(self.finding, **changed))
+    def resized(self, size: float) -> "Detection":
+        return self._replace(finding=dataclasses.replace(self.finding, size=size))
+
+    def extended(self, sentence: str, **details: object) -> "Detection":
+        """The same finding, with one more sentence and any more details."""
+        text, details = f"{self.finding.text} {sentence}", self.finding.details | details
+        return self._replace(finding=dataclasses.replace(self.finding, text=text, details=details))
 
 
-def percent(share: float, more: int = 0) -> str:
-    """With two digits at least. Only none is 0%, and only all is 100%."""
+def percent(share: float, more_digits: int = 0) -> str:
+    """A share with two digits at least, so that only none reads 0% and only all reads 100%."""
     nearest = min(share, 1 - share)
     if nearest < 1e-12:
         return f"{abs(share):.0%}"
-    return f"{share:.{more + max(1, 1 - math.floor(math.log10(100 * nearest) + 1e-3))}%}"
+    return f"{share:.{more_digits + max(1, 1 - math.floor(math.log10(100 * nearest) + 1e-3))}%}"
 
 
 def against(shares: Sequence[float], names: Sequence[str]) -> str:
-    """With enough digits to show their difference."""
-    of_x, of_y = (
-        percent(share, more=abs(shares[1] - shares[0]) < 0.003 < min(shares)) for share in shares
-    )
+    """The shares of y and of x, with one more digit if they might otherwise read alike."""
+    are_close = abs(shares[1] - shares[0]) < 0.003 < min(shares)
+    of_x, of_y = (percent(share, int(are_close)) for share in shares)
     return f"{of_y} of {names[1]}, against {of_x} of {names[0]}"
 
 
 def listed(items: Sequence[str]) -> str:
-    shown = [*items[:LISTED], f"{len(items) - LISTED:,} more"] if items[LISTED + 1 :] else items
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    if len(items) > LISTED + 1:
+        items = [*items[:LISTED], f"{len(items) - LISTED:,} more"]
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
 
 
 def quoted(word: str) -> str:
@@ -96,5 +95,5 @@ def quoted(word: str) -> str:
 
 
 def plain(value: float | str) -> str:
-    """Of a number, or of a date."""
+    """A number or an ISO date as text, with no ".0" after a whole number."""
     return value if isinstance(value, str) else repr(value).removesuffix(".0")

@@ -2,197 +2,196 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbreg.data.pairs import associations
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import middle_ranks
-from jaxbreg.tables.findings.bins import RANKS, Bins, rule_details
-from jaxbreg.tables.findings.finding import Claim, against, listed
-from jaxbreg.tables.findings.shares import Change, Partition, best, surprise
+from jaxbreg.tables.findings.finding import Detection, against, listed
+from jaxbreg.tables.findings.shares import Change, Partition, g_test, strongest
+from jaxbreg.tables.findings.variable import RANK_BINS, Bins, rule_details
 
-CLOSEST, TIGHTEST, MOST_CHANGED = 24, 4, 12  # pairs to look at
-SCREENED_ROWS, SCREENED_BINS = 8000, 640  # of each table, and of all the columns
-# A combination is unusual if it is less than so many times as common as independence would make it.
-UNUSUAL = 0.15, 0.4
-# The parts of the level.
-BROKEN, CORRELATION, SUBSET, LEVELS = 0.45, 0.25, 0.2, 0.1
-# A column's own change also changes its relations, so those count only if so many times as large.
-BEYOND_OWN = 4
-MOST_RELATIONS = 5
-ROWS_PER_BIN = 40
-
-
-class Evidence(NamedTuple):
-    change: Change
-    cells: Partition
-    remark: str = ""
+# Testing every pair would be slow. These count the most dependent pairs that are tested, those of
+# them that `_conditional_shift` tests too, and the pairs that seem to have changed most.
+CLOSEST_PAIRS, TIGHTEST_PAIRS, CHANGED_PAIRS = 24, 4, 12
+SCREENED_ROWS, SCREENED_BINS = 8000, 640  # Rows a table and bins in all bound the screen's time.
+# Shuffled or miskeyed rows land in combinations that are under so many times as common as
+# independence would make them.
+UNUSUAL_LIFTS = 0.15, 0.4
+UNUSUAL_PART, CORRELATION_PART, CELLS_PART, CONDITIONAL_PART = (
+    0.45,
+    0.25,
+    0.2,
+    0.1,
+)  # They sum to 1.
+# A change in a column also changes its relations, so those count only if so many times as large.
+OVER_COLUMN = 4
+MOST_RELATIONS = 5  # More would crowd the other findings out of a report.
+ROWS_PER_STRATUM = 40  # A stratum needs about so many rows for a steady median.
 
 
 def of_relations(
     columns: list[Bins],
-    own_sizes: list[float],
+    column_sizes: list[float],
     pool: Pool,
-    penalty: float,
+    level: float,
     names: Sequence[str],
     rng: np.random.Generator,
-) -> Iterator[Claim]:
-    """`own_sizes` has the size of each column's largest finding."""
+) -> Iterator[Detection]:
+    """`column_sizes` has the size of each column's largest finding."""
     if len(columns) < 2:
         return
-    of_any = penalty + math.log(math.comb(len(columns), 2))
-    found = []
-    for (i, j), closeness in _screened(columns, pool, rng).items():
-        # The closest pairs were chosen without the labels, so they need not pay for all pairs.
-        of_close = penalty + math.log((closeness + 1) * (closeness + 2))
-        of_close = min(of_close, of_any) + math.log(2)
-        tried = list(_changes(columns[i], columns[j], pool, of_close, of_any))
-        for given, column in ((i, j), (j, i)) if closeness < TIGHTEST else ():
-            tried += _level(columns[given], columns[column], pool, of_close, names)
-        least = BEYOND_OWN * max(own_sizes[i], own_sizes[j])
-        if tried := [one for one in tried if one.change.margin > 0 and one.change.size > least]:
-            found.append(((i, j), max(tried, key=lambda one: one.change.margin)))
-    found.sort(key=lambda one: -one[1].change.surprise)
+    any_level = level / math.comb(len(columns), 2)
+    changed: dict[tuple[int, int], tuple[Change, str]] = {}
+    for (i, j), rank in _screened(columns, pool, rng).items():
+        # The closest pairs are ranked without regard to a row's table, so they may have a larger
+        # part of the level. Half of it goes by rank, and half to all pairs alike.
+        pair_level = max(level / ((rank + 1) * (rank + 2)), any_level) / 2
+        tests = [(test, "") for test in _tests(columns[i], columns[j], pool, pair_level, any_level)]
+        if rank < TIGHTEST_PAIRS:
+            tests += _conditional_shift(columns[i], columns[j], pool, pair_level, names)
+            tests += _conditional_shift(columns[j], columns[i], pool, pair_level, names)
+        least = OVER_COLUMN * max(column_sizes[i], column_sizes[j])
+        if tests := [(test, text) for test, text in tests if test.margin > 0 and test.size > least]:
+            changed[i, j] = max(tests, key=lambda test: test[0].margin)
+    pairs = sorted(changed, key=lambda pair: -changed[pair][0].significance)
     for _ in range(MOST_RELATIONS):
-        if not found:
+        if not pairs:
             return
         # One wrong column breaks its relation with every other, which is one finding.
-        pair, evidence = found.pop(0)
-        i, j = sorted(pair, key=lambda k: -sum(k in other for other, _ in found))
-        partners = [columns[sum(other) - i].name for other, _ in found if i in other]
-        found = [one for one in found if i not in one[0]]
-        alone = not (own_sizes[i] or own_sizes[j])
-        yield _claim(columns[i], columns[j], partners, alone, evidence, names)
+        pair = pairs.pop(0)
+        i, j = sorted(pair, key=lambda k: -sum(k in other for other in pairs))
+        partners = [columns[b if a == i else a].name for a, b in pairs if i in (a, b)]
+        pairs = [other for other in pairs if i not in other]
+        is_alone = not (column_sizes[i] or column_sizes[j])
+        yield _say_relation(columns[i], columns[j], pool, *changed[pair], partners, is_alone, names)
 
 
 def _screened(
     columns: list[Bins], pool: Pool, rng: np.random.Generator
 ) -> dict[tuple[int, int], float]:
-    """The closest pairs with their ranks, and those that seem to have changed most."""
+    """The closest pairs with their ranks, and those that seem most changed, with a rank of inf."""
     rows, part = pool.thinned(rng, SCREENED_ROWS)
     width = int(np.clip(SCREENED_BINS // len(columns), 2, 8))
-    coarse = [column.coarse(width, width - 1) for column in columns]
-    codes = np.array(
-        [bins[c.of_row[rows]] for bins, c in zip(coarse, columns, strict=True)], np.uint8
-    )
+    codes = np.array([c.coarse(width, width - 1)[c.of_row[rows]] for c in columns], np.uint8)
 
     def top(weights: np.ndarray, count: int) -> list[tuple[int, int]]:
         i, j = np.triu_indices(len(columns), 1)
         order = np.argsort(-associations(codes, weights)[i, j], kind="stable")[:count]
         return list(zip(i[order].tolist(), j[order].tolist(), strict=True))
 
-    changed = top(part.p - part.q, MOST_CHANGED)
-    closest = top(part.counts.sum(0) / sum(part.sizes), CLOSEST)
+    changed = top(part.p - part.q, CHANGED_PAIRS)
+    closest = top(part.counts.sum(0) / sum(part.sizes), CLOSEST_PAIRS)
     return dict.fromkeys(changed, np.inf) | {pair: rank for rank, pair in enumerate(closest)}
 
 
-def _table(first: Bins, second: Bins, pool: Pool) -> Partition:
+def _crossed(first: Bins, second: Bins, pool: Pool) -> Partition:
     of_row = first.of_row * np.uint16(len(second.counts)) + second.of_row
     return Partition.of(pool, of_row, len(first.counts) * len(second.counts))
 
 
-def _merged(
-    cells: Partition, of_first: np.ndarray, of_second: np.ndarray
-) -> tuple[np.ndarray, Partition]:
-    """Each cell's place in a table of wider bins, and that table."""
+def _coarsened(cells: Partition, of_first: np.ndarray, of_second: np.ndarray) -> Partition:
+    """A cross table in wider bins, given each column's wider bin for each bin."""
     place = np.add.outer(of_first * (of_second.max() + 1), of_second).ravel()
-    count = (of_first.max() + 1) * (of_second.max() + 1)
-    mass = np.stack([np.bincount(place, own, count) for own in cells.mass])
-    return place, Partition(cells.pool, place.astype(np.uint16)[cells.of_row], mass)
+    mass = np.stack([np.bincount(place, side) for side in cells.mass])
+    return Partition(cells.pool, place.astype(np.uint16)[cells.of_row], mass)
 
 
-def _changes(
-    first: Bins, second: Bins, pool: Pool, of_close: float, of_any: float
-) -> Iterator[Evidence]:
-    fine = _table(first, second, pool)
+def _tests(
+    first: Bins, second: Bins, pool: Pool, pair_level: float, any_level: float
+) -> Iterator[Change]:
+    """Tests a pair's unusual combinations, then any set of its cells, and then its correlation."""
+    fine = _crossed(first, second, pool)
     for ranges in (8, 20):
-        bins = first.coarse(ranges, 2 * ranges), second.coarse(ranges, 2 * ranges)
-        _, cells = _merged(fine, *bins)
-        counts = cells.observations().reshape(bins[0].max() + 1, -1)
-        lift = np.ravel(counts * counts.sum() / (np.outer(counts.sum(1), counts.sum(0)) + 1e-300))
-        own = of_close + math.log(2 * len(UNUSUAL) / BROKEN)
-        yield Evidence(best(cells.test(lift < most, own) for most in UNUSUAL), cells)
-    _, cells = _merged(fine, first.coarse(4, 7), second.coarse(4, 7))
-    rose = cells.mass[1] > cells.mass[0]
-    subsets = (cells.best_subset(own, of_any + math.log(2 / SUBSET)) for own in (rose, ~rose))
-    yield Evidence(best(subsets), cells)
-    products = np.outer(_ranks(first), _ranks(second)).ravel()
-    penalty = of_close - math.log(CORRELATION)
-    correlation = fine.test((1 + products) / 2, penalty)
-    change = fine.test(products > 0, np.inf)
-    yield Evidence(change._replace(surprise=correlation.surprise, penalty=penalty), fine)
+        of_first, of_second = first.coarse(ranges, 2 * ranges), second.coarse(ranges, 2 * ranges)
+        cells = _coarsened(fine, of_first, of_second)
+        counts = cells.observations().reshape(of_first.max() + 1, -1)
+        lifts = np.ravel(counts * counts.sum() / (np.outer(counts.sum(1), counts.sum(0)) + 1e-300))
+        level = UNUSUAL_PART * pair_level / (2 * len(UNUSUAL_LIFTS))
+        yield strongest(cells.test(lifts < most, level) for most in UNUSUAL_LIFTS)
+    cells = _coarsened(fine, first.coarse(4, 7), second.coarse(4, 7))
+    is_up = cells.mass[1] > cells.mass[0]
+    yield strongest(cells.best_subset(way, CELLS_PART * any_level / 2) for way in (is_up, ~is_up))
+    products = np.outer(_centred_ranks(first), _centred_ranks(second)).ravel()
+    correlation = fine.test((1 + products) / 2, CORRELATION_PART * pair_level)
+    yield fine.measure(products > 0).with_test_of(correlation)
 
 
-def _level(
-    given: Bins, column: Bins, pool: Pool, penalty: float, names: Sequence[str]
-) -> Iterator[Evidence]:
-    """The rows above the column's median for their value of `given`, which shows a tight shift."""
+def _conditional_shift(
+    given: Bins, column: Bins, pool: Pool, pair_level: float, names: Sequence[str]
+) -> Iterator[tuple[Change, str]]:
+    """Tests the rows above the column's median for their value of `given`, and says so.
+
+    In a tight relation, this shows a shift that is much narrower than a bin.
+    """
     if column.ordered < 3:
         return
-    width = math.ceil(RANKS * ROWS_PER_BIN / sum(pool.sizes))
-    strata = np.where(given.ranks < RANKS, given.ranks // min(width, RANKS), given.ranks)
-    table = Partition.of(pool, strata * np.intp(256) + column.ranks, 256**2).observations()
-    below = table.reshape(256, -1)[:, :RANKS].cumsum(1)
+    width = min(math.ceil(RANK_BINS * ROWS_PER_STRATUM / sum(pool.sizes)), RANK_BINS)
+    strata = np.where(given.ranks < RANK_BINS, given.ranks // width, given.ranks)
+    table = pool.observations_in(strata * np.intp(256) + column.ranks, 256**2)
+    below = table.reshape(256, -1)[:, :RANK_BINS].cumsum(1)
     medians = (below < below[:, -1:] / 2).sum(1)
-    cells = Partition.of(pool, np.where(column.ranks < RANKS, column.ranks > medians[strata], 2), 3)
-    cells = cells.only(np.arange(3) < 2)
-    change = cells.test(np.arange(3) == 1, penalty + math.log(2 / LEVELS))
+    # The cells are: at most the median, above it, and not a number.
+    of_row = np.where(column.ranks < RANK_BINS, column.ranks > medians[strata], 2)
+    cells = Partition.of(pool, of_row, 3).only(np.arange(3) < 2)
+    change = cells.test(np.arange(3) == 1, CONDITIONAL_PART * pair_level / 2)
     remark = (
         f" For a given {given.name}, {column.name} is {('lower', 'higher')[change.side]} in "
         f"{names[1]}: it is above the median of both tables in {against(change.shares, names)}."
     )
-    yield Evidence(change, cells, remark)
+    yield change, remark
 
 
-def _ranks(column: Bins) -> np.ndarray:
-    """Of each bin, from −1 to 1. Words are in order of frequency, and beside numbers have 0."""
+def _centred_ranks(column: Bins) -> np.ndarray:
+    """Each bin's rank, from −1 to 1. Words rank by frequency, but have 0 beside numbers."""
     counts = column.counts[: column.ordered or None]
-    ranks = 2 * middle_ranks(counts) - 1
-    return np.pad(ranks, (0, len(column.counts) - len(counts)))
+    return np.pad(2 * middle_ranks(counts) - 1, (0, len(column.counts) - len(counts)))
 
 
 def _correlations(first: Bins, second: Bins, cells: Partition) -> list[float] | None:
-    """Spearman's in each table, if both columns vary in both."""
-    found = []
+    """Spearman's correlation in each table, if both columns vary in both."""
+    correlations = []
     for mass in cells.mass.reshape(2, len(first.counts), -1):
         table = mass[: first.ordered, : second.ordered]
         margins = table.sum(1), table.sum(0)
         if min(map(np.count_nonzero, margins)) < 2:
             return None
         a, b = (middle_ranks(margin) - 0.5 for margin in margins)
-        found.append(float(a @ table @ b / np.sqrt((margins[0] @ a**2) * (margins[1] @ b**2))))
-    return found
+        variances = margins[0] @ a**2, margins[1] @ b**2
+        correlations.append(float(a @ table @ b / np.sqrt(np.prod(variances))))
+    return correlations
 
 
-def _example(first: Bins, second: Bins, cells: Partition) -> tuple[dict[str, Any], Change]:
-    """The rule with a cut or a word of each whose share differs most."""
-    pair = first, second
-    simple = [
-        np.vstack([own for own in c.families() if len(own) <= 2 * len(c.counts)]) for c in pair
-    ]
-    masks = first.masks(simple[0]), second.masks(simple[1])
+def _example(first: Bins, second: Bins, cells: Partition) -> tuple[dict[str, object], Change]:
+    """The rule with a simple condition on each column whose share differs most."""
+    of_first, of_second = (
+        np.vstack([family for family in column.families() if len(family) <= 2 * len(column.counts)])
+        for column in (first, second)
+    )
+    masks = first.masks(of_first), second.masks(of_second)
     shares = masks[0] @ cells.mass.reshape(2, len(first.counts), -1) @ masks[1].T
-    i, j = np.unravel_index(surprise(shares, cells.sizes).argmax(), shares.shape[1:])
-    rule = rule_details([first.condition(simple[0][i]), second.condition(simple[1][j])])
-    return rule, cells.test(np.outer(masks[0][i], masks[1][j]).ravel(), np.inf)
+    i, j = np.unravel_index(g_test(shares, cells.sizes).argmax(), shares.shape[1:])
+    rule = rule_details([(first, of_first[i]), (second, of_second[j])])
+    return rule, cells.measure(np.outer(masks[0][i], masks[1][j]).ravel())
 
 
-def _claim(
+def _say_relation(
     first: Bins,
     second: Bins,
+    pool: Pool,
+    change: Change,
+    remark: str,
     partners: list[str],
-    alone: bool,
-    evidence: Evidence,
+    is_alone: bool,
     names: Sequence[str],
-) -> Claim:
-    change, cells, remark = evidence
-    fine = _table(first, second, cells.pool)
-    rule, example = _example(first, second, fine)
+) -> Detection:
+    cells = _crossed(first, second, pool)
+    rule, example = _example(first, second, cells)
     text = f"The relation between {first.name} and {second.name} changed"
-    text += ", though each looks the same alone." if alone else ", far more than either did."
-    correlations = _correlations(first, second, fine)
+    text += ", though each looks the same alone." if is_alone else ", far more than either did."
+    correlations = _correlations(first, second, cells)
+    # Two decimals show a smaller difference only by the luck of rounding.
     if correlations and abs(correlations[1] - correlations[0]) >= 0.02:
         of_x, of_y = correlations
         text += f" Their rank correlation is {of_y:.2f} in {names[1]} and {of_x:.2f} in {names[0]}."
@@ -201,4 +200,4 @@ def _claim(
         text += f" So did the relation of {first.name} with {listed(partners)}."
     change = change._replace(shares=example.shares, size=max(change.size, example.size))
     details = {**rule, "correlations": correlations, "partners": partners}
-    return Claim.of("relation", [first.name, second.name], text, change, cells.of_row, **details)
+    return Detection.of("relation", [first.name, second.name], text, change, **details)

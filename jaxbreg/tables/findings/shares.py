@@ -1,24 +1,25 @@
 """The test behind every finding: whether some rows are the same share of both tables.
 
-A surprise is −log of a p-value. Each candidate has a part of the level, and its penalty is −log of
-that part, so a surprise that exceeds its penalty is significant by weighted Bonferroni.
+A significance is −log of a p-value. Each test is given a part of the overall level, so that the
+parts add up to that level (the weighted Bonferroni method).
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxbreg.data.pool import Pool
 
-HEAVY_ROWS = 8
+HEAVY_ROWS = 8  # A heavy row's weight is the eighth largest, which no single outlier can set.
 
 
-def surprise(shares: Any, sizes: Any) -> Any:
-    """Of the G-test with Yates's correction, for two shares of so many observations."""
-    (a, b), (n, m) = shares, (np.maximum(size, 1e-9) for size in sizes)
+def g_test(shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The significance, with Yates's correction, of shares (2, ...) of `sizes` observations."""
+    (a, b), (n, m) = shares, np.maximum(sizes, 1e-9)
     mean = np.clip((n * a + m * b) / (n + m), 1e-15, 1 - 1e-15)
     excess = np.sign(a - b) * np.maximum(np.abs(a - b) * n * m / (n + m) - 0.5, 0)
     half_g = 0.0
@@ -26,34 +27,38 @@ def surprise(shares: Any, sizes: Any) -> Any:
         for expected, more in (size * mean, moved), (size * (1 - mean), -moved):
             half_g += (expected + more) * np.log1p(np.maximum(more / expected, 1e-15 - 1))
     half_g = np.maximum(half_g, 0)
-    return half_g + np.log1p(np.pi * half_g) / 2
+    return half_g + np.log1p(np.pi * half_g) / 2  # This approximates the tail of χ²(1).
 
 
 class Change(NamedTuple):
-    """Some cells, and their share of each table's rows that were in question."""
+    """A mask of a partition's cells, their share of each table, and the test of those shares."""
 
     cells: np.ndarray
+    of_row: np.ndarray  # This is each row's cell.
     shares: tuple[float, float]
-    size: float  # the difference, as a share of all rows
-    surprise: float
-    penalty: float
+    size: float  # This is the difference of the shares, as a share of all rows.
+    significance: float = 0.0
+    threshold: float = np.inf
 
     @property
     def margin(self) -> float:
-        """Positive if it is significant."""
-        return self.surprise - self.penalty
+        """The margin is positive if the change is significant."""
+        return self.significance - self.threshold
 
     @property
     def side(self) -> int:
-        """The table that has more of it."""
+        """The table in which the cells have the larger share."""
         return int(self.shares[1] > self.shares[0])
+
+    def with_test_of(self, other: "Change") -> "Change":
+        return self._replace(significance=other.significance, threshold=other.threshold)
 
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """A partition of the rows, and each cell's mass in each table, shape (2, cells).
+    """Each row's cell, and each cell's mass in each table, shape (2, cells).
 
-    A cell without mass is out of the question, and shares are of the rows that remain.
+    A cell is set aside by giving it no mass. Shares are then of the rows that remain.
     """
 
     pool: Pool
@@ -62,9 +67,8 @@ class Partition:
 
     @classmethod
     def of(cls, pool: Pool, of_row: np.ndarray, count: int) -> "Partition":
-        return cls(
-            pool, of_row, np.stack([np.bincount(of_row, w, count) for w in (pool.p, pool.q)])
-        )
+        mass = [np.bincount(of_row, weights, count) for weights in (pool.p, pool.q)]
+        return cls(pool, of_row, np.stack(mass))
 
     def only(self, kept: np.ndarray) -> "Partition":
         return Partition(self.pool, self.of_row, self.mass * kept)
@@ -86,66 +90,80 @@ class Partition:
         """How many rows, or groups, each cell has. Unlike `counts`, this favours neither table."""
         return self.pool.observations_in(self.of_row, self.mass.shape[1])
 
-    def test(self, score: np.ndarray, penalty: float) -> Change:
-        """Of a mask of the cells, or of a score from 0 to 1 for each, which is quasi-binomial."""
-        shares = np.minimum(self.shares @ score, 1)
-        mean = shares @ self.sizes / max(self.sizes.sum(), 1e-300)
-        dispersion, found = 1.0, 0.0
+    def measure(self, cells: np.ndarray) -> Change:
+        """The shares of a mask of the cells, with no test."""
+        of_x, of_y = np.minimum(self.shares @ cells, 1).tolist()
+        size = abs(of_y - of_x) * (self.sizes / self.pool.sizes).min()
+        return Change(cells, self.of_row, (of_x, of_y), float(size))
+
+    def test(self, score: np.ndarray, level: float, search_cost: float = 0) -> Change:
+        """Tests a mask of the cells, or a score from 0 to 1 for each, which is quasi-binomial."""
+        change = self.measure(score)._replace(threshold=search_cost - math.log(level))
+        shares = np.array(change.shares)
+        if shares[0] == shares[1]:
+            return change
+        mean, dispersion = shares @ self.sizes / max(self.sizes.sum(), 1e-300), 1.0
         if score.dtype != bool and 0 < mean < 1:
             variance = self.counts @ np.square(score - mean) / self.sizes.sum()
             dispersion = max(variance / (mean * (1 - mean)), 1e-6)
-        if shares[0] != shares[1]:
-            found = surprise(shares, self.sizes / dispersion)
-        if found > penalty:  # the effects can only lower it, and cost a pass over the rows
+        significance = g_test(shares, self.sizes / dispersion)
+        # Design effects cost a pass over the rows, and can only lower the significance.
+        if significance > change.threshold:
             effects = _design_effects(self.pool, ((score - mean) * (self.counts > 0))[self.of_row])
             rarer = self.mass @ (score if mean < 0.5 else 1 - score)
             effects += _effect_of_unseen_rows(self.pool, rarer)
-            found = surprise(shares, self.sizes / (dispersion * effects))
-        size = abs(shares[1] - shares[0]) * (self.sizes / self.pool.sizes).min()
-        return Change(score, tuple(shares.tolist()), float(size), float(found), penalty)
+            significance = g_test(shares, self.sizes / (dispersion * effects))
+        return change._replace(significance=float(significance))
 
-    def best_subset(self, eligible: np.ndarray, penalty: float) -> Change:
-        """Of the eligible cells, the most surprising ones, at the price of choosing them."""
+    def best_subset(self, eligible: np.ndarray, level: float) -> Change:
+        """Tests the subset of the eligible cells that is most significant, net of the search."""
         shares, total = self.shares, np.count_nonzero(self.counts)
         order = np.flatnonzero(eligible & (self.counts > 0))
-        gap, mean = np.abs(np.diff(shares[:, order], axis=0)[0]), shares[:, order].mean(0)
+        gap, mean = np.abs(shares[1, order] - shares[0, order]), shares[:, order].mean(0)
         order = order[np.argsort(-gap / np.sqrt(mean * (1 - mean) + 1e-300), kind="stable")]
         chosen = np.zeros(len(eligible), bool)
         if not len(order):
-            return self.test(chosen, penalty)
+            return self.test(chosen, level)
+        # The subsets of k cells divide 1 / k(k + 1) of the level equally.
         k = np.arange(1, len(order) + 1)
-        penalties = penalty + np.log((total - k + 1) / k).cumsum() + np.log(k * (k + 1))
-        best = np.argmax(surprise(shares[:, order].cumsum(1), self.sizes) - penalties)
-        chosen[order[: best + 1]] = True
-        return self.test(chosen, penalties[best])
+        costs = np.log((total - k + 1) / k).cumsum() + np.log(k * (k + 1))
+        last = np.argmax(g_test(shares[:, order].cumsum(1), self.sizes) - costs)
+        chosen[order[: last + 1]] = True
+        return self.test(chosen, level, costs[last])
 
 
-def noise_of(pool: Pool) -> float:
+def unit_variance(pool: Pool) -> float:
     """The variance of a difference of means, for independent values of variance 1."""
     return sum(1 / size for size in pool.sizes)
 
 
-def best(changes: Iterable[Change]) -> Change:
+def strongest(changes: Iterable[Change]) -> Change:
     return max(changes, key=lambda change: change.margin)
 
 
 def _design_effects(pool: Pool, centred: np.ndarray) -> np.ndarray:
     """How many times weights and groups raise the variance of each table's mean, at least 1."""
     tables = np.stack([pool.p, pool.q])
-    plain = tables @ np.square(centred) / pool.sizes + 1e-300
+    independent = tables @ np.square(centred) / pool.sizes + 1e-300
     variance = sum(pool.variance(centred, w) / n for w, n in zip(tables, pool.sizes, strict=True))
-    others = np.full(2, 0.01)  # in a row's group
+    # These count the other rows in a row's group. The floor divides the excess of weights alone.
+    mates = np.full(2, 0.01)
     if pool.groups is not None:
         # A group in both tables cancels what its rows have in common.
         totals = np.bincount(pool.groups, (pool.p - pool.q) * centred)
         variance = min(variance, float(totals @ totals))
-        others += [np.square(np.bincount(pool.groups, w)).sum() / (w @ w) - 1 for w in tables]
-    # Under one law both have one correlation within groups, so each takes its groups' part.
-    return 1 + max(variance - plain.sum(), 0) * others / (plain @ others)
+        mates += [np.square(np.bincount(pool.groups, w)).sum() / (w @ w) - 1 for w in tables]
+    # Kish's effect is 1 + ρ × mates. Under the null hypothesis the tables have the same intraclass
+    # correlation ρ, so it is estimated from the excess variance of both.
+    return 1 + max(variance - independent.sum(), 0) * mates / (independent @ mates)
 
 
 def _effect_of_unseen_rows(pool: Pool, masses: np.ndarray) -> np.ndarray:
-    """The rows that a table lacks may be heavy ones, unless it has enough others to judge by."""
+    """A further design effect for the table that has less mass in the tested cells.
+
+    A weighted table may lack such rows only because they are heavy and seldom sampled. The effect
+    fades as its mass in the cells grows past the weight of a heavy row.
+    """
     side, effects = masses.argmin(), np.zeros(2)
     weights = (pool.p, pool.q)[side] * pool.observation_share
     weights = weights[weights > 0]

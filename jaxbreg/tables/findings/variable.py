@@ -1,56 +1,58 @@
-"""A column of both tables in its own units again."""
+"""A column of both tables in its own units: cell by cell, and in the few bins that rules use."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxbreg.data.frames.encoding import Field
 from jaxbreg.data.frames.table import clock_label, date_label, label_of
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.ranks import equal_bins, middle_ranks
-from jaxbreg.tables.findings.bins import RANKS, Bins, Value
-from jaxbreg.tables.findings.finding import Claim, listed, plain, quoted
+from jaxbreg.data.ranks import ROUNDING, Ranking, equal_bins, middle_ranks
+from jaxbreg.tables.findings.finding import LISTED, Detection, against, listed, plain, quoted
 from jaxbreg.tables.findings.shares import Change, Partition
 
-TAIL = np.array([0.005, 0.0125, 0.025, 0.075])
-LEVELS = np.unique(np.r_[TAIL, np.arange(1, 20) / 20, 1 - TAIL])
-SLACK = 0.1  # of the gap between two levels, by which an edge may move to be a round number
-HEAVY = 0.04  # a value with this share has a bin to itself
-MOST_WORDS, MOST_NAMED = 48, 3
+# Bins end near every twentieth of the rows, and more often in the tails, where faults often lie.
+TAIL_CUTS = np.array([0.005, 0.0125, 0.025, 0.075])
+CUT_RANKS = np.unique(np.r_[TAIL_CUTS, np.arange(1, 20) / 20, 1 - TAIL_CUTS])
+CUT_SLACK = 0.1  # To be a round number, a cut may move by this share of the gap to the next one.
+COMMON_VALUE = 0.04  # A value with this share, which nearly fills a bin, gets one to itself.
+RANK_BINS, MOST_WORDS = 200, 48  # Together these fit in one byte for each row.
+PAIRED_WORDS = 10  # Only the commonest words are tried in pairs, or the pairs would be too many.
+
+#: A value as `details` gives it, where a date is ISO text, and as a sentence gives it.
+Labelled = tuple[float | str, str]
+#: A condition in words, and its terms: "above" and "at_most", or "one_of", or "none_of".
+Condition = tuple[str, dict[str, object]]
 
 
 class Variable:
-    """Its cells are its distinct numbers in order, then its words, then the missing cell."""
+    """A column whose cells are its distinct numbers in order, then its words, then "missing"."""
 
-    def __init__(self, field: Field, encoded: np.ndarray, pool: Pool) -> None:
+    def __init__(self, field: Field, encoded: np.ndarray, pool: Pool, names: Sequence[str]) -> None:
         self.name, self.is_date, self.words = field.name, field.kind == "date", list(field.codes)
-        self.field, self.encoded = field, encoded
-        self.is_time = field.is_time
+        self.field, self.encoded, self.names = field, encoded, names
         codes = encoded[:, -1]
-        if field.kind == "text":
-            is_number = np.zeros(len(codes), bool)
-        elif field.kind == "identifier" or field.flagged:
-            is_number = codes == 0
+        if field.kind == "identifier" or field.flagged:
+            has_number = codes == 0
         else:
-            is_number = np.ones(len(codes), bool)
-        self.values, of_number = np.unique(encoded[is_number, 0], return_inverse=True)
+            has_number = np.full(len(codes), field.kind != "text")
         of_row = np.empty(len(codes), np.intp)
-        of_row[is_number] = of_number
-        of_word = np.searchsorted(list(field.codes.values()), codes[~is_number])
-        of_row[~is_number] = len(self.values) + of_word
-        self.cells = Partition.of(pool, of_row, len(self.values) + len(self.words) + 1)
+        self.values, _, of_row[has_number] = Ranking.of(encoded[has_number, 0])
+        of_word = np.searchsorted(list(field.codes.values()), codes[~has_number])
+        of_row[~has_number] = len(self.values) + of_word
         self.places = np.arange(len(self.values) + len(self.words) + 1)
-        self.is_number, self.is_missing = (
-            self.places < len(self.values),
-            self.places == self.places[-1],
-        )
+        self.cells = Partition.of(pool, of_row, len(self.places))
+        self.is_number = self.places < len(self.values)
+        self.is_missing = self.places == self.places[-1]
 
     @cached_property
     def limits(self) -> np.ndarray:
         """The cells of each table's least and greatest value, shape (2, 2)."""
-        return np.array([np.flatnonzero(own * self.is_number)[[0, -1]] for own in self.cells.mass])
+        return np.array([np.flatnonzero(m * self.is_number)[[0, -1]] for m in self.cells.mass])
 
     def outside(self, side: int) -> np.ndarray:
         """A mask of the numbers outside one table's range."""
@@ -58,45 +60,48 @@ class Variable:
         return self.is_number & ((self.places < low) | (self.places > high))
 
     def rounded(self, step: float) -> "Variable":
-        """To the nearest, down or up: whichever makes the tables most alike."""
-        pool, candidates = self.cells.pool, []
+        """The column rounded to the nearest, down or up, whichever makes the tables most alike."""
+        candidates = []
         for rule in (np.round, np.floor, np.ceil):
-            values = rule((self.encoded[:, 0] / step).round(4)) * step
-            candidates.append(Variable(self.field, np.c_[values, self.encoded[:, 1:]], pool))
+            encoded = np.c_[rule((self.encoded[:, 0] / step).round(4)) * step, self.encoded[:, 1:]]
+            candidates.append(Variable(self.field, encoded, self.cells.pool, self.names))
 
-        def gap(column: Variable) -> float:
+        def kolmogorov_distance(column: Variable) -> float:
             below = column.cells.only(column.is_number).shares.cumsum(1)
             return np.abs(below[0] - below[1]).max()
 
-        return min(candidates, key=gap)
+        return min(candidates, key=kolmogorov_distance)
 
-    def quantiles(self, cells: Partition, level: float) -> list[float]:
-        return self.values[(cells.shares.cumsum(1) < level - 1e-9).sum(1)].tolist()
+    def quantile_values(self, cells: Partition, *levels: float) -> np.ndarray:
+        """Each table's lower quantiles (2, k). A midpoint might be no date or truth value."""
+        ranks = np.subtract(levels, ROUNDING)
+        return self.values[[np.searchsorted(below, ranks) for below in cells.shares.cumsum(1)]]
 
     def of_all_rows(self, change: Change) -> Change:
-        """With its shares and size in the whole tables."""
-        whole = self.cells.test(change.cells, np.inf)
-        return change._replace(shares=whole.shares, size=whole.size)
+        """The same change, with its shares and size in the whole tables."""
+        return self.cells.measure(change.cells).with_test_of(change)
 
-    def uncounted(self, cells: Partition) -> str:
-        """What to add to a text whose shares are of these cells."""
-        left_out = (self.cells.counts > 0) & (cells.counts == 0)
-        numbers, words = np.split(left_out[:-1], [len(self.values)])
-        kinds = [*map(self.label, self.values[numbers][: MOST_NAMED + 1].tolist())]
-        if len(kinds) > MOST_NAMED:
+    def against(self, change: Change) -> str:
+        return against(change.shares, self.names)
+
+    def left_out(self, cells: Partition) -> str:
+        """A sentence on the cells that were set aside, to follow a text about the others; or ""."""
+        is_out = (self.cells.counts > 0) & (cells.counts == 0)
+        numbers, words = np.split(is_out[:-1], [len(self.values)])
+        parts = ["missing cells"] if is_out[-1] else []
+        if np.count_nonzero(numbers) > LISTED:
             low, high = self.values[cells.counts[: len(numbers)] > 0][[0, -1]].tolist()
-            inner = self.values[numbers & (low < self.values) & (self.values < high)].tolist()
-            kinds = [f"values outside {self.shown(low)} to {self.shown(high)}"]
-            kinds += map(self.label, inner)
-        kinds += [quoted(self.words[k]) for k in np.flatnonzero(words)]
-        kinds = ["missing cells"] * bool(left_out[-1]) + kinds
-        return f" This leaves out {listed(kinds)}." if kinds else ""
+            parts.append(f"values outside {self.shown(low)} to {self.shown(high)}")
+            numbers = numbers & (low < self.values) & (self.values < high)
+        parts += map(self.label, self.values[numbers].tolist())
+        parts += [quoted(self.words[k]) for k in np.flatnonzero(words)]
+        return f" This leaves out {listed(parts)}." if parts else ""
 
-    def claim(self, kind: str, text: str, change: Change, **details: Any) -> Claim:
-        return Claim.of(kind, [self.name], text, change, self.cells.of_row, **details)
+    def detection(self, kind: str, text: str, change: Change, **details: object) -> Detection:
+        return Detection.of(kind, [self.name], text, change, **details)
 
     def exact(self, value: float) -> float | str:
-        """As the user wrote it."""
+        """An encoded value as the user wrote it."""
         if self.field.origin:
             return self.field.with_origin(value)
         return date_label(value) if self.is_date else float(label_of(value)) + 0.0
@@ -108,30 +113,32 @@ class Variable:
             return clock_label(self.field.origin + value)
         return plain(self.exact(value))
 
+    def labelled(self, value: float) -> Labelled:
+        return self.exact(value), self.label(value)
+
     def shown(self, value: float) -> str:
-        """With three digits, and more if the values are close together."""
-        if self.is_date or (not value % 1 and abs(value) < 1e15) or not self._spread:
+        """A label with three digits, or more if the column's values are close together."""
+        is_whole = value % 1 == 0 and abs(value) < 1e15
+        if self.is_date or is_whole or not self._spread:
             return self.label(value)
         digits = 3 + max(0, round(math.log10(abs(value)) - math.log10(self._spread)))
         return self.label(float(f"{value:.{digits}g}"))
 
-    def value(self, value: float) -> Value:
-        return Value(self.exact(value), self.label(value))
-
     @cached_property
     def _spread(self) -> float:
+        """The interquartile range of the distinct values."""
         return float(np.ptp(self.values[np.array([1, 3]) * len(self.values) // 4] / 2)) * 2
 
     def edges(self, counts: np.ndarray) -> np.ndarray:
-        """Round numbers that cut values with these counts near their `LEVELS`."""
+        """Round numbers that cut the values, which have these counts, near `CUT_RANKS`."""
         values, counts = self.values[counts > 0], counts[counts > 0]
-        if len(values) <= len(LEVELS):
+        if len(values) <= len(CUT_RANKS):
             places = np.tile(np.arange(len(values)), (2, 1))
         else:
-            ranks, slack = counts.cumsum() / counts.sum(), SLACK * np.gradient(LEVELS)
-            heavy = np.flatnonzero(counts > HEAVY * counts.sum())
-            own = np.tile(np.r_[heavy, heavy[heavy > 0] - 1], (2, 1))
-            places = np.c_[np.searchsorted(ranks, [LEVELS - slack, LEVELS + slack]), own]
+            ranks, slack = counts.cumsum() / counts.sum(), CUT_SLACK * np.gradient(CUT_RANKS)
+            common = np.flatnonzero(counts > COMMON_VALUE * counts.sum())
+            fixed = np.tile(np.r_[common, common[common > 0] - 1], (2, 1))
+            places = np.c_[np.searchsorted(ranks, [CUT_RANKS - slack, CUT_RANKS + slack]), fixed]
         # An edge may be anywhere from its first value up to the value after its last.
         places = places[:, places[0] < len(values) - 1]
         limits = values[places[0]], values[np.minimum(places[1] + 1, len(values) - 1)]
@@ -139,36 +146,114 @@ class Variable:
         return edges[np.unique(np.searchsorted(values, edges, "right"), return_index=True)[1]]
 
     def _roundest(self, low: float, high: float) -> float:
-        """From `low` up to but not including `high`."""
+        """The number with the fewest digits, from `low` up to but not including `high`."""
         middle = low / 2 + high / 2
-        if self.is_time:
-            steps = (86_400, 3600, 600, 60, 1)
-            candidates = (own // step * step for step in steps for own in (low, middle))
+        if self.field.is_time:
+            seconds = (86_400, 3600, 600, 60, 1)
+            candidates = (value // step * step for step in seconds for value in (low, middle))
         else:
             digits = range(1, 15)
-            candidates = (float(f"{own:.{k}g}") for k in digits for own in (low, 0, middle))
+            candidates = (float(f"{value:.{k}g}") for k in digits for value in (low, 0, middle))
         if self.field.single:
             candidates = (float(np.float32(value)) for value in candidates)
         return next((value for value in candidates if low <= value < high), low)
 
-    def binned(self) -> Bins:
-        edges = self.edges(self.cells.counts[: len(self.values)])
+    def binned(self) -> "Bins":
+        counts = self.cells.counts[: len(self.values)]
+        edges = self.edges(counts)
         of_value = np.searchsorted(edges, self.values)
-        _, firsts, counts = np.unique(of_value, return_index=True, return_counts=True)
-        lone = {k: self.value(self.values[firsts[k]]) for k in np.flatnonzero(counts == 1).tolist()}
-        ordered, words = len(counts), self.words[:MOST_WORDS]
-        last = ordered + len(words) + 1  # after a bin for all the rarer words
-        of_word = ordered + np.minimum(np.arange(len(self.words)), MOST_WORDS)
-        of_cell = np.r_[of_value, of_word, last].astype(np.uint8)
-        ranks = equal_bins(middle_ranks(self.cells.counts[: len(self.values)]), RANKS)
-        ranks = np.r_[ranks, RANKS + of_cell[len(ranks) :].astype(int) - ordered].astype(np.uint8)
+        _, firsts, widths = np.unique(of_value, return_index=True, return_counts=True)
+        ordered, words = len(widths), self.words[:MOST_WORDS]
+        # The rarer words share a bin, which comes before that of the missing cell.
+        of_other = np.r_[np.minimum(np.arange(len(self.words)), MOST_WORDS), len(words) + 1]
+        of_cell = np.r_[of_value, ordered + of_other].astype(np.uint8)
+        ranks = np.r_[equal_bins(middle_ranks(counts), RANK_BINS), RANK_BINS + of_other]
         return Bins(
             self.name,
             of_cell[self.cells.of_row],
             np.bincount(of_cell, self.cells.counts),
             ordered,
-            list(map(self.value, edges)),
-            lone,
-            {**dict(enumerate(words, ordered)), last: None},
-            ranks[self.cells.of_row],
+            list(map(self.labelled, edges)),
+            {k: self.labelled(self.values[firsts[k]]) for k in range(ordered) if widths[k] == 1},
+            {**dict(enumerate(words, ordered)), int(of_cell[-1]): None},
+            ranks.astype(np.uint8)[self.cells.of_row],
         )
+
+
+class Bins(NamedTuple):
+    """A column's `ordered` bins of numbers or dates, then its words, then the missing cell.
+
+    A condition on the bins is an array (a, b, c, d). It holds from a up to b and from c up to d.
+    """
+
+    name: str
+    of_row: np.ndarray
+    counts: np.ndarray
+    ordered: int
+    edges: list[Labelled]  # An edge is the largest value that its bin may hold.
+    single_values: dict[int, Labelled]  # These are the ordered bins that hold only one value.
+    words: dict[int, str | None]  # The bin of the missing cell has None.
+    ranks: np.ndarray  # A row's number has a rank under `RANK_BINS`, and its word a code above.
+
+    def families(self) -> list[np.ndarray]:
+        """The conditions (k, 4) of each form: a cut, a range, a word or all others, two words."""
+        k, end = self.ordered, len(self.counts)
+        words = [w for w in self.words if self.counts[w]]
+        families = [
+            [half for cut in range(1, k) for half in ((0, cut, end, end), (cut, k, end, end))],
+            [(a, b, end, end) for a, b in itertools.combinations(range(1, k), 2)],
+            [part for w in words for part in ((w, w + 1, end, end), (0, w, w + 1, end))],
+            [(v, v + 1, w, w + 1) for v, w in itertools.combinations(words[:PAIRED_WORDS], 2)],
+        ]
+        return [np.array(family) for family in families if family]
+
+    def masks(self, conditions: np.ndarray) -> np.ndarray:
+        """A mask of the bins for each condition (..., 4)."""
+        return (conditions[..., None] <= np.arange(len(self.counts))).sum(-2) % 2 == 1
+
+    def described(self, condition: np.ndarray) -> Condition:
+        inside = np.flatnonzero(self.masks(condition) & (self.counts > 0)).tolist()
+        if len(inside) == 1 and inside[0] in self.single_values:
+            value, text = self.single_values[inside[0]]
+            return text, {"one_of": [value]}
+        a, b, c, d = condition.tolist()
+        if c == d and b <= self.ordered and b - a < self.ordered:
+            return between(self.edges, a, b)
+        is_all_others = (a, c, d) == (0, b + 1, len(self.counts))
+        is_one_word = len(inside) == 1 and inside[0] in self.words
+        is_negated = is_all_others and not is_one_word
+        words = [self.words[w] for w in ([b] if is_negated else inside)]
+        text = " or ".join("missing" if word is None else quoted(word) for word in words)
+        return (f"not {text}", {"none_of": words}) if is_negated else (text, {"one_of": words})
+
+    def coarse(self, ranges: int, words: int) -> np.ndarray:
+        """Each bin's place among at most so many ranges, so many words, and one for the rest."""
+        counts, others = np.split(self.counts, [self.ordered])
+        of_number = np.arange(self.ordered)
+        if self.ordered > ranges:
+            of_number = equal_bins(middle_ranks(counts), ranges)
+        of_other = ranges + np.minimum(np.argsort(np.argsort(-others, kind="stable")), words)
+        of_bin = np.r_[of_number, of_other]
+        used = np.unique(of_bin[self.counts > 0])
+        return np.minimum(np.searchsorted(used, of_bin), len(used) - 1)
+
+
+def between(edges: list[Labelled], first: int, stop: int) -> Condition:
+    """The condition for the ordered bins from `first` up to `stop`."""
+    limits = {"above": edges[first - 1]} if first else {}
+    if stop <= len(edges):
+        limits["at_most"] = edges[stop - 1]
+    words = {"above": "above", "at_most": "at most"}
+    if isinstance(edges[0][0], str):
+        words = {"above": "after", "at_most": "no later than"}
+    text = " but ".join(f"{words[term]} {label}" for term, (_, label) in limits.items())
+    return text, {term: value for term, (value, _) in limits.items()}
+
+
+def rule_details(conditions: Sequence[tuple[Bins, np.ndarray]]) -> dict[str, object]:
+    """A finding's details for the rule that all these conditions hold."""
+    described = [(column.name, *column.described(condition)) for column, condition in conditions]
+    return {
+        "rule": " and ".join(f"{name} is {text}" for name, text, _ in described),
+        "conditions": [{"column": name, **terms} for name, _, terms in described],
+    }
