@@ -5,7 +5,6 @@ from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.batch.sweep import Sweep, sweep
 from jaxbreg.batch.uncertainty import uncertainty
-from jaxbreg.core import populations
 from jaxbreg.core.fit import fit
 from jaxbreg.core.inference.bias_bound import bias_bound
 from jaxbreg.core.inference.influence import Influence, influence
@@ -62,14 +61,11 @@ from jaxbreg.tables.changes.change_scores import change_scores
 from jaxbreg.tables.compare import Comparison, compare
 from jaxbreg.tables.compare_many import compare_many
 from jaxbreg.tables.findings.finding import Finding
+from jaxbreg.theory import populations
 from jaxbreg.theory.check_influence import InfluenceCheck, check_influence
-from jaxbreg.theory.corrected_l1 import corrected_l1
-from jaxbreg.theory.difference_auto import difference_auto
-from jaxbreg.theory.ratio_robust import ratio_robust
-from jaxbreg.theory.robust import RobustFit
+from jaxbreg.theory.estimators import corrected_l1, two_stage, two_step
+from jaxbreg.theory.robust import RobustFit, difference_auto, ratio_robust
 from jaxbreg.theory.sensitivity import Sensitivity, sensitivity
-from jaxbreg.theory.two_stage import two_stage
-from jaxbreg.theory.two_step import two_step
 
 __all__ = [
     "BFGS",

@@ -38,10 +38,10 @@ assert not {"matplotlib", "tqdm"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 
 from jaxbreg.config import Entry
-from jaxbreg.studies.configs import design, shipped, summary
-config = shipped.find_config(pathlib.Path("table1"))
+from jaxbreg.studies.configs import design, report
+config = design.find_config(pathlib.Path("table1"))
 assert config.samefile("jaxbreg/configs/table1.toml")
-print(len(summary.paper_figures(design.Design.parse(Entry.read(config)))))
+print(len(report.paper_figures(design.Design.parse(Entry.read(config)))))
 """
     assert python("-c", program, cwd=tmp_path) == "112\n"
 

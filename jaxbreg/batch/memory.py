@@ -7,7 +7,7 @@ import jax
 
 from jaxbreg.batch.programs import forget_programs
 
-SPARE_PROGRAMS = 64  # of 2 or 3 MB each
+SPARE_PROGRAMS = 64  # Each program takes 2 or 3 MB.
 
 
 class ProgramLimit:
@@ -23,7 +23,7 @@ class ProgramLimit:
         _events()
 
     def enter(self, setting: int) -> None:
-        """Call it before each piece of a setting's work."""
+        """Note that a block of this setting is about to run."""
         previous, self._setting = self._setting, setting
         if previous in (None, setting):
             return

@@ -3,63 +3,97 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
 from tqdm import tqdm
 
 from jaxbreg.batch.cores import map_in_threads
-from jaxbreg.cli.verify_kde import kde_minimises_tsallis
 from jaxbreg.config import Entry, InputError
-from jaxbreg.theory.verify.claims import Claims
-from jaxbreg.theory.verify.setting import ClaimSetting
-from jaxbreg.theory.verify.verdict import Verdict
+from jaxbreg.core.scores import Tsallis
+from jaxbreg.core.values import Signed
+from jaxbreg.data.inputs import checked_one
+from jaxbreg.estimators.density.kde import kde
+from jaxbreg.estimators.density.penalised_density import GridProblem
+from jaxbreg.theory.verify import Claims, Verdict
 
 
 def verify(config: Path | None, as_json: bool) -> int:
-    setting = ClaimSetting.parse(Entry({}) if config is None else Entry.read(config))
-    checks = [*Claims(setting).checks(), kde_minimises_tsallis]
-    with jax.enable_x64(True), tqdm(desc="verify", total=len(checks), disable=None) as progress:
-
-        def run(check: Callable[[], Iterator[Verdict]]) -> list[Verdict]:
-            found = list(check())
-            progress.update()
-            return found
-
-        try:
-            # Neighbours wait on the same compilation, so start from both ends.
-            order = sorted(checks, key=lambda c: min(checks.index(c), checks[::-1].index(c)))
-            found = dict(zip(order, map_in_threads(run, order), strict=True))
-            findings = [finding for check in checks for finding in found[check]]
-        except ValueError as error:
-            raise InputError(f"the claims cannot be checked in this setting: {error}") from None
-    claims = [finding for finding in findings if finding.tolerance is not None]
-    printed = [finding for finding in findings if finding.tolerance is None]
+    verdicts = _check_all(Claims(Entry({}) if config is None else Entry.read(config)))
+    claims = [verdict for verdict in verdicts if verdict.tolerance is not None]
+    printed = [verdict for verdict in verdicts if verdict.tolerance is None]
     failed = sum(not claim.passed for claim in claims)
     if as_json:
         report = {
             "passed": not failed,
             "claims": [_record(c) | {"tolerance": c.tolerance, "passed": c.passed} for c in claims],
-            "as_printed": [_record(finding) for finding in printed],
+            "as_printed": [_record(verdict) for verdict in printed],
         }
         print(json.dumps(report, indent=2, allow_nan=False))
     else:
-        width = max(len(finding.claim) for finding in findings)
+        width = max(len(verdict.claim) for verdict in verdicts)
         for c in claims:
-            verdict = "ok  " if c.passed else "FAIL"
-            print(f"{verdict} {c.claim:{width}}  error {c.error:7.1e}  tolerance {c.tolerance:.0e}")
+            mark = "ok  " if c.passed else "FAIL"
+            print(f"{mark} {c.claim:{width}}  error {c.error:7.1e}  tolerance {c.tolerance:.0e}")
         print("\nThe sources' formulas as printed, with their relative errors:")
-        for finding in printed:
-            print(f"off  {finding.claim:{width}}  error {finding.error:7.3g}")
+        for verdict in printed:
+            print(f"off  {verdict.claim:{width}}  error {verdict.error:7.3g}")
     print(f"{len(claims) - failed} of {len(claims)} claims hold", file=sys.stderr)
     return 1 if failed else 0
 
 
-def _record(finding: Verdict) -> dict[str, Any]:
+def _check_all(claims: Claims) -> list[Verdict]:
+    checks = [*claims.checks(), _kde_minimises_tsallis]
+    # Neighbouring checks wait on the same compilation, so the threads start from both ends.
+    order = sorted(range(len(checks)), key=lambda index: min(index, len(checks) - 1 - index))
+    with jax.enable_x64(True), tqdm(desc="verify", total=len(checks), disable=None) as progress:
+
+        def run(index: int) -> tuple[int, list[Verdict]]:
+            verdicts = list(checks[index]())
+            progress.update()
+            return index, verdicts
+
+        try:
+            results = sorted(map_in_threads(run, order))
+        except ValueError as error:
+            raise InputError(f"the claims cannot be checked in this setting: {error}") from None
+    return [verdict for _, verdicts in results for verdict in verdicts]
+
+
+def _kde_minimises_tsallis() -> Iterator[Verdict]:
+    """A KDE minimises a penalised Tsallis score. The claim is here because `theory` has no KDE.
+
+    The score is minimised on two grids, and Richardson's step removes their second-order error.
+    """
+    grids, bandwidth = (np.linspace(-12, 12, 121), np.linspace(-12, 12, 241)), 0.6
+    data = np.array([-2.2, -1.0, -0.8, -0.8, 0.0, 0.4, 1.6, 3.0])  # Each is a node of both grids.
+    sample, _ = checked_one(data, None, None)
+
+    def error(actual: np.ndarray, expected: np.ndarray) -> float:
+        return float(np.abs(actual - expected).max() / expected.max())
+
+    for order, kernel in (1, "laplace"), (2, "second_derivative"):
+        # The score of order 2 is twice ½∫f² − E f, so its penalty is doubled too.
+        coarse, fine = (
+            GridProblem(Tsallis(2), Signed, nodes, sample, order, len(nodes))
+            .solve(2 * bandwidth ** (2 * order))
+            .index
+            for nodes in grids
+        )
+        minimiser = (4 * fine[::2] - coarse) / 3
+        estimate = kde(data, kernel=kernel, bandwidth=bandwidth)(grids[0])
+        claim = f"Tsallis score with a penalty on derivative {order} gives the {kernel} KDE"
+        yield Verdict(claim, error(estimate, minimiser), 2e-4)
+        if order == 1:
+            printed = estimate * len(data) ** 0.5  # The source has 1 / 2√(λn) for 1 / 2n√λ.
+            yield Verdict("The Laplace KDE's constant, as printed", error(printed, minimiser), None)
+
+
+def _record(verdict: Verdict) -> dict[str, object]:
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None
 
-    details = {key: number(value) for key, value in finding.details.items()}
-    return {"claim": finding.claim, "error": number(finding.error), "details": details}
+    details = {key: number(value) for key, value in verdict.details.items()}
+    return {"claim": verdict.claim, "error": number(verdict.error), "details": details}

@@ -1,1 +1,5 @@
-"""`jb.study`, and the folder that it writes. It imports any room but `cli`."""
+"""Simulation studies. It imports any room but `cli`.
+
+`jb.study` and a config each build a `Plan`. `stream.run_study` runs it a `Block` of replicates at
+a time, keeps the outcomes in a `Folder` if there is one, and returns a `Tally` of each cell.
+"""

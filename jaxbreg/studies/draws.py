@@ -5,75 +5,78 @@ import dataclasses
 import numbers
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxbreg.batch.map_batch import Strategy, total_bytes
 from jaxbreg.batch.map_fits import Batch, global_random_state
 from jaxbreg.batch.memory import raise_if_out_of_memory
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.sample import Sample
-from jaxbreg.studies.plan import Arguments
+from jaxbreg.studies.plan import DrawnBlock
 
 
 @dataclasses.dataclass
 class Draws:
     """Replicate i is `fn(fold_in(key, i), **setting)`, drawn in a batch if that traces."""
 
-    fn: Callable[..., Any]
-    setting: dict[str, Any]
+    fn: Callable[..., object]
+    setting: dict[str, object]
     key: np.ndarray
     strategy: Strategy
 
-    def draw(self, replicates: range, wide: bool) -> Arguments:
+    def draw(self, replicates: range) -> DrawnBlock:
         if self._traced_bytes is not None:
-            return Arguments(self._batch(replicates))
-        listed = list(map(self._one, replicates))
-        return Arguments(_stacked(listed), listed)
+            return DrawnBlock(self._batch(replicates))
+        listed = list(map(self._replicate, replicates))
+        return DrawnBlock(_stacked(listed), listed)
 
-    def replicate_bytes(self, wide: bool) -> int:
+    def replicate_bytes(self) -> int:
         return self._plain_bytes if self._traced_bytes is None else self._traced_bytes
 
     @cached_property
     def _traced_bytes(self) -> int | None:
+        """The size of a replicate, or None if `fn` does not trace."""
         try:
             return total_bytes(self._batch(range(1)))
-        except Exception as error:  # if it is a real fault, a plain call will meet it too
+        except Exception as error:  # A plain call will meet a real fault too.
             raise_if_out_of_memory(error)
             return None
 
     @cached_property
     def _plain_bytes(self) -> int:
+        """The size of a replicate, which is drawn twice to check that the key decides it."""
         (first, state), (again, later) = (
-            (_as_arrays(self._one(0)), global_random_state()) for _ in range(2)
+            ([part.tobytes() for part in _as_arrays(self._replicate(0))], global_random_state())
+            for _ in range(2)
         )
-        if state != later or [part.tobytes() for part in first] != [
-            part.tobytes() for part in again
-        ]:
+        if (first, state) != (again, later):
             raise ValueError(
                 "draw gave different data for the same key. Take all its random numbers from the "
                 "key: for NumPy, rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))."
             )
-        return sum(part.nbytes for part in first)
+        return sum(map(len, first))
 
-    def _batch(self, replicates: range) -> tuple[Any, ...]:
-        def arrays(index: Array) -> Any:
-            return jax.tree.map(jnp.asarray, self._one(index))
+    def _batch(self, replicates: range) -> tuple[object, ...]:
+        def arrays(index: Array) -> PyTree:
+            return jax.tree.map(jnp.asarray, self._replicate(index))
 
         return Batch((np.array(replicates, np.uint32),), self.strategy).map(arrays)
 
-    def _one(self, index: Any) -> tuple[Any, ...]:
+    def _replicate(self, index: int | Array) -> tuple[object, ...]:
         try:
-            found = self.fn(_key_of(self.key, index), **self.setting)
+            data = self.fn(_key_of(self.key, index), **self.setting)
         except Exception as error:
             raise_if_out_of_memory(error)
             error.add_note(f"jb.study was drawing the data for {self.setting}.")
             raise
-        is_pair = isinstance(found, np.ndarray | Array) and found.ndim > 1 and len(found) == 2
-        return tuple(found) if is_pair or isinstance(found, tuple | list) else (found,)
+        if isinstance(data, np.ndarray | Array) and data.ndim > 1 and len(data) == 2:
+            return tuple(data)
+        return tuple(data) if isinstance(data, tuple | list) else (data,)
 
 
 @jax.jit
@@ -81,16 +84,16 @@ def _key_of(data: Array, index: Array) -> Array:
     return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), index)
 
 
-def _parts(tree: Any) -> list[Any]:
-    """The leaves, with a `Sample`'s points as they were given: they may be a table."""
+def _parts(tree: PyTree) -> list[object]:
+    """The leaves, with a `Sample`'s points as they were given, because they may be a table."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Sample))
     return jax.tree.leaves(
         [(a.given_points, a.given_weights) if isinstance(a, Sample) else a for a in leaves]
     )
 
 
-def _as_arrays(tree: Any) -> list[np.ndarray]:
-    """The numbers and the text of whichever parts have any."""
+def _as_arrays(tree: PyTree) -> list[np.ndarray]:
+    """The parts that hold numbers or text, as arrays whose bytes can be compared."""
     arrays = []
     for part in _parts(tree):
         with contextlib.suppress(TypeError, ValueError):
@@ -99,10 +102,10 @@ def _as_arrays(tree: Any) -> list[np.ndarray]:
     return arrays
 
 
-def _stacked(listed: list[tuple[Any, ...]]) -> tuple[Any, ...] | None:
-    """None unless the replicates are arrays of one shape, whose values JAX can hold."""
+def _stacked(listed: list[tuple[object, ...]]) -> tuple[object, ...] | None:
+    """The replicates stacked, or None unless they are arrays of one shape that JAX can hold."""
 
-    def stack(*parts: Any) -> np.ndarray:
+    def stack(*parts: ArrayLike) -> np.ndarray:
         array = np.stack(parts)
         kind, narrow = array.dtype.kind, jax.dtypes.canonicalize_dtype(array.dtype)
         if kind not in "biuf" or (kind != "f" and (array.astype(narrow) != array).any()):

@@ -1,15 +1,22 @@
-"""A study's folder, which is fit to resume from at every moment."""
+"""A study's folder, which is fit to resume from at every moment.
+
+Each block of lines in the replicates' file has an entry in checksums.txt, with their number and
+their SHA-256. Line endings are left out, because copying to or from Windows can change them.
+"""
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
+import math
 import platform
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import filelock
 import jax
@@ -17,15 +24,15 @@ import jax
 from jaxbreg import __version__
 from jaxbreg.atomic import commit, replacing
 from jaxbreg.config import InputError
-from jaxbreg.studies import checksums, replicates
 from jaxbreg.studies.outcome import Outcome
 from jaxbreg.studies.plan import Plan
+from jaxbreg.studies.replicates import csv_line, format_replicates, header_line, parse_replicates
+from jaxbreg.studies.summary import Tally, tally_cells
 
-T = TypeVar("T")
-
-FORMAT = 1
+FOLDER_FORMAT = 1
 CONFIG, RECORD, WHOLE, GROWING = "config.toml", "run.json", "replicates.csv", "replicates.partial"
 CHECKSUMS, SUMMARY, FIGURE, LOCK = "checksums.txt", "summary.csv", "errors.png", ".lock"
+SUMMARY_ROUNDING = 1e-7  # Another order of summing can change a standard deviation by this much.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,24 +40,33 @@ class Folder:
     """The folder for a plan's results.
 
     Attributes:
-        identity: what a new record says of the study.
-        owns: whether a stored record is this study's.
         option: how the user named the folder, for messages.
+        identity: what a new run.json says of the study.
+        owns: whether a stored run.json is this study's.
+        summary: the rows of summary.csv, from the tallies.
+        code_may_change: whether the identity leaves the results open, so some must be recomputed.
+        config: the content of the config to keep a copy of, if there is one.
     """
 
     path: Path
     plan: Plan
-    identity: dict[str, Any]
-    owns: Callable[[dict[str, Any]], bool]
     option: str
+    identity: Mapping[str, object]
+    owns: Callable[[Mapping[str, object]], bool]
+    summary: Callable[[Sequence[Tally]], Sequence[Mapping[str, object]]]
+    code_may_change: bool
+    config: bytes | None = None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Lock the folder, unless it holds other results."""
-        self._record()  # so that a stranger's folder is not even locked
+        self._record()  # Another study's folder must not even gain a lock file.
         self.path.mkdir(parents=True, exist_ok=True)
         with _locked(self.path):
             self._record()
+            if self.config is not None and not (self.path / CONFIG).exists():
+                with replacing(self.path / CONFIG) as file:
+                    file.write(self.config)
             yield
 
     @property
@@ -63,63 +79,65 @@ class Folder:
         )
 
     def stored(self) -> Iterator[list[Outcome]]:
-        """The replicates that are done. It changes nothing."""
+        """The replicates that are done. Reading them changes no file."""
         path = self.path / (WHOLE if self.is_whole else GROWING)
         if path.exists():
             verified = _verified_lines(path)
             with path.open("rb") as file:
-                yield from replicates.read(self.plan, itertools.islice(file, verified))
+                yield from parse_replicates(self.plan, itertools.islice(file, verified))
 
     @contextlib.contextmanager
-    def growing(self) -> Iterator[tuple[int, int, Callable[[str], None]]]:
-        """The replicates and the lines done so far, and a function that adds lines for good.
+    def growing(self) -> Iterator[tuple[int, Callable[[list[list[Outcome]]], None]]]:
+        """How many replicates are done, and a function that commits the next ones to disk.
 
-        The file takes its final name when the block ends without an error.
+        The file takes its final name when the `with` statement ends without an error.
         """
-        path, done, lines = self.path / GROWING, 0, 0
-        for replicate in self.stored():
-            done, lines = done + 1, lines + len(replicate)
+        path, done = self.path / GROWING, sum(1 for _ in self.stored())
         if done and not (self.path / CHECKSUMS).exists():
             _say_unchecked(path)
         self._add_versions()
+
+        def write(text: str) -> None:
+            # The lines go first, so that a crash leaves no checksum without its lines.
+            file.write(block := text.encode())
+            commit(file)
+            checksums.write(b"%d %s\n" % _checksum(block.splitlines()))
+            commit(checksums)
+
+        def append(replicates: list[list[Outcome]]) -> None:
+            nonlocal done
+            write(format_replicates(self.plan, done, replicates))
+            done += len(replicates)
+
         with path.open("a+b") as file:
-            kept = 1 + lines if done else 0
+            kept = 1 + self.plan.outcome_count(done) if done else 0
             _start_checksums(path, kept)
             file.seek(0)
             file.truncate(sum(map(len, itertools.islice(file, kept))))
-
-            with (self.path / CHECKSUMS).open("ab") as entries:
-
-                def append(text: str) -> None:
-                    # The lines go first, so that a crash leaves no checksum without its lines.
-                    file.write(block := text.encode())
-                    commit(file)
-                    entries.write(checksums.entry(block.splitlines()))
-                    commit(entries)
-
+            with (self.path / CHECKSUMS).open("ab") as checksums:
                 if not done:
-                    append(replicates.header(self.plan) + "\n")
-                yield done, lines, append
+                    write(header_line(self.plan) + "\n")
+                yield done, append
         path.replace(self.path / WHOLE)
 
-    def summarise(
-        self, tally: Callable[[Iterable[list[Outcome]]], T], as_csv: Callable[[T], str]
-    ) -> T:
+    def summarise(self) -> list[Tally]:
         """Tally a finished study and write its summary, unless its replicates have been edited."""
-        path, expected = self.path / WHOLE, 1 + self.plan.fits
+        path, expected = self.path / WHOLE, 1 + self.plan.outcome_count()
         verified = _verified_lines(path)
 
         def all_replicates() -> Iterator[list[Outcome]]:
             lines = 1
             with path.open("rb") as file:
-                for replicate in replicates.read(self.plan, file):
-                    lines += len(replicate)
-                    yield replicate
+                for outcomes in parse_replicates(self.plan, file):
+                    lines += len(outcomes)
+                    yield outcomes
                 if lines != expected or any(line.strip() for line in file):
                     raise _edited(path, "its lines are not those of the study")
 
-        found = tally(all_replicates())
-        text = as_csv(found)
+        tallies = tally_cells(self.plan, all_replicates())
+        rows = self.summary(tallies)
+        fields = (["" if v is None else str(v) for v in row.values()] for row in rows)
+        text = "".join(csv_line(line) + "\n" for line in [rows[0], *fields])
         if verified is None:
             _check_against_summary(path, text)
             _start_checksums(path, expected)
@@ -127,18 +145,19 @@ class Folder:
             raise _edited(path, f"{CHECKSUMS} covers {verified} of its {expected} lines")
         with replacing(self.path / SUMMARY) as output:
             output.write(text.encode())
-        return found
+        return tallies
 
     def _record(self) -> dict[str, Any]:
+        """The content of run.json, which must be this study's, or else that of a new one."""
         path = self.path / RECORD
         if not path.exists():
             for name in WHOLE, GROWING, CHECKSUMS, SUMMARY, FIGURE:
                 if (self.path / name).exists():
                     raise self.foreign(name)
-            return {"format": FORMAT} | self.identity
+            return {"format": FOLDER_FORMAT, **self.identity}
         try:
             record = json.loads(path.read_bytes())
-            is_newer = record["format"] > FORMAT
+            is_newer = record["format"] > FOLDER_FORMAT
         except (ValueError, KeyError, TypeError):
             raise InputError(
                 f"{path} is not the record of a study. Choose a new {self.option}."
@@ -159,29 +178,59 @@ class Folder:
 
 
 def _verified_lines(path: Path) -> int | None:
-    """None if the folder has no checksums, which are optional in format 1."""
-    if not path.with_name(CHECKSUMS).exists():
+    """How many lines have their checksums, up to the first block that is cut short.
+
+    It is None if the folder has no checksums, which are optional in format 1.
+    """
+    if not (checksums := path.with_name(CHECKSUMS)).exists():
         return None
-    try:
-        return checksums.verified_lines(path, path.with_name(CHECKSUMS))
-    except checksums.MismatchError as lines:
-        raise _edited(path, f"{lines} do not match {CHECKSUMS}") from None
+    total = 0
+    with path.open("rb") as file:
+        lines = (line for line in file if line.endswith(b"\n"))
+        for size, stored in re.findall(rb"\b(\d{1,15}) ([0-9a-f]{64})", checksums.read_bytes()):
+            count, digest = _checksum(itertools.islice(lines, int(size)))
+            if count < int(size):
+                break
+            if digest != stored:
+                raise _edited(
+                    path, f"lines {total + 1} to {total + count} do not match {CHECKSUMS}"
+                )
+            total += count
+    return total
 
 
 def _start_checksums(path: Path, lines: int) -> None:
-    with path.open("rb") as file, replacing(path.with_name(CHECKSUMS)) as entries:
-        entries.write(checksums.entry(itertools.islice(file, lines)))
+    with path.open("rb") as file, replacing(path.with_name(CHECKSUMS)) as checksums:
+        checksums.write(b"%d %s\n" % _checksum(itertools.islice(file, lines)))
+
+
+def _checksum(lines: Iterable[bytes]) -> tuple[int, bytes]:
+    count, digest = 0, hashlib.sha256()
+    for line in lines:
+        count += 1
+        digest.update(line.rstrip(b"\r\n") + b"\n")
+    return count, digest.hexdigest().encode()
 
 
 def _check_against_summary(path: Path, implied: str) -> None:
-    stored = path.with_name(SUMMARY)
-    if not stored.exists():
+    """Without checksums, only the stored summary can show that the replicates were edited."""
+    if not (summary := path.with_name(SUMMARY)).exists():
         _say_unchecked(path)
-    elif stored.read_bytes().split() != implied.encode().split():
+        return
+    texts = summary.read_bytes().decode(errors="replace"), implied
+    old, new = (re.findall(r"[^,\s]+|,", text) for text in texts)
+    if len(old) != len(new) or not all(map(_equal_to_rounding, old, new)):
         raise InputError(
             f"{path} does not give the {SUMMARY} beside it, so one of them has been edited or "
             "saved in another form. Restore that one, or move it away to have it made again."
         )
+
+
+def _equal_to_rounding(old: str, new: str) -> bool:
+    try:
+        return old == new or math.isclose(float(old), float(new), abs_tol=SUMMARY_ROUNDING)
+    except ValueError:
+        return False
 
 
 def _say_unchecked(path: Path) -> None:
@@ -195,11 +244,11 @@ def _edited(path: Path, evidence: str) -> InputError:
     )
 
 
-def _locked(folder: Path) -> contextlib.AbstractContextManager[Any]:
+def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     try:
         return filelock.FileLock(folder / LOCK).acquire(timeout=0)
     except filelock.Timeout:
         raise InputError(f"Another study is running in {folder}.") from None
-    except (OSError, NotImplementedError) as error:  # some clusters' file systems have no locks
+    except (OSError, NotImplementedError) as error:  # Some clusters' file systems have no locks.
         print(f"Running without a lock on {folder}: {error}", file=sys.stderr)
         return contextlib.nullcontext()

@@ -16,43 +16,40 @@ class Level(NamedTuple):
     """One value of a setting.
 
     Attributes:
-        value: as `draw` takes it.
-        name: which seeds its data.
-        label: the name, numbered if another value of the setting has it too.
-        shown: as a summary gives it, in a type that a data frame can hold.
+        value: what `draw` is given.
+        name: the text that seeds its data.
+        label: the name, numbered if an earlier value of the setting has it too.
+        shown: what a summary gives, in a type that a data frame can hold.
     """
 
-    value: Any
+    value: object
     name: str
     label: str
-    shown: Any
+    shown: object
 
 
-def points(grid: Mapping[str, Any]) -> list[dict[str, Level]]:
-    """Every combination. The last key varies fastest."""
+def grid_points(grid: Mapping[str, object]) -> list[dict[str, Level]]:
+    """Every combination of the values. The last key varies fastest."""
     if not isinstance(grid, Mapping) or not all(isinstance(key, str) for key in grid):
         raise TypeError(f'grid must map names to values, as in {{"n": [200, 1000]}}: {grid!r}')
     axes = [_levels(key, values) for key, values in grid.items()]
     return [dict(zip(grid, point, strict=True)) for point in itertools.product(*axes)]
 
 
-def key_data(seed: int, point: dict[str, Level]) -> np.ndarray:
-    """The same for a setting in any grid."""
+def setting_key(seed: int, point: dict[str, Level]) -> np.ndarray:
+    """The data of a setting's random key, which is the same in any grid."""
     text = json.dumps([seed, sorted((key, level.name) for key, level in point.items())])
     return np.frombuffer(hashlib.sha256(text.encode()).digest()[:8], ">u4").astype(np.uint32)
 
 
-def _levels(key: str, given: Any) -> list[Level]:
+def _levels(key: str, given: object) -> list[Level]:
     if isinstance(given, Mapping):
-        levels = [Level(value, *3 * [str(name)]) for name, value in given.items()]
+        levels = [Level(value, str(name), str(name), str(name)) for name, value in given.items()]
     else:
-        is_list = isinstance(given, Iterable) and not isinstance(given, str)
-        values = list(given) if is_list and getattr(given, "shape", None) != () else [given]
-        values = sorted(values, key=_name) if isinstance(given, set | frozenset) else values
-        names, shown, seen = list(map(_name, values)), _shown(values), Counter[str]()
-        levels = []
-        for index, (value, name) in enumerate(zip(values, names, strict=True)):
-            seen[name] += 1
+        values = _listed(given)
+        shown, seen, levels = _as_column(values), Counter[str](), []
+        for index, value in enumerate(values):
+            seen[name := _name(value)] += 1
             label = name if seen[name] == 1 else f"{name} ({seen[name]})"
             levels.append(Level(value, name, label, shown[index] if shown else label))
     if not levels:
@@ -60,27 +57,34 @@ def _levels(key: str, given: Any) -> list[Level]:
     return levels
 
 
-def _shown(values: list[Any]) -> list[Any] | None:
+def _listed(given: object) -> list[object]:
+    """A setting's values in a fixed order. A single value stands for a list of one."""
+    if isinstance(given, set | frozenset):
+        return sorted(given, key=_name)
+    is_single = isinstance(given, str) or getattr(given, "shape", None) == ()
+    return list(given) if isinstance(given, Iterable) and not is_single else [given]
+
+
+def _as_column(values: list[object]) -> list[Any] | None:
     """The values as one kind of plain data, or None if they must be shown as text."""
-    plain = list(map(_plain, values))
+    plain: list[Any] = list(map(_plain, values))
     kinds = {type(value) for value in plain} - {type(None)}
     if kinds == {int, float}:
         return [None if value is None else float(value) for value in plain]
     if kinds in ({tuple}, {list}):
-        inner = {type(v) for one in plain for v in one or ()}
+        inner = {type(item) for items in plain for item in items or ()}
         if inner == {int, float}:
-            return [one and type(one)(map(float, one)) for one in plain]
-        return (
-            plain if len(inner) <= 1 and all(issubclass(k, numbers.Real) for k in inner) else None
-        )
+            return [items and type(items)(map(float, items)) for items in plain]
+        are_numbers = all(issubclass(kind, numbers.Real) for kind in inner)
+        return plain if len(inner) <= 1 and are_numbers else None
     return plain if len(kinds) <= 1 and kinds <= {bool, int, float, str} else None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
 
 
-def _name(value: Any) -> str:
+def _name(value: object) -> str:
     """Equal numbers have one name, whatever their type."""
     value = _plain(value)
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:

@@ -1,16 +1,19 @@
 """What one estimator made of one replicate."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxbreg.core.result import Fit
 from jaxbreg.core.status import Status
 
-OK, ERROR = "ok", "error: "  # the status of a plain number, and the start of an exception's
-STATUSES = {status.name.lower(): status for status in Status}
-MOST_MESSAGE = 300  # characters
+# An outcome's status is a fit's in lower case, OK for any other result, or an exception's text.
+FIT_STATUSES = {status.name.lower(): status for status in Status}
+OK, ERROR_PREFIX = "ok", "error: "
+MOST_ERROR_CHARACTERS = 300
 
 
 class Outcome(NamedTuple):
@@ -25,26 +28,28 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of_error(cls, error: Exception) -> "Outcome":
-        text = " ".join(f"{type(error).__name__}: {error}".split())[:MOST_MESSAGE]
-        return cls(status=ERROR + text.encode(errors="backslashreplace").decode())
+        text = " ".join(f"{type(error).__name__}: {error}".split())[:MOST_ERROR_CHARACTERS]
+        return cls(status=ERROR_PREFIX + text.encode(errors="backslashreplace").decode())
 
     @property
     def failed(self) -> bool:
         return math.isnan(self.estimate) and math.isnan(self.pvalue)
 
 
-def explain(status: str) -> str:
+def failure_cause(status: str) -> str:
     """Why a replicate with this status failed."""
-    if STATUSES.get(status, Status.CONVERGED) > Status.RIDGE:
-        return f"{status.upper()}: {STATUSES[status].message}"
-    return status.removeprefix(ERROR) if status.startswith(ERROR) else "it gave NaN or inf"
+    if status.startswith(ERROR_PREFIX):
+        return status.removeprefix(ERROR_PREFIX)
+    if FIT_STATUSES.get(status, Status.CONVERGED) > Status.RIDGE:
+        return f"{status.upper()}: {FIT_STATUSES[status].message}"
+    return "it gave NaN or inf"
 
 
-def complaint(estimator: str, cause: str) -> str:
-    return f"{estimator} failed on every replicate of a setting: {cause}"
+def failure_notices(causes: Mapping[str, str]) -> list[str]:
+    return [f"{name} failed on every replicate of a setting: {causes[name]}" for name in causes]
 
 
-def fields_of(result: Any) -> dict[str, Any]:
+def outcome_fields(result: object) -> dict[str, ArrayLike]:
     """The fields of an `Outcome` in an estimator's result, with any status as its code."""
     if hasattr(result, "pvalue"):
         statistic = getattr(result, "statistic", math.nan)
@@ -58,41 +63,36 @@ def fields_of(result: Any) -> dict[str, Any]:
         result = result.value, result.interval
     if isinstance(result, tuple) and len(result) == 2:
         estimate, given = result
-        interval: Any = getattr(given, "l1_interval", given)
-        if getattr(interval, "shape", ())[:1] == (2,) or _is_pair(interval):
-            return fields_of(estimate) | {
-                "lower": _number(interval[0]),
-                "upper": _number(interval[1]),
-            }
+        if _is_pair(interval := getattr(given, "l1_interval", given)):
+            ends = {"lower": _number(interval[0]), "upper": _number(interval[1])}
+            return outcome_fields(estimate) | ends
     return {"estimate": _number(result)}
 
 
-def outcomes(fields: dict[str, Any]) -> list[Outcome]:
-    """From fields that have a leading axis of replicates."""
-    columns = {name: np.asarray(values, float).ravel() for name, values in fields.items()}
-    main = columns.get("estimate", columns.get("pvalue"))
-    assert main is not None
-    names = {float(code): name for name, code in STATUSES.items()}
-    statuses = [names[code] for code in columns.get("status", main[:0]).tolist()] or len(main) * [
-        OK
-    ]
-    missing = np.full(len(main), math.nan)
-    numbers = (
-        statuses
-        if name == "status"
-        else np.where(np.isfinite(main), columns.get(name, missing), math.nan).tolist()
+def outcomes_from(fields: Mapping[str, ArrayLike]) -> list[Outcome]:
+    """An outcome for each replicate along the fields' leading axis."""
+    given = {name: np.asarray(values, float).ravel() for name, values in fields.items()}
+    finite = np.isfinite(given["estimate" if "estimate" in given else "pvalue"])
+    columns = {
+        name: np.where(finite, given.get(name, math.nan), math.nan).tolist()
         for name in Outcome._fields
-    )
-    return list(map(Outcome._make, zip(*numbers, strict=True)))
+    }
+    if "status" in given:
+        names = {float(code): name for name, code in FIT_STATUSES.items()}
+        columns["status"] = [names[code] for code in given["status"].tolist()]
+    else:
+        columns["status"] = len(finite) * [OK]
+    return list(map(Outcome._make, zip(*columns.values(), strict=True)))
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2
+def _is_pair(value: object) -> TypeGuard[Sequence[object]]:
+    shape = (len(value),) if isinstance(value, tuple | list) else getattr(value, "shape", ())
+    return shape[:1] == (2,)
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> ArrayLike:
     if hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1:
-        return value if hasattr(value, "dtype") else float(value)
+        return cast(ArrayLike, value) if hasattr(value, "dtype") else float(value)
     shape = f" of shape {value.shape}" if hasattr(value, "shape") else ""
     raise TypeError(
         "An estimator must return a number, a Fit, a Distance, a test, or a pair (estimate, "

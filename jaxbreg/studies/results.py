@@ -1,17 +1,19 @@
-"""The result of `jb.study`."""
+"""The result of `jb.study`, and the figure of any study."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxbreg.plots.axes import PLAIN, label, legend, name_ticks, new_axes, tick_numbers
-from jaxbreg.studies.measures import MEASURES
-from jaxbreg.studies.outcome import Outcome, complaint
+from jaxbreg.studies.outcome import Outcome, failure_notices
+from jaxbreg.studies.summary import MEASURES
 from jaxbreg.studies.typesetting import latex_table, plain_table, with_error
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-DECIMALS = {"coverage": 3, "rejected": 3}
+    from matplotlib.container import ErrorbarContainer
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,7 +26,7 @@ class Study:
             `sd`, `rmse`, `coverage`, `rejected` and the count `failed`, and each measure's Monte
             Carlo standard error, as in `bias_se`. What does not apply is None.
         errors: for each estimator that failed on every replicate of a setting, the usual cause.
-        keys: the grid's.
+        keys: the names of the grid's settings.
     """
 
     summary: list[dict[str, Any]]
@@ -37,8 +39,7 @@ class Study:
         """A dict for each estimate: its cell, `replicate`, and the columns of replicates.csv."""
         return [
             {key: row[key] for key in ("estimator", *self.keys)}
-            | {"replicate": index}
-            | {name: value for name, value in outcome._asdict().items() if name not in self.keys}
+            | {"replicate": index, **outcome._asdict()}
             for row, outcomes in zip(self.summary, self._outcomes, strict=True)
             for index, outcome in enumerate(outcomes)
         ]
@@ -46,8 +47,7 @@ class Study:
     def __repr__(self) -> str:
         count = len(self._outcomes[0])
         note = f"{count:,} replicates; Monte Carlo standard errors are in brackets."
-        complaints = [complaint(*error) for error in self.errors.items()]
-        return "\n".join([plain_table(self._table(MEASURES)), note, *complaints])
+        return "\n".join([plain_table(self._table(MEASURES)), note, *failure_notices(self.errors)])
 
     def to_latex(self, *measures: str) -> str:
         """A `tabular` for the booktabs package, of the measures named or of all that apply."""
@@ -61,49 +61,37 @@ class Study:
         By default the measure is the first of `rmse`, `rejected` and `mean` that applies, and the
         key is the one with the most values. Each estimator and other setting has a line.
         """
-        defaults = (name for name in ("rmse", "rejected", "mean") if self._rows_with(name))
+        defaults = (name for name in ("rmse", "rejected", "mean") if name in self._applicable())
         (measure,) = self._checked((measure or next(defaults, "failed"),))
         keys = [*self.keys, "estimator"]
         values = {key: list(dict.fromkeys(_text(row[key]) for row in self.summary)) for key in keys}
         against = against or max(self.keys, key=lambda key: len(values[key]), default="estimator")
         if against not in keys:
             raise ValueError(f"against must be one of {keys}, not {against!r}.")
-        lines: dict[str, list[dict[str, Any]]] = {}
-        for row in self._rows_with(measure):
-            rest = [f"{k}={_text(row[k])}" for k in self.keys if k != against and values[k][1:]]
-            name = ", ".join([row["estimator"] * (against != "estimator"), *rest]).strip(", ")
-            lines.setdefault(name, []).append(row)
-
-        ax, handles = ax or new_axes(), []
         numeric = all(type(row[against]) in (int, float) for row in self.summary)
-        for rows in lines.values():
-            points = sorted(
-                (
-                    row[against] if numeric else values[against].index(_text(row[against])),
-                    row[measure],
-                    2 * (row[measure + "_se"] or 0),
-                )
-                for row in rows
-            )
-            x, y, error = zip(*points, strict=True)
-            handles.append(ax.errorbar(x, y, error, fmt="o-" if numeric else "o", capsize=2))
-        if not numeric:
-            name_ticks(ax.xaxis, values[against])
-        elif 0 < 10 * min(places := [row[against] for row in self.summary]) <= max(places):
-            ax.set_xscale("log")
-            tick_numbers(ax.xaxis)
-        ax.set_xlabel(label(against), **PLAIN)
+        varying = [key for key in self.keys if key != against and len(values[key]) > 1]
+        lines: dict[str, list[tuple[float, float, float]]] = {}
+        places = []
+        for row in self.summary:
+            places.append(row[against] if numeric else values[against].index(_text(row[against])))
+            if row[measure] is not None:
+                name = [] if against == "estimator" else [row["estimator"]]
+                name += [f"{key}={_text(row[key])}" for key in varying]
+                point = places[-1], row[measure], row[measure + "_se"] or 0
+                lines.setdefault(", ".join(name), []).append(point)
+
+        ax, names = ax or new_axes(), None if numeric else values[against]
+        handles = draw_lines(ax, list(lines.values()), against, places, names)
         ax.set_ylabel(measure)
-        ax.grid(alpha=0.3)
         if any(lines):
             legend(ax, handles, list(lines), longest=60)
         return ax
 
-    def _rows_with(self, measure: str) -> list[dict[str, Any]]:
-        return [row for row in self.summary if row[measure] is not None]
+    def _applicable(self) -> list[str]:
+        return [name for name in MEASURES if any(row[name] is not None for row in self.summary)]
 
     def _checked(self, measures: tuple[str, ...]) -> tuple[str, ...]:
-        present = [name for name in MEASURES if self._rows_with(name)]
+        present = self._applicable()
         for name in measures:
             if name not in present:
                 raise ValueError(f"This study has no {name!r}. It has {', '.join(present)}.")
@@ -113,7 +101,8 @@ class Study:
         def cell(row: dict[str, Any], name: str) -> str:
             if row[name] is None or name == "failed":
                 return "" if row[name] is None else str(row[name])
-            return with_error(row[name], row[name + "_se"], DECIMALS.get(name))
+            is_share = name in ("coverage", "rejected")
+            return with_error(row[name], row[name + "_se"], 3 if is_share else None)
 
         labels = "estimator", *self.keys
         return [
@@ -125,5 +114,30 @@ class Study:
         ]
 
 
-def _text(value: Any) -> str:
+def draw_lines(
+    ax: "Axes",
+    lines: Sequence[Sequence[tuple[float, ...]]],
+    against: str,
+    places: Sequence[float],
+    names: Sequence[str] | None = None,
+) -> list["ErrorbarContainer"]:
+    """Lines through points (place, value, standard error), with bars of two standard errors.
+
+    `places` are those of the whole study. If they have `names`, the points are not joined.
+    """
+    handles, dashes = [], "" if names else None  # None leaves the choice to the axes.
+    for points in lines:
+        x, y, error = np.reshape(sorted(points), (-1, 3)).T
+        handles.append(ax.errorbar(x, y, 2 * error, capsize=2, marker="o", ms=4, ls=dashes))
+    if names:
+        name_ticks(ax.xaxis, names)
+    elif 0 < 10 * min(places) <= max(places):
+        ax.set_xscale("log")
+        tick_numbers(ax.xaxis)
+    ax.set_xlabel(label(against), **PLAIN)
+    ax.grid(alpha=0.3)
+    return handles
+
+
+def _text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else " ".join(str(value).split())

@@ -1,108 +1,128 @@
-"""A study's results as they come: their progress, and their way into a folder."""
+"""Run a whole study: its blocks in turn, their progress, and their way into a folder."""
 
 import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from tqdm import tqdm
 
 from jaxbreg.config import InputError
-from jaxbreg.studies import replicates
 from jaxbreg.studies.folder import Folder
 from jaxbreg.studies.outcome import Outcome
 from jaxbreg.studies.plan import Plan
-from jaxbreg.studies.run import CHECKED_REPLICATES, Block, Rows, Runner
+from jaxbreg.studies.run import CHECKED_REPLICATES, Block, Runner
+from jaxbreg.studies.summary import Tally, tally_cells
 
-WRITING_SHARE = 0.05  # of the time, at most, within a block
-CHECK_SECONDS = 1  # for a setting, after its first replicate
-SAME = 1e-5  # the relative change in a stored number that rounding may account for
+WRITING_SHARE = 0.05  # Within a block, writing takes at most this share of the time.
+RECOMPUTE_SECONDS = 1  # Each setting gets this long, after its first replicate.
+RECOMPUTED_TOLERANCE = 1e-5  # Rounding may account for this relative change in a stored number.
+
+RunBlock = Callable[[Block], Iterable[list[list[Outcome]]]]
 
 
-def progress_bar(plan: Plan, done: int, delay: float) -> tqdm:
+def run_study(
+    runner: Runner, folder: Folder | None, quiet_seconds: float, run: RunBlock | None = None
+) -> list[Tally]:
+    """Tally every cell, running only the replicates that the folder lacks.
+
+    Args:
+        quiet_seconds: how long to wait before showing progress.
+        run: what runs each block, if that is not `runner` in this process.
+    """
+    plan, run = runner.plan, run or runner.run
+    if folder is None:
+        return tally_cells(plan, _run_in_memory(runner, run, quiet_seconds))
+    with folder.claimed():
+        if folder.code_may_change:
+            _recompute_some(folder, runner)
+        if not folder.is_whole:
+            _run_into(folder, runner, run, quiet_seconds)
+        return folder.summarise()
+
+
+def _run_in_memory(runner: Runner, run: RunBlock, quiet_seconds: float) -> Iterator[list[Outcome]]:
+    with _progress(runner.plan, 0, quiet_seconds) as progress:
+        for replicates in itertools.chain.from_iterable(map(run, runner.blocks(0))):
+            progress.update(sum(map(len, replicates)))
+            yield from replicates
+
+
+def _run_into(folder: Folder, runner: Runner, run: RunBlock, quiet_seconds: float) -> None:
+    with (
+        folder.growing() as (done, append),
+        _progress(runner.plan, done, quiet_seconds) as progress,
+    ):
+        for block in runner.blocks(done):
+            unwritten, due = [], 0.0
+            try:
+                for replicates in run(block):
+                    unwritten += replicates
+                    if (began := time.monotonic()) >= due:
+                        # The list is emptied first, so that a failed write is not tried again.
+                        writing, unwritten = unwritten, []
+                        append(writing)
+                        due = began + (time.monotonic() - began) / WRITING_SHARE
+                    progress.update(sum(map(len, replicates)))
+            finally:
+                if unwritten:
+                    append(unwritten)
+
+
+def _progress(plan: Plan, done: int, delay: float) -> tqdm:
+    total, initial = plan.outcome_count(), plan.outcome_count(done)
     return tqdm(
-        total=plan.fits, initial=done, unit="fit", desc="study", mininterval=0.5, delay=delay
+        total=total, initial=initial, unit="fit", desc="study", mininterval=0.5, delay=delay
     )
 
 
-def in_memory(runner: Runner, delay: float) -> Iterator[list[Outcome]]:
-    """Every replicate in turn. The progress bar appears after `delay` seconds."""
-    with progress_bar(runner.plan, 0, delay) as progress:
-        for block in runner.blocks(0):
-            for rows in runner.run(block):
-                progress.update(sum(map(len, rows)))
-                yield from rows
-
-
-def into_folder(
-    folder: Folder, runner: Runner, run: Callable[[Block], Iterable[Rows]], delay: float
-) -> None:
-    """Add the replicates that the folder lacks, from `run` of each of the runner's blocks."""
-    with folder.growing() as (done, lines, append), progress_bar(runner.plan, lines, delay) as bar:
-        waiting: list[str] = []
-
-        def write() -> float:
-            """When the next write is due."""
-            began, text = time.monotonic(), "".join(waiting)
-            waiting.clear()
-            if text:
-                append(text)
-            return began + (time.monotonic() - began) / WRITING_SHARE
-
-        for block in runner.blocks(done):
-            due = 0.0
-            try:
-                for rows in run(block):
-                    waiting.append(replicates.as_text(runner.plan, done, rows))
-                    done += len(rows)
-                    due = write() if time.monotonic() >= due else due
-                    bar.update(sum(map(len, rows)))
-            finally:
-                write()
-
-
-def recompute_some(folder: Folder, runner: Runner) -> None:
+def _recompute_some(folder: Folder, runner: Runner) -> None:
     """Refuse the folder unless some stored replicates of each setting come out the same again.
 
     Those are the first few, as time allows, and the one with most failures.
     """
     plan, stored = runner.plan, folder.stored()
-    for index in range(len(plan.settings)):
-        own, room = enumerate(itertools.islice(stored, plan.replicates)), runner.room(index)
-        if not (first := list(itertools.islice(own, min(CHECKED_REPLICATES, room)))):
+    for setting in range(len(plan.settings)):
+        numbered = enumerate(itertools.islice(stored, plan.replicates))
+        capacity = runner.capacity(setting)
+        if not (first := list(itertools.islice(numbered, min(CHECKED_REPLICATES, capacity)))):
             return
-        worst = max(itertools.chain(first, own), key=lambda one: sum(f.failed for f in one[1]))
-        again = itertools.chain.from_iterable(runner.run(Block(index, 0, len(first), room)))
-        deadline = None
-        for (replicate, before), now in zip(first, again, strict=True):
-            _require_same(folder, plan, index, replicate, before, now)
-            if time.monotonic() > (deadline := deadline or time.monotonic() + CHECK_SECONDS):
+        worst, worst_outcomes = max(
+            itertools.chain(first, numbered),
+            key=lambda pair: sum(outcome.failed for outcome in pair[1]),
+        )
+        again = itertools.chain.from_iterable(runner.run(Block(setting, 0, len(first), capacity)))
+        deadline = math.inf
+        for (index, before), now in zip(first, again, strict=True):
+            _require_same(folder, setting, index, before, now)
+            deadline = min(deadline, time.monotonic() + RECOMPUTE_SECONDS)
+            if time.monotonic() > deadline:
                 break
-        if worst[0] > replicate:
-            ((now,),) = runner.run(Block(index, worst[0], 1, room))
-            _require_same(folder, plan, index, *worst, now)
+        if worst > index:
+            ((now,),) = runner.run(Block(setting, worst, 1, capacity))
+            _require_same(folder, setting, worst, worst_outcomes, now)
 
 
 def _require_same(
-    folder: Folder, plan: Plan, setting: int, replicate: int, before: Any, now: list[Outcome]
+    folder: Folder, setting: int, index: int, before: list[Outcome], now: list[Outcome]
 ) -> None:
-    for labels, old, new in zip(plan.settings[setting].labels, before, now, strict=True):
-        if changed := [name for name in plan.columns.values() if _differs(name, old, new)]:
-            cell = ", ".join(map("=".join, zip(plan.label_names, labels, strict=True)))
+    plan = folder.plan
+    # A status is not compared, because an error's text may hold an address or a time.
+    fields = [name for name in plan.columns.values() if name != "status"]
+    for cell, old, new in zip(plan.settings[setting].cells, before, now, strict=True):
+        if changed := [name for name in fields if _differ(getattr(old, name), getattr(new, name))]:
+            labels = ", ".join(map("=".join, zip(plan.label_names, cell.labels, strict=True)))
             raise InputError(
-                f"{folder.path} holds the results of other code: for {cell}, replicate "
-                f"{replicate} had {_shown(changed[0], old)}, and now has "
+                f"{folder.path} holds the results of other code: for {labels}, replicate "
+                f"{index} had {_shown(changed[0], old)}, and now has "
                 f"{_shown(changed[0], new)}. Its draw or estimator has changed, or uses "
                 f"random numbers without a seed. Choose a new {folder.option}."
             )
 
 
-def _differs(name: str, old: Outcome, new: Outcome) -> bool:
-    a, b = getattr(old, name), getattr(new, name)
-    if name == "status":  # an error's text may hold an address or a time
-        return False
-    return not (math.isclose(a, b, rel_tol=SAME) or (math.isnan(a) and math.isnan(b)))
+def _differ(old: float, new: float) -> bool:
+    both_missing = math.isnan(old) and math.isnan(new)
+    return not (both_missing or math.isclose(old, new, rel_tol=RECOMPUTED_TOLERANCE))
 
 
 def _shown(name: str, outcome: Outcome) -> str:

@@ -1,36 +1,34 @@
 """A simulation study of any estimators on any data."""
 
-import itertools
 import math
 import numbers
 import os
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 
 from jaxbreg.batch.map_batch import Strategy
-from jaxbreg.studies import grid as grids
 from jaxbreg.studies.draws import Draws
-from jaxbreg.studies.measures import COLUMNS, measure
-from jaxbreg.studies.outcome import Outcome, complaint, explain
-from jaxbreg.studies.plan import Plan, Setting
-from jaxbreg.studies.replicates import csv_line
+from jaxbreg.studies.grid import grid_points, setting_key
+from jaxbreg.studies.outcome import Outcome, failure_notices
+from jaxbreg.studies.plan import MOST_REPLICATES, Cell, Plan, Setting
 from jaxbreg.studies.results import Study
 from jaxbreg.studies.run import Runner
+from jaxbreg.studies.summary import SUMMARY_COLUMNS, Tally, total_failures
 
-MOST_REPLICATES = 10**7
-QUIET_SECONDS = 2  # a shorter study shows no progress
+QUIET_SECONDS = 2  # A shorter study shows no progress.
+
+Truth = SupportsFloat | Callable[..., SupportsFloat | None] | None
 
 
 def study(
-    draw: Callable[..., Any],
-    estimators: Mapping[str, Callable[..., Any]],
-    grid: Mapping[str, Any] | None = None,
-    truth: Any = None,
+    draw: Callable[..., object],
+    estimators: Mapping[str, Callable[..., object]],
+    grid: Mapping[str, object] | None = None,
+    truth: Truth | Mapping[str, Truth] = None,
     replicates: int = 500,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
@@ -59,75 +57,68 @@ def study(
     >>> def draw(key, n):
     ...     x, y = jax.random.normal(key, (2, n))
     ...     return x, y + 1
-    >>> found = jb.study(draw, {"gap": lambda x, y: y.mean() - x.mean()}, {"n": [50, 200]}, 1.0)
-    >>> [(row["n"], round(row["rmse"], 1)) for row in found.summary]
+    >>> result = jb.study(draw, {"gap": lambda x, y: y.mean() - x.mean()}, {"n": [50, 200]}, 1.0)
+    >>> [(row["n"], round(row["rmse"], 1)) for row in result.summary]
     [(50, 0.2), (200, 0.1)]
     """
-    # Only a study needs the progress bar and file locks.
-    from jaxbreg.studies import stream
+    # These import the progress bar and file locks, which only a study needs.
     from jaxbreg.studies.folder import Folder
+    from jaxbreg.studies.stream import run_study
 
-    points = grids.points({} if grid is None else grid)
+    points = grid_points({} if grid is None else grid)
     keys = tuple(points[0])
-    _check(draw, estimators, keys, replicates, seed, significance)
-    replicates, seed, names = int(replicates), int(seed), list(estimators)
-    values = [{key: level.value for key, level in point.items()} for point in points]
-    truths = [_truths(truth, names, setting) for setting in values]
+    _check_functions(draw, estimators)
+    _check_options(keys, replicates, seed, significance)
+    replicates, seed, settings = int(replicates), int(seed), []
     labels = [[level.label for level in point.values()] for point in points]
-    settings = [
-        Setting(
-            Draws(draw, setting, grids.key_data(seed, point), strategy),
-            list(estimators.values()),
-            [[name, *own] for name in names],
-        )
-        for point, setting, own in zip(points, values, labels, strict=True)
-    ]
-    plan = Plan(settings, replicates, ["estimator", *keys], {f: f for f in Outcome._fields})
-    runner = Runner(plan, strategy)
+    for point, label in zip(points, labels, strict=True):
+        values = {key: level.value for key, level in point.items()}
+        truths = _truths(truth, list(estimators), values)
+        cells = [Cell((name, *label), fn, truths[name]) for name, fn in estimators.items()]
+        settings.append(Setting(Draws(draw, values, setting_key(seed, point), strategy), cells))
+    plan = Plan(
+        settings,
+        replicates,
+        strategy,
+        label_names=["estimator", *keys],
+        columns={name: name for name in Outcome._fields},
+        significance=significance,
+        keeps_outcomes=True,
+    )
 
-    def tally(rows: Iterable[list[Outcome]]) -> Study:
-        rows, summary, errors, cells = list(rows), [], {}, []
-        for index, (point, known) in enumerate(zip(points, truths, strict=True)):
-            own = zip(*rows[index * replicates : (index + 1) * replicates], strict=True)
-            for name, outcomes in zip(names, own, strict=True):
-                shown = {key: level.shown for key, level in point.items()}
-                row = {"estimator": name} | shown | measure(outcomes, known[name], significance)
-                if row["failed"] == replicates:
-                    ((usual, _),) = Counter(one.status for one in outcomes).most_common(1)
-                    errors[name] = explain(usual)
-                summary.append(row)
-                cells.append(list(outcomes))
-        return Study(summary, errors, keys, cells)
+    def summary(tallies: Sequence[Tally]) -> list[dict[str, object]]:
+        shown = [
+            {"estimator": name} | {key: level.shown for key, level in point.items()}
+            for point in points
+            for name in estimators
+        ]
+        return [row | tally.measures() for row, tally in zip(shown, tallies, strict=True)]
 
-    if out is None:
-        found = tally(stream.in_memory(runner, QUIET_SECONDS))
-    else:
+    folder = None
+    if out is not None:
         identity = {
             "seed": seed,
             "replicates": replicates,
-            "estimators": names,
+            "estimators": list(estimators),
             "settings": [list(keys), *labels],
         }
         folder = Folder(
             Path(out).expanduser(),
             plan,
-            {"study": identity},
-            lambda old: old.get("study") == identity,
-            "out=",
+            option="out=",
+            identity={"study": identity},
+            owns=lambda record: record.get("study") == identity,
+            summary=summary,
+            code_may_change=True,
         )
-        with folder.claimed():
-            stream.recompute_some(folder, runner)
-            if not folder.is_whole:
-                stream.into_folder(folder, runner, runner.run, QUIET_SECONDS)
-            found = folder.summarise(tally, _as_csv)
-    for error in found.errors.items():
-        warnings.warn(complaint(*error), RuntimeWarning, stacklevel=2)
-    return found
+    tallies = run_study(Runner(plan), folder, QUIET_SECONDS)
+    errors = total_failures(tallies)
+    for notice in failure_notices(errors):
+        warnings.warn(notice, RuntimeWarning, stacklevel=2)
+    return Study(summary(tallies), errors, keys, [tally.outcomes for tally in tallies])
 
 
-def _check(
-    draw: Any, estimators: Any, keys: tuple[str, ...], replicates: Any, seed: Any, significance: Any
-) -> None:
+def _check_functions(draw: object, estimators: object) -> None:
     if not callable(draw):
         raise TypeError(f"draw must be a function of (key, **setting), not {draw!r}.")
     if not isinstance(estimators, Mapping) or not estimators:
@@ -135,10 +126,14 @@ def _check(
     for name, estimator in estimators.items():
         if not (isinstance(name, str) and callable(estimator)):
             raise TypeError(f"An estimator is a name and a function, not {name!r}: {estimator!r}.")
-    if taken := [
-        key for key in keys if key in ("estimator", "replicate", *COLUMNS, *Outcome._fields)
-    ]:
-        raise ValueError(f"The results have their own column {taken[0]!r}. Rename that setting.")
+
+
+def _check_options(
+    keys: Sequence[str], replicates: object, seed: object, significance: object
+) -> None:
+    for key in keys:
+        if key in ("estimator", "replicate", *SUMMARY_COLUMNS, *Outcome._fields):
+            raise ValueError(f"The results have their own column {key!r}. Rename that setting.")
     if not (isinstance(replicates, numbers.Integral) and 1 <= int(replicates) <= MOST_REPLICATES):
         raise ValueError(
             f"replicates must be a whole number from 1 to {MOST_REPLICATES:,}, not {replicates!r}."
@@ -149,12 +144,14 @@ def _check(
         raise ValueError(f"significance is a probability such as 0.05, not {significance!r}.")
 
 
-def _truths(truth: Any, names: list[str], setting: dict[str, Any]) -> dict[str, float | None]:
-    def number(given: Any) -> float | None:
+def _truths(
+    truth: Truth | Mapping[str, Truth], names: list[str], setting: dict[str, object]
+) -> dict[str, float | None]:
+    def number(given: Truth) -> float | None:
         value = given(**setting) if callable(given) else given
         if value is None:
             return None
-        if not hasattr(value, "__float__") or np.ndim(value):
+        if not hasattr(value, "__float__") or np.ndim(value):  # type: ignore[arg-type]
             raise TypeError(f"The truth for {setting} must be a number or None, not {value!r}.")
         return None if math.isnan(value) else float(value)
 
@@ -163,8 +160,3 @@ def _truths(truth: Any, names: list[str], setting: dict[str, Any]) -> dict[str, 
     if unknown := [name for name in truth if name not in names]:
         raise ValueError(f"truth names {unknown[0]!r}, which is not among the estimators.")
     return {name: number(truth.get(name)) for name in names}
-
-
-def _as_csv(found: Study) -> str:
-    rows = itertools.chain([found.summary[0]], (row.values() for row in found.summary))
-    return "".join(csv_line("" if c is None else str(c) for c in row) + "\n" for row in rows)

@@ -26,7 +26,7 @@ def plain_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def latex_table(rows: Sequence[Sequence[str]], labels: int) -> str:
-    """The same, for booktabs. The first `labels` columns hold text, and the rest numbers."""
+    """A booktabs table. The first `labels` columns hold text, and the rest numbers."""
     typeset = [[*map(_text, row[:labels]), *map(_numbers, row[labels:])] for row in rows[1:]]
     whole = zip(map(_text, rows[0]), *typeset, strict=True)
     columns = [column for column in whole if any(column[1:])]
@@ -38,15 +38,14 @@ def latex_table(rows: Sequence[Sequence[str]], labels: int) -> str:
 
 
 def with_error(value: float, error: float | None, decimals: int | None = None) -> str:
-    """By default, to the second digit of the error."""
+    """The value and its error in brackets, by default to the error's second digit."""
     if decimals is None and error and math.isfinite(error):
         decimals = 1 - math.floor(math.log10(error))
     if decimals is not None and 0 <= decimals <= 7:
         return f"{value:.{decimals}f}" + ("" if error is None else f" ({error:.{decimals}f})")
     digits = 4 if decimals is None or not value else decimals + math.log10(abs(value)) + 1
-    return f"{value:.{int(min(max(digits, 1), 15))}g}" + (
-        "" if error is None else f" ({error:.2g})"
-    )
+    text = f"{value:.{int(min(max(digits, 1), 15))}g}"
+    return text if error is None else f"{text} ({error:.2g})"
 
 
 def _text(text: str) -> str:
@@ -56,12 +55,12 @@ def _text(text: str) -> str:
 
 
 def _greek(mark: str) -> str:
-    """pdfLaTeX has no Greek text."""
+    """A Greek letter as a symbol, because pdfLaTeX has no Greek text."""
     if "α" <= mark <= "ω" and mark not in "ος":
         return "$\\" + unicodedata.name(mark).split()[-1].lower().replace("lamda", "lambda") + "$"
     return mark
 
 
 def _numbers(text: str) -> str:
-    powers = re.sub(r"e([-+]\d+)", lambda found: rf"$\times 10^{{{int(found[1])}}}$", text)
+    powers = re.sub(r"e([-+]\d+)", lambda power: rf"$\times 10^{{{int(power[1])}}}$", text)
     return re.sub("^-", "$-$", powers)

@@ -1,1 +1,1 @@
-"""The paper's estimators, and checks of influence functions. It imports `core` and `batch`."""
+"""The paper's estimators and theorems, and common laws. It imports `core` and `batch`."""

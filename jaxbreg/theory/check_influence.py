@@ -3,25 +3,30 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.fit import fit
 from jaxbreg.core.inference.influence import influence
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import require_minimum
 
-REFIT_MOVE = 2e-3  # how far the refit's contamination moves θ, relative to θ's size, at first
+REFIT_MOVE = 2e-3  # The first refit's contamination moves θ by this share of θ's size.
 MOST_HALVINGS = 22
-REFIT_NOISE = 3e-11  # the error of a difference of refits, for each unit of condition number
+REFIT_NOISE = 3e-11  # A difference of refits errs by this much times the condition number.
+
+#: The position of an outlier in each sample. None leaves that sample clean.
+OutlierPair = tuple[ArrayLike | None, ...]
 
 
 class InfluenceCheck(NamedTuple):
@@ -35,7 +40,7 @@ class InfluenceCheck(NamedTuple):
         negligible: the least size that an error is measured against.
     """
 
-    outliers: list[tuple[Any, ...]]
+    outliers: list[OutlierPair]
     autodiff: np.ndarray
     formula: np.ndarray
     refit: np.ndarray
@@ -66,12 +71,12 @@ def check_influence(
     score: Score,
     model: Model,
     theta: Theta | Fit,
-    p: Any,
-    q: Any = None,
-    z_p: Sequence[Any] | None = None,
-    z_q: Sequence[Any] | None = None,
+    p: Sample | ArrayLike,
+    q: Sample | ArrayLike | None = None,
+    z_p: Sequence[ArrayLike] | None = None,
+    z_q: Sequence[ArrayLike] | None = None,
     *,
-    formula: Callable[[Any, Any], Any],
+    formula: Callable[..., PyTree],
     tolerance: float = 1e-5,
     penalty: Penalty = None,
 ) -> InfluenceCheck:
@@ -94,18 +99,18 @@ def check_influence(
     theta = theta.theta if isinstance(theta, Fit) else theta
     samples = [as_sample(given) for given in ([p] if q is None else [p, q])]
     pairs = list(
-        itertools.product(*([None] if z is None else np.atleast_1d(z) for z in (z_p, z_q)))
+        itertools.product(*([None] if z is None else np.array(z, ndmin=1) for z in (z_p, z_q)))
     )
     if not pairs:
         raise ValueError("z_p and z_q must each be None or list at least one position.")
 
-    def refitted(outliers: tuple[Any, ...], share: float) -> np.ndarray:
+    def refitted(outliers: OutlierPair, share: float) -> np.ndarray:
         spoilt = map(contaminated, samples, outliers, itertools.repeat(share))
         solver = Newton(tolerance=1e-10)
         return _flat(fit(score, model, *spoilt, init=theta, solver=solver, penalty=penalty).theta)
 
     with jax.enable_x64(True):
-        found = []
+        influences = []
         for outliers in pairs:
             exact = influence(score, model, theta, p, q, *outliers, penalty=penalty)
             require_minimum(exact.status)
@@ -115,13 +120,13 @@ def check_influence(
             size = np.abs(_flat(theta)).max() or 1
             share = REFIT_MOVE / np.fmax(np.abs(autodiff).max() / size, 1)
             refit = _derivative(partial(refitted, outliers), share, tolerance / 100)
-            found.append((autodiff, conjecture, refit))
+            influences.append((autodiff, conjecture, refit))
         usual = [
             influence(score, model, theta, p, q, *rows, penalty=penalty).theta
             for rows in _usual_rows(samples, pairs[0])
         ]
-        negligible = 1e-3 * min(max(float(np.linalg.norm(_flat(one))) for one in usual) or 1, 1)
-    autodiff, conjecture, refit = np.stack(found, 1)
+        negligible = 1e-3 * min(max(float(np.linalg.norm(_flat(row))) for row in usual) or 1, 1)
+    autodiff, conjecture, refit = np.stack(influences, 1)
     resolution = max(tolerance, min(REFIT_NOISE * float(exact.condition), 0.01))
     return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance, resolution, negligible)
 
@@ -142,15 +147,15 @@ def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float
     return best
 
 
-def _usual_rows(samples: Sequence[Sample], like: tuple[Any, ...]) -> Iterator[list[Any]]:
-    """Outliers like these, but among the data, where the influence shows its units."""
+def _usual_rows(samples: Sequence[Sample], like: OutlierPair) -> Iterator[list[ArrayLike | None]]:
+    """Two pairs of ordinary rows. The influence there sets the scale of a negligible error."""
     for share in 0.2, 0.9:
         rows = [s.points[np.argmax(np.cumsum(s.weights) > share)] for s in samples]
         yield [None if z is None else row for z, row in zip(like, rows, strict=False)]
 
 
-def contaminated(sample: Sample, outlier: Any, share: float) -> Sample:
-    """(1 − share) sample + share δ(outlier). With no outlier, the sample with a row of padding."""
+def contaminated(sample: Sample, outlier: ArrayLike | None, share: float) -> Sample:
+    """(1 − share) sample + share δ(outlier). With no outlier, the added row has weight 0."""
     points, given = np.asarray(sample.points, float), sample.given_weights
     weights = np.ones(len(points)) if given is None else np.asarray(given, float)
     weights = weights / weights.sum()
@@ -159,12 +164,12 @@ def contaminated(sample: Sample, outlier: Any, share: float) -> Sample:
     return Sample(np.concatenate([points, point]), np.append((1 - share) * weights, share))
 
 
-def relative_error(found: np.ndarray, expected: np.ndarray, negligible: float) -> float:
-    """The worst over rows. A row near zero is measured against a typical one instead."""
+def relative_error(actual: np.ndarray, expected: np.ndarray, negligible: float) -> float:
+    """The largest relative error of a row. A row near zero is measured against a typical row."""
     sizes = np.linalg.norm(expected, axis=1)
     floor = max(min(sizes.max(), 1), negligible)
-    return float((np.linalg.norm(found - expected, axis=1) / np.maximum(sizes, floor)).max())
+    return float((np.linalg.norm(actual - expected, axis=1) / np.maximum(sizes, floor)).max())
 
 
-def _flat(theta: Any) -> np.ndarray:
+def _flat(theta: Theta) -> np.ndarray:
     return np.asarray(ravel_pytree(theta)[0], float)

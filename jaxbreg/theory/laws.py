@@ -1,10 +1,13 @@
-"""The distributions that a config can draw from, and the true L1 between two."""
+"""Common laws: their draws, their densities, their form in a config, and the L1 between two.
+
+Densities are in NumPy, because `populations` and the true L1 need float64 whatever JAX's precision.
+"""
 
 import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +19,32 @@ from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 
-# The cost of the true L1 grows as the square of this.
-MOST_COMPONENTS = 32
-MOST_COLUMNS = 100
-DRAWS, DRAWS_AT_ONCE = 2**22, 2**15  # for the true L1 of mixtures in several columns
+MOST_COMPONENTS = 32  # The cost of the true L1 grows as the square of their number.
+MOST_LAW_COLUMNS = 100
+L1_DRAWS, L1_DRAWS_AT_ONCE = 2**22, 2**15  # These simulate the L1 of mixtures in several columns.
 
 
 class Law(abc.ABC):
-    @abc.abstractmethod
-    def draw(self, key: Array, n: int) -> Array: ...
+    """A law's fields are its keys in a config."""
 
     @abc.abstractmethod
-    def density(self, x: np.ndarray) -> np.ndarray: ...
+    def draw(self, key: Array, n: int) -> Array:
+        """n rows, with shape (n,) for one column and (n, d) for several."""
 
-    @abc.abstractmethod
+    def density(self, x: np.ndarray) -> np.ndarray:
+        raise NotImplementedError("Only a law of one column has a density on the line.")
+
     def grid(self) -> np.ndarray:
-        """Points that resolve the density, its jumps included."""
-
-    @property
-    def components(self) -> int:
-        return 1
+        """Points on the line that resolve the density, its jumps included."""
+        raise NotImplementedError("Only a law of one column has a grid.")
 
     @property
     def columns(self) -> int:
         return 1
 
-    def normals(self) -> list[tuple[float, "MultiNormal"]]:
-        """In several columns, each normal in the law with its share."""
-        return []
-
 
 def _whole_line(centre: float, scale: float) -> np.ndarray:
+    """A double-exponential grid, which reaches the tails of Cauchy's law."""
     return centre + scale * np.sinh(np.sinh(np.linspace(-5, 5, 200_001)))
 
 
@@ -74,7 +72,7 @@ class StudentT(Law):
     scale: float = 1.0
 
     def draw(self, key: Array, n: int) -> Array:
-        # Bailey's polar form. A rejection sampler could decide otherwise on another device.
+        # This is Bailey's polar form. A rejection sampler could differ between devices.
         u, v = random.uniform(key, (2, n))
         radius = jnp.sqrt(self.df * jnp.expm1(-2 / self.df * jnp.log1p(-u)))
         return self.location + self.scale * radius * jnp.cos(2 * math.pi * v)
@@ -140,7 +138,7 @@ class LogNormal(Law):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class MultiNormal(Law):
-    """A normal in several columns. Its draws have shape (n, d)."""
+    """A normal in several columns."""
 
     mean: tuple[float, ...]
     cov: tuple[tuple[float, ...], ...]
@@ -158,18 +156,9 @@ class MultiNormal(Law):
         log_volume = np.log(np.diagonal(self.factor) * math.sqrt(2 * math.pi)).sum()
         return -np.square(z).sum(1) / 2 - log_volume
 
-    def density(self, x: np.ndarray) -> np.ndarray:
-        return np.exp(self.log_density(x))
-
-    def grid(self) -> np.ndarray:
-        raise ValueError("Only a law of one column has a grid.")
-
     @property
     def columns(self) -> int:
         return len(self.mean)
-
-    def normals(self) -> list[tuple[float, "MultiNormal"]]:
-        return [(1.0, self)]
 
 
 @pytree_dataclass
@@ -194,16 +183,8 @@ class Mixture(Law):
         return np.concatenate([part.grid() for part in self.parts])
 
     @property
-    def components(self) -> int:
-        return sum(part.components for part in self.parts)
-
-    @property
     def columns(self) -> int:
         return self.parts[0].columns
-
-    def normals(self) -> list[tuple[float, MultiNormal]]:
-        weighted = zip(self.weights, self.parts, strict=True)
-        return [(w * share, normal) for w, part in weighted for share, normal in part.normals()]
 
 
 LAWS: dict[str, type] = {
@@ -219,25 +200,12 @@ _POSITIVE = {"sd", "scale", "df", "log_sd"}
 
 def parse_law(entry: Entry) -> Law:
     kind = LAWS[entry.get("law").choice(LAWS)]
-    if kind is NormalLaw and any(isinstance(value, list) for value in entry.value.values()):
+    if kind is NormalLaw and any(isinstance(value, list) for value in entry.table().values()):
         return _parse_multi_normal(entry)
     fields = dataclasses.fields(kind)
     entry.allow(["law", *(field.name for field in fields)])
     if kind is Mixture:
-        parts = entry.get("parts").each(parse_law)
-        weights = entry.get("weights", len(parts) * [1]).each(lambda item: item.number(True))
-        if len(weights) != len(parts):
-            entry.get("weights").fail(f"needs one weight for each of the {len(parts)} parts")
-        if len({part.columns for part in parts}) > 1:
-            entry.get("parts").fail("must all have the same number of columns")
-        if math.isinf(sum(weights)):
-            entry.get("weights").fail("are too large to add up")
-        mixture = Mixture(tuple(weight / sum(weights) for weight in weights), tuple(parts))
-        if mixture.components > MOST_COMPONENTS:
-            entry.get("parts").fail(
-                f"has {mixture.components} laws in all. The limit is {MOST_COMPONENTS}."
-            )
-        return mixture
+        return _parse_mixture(entry)
     law = kind(
         **{
             field.name: entry.get(field.name).number(positive=field.name in _POSITIVE)
@@ -250,23 +218,39 @@ def parse_law(entry: Entry) -> Law:
     return law
 
 
+def _parse_mixture(entry: Entry) -> Mixture:
+    parts = entry.get("parts").each(parse_law)
+    weights = entry.get("weights", len(parts) * [1]).each(lambda item: item.number(positive=True))
+    if len(weights) != len(parts):
+        entry.get("weights").fail(f"needs one weight for each of the {len(parts)} parts")
+    if len({part.columns for part in parts}) > 1:
+        entry.get("parts").fail("must all have the same number of columns")
+    if math.isinf(sum(weights)):
+        entry.get("weights").fail("are too large to add up")
+    mixture = Mixture(tuple(weight / sum(weights) for weight in weights), tuple(parts))
+    if (count := len(list(_components(mixture)))) > MOST_COMPONENTS:
+        entry.get("parts").fail(f"has {count} laws in all. The limit is {MOST_COMPONENTS}.")
+    return mixture
+
+
 def _parse_multi_normal(entry: Entry) -> Law:
     """`mean` and `sd` are lists, or one value for all columns. `cov` may stand for `sd`."""
 
     def numbers(item: Entry, positive: bool = False) -> list[float]:
-        return item.each(lambda one: one.number(positive), MOST_COLUMNS)
+        return item.each(lambda number: number.number(positive), MOST_LAW_COLUMNS)
 
     entry.allow(["law", "mean", "sd", "cov"])
     if "cov" in entry and "sd" in entry:
         entry.get("cov").fail("stands for `sd`, so give only one of them")
     mean, spread = entry.get("mean", 0), entry.get("cov") if "cov" in entry else entry.get("sd", 1)
-    d = max(len(one.value) if isinstance(one.value, list) else 1 for one in (mean, spread))
-    for one in mean, spread:
-        if isinstance(one.value, list) and len(one.value) < d:
-            one.fail(f"needs an item for each of the {d} columns")
+    lengths = {key: len(key.value) for key in (mean, spread) if isinstance(key.value, list)}
+    d = max([1, *lengths.values()])
+    for key, length in lengths.items():
+        if length < d:
+            key.fail(f"needs an item for each of the {d} columns")
     centre = np.broadcast_to(numbers(mean), d).tolist()
     if "cov" in entry:
-        cov = spread.each(numbers, MOST_COLUMNS)
+        cov = spread.each(numbers, MOST_LAW_COLUMNS)
         if [len(row) for row in cov] != d * [d] or cov != np.transpose(cov).tolist():
             spread.fail(f"must be a symmetric matrix, as {d} lists of {d} numbers")
     else:
@@ -291,13 +275,12 @@ def true_l1(p: Law, q: Law) -> float:
 def is_resolved(law: Law) -> bool:
     """Whether the density integrates to 1 on the law's grid. Rounding or overflow can defeat it."""
     if law.columns > 1:
-        return all(
-            (np.abs(one.mean) < 1e9 * one.factor.diagonal()).all() for _, one in law.normals()
-        )
+        normals = (normal for _, normal in _normals(law))
+        return all((np.abs(part.mean) < 1e9 * part.factor.diagonal()).all() for part in normals)
     try:
         with np.errstate(all="ignore"):
             return abs(_integral(law.density, np.unique(law.grid())) - 1) < 1e-4
-    except (OverflowError, ValueError):  # from `math`, at an extreme df
+    except (OverflowError, ValueError):  # `math` raises these at an extreme df.
         return False
 
 
@@ -309,17 +292,30 @@ def _l1_of_normals(p: Law, q: Law) -> float:
             return float(jit(GaussianDifference().l1)({k: np.array(v) for k, v in theta.items()}))
 
     def log_density(law: Law, x: np.ndarray) -> np.ndarray:
-        return np.logaddexp.reduce([math.log(w) + one.log_density(x) for w, one in law.normals()])
+        return np.logaddexp.reduce([math.log(w) + part.log_density(x) for w, part in _normals(law)])
 
     # L1 is the mean of |p − q| / (p + q) under p, plus that under q.
     rng, total = np.random.default_rng(0), 0.0
-    for share, normal in p.normals() + q.normals():
-        rounds = math.ceil(share * DRAWS / (2 * DRAWS_AT_ONCE))
+    for share, normal in _normals(p) + _normals(q):
+        rounds = math.ceil(share * L1_DRAWS / (2 * L1_DRAWS_AT_ONCE))
         for _ in range(rounds):
-            x = normal.mean + rng.normal(size=(DRAWS_AT_ONCE, p.columns)) @ normal.factor.T
+            x = normal.mean + rng.normal(size=(L1_DRAWS_AT_ONCE, p.columns)) @ normal.factor.T
             gaps = np.abs(np.tanh((log_density(p, x) - log_density(q, x)) / 2))
             total += share * float(gaps.mean()) / rounds
     return total
+
+
+def _components(law: Law, share: float = 1) -> Iterator[tuple[float, Law]]:
+    """The laws in a mixture and in its inner mixtures, each with its share of the whole."""
+    if isinstance(law, Mixture):
+        for weight, part in zip(law.weights, law.parts, strict=True):
+            yield from _components(part, share * weight)
+    else:
+        yield share, law
+
+
+def _normals(law: Law) -> list[tuple[float, MultiNormal]]:
+    return [(share, part) for share, part in _components(law) if isinstance(part, MultiNormal)]
 
 
 def _integral(fn: Callable[[np.ndarray], np.ndarray], edges: np.ndarray) -> float:

@@ -19,11 +19,11 @@ from jaxbreg.core.values import Values
 class OneOf(Score):
     """`scores[index]`, among power scores.
 
-    On a difference α is static, and compiling a solver for each takes longer than Table 1's fits.
+    A difference's α is static, and compiling a solver for each α takes longer than Table 1's fits.
     """
 
-    scores: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
-    index: Any
+    scores: tuple[Score, ...] = dataclasses.field(metadata={"static": True})
+    index: int | Array
 
     def data_term(self, g: Values) -> Array:
         return self._choose(lambda score: score.data_term(g))
@@ -34,7 +34,7 @@ class OneOf(Score):
     def combine(self, data: Array, base: Array) -> Array:
         return self._choose(lambda score: score.combine(data, base))
 
-    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
+    def closed_base(self, power_integral: Callable[..., Array]) -> Array:
         once = cache(power_integral)
         return self._choose(lambda score: score.closed_base(once))
 
@@ -43,8 +43,8 @@ class OneOf(Score):
         return self._choose(lambda score: jnp.asarray(score.degree, float))
 
     @property
-    def sees_scale(self) -> Any:
-        # A fit checks it in Python, so it stays known under a trace unless the index is traced.
+    def sees_scale(self) -> Array:
+        # A fit tests this in Python, so it must stay concrete unless the index is traced.
         with jax.ensure_compile_time_eval():
             return jnp.asarray([score.sees_scale for score in self.scores])[self.index]
 

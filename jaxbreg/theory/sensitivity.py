@@ -3,26 +3,29 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.compiling import expecting_nans, jit
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.result import Fit
+from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import require_minimum
 
-# Distances from the data, in its standard deviations. Influence that still grows between the
-# two is unbounded, and its value at the second is its limit.
-FAR, FARTHEST = 1e4, 1e8
+# These are distances from the data, in its standard deviations. Influence that still grows
+# between the two is unbounded, and its value at the second is its limit.
+TAIL_RADIUS, LIMIT_RADIUS = 1e4, 1e8
 
 
 class Sensitivity(NamedTuple):
@@ -60,10 +63,10 @@ def sensitivity(
     score: Score,
     model: Model,
     theta: Theta | Fit,
-    p: Any,
-    q: Any = None,
+    p: Sample | ArrayLike,
+    q: Sample | ArrayLike | None = None,
     *,
-    of: Callable[[Theta], Any] = lambda theta: theta,
+    of: Callable[[Theta], PyTree] = lambda theta: theta,
     penalty: Penalty = None,
 ) -> Sensitivity:
     """The gross-error sensitivity, and whether the estimator redescends. Runs eagerly.
@@ -78,19 +81,20 @@ def sensitivity(
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty).padded()
     z, radii = _rays(arguments.samples[0].points.shape[1])
-    status, *found = _along_rays(arguments, z)
+    status, *effects = _along_rays(arguments, z)
     require_minimum(status)
-    points, thetas, l1 = jax.tree.map(lambda part: np.asarray(part, float), found)
+    points, thetas, l1 = jax.tree.map(lambda part: np.asarray(part, float), effects)
     radii = np.tile(radii, len(points) // len(radii))
-    changes = [np.asarray(jax.vmap(lambda t: ravel_pytree(of(t))[0])(one), float) for one in thetas]
+    measured = jax.vmap(lambda theta: ravel_pytree(of(theta))[0])
+    changes = [np.asarray(measured(theta), float) for theta in thetas]
     if np.isnan(changes[0]).all():
         raise ValueError("θ has no influence function: the score's Hessian is singular there.")
 
     gross_error, worst = _extreme(changes, radii)
     return Sensitivity(
         gross_error,
-        _largest([change[radii == FARTHEST] for change in changes])[0],
-        math.nan if np.isnan(l1[0]).all() else _extreme([one[:, None] for one in l1], radii)[0],
+        _largest([change[radii == LIMIT_RADIUS] for change in changes])[0],
+        math.nan if np.isnan(l1[0]).all() else _extreme([row[:, None] for row in l1], radii)[0],
         tuple(points[index].squeeze() for index in worst) if math.isfinite(gross_error) else None,
     )
 
@@ -100,7 +104,9 @@ def _rays(d: int) -> tuple[np.ndarray, np.ndarray]:
     others = np.random.default_rng(0).normal(size=(0 if d == 1 else 24, d))
     directions = np.concatenate([np.eye(d), others / np.linalg.norm(others, axis=1, keepdims=True)])
     near = np.sinh(np.linspace(0, 3, max(400 // len(directions), 28)))
-    radii = np.concatenate([near, np.geomspace(12, FAR, 40 if d == 1 else 8), [FARTHEST]])
+    radii = np.concatenate(
+        [near, np.geomspace(12, TAIL_RADIUS, 40 if d == 1 else 8), [LIMIT_RADIUS]]
+    )
     z = radii[:, None, None] * np.concatenate([directions, -directions])
     return z.reshape(-1, d), np.repeat(radii, z.shape[1])
 
@@ -116,8 +122,9 @@ def _along_rays(arguments: Arguments, z: Array) -> tuple[Array, Array, list[Thet
 
 
 def _extreme(changes: Sequence[np.ndarray], radii: np.ndarray) -> tuple[float, Sequence[int]]:
+    """As `_largest`, but inf if the norm still grows in the tails."""
     size, worst = _largest(changes)
-    within, _ = _largest([change[radii <= FAR] for change in changes])
+    within, _ = _largest([change[radii <= TAIL_RADIUS] for change in changes])
     return size if size <= 1.1 * within else math.inf, worst
 
 

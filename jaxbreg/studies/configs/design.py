@@ -1,40 +1,47 @@
-"""A study as read from its config."""
+"""A study as read from its config, and the plan that it stands for."""
 
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from jaxbreg.config import Entry
+from jaxbreg.batch.map_batch import Strategy, is_wide
+from jaxbreg.config import Entry, InputError
 from jaxbreg.studies.configs.estimators import Estimator, parse_estimators
-from jaxbreg.theory.laws import Law, NormalLaw, is_resolved, parse_law
+from jaxbreg.studies.configs.samples import LawSamples, padded_rows
+from jaxbreg.studies.plan import MOST_REPLICATES, Cell, Plan, Setting
+from jaxbreg.theory.laws import Law, NormalLaw, is_resolved, parse_law, true_l1
 
 T = TypeVar("T", bound=Hashable)
 
 # docs/studies.md states these limits.
-MOST_SEED = 2**128 - 1  # the entropy that a SeedSequence holds
-MOST_REPLICATES = 10**7
-MOST_ROWS = 10**7  # in a sample, which must fit in memory
-MOST_OUTLIER_COUNTS = 20  # each is a panel of the figure
-MOST_SETTINGS = 200  # each may compile anew
+MOST_SEED = 2**128 - 1  # A SeedSequence holds this much entropy.
+MOST_SAMPLE_NUMBERS = 10**7  # A sample must fit in memory.
+MOST_OUTLIER_COUNTS = 20  # Each count is a panel of the figure.
+MOST_SETTINGS = 200  # Each setting may compile again.
 MOST_ESTIMATORS = 100
-MOST_FITS = 10**8  # each is a line on disk
-MOST_ROWS_FITTED = 10**12  # about a day on a laptop
+MOST_FITS = 10**8  # Each fit is a line on disk.
+MOST_ROWS_FITTED = 10**12  # These take about a day on a laptop.
+
+NULL_L1 = 1e-9  # Below this distance, p and q count as one law.
+LABEL_NAMES = "estimator", "alpha", "n", "outliers"
 
 
-class Cell(NamedTuple):
-    """One row of the summary."""
-
-    estimator: str
-    alpha: float | None
-    n: int
-    outliers: int
-
-    @property
-    def fields(self) -> list[str]:
-        alpha = "" if self.alpha is None else f"{self.alpha:.12g}"
-        return [self.estimator, alpha, str(self.n), str(self.outliers)]
+def find_config(given: Path) -> Path:
+    """The file of that name if there is one, and else the shipped config, such as `table1`."""
+    if given.exists() and not given.is_dir():
+        return given
+    # A wheel has the configs inside the package, and a source tree has them beside it.
+    package = Path(__file__).parents[2]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    shipped = {path.stem: path for path in sorted(folder.glob("*.toml")) if path.stem != "verify"}
+    if str(given) not in shipped:
+        raise InputError(f"There is no file {given}. The shipped configs are {', '.join(shipped)}.")
+    return shipped[str(given)]
 
 
 class Design(NamedTuple):
+    """A checked config. Its fields are the config's keys, which docs/studies.md explains."""
+
     seed: int
     replicates: int
     sizes: tuple[int, ...]
@@ -42,28 +49,27 @@ class Design(NamedTuple):
     p: Law
     q: Law
     outlier: Law
-    outliers_in: str  # "p", "q" or "both"
+    outliers_in: str
     estimators: tuple[Estimator, ...]
-    coverage: float | None  # the level of the intervals to check
+    coverage: float | None
 
     @classmethod
     def parse(cls, config: Entry) -> "Design":
         config.allow(cls._fields)
         sizes, counts = config.get("sizes"), config.get("outliers", 0)
-        outliers = _distinct(
-            counts, counts.each(lambda item: item.integer(0, MOST_ROWS), MOST_OUTLIER_COUNTS)
-        )
+        outliers = counts.each(lambda n: n.integer(0, MOST_SAMPLE_NUMBERS), MOST_OUTLIER_COUNTS)
         tables, p = config.get("estimators"), parse_law(config.get("p"))
+        unused = NormalLaw() if p.columns == 1 else p
         design = cls(
             seed=config.get("seed", 0).integer(0, MOST_SEED),
             replicates=config.get("replicates").integer(1, MOST_REPLICATES),
-            sizes=_distinct(sizes, sizes.each(lambda item: item.integer(2, MOST_ROWS))),
-            outliers=outliers,
+            sizes=_distinct(sizes, sizes.each(lambda n: n.integer(2, MOST_SAMPLE_NUMBERS))),
+            outliers=_distinct(counts, outliers),
             p=p,
             q=parse_law(config.get("q")),
-            outlier=parse_law(config.get("outlier"))
-            if any(outliers) or "outlier" in config
-            else (NormalLaw() if p.columns == 1 else p),
+            outlier=(
+                parse_law(config.get("outlier")) if any(outliers) or "outlier" in config else unused
+            ),
             outliers_in=config.get("outliers_in", "both").choice(["both", "p", "q"]),
             estimators=_distinct(tables, sum(tables.each(parse_estimators), [])),
             coverage=config.get("coverage").share() if "coverage" in config else None,
@@ -75,24 +81,61 @@ class Design(NamedTuple):
                 config.get(key).fail("is too extreme a law for its true L1 to be computed")
         return design
 
-    def _check_parts_agree(self, config: Entry) -> None:
-        for key, law in ("q", self.q), ("outlier", self.outlier):
-            if law.columns != self.p.columns:
-                config.get(key).fail(f"has {law.columns} columns, and `p` has {self.p.columns}")
-        for one in self.estimators:
-            if one.recipe.corrected and self.outliers_in != "both":
-                config.get("outliers_in").fail(f'must be "both" for {one.name} to be valid')
-            if self.coverage and one.recipe.level not in (None, self.coverage):
-                config.get("coverage").fail(f"must be {one.recipe.level} for {one.name}")
+    def plan(self, strategy: Strategy) -> Plan:
+        columns = {"l1": "estimate", "status": "status"}
+        if self.coverage:
+            columns |= {"lower": "lower", "upper": "upper"}
+        if self.has_tests:
+            columns |= {"pvalue": "pvalue"}
+        # Model-free estimators take one replicate at a time, on the host.
+        on_devices = is_wide(strategy) and not self.is_model_free
+        settings = [
+            Setting(self.samples(n, outliers, on_devices), self._cells(n, outliers))
+            for n, outliers in self.settings
+        ]
+        return Plan(
+            settings,
+            self.replicates,
+            strategy,
+            LABEL_NAMES,
+            columns,
+            significance=0.05,
+            keeps_outcomes=False,
+        )
+
+    def samples(self, n: int, outliers: int, on_devices: bool = False) -> LawSamples:
+        rows = padded_rows(n + outliers, map(sum, self.settings)) if on_devices else None
+        laws = self.p, self.q
+        return LawSamples(self.seed, laws, self.outlier, self.outliers_in, n, outliers, rows)
+
+    @property
+    def settings(self) -> list[tuple[int, int]]:
+        """Each (n, outliers), in the order that they run."""
+        return [(n, outliers) for outliers in self.outliers for n in self.sizes]
+
+    @property
+    def truth(self) -> float:
+        return distance if (distance := true_l1(self.p, self.q)) >= NULL_L1 else 0.0
 
     @property
     def has_tests(self) -> bool:
-        return any(one.recipe.is_test for one in self.estimators)
+        return any(estimator.recipe.is_test for estimator in self.estimators)
 
     @property
     def is_model_free(self) -> bool:
-        """Whether any estimator is."""
-        return any(one.recipe.model_free for one in self.estimators)
+        """Whether any estimator chooses its own model."""
+        return any(estimator.recipe.model_free for estimator in self.estimators)
+
+    def estimators_for(self, outliers: int) -> list[Estimator]:
+        """All the estimators, less any whose correction for no outliers would repeat another."""
+        return [e for e in self.estimators if outliers or not any(map(e.corrects, self.estimators))]
+
+    def _cells(self, n: int, outliers: int) -> list[Cell]:
+        context = self.estimators, self.coverage, outliers / (n + outliers)
+        return [
+            Cell(estimator.labels(n, outliers), estimator.function(*context), self.truth)
+            for estimator in self.estimators_for(outliers)
+        ]
 
     def _check_totals(self, config: Entry) -> None:
         """Values that are each within their limit can still multiply past one."""
@@ -101,32 +144,27 @@ class Design(NamedTuple):
             if total > most:
                 config.get(key).fail(f"{what.format(total)}. The limit is {most:,}.")
 
-        rows = max(self.sizes) + max(self.outliers)
-        limit("sizes", "and `outliers` make a sample of {:,} rows", rows, MOST_ROWS)
-        limit("sizes", "and `p` make a sample of {:,} numbers", rows * self.p.columns, MOST_ROWS)
+        rows, most = max(self.sizes) + max(self.outliers), MOST_SAMPLE_NUMBERS
+        limit("sizes", "and `outliers` make a sample of {:,} rows", rows, most)
+        limit("sizes", "and `p` make a sample of {:,} numbers", rows * self.p.columns, most)
         limit("sizes", "and `outliers` make {:,} combinations", len(self.settings), MOST_SETTINGS)
         limit("estimators", "has {:,}, counting each alpha", len(self.estimators), MOST_ESTIMATORS)
-        cells = [cell for setting in self.settings for cell in self.cells(*setting)]
-        fitted = self.replicates * sum(2 * (cell.n + cell.outliers) for cell in cells)
+        cell_rows = [2 * (n + k) for n, k in self.settings for _ in self.estimators_for(k)]
+        fits, fitted = self.replicates * len(cell_rows), self.replicates * sum(cell_rows)
         others = "with these `sizes`, `outliers` and `estimators`"
-        limit("replicates", others + " makes {:,} fits", self.fits, MOST_FITS)
+        limit("replicates", others + " makes {:,} fits", fits, MOST_FITS)
         limit("replicates", others + " makes {:,} rows to fit", fitted, MOST_ROWS_FITTED)
 
-    def estimators_for(self, outliers: int) -> list[Estimator]:
-        """All of them, less any whose correction for no outliers would only repeat another."""
-        return [e for e in self.estimators if outliers or not any(map(e.corrects, self.estimators))]
-
-    @property
-    def settings(self) -> list[tuple[int, int]]:
-        """Each (n, outliers), in the order that they run."""
-        return [(n, outliers) for outliers in self.outliers for n in self.sizes]
-
-    @property
-    def fits(self) -> int:
-        return self.replicates * sum(len(self.cells(*setting)) for setting in self.settings)
-
-    def cells(self, n: int, outliers: int) -> list[Cell]:
-        return [Cell(name, alpha, n, outliers) for name, alpha in self.estimators_for(outliers)]
+    def _check_parts_agree(self, config: Entry) -> None:
+        for key, law in ("q", self.q), ("outlier", self.outlier):
+            if law.columns != self.p.columns:
+                config.get(key).fail(f"has {law.columns} columns, and `p` has {self.p.columns}")
+        for estimator in self.estimators:
+            name, recipe = estimator.name, estimator.recipe
+            if recipe.corrected and self.outliers_in != "both":
+                config.get("outliers_in").fail(f'must be "both" for {name} to be valid')
+            if self.coverage and recipe.level not in (None, self.coverage):
+                config.get("coverage").fail(f"must be {recipe.level} for {name}")
 
 
 def _distinct(entry: Entry, items: Sequence[T]) -> tuple[T, ...]:

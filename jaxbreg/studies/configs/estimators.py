@@ -1,95 +1,50 @@
-"""The estimators that a config can name."""
+"""The estimators that a config can name, as the functions of (x, y) that any study takes."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
+from jax import Array
 
 from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.config import Entry
 from jaxbreg.core.fit import fit
+from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.result import Fit
-from jaxbreg.core.scores import DensityPower, Gamma, KullbackLeibler, Logistic, PseudoSpherical
-from jaxbreg.estimators.divergence import Distance
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.scores import (
+    DensityPower,
+    Gamma,
+    KullbackLeibler,
+    Logistic,
+    PseudoSpherical,
+    Score,
+)
 from jaxbreg.estimators.l1_distance import l1_distance
 from jaxbreg.estimators.permutation.two_sample_test import two_sample_test
-from jaxbreg.theory.corrected_l1 import corrected_l1
-from jaxbreg.theory.difference_auto import difference_auto
+from jaxbreg.theory.estimators import corrected_l1, two_step
 from jaxbreg.theory.one_of import OneOf
-from jaxbreg.theory.ratio_robust import ratio_robust
-from jaxbreg.theory.two_step import two_step
-
-_DIFFERENCE, _RATIO, _NORMAL = GaussianDifference(), ExpQuadraticRatio(), Gaussian()
-
-
-class Context(NamedTuple):
-    """What an estimator may know of its study.
-
-    Attributes:
-        level: that of the intervals to give, if any.
-        share: of outliers in each sample.
-        peers: the scores of all the study's estimators of this model.
-    """
-
-    level: float | None
-    share: float
-    peers: Sequence[Any]
-
-
-def _joint(estimator: "Estimator", context: Context, x: Any, y: Any) -> Any:
-    """One fit to both samples, read out as the paper does."""
-    score, model = estimator.score, estimator.recipe.model
-    if model.signed:  # each α would otherwise compile a solver
-        score = OneOf(tuple(context.peers), context.peers.index(score))
-    fitted = fit(score, model, x, y)
-    found = [fitted.l1_plug_in]
-    if context.level is not None:
-        errors = uncertainty(score, model, fitted, x, y, level=context.level, plug_in=True)
-        found.extend(errors.l1_interval)
-    if estimator.recipe.corrected:
-        share = np.array([context.share])  # as an array, it is no part of the compiled program
-        found = [corrected_l1(value[None], share) for value in found]
-    reported = dataclasses.replace(fitted, distances=(found[0], found[0]))
-    return reported if context.level is None else (reported, found[1:])
-
-
-def _separate(estimator: "Estimator", context: Context, x: Any, y: Any) -> Fit:
-    return two_step(*(fit(estimator.score, _NORMAL, sample) for sample in (x, y)))
-
-
-def _call(
-    function: Callable[..., Any],
-    estimator: "Estimator",
-    context: Context,
-    x: Any,
-    y: Any,
-    **given: Any,
-) -> Any:
-    """A public function of two samples."""
-    options = given if estimator.alpha is None else given | {"alpha": estimator.alpha}
-    found = function(x, y, **options)
-    return found.value if isinstance(found, Distance) and context.level is None else found
+from jaxbreg.theory.robust import difference_auto, ratio_robust
 
 
 class Recipe(NamedTuple):
-    """All that a name stands for.
+    """All that an estimator's name stands for.
 
     Attributes:
-        score: a score, or its class, which takes the config's alpha.
+        make: a score's class if there is a `model`, and else a public function of two samples.
+            Either takes the config's alpha.
         alpha: how to read that alpha, if there is one.
-        corrected: whether it is told the share of outliers, and divides by 1 − ε.
+        corrected: whether the estimator is told the share of outliers, and divides by 1 − ε.
         model_free: whether it chooses its model for each replicate, and so does not trace.
         level: that of its intervals, if it cannot be chosen.
     """
 
-    run: Callable[..., Any]
-    score: Any = None
-    model: Any = None
+    make: Callable[..., object]
+    model: Model | None = None
     alpha: Callable[[Entry], float] | None = None
     default_alpha: int | None = None
     corrected: bool = False
@@ -99,30 +54,29 @@ class Recipe(NamedTuple):
 
 
 def _distance(**options: Any) -> Recipe:
-    return Recipe(partial(_call, l1_distance, **options), model_free=True, level=0.95)
+    return Recipe(partial(l1_distance, **options), model_free=True, level=0.95)
 
 
-_SCALED = Recipe(_joint, DensityPower, Scaled(_DIFFERENCE), Entry.odd_integer)
+_DIFFERENCE, _RATIO, _NORMAL = GaussianDifference(), ExpQuadraticRatio(), Gaussian()
+_SCALED_POWER = Recipe(DensityPower, Scaled(_DIFFERENCE), Entry.odd_alpha)
 RECIPES = {
-    "difference_power": Recipe(_joint, DensityPower, _DIFFERENCE, Entry.odd_integer),
-    "difference_power_scaled": _SCALED,
-    "difference_power_scaled_corrected": _SCALED._replace(corrected=True),
-    "difference_spherical": Recipe(_joint, PseudoSpherical, _DIFFERENCE, Entry.odd_integer),
-    "difference_auto": Recipe(
-        partial(_call, difference_auto), alpha=Entry.odd_integer, default_alpha=1
-    ),
-    "ratio_power": Recipe(_joint, DensityPower, _RATIO, Entry.alpha),
-    "ratio_kl": Recipe(_joint, KullbackLeibler(), _RATIO),
-    "ratio_logistic": Recipe(_joint, Logistic(), _RATIO),
-    "ratio_robust": Recipe(partial(_call, ratio_robust)),
-    "separate_power": Recipe(_separate, DensityPower, alpha=Entry.alpha),
-    "separate_gamma": Recipe(_separate, Gamma, alpha=Entry.alpha),
-    "separate_kl": Recipe(_separate, KullbackLeibler()),
+    "difference_power": Recipe(DensityPower, _DIFFERENCE, Entry.odd_alpha),
+    "difference_power_scaled": _SCALED_POWER,
+    "difference_power_scaled_corrected": _SCALED_POWER._replace(corrected=True),
+    "difference_spherical": Recipe(PseudoSpherical, _DIFFERENCE, Entry.odd_alpha),
+    "difference_auto": Recipe(difference_auto, alpha=Entry.odd_alpha, default_alpha=1),
+    "ratio_power": Recipe(DensityPower, _RATIO, Entry.alpha),
+    "ratio_kl": Recipe(KullbackLeibler, _RATIO),
+    "ratio_logistic": Recipe(Logistic, _RATIO),
+    "ratio_robust": Recipe(ratio_robust),
+    "separate_power": Recipe(DensityPower, _NORMAL, Entry.alpha),
+    "separate_gamma": Recipe(Gamma, _NORMAL, Entry.alpha),
+    "separate_kl": Recipe(KullbackLeibler, _NORMAL),
     "l1_distance": _distance(),
     "l1_distance_auto": _distance(contamination="auto"),
     "kernel_logistic": _distance(method="logistic"),
     **{method: _distance(method=method) for method in ("ulsif", "rulsif", "kliep", "lsdd")},
-    "two_sample_test": Recipe(partial(_call, two_sample_test), model_free=True, is_test=True),
+    "two_sample_test": Recipe(two_sample_test, model_free=True, is_test=True),
 }
 
 
@@ -134,20 +88,37 @@ class Estimator(NamedTuple):
     def recipe(self) -> Recipe:
         return RECIPES[self.name]
 
-    @property
-    def score(self) -> Any:
-        kind = self.recipe.score
-        return kind(self.alpha) if isinstance(kind, type) else kind
+    def labels(self, n: int, outliers: int) -> tuple[str, ...]:
+        alpha = "" if self.alpha is None else f"{self.alpha:.12g}"
+        return self.name, alpha, str(n), str(outliers)
 
     def corrects(self, other: "Estimator") -> bool:
-        """Whether it is `other` with a correction for outliers."""
+        """Whether this estimator is `other` with a correction for outliers."""
         plain = self.recipe._replace(corrected=False)
         return self.recipe.corrected and (other.recipe, other.alpha) == (plain, self.alpha)
 
-    def bound(self, study: Sequence["Estimator"], level: float | None, share: float) -> Any:
-        """The function of (x, y)."""
-        peers = dict.fromkeys(one.score for one in study if one.recipe.model == self.recipe.model)
-        return partial(self.recipe.run, self, Context(level, share, list(peers)))
+    def function(
+        self, study: Sequence["Estimator"], level: float | None, share: float
+    ) -> Callable[..., object]:
+        """The function of (x, y), for intervals at this level and this share of outliers."""
+        if (model := self.recipe.model) is None:
+            return self._with_alpha()
+        score = self._score()
+        if model is _NORMAL:
+            return partial(_separate, score)
+        if model.signed:  # Each α would otherwise compile a solver.
+            scores = tuple(dict.fromkeys(e._score() for e in study if e.recipe.model is model))
+            score = OneOf(scores, scores.index(score))
+        return partial(_joint, score, model, level, share if self.recipe.corrected else None)
+
+    def _with_alpha(self) -> Callable[..., object]:
+        make = self.recipe.make
+        return make if self.alpha is None else partial(make, alpha=self.alpha)
+
+    def _score(self) -> Score:
+        score = self._with_alpha()()
+        assert isinstance(score, Score)
+        return score
 
 
 def parse_estimators(entry: Entry) -> list[Estimator]:
@@ -160,3 +131,28 @@ def parse_estimators(entry: Entry) -> list[Estimator]:
     if "alpha" in entry:
         entry.get("alpha").fail(f"does not apply to {name}")
     return [Estimator(name, None)]
+
+
+def _joint(
+    score: Score,
+    model: Model,
+    level: float | None,
+    share: float | None,
+    x: Sample | Array,
+    y: Sample | Array,
+) -> object:
+    """One fit to both samples, with the paper's plug-in L1, corrected for any `share`."""
+
+    def corrected(l1: Array) -> Array:
+        return l1 if share is None else corrected_l1(l1, share)
+
+    fitted = fit(score, model, x, y)
+    estimate = SimpleNamespace(l1=corrected(fitted.l1_plug_in), status=fitted.status)
+    if level is None:
+        return estimate
+    errors = uncertainty(score, model, fitted, x, y, level=level, plug_in=True)
+    return estimate, [corrected(end) for end in errors.l1_interval]
+
+
+def _separate(score: Score, x: Sample | Array, y: Sample | Array) -> Fit:
+    return two_step(fit(score, _NORMAL, x), fit(score, _NORMAL, y))

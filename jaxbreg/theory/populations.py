@@ -8,54 +8,60 @@ Each takes `size`, the number of observations that it stands for in a standard e
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.theory.laws import Laplace, NormalLaw, StudentT
 
-NODES = 4001  # far more than smooth means need, for the kink in a ratio's L1
+POPULATION_NODES = 4001  # Smooth means need far fewer, but a ratio's L1 has a kink.
+
+Scalar = float | Array
 
 
-def normal(mean: Any = 0.0, sd: Any = 1.0, *, size: float | None = None) -> Sample:
+def normal(mean: Scalar = 0.0, sd: Scalar = 1.0, *, size: float | None = None) -> Sample:
     """A normal law, out to 14 standard deviations."""
-    z = np.linspace(-14, 14, NODES)
-    return _placed(z, np.exp(-z * z / 2), mean, sd, size)
+    z = np.linspace(-14, 14, POPULATION_NODES)
+    return _placed(z, NormalLaw().density(z), mean, sd, size)
 
 
-def multivariate_normal(mean: Any, cov: Any, *, size: float | None = None) -> Sample:
+def multivariate_normal(mean: ArrayLike, cov: ArrayLike, *, size: float | None = None) -> Sample:
     """A normal law with mean (d,) and covariance (d, d), for d up to 3, out to 9 sd."""
-    d = len(mean)
+    d = np.shape(mean)[0]
     if not 1 <= d <= 3 or np.shape(cov) != (d, d):
         raise ValueError(
             f"Need mean (d,) and cov (d, d) for d ≤ 3, not d = {d} and {np.shape(cov)}."
         )
     if not np.allclose(cov, np.transpose(cov), atol=1e-6 * np.abs(cov).max()):
         raise ValueError("cov must be symmetric.")
-    axis = np.linspace(-9, 9, [NODES, 121, 41][d - 1])
+    axis = np.linspace(-9, 9, [POPULATION_NODES, 121, 41][d - 1])
     z = np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)
     z = z[np.linalg.norm(z, axis=1) <= 9]
-    return Sample(mean + z @ np.linalg.cholesky(cov).T, np.exp(-(z * z).sum(1) / 2), size)
+    return Sample(
+        mean + z @ np.linalg.cholesky(np.asarray(cov)).T, np.exp(-(z * z).sum(1) / 2), size
+    )
 
 
 def student_t(
-    df: float, location: Any = 0.0, scale: Any = 1.0, *, size: float | None = None
+    df: float, location: Scalar = 0.0, scale: Scalar = 1.0, *, size: float | None = None
 ) -> Sample:
     """Student's t law; Cauchy's at df = 1. It leaves out about 1e-12 of the mass."""
     _require_positive(df, "df")
-    u = np.linspace(-1, 1, NODES) * min(np.arcsinh(14) + 28 / df, 30)
+    u = np.linspace(-1, 1, POPULATION_NODES) * min(np.arcsinh(14) + 28 / df, 30)
     z = np.sinh(u)
-    return _placed(z, np.cosh(u) * (1 + z * z / df) ** (-(df + 1) / 2), location, scale, size)
+    return _placed(z, np.cosh(u) * StudentT(df).density(z), location, scale, size)
 
 
-def laplace(location: Any = 0.0, scale: Any = 1.0, *, size: float | None = None) -> Sample:
+def laplace(location: Scalar = 0.0, scale: Scalar = 1.0, *, size: float | None = None) -> Sample:
     """Laplace's law, out to 40 scales."""
     z, weights = _panels(-40, 40)
-    return _placed(z, weights * np.exp(-np.abs(z)), location, scale, size)
+    return _placed(z, weights * Laplace().density(z), location, scale, size)
 
 
-def uniform(low: Any = 0.0, high: Any = 1.0, *, size: float | None = None) -> Sample:
+def uniform(low: Scalar = 0.0, high: Scalar = 1.0, *, size: float | None = None) -> Sample:
     """The uniform law on an interval."""
     return _placed(*_panels(0, 1), low, high - low, size)
 
@@ -66,30 +72,34 @@ def lognormal(log_mean: float = 0.0, log_sd: float = 1.0, *, size: float | None 
     return Sample(np.e**logs.points, logs.given_weights, size)
 
 
-def mixture(parts: Sequence[Any], weights: Sequence[float], *, size: float | None = None) -> Sample:
+def mixture(
+    parts: Sequence[Sample | ArrayLike], weights: Sequence[float], *, size: float | None = None
+) -> Sample:
     """A mixture of samples or arrays, such as a law and its outliers."""
     if len(parts) != len(weights):
         raise ValueError(f"There are {len(parts)} parts but {len(weights)} weights.")
-    parts, shares = [as_sample(part) for part in parts], []
-    for part, weight in zip(parts, weights, strict=True):
+    samples, shares = [as_sample(part) for part in parts], []
+    for part, weight in zip(samples, weights, strict=True):
         given = np.ones(len(part.points)) if part.given_weights is None else part.given_weights
         shares.append(weight * given / given.sum())
-    return Sample(np.concatenate([part.points for part in parts]), np.concatenate(shares), size)
+    return Sample(np.concatenate([part.points for part in samples]), np.concatenate(shares), size)
 
 
 def _panels(low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
     """Gauss's rule on an even number of equal panels, so that one edge lies in the middle."""
     nodes, weights = np.polynomial.legendre.leggauss(8)
-    count = NODES // 16 * 2
+    count = POPULATION_NODES // 16 * 2
     positions = np.add.outer(np.arange(count), (nodes + 1) / 2).ravel() / count
     return low + (high - low) * positions, np.tile(weights, count)
 
 
-def _placed(z: np.ndarray, weights: np.ndarray, location: Any, scale: Any, size: Any) -> Sample:
+def _placed(
+    z: np.ndarray, weights: np.ndarray, location: Scalar, scale: Scalar, size: float | None
+) -> Sample:
     _require_positive(scale, "The width")
     return Sample(location + scale * z, weights, size)
 
 
-def _require_positive(value: Any, name: str) -> None:
+def _require_positive(value: Scalar, name: str) -> None:
     if not is_traced(value) and not value > 0:
         raise ValueError(f"{name} must be positive, not {value}.")

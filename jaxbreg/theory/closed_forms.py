@@ -1,6 +1,7 @@
-"""The influence functions in closed form, corrected and as printed. NumPy only, with no autodiff.
+"""The paper's influence functions in closed form, both corrected and as printed.
 
-The notation is that of docs/influence.md. Parameters are in alphabetical order.
+They use no autodiff, so that they check it. The notation is that of docs/influence.md, and
+parameters are in alphabetical order.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ from jaxbreg.theory.laws import NormalLaw
 
 @dataclasses.dataclass(frozen=True)
 class ClosedForm:
-    """For the two-normal difference, or the ratio of a normal to the known q, at the truth."""
+    """The formulas at the true θ, for two normals' difference or a normal's ratio to a known q."""
 
     p: NormalLaw
     q: NormalLaw
@@ -45,14 +46,14 @@ class ClosedForm:
         n, b, m = (weights * g) @ g, slope @ (weights * g), (slope * weights) @ slope.T
         return n, b, m - self.spherical * np.outer(b, b) / n
 
-    def pull(self, z: float) -> np.ndarray:
+    def weighted_gradient(self, z: float) -> np.ndarray:
         """g^(α−1) ∂g."""
         g, slope = self.model(z)
         return g ** (self.alpha - 1) * slope if g or not self.ratio else slope
 
     def u(self, z: float) -> np.ndarray:
         n, b, _ = self.integrals
-        return self.pull(z) - self.spherical * self.model(z)[0] ** self.alpha * b / n
+        return self.weighted_gradient(z) - self.spherical * self.model(z)[0] ** self.alpha * b / n
 
     def influence(self, z_p: float, z_q: float) -> np.ndarray:
         _, b, k = self.integrals
@@ -64,15 +65,16 @@ class ClosedForm:
         """Equations 12 and 13, and Theorem 2. With its typo, 13 has z_p twice for z_p and z_q."""
         alpha, (n, b, k) = self.alpha, self.integrals
         (g_p, _), (g_q, slope_q) = self.model(z_p), self.model(z_q)
+        v_p, v_q = self.weighted_gradient(z_p), self.weighted_gradient(z_q)
         if not self.ratio and not self.spherical:
-            bracket = -(self.pull(z_p) - self.pull(z_q) - b)
+            bracket = -(v_p - v_q - b)
         elif not self.ratio:
             masses = g_p**alpha - (g_p if typo else g_q) ** alpha
-            bracket = masses * b / n - self.pull(z_p) + self.pull(z_q)
+            bracket = masses * b / n - v_p + v_q
         elif not self.spherical:
-            bracket = -(self.pull(z_p) - g_p**alpha * slope_q)
+            bracket = -(v_p - g_p**alpha * slope_q)
         else:
             masses = g_p**alpha - g_q ** (alpha + 1)
-            bracket = -(masses * b / n + self.pull(z_p) - g_q**alpha * slope_q)
+            bracket = -(masses * b / n + v_p - g_q**alpha * slope_q)
         hessian = alpha * (n ** (-alpha / (1 + alpha)) if self.spherical else 1 + alpha) * k
         return alpha * (1 + alpha) * np.linalg.solve(hessian, bracket)

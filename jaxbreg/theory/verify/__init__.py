@@ -1,1 +1,0 @@
-"""The paper's claims, checked numerically. It imports the engine."""
