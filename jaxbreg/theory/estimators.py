@@ -8,8 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.batch.map_batch import map_batch
-from jaxbreg.core.arguments import checked_method
-from jaxbreg.core.checks import checked_share
+from jaxbreg.core.arguments import checked_method, checked_share
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
