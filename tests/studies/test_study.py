@@ -1,335 +1,418 @@
-"""`jaxbreg study`, as a user runs it."""
+"""`jb.study`, as a researcher calls it."""
 
 import csv
-import json
-import tomllib
-from collections import defaultdict
-from pathlib import Path
+import gc
+import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
-from helpers import approx
-from scipy import integrate, stats
+from helpers import approx, compilations
+from scipy import stats
+from sklearn.linear_model import LinearRegression
 
 import jaxbreg as jb
-from jaxbreg.cli.main import main
-from jaxbreg.config import Entry, InputError
-from jaxbreg.studies import run
-from jaxbreg.studies.configs import data
-from jaxbreg.studies.configs.design import Design
-from jaxbreg.theory import laws
-from jaxbreg.theory.verify.setting import ClaimSetting
+from jaxbreg.batch import map_fits, memory
+from jaxbreg.studies import study as module
+from jaxbreg.studies import summary
 
-ROOT = Path(__file__).parents[2]
-SMALL = """
-replicates = 7
-sizes = [300]
-outliers = [0, 5]
-p = { law = "t", df = 5 }
-q = { law = "normal", mean = 1 }
-outlier = { law = "uniform", low = 50, high = 60 }
-estimators = [{ name = "ratio_power", alpha = 0.1 }, { name = "separate_power", alpha = 1 }]
-"""
+SCORE, MODEL = jb.Logistic(), jb.ExpQuadraticRatio()
 
 
-def study(text, folder, out="out"):
-    (folder / "study.toml").write_text(text, encoding="utf-8")
-    return main(["study", str(folder / "study.toml"), "--out", str(folder / out)])
+def draw(key, n=20, shift=0.0):
+    x, y = jax.random.normal(key, (2, n))
+    return x, y + shift
 
 
-def rows(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
+def numpy_draw(key, n=20, shift=0.0):
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return rng.normal(0, 1, n), rng.normal(shift, 1, n)
 
 
-def cell(row):
-    return row["estimator"], row["alpha"], row["n"], row["outliers"]
+def gap(x, y):
+    return y.mean() - x.mean()
+
+
+def plain_gap(x, y):
+    return float(gap(x, y))
+
+
+def estimates(result, **cell):
+    return np.array([row["estimate"] for row in result.replicates if cell.items() <= row.items()])
+
+
+def test_each_measure_and_its_error_follow_theory():
+    sd, count = 0.1**0.5, 1100  # They are tallied in two batches.
+
+    def with_interval(x, y):
+        return gap(x, y), (gap(x, y) - sd, gap(x, y) + sd)
+
+    def z_test(x, y):
+        return type("Test", (), {"pvalue": 2 * jax.scipy.stats.norm.sf(abs(gap(x, y)) / sd)})
+
+    estimators = {"gap": with_interval, "test": z_test, "off": lambda x, y: gap(x, y) + 0.5}
+    result = jb.study(draw, estimators, {"shift": [0, 0.5]}, lambda shift: shift, count)
+    for row in result.summary:
+        bias, power = 0.5 * (row["estimator"] == "off"), stats.foldnorm(row["shift"] / sd).sf(1.96)
+        rmse, share = np.hypot(bias, sd), 2 * stats.norm.cdf(1) - 1
+        expected = {
+            "mean": (row["shift"] + bias, sd),
+            "bias": (bias, sd),
+            "sd": (sd, sd / 2**0.5),
+            "rmse": (rmse, np.sqrt(2 * sd**4 + 4 * bias**2 * sd**2) / (2 * rmse)),
+            "coverage": (share, np.sqrt(share * (1 - share))),
+            "rejected": (power, np.sqrt(power * (1 - power))),
+        }
+        names = {"gap": [*expected][:5], "off": [*expected][:4], "test": ["rejected"]}
+        for name, (value, spread) in expected.items():
+            if name in names[row["estimator"]]:
+                assert row[name] == approx(value, abs=4 * spread / count**0.5)
+                assert row[name + "_se"] == approx(spread / count**0.5, rel=0.3)
+            else:
+                assert row[name] is row[name + "_se"] is None
+    for frame in pd.DataFrame(result.summary), pl.DataFrame(result.summary):
+        assert list(frame["shift"]) == 3 * [0] + 3 * [0.5]
+        assert list(frame["failed"]) == 6 * [0]
+
+
+@pytest.mark.parametrize(("centre", "unit"), [(0, 1), (1e6, 1), (3, 1e200), (3, 1e-200), (0.1, 0)])
+def test_moments_taken_in_batches_are_those_of_all_the_values(centre, unit, rng):
+    noise = np.sort(rng.exponential(size=200)) * (unit > 0)  # Each batch moves the mean.
+    unit, moments = unit or 1, summary.RunningMoments()
+    for batch in np.split(unit * (centre + noise), [0, 1, 3, 3, 50]):
+        moments.add(batch)
+
+    def root_and_error(squares):
+        root = squares.mean() ** 0.5
+        return root, stats.sem(squares) / (2 * root or 1)
+
+    expected = [
+        (centre + noise.mean(), stats.sem(noise)),
+        root_and_error((noise - noise.mean()) ** 2 * 200 / 199),
+        root_and_error((centre + noise) ** 2),
+    ]
+    actual = moments.mean_and_error(), moments.sd(), moments.root_mean_square(0)
+    assert np.divide(actual, unit) == approx(expected, rel=1e-8)
+
+
+@pytest.mark.parametrize("source", [draw, numpy_draw])
+def test_data_depends_on_the_seed_the_setting_and_the_index_alone(source):
+    def spoil(x, y):
+        x[:] = 0
+        return 1.0
+
+    estimators = {"spoil": spoil, "traced": gap, "plain": plain_gap}
+    result = jb.study(source, estimators, {"shift": [1, 0], "n": [20]}, replicates=9)
+    expected = estimates(result, estimator="traced", shift=0)
+    assert len(set(expected)) == 9
+    assert estimates(result, estimator="plain", shift=0) == approx(expected)
+    assert estimates(result, estimator="traced", shift=1) != approx(expected + 1)
+    grid = {"n": np.array([20]), "shift": 0.0}
+    for strategy in "cpu", "gpu":
+        alone = jb.study(source, {"a": gap}, grid, replicates=4, strategy=strategy)
+        assert estimates(alone) == approx(expected[:4])
+    assert estimates(jb.study(source, {"a": gap}, grid, replicates=9, seed=1)) != approx(expected)
+
+
+def test_a_failure_is_counted_and_stops_nothing():
+    def raises(x, y):
+        if x[0] > 0:
+            raise ArithmeticError("no")
+        return gap(x, y)
+
+    def swallows(x, y):
+        try:
+            return LinearRegression().fit(x[:, None], y).intercept_
+        except Exception:
+            return np.nan
+
+    estimators = {
+        "first": lambda x, y: x[0],
+        "raises": raises,
+        "inf": lambda x, y: gap(x, y) / (x[0] <= 0),
+        "sklearn": swallows,
+        "bug": lambda x, y: x.meen(),
+        "many": lambda x, y: x,
+    }
+    with pytest.warns(RuntimeWarning) as warned:
+        result = jb.study(draw, estimators, replicates=30)
+    positive = (estimates(result, estimator="first") > 0).sum()
+    assert 0 < positive < 30
+    assert [row["failed"] for row in result.summary] == [0, positive, positive, 0, 30, 30]
+    assert result.summary[1]["mean"] == approx(result.summary[2]["mean"])
+    assert list(result.errors) == ["bug", "many"]
+    for text in str(result), " ".join(str(warning.message) for warning in warned):
+        assert "has no attribute 'meen'" in text
+        assert "not a ndarray of shape (20,)" in text
+
+
+def test_changed_variables_and_unseeded_numbers_are_not_frozen_into_a_program():
+    def shifted(x, y):
+        return gap(x, y) + offset
+
+    offset = 0.0
+    before = estimates(jb.study(draw, {"a": shifted}, replicates=5))
+    with compilations() as seen:
+        jb.study(draw, {"a": shifted}, replicates=7)
+    assert not seen
+    offset = 1.0
+    assert estimates(jb.study(draw, {"a": shifted}, replicates=5)) == approx(before + 1)
+
+    rng = np.random.default_rng(0)
+    noisy = jb.study(draw, {"a": lambda x, y: 0 * x[0] + rng.normal()}, replicates=5)
+    assert len(set(estimates(noisy))) == 5
+    with pytest.raises(ValueError, match="different data for the same key"):
+        jb.study(lambda key: rng.normal(size=(2, 9)), {"a": gap})
+
+
+def test_tables_of_any_length_and_settings_of_any_kind():
+    def frames(key, law, kinds):
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        size = rng.integers(5, 9)
+        return pd.DataFrame({"v": law(rng, size), "kind": rng.choice(kinds, size)})
+
+    laws = [lambda rng, size: rng.uniform(1, 2, size), lambda rng, size: rng.uniform(-2, -1, size)]
+    grid = {"law": laws, "kinds": {"two": ["a", "b"]}}
+    result = jb.study(frames, {"v": lambda frame: frame.v.mean()}, grid, replicates=9)
+    assert [(row["law"], row["kinds"], row["mean"] > 0) for row in result.summary] == [
+        ("<lambda>", "two", True),
+        ("<lambda> (2)", "two", False),
+    ]
+    assert result.summary[0]["bias"] is None
+    assert pl.DataFrame(result.summary).height == 2
 
 
 @pytest.mark.slow
-def test_table_one(tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr(run, "_call")  # every estimator must run in batches
-    assert main(["study", "table1", "--out", str(tmp_path)]) == 0
-    paper = {cell(row): row for row in rows(ROOT / "jaxbreg/studies/configs/paper_table1.csv")}
-    summary = {cell(row): row for row in rows(tmp_path / "summary.csv")}
-    assert summary.keys() == paper.keys()
-    assert len(summary) == 112
-    failures = defaultdict(list)
-    for (name, alpha, n, outliers), theirs in paper.items():
-        ours = summary[name, alpha, n, outliers]
-        assert list(ours) == [*theirs, "failed"]
-        if name.startswith("difference_power") or (name, outliers) == ("ratio_power", "0"):
-            # Both means are of 100 replicates.
-            standard_error = np.hypot(float(ours["sd_error"]), float(theirs["sd_error"])) / 10
-            assert abs(float(ours["mean_error"]) - float(theirs["mean_error"])) < 4 * standard_error
-            failures[name, alpha, outliers].append(int(ours["failed"]))
-    assert len(failures) == 17
-    assert max(map(np.mean, failures.values())) <= 2
+def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
+    def with_interval(x, y):
+        fit = jb.fit(SCORE, MODEL, x, y)
+        return fit, jb.uncertainty(SCORE, MODEL, fit, x, y)
 
-    # The study shares one compiled solver between scores, which must change nothing.
-    design = Design.parse(Entry.read(tmp_path / "config.toml"))
-    replicates = rows(tmp_path / "replicates.csv")
-    assert len(replicates) == 11_200
-    found = next(row for row in replicates if cell(row) == ("difference_power", "3", "1000", "0"))
-    (x,), (y,) = data.draw(design, 1000, 0, range(1))
-    alone = jb.fit(jb.DensityPower(3), jb.GaussianDifference(), x, y)
-    assert float(found["l1"]) == approx(alone.l1)
-    assert all((row["l1"] != "") == (row["status"] in ("converged", "ridge")) for row in replicates)
+    def tilted(x, y):
+        unit = jnp.sqrt(2.0)
+        model = jb.RatioModel(lambda t, z: t[0] + t[1] * z / unit, jnp.zeros(2))
+        return jb.fit(SCORE, model, x / 2, y / 2).theta[1]
 
-    assert json.loads((tmp_path / "run.json").read_text())["true_l1"] == approx(0.765849845096)
-    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
-    assert "0.033 (0.028)" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_summary_follows_from_the_replicates_however_they_are_chunked(
-    tmp_path, monkeypatch, capsys
-):
-    assert study(SMALL, tmp_path) == 0
-    assert "paper" not in capsys.readouterr().out
-    monkeypatch.setattr(run, "BYTES_A_CORE", 5600)
-    assert study(SMALL.replace("[300]", "[50, 300]"), tmp_path, "other") == 0
-    replicates, chunked = (rows(tmp_path / out / "replicates.csv") for out in ("out", "other"))
-    assert all(row in chunked for row in replicates)
-
-    truth = json.loads((tmp_path / "out/run.json").read_text())["true_l1"]
-    for row in rows(tmp_path / "other/summary.csv"):
-        l1 = np.array([float(one["l1"]) for one in chunked if cell(one) == cell(row) and one["l1"]])
-        assert int(row["failed"]) == 7 - len(l1)
-        if len(l1) > 1:
-            errors = abs(1 - l1 / truth)
-            found = float(row["mean_error"]), float(row["sd_error"])
-            assert found == approx([errors.mean(), errors.std(ddof=1)], rel=1e-5)
-
-
-def test_other_results_are_never_overwritten(tmp_path, capsys):
-    assert study(SMALL, tmp_path) == 0
-    before = (tmp_path / "out/summary.csv").read_text()
-    assert study("\ufeff# The same, with a byte-order mark.\r\n" + SMALL, tmp_path) == 0
-    assert study("seed = 1" + SMALL, tmp_path) == 2
-    assert "Choose a new --out" in capsys.readouterr().err
-    assert (tmp_path / "out/summary.csv").read_text() == before
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("replicates", "replicate", "`replicate` is not a known key. Did you mean replicates?"),
-        ("replicates = 7", "", "`replicates` is missing"),
-        ("= 7", "= true", "`replicates` must be a whole number"),
-        ("[300]", "[300, -1]", "`sizes[1]` must be"),
-        ("[300]", "[300, 300]", "`sizes` lists the same thing twice"),
-        ("[300]", "[]", "`sizes` is empty"),
-        ("df = 5", "df = 0", "`p.df` must be positive"),
-        ("mean = 1", 'mean = "1"', "`q.mean` must be a finite number"),
-        ('"normal"', '"gauss"', "`q.law` cannot be 'gauss'"),
-        ("high = 60", "high = 40", "`outlier.high` must be above"),
-        ("outlier =", "# ", "`outlier` is missing"),
-        ("ratio_power", "difference_power", "`estimators[0].alpha` must be an odd integer"),
-        ("separate_power", "separate_kl", "`estimators[1].alpha` does not apply"),
-        ("mean = 1", "mean = [1, 0]", "`q` has 2 columns, and `p` has 1"),
-        ("mean = 1", "mean = [1, 0], sd = [1, 1, 1]", "`q.mean` needs an item for each of the 3"),
-        ("mean = 1", "cov = [[1, 2], [2, 1]]", "`q.cov` must give a finite, positive definite"),
-        ("mean = 1", "cov = [[1, 0], [0.5, 1]]", "`q.cov` must be a symmetric matrix"),
-        ("mean = 1", "sd = [1e200, 1]", "`q.sd` must give a finite"),
-        ("1 }]", '1 }, { name = "ulsif" }]\ncoverage = 0.9', "`coverage` must be 0.95 for ulsif"),
-        (
-            "1 }]",
-            '1 }, { name = "difference_power_scaled_corrected", alpha = 1 }]\noutliers_in = "q"',
-            '`outliers_in` must be "both"',
-        ),
-        ("mean = 1", "mean = 1e9, sd = 1e-9", "`q` is too extreme"),
-        ("= 7", "7", "not valid TOML"),
-    ],
-)
-def test_a_mistake_is_reported_by_key(old, new, message, tmp_path, capsys):
-    assert study(SMALL.replace(old, new), tmp_path) == 2
-    assert message in capsys.readouterr().err
-    assert not (tmp_path / "out").exists()
-
-
-def mixture(*parts):
-    return f'{{ law = "mixture", parts = [{", ".join(parts)}] }}'
-
-
-def nested(levels, width=1):
-    return mixture(*width * [nested(levels - 1, width)]) if levels else '{ law = "laplace" }'
-
-
-def powers(name, alphas):
-    return f'{{ name = "{name}_power", alpha = {alphas} }}'
-
-
-PAST_A_LIMIT = {
-    "`estimators.alpha` must be at most 100": {"estimators": powers("difference", 1000001)},
-    "`estimators.alpha[1]` must be at most 100": {"estimators": powers("ratio", [1, 1e300])},
-    "`estimators` has 120, counting each alpha": {
-        "estimators": f"[{powers('ratio', [*range(1, 61)])}, {powers('separate', [*range(1, 61)])}]"
-    },
-    "`sizes[1]` must be a whole number from 2 to 10,000,000": {"sizes": [300, 10**12]},
-    "`sizes` must be a whole number": {"sizes": "inf"},
-    "`outliers` must be a whole number from 0 to 10,000,000": {"outliers": 1e12},
-    "`replicates` must be a whole number from 1 to 10,000,000": {"replicates": 10**7 + 1},
-    "`seed` must be a whole number from 0": {"seed": 2**128},
-    "`seed` is too large a number": {"seed": "0x" + 5000 * "f"},
-    "`q.mean` is too large a number": {"q": f'{{ law = "normal", mean = {10**400} }}'},
-    "`sizes` has 101 items": {"sizes": [*range(2, 103)]},
-    "`outliers` has 21 items": {"outliers": [*range(21)]},
-    "`sizes` and `outliers` make a sample of 10,000,005 rows": {"sizes": 10**7},
-    "make 300 combinations": {"sizes": [*range(2, 102)], "outliers": [0, 1, 2]},
-    "makes 120,000,000 fits": {"replicates": 10**7, "sizes": [10, 20, 30]},
-    "makes 8,000,020,000,000 rows to fit": {"replicates": 10**6, "sizes": 10**6},
-    "`p.parts` has 36 laws in all": {"p": nested(2, width=6)},
-    "parts[0]` is nested more than 32 levels": {"outlier": nested(16)},
-    "study.toml is nested more than 32 levels": {"sizes": 5000 * "[" + 5000 * "]"},
-    "`p.weights` are too large": {"p": nested(1, 2).replace("]", "], weights = [1e308, 1e308]")},
-    "`p` is too extreme": {"p": '{ law = "t", df = 1e308 }'},
-    "too large for a config": {"sizes": [*range(2, 200_000)]},
-}
-
-
-def small_with(values):
-    keys = dict(line.split(" = ", 1) for line in SMALL.strip().splitlines()) | values
-    return "".join(f"{key} = {value}\n" for key, value in keys.items())
-
-
-@pytest.mark.parametrize("message", PAST_A_LIMIT)
-def test_a_config_past_a_limit_is_refused_before_any_work(message, tmp_path, capsys):
-    assert study(small_with(PAST_A_LIMIT[message]), tmp_path) == 2
-    assert message in capsys.readouterr().err
-    assert not (tmp_path / "out").exists()
-
-
-def test_a_config_at_the_limits_is_accepted():
-    values = {"seed": 2**128 - 1, "sizes": 10**7, "outliers": 0, "replicates": 50_000}
-    text = small_with(values | {"estimators": powers("difference", 99), "outlier": nested(5, 2)})
-    assert Design.parse(Entry(tomllib.loads(text))).cells(10**7, 0)[0].alpha == 99
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"difference_alphas": 1000001}, "`difference_alphas` must be at most 100"),
-        ({"ratio_alphas": [1, 101]}, r"`ratio_alphas\[1\]` must be at most 100"),
-        ({"ratio_alphas": [*range(1, 12)]}, "`ratio_alphas` has 11 items"),
-        ({"z_q": [*range(21)]}, "`z_q` has 21 items"),
-        ({"contamination": 21 * [0.1]}, "`contamination` has 21 items"),
-        ({"q": {"law": "normal", "sd": 1e200}}, "`q.sd` must be from"),
-        ({"p": {"law": "normal", "mean": 1e200}}, "`p.mean` is too large"),
-    ],
-)
-def test_verify_has_limits_too(config, message):
-    with pytest.raises(InputError, match=message):
-        ClaimSetting.parse(Entry(config))
-
-
-def test_a_missing_config_is_named(tmp_path, capsys):
-    assert main(["study", "nowhere.toml", "--out", str(tmp_path)]) == 2
-    message = capsys.readouterr().err
-    assert "nowhere.toml" in message
-    assert "beyond_table1, coverage, million, table1" in message
-
-
-def test_a_file_comes_before_a_shipped_config(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("table1").write_text("mine = 1")
-    assert main(["study", "table1", "--out", "out"]) == 2
-    assert "table1: `mine` is not a known key" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("config", "peer"),
-    [
-        ({"law": "normal", "mean": 2, "sd": 0.01}, stats.norm(2, 0.01)),
-        ({"law": "t", "df": 1, "location": 1, "scale": 2}, stats.t(1, 1, 2)),
-        ({"law": "laplace", "scale": 3}, stats.laplace(0, 3)),
-        ({"law": "uniform", "low": -1, "high": 3}, stats.uniform(-1, 4)),
-        ({"law": "lognormal", "log_sd": 0.5}, stats.lognorm(0.5)),
-    ],
-)
-def test_laws_draw_and_integrate_as_scipy_does(config, peer):
-    law = laws.parse_law(Entry(config))
-    assert stats.kstest(law.draw(jax.random.key(0), 5000), peer.cdf).pvalue > 0.001
-    grid = np.union1d(np.sinh(np.linspace(-16, 16, 2_000_001)), [-1, 3])
-    expected = np.abs(np.diff(peer.cdf(grid) - stats.norm.cdf(grid))).sum()
-    assert laws.true_l1(law, laws.NormalLaw()) == approx(expected, abs=2e-6)
-
-
-def test_a_mixture_weights_its_parts():
-    parts = [{"law": "normal"}, {"law": "normal", "mean": 50}]
-    law = laws.parse_law(Entry({"law": "mixture", "weights": [3, 1], "parts": parts}))
-    assert (law.draw(jax.random.key(0), 10_000) > 25).mean() == approx(0.25, abs=0.02)
-    assert integrate.quad(law.density, 40, 60)[0] == approx(0.25)
-    assert laws.true_l1(law, laws.NormalLaw()) == approx(0.5)
-
-
-def test_coverage_is_reported_where_there_are_intervals(tmp_path):
-    assert study("coverage = 0.8" + SMALL.replace("[0, 5]", "0"), tmp_path) == 0
-    truth = json.loads((tmp_path / "out/run.json").read_text())["true_l1"]
-    fits = [row for row in rows(tmp_path / "out/replicates.csv") if row["lower"]]
-    covered = [float(row["lower"]) <= truth <= float(row["upper"]) for row in fits]
-    ratio, two_step = rows(tmp_path / "out/summary.csv")
-    assert float(ratio["coverage"]) == approx(np.mean(covered), rel=1e-5)
-    assert two_step["coverage"] == ""
-
-
-def test_the_other_configs_draw_the_data_of_table_one():
-    table, *others = (
-        Design.parse(Entry.read(ROOT / f"configs/{name}.toml"))
-        for name in ("table1", "beyond_table1", "coverage")
+    estimators = {
+        "fit": jax.jit(lambda x, y: jb.fit(SCORE, MODEL, x, y)),
+        "interval": with_interval,
+        "tilted": tilted,
+        "own penalty": lambda x, y: jb.fit(SCORE, MODEL, x, y, penalty=x[0] ** 2),
+        "slope": lambda x, y: jax.grad(lambda s: jb.fit(SCORE, MODEL, x + s, y).l1)(0.0),
+    }
+    batches, samples = [], []
+    monkeypatch.setattr(
+        map_fits, "fit_batch", lambda *a, **k: (jb.fit_batch(*a, **k), batches.append(1))[0]
     )
-    x, y = data.draw(table, 2000, 10, range(3))
-    assert len(np.unique([x, y])) == 2 * 3 * 2010
-    for design in others:
-        np.testing.assert_array_equal(*(data.draw(d, 2000, 0, range(3)) for d in (design, table)))
-
-
-WIDE = """
-replicates = 3
-sizes = 150
-outliers = 20
-outliers_in = "q"
-coverage = 0.95
-p = { law = "normal", cov = [[1, 0.5], [0.5, 1]] }
-q = { law = "mixture", weights = [3, 1], parts = [
-    { law = "normal", cov = [[1, 0.5], [0.5, 1]] }, { law = "normal", mean = [9, 9], sd = 0.5 },
-] }
-outlier = { law = "normal", mean = -40, sd = [1, 2] }
-estimators = [{ name = "l1_distance" }, { name = "two_sample_test" }, { name = "ratio_logistic" }]
-"""
-
-
-def test_laws_of_several_columns_with_outliers_in_one_sample():
-    design = Design.parse(Entry(tomllib.loads(WIDE)))
-    (x,), (y,) = data.draw(design, 8000, 20, range(1))
-    assert (x.shape, y.shape) == ((8000, 2), (8020, 2))
-    assert np.cov(x.T) == approx([[1, 0.5], [0.5, 1]], abs=0.07)
-    assert (y[:8000, 0] > 6).mean() == approx(0.25, abs=0.02)
-    assert y[8000:].mean() == approx(-40, abs=1)
-    padded = data.draw_on_devices(design, 150, 20, range(3))
-    for sample, expected in zip(padded, data.draw(design, 150, 20, range(3)), strict=True):
-        assert np.asarray(sample.points)[sample.given_weights] == approx(np.vstack(expected))
-    assert laws.true_l1(design.p, design.q) == approx(0.5, abs=2e-3)
-    shifted = laws.parse_law(Entry({"law": "normal", "mean": [0, 2], "sd": [3, 2]}))
-    centred = laws.parse_law(Entry({"law": "normal", "sd": [3, 2]}))
-    assert laws.true_l1(shifted, centred) == approx(0.765849845, abs=1e-5)
+    keep = {"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0}
+    result = jb.study(draw, estimators | keep, {"n": 300, "shift": 1}, 0.766, replicates=3)
+    assert len(batches) == 2  # the first two share theirs, and the last two cannot use one
+    for name, estimator in estimators.items():
+        result = estimator(*samples[2])
+        result = result[0] if name == "interval" else result
+        assert estimates(result, estimator=name)[2] == approx(
+            getattr(result, "l1", result), rel=1e-5
+        )
+    row = next(row for row in result.replicates if row["estimator"] == "interval")
+    assert [row["lower"], row["upper"]] == approx(with_interval(*samples[0])[1].l1_interval)
 
 
 @pytest.mark.slow
-def test_model_free_estimators_are_the_public_functions(tmp_path):
-    assert study(WIDE, tmp_path) == 0
-    distance, test, _ = rows(tmp_path / "out/replicates.csv")[:3]
-    (x,), (y,) = data.draw(Design.parse(Entry(tomllib.loads(WIDE))), 150, 20, range(1))
-    expected = jb.l1_distance(x, y)
-    found = [float(distance[name]) for name in ("l1", "lower", "upper")]
-    assert found == approx([expected.value, *expected.interval])
-    assert float(test["pvalue"]) == jb.two_sample_test(x, y).pvalue
-    assert [row["rejected"] for row in rows(tmp_path / "out/summary.csv")] == ["", "1", ""]
+def test_distances_and_tests_in_several_columns():
+    def columns(key, shift):
+        return jax.random.normal(key, (2, 150, 3)).at[1, :, 0].add(shift)
+
+    estimators = {"l1": jb.l1_distance, "test": jb.two_sample_test}
+    distance, test = jb.study(columns, estimators, {"shift": 2}, 1.365, replicates=6).summary
+    assert abs(distance["bias"]) < 0.2
+    assert distance["coverage"] >= 0.5
+    assert test["rejected"] == 1
 
 
-def test_between_equal_laws_the_error_is_absolute(tmp_path, capsys):
-    assert study(SMALL.replace('"t", df = 5', '"normal", mean = 1'), tmp_path) == 0
-    assert "Absolute error against the true L1 of 0," in capsys.readouterr().out
-    first = rows(tmp_path / "out/summary.csv")[0]
-    l1 = [float(r["l1"]) for r in rows(tmp_path / "out/replicates.csv") if cell(r) == cell(first)]
-    assert float(first["mean_error"]) == approx(np.mean(l1), rel=1e-5)
+def test_names_stay_text(tmp_path):
+    names = ["=1+1", "[a_b] 5% & $x^$ α\\", 'say "a,\nb"']
+    result = jb.study(draw, dict.fromkeys(names, gap), {"shift": [-1, 0]}, 0, 5, out=tmp_path)
+    lines = result.to_latex("bias").splitlines()
+    assert lines[:4] == [
+        r"\begin{tabular}{lrr}",
+        r"\toprule",
+        r"estimator & shift & bias \\",
+        r"\midrule",
+    ]
+    escaped = r"{[}a\_b] 5\% \& \$x\textasciicircum{}\$ $\alpha$\textbackslash{} & -1 & $-$"
+    assert lines[5].startswith(escaped)
+    for name in "summary.csv", "replicates.csv":
+        stored = list(csv.DictReader((tmp_path / name).read_text("utf-8").splitlines()))
+        assert [row["estimator"] for row in stored[:3]] == ["'=1+1", names[1], 'say "a, b"']
+        assert stored[0]["shift"] == "-1"
+    ax = result.plot()
+    ax.figure.canvas.draw()
+    assert [text.get_text() for text in ax.get_legend().texts][:2] == names[:2]
+    assert ax.containers[0][0].get_xydata() == approx(
+        [[r["shift"], r["rmse"]] for r in result.summary[::3]]
+    )
+    result.plot("mean", against="estimator").figure.canvas.draw()
+    with pytest.raises(ValueError, match="has no 'coverage'"):
+        result.plot("coverage")
+
+
+def test_a_stopped_study_resumes_unless_its_code_has_changed(tmp_path, monkeypatch, capsys):
+    calls, stop_at, factor = [], 13, 1
+
+    def slow(x, y):
+        calls.append(value := float(gap(x, y)))
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        if value > 1.2:
+            raise ValueError('too large, "by far"')
+        return factor * value
+
+    def run(out, source=draw, **options):
+        estimators = {"traced": gap, "slow": slow}
+        return jb.study(source, estimators, {"shift": [0, 1]}, replicates=10, out=out, **options)
+
+    def contents():
+        return {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()}
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "a")
+    before, stop_at = contents(), None
+    with pytest.raises(ValueError, match="other code: for estimator=traced, shift=1, replicate"):
+        run(tmp_path / "a", lambda key, shift: draw(key, shift=2 * shift))
+    with pytest.raises(ValueError, match="another study"):
+        run(tmp_path / "a", seed=1)
+    assert contents() == before
+
+    calls.clear()
+    monkeypatch.setattr(module, "QUIET_SECONDS", 0)
+    resumed = run(tmp_path / "a")
+    assert len(calls) == 12 + 8  # the few that were stored, to check them, and the rest
+    assert "40/40" in capsys.readouterr().err
+    assert resumed.summary == run(None).summary == run(str(tmp_path / "b")).summary
+    assert contents()["replicates.csv"] == (tmp_path / "b/replicates.csv").read_bytes()
+    assert run(tmp_path / "a", truth=0).summary[0]["bias"] == resumed.summary[0]["mean"]
+
+    edited = shutil.copytree(tmp_path / "a", tmp_path / "c") / "replicates.csv"
+    edited.write_text(edited.read_text().replace(",7,", ",7,1", 1))
+    with pytest.raises(ValueError, match="has been edited"):
+        run(tmp_path / "c")
+    factor = 1.001
+    with pytest.raises(ValueError, match="other code: for estimator=slow"):
+        run(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grid": {"sd": [1]}}, "their own column 'sd'"),
+        ({"grid": {"n": []}}, "has no values"),
+        ({"grid": [1]}, "grid must map"),
+        ({"grid": {"m": [1]}}, "unexpected keyword argument 'm'"),
+        ({"estimators": [gap]}, "must map names"),
+        ({"estimators": {"a": 1}}, "a name and a function"),
+        ({"truth": "1"}, "must be a number or None"),
+        ({"truth": {"b": 1}}, "not among the estimators"),
+        ({"replicates": 0}, "from 1 to 10,000,000"),
+        ({"significance": 5}, "a probability"),
+    ],
+)
+def test_a_mistake_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jb.study(draw, **{"estimators": {"a": gap}} | options)
+
+
+def trimmed_in_place(x, y):
+    x.sort()
+    return x[:15].mean()
+
+
+def test_numpy_code_keeps_its_meaning():
+    def large(key):
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        return rng.normal(1000, 1, 20), rng.integers(0, 100_000, 20)
+
+    estimators = {
+        "in place": trimmed_in_place,
+        "wide integers": lambda x, y: (y**2).mean(),
+        "cancelling": lambda x, y: (x**2).mean() - x.mean() ** 2,
+    }
+    plain = {name: lambda x, y, fn=fn: float(fn(x, y)) for name, fn in estimators.items()}
+    with jax.enable_x64(False):
+        assert jb.study(large, estimators, replicates=40).summary == (
+            jb.study(large, plain, replicates=40).summary
+        )
+    with pytest.warns(RuntimeWarning, match="IndexError"):
+        jb.study(draw, {"past the end": lambda x, y: x[50]}, replicates=5)
+
+
+def test_a_rare_branch_on_global_randomness_is_refused():
+    def sometimes(key):
+        x, y = draw(key)
+        return x, y + 5 * (np.random.rand() < 1e-3)  # noqa: NPY002
+
+    with pytest.raises(ValueError, match="random numbers from the key"):
+        jb.study(sometimes, {"gap": lambda x, y: y.mean() - x.mean()}, replicates=5)
+
+
+def test_a_mended_failure_and_a_changed_draw_are_noticed(tmp_path):
+    def faulty(x, y):
+        return 1 / 0 if float(x[0]) > 0 else float(x[0])
+
+    jb.study(draw, {"first": faulty}, replicates=40, out=tmp_path / "a")
+    with pytest.raises(ValueError, match="other code"):
+        jb.study(draw, {"first": lambda x, y: float(x[0])}, replicates=40, out=tmp_path / "a")
+    rejects = {"rejects": lambda x, y: abs(y.mean() - x.mean()) * 10**0.5 > 1.96}
+    jb.study(draw, rejects, replicates=40, out=tmp_path / "b")
+    with pytest.raises(ValueError, match="other code"):
+        jb.study(lambda key: draw(key, shift=0.5), rejects, replicates=40, out=tmp_path / "b")
+
+
+def test_settings_that_differ_in_a_number_share_their_programs():
+    jb.study(draw, {"gap": gap}, {"shift": 0.5}, replicates=5)
+    with compilations() as seen:
+        result = jb.study(draw, {"gap": gap}, {"shift": [100, 200.5, 300]}, replicates=5)
+    assert not seen
+    assert [row["mean"] for row in result.summary] == approx([100, 200.5, 300], abs=1)
+
+
+@pytest.mark.slow
+def test_settings_that_each_compile_do_not_pile_up_programs(monkeypatch):
+    monkeypatch.setattr(memory, "SPARE_PROGRAMS", 4)
+    client, alive = jax.devices()[0].client, []
+
+    def counted(key, n):
+        gc.collect()
+        alive.append(len(client.live_executables()))
+        return draw(key, n)
+
+    jb.study(counted, {"gap": gap}, {"n": range(10, 30)}, replicates=2)
+    assert max(alive) < alive[0] + 15  # each of the 20 settings compiles two
+
+
+def hungry(x, y):
+    return jnp.sort(jnp.arange(2.0**50) * x[0])[5]  # petabytes, which are refused at once
+
+
+def wrapping(x, y):
+    try:
+        return float(x[0]) + np.zeros(2**50)[0]
+    except MemoryError as error:
+        raise RuntimeError("The solver failed.") from error
+
+
+@pytest.mark.parametrize(
+    ("source", "estimator"),
+    [
+        (draw, hungry),
+        (draw, lambda x, y: float(x[0]) + jax.jit(hungry)(x, y)),
+        (draw, wrapping),
+        (lambda key: (jax.jit(hungry)(*draw(key)), 0.0), gap),
+    ],
+)
+def test_running_out_of_memory_stops_a_study_and_is_not_stored(source, estimator, tmp_path):
+    with pytest.raises(MemoryError):
+        jb.study(source, {"a": estimator}, replicates=2, out=tmp_path)
+    assert not any(b"error" in path.read_bytes() for path in tmp_path.glob("*.csv"))

@@ -12,19 +12,27 @@ from jaxbreg.cli import study as command
 from jaxbreg.cli.main import main
 from jaxbreg.studies import run
 
-# Written by release 0.1.0, which kept no checksums. A full disk stopped the second.
-FINISHED, STOPPED = (
-    Path(__file__).parents[1] / f"stored/study_format_1{s}" for s in ("", "_stopped")
-)
+STORED = Path(__file__).parents[1] / "stored"
+# Commit c5a6c81 wrote these two, and kept no checksums. A full disk stopped the second.
+FINISHED, STOPPED = STORED / "study_format_1", STORED / "study_format_1_stopped"
 WHOLE, PARTIAL = "replicates.csv", "replicates.partial"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def small_blocks():
     """After its header, the study has 6 blocks of 4 replicates, each replicate of 2 lines."""
+    run_block, results = run.Runner.run, {}
+
+    def run_once(runner, block):
+        """Every study that this file runs has one config, so equal blocks share their results."""
+        if block not in results:
+            results[block] = list(run_block(runner, block))
+        return results[block]
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run, "MOST_LINES", 8)
-        patch.setattr(command, "_draw", lambda *_: None)
+        patch.setattr(run.Runner, "run", run_once)
+        patch.setattr(run, "MOST_BLOCK_OUTCOMES", 8)
+        patch.setattr(command, "_save_figure", lambda *_: None)
         yield
 
 
@@ -74,12 +82,12 @@ def stop(folder, count, tail=b""):
 
 def edit_number(path, line, digit):
     """Change one decimal of an estimate, and nothing else."""
-    found = lines(path)
-    cells = found[line].split(b",")
+    texts = lines(path)
+    cells = texts[line].split(b",")
     number = bytearray(cells[5])
     number[1 + digit] ^= 1
-    found[line] = b",".join([*cells[:5], number, *cells[6:]])
-    path.write_bytes(b"".join(found))
+    texts[line] = b",".join([*cells[:5], number, *cells[6:]])
+    path.write_bytes(b"".join(texts))
 
 
 def assert_refused(folder, message, capsys):
@@ -96,7 +104,7 @@ def assert_refused(folder, message, capsys):
     ("count", "tail", "entries", "torn", "refitted"),
     [
         (0, b"estim", 1, b"", 24),
-        (20, 99 * b"\0", 4, b"", 16),
+        (20, 9 * b"\0", 4, b"", 16),
         (25, b"", 4, b"8 3fa", 16),  # the lines are whole, and their checksum is not
         (24, b"separate_kl,,300,0,11,0.7", None, b"", 16),  # cut after it was written
         (49, b"", None, b"", 0),
@@ -186,6 +194,16 @@ def test_a_stopped_folder_of_format_one_resumes(whole, tmp_path, fitted):
         for out in (tmp_path, whole)
     )
     assert resumed == approx(fresh, abs=1e-6, nan_ok=True)
+
+
+def test_only_the_same_config_may_use_a_folder(folder, tmp_path, capsys):
+    config, text = tmp_path / "study.toml", (folder / "config.toml").read_text()
+    before = lines(folder / "summary.csv")
+    for start, status in ("\ufeff# The same, with a byte-order mark.\r\n", 0), ("seed = 1\n", 2):
+        config.write_text(start + text, encoding="utf-8")
+        assert main(["study", str(config), "--out", str(folder)]) == status
+    assert "Choose a new --out" in capsys.readouterr().err
+    assert lines(folder / "summary.csv") == before
 
 
 def test_a_locked_folder_is_refused(folder, capsys):

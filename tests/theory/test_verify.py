@@ -8,9 +8,9 @@ import pytest
 from helpers import approx
 
 from jaxbreg.cli.main import main
-from jaxbreg.config import Entry
-from jaxbreg.theory.verify.closed_forms import ClosedForm
-from jaxbreg.theory.verify.setting import ClaimSetting
+from jaxbreg.config import Entry, InputError
+from jaxbreg.theory.closed_forms import ClosedForm
+from jaxbreg.theory.verify import Claims
 
 # The default exponents and shapes, so that every run here shares its compilations.
 FEW_OUTLIERS = "z_p = [-0.7]\nz_q = [2.3]\ncontamination = 0.1\n"
@@ -63,6 +63,23 @@ def test_a_mistake_is_reported_by_key(text, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"difference_alphas": 1000001}, "`difference_alphas` must be at most 100"),
+        ({"ratio_alphas": [1, 101]}, r"`ratio_alphas\[1\]` must be at most 100"),
+        ({"ratio_alphas": [*range(1, 12)]}, "`ratio_alphas` has 11 items"),
+        ({"z_q": [*range(21)]}, "`z_q` has 21 items"),
+        ({"contamination": 21 * [0.1]}, "`contamination` has 21 items"),
+        ({"q": {"law": "normal", "sd": 1e200}}, "`q.sd` must be from"),
+        ({"p": {"law": "normal", "mean": 1e200}}, "`p.mean` is too large"),
+    ],
+)
+def test_a_config_past_a_limit_is_refused(config, message):
+    with pytest.raises(InputError, match=message):
+        Claims(Entry(config))
+
+
 def test_the_example_config_is_read():
-    setting = ClaimSetting.parse(Entry.read(Path(__file__).parents[2] / "configs/verify.toml"))
-    assert (setting.q.sd, setting.difference_alphas) == (1.5, [1, 5])
+    claims = Claims(Entry.read(Path(__file__).parents[2] / "configs/verify.toml"))
+    assert (claims.q.sd, claims.odd_alphas) == (1.5, [1, 5])

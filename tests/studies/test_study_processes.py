@@ -144,7 +144,7 @@ def slurm(index):
 
 def test_two_processes_give_the_results_of_one_and_listen_on_loopback(home, tmp_path, address):
     def listeners(process):
-        return {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"}
+        return {link.laddr.ip for link in process.net_connections() if link.status == "LISTEN"}
 
     first = start(home, tmp_path / "0", *rank(address, 0))
     while not (listening := listeners(first)):  # it listens only until the others have joined
@@ -199,6 +199,6 @@ def test_fit_batch_follows_an_array_that_spans_processes(home, tmp_path, address
     for process in both:
         output, _ = process.communicate(timeout=300)
         assert process.returncode == 0, output
-        shape, found, expected = json.loads(output.splitlines()[-1])
-        assert (shape, len(found)) == ([6], 3)
-        assert found == pytest.approx(expected, abs=1e-4)
+        shape, means, expected = json.loads(output.splitlines()[-1])
+        assert (shape, len(means)) == ([6], 3)
+        assert means == pytest.approx(expected, abs=1e-4)
