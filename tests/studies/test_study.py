@@ -209,13 +209,12 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
     )
     keep = {"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0}
     result = jb.study(draw, estimators | keep, {"n": 300, "shift": 1}, 0.766, replicates=3)
-    assert len(batches) == 2  # the first two share theirs, and the last two cannot use one
+    assert len(batches) == 2  # The first two share theirs, and the last two cannot use one.
     for name, estimator in estimators.items():
-        result = estimator(*samples[2])
-        result = result[0] if name == "interval" else result
-        assert estimates(result, estimator=name)[2] == approx(
-            getattr(result, "l1", result), rel=1e-5
-        )
+        alone = estimator(*samples[2])
+        alone = alone[0] if name == "interval" else alone
+        expected = getattr(alone, "l1", alone)
+        assert estimates(result, estimator=name)[2] == approx(expected, rel=1e-5)
     row = next(row for row in result.replicates if row["estimator"] == "interval")
     assert [row["lower"], row["upper"]] == approx(with_interval(*samples[0])[1].l1_interval)
 
