@@ -19,8 +19,9 @@ from jaxbreg.studies.plan import DrawnBlock, Plan
 
 BLOCK_BYTES_A_CORE = 16_000_000  # This bounds a block's data.
 MOST_BLOCK_OUTCOMES = 2**18  # This bounds a block's results, in each process.
-FIRST_REPLICATES_A_CORE, BLOCK_SECONDS = 256, 5  # Blocks grow from the first to last the second.
-SIDE_BY_SIDE = 4  # So many estimators run at once, so that their compilations overlap.
+FIRST_REPLICATES_A_CORE = 256
+BLOCK_SECONDS = 5  # On a CPU, blocks grow until each takes this long.
+SIDE_BY_SIDE = 4  # This many estimators run at once, so that their compilations overlap.
 CHECKED_REPLICATES = 32
 BATCH_AGREEMENT = 1e-4  # Batched NumPy code may differ by this share of its results' range.
 

@@ -129,20 +129,16 @@ class Claims:
         shape = self._fit(PseudoSpherical(alpha), _DIFFERENCE, p, q)
         # The scale A / N follows from the pseudo-spherical score −A / N^(α/(1+α)).
         spherical = objective(self._shared(PseudoSpherical(alpha)), _DIFFERENCE)(shape.theta, p, q)
-        scale = -spherical * _DIFFERENCE.power_integral(shape.theta, 1 + alpha) ** (
-            -1 / (1 + alpha)
-        )
+        base = _DIFFERENCE.power_integral(shape.theta, 1 + alpha)
+        scale = -spherical * base ** (-1 / (1 + alpha))
         error = _error(joint.theta, shape.theta | {"scale": scale})
         yield Verdict(f"Theorem 3, two stages, alpha={alpha}", error)
 
     def shrinkage(self, alpha: int) -> Iterator[Verdict]:
         clean, errors = _DIFFERENCE.l1(self.truth), []
         for share in self.shares:
-            spoilt = self._with_far_outliers(share)
-            errors.append(
-                self._fit(DensityPower(alpha), _SCALED, *spoilt).l1_plug_in / clean / (1 - share)
-                - 1
-            )
+            spoilt = self._fit(DensityPower(alpha), _SCALED, *self._with_far_outliers(share))
+            errors.append(spoilt.l1_plug_in / clean / (1 - share) - 1)
         claim = f"Eq. 16, far outliers shrink L1 by 1 - epsilon, alpha={alpha}"
         yield Verdict(claim, float(np.abs(errors).max()))
 
@@ -235,9 +231,7 @@ class Claims:
             gap = z - p.mean
             effect = influence(*arguments, self.populations[0], z_p=z).theta
             errors.append(_error(effect, {"mu": gap, "sigma": (gap**2 - p.sd**2) / (2 * p.sd)}))
-        yield Verdict(
-            "Hyvarinen influence on a normal is the moments'", float(np.max(errors)), 1e-7
-        )
+        yield Verdict("Hyvarinen influence on a normal is the moments'", float(np.max(errors)))
         worst = sensitivity(*arguments, self.populations[0]).gross_error
         yield Verdict("Hyvarinen influence on a normal is unbounded", 1 / worst, 0)
 
