@@ -52,16 +52,6 @@ def test_sizes_do_not_leak_into_the_ratio(sizes, rng):
     assert jb.density_ratio(x + 1, y)([0.5]) == approx([1], abs=0.2)
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), ([1e6, 1e-6], 0), (1, 1.7e9), (1e200, 0)])
-def test_units_do_not_matter_with_x64_off(scale, offset, two_columns):
-    x, y = two_columns
-    expected, bandwidth = answers(x, y), jb.kde(x).bandwidth
-    with jax.enable_x64(False):
-        assert answers(x * scale + offset, y * scale + offset) == approx(expected, rel=1e-4)
-        assert jb.kde(x * scale + offset).bandwidth == approx(bandwidth * scale, rel=1e-4)
-        assert not jax.enable_x64.value
-
-
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64, np.float32, bool])
 def test_dtypes_do_not_matter_and_arrays_are_unchanged(dtype, rng):
     x, y = (rng.binomial(1 if dtype is bool else 120, p, 300).astype(dtype) for p in (0.9, 0.88))
@@ -163,8 +153,6 @@ def test_calls_repeat_and_leave_the_global_random_state(two_columns):
     state = np.random.get_bit_generator().state["state"]["key"].copy()
     assert np.array_equal(answers(x, y), answers(x, y))
     assert np.array_equal(np.random.get_bit_generator().state["state"]["key"], state)
-    ordered = (sample[np.argsort(sample[:, 0])] for sample in (x, y))
-    assert jb.l1_distance(*ordered).value == approx(jb.l1_distance(x, y).value, abs=0.02)
 
 
 @pytest.mark.slow

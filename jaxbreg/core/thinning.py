@@ -38,8 +38,8 @@ def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:
     """The index of one row from each equal part of the weight, given a uniform draw for each."""
     below = jnp.maximum(weights, 0).cumsum()
     places = (jnp.arange(len(uniforms), dtype=uniforms.dtype) + uniforms) / len(uniforms)
-    found = jnp.searchsorted(below, places.astype(below.dtype) * below[-1])
-    return jnp.minimum(found, len(below) - 1)
+    rows = jnp.searchsorted(below, places.astype(below.dtype) * below[-1])
+    return jnp.minimum(rows, len(below) - 1)
 
 
 def some_of(count: int, most: int) -> np.ndarray:

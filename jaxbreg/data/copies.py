@@ -12,11 +12,11 @@ from jaxbreg.data.rows import Data
 
 # A row is a real point mass if it repeats more than both, and `JUMP` times more than the next.
 MOST_COPIES, MOST_SHARE, JUMP = 10, 0.01, 3
-MOST_DRAWN = 0.1  # of the repeated rows, that the other sample may draw too
-FEWEST_DISTINCT = 20
-EVEN_GAPS = 0.05  # the relative difference between two gaps that count as even
-BEYOND_CHANCE = 4  # times as many repeated rows as the columns' resolution explains
-STANDARD_ERRORS = 3  # by which the samples' equal rows must exceed chance
+MOST_DRAWN = 0.1  # If the other sample holds more of the repeated rows, they may be point masses.
+FEWEST_DISTINCT = 20  # Fewer distinct rows cannot show how fine their columns are.
+EVEN_GAPS = 0.05  # Two neighbouring gaps that differ by less than this share count as even.
+BEYOND_CHANCE = 4  # Copies repeat this many times as often as the columns' resolution explains.
+STANDARD_ERRORS = 3  # Independent samples pass for sharing rows about once in a thousand.
 
 
 class _Tally(NamedTuple):
@@ -55,10 +55,11 @@ class _Tally(NamedTuple):
 
     @property
     def observations(self) -> np.ndarray:
-        """How many each distinct row is, in samples that share some.
+        """How many observations each distinct row stands for, in samples that share some.
 
-        A source shows it. Otherwise chance and copying cannot be told apart, and a row is one,
-        except in a sample whose other rows repeat far more than its shared ones, as heaps do.
+        If one sample is the other's source, its counts say so. Otherwise chance and copying cannot
+        be told apart, and a row is one observation. Heaps are the exception: they show as unshared
+        rows that repeat far more than the shared ones.
         """
         most = self.counts.max(0)
         if self.source is not None:
@@ -89,12 +90,12 @@ def originals(x: Data, y: Data) -> list[np.ndarray | None]:
     tally = _Tally.of(x, y) if x.groups is None else None
     if tally is None or not any(_has_copies(tally, side, x.categorical) for side in (0, 1)):
         return [None, None]
-    found: list[np.ndarray | None] = []
+    by_sample: list[np.ndarray | None] = []
     is_point_mass = tally.is_point_mass
     for rows in tally.of_rows:
         _, first, places = np.unique(rows, return_index=True, return_inverse=True)
-        found.append(np.where(is_point_mass[rows], np.arange(len(rows)), first[places]))
-    return found
+        by_sample.append(np.where(is_point_mass[rows], np.arange(len(rows)), first[places]))
+    return by_sample
 
 
 def merged(sample: Data, originals: np.ndarray | None, weights: np.ndarray | None = None) -> Data:
@@ -181,6 +182,7 @@ def _has_copies(tally: _Tally, side: int, categorical: tuple[bool, ...]) -> bool
 
 
 def _most_copies(counts: np.ndarray) -> float:
+    """The count above which a row is a point mass."""
     most = max(MOST_COPIES, MOST_SHARE * counts.sum())
     for count in np.unique(counts):
         most = max(most, JUMP * count) if count <= most else most
@@ -200,7 +202,10 @@ def _are_drawn(counts: np.ndarray) -> bool:
 def _chance_of_equal_rows(
     distinct: np.ndarray, repeated: np.ndarray, categorical: tuple[bool, ...]
 ) -> float:
-    """For two independent draws. A column that finer ones determine adds nothing."""
+    """The chance that two independent rows are equal, as a product over the columns.
+
+    A column that finer ones determine, as a postcode does a city, adds no factor.
+    """
     chances = [
         np.square(np.unique(column, return_counts=True)[1] / len(column)).sum()
         if any(categorical[j : j + 1])
@@ -215,7 +220,9 @@ def _chance_of_equal_rows(
         if cells.max() < len(rows) - 1:
             _, finer = np.unique(row_keys(np.c_[cells, rows[:, j]]), return_inverse=True)
             is_free, cells = finer.max() > cells.max(), finer
-        else:  # no two rows are left to part, so only the column's kind and order can tell
+        else:
+            # The finer columns already tell all rows apart, so they determine any column. A number
+            # is still taken as independent, unless it rises or falls with the finest column.
             steps = np.sign(np.diff(rows[:, j] / 2))
             is_free = not any(categorical[j : j + 1]) and steps.min() < 0 < steps.max()
         chance *= chances[j] if is_free else 1
@@ -223,7 +230,7 @@ def _chance_of_equal_rows(
 
 
 def _chance_of_a_tie(values: np.ndarray) -> float:
-    """From the ties among them or, if it is more, from how fully they fill a grid."""
+    """The chance that two values are equal, from their ties or from how fully they fill a grid."""
     distinct, counts = np.unique(values, return_counts=True)
     tied = float(counts @ (counts - 1) / len(values) ** 2)
     if len(distinct) < 3:

@@ -8,12 +8,13 @@ from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.ranks import standardised_ranks
 from jaxbreg.data.rows import Data
 
-FEWEST_ROWS, MOST_ROWS, STRETCHES = 40, 2000, 9
-DISTANT = 1 / 25  # of the rows. A sort or a trend makes rows this far apart as alike as neighbours.
+FEWEST_ROWS, MOST_ROWS, STRETCHES = 40, 2000, 9  # The check reads a run of the middle rows.
+# A sort or a trend makes rows that are this share of the sample apart as alike as neighbours.
+DISTANT = 1 / 25
 # Neighbours' mean squared difference must be less than that of other rows by this share of it, by
 # this many standard errors, and by this share of the column's variance.
 ALIKE, STANDARD_ERRORS, LEAST_VARIANCE = 0.25, 3.5, 0.05
-SORTED_STEPS, MOST_KEYS = 0.9, 20  # the share of a sort key's steps that go one way
+SORTED_STEPS, MOST_KEYS = 0.9, 20  # In a sort key, this share of the steps go one way.
 
 
 def dependence_note(x: Data, y: Data) -> str:
@@ -42,9 +43,9 @@ def _has_alike_neighbours(sample: Data, other: Data) -> bool:
         return False
     z, lag = standardised_ranks(points), max(round(DISTANT * len(points)), 2)
     near = _half_squares(z[1:], z[:-1])
-    # By the median over stretches, so that a few jumps between sorted classes do not count.
+    # The median over stretches ignores a few jumps between sorted classes.
     excess = (np.square(z[lag:] - z[:-lag]) - np.square(z[lag:] - z[lag - 1 : -1])) / 2
-    far = near + np.median([own.mean(0) for own in np.array_split(excess, STRETCHES)], 0)
+    far = near + np.median([part.mean(0) for part in np.array_split(excess, STRETCHES)], 0)
     # A column that is nearly constant has few rows that count.
     errors = np.sqrt(np.square(z * z).mean(0) / len(z))
     least = np.maximum(ALIKE, np.sqrt(STANDARD_ERRORS**2 + 2 * np.log(z.shape[1])) * errors)
@@ -55,7 +56,8 @@ def _has_alike_neighbours(sample: Data, other: Data) -> bool:
     if (alike := are_alike(near, far)).any() and (keys := _sort_keys(points, sample.categorical)):
         # If the sort makes them alike, the other sample's rows with the same keys are alike too.
         matches = _matches(points[:, keys], other.points[:, keys], rng)
-        lag = min(math.ceil(1.5 * len(z) / len(other.points)), lag)  # as far apart as those are
+        # The lag is the distance at which those matches lie.
+        lag = min(math.ceil(1.5 * len(z) / len(other.points)), lag)
         near = _half_squares(z[lag:], z[:-lag])
         alike &= are_alike(near, _half_squares(z, standardised_ranks(other.points)[matches]))
         alike[keys] = False
@@ -75,7 +77,7 @@ def _sort_keys(points: np.ndarray, categorical: tuple[bool, ...]) -> list[int]:
         changes = np.abs(steps[tied]).sum(0)
         is_sorted = np.abs(steps[tied].sum(0)) >= (2 * SORTED_STEPS - 1) * changes
         runs = np.append(0, np.cumsum(~tied))
-        for j in np.flatnonzero(categorical):  # codes have no order, but each is in one stretch
+        for j in np.flatnonzero(categorical):  # Sorted categories each fill one stretch.
             is_sorted[j] = len(np.unique(runs + 1j * points[:, j])) == runs[-1] + 1 + changes[j]
         if not (is_sorted := is_sorted & (changes > 0)).any():
             break

@@ -1,5 +1,6 @@
 """The labels that say which rows depend on each other, as integer codes."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from jaxbreg.data.frames.table import TIMES, Column, Table, as_table, label_of
 from jaxbreg.extras import require
 
 
-def group_codes(given: dict[str, Any], groups: Any, counted: list[np.ndarray]) -> list[np.ndarray]:
+def group_codes(
+    given: Mapping[str, object], groups: Any, counted: list[np.ndarray]
+) -> list[np.ndarray]:
     """A code from 0 to G − 1 for each counted row of each sample. Equal labels share a code.
 
     `groups` is the name of a column, or each sample's labels. None stands for independent rows.
@@ -20,22 +23,22 @@ def group_codes(given: dict[str, Any], groups: Any, counted: list[np.ndarray]) -
             f"groups must be a pair, with a label for each row of {' and of '.join(given)}, or the "
             "name of a column of both data frames."
         )
-    codes: dict[Any, int] = {}
-    found = []
+    codes: dict[Hashable, int] = {}
+    by_sample = []
     for side, ((name, sample), kept) in enumerate(zip(given.items(), counted, strict=True)):
         points = sample.given_points if isinstance(sample, Sample) else sample
         labels = _column(points, str(groups), name) if by_name else groups[side]
         if labels is None:
-            keys: list[Any] = [(name, row) for row in np.flatnonzero(kept).tolist()]
+            keys: Sequence[Hashable] = [(name, row) for row in np.flatnonzero(kept).tolist()]
         else:
             keys = _keys(aligned(labels, points, "groups"), kept, name)
-        found.append(np.array([codes.setdefault(key, len(codes)) for key in keys]))
-        if found[-1].min() == found[-1].max():
+        by_sample.append(np.array([codes.setdefault(key, len(codes)) for key in keys]))
+        if by_sample[-1].min() == by_sample[-1].max():
             raise ValueError(
                 f"All the rows of {name} are in one group, so they count as one observation. It "
                 "needs at least 2 groups."
             )
-    return found
+    return by_sample
 
 
 def _column(points: Any, column: str, name: str) -> Any:
@@ -64,7 +67,7 @@ def _keys(labels: Any, kept: np.ndarray, name: str) -> list[str]:
         labels = _texts(table["value"])
     elif hasattr(labels, "to_pylist"):
         labels = labels.to_pylist()
-    elif hasattr(labels, "to_list"):  # keeps long integers that have a null among them
+    elif hasattr(labels, "to_list"):  # It keeps long integers that have a null among them.
         labels = labels.to_list()
     cells = np.asarray(labels, object)
     if cells.shape != kept.shape:
@@ -89,6 +92,6 @@ def _are_times(labels: Any) -> bool:
     return cells.ndim == 1 and any(issubclass(kind, TIMES) for kind in kinds)
 
 
-def _is_missing(cell: Any) -> bool:
+def _is_missing(cell: object) -> bool:
     # Only NaN and NaT differ from themselves, and pandas' NA is neither equal nor unequal.
     return cell is None or not isinstance(same := cell == cell, bool | np.bool_) or not same

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,17 +24,17 @@ class Inputs(NamedTuple):
 
     samples: list[Data]
     encoding: Encoding
-    counted: list[np.ndarray]  # for each sample, which given rows have a positive weight
-    precisions: list[np.dtype]  # for each column, the narrowest float type of any sample
+    counted: list[np.ndarray]  # Each sample has a mask of its given rows of positive weight.
+    precisions: list[np.dtype]  # Each column has the narrowest float type of any sample.
 
     @classmethod
     def of(
         cls,
-        given: dict[str, Any],
+        given: Mapping[str, object],
         columns: Sequence[str] | None,
         *,
         in_order: bool = False,
-        groups: Any = None,
+        groups: object = None,
         reconcile: bool = True,
     ) -> "Inputs":
         """From arrays, tables or `Sample`s, by the names that messages call them.
@@ -47,10 +47,10 @@ class Inputs(NamedTuple):
         """
         label = str(groups) if np.isscalar(groups) else None
         rows, encoding = encoded(given, columns, in_order, label)
-        arrays = {name: _as_rows(own, name) for name, own in rows.items()}
+        arrays = {name: _as_rows(points, name) for name, points in rows.items()}
         weighted = (_weighted(arrays[n], given[n], n, copy=reconcile) for n in given)
         samples, counted = zip(*weighted, strict=True)
-        (first, width), *others = ((name, own.shape[1]) for name, own in arrays.items())
+        (first, width), *others = ((name, array.shape[1]) for name, array in arrays.items())
         for name, other in others:
             if other != width:
                 raise ValueError(
@@ -59,18 +59,8 @@ class Inputs(NamedTuple):
                 )
         encoding = encoding or _array_encoding(given, samples, counted)
         precisions = [rounding.FLOAT64] * width
-        for field, (j, *flag) in zip(encoding.fields, encoding.places.values(), strict=True):
-            if field.kind == "text" or not reconcile:
-                continue
-            present = [_present(sample.points, j, flag) for sample in samples]
-            precisions[j] = rounding.shared_precision(present, [*map(_float_type, arrays.values())])
-            cells = [sample.points[:, j] for sample in samples]
-            if field.is_time:
-                joined = rounding.reconciled_times(cells, field.origin)
-            else:
-                joined = rounding.reconciled(cells, precisions[j])
-            for sample, column in zip(samples, joined, strict=True):
-                sample.points[:, j] = column
+        if reconcile:
+            precisions = _reconcile(samples, encoding, [*map(_float_type, arrays.values())])
         samples = tuple(s._replace(categorical=_categorical(encoding)) for s in samples)
         if groups is not None:
             codes = group_codes(given, groups, list(counted))
@@ -96,7 +86,12 @@ class Inputs(NamedTuple):
 
 
 def checked_pair(
-    x: Any, y: Any, columns: Sequence[str] | None, *, in_order: bool = False, groups: Any = None
+    x: object,
+    y: object,
+    columns: Sequence[str] | None,
+    *,
+    in_order: bool = False,
+    groups: object = None,
 ) -> tuple[Data, Data, Encoding]:
     given = {"x": x, "y": y}
     (first, second), encoding, *_ = Inputs.of(given, columns, in_order=in_order, groups=groups)
@@ -114,11 +109,11 @@ def checked_one(
 
 
 def encoded(
-    given: dict[str, Any],
+    given: Mapping[str, object],
     columns: Sequence[str] | None,
     in_order: bool = False,
     label: str | None = None,
-) -> tuple[dict[str, Any], Encoding | None]:
+) -> tuple[dict[str, object], Encoding | None]:
     """Each sample's points, with tables turned into arrays, and the tables' encoding."""
     if columns is not None:
         columns = list(map(str, [columns] if np.isscalar(columns) else columns))
@@ -159,8 +154,28 @@ def encoded(
     return {name: encoding(table, name) for name, table in tables.items()}, encoding
 
 
+def _reconcile(
+    samples: Sequence[Data], encoding: Encoding, dtypes: Sequence[np.dtype]
+) -> list[np.dtype]:
+    """Makes values that differ only by rounding equal, in place. Gives each column's precision."""
+    precisions = [rounding.FLOAT64] * len(encoding.names)
+    for field, (j, *flag) in zip(encoding.fields, encoding.places.values(), strict=True):
+        if field.kind == "text":
+            continue
+        present = [_present(sample.points, j, flag) for sample in samples]
+        precisions[j] = rounding.shared_precision(present, dtypes)
+        cells = [sample.points[:, j] for sample in samples]
+        if field.is_time:
+            joined = rounding.reconciled_times(cells, field.origin)
+        else:
+            joined = rounding.reconciled(cells, precisions[j])
+        for sample, column in zip(samples, joined, strict=True):
+            sample.points[:, j] = column
+    return precisions
+
+
 def _array_encoding(
-    given: dict[str, Any], samples: Sequence[Data], counted: Sequence[np.ndarray]
+    given: Mapping[str, object], samples: Sequence[Data], counted: Sequence[np.ndarray]
 ) -> Encoding:
     """A column of long integers is measured from an origin. Its points are changed in place."""
     encoding = Encoding.of_array(samples[0].points.shape[1])
@@ -177,7 +192,7 @@ def _array_encoding(
     return dataclasses.replace(encoding, fields=fields)
 
 
-def _in_full(given: Any) -> np.ndarray:
+def _in_full(given: object) -> np.ndarray:
     """NumPy would round a list's long integers if it also held a float."""
     if not isinstance(given, list | tuple):
         return np.asarray(given)
@@ -199,11 +214,11 @@ def _grouped(sample: Data, codes: np.ndarray, name: str) -> Data:
     return sample._replace(groups=codes)
 
 
-def _points(given: Any) -> Any:
+def _points(given: object) -> Any:
     return given.given_points if isinstance(given, Sample) else given
 
 
-def _lone_column(given: Any, name: str) -> Table:
+def _lone_column(given: object, name: str) -> Table:
     if (rows := _as_rows(given, name)).shape[1] != 1:
         raise ValueError(f"{name} has {rows.shape[1]} columns, but the other sample has 1.")
     return Table(value=Column.of_numbers(_in_full(given).reshape(len(rows))))
@@ -224,7 +239,7 @@ def _float_type(array: np.ndarray) -> np.dtype:
     return array.dtype if narrow else rounding.FLOAT64
 
 
-def _require_concrete(given: Any, name: str) -> None:
+def _require_concrete(given: object, name: str) -> None:
     if isinstance(given, jax.core.Tracer):
         raise TypeError(
             f"{name} is traced, but the estimators cannot run under jit, vmap or grad. Call them "
@@ -232,7 +247,7 @@ def _require_concrete(given: Any, name: str) -> None:
         )
 
 
-def _as_rows(given: Any, name: str) -> np.ndarray:
+def _as_rows(given: object, name: str) -> np.ndarray:
     """Shape (n, d), in the dtype that it came in."""
     try:
         points = as_sample(given).points
@@ -245,7 +260,7 @@ def _as_rows(given: Any, name: str) -> np.ndarray:
     return np.asarray(points)[:, None] if points.ndim == 1 else np.asarray(points)
 
 
-def _weighted(points: np.ndarray, given: Any, name: str, copy: bool) -> tuple[Data, np.ndarray]:
+def _weighted(points: np.ndarray, given: object, name: str, copy: bool) -> tuple[Data, np.ndarray]:
     """The rows of positive weight in float64, and which those are."""
     weights, size = _weights_and_size(given, len(points), name)
     counted = weights > 0
@@ -260,23 +275,26 @@ def _weighted(points: np.ndarray, given: Any, name: str, copy: bool) -> tuple[Da
     return Data(points, weights, size or effective_size(weights)), counted
 
 
-def _weights_and_size(given: Any, n: int, name: str) -> tuple[np.ndarray, float | None]:
+def _weights_and_size(given: object, n: int, name: str) -> tuple[np.ndarray, float | None]:
     """Weights (n,) that sum to 1, and the size if the user gave one."""
-    own, size = (given.given_weights, given.given_size) if isinstance(given, Sample) else 2 * [None]
+    if not isinstance(given, Sample):
+        return _normalised(None, n, name), None
+    size = given.given_size
     _require_concrete(size, f"The size of {name}")
     if size is not None and not 0 < (size := float(size)) < np.inf:
         raise ValueError(f"The size of {name} is a number of observations, and cannot be {size}.")
-    return _normalised(own, n, name), size
+    return _normalised(given.given_weights, n, name), size
 
 
-def _normalised(given: Any, n: int, name: str) -> np.ndarray:
+def _normalised(given: object, n: int, name: str) -> np.ndarray:
     if given is None:
         return np.full(n, 1 / max(n, 1))
     _require_concrete(given, f"A weight of {name}")
     weights = np.asarray(given, float)
     if weights.shape != (n,):
         raise ValueError(f"{name} needs one weight a row, shape {(n,)}, not {weights.shape}.")
-    for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf)))[:1]:
+    if not (is_valid := (weights >= 0) & (weights < np.inf)).all():
+        row = is_valid.argmin()
         raise ValueError(
             f"{name} has the weight {weights[row]} in row {row}. Weights must be finite, and "
             "cannot be negative."
@@ -288,9 +306,11 @@ def _normalised(given: Any, n: int, name: str) -> np.ndarray:
 
 
 def _require_finite(points: np.ndarray, name: str, counted: np.ndarray | None = None) -> None:
-    if (finite := np.isfinite(points)).all():
-        return
-    for row, column in np.argwhere(~finite if counted is None else ~finite & counted[:, None])[:1]:
+    is_bad = ~np.isfinite(points)
+    if counted is not None and is_bad.any():
+        is_bad &= counted[:, None]
+    if is_bad.any():
+        row, column = np.argwhere(is_bad)[0]
         value = "NaN" if np.isnan(points[row, column]) else points[row, column]
         raise ValueError(
             f"{name} holds {value} in row {row}, column {column} (counting from 0). "
@@ -348,7 +368,7 @@ def _new_rows(given: Any, encoding: Encoding) -> Any:
     return points
 
 
-def _holds_tracers(given: Any) -> bool:
+def _holds_tracers(given: object) -> bool:
     """Whether it is a traced array, or nested lists with traced numbers in them."""
     if isinstance(given, list | tuple):
         return any(map(_holds_tracers, given))
@@ -366,5 +386,5 @@ def whole_number(value: Any, name: str, least: int, most: float = np.inf) -> int
     raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
 
 
-def generator(seed: Any) -> np.random.Generator:
+def generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number(seed, "seed", 0))

@@ -12,16 +12,16 @@ from jaxbreg.core.thinning import some_of
 
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 PROBED_VALUES, MOST_TIES = 64, 10_000
-FLOAT32_ERROR, FLOAT64_ERROR = 4e-7, 1e-12  # relative, after some arithmetic
-MOST_OFFSET = 250  # in spreads; a larger offset must not make continuous values equal
-RESIDUE = 1e-12  # the most that subtracting equal numbers is taken to leave
+FLOAT32_ERROR, FLOAT64_ERROR = 4e-7, 1e-12  # A little arithmetic leaves these relative errors.
+MOST_OFFSET = 250  # An offset of more spreads than this must not make continuous values equal.
+RESIDUE = 1e-12  # Subtracting two equal numbers is taken to leave no more than this.
 
 
 def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
     """The narrowest float type that a column has been through: its own, or one that it shows.
 
-    It shows a type if its values are that type's to the last digit, widened or printed, and one
-    of them is too long for that to be chance. Whole numbers and cents show nothing.
+    A column shows a type if that type holds each value to its last digit, and some value has too
+    many digits for that to be chance. Whole numbers and cents therefore show nothing.
     """
     distinct = np.unique(values)
     probed = distinct[some_of(len(distinct), PROBED_VALUES)].tolist()
@@ -58,14 +58,14 @@ def reconciled(columns: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[np.nd
     changed = joined != distinct
     old, new = np.append(distinct[changed], np.inf), np.append(joined[changed], np.inf)
     places = (np.searchsorted(old, column) for column in columns)
-    return [np.where(old[at] == own, new[at], own) for at, own in zip(places, columns, strict=True)]
+    return [np.where(old[at] == v, new[at], v) for at, v in zip(places, columns, strict=True)]
 
 
 def reconciled_times(columns: Sequence[np.ndarray], origin: int) -> Sequence[np.ndarray]:
     """As `reconciled`, for two samples' seconds from an origin, if they have been through floats.
 
-    Times are whole ticks of a clock, so a nanosecond counts. But rounding errs both ways, and by
-    nothing beside the gaps between values, while a real difference of that size is a delay.
+    Times are whole ticks of a clock, so a nanosecond can be a real delay. Near-equal times are
+    joined only if they differ in both directions, and by far less than the gaps between times.
     """
     dtype = shared_precision([column + origin for column in columns], len(columns) * [FLOAT64])
     # A short duration errs by a whole tick, which is more than its float does.
@@ -97,7 +97,7 @@ def snapped(values: np.ndarray, dtype: np.dtype, ties: np.ndarray) -> np.ndarray
     ties = ties.astype(float)
     nearest = ties[np.searchsorted(ties[1:] / 2 + ties[:-1] / 2, values)]
     gaps = np.abs(_rounded(values, dtype) - _rounded(nearest, dtype))
-    # Even in float64: a few new values are too few to show that they have been through float32.
+    # The tolerance is always float32's, since a few new values cannot show their own precision.
     tolerance = _tolerance(nearest, ties, narrowest([dtype, FLOAT32]))
     return np.where(gaps <= tolerance, nearest, values)
 
@@ -118,7 +118,7 @@ def _has_float32_pairs(values: np.ndarray) -> bool:
 
     That is the only trace of float32 left after arithmetic in float64, such as a change of units.
     """
-    # So few values fit that far apart that a part of a long column shows many ties.
+    # A long column of well-separated values must have many ties, and a part of it shows that.
     if len(values) > 10 * MOST_TIES:
         part = values[some_of(len(values), MOST_TIES)]
         if len(np.unique(part)) > 0.99 * MOST_TIES:
@@ -143,7 +143,7 @@ def _is_long(value: float, least: int = 7) -> bool:
 
 
 def _decimal(value: float) -> Decimal:
-    return Decimal(f"{value:.12g}")  # spreadsheets and fast parsers spoil the last few digits
+    return Decimal(f"{value:.12g}")  # Spreadsheets and fast parsers spoil the last few digits.
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -32,9 +32,9 @@ class Scaling:
     round them to float32.
     """
 
-    centre: Any
-    spread: Any
-    remainder: Any = None  # what rounding the centre to float32's digits loses
+    centre: np.ndarray
+    spread: np.ndarray
+    remainder: Any = None  # Rounding the centre to float32's digits loses this much.
     kept: Any = dataclasses.field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:

@@ -25,9 +25,10 @@ from jaxbreg.estimators.phi import L1
 from jaxbreg.tables.findings.finding import LEVEL, Finding
 from jaxbreg.tables.findings.search import find
 
-CELLS, OWN_CELLS = 300, 2000  # to count a long column into, and for its repeated values
-MANY_ROWS = 40_000
-CLEAR_REJECTION = 0.005
+MANY_ROWS = 40_000  # Past this, fewer permutations and counted columns keep the time down.
+# A long column is counted into `CELLS` bins, and `OWN_CELLS` repeated values get a bin each.
+CELLS, OWN_CELLS = 300, 2000
+CLEAR_REJECTION = 0.005  # A p-value this small overrules a model that found no difference.
 
 
 class ColumnDistance(NamedTuple):
@@ -70,15 +71,15 @@ class Comparison:
 
 @one_blas_thread()
 def compare(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     *,
     columns: Sequence[str] | None = None,
-    groups: Any = None,
+    groups: object = None,
     permutations: int | None = None,
     seed: int = 0,
     names: tuple[str, str] = ("x", "y"),
-    progress: Callable[[int, int], Any] = lambda done, steps: None,
+    progress: Callable[[int, int], object] = lambda done, steps: None,
 ) -> Comparison:
     """How two tables or arrays differ: the findings, and each column's and the whole's distance.
 
@@ -88,8 +89,8 @@ def compare(
         names: what the findings call x and y.
         progress: called with the steps done and the steps in all.
 
-    >>> found = jb.compare(np.c_[x, x[::-1]], np.c_[y - 1, y[::-1]], permutations=99)
-    >>> found.columns[0].name, found.columns[0].pvalue
+    >>> result = jb.compare(np.c_[x, x[::-1]], np.c_[y - 1, y[::-1]], permutations=99)
+    >>> result.columns[0].name, result.columns[0].pvalue
     ('column 1', 0.01)
     """
     inputs = Inputs.of({"x": x, "y": y}, columns, groups=groups)
@@ -119,18 +120,18 @@ def compare(
     method, left_out = ratio.describe(encoding.names), encoding.left_out
     distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
     # Among many columns chance sets some apart, and no column can differ more than the whole.
-    found = [
+    distances = [
         ColumnDistance(
-            name, min(own.value, value), (min(own.low, value), own.high), test.columns[name]
+            name, min(alone.value, value), (min(alone.low, value), alone.high), test.columns[name]
         )
-        for name, own in by_name.items()
+        for name, alone in by_name.items()
     ]
-    found.sort(key=lambda column: (-column.l1, column.pvalue))
+    distances.sort(key=lambda column: (-column.l1, column.pvalue))
     of_x, of_y = (
         inputs.by_given_row(side, evaluate(ratio, sample.points), np.nan)
         for side, sample in enumerate(inputs.samples)
     )
-    return Comparison(distance, test, found, (of_x, of_y), left_out, findings)
+    return Comparison(distance, test, distances, (of_x, of_y), left_out, findings)
 
 
 def column_estimate(
@@ -155,8 +156,8 @@ def overall_estimate(
     value, low, high, note = readout.from_ratio(L1, evaluation)
     high = max([high, *(min(2 * finding.size, 2.0) for finding in findings)])
     for name, pvalue in test.columns.items():
-        if max(pvalue, test.pvalue) <= LEVEL and (own := of_column(name)).value > value:
-            value, low, high = own.value, max(low, own.low), max(high, own.high)
+        if max(pvalue, test.pvalue) <= LEVEL and (alone := of_column(name)).value > value:
+            value, low, high = alone.value, max(low, alone.low), max(high, alone.high)
             if evaluation.rejected is not None:
                 note = f"The value is that of {name} alone, which the model of all columns misses."
     if not value and test.pvalue <= CLEAR_REJECTION:

@@ -27,7 +27,7 @@ from jaxbreg.tables.findings.search import find
 MOST_SAMPLES = 500
 # A test may stop after a stage in which over `EXCEEDANCES` labellings do as well as the true one.
 FIRST_PERMUTATIONS, LATER_PERMUTATIONS, EXCEEDANCES = 199, 999, 10
-PERMUTATIONS_EACH = 100  # for each sample, so that an adjusted p-value can reach 0.01
+PERMUTATIONS_EACH = 100  # With this many for each sample, an adjusted p-value can reach 0.01.
 
 
 class SampleDistance(NamedTuple):
@@ -58,14 +58,14 @@ class SampleDistance(NamedTuple):
 
 @one_blas_thread()
 def compare_many(
-    reference: Any,
+    reference: object,
     samples: Mapping[Any, Any] | Sequence[Any],
     *,
     columns: Sequence[str] | None = None,
-    groups: Any = None,
+    groups: object = None,
     permutations: int | None = None,
     seed: int = 0,
-    progress: Callable[[int, int], Any] = lambda done, steps: None,
+    progress: Callable[[int, int], object] = lambda done, steps: None,
 ) -> list[SampleDistance]:
     """The L1 distance and the test between a reference and each of up to 500 samples.
 
@@ -122,7 +122,7 @@ def holm(pvalues: np.ndarray) -> np.ndarray:
     return np.minimum(steps, 1).round(12)[np.argsort(order)]
 
 
-def _labels(groups: Any, count: int) -> list[Any]:
+def _labels(groups: object, count: int) -> Sequence[object]:
     """`groups` for each pair."""
     if groups is None or np.isscalar(groups):
         return count * [groups]
@@ -131,7 +131,8 @@ def _labels(groups: Any, count: int) -> list[Any]:
             f"groups must be the name of a column, or {count + 1} sets of labels: the reference's "
             "and then each sample's."
         )
-    return [None if groups[0] is None and own is None else (groups[0], own) for own in groups[1:]]
+    first, *others = groups
+    return [None if first is None and labels is None else (first, labels) for labels in others]
 
 
 def _compared(name: Any, inputs: Inputs, permutations: int, seed: int) -> SampleDistance:
@@ -155,6 +156,7 @@ def _compared(name: Any, inputs: Inputs, permutations: int, seed: int) -> Sample
 
 def _stages(permutations: int, likely_differ: bool) -> list[int]:
     """The numbers of permutations to try in turn."""
-    first = [] if likely_differ or permutations <= FIRST_PERMUTATIONS else [FIRST_PERMUTATIONS]
-    tenth = (permutations + 1) // 10 - 1
-    return [*first, *[tenth] * (tenth >= LATER_PERMUTATIONS), permutations]
+    stages = [] if likely_differ or permutations <= FIRST_PERMUTATIONS else [FIRST_PERMUTATIONS]
+    if (tenth := (permutations + 1) // 10 - 1) >= LATER_PERMUTATIONS:
+        stages.append(tenth)
+    return [*stages, permutations]

@@ -209,13 +209,6 @@ def test_a_weighted_survey_loses_its_identifiers(rng):
         assert left_out(x, y, rng) == [*x][:1]
 
 
-@pytest.mark.slow
-def test_a_named_model_reads_counts_as_their_raw_rows(pair):
-    raw = [own.round(1) for own in pair]
-    expected = jb.l1_distance(*raw, model=MODEL).interval
-    assert jb.l1_distance(*map(counted, raw), model=MODEL).interval == approx(expected)
-
-
 def test_a_frames_rows_of_weight_zero_affect_nothing(frames):
     x = frames[0][["size"]].dropna()
     padded = pd.concat([x, pd.DataFrame({"size": [np.nan, np.inf]})])

@@ -4,21 +4,31 @@ Each is made from the pooled rows without their labels, so it treats every label
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxbreg.estimators.permutation.sums import principal_components
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
 
 
 class Alternative(NamedTuple):
-    """Features summed over units, and the prior weights of two kinds of effect on them."""
+    """Features summed over units, and the prior weights of two kinds of effect on them.
 
-    sums: np.ndarray  # (units, features)
-    dense: float = 0.0  # that each has a small one; they should be nearly uncorrelated
-    sparse: float = 0.0  # that a single one has any
-    column: int = -1  # if it is a model of one column
+    Attributes:
+        sums: shape (units, features).
+        dense: the weight of a small effect of every feature. They should be nearly uncorrelated.
+        sparse: the weight of an effect of any single feature.
+        column: the column that it is a model of, or −1 for a model of several.
+    """
+
+    sums: np.ndarray
+    dense: float = 0.0
+    sparse: float = 0.0
+    column: int = -1
 
     def scaled(self, share: float) -> "Alternative":
         return self._replace(dense=share * self.dense, sparse=share * self.sparse)
@@ -26,15 +36,15 @@ class Alternative(NamedTuple):
 
 def components(sums: np.ndarray, bases: np.ndarray, summed: UnitSums) -> Iterator[np.ndarray]:
     """The principal components of each `sums @ basis`, largest first, less those of rounding."""
-    for found in np.asarray(principal_components(sums, bases)):
-        variances = summed.variances(found)
-        yield found[:, variances >= 1e-5 * variances.max()][:, ::-1]
+    for mixes in np.asarray(_principal_components(sums, bases)):
+        variances = summed.variances(mixes)
+        yield mixes[:, variances >= 1e-5 * variances.max()][:, ::-1]
 
 
 def smooth_tests(
     components: np.ndarray, weights: dict[int, float], summed: UnitSums
 ) -> Iterator[Alternative]:
-    """Neyman's: the first k components made equally large, for each k that `weights` has.
+    """Neyman's smooth tests: the first k components made equally large, for each k in `weights`.
 
     A kernel's own spectrum would spend most of the prior on what wider kernels cover.
     """
@@ -42,3 +52,11 @@ def smooth_tests(
     equal = components * np.sqrt(variances[0] / variances).astype(np.float32)
     for count, weight in weights.items():
         yield Alternative(equal[:, :count], weight)
+
+
+@partial(jit, serial=True)
+def _principal_components(sums: Array, bases: Array) -> Array:
+    """Uncorrelated mixes of `sums @ basis`, for each of bases (models, features, mixes)."""
+    features = jnp.einsum("uf,mfk->muk", sums, bases)
+    _, axes = jnp.linalg.eigh(jnp.einsum("muj,muk->mjk", features, features))
+    return features @ axes

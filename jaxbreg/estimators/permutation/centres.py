@@ -6,8 +6,8 @@ import numpy as np
 
 
 class Clusters(NamedTuple):
-    centres: np.ndarray  # (k, d)
-    radii: np.ndarray  # the root mean squared distance of each one's rows
+    centres: np.ndarray  # The shape is (k, d).
+    radii: np.ndarray  # Each is the root mean squared distance of a cluster's rows.
 
     @classmethod
     def around(cls, seeds: np.ndarray, points: np.ndarray, steps: int) -> "Clusters":
@@ -17,14 +17,14 @@ class Clusters(NamedTuple):
             closeness = np.einsum("kd,dn->kn", centres, points.T.copy())
             closeness -= np.square(centres).sum(1)[:, None] / 2
             _, nearest, counts = np.unique(closeness.argmax(0), False, True, True)
-            centres = np.array([np.bincount(nearest, own) / counts for own in points.T]).T
+            centres = np.array([np.bincount(nearest, column) / counts for column in points.T]).T
         squares = np.square(points - centres[nearest]).sum(1)
         return cls(centres, np.sqrt(np.bincount(nearest, squares) / counts))
 
     @property
     def spacing(self) -> float:
         """The median distance from a centre to the nearest other."""
-        squares = np.array([np.square(self.centres - own).sum(1) for own in self.centres])
+        squares = np.array([np.square(self.centres - centre).sum(1) for centre in self.centres])
         np.fill_diagonal(squares, np.inf)
         return float(np.median(np.sqrt(squares.min(1))))
 

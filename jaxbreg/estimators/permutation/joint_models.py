@@ -1,32 +1,39 @@
-"""The test's models of several columns: polynomials, kernels and tables of pairs."""
+"""The test's models of several columns: polynomials, kernels and tables of pairs.
+
+The numbers given to `Alternative` are prior weights. They share out the power, and cannot affect
+the level. Each model is here for the kind of difference that its function's docstring names.
+"""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.data.pairs import associations
 from jaxbreg.data.ranks import equal_bins
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.padded import padded
-from jaxbreg.estimators.permutation import sums as permutation
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.centres import Clusters, spread_seeds
-from jaxbreg.estimators.permutation.unit_sums import WIDTH, UnitSums
+from jaxbreg.estimators.permutation.unit_sums import WIDTH, Coordinates, Tile, UnitSums
 
-DESIGN_ROWS = 2048  # that centres, whitening and pairs of columns are chosen from
-CENTRES, WIDTHS = WIDTH // 2, (0.7, 1.4)  # in distances between neighbouring centres
-SEGMENTS, SEGMENT_WIDTHS = (4, 8, 16), (0.7, 2.0)  # numbers of clusters; in a cluster's radius
-NARROWEST = 1e-3  # that float32 resolves
-LEVELS = 8  # of each column in a fine table. A coarse one has half as many.
-FINE_COLUMNS, COARSE_COLUMNS = 3, 12  # with no more than these, every pair gets such a table
-PAIRED_COLUMNS, QUADRATIC_COLUMNS = 512, 128  # the most to search for partners, and to multiply
-CUBIC_COLUMNS, CUBIC_FLAGS = 32, 80  # for products of three: of any kind, and with few values
-LOCAL_ROWS = 400_000  # the most for all models but the linear and quadratic ones
+DESIGN_ROWS = 2048  # Centres, whitening and pairs of columns are chosen from this many rows.
+CENTRES, WIDTHS = WIDTH // 2, (0.7, 1.4)  # The widths are in distances between near centres.
+SEGMENTS, SEGMENT_WIDTHS = (4, 8, 16), (0.7, 2.0)  # These widths are in a cluster's radius.
+NARROWEST = 1e-3  # A narrower kernel is lost in float32's rounding.
+SMALLEST_EXPONENT = -20.0  # A smaller kernel could become subnormal, which is slow.
+LEVELS = 8  # A fine table has this many bins of each column, and a coarse one half as many.
+
+# The remaining limits bound the work. Up to the first two, every pair gets a fine or coarse table.
+FINE_COLUMNS, COARSE_COLUMNS = 3, 12
+PAIRED_COLUMNS, QUADRATIC_COLUMNS = 512, 128  # These are searched for partners, and multiplied.
+CUBIC_COLUMNS, CUBIC_FLAGS = 32, 80  # Products of three take more columns if those have few values.
+LOCAL_ROWS = 400_000  # Only the linear and quadratic models read more rows.
 PADDED_COLUMNS = 16, 128, 512
-
-Coordinates = Callable[[np.ndarray], Any]  # of the rows with these indices
 
 
 def joint_models(
@@ -48,7 +55,7 @@ def joint_models(
     yield from _triples(ranks[order[:cubic]], design, thinned)
     equal = np.full(len(design), 1 / len(design))
     scaling = Scaling.of(points[design], equal)
-    if not len(scaling.varying):  # all but a few rows are equal
+    if not len(scaling.varying):  # All but a few rows are equal.
         return
     bulk = Bulk.of(scaling(points[design]), equal)
     yield from _polynomials(lambda rows: scaling(points[rows]), bulk, summed)
@@ -57,12 +64,12 @@ def joint_models(
         (lambda rows: ranks[:, rows].T - 0.5, True),
         (lambda rows: np.tanh(scaling(points[rows]) / 5), False),
     ):
-        some = places(design[: DESIGN_ROWS // 2])
+        some = np.asarray(places(design[: DESIGN_ROWS // 2]))
         if len(seeds := spread_seeds(some, CENTRES, rng)) < 2:
             continue
         # Kernels fill few dimensions well, so their weight falls with the columns.
         share = (1 if is_ranks else 2) / len(ranks)
-        yield from (one.scaled(share) for one in _surfaces(places, some, seeds, thinned))
+        yield from (model.scaled(share) for model in _surfaces(places, some, seeds, thinned))
         if not is_ranks:
             yield _segments(places, some, seeds, thinned)
 
@@ -72,20 +79,20 @@ def _padded_columns(d: int) -> int:
 
 
 def _pair_tables(ranks: np.ndarray, design: np.ndarray, summed: UnitSums) -> Iterator[Alternative]:
-    """The cells of two columns' table. Among many, each is paired with its closest partner."""
+    """Tables of two columns, for a changed relation. Among many, each takes its closest partner."""
     d, cells = len(ranks), equal_bins(ranks, LEVELS)
     partners = every = list(itertools.combinations(range(d), 2))
     if d > FINE_COLUMNS:
-        # A tie that holds in only one sample shows in the pooled rows too.
+        # A relation that holds in only one sample shows in the pooled rows too.
         strengths = associations(cells[:, design], np.full(len(design), 1 / len(design)))
         partners = sorted({(min(pair), max(pair)) for pair in enumerate(strengths.argmax(1))})
     for pairs, step, weight in (
         (partners, 1, 0.2),
         (every if d <= COARSE_COLUMNS else partners, 2, 0.4),
     ):
-        levels, own = LEVELS // step, cells // step
+        levels, bins = LEVELS // step, cells // step
         for j, k in pairs:
-            sums = summed.of_cells(levels * own[j] + own[k], levels**2)
+            sums = summed.of_cells(levels * bins[j] + bins[k], levels**2)
             yield Alternative(sums, weight / len(pairs))
 
 
@@ -103,16 +110,16 @@ def _triples(ranks: np.ndarray, design: np.ndarray, summed: UnitSums) -> Iterato
 
 
 def _products(factors: np.ndarray, coordinates: Coordinates, summed: UnitSums) -> np.ndarray:
-    """Of the three coordinates that each row of `factors` names."""
+    """The sums of the product of the three coordinates that each row of `factors` names."""
     settings = [
         (padded(factors[first : first + WIDTH], WIDTH).T.astype(np.uint32),)
         for first in range(0, len(factors), WIDTH)
     ]
-    return summed.of_features(permutation.add_products, coordinates, settings)[:, : len(factors)]
+    return summed.of_features(_add_products, coordinates, settings)[:, : len(factors)]
 
 
 def _polynomials(standardised: Coordinates, bulk: Bulk, summed: UnitSums) -> Iterator[Alternative]:
-    """Linear and quadratic in the whitened columns."""
+    """Linear and quadratic models of the whitened columns, for shifts, scales and correlations."""
     d = len(bulk.mean)
     width = _padded_columns(d + 1)
     # The floor keeps float32's rounding in exactly collinear columns from counting as data.
@@ -120,14 +127,14 @@ def _polynomials(standardised: Coordinates, bulk: Bulk, summed: UnitSums) -> Ite
     mean, whitening = padded(bulk.mean, width), padded(bulk.whitening, width, width)
     settings = [np.asarray(part, np.float32) for part in (mean, whitening, bulk.reach)]
 
-    def coordinates(rows: np.ndarray) -> Any:
+    def coordinates(rows: np.ndarray) -> Array:
         z = np.clip(standardised(rows), -1e9, 1e9).astype(np.float32)
-        return permutation.whitened(padded(z, len(rows), width), *settings)
+        return _whitened(padded(z, len(rows), width), *settings)
 
-    one, every = width - 1, np.arange(d)
+    constant, every = width - 1, np.arange(d)
     left, right = np.triu_indices(min(d, QUADRATIC_COLUMNS), 1)
-    left, right = np.r_[every, every, left], np.r_[np.full(d, one), every, right]
-    sums = _products(np.c_[left, right, np.full(len(left), one)], coordinates, summed)
+    left, right = np.r_[every, every, left], np.r_[np.full(d, constant), every, right]
+    sums = _products(np.c_[left, right, np.full(len(left), constant)], coordinates, summed)
     linear, squares, products = np.hsplit(sums, [d, 2 * d])
     yield Alternative(linear, 0.6)
     yield Alternative(linear.sum(1, keepdims=True) / d**0.5, 0.08)
@@ -144,8 +151,8 @@ def _kernels(
     twice = np.tile(padded(centres, CENTRES, columns), (2, 1))
     widths = np.maximum(padded(widths, 2, CENTRES).ravel(), NARROWEST)
     sums = summed.of_features(
-        permutation.add_kernels,
-        lambda rows: padded(places(rows).astype(np.float32), len(rows), columns),
+        _add_kernels,
+        lambda rows: padded(np.asarray(places(rows), np.float32), len(rows), columns),
         [(twice.astype(np.float32), widths.astype(np.float32))],
     )
     return [half[:, : len(centres)] for half in np.hsplit(sums, 2)]
@@ -154,7 +161,7 @@ def _kernels(
 def _surfaces(
     places: Coordinates, some: np.ndarray, seeds: np.ndarray, summed: UnitSums
 ) -> Iterator[Alternative]:
-    """Any one narrow kernel, and smooth mixes of wider ones, on all the columns."""
+    """Any one narrow kernel, and smooth mixes of wider ones, for local structure in all columns."""
     clusters = Clusters.around(seeds, some, 1)
     widths = np.outer(WIDTHS, np.full(len(clusters.radii), clusters.spacing))
     narrow, wide = _kernels(places, clusters.centres, widths, summed)
@@ -168,8 +175,33 @@ def _segments(
     places: Coordinates, some: np.ndarray, seeds: np.ndarray, summed: UnitSums
 ) -> Alternative:
     """The spread of any one cluster: a kernel on its core, less one on all of it."""
-    found = [Clusters.around(seeds[:count], some, 4) for count in SEGMENTS]
-    centres, radii = map(np.concatenate, zip(*found, strict=True))
+    clusterings = [Clusters.around(seeds[:count], some, 4) for count in SEGMENTS]
+    centres, radii = map(np.concatenate, zip(*clusterings, strict=True))
     core, whole = _kernels(places, centres, np.outer(SEGMENT_WIDTHS, radii), summed)
     slopes = (core * whole).sum(0) / (np.square(whole).sum(0) + 1e-12)
-    return Alternative(3 * (core - slopes * whole), sparse=0.4)  # so that its range is about 1
+    return Alternative(3 * (core - slopes * whole), sparse=0.4)  # The range is then about 1.
+
+
+# The serial options leave this loop unvectorised on jax 0.10, and four times as slow.
+@jit
+def _add_kernels(sums: Array, tile: Tile, points: Array, centres: Array, widths: Array) -> Array:
+    """Gaussian kernels at points (rows, d), with centres (features, d) and widths (features,)."""
+    products, precisions = points @ centres.T, widths**-2
+    of_points, of_centres = jnp.square(points).sum(1), jnp.square(centres).sum(1)
+    exponent = (products - of_points[:, None] / 2 - of_centres[None] / 2) * precisions[None]
+    return tile.add(sums, jnp.exp(jnp.clip(exponent, SMALLEST_EXPONENT, 0)))
+
+
+@partial(jit, serial=True)
+def _add_products(sums: Array, tile: Tile, points: Array, factors: Array) -> Array:
+    """Products of three columns of the points, whose indices are `factors` (3, features)."""
+    first, second, third = (points.at[:, j].get(mode="promise_in_bounds") for j in factors)
+    return tile.add(sums, first * second * third)
+
+
+@partial(jit, serial=True)
+def _whitened(points: Array, mean: Array, whitening: Array, reach: Array) -> Array:
+    """Whitened rows, with far ones drawn in to `reach`. The last column, padding, becomes 1."""
+    white = (points - mean[None]) @ whitening
+    white /= jnp.maximum(jnp.linalg.norm(white, axis=1, keepdims=True) / reach, 1)
+    return jnp.where(jnp.arange(len(mean))[None] == len(mean) - 1, 1, white)

@@ -9,10 +9,11 @@ from jaxbreg.data.copies import is_original, merged, originals, with_origins
 from jaxbreg.data.ranks import standardised_ranks
 from jaxbreg.data.rows import Data
 
-MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹
-CLIPPING_BIAS = 0.5  # in standard errors of the number of rows that are clipped
-RELATED = 2.5  # in standard errors, for one column
-FEW_COPIES, FEW_COPIED = 0.2, 0.1  # of a sample's rows, and of its distinct ones
+MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹.
+CLIPPING_BIAS = 0.5  # Clipped weights may bias a count by this many of its standard errors.
+RELATED = 2.5  # A single correlation of this many standard errors is significant at about 1%.
+# Copies are few if they are at most this share of the rows, or repeat this share of the distinct.
+FEW_COPIES, FEW_COPIED = 0.2, 0.1
 
 
 class Observations(NamedTuple):
@@ -35,7 +36,7 @@ def without_copies(x: Data, y: Data) -> tuple[Data, Data, np.ndarray]:
     raw = x.expanded(), y.expanded()
     (first, of_x), (second, of_y) = map(_counted, raw, originals(*raw))
     first, second = with_origins(first, second)
-    if first is raw[0] and second is raw[1]:  # a table of counts is quicker to test as it is
+    if first is raw[0] and second is raw[1]:  # Counts are quicker to test as they are.
         return x, y, np.ones(len(x.points) + len(y.points), int)
     return first, second, np.append(of_x, of_y)
 
@@ -87,7 +88,7 @@ def _clipping_weight(weights: np.ndarray) -> float:
     Against the largest weight, one very heavy row would have nearly all the others rejected.
     """
     descending = np.sort(weights)[::-1]
-    unclipped = descending.cumsum() / descending  # the heavier rows' total, in units of each weight
+    unclipped = descending.cumsum() / descending  # The heavier rows' total is in each one's units.
     lost = unclipped - np.arange(1, len(weights) + 1)
     allowed = np.logical_and.accumulate(lost <= CLIPPING_BIAS * np.sqrt(unclipped))
     return float(descending[allowed][-1])

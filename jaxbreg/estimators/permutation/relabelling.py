@@ -9,18 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.data.copies import places_among_equals
+from jaxbreg.data.ranks import quantile
 from jaxbreg.data.rows import Data, effective_size
 from jaxbreg.estimators.permutation.observations import observation_counts, varies_with
 
 # Long samples are dealt into about `UNITS` blocks, which loses almost no power. The smaller
 # sample keeps `FEWEST_BLOCKS`, and the larger then gives as many as fit in `MOST_UNITS`.
 UNITS, FEWEST_BLOCKS, MOST_UNITS = 1024, 48, 4096
-WIDE_COLUMNS, WIDE_UNITS = 32, 256  # in a wide table, each unit costs more
-MOST_ENTRIES = 2**21  # each block can hold every row of a table of counts, so that gets fewer
+WIDE_COLUMNS, WIDE_UNITS = 32, 256  # In a wide table each unit costs more, so there are fewer.
+MOST_ENTRIES = 2**21  # This bounds memory, since each block may hold every row of counts.
 # Fewer groups than this leave too few labellings, so the shared ones are split into `SPLIT_PAIRS`.
 FEWEST_GROUPS, SPLIT_PAIRS = 6, 128
-UNLIKE_SIZES = 2.5  # in standard errors
-SMALL_GROUPS = 0.03  # the share of rows whose groups may be too small to take part
+UNLIKE_SIZES = 2.5  # Sizes that differ by this many standard errors tell x's groups from y's.
+SMALL_GROUPS = 0.03  # This share of the rows may sit out, so that the smallest groups set no limit.
 
 
 class Entries(NamedTuple):
@@ -36,7 +37,7 @@ class Entries(NamedTuple):
         return np.bincount(self.rows, np.abs(self.counts))
 
     def thinned(self, most: int, rng: np.random.Generator) -> "Entries":
-        """About `most` at most. Each observation has the same chance, whatever its sample."""
+        """Up to about `most` entries. Each observation has the same chance, in either sample."""
         if len(self.rows) <= most:
             return self
         sizes = np.abs(self.counts)
@@ -98,7 +99,9 @@ def _blocks(of_x: np.ndarray, of_y: np.ndarray, wanted: int, rng: np.random.Gene
     size = max(min(-(-sum(totals) // wanted), min(totals) // FEWEST_BLOCKS), 1)
     room = MOST_UNITS // UNITS * wanted - min(totals) // size
     blocks = [min(total // size, room) for total in totals]
-    first, second = (_dealt(own, k, size, rng) for own, k in zip((of_x, of_y), blocks, strict=True))
+    first, second = (
+        _dealt(counts, k, size, rng) for counts, k in zip((of_x, of_y), blocks, strict=True)
+    )
     second = Entries(second.rows + len(of_x), second.units + blocks[0], second.counts)
     return Units(Entries(*map(np.append, first, second)), blocks[0], blocks[1], 0)
 
@@ -123,22 +126,22 @@ def _of_groups(
     """Blocks of the groups that are in one sample, and pairs from those that are in both."""
     sizes = np.bincount(2 * groups + in_y, minlength=2 * groups.max() + 2).reshape(-1, 2)
     shared = sizes.min(1)
-    of_x, of_y = (np.flatnonzero((own > 0) & (shared == 0)) for own in sizes.T)
+    of_x, of_y = (np.flatnonzero((side > 0) & (shared == 0)) for side in sizes.T)
     paired, lone, fewest = np.flatnonzero(shared), np.r_[of_x, of_y], min(len(of_x), len(of_y))
-    # Each group's unit, and how many of its rows in each sample take part.
+    # Each group has a unit, and a number of rows that it gives from each sample.
     unit, taken = np.zeros(len(sizes), int), shared.copy()
     room = wanted // 2 if fewest and len(paired) else wanted
     blocks = 0, 0
     if fewest:
         totals = np.array([np.bincount(groups, column)[lone] for column in points.T]).T
-        own = sizes.sum(1)[lone]
-        own = _comparable(own, totals / own[:, None], len(of_x), rng)
-        dealt = _blocks(np.sign(own[: len(of_x)]), np.sign(own[len(of_x) :]), room, rng)
+        lone_sizes = sizes.sum(1)[lone]
+        used = _comparable(lone_sizes, totals / lone_sizes[:, None], len(of_x), rng)
+        dealt = _blocks(np.sign(used[: len(of_x)]), np.sign(used[len(of_x) :]), room, rng)
         chosen, blocks = dealt.entries.rows, (dealt.of_x, dealt.of_y)
-        unit[lone[chosen]], taken[lone[chosen]] = dealt.entries.units, own[chosen]
+        unit[lone[chosen]], taken[lone[chosen]] = dealt.entries.units, used[chosen]
     splits = SPLIT_PAIRS // max(len(paired), 1) if len(paired) + fewest < FEWEST_GROUPS else 1
     unit[paired] = splits * rng.permutation(len(paired))
-    pairs = min(splits * len(paired), room)  # if there are more, several swap together
+    pairs = min(splits * len(paired), room)  # If there are more, several swap together.
     place, is_paired = _random_places(2 * groups + in_y, rng), shared[groups] > 0
     pair = sum(blocks) + (unit[groups] + place % splits) % max(pairs, 1)
     rows = np.flatnonzero(place < taken[groups])
@@ -165,15 +168,12 @@ def _comparable(
     logs = np.log(sizes) - np.log(sizes).mean()
     error = np.sqrt(1 / of_x + 1 / (len(sizes) - of_x))
     if all(
-        abs(own[:of_x].mean() - own[of_x:].mean()) <= UNLIKE_SIZES * error * own.std() + 1e-9
-        for own in (sizes, logs, logs**2)
+        abs(v[:of_x].mean() - v[of_x:].mean()) <= UNLIKE_SIZES * error * v.std() + 1e-9
+        for v in (sizes, logs, logs**2)
     ):
         return sizes
     sides = np.split(np.arange(len(sizes)), [of_x])
-    common = min(
-        own[np.searchsorted(own.cumsum(), SMALL_GROUPS * own.sum(), "right")]
-        for own in (np.sort(sizes[side]) for side in sides)
-    )
+    common = int(min(quantile(sizes[side], sizes[side], SMALL_GROUPS) for side in sides))
     kept = sizes >= common
     for side in sides:
         if varies_with(sizes[side], means[side]):

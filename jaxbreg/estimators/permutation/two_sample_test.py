@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +49,7 @@ class TwoSampleTest:
     note: str = ""
 
     def __repr__(self) -> str:
-        least = ", the least possible" * is_least(self.pvalue, self.permutations)
+        least = ", the least possible" if is_least(self.pvalue, self.permutations) else ""
         return summary(
             f"Two-sample test: p = {self.pvalue:.3g}{least}",
             f"{self.permutations:,} permutations of the evidence over many log-ratio models",
@@ -61,11 +60,11 @@ class TwoSampleTest:
 
 
 def two_sample_test(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     *,
     columns: Sequence[str] | None = None,
-    groups: Any = None,
+    groups: object = None,
     permutations: int = 999,
     seed: int = 0,
 ) -> TwoSampleTest:
@@ -132,8 +131,10 @@ def _pvalue(statistics: np.ndarray, observed: float) -> float:
 
 
 def _step_down(statistics: dict[str, np.ndarray]) -> dict[str, float]:
-    """Westfall and Young: each is set against the largest among itself and the weaker ones."""
+    """Westfall and Young's max-T: a column is set against the largest of it and the weaker ones."""
     names = sorted(statistics, key=lambda name: statistics[name][0])
     largest = np.maximum.accumulate([statistics[name] for name in names])
-    pvalues = [_pvalue(own, statistics[name][0]) for name, own in zip(names, largest, strict=True)]
+    pvalues = [
+        _pvalue(null, statistics[name][0]) for name, null in zip(names, largest, strict=True)
+    ]
     return dict(zip(names[::-1], np.maximum.accumulate(pvalues[::-1]).tolist(), strict=True))

@@ -1,19 +1,39 @@
-"""Features of rows, summed over the units of a permutation test in a few fixed shapes."""
+"""Features of rows, summed over the units of a permutation test.
+
+A unit is a set of rows that is relabelled as one. The sums have a few fixed shapes, so that they
+seldom compile.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.relabelling import MOST_UNITS, UNITS, WIDE_UNITS, Entries, Units
-from jaxbreg.estimators.permutation.sums import Tile, add_counts
 
-WIDTH = 256  # features at a time
+WIDTH = 256  # Features are summed this many at a time.
 LENGTHS = WIDE_UNITS, UNITS, MOST_UNITS
-LEAST_WEIGHT = 0.02  # of a block beside pairs, in which a feature may never vary
-WORK = 1_000_000  # the most rows, times sets of `WIDTH` features, for one family of models
+LEAST_WEIGHT = 0.02  # Blocks keep this weight beside pairs, in which a feature may never vary.
+WORK = 1_000_000  # One family of models reads at most this many rows times sets of features.
+
+#: A function from the indices of some rows to their coordinates.
+Coordinates = Callable[[np.ndarray], np.ndarray | Array]
+
+
+class Tile(NamedTuple):
+    """Each row's unit and weight. Padding has weight 0."""
+
+    units: np.ndarray
+    weights: np.ndarray
+
+    def add(self, sums: Array, features: Array) -> Array:
+        """The sums (units, features) with these rows' features (rows, features) added."""
+        return sums.at[self.units].add(features * self.weights[:, None], mode="promise_in_bounds")
 
 
 class UnitSums:
@@ -42,27 +62,30 @@ class UnitSums:
         for first in range(0, count, WIDTH):
             sums = self.zeros
             for rows, tile in self.count_tiles:
-                sums = add_counts(sums, tile, cells[rows].astype(np.int32) - np.int32(first))
+                sums = _add_counts(sums, tile, cells[rows].astype(np.int32) - np.int32(first))
             parts.append(np.asarray(sums)[:, : count - first])
         return self._centred(np.hstack(parts), self.sizes)
 
     def of_features(
         self,
-        add: Callable[..., Any],
-        coordinates: Callable[[np.ndarray], Any],
-        settings: Sequence[tuple[Any, ...]],
+        add: Callable[..., Array],
+        coordinates: Coordinates,
+        settings: Sequence[tuple[np.ndarray, ...]],
     ) -> np.ndarray:
         """`WIDTH` features for each of the settings of `add`, at the coordinates of the rows."""
         entries = self.units.entries.thinned(WORK // len(settings), self.rng)
         sums = [self.zeros] * len(settings)
         for rows, tile in _tiles(entries, 2 * self.length):
             points = coordinates(rows)
-            sums = [add(old, tile, points, *own) for old, own in zip(sums, settings, strict=True)]
-            sums[-1].block_until_ready()  # or queued tiles would fill the memory
+            sums = [
+                add(old, tile, points, *setting)
+                for old, setting in zip(sums, settings, strict=True)
+            ]
+            sums[-1].block_until_ready()  # Otherwise queued tiles would fill the memory.
         return self._centred(np.hstack(sums), self._sizes(entries))
 
     def variances(self, sums: np.ndarray) -> np.ndarray:
-        """Of each feature's score, over random labellings."""
+        """The variance of each feature's score over random labellings."""
         return np.einsum("u,uf,uf->f", self.variance_factors, sums, sums).astype(float)
 
     def noise(self, sums: np.ndarray) -> np.ndarray:
@@ -75,14 +98,14 @@ class UnitSums:
         return np.maximum(self.variances(sums), np.square(leverage * largest))
 
     def weighted(self, sums: np.ndarray) -> np.ndarray:
-        """A pair cancels what its group has in common, so blocks count less, by their noise."""
+        """The sums with blocks weighted by inverse variance, since a pair cancels more noise."""
         if not (self.units.blocks and self.units.pairs):
             return sums
         kinds = np.split(np.arange(self.length), [self.units.blocks])
         factors = self.variance_factors
         of_blocks, of_pairs = (
-            (factors[own, None] * np.square(sums[own])).sum(0) / (factors * self.rows)[own].sum()
-            for own in kinds
+            (factors[kind, None] * np.square(sums[kind])).sum(0) / (factors * self.rows)[kind].sum()
+            for kind in kinds
         )
         sums = sums.copy()
         sums[kinds[0]] *= np.clip(of_pairs / (of_blocks + 1e-12), LEAST_WEIGHT, 1)
@@ -116,3 +139,9 @@ def _tiles(entries: Entries, length: int) -> Iterator[tuple[np.ndarray, Tile]]:
     for first in range(0, max(len(entries.rows), 1), length):
         rows, units, counts = (padded(part[first : first + length], length) for part in entries)
         yield rows, Tile(units.astype(np.int32), counts.astype(np.float32))
+
+
+@partial(jit, serial=True)
+def _add_counts(sums: Array, tile: Tile, cells: Array) -> Array:
+    """The indicator of each row's cell. A cell out of range is ignored."""
+    return sums.at[tile.units, cells].add(tile.weights, mode="drop", wrap_negative_indices=False)
