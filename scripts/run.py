@@ -4,15 +4,20 @@ python scripts/run.py table1      the paper's Table 1, into results/table1
 python scripts/run.py test        the quick tests; further arguments go to pytest
 python scripts/run.py slow        the statistical and many-process tests
 python scripts/run.py lint        ruff and mypy
-python scripts/run.py benchmark   the batch engine's speed against its peers
-python scripts/run.py estimators  the model-free estimators' accuracy and speed against peers
-python scripts/run.py tables      the default model on real tables, against LightGBM
-python scripts/run.py many        thirty groups in one command, against thirty commands
-python scripts/run.py published   the test's power and the weights' errors on published problems
-python scripts/run.py kernels     kernel fits and telescoping, likewise
-python scripts/run.py findings    planted faults and false alarms on real tables, against evidently
-python scripts/run.py changes     change points' accuracy, false alarms and speed against ruptures
 python scripts/run.py example     a batch of fits on real data
+
+The other tasks are benchmarks. Each lists its parts and options with --help.
+
+benchmark    the engine's speed against its peers
+gpu          the GPU strategy's tests and speed
+estimators   the model-free estimators' accuracy and speed against peers
+tables       the default model on real tables, against LightGBM
+published    the test's power and the weights' errors on published problems
+kernels      kernel fits, telescoping and the training losses
+findings     planted faults and false alarms on real tables, against evidently
+changes      change points' accuracy, false alarms and speed against ruptures
+many         thirty groups in one command, against thirty commands
+files        the halves of 300 public tables, as files
 """
 
 import os
@@ -32,15 +37,18 @@ TASKS = {
     "test": ("test", [f"{PYTEST} --dist loadfile -m 'not slow'"]),
     "slow": ("test", [f"{PYTEST} --dist worksteal -m slow"]),
     "lint": ("lint,plot", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
-    "benchmark": ("benchmark", ["scripts/benchmark.py"]),
-    "estimators": ("benchmark", ["scripts/benchmark_estimators.py"]),
-    "tables": ("benchmark", ["scripts/benchmark_tables.py"]),
-    "many": ("benchmark", ["scripts/benchmark_many.py"]),
-    "published": ("benchmark", ["scripts/benchmark_published.py"]),
-    "kernels": ("benchmark", ["scripts/benchmark_kernels.py"]),
-    "findings": ("drift", ["scripts/benchmark_findings.py"]),
-    "changes": ("benchmark", ["scripts/benchmark_changes.py"]),
-    "example": ("examples", ["scripts/breast_cancer.py"]),
+    "example": ("examples", ["-m scripts.examples.breast_cancer"]),
+    "benchmark": ("benchmark", ["-m scripts.benchmarks.engine"]),
+    "gpu": ("benchmark,test", ["-m scripts.benchmarks.gpu"]),
+    "findings": ("drift,examples", ["-m scripts.benchmarks.findings"]),
+    **{
+        name: ("benchmark", [f"-m scripts.benchmarks.{name}"])
+        for name in ("estimators", "tables", "published", "kernels", "changes")
+    },
+    **{
+        name: ("benchmark", [f"-m scripts.benchmarks.commands {name}"])
+        for name in ("many", "files")
+    },
 }
 
 

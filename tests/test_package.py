@@ -6,11 +6,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import breast_cancer
 import numpy as np
 import pytest
 
 import jaxbreg as jb
+from scripts.examples import breast_cancer
 
 ROOT = Path(__file__).parents[1]
 

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import scipy_baseline as baseline
 from helpers import approx
 from jax.flatten_util import ravel_pytree
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 import jaxbreg as jb
+from scripts.benchmarks import scipy_baseline as baseline
 
 POWER, DIFFERENCE, RATIO = jb.DensityPower(1), jb.GaussianDifference(), jb.ExpQuadraticRatio()
 

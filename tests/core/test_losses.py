@@ -1,13 +1,12 @@
 """Distances as losses."""
 
-import benchmark_losses
-import fit_simulator
 import jax
 import numpy as np
 import pytest
 from helpers import approx
 
 import jaxbreg as jb
+from scripts.examples import fit_simulator, train_generator
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ def test_far_samples_are_not_pushed_farther(pair):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["l1_loss", "l2_loss", "kl_loss"])
 def test_a_generator_learns_a_ring_of_narrow_normals(name, float32):
-    share, modes = benchmark_losses.train(getattr(jb, name), seed=0)
+    share, modes = train_generator.train(getattr(jb, name), seed=0)
     assert modes == 8
     assert share >= 0.8
 
@@ -72,7 +71,7 @@ def test_a_generator_learns_a_ring_of_narrow_normals(name, float32):
 @pytest.mark.slow
 def test_on_narrow_clusters_the_value_is_near_and_the_gradient_exact(rng):
     def ring(modes, rows):
-        return benchmark_losses.MODES[rng.integers(0, modes, rows)] + rng.normal(0, 0.1, (rows, 2))
+        return train_generator.MODES[rng.integers(0, modes, rows)] + rng.normal(0, 0.1, (rows, 2))
 
     x, y, half = ring(8, 1500), ring(8, 700), ring(4, 1500)
     assert jb.l1_loss(x, y) < 0.15

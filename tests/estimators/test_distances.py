@@ -1,22 +1,21 @@
 """Model-free distances against known values."""
 
 import jax
-import l1_hard_suite
-import l1_suite
 import numpy as np
 import pytest
 from helpers import approx
 from scipy import integrate, stats
 
 import jaxbreg as jb
+from scripts.problems import synthetic
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suite", "limit"), [(l1_suite, 0.035), (l1_hard_suite, 0.05)])
+@pytest.mark.parametrize(("suite", "limit"), [(synthetic.basic, 0.035), (synthetic.hard, 0.05)])
 def test_the_suites(suite, limit):
     """Two seeds a case. The benchmark runs twenty."""
     errors, covered = [], []
-    for case in suite.CASES:
+    for case in suite():
         for seed in 0, 1:
             found = jb.l1_distance(*case.draw(case.rng(seed), 1000, 1000))
             errors.append(abs(found.value - case.l1))

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-import real_suite
 from helpers import approx
 from scipy import special, stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxbreg as jb
 from jaxbreg.batch.blas import one_blas_thread
+from scripts.problems import real
 
 
 def holds(found, truth, within):
@@ -173,7 +173,7 @@ def test_groups_widen_a_named_models_interval(rng):
 
 @pytest.mark.slow
 def test_real_tables_with_known_distances():
-    cases = list(real_suite.cases(real_suite.TABLES[1:3]))
+    cases = list(real.cases(real.TABLES[1:3]))
     found = [jb.l1_distance(*case.draw(0, 4000, 4000)) for case in cases]
     truths = np.array([case.l1 for case in cases])
     low, high = np.transpose([distance.interval for distance in found])

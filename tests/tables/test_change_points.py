@@ -8,13 +8,13 @@ import polars as pl
 import pytest
 from helpers import approx
 from matplotlib.figure import Figure
-from published_suite import CHANGES
 from scipy import signal
 from sklearn import datasets
 from sklearn.metrics import adjusted_rand_score
 from statsmodels.datasets import nile
 
 import jaxbreg as jb
+from scripts.problems.published import CHANGES
 
 
 def autoregressive(rng, n, slope):

@@ -3,7 +3,6 @@ import json
 
 import numpy as np
 import pandas as pd
-import planted_faults
 import pytest
 from helpers import approx
 from scipy import stats
@@ -15,6 +14,7 @@ from jaxbreg.data.inputs import Inputs
 from jaxbreg.data.pool import Pool
 from jaxbreg.tables.findings.search import find
 from jaxbreg.tables.findings.shares import surprise
+from scripts.problems import planted_faults
 
 N, TENTH = 2000, slice(0, 199)
 

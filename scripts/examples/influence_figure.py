@@ -21,4 +21,4 @@ figure = Figure(figsize=(13, 7), layout="constrained")
 for (title, method), (top, bottom) in zip(columns.items(), figure.subplots(2, 3).T, strict=True):
     jb.plot_influence(*method, p, q, outlier_in="q", ax=top).set_title(title)
     jb.plot_influence_surface(*method, p, q, ax=bottom)
-figure.savefig(Path(__file__).parents[1] / "docs/influence.png", dpi=80)
+figure.savefig(Path(__file__).parents[2] / "docs/influence.png", dpi=80)

@@ -50,5 +50,5 @@ def compare(rows=2000, steps=200):
 
 if __name__ == "__main__":
     print(f"{'':10}{'loc':>7}{'scale':>7}{'skew':>7}")
-    for name, found in ({"truth": TRUTH} | compare()).items():
-        print(f"{name:10}" + "".join(f"{value:7.2f}" for value in found))
+    for name, fitted in ({"truth": TRUTH} | compare()).items():
+        print(f"{name:10}" + "".join(f"{value:7.2f}" for value in fitted))

@@ -1,7 +1,5 @@
 """Real data: how far apart are malignant and benign tumours in each of 30 measurements?
 
-    python scripts/breast_cancer.py
-
 Each measurement is one replicate of a batch. The difference and ratio routes are then run again
 with gross outliers planted in both samples. The data is the Wisconsin diagnostic set that
 scikit-learn ships (Wolberg, Street and Mangasarian).

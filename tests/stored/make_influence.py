@@ -300,5 +300,5 @@ def main(path):
 
 
 if __name__ == "__main__":
-    default = Path(__file__).parents[1] / "tests/stored/influence.json"
+    default = Path(__file__).with_name("influence.json")
     main(Path(sys.argv[1]) if len(sys.argv) > 1 else default)

@@ -1,22 +1,17 @@
 """`jb.compare`'s findings on halves of real tables, beside evidently's default drift report.
 
-    python scripts/benchmark_findings.py [--tables 30] [--seed 10] [--part 1]
-
-The findings were developed on part 0 of the tables, so change nothing to suit part 1. Time it on an
-idle machine. It exits with status 1 if a target is missed.
+The findings were developed on part 0 of the tables, so change nothing to suit part 1.
 """
 
-import argparse
 import collections
 import os
-import sys
-import time
 import warnings
 
 import numpy as np
-import planted_faults
 
 import jaxbreg as jb
+from scripts.benchmarks.harness import Target, main, timed
+from scripts.problems import planted_faults
 
 os.environ["DO_NOT_TRACK"] = "1"  # turns off evidently's telemetry
 
@@ -41,11 +36,6 @@ def by_evidently(x, y):
     return drifted, whole["value"]["share"] >= whole["config"]["drift_share"]
 
 
-def timed(fn, *arguments):
-    began = time.perf_counter()
-    return fn(*arguments), time.perf_counter() - began
-
-
 def trials(count, part, seed):
     """Each fault's name, x, y, and what was planted, which is None for plain halves."""
     rng = np.random.default_rng(seed)
@@ -58,39 +48,38 @@ def trials(count, part, seed):
                 yield fault, x, planted.y, planted
 
 
-def main(tables, seed, part):
+def faults(tables=30, seed=10, part=1, peers=True):
     results, seconds = collections.defaultdict(list), []
     for fault, x, y, planted in trials(tables, part, seed):
-        found, ours = timed(lambda x, y: jb.compare(x, y).findings, x, y)
+        comparison, ours = timed(jb.compare, x, y)
+        findings, drifted, whole = comparison.findings, set(), False
         try:
-            (drifted, whole), theirs = timed(by_evidently, x, y)
+            (drifted, whole), theirs = timed(by_evidently, x, y) if peers else (((), False), np.nan)
             seconds.append((ours, theirs))
         except ValueError as error:
             print(f"evidently failed: {error}")
-            drifted, whole = set(), False
         if planted is None:
-            results[fault].append([bool(found), bool(found), bool(drifted), whole])
+            results[fault].append([bool(findings), bool(findings), bool(drifted), whole])
             continue
-        right = [any(map(own, found[:1])) for own in (planted.is_described_by, planted.is_named_by)]
-        results[fault].append([*right, bool(drifted & planted.columns), whole])
+        checks = planted.is_described_by, planted.is_named_by
+        right = [bool(findings) and check(findings[0]) for check in checks]
+        results[fault].append([*right, not planted.columns.isdisjoint(drifted), whole])
     print("For a fault: the share in which the first finding describes it, and names its column;")
     print("in which evidently flags that column, and the table. For none: any finding or flag.")
     print(f"{'fault':12}{'trials':>7}{'described':>11}{'named':>7}{'column':>8}{'table':>7}")
-    results["all faults"] = [one for k, own in results.items() if k != "none" for one in own]
-    rates = {fault: np.mean(own, 0) for fault, own in results.items()}
+    results["all faults"] = [
+        row for fault, rows in results.items() if fault != "none" for row in rows
+    ]
+    rates = {fault: np.mean(rows, 0) for fault, rows in results.items()}
     for fault in filter(rates.__contains__, ["none", *planted_faults.FAULTS, "all faults"]):
         row = "{:11.1%}{:7.1%}{:8.1%}{:7.1%}".format(*rates[fault])
         print(f"{fault:12}{len(results[fault]):7}{row}")
     ours, theirs = np.median(seconds, 0)
     print(f"median time: all of compare {ours:.2f} s, evidently {theirs:.2f} s")
-    print("targets: any finding in at most 5% of plain halves; each fault described in 90%")
-    return [k for k, own in rates.items() if (own[0] > 0.05 if k == "none" else own[0] < 0.9)]
+    yield Target("plain halves with any finding", rates.pop("none")[0], most=0.05)
+    for fault, (described, *_) in rates.items():
+        yield Target(f"{fault}, described", described, least=0.9)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tables", type=int, default=30)
-    parser.add_argument("--seed", type=int, default=10)
-    parser.add_argument("--part", type=int, default=1, choices=(0, 1))
-    missed = main(**vars(parser.parse_args()))
-    sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
+    main(faults)
