@@ -51,8 +51,7 @@ from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, two_sa
 from jaxbreg.estimators.weights.importance_weights import Weights, importance_weights
 from jaxbreg.plots.changes import plot_changes
 from jaxbreg.plots.influence import plot_influence, plot_influence_surface
-from jaxbreg.plots.many import plot_many
-from jaxbreg.plots.results import plot_balance, plot_columns, plot_weights
+from jaxbreg.plots.results import plot_balance, plot_columns, plot_many, plot_weights
 from jaxbreg.plots.samples import plot_difference, plot_ratio, plot_samples
 from jaxbreg.saving.archive import load, save
 from jaxbreg.studies.results import Study

@@ -7,7 +7,7 @@ from typing import Any
 from jaxbreg.cli.figure import save_figure
 from jaxbreg.extras import require
 from jaxbreg.plots.axes import write
-from jaxbreg.plots.many import plot_many
+from jaxbreg.plots.results import plot_many
 from jaxbreg.tables.compare_many import SampleDistance
 from jaxbreg.tables.files.parts import Parts
 

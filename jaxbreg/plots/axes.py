@@ -1,32 +1,45 @@
-"""What all the plots share. matplotlib is optional, so it is imported only by a call."""
+"""What all the plots share. matplotlib is optional, so only a call imports it."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
 from jaxbreg.extras import require
+from jaxbreg.plots.bins import Scale
 from jaxbreg.plots.labels import label as label
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.axis import XAxis, YAxis
+    from matplotlib.text import Text
+    from matplotlib.ticker import Formatter, Locator
 
-#: For users' own text, which must not be read as mathematics or TeX.
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-MARGIN = 60  # the points of a cell that go to the other axis's ticks and label
+
+class TextMode(TypedDict):
+    parse_math: bool
+    usetex: bool
+
+
+#: Users' own text must not be read as mathematics or TeX.
+PLAIN = TextMode(parse_math=False, usetex=False)
+MARGIN = 60  # The other axis's ticks and label take so many points of a cell.
+LEGEND_KEY = 40  # A legend's handle and padding take so many points.
+SUFFIXED = 1e4, 1e15  # Between these sizes, ticks are written as 10k, 1M and so on.
 
 
 def new_axes() -> "Axes":
     return require("matplotlib.pyplot", "Plotting").subplots(layout="constrained")[1]
 
 
-def name_ticks(axis: Any, names: Sequence[str]) -> None:
+def name_ticks(axis: "XAxis | YAxis", names: Sequence[str]) -> None:
     """Put the names at 0, 1, 2 and so on."""
-    from jaxbreg.plots.ticks import Names
+    from jaxbreg.plots.text import NameFormatter
 
     axis.set_ticks(range(len(names)), names, **PLAIN)
-    axis.set_major_formatter(Names(names, axis.get_major_ticks(1)[0].label1.get_size()))
+    axis.set_major_formatter(NameFormatter(axis, names))
 
 
 def name_rows(ax: "Axes", names: Sequence[str]) -> None:
@@ -34,49 +47,85 @@ def name_rows(ax: "Axes", names: Sequence[str]) -> None:
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
-def write(place: Any, ax: "Axes", text: str, share: float = 1, note: str = "") -> None:
+def write(place: "Text", ax: "Axes", text: str, share: float = 1, note: str = "") -> None:
     """Set an axis's label or the title, on two lines at most, in a share of the axes' length."""
     from jaxbreg.plots.text import cell_size, fitted, font_for
 
-    font = font_for([text, note], place.get_size())
+    font = font_for([text, note], place.get_fontsize())
     room = max(share * cell_size(ax)[int(place is ax.yaxis.label)] - MARGIN, MARGIN)
     lines = [fitted([part], font, room, 2)[0] for part in (text, note) if part]
     place.set(text="\n".join(lines), fontfamily=font.get_family(), **PLAIN)
 
 
 def legend(
-    ax: "Axes", handles: Sequence[Any], names: Sequence[str], longest: int = 60, share: float = 1
+    ax: "Axes",
+    handles: Sequence["Artist | tuple[Artist, ...]"],
+    names: Sequence[str],
+    longest: int = 60,
 ) -> None:
-    """In the emptiest part of a share of the axes, from their left."""
+    """Add a legend in the emptiest part of the axes."""
     from jaxbreg.plots.text import cell_size, fitted, font_for
 
     font = font_for(names, "small")
-    room = max(share * (cell_size(ax)[0] - MARGIN) - 40, MARGIN)
+    share = ax.get_position().width / ax.get_position(original=True).width
+    room = max(share * (cell_size(ax)[0] - MARGIN) - LEGEND_KEY, MARGIN)
     texts = fitted(names, font, room, 2, longest)
-    columns = 2 if len(texts) == 2 and max(map(len, texts)) <= 6 else 1  # one row hides less
-    box = ax.legend(
-        handles,
-        texts,
-        prop=font,
-        ncols=columns,
-        handlelength=1.2,
-        columnspacing=1,
-        bbox_to_anchor=(0, 0, share, 1),
-    )
+    columns = 2 if len(texts) == 2 and max(map(len, texts)) <= 6 else 1  # One row hides less.
+    box = ax.legend(handles, texts, prop=font, ncols=columns, handlelength=1.2, columnspacing=1)
     box.set_in_layout(False)
     for text in box.get_texts():
         text.set(**PLAIN)
 
 
-def tick_numbers(axis: Any, *, are_dates: bool = False, last: float = np.inf) -> None:
-    """Plain numbers or dates, as many as have room, on a linear, log or asinh scale."""
-    from jaxbreg.plots import ticks
+def tick_numbers(axis: "XAxis | YAxis") -> None:
+    """Choose among matplotlib's ticks for short labels, once the axis has its scale and limits."""
+    from matplotlib import ticker
 
-    choices: ticks.Choices = ticks.dates if are_dates else ticks.linear
-    if axis.get_scale() != "linear":
-        choices = partial(ticks.logarithmic, least=getattr(axis.get_transform(), "linear_width", 0))
-    axis.set_major_locator(locator := ticks.Spaced(choices, last))
-    axis.set_major_formatter(locator.label)
-    axis.set_minor_formatter("")
-    if axis.get_scale() != "log" or last < np.inf:
-        axis.set_ticks([], minor=True)
+    ends, suffixed = np.array(axis.get_view_interval()), ticker.EngFormatter(sep="")
+    scale = Scale(axis.get_scale(), getattr(axis.get_transform(), "linear_width", 1))
+
+    def short(value: float, _: int) -> str:
+        is_large = SUFFIXED[0] <= abs(value) < SUFFIXED[1]
+        return suffixed(value) if is_large else suffixed.fix_minus(f"{value:g}")
+
+    axis.set_minor_formatter(ticker.NullFormatter())
+    if scale.name == "asinh":
+        axis.set_minor_locator(ticker.NullLocator())
+    if scale.name != "linear" and (decades := np.ptp(scale(ends))) > 0.5:
+        spacing = decades / np.clip(axis.get_tick_space(), 4, 8)
+        _set_ticks(axis, _powers(scale, ends, spacing), ticker.FuncFormatter(short))
+        return
+    # Steps of 2.5, or more digits, would make the labels too long for their room.
+    locator, plain = ticker.MaxNLocator("auto", steps=[1, 2, 5, 10]), ticker.ScalarFormatter()
+    plain.set_powerlimits((-3, 4))
+    is_large = SUFFIXED[0] <= np.abs(ends).max() < min(SUFFIXED[1], 20 * np.ptp(ends))
+    _set_ticks(axis, locator, suffixed if is_large else plain)
+
+
+def _powers(scale: Scale, ends: np.ndarray, spacing: float) -> "Locator":
+    """Round ticks on a log or asinh scale, which are about `spacing` decades apart or more."""
+    from matplotlib import ticker
+
+    base = 10.0 ** math.ceil(spacing)
+    subs = (1, 2, 5) if 10**spacing < 2 else (1, 3) if 10**spacing < 3 else (1,)
+    if scale.name == "log":
+        subs = subs if ends.min() > 0.005 else (1,)  # Smaller numbers have long labels.
+        return ticker.LogLocator(base, subs, numticks=99)
+    locator = ticker.SymmetricalLogLocator(subs=subs, linthresh=scale.width, base=base)
+    ticks = np.array(locator.tick_values(*ends))
+    return ticker.FixedLocator([0, *ticks[np.abs(scale(ticks)) > 0.75 * spacing]])
+
+
+def tick_dates(axis: "XAxis") -> None:
+    from matplotlib import dates
+
+    # With under 6 ticks, the locator has no interval for some spans.
+    locator = dates.AutoDateLocator(minticks=2, maxticks=max(axis.get_tick_space(), 6))
+    _set_ticks(axis, locator, dates.ConciseDateFormatter(locator))
+
+
+def _set_ticks(axis: "XAxis | YAxis", locator: "Locator", formatter: "Formatter") -> None:
+    axis.set(major_locator=locator, major_formatter=formatter)
+    formatter.format_ticks(list(locator()))
+    if formatter.get_offset() and axis is axis.axes.xaxis:  # matplotlib writes it over the label.
+        axis.labelpad += axis.get_offset_text().get_fontproperties().get_size_in_points() + 2

@@ -2,26 +2,25 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxbreg.data.inputs import whole_number
 from jaxbreg.data.ranks import standardised_ranks
-from jaxbreg.extras import require
-from jaxbreg.plots.axes import PLAIN, label, name_rows, new_axes
+from jaxbreg.plots.axes import PLAIN, label, name_rows, new_axes, tick_dates
 from jaxbreg.tables.changes.change_points import change_points
 from jaxbreg.tables.changes.series import Series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-BAND = 0.1, 0.5, 0.9  # quantiles of each segment
-LANE = 0.85  # the share of its lane that a column fills
+BAND = 0.1, 0.5, 0.9  # Each segment shows these quantiles.
+LANE = 0.85  # A column fills this share of its lane.
 
 
 def plot_changes(
-    series: Any,
+    series: object,
     changes: Sequence[int] | np.ndarray | None = None,
     *,
     columns: Sequence[str] | None = None,
@@ -58,18 +57,17 @@ def plot_changes(
     if len(read.columns) > 1:
         name_rows(ax, [read.names[j] for j in shown])
     else:
-        own = getattr(series, "name", None) or read.names[0].replace("column 0", "value")
-        ax.set_ylabel(label(str(own)), **PLAIN)
-    if time.dtype.kind == "M":
-        dates = require("matplotlib.dates", "Plotting")
-        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
+        title = getattr(series, "name", None) or read.names[0].replace("column 0", "value")
+        ax.set_ylabel(label(str(title)), **PLAIN)
     ax.set_xlabel(label(name), **PLAIN)
-    ax.set(xlim=time[[0, -1]], title=f"{len(rows) or 'No':} change{'s' * (len(rows) > 1)}")
+    ax.set(xlim=time[[0, -1]], title=f"{len(rows) or 'No'} change{'s' if len(rows) > 1 else ''}")
+    if time.dtype.kind == "M":
+        tick_dates(ax.xaxis)
     return ax
 
 
 def _draw(ax: "Axes", time: np.ndarray, column: np.ndarray, changes: list[int]) -> None:
-    """Of a column with two values, the mean says more than the quantiles."""
+    """Draw a column and its segments' quantiles, or their means if it has only two values."""
     ax.plot(time, column, color="darkgrey", lw=0.6, zorder=1)
     is_binary = len(np.unique(column[~np.isnan(column)])) <= 2
     bands = np.full((len(changes) + 1, len(BAND)), np.nan)
@@ -83,7 +81,7 @@ def _draw(ax: "Axes", time: np.ndarray, column: np.ndarray, changes: list[int]) 
 
 
 def _most_changed(columns: np.ndarray, changes: list[int], most: int) -> np.ndarray:
-    """In their own order. Chosen by the variance between segments of their ranks and squares."""
+    """The places, in order, of the columns whose ranks and squared ranks vary most by segment."""
     ranks = standardised_ranks(np.nan_to_num(columns.T))
     moments = np.dstack([ranks, ranks**2 - (ranks**2).mean(0)])
     between = sum(
@@ -102,7 +100,7 @@ def _limits(column: np.ndarray) -> tuple[float, float]:
     return (least, most) if most > least else (least - 1 - abs(least), most + 1 + abs(most))
 
 
-def _index(series: Any) -> tuple[str, np.ndarray] | None:
+def _index(series: object) -> tuple[str, np.ndarray] | None:
     """A pandas index, if it is rising times or numbers, and not just the rows'."""
     index = getattr(series, "index", None)
     if index is None or not getattr(index, "is_monotonic_increasing", False) or not index.is_unique:

@@ -1,108 +1,116 @@
 """One column of two samples, divided into what gets a pair of bars and what gets a histogram."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from jaxbreg.core.sample import Sample
 from jaxbreg.data.frames.encoding import Field
+from jaxbreg.data.frames.table import DAY, LONG, date_label, label_of
 from jaxbreg.data.inputs import checked_pair, whole_number
 from jaxbreg.data.rows import Data
-from jaxbreg.plots.bins import REACH, HistogramBins
-from jaxbreg.plots.heaps import Lattice, heaps_of
+from jaxbreg.extras import require
+from jaxbreg.plots.bins import REACH, HistogramBins, Lattice, heaps_of
 
 MOST_BARS, MOST_POINT_MASSES, MOST_WORDS = 12, 3, 2
-#: The share of a sample that earns bars of its own beyond the other values, and among them.
+#: A value with such a share of a sample gets its binned bar, beyond the other values or among them.
 OUTER_SHARE, INNER_SHARE = 0.01, 0.2
-SPIKE = 3  # how many times its neighbours' share a point mass has
+SPIKE = 3  # A point mass has over so many times the share of its neighbours.
+
+
+Bar = tuple[str, np.ndarray]  # a name, and a mask of the distinct rows that the bar stands for
 
 
 @dataclasses.dataclass(frozen=True)
 class PlottedColumn:
+    """A row is a value, and any flag for a missing cell or a word. Dates are matplotlib's days."""
+
     field: Field
-    samples: list[Data]  # the value, and any flag for a missing cell or a word
-    rows: np.ndarray  # the distinct ones, ascending
+    samples: list[Data]
+    rows: np.ndarray  # the distinct rows, ascending
     shares: np.ndarray  # (2, rows)
-    bars: list[tuple[str, np.ndarray]]  # a name, and which of `rows` it stands for
+    bars: list[Bar]
+    binned: np.ndarray  # a mask of the rows in the histogram, or in a thin tail beyond it
     bins: HistogramBins | None = None
-    binned: Any = None  # which of `rows` are in the histogram, or in a thin tail beyond it
-    heaps: Lattice | None = None  # to which those are rounded
+    heaps: Lattice | None = None  # The binned values are rounded to these.
 
     @classmethod
-    def of(cls, x: Any, y: Any, column: str | int | None) -> "PlottedColumn":
+    def of(cls, x: object, y: object, column: str | int | None) -> "PlottedColumn":
         field, samples = _chosen(x, y, column)
-        rows, tie = np.unique(np.vstack([s.points for s in samples]), axis=0, return_inverse=True)
-        ties = np.split(tie.ravel(), [len(samples[0].points)])
+        rows, place = np.unique(np.vstack([s.points for s in samples]), axis=0, return_inverse=True)
+        places = np.split(place.ravel(), [len(samples[0].points)])
         shares = np.array(
-            [np.bincount(own, s.weights, len(rows)) for own, s in zip(ties, samples, strict=True)]
+            [np.bincount(at, s.weights, len(rows)) for at, s in zip(places, samples, strict=True)]
         )
-
-        def bars(places: Any) -> list[tuple[str, np.ndarray]]:
-            return [(_name(rows[i], field), np.arange(len(rows)) == i) for i in places]
-
+        shown = cls(field, samples, rows, shares, [], np.zeros(len(rows), bool))
         commonest = np.argsort(-shares.max(0).round(9), kind="stable")
-        if field.kind == "text" or len(rows) <= MOST_BARS:
-            places = commonest[:MOST_BARS] if field.kind == "text" else _numbers_first(rows)
-            return cls(field, samples, rows, shares, bars(places))
+        is_number = rows[:, 1:].sum(1) == 0
+        words = commonest[~is_number[commonest]]
+        if field.kind == "text":
+            barred = commonest
+        elif len(rows) <= MOST_BARS:
+            barred = np.argsort(rows[:, 1:].sum(1), kind="stable")
+        elif is_number.sum() <= MOST_POINT_MASSES + 1:
+            barred = np.r_[np.flatnonzero(is_number), words]
+        else:
+            return shown._with_histogram(is_number, words)
+        return dataclasses.replace(shown, bars=shown._bars(barred[:MOST_BARS]))
 
-        binned = rows[:, 1:].sum(1) == 0
-        words = commonest[~binned[commonest]]
-        if binned.sum() <= MOST_POINT_MASSES + 1:
-            places = np.r_[np.flatnonzero(binned), words][:MOST_BARS]
-            return cls(field, samples, rows, shares, bars(places))
-        apart = bars(words[:MOST_WORDS])
-        if len(words) > MOST_WORDS:
-            apart.append(("(other)", np.isin(np.arange(len(rows)), words[MOST_WORDS:])))
-        sizes = np.array([[sample.size] for sample in samples])
-        heaps = heaps_of(rows[binned, 0], shares[:, binned], sizes)
-        masses: list[int] = []
+    def _bars(self, places: Iterable[int]) -> list[Bar]:
+        every = np.arange(len(self.rows))
+        return [(_name(self.rows[place], self.field), every == place) for place in places]
+
+    def _with_histogram(self, binned: np.ndarray, words: np.ndarray) -> "PlottedColumn":
+        """Point masses, common far tails and words get bars, and the other numbers are binned."""
+        values, shares = self.rows[:, 0], self.shares
+        sizes = np.array([[sample.size] for sample in self.samples])
+        heaps, masses = heaps_of(values[binned], shares[:, binned], sizes), list[int]()
         for _ in range(MOST_POINT_MASSES):
-            place = _point_mass(rows[binned, 0], shares[:, binned], sizes, heaps)
-            if not len(found := np.flatnonzero(binned)[place]):
+            if (place := _point_mass(values[binned], shares[:, binned], sizes, heaps)) is None:
                 break
-            masses, binned[found] = sorted([*masses, *found]), False
-            heaps = heaps_of(rows[binned, 0], shares[:, binned], sizes)  # it may have hidden them
+            masses.append(np.flatnonzero(binned)[place])
+            binned[masses[-1]] = False
+            heaps = heaps_of(values[binned], shares[:, binned], sizes)  # A mass can hide heaps.
 
-        kept = zip(samples, (binned[own] for own in ties), strict=True)
-        parts = [sample.columns([0]).only(own) for sample, own in kept if own.any()]
-        if heaps:
-            parts = [part._replace(points=heaps.rounded(part.points)) for part in parts]
-        bins, tails = (
-            HistogramBins.of(parts, may_bend=field.kind != "date"),
-            list[tuple[str, np.ndarray]](),
-        )
-        shown = np.flatnonzero(
-            binned & (rows[:, 0] >= bins.edges[0]) & (rows[:, 0] <= bins.edges[-1])
-        )
-        for sign, side, end in ("<", np.less, shown[0]), (">", np.greater, shown[-1]):
-            tail = binned & side(rows[:, 0], rows[end, 0])
+        shown = dataclasses.replace(self, binned=binned, heaps=heaps)
+        kept = [(shown.rounded(sample), shown.is_binned(sample)) for sample in self.samples]
+        parts = [sample.columns([0]).only(rows) for sample, rows in kept if rows.any()]
+        bins = HistogramBins.of(parts, may_bend=self.field.kind != "date")
+
+        bars = self._bars(sorted(masses))
+        inside = values[binned & (values >= bins.edges[0]) & (values <= bins.edges[-1])]
+        for sign, side, end in ("<", np.less, inside[0]), (">", np.greater, inside[-1]):
+            tail = binned & side(values, end)
             if _is_common(shares[:, tail].sum(1, keepdims=True), sizes).any():
-                name = f"{sign}{_end(rows[end, 0], np.ptp(rows[shown, 0]), field)}"
-                tails += bars(np.flatnonzero(tail)) if tail.sum() == 1 else [(name, tail)]
-                binned &= ~tail
-        return cls(field, samples, rows, shares, bars(masses) + tails + apart, bins, binned, heaps)
+                name = sign + _end(end, np.ptp(inside), self.field)
+                bars += self._bars(np.flatnonzero(tail)) if tail.sum() == 1 else [(name, tail)]
+                binned = binned & ~tail
+        bars += self._bars(words[:MOST_WORDS])
+        if len(words) > MOST_WORDS:
+            bars.append(("(other)", np.isin(np.arange(len(values)), words[MOST_WORDS:])))
+        return dataclasses.replace(shown, bars=bars, binned=binned, bins=bins)
 
     @property
     def bar_shares(self) -> np.ndarray:
-        """Shape (2, bars)."""
-        return np.transpose([self.shares[:, own].sum(1) for _, own in self.bars])
+        """Each sample's share in each bar, of shape (2, bars)."""
+        return np.transpose([self.shares[:, rows].sum(1) for _, rows in self.bars])
 
     def densities(self, bins: HistogramBins) -> list[np.ndarray]:
-        """Per unit of the scale, so that the area drawn over a bin is its share of the sample."""
+        """Heights per unit of the scale, so that the area over a bin is its share of a sample."""
         values, shares = self.rows[self.binned, 0], self.shares[:, self.binned]
-        return [np.histogram(values, bins.edges, weights=own)[0] / bins.widths for own in shares]
+        return [np.histogram(values, bins.edges, weights=side)[0] / bins.widths for side in shares]
 
     def is_binned(self, sample: Data) -> np.ndarray:
         plain = ~sample.points[:, 1:].any(1)
         return plain & np.isin(sample.points[:, 0], self.rows[self.binned, 0])
 
     def rounded(self, sample: Data) -> Data:
-        """With the histogram's values moved to their heaps, as it shows them."""
+        """The sample with the histogram's values moved to their heaps, as it shows them."""
         if not self.heaps:
             return sample
-        points, own = sample.points.copy(), self.is_binned(sample)
-        points[own, 0] = self.heaps.rounded(points[own, 0])
+        points, binned = sample.points.copy(), self.is_binned(sample)
+        points[binned, 0] = self.heaps.rounded(points[binned, 0])
         return sample._replace(points=points)
 
     @property
@@ -114,7 +122,7 @@ class PlottedColumn:
         return f"{len(self.bars)} of {len(self.rows):,} values, {100 * share:.3g}% of rows"
 
 
-def _chosen(x: Any, y: Any, column: str | int | None) -> tuple[Field, list[Data]]:
+def _chosen(x: object, y: object, column: str | int | None) -> tuple[Field, list[Data]]:
     rows = x.given_points if isinstance(x, Sample) else x
     named = column is not None and (isinstance(column, str) or hasattr(rows, "columns"))
     *both, encoding = checked_pair(x, y, [str(column)] if named else None)
@@ -126,11 +134,17 @@ def _chosen(x: Any, y: Any, column: str | int | None) -> tuple[Field, list[Data]
     if field.origin:
         name = f"{field.name} − {field.with_origin(0)}" + (", in seconds" if field.is_time else "")
         field = dataclasses.replace(field, name=name, kind="number")
+    if field.kind == "date":
+        samples = [sample._replace(points=_in_days(sample.points)) for sample in samples]
     return field, samples
 
 
-def _numbers_first(rows: np.ndarray) -> np.ndarray:
-    return np.argsort(rows[:, 1:].sum(1), kind="stable")
+def _in_days(points: np.ndarray) -> np.ndarray:
+    return np.c_[points[:, 0] / DAY + _day_of_1970(), points[:, 1:]]
+
+
+def _day_of_1970() -> float:
+    return require("matplotlib.dates", "Plotting").date2num(np.datetime64(0, "s"))
 
 
 def _is_common(shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -139,7 +153,7 @@ def _is_common(shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def _point_mass(
     values: np.ndarray, shares: np.ndarray, sizes: np.ndarray, heaps: Lattice | None
-) -> np.ndarray:
+) -> int | None:
     """The place of the commonest value, if any, that would dwarf a histogram or stretch it."""
     common, share = _is_common(shares, sizes), shares.max(0)
     beside = np.pad(share, 1)
@@ -148,24 +162,23 @@ def _point_mass(
     far = np.abs(values - (low + high) / 2) > 4 * REACH * (high - low)
     outer = np.logical_and.accumulate(common) | np.logical_and.accumulate(common[::-1])[::-1]
     is_end = np.isin(values, values[[0, -1]])
-    if heaps:  # they are the histogram's body, unless one at an end dwarfs the rest
+    if heaps:  # Heaps are the histogram's body, unless one at an end dwarfs the rest.
         spike &= ~heaps.holds(values) | is_end & (share > SPIKE * share[1:-1].max())
-    found = common & spike & (is_end | (share >= INNER_SHARE)) | outer & far
-    return np.argsort(-share * found)[: int(found.any())]
+    is_mass = (common & spike & (is_end | (share >= INNER_SHARE))) | (outer & far)
+    return int(np.argmax(share * is_mass)) if is_mass.any() else None
 
 
 def _name(row: np.ndarray, field: Field) -> str:
     if field.kind == "text" or row[1:].any():
         return next((word for word, code in field.codes.items() if code == row[-1]), "(missing)")
     if field.kind == "date":
-        return str(np.datetime64(round(row[0]), "s")).removesuffix("T00:00:00").replace("T", " ")
-    is_float32 = row[0] % 1 and float(np.float32(row[0])) == row[0]
-    return str(np.float32(row[0])) if is_float32 else f"{row[0]:.12g}"
+        return date_label((row[0] - _day_of_1970()) * DAY).replace("T", " ")
+    return label_of(row[0]) if abs(row[0]) < LONG else f"{row[0]:.12g}"
 
 
 def _end(value: float, span: float, field: Field) -> str:
     """An end of the histogram, to about a hundredth of its span or of itself."""
     if field.kind == "date":
-        return _name(np.array([value]), field)[: 10 if span > 100 * 86_400 else None]
+        return _name(np.array([value]), field)[: 10 if span > 100 else None]
     digits = 2 - int(np.floor(np.log10(min(span, abs(value)) or 1)))
     return f"{round(value, digits):.12g}"

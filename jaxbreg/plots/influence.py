@@ -1,16 +1,17 @@
 """Plots of influence functions."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty, bind
 from jaxbreg.core.inference.influence import Influence, influence
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Rows
+from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import require_minimum
@@ -25,11 +26,11 @@ def plot_influence(
     score: Score,
     model: Model,
     theta: Theta | Fit,
-    p: Any,
-    q: Any = None,
+    p: Sample | ArrayLike,
+    q: Sample | ArrayLike | None = None,
     *,
     outlier_in: str = "p",
-    z: Any = None,
+    z: ArrayLike | None = None,
     ax: "Axes | None" = None,
     penalty: Penalty = None,
 ) -> "Axes":
@@ -66,11 +67,11 @@ def plot_influence_surface(
     score: Score,
     model: Model,
     theta: Theta | Fit,
-    p: Any,
-    q: Any,
+    p: Sample | ArrayLike,
+    q: Sample | ArrayLike,
     *,
     of: str = "theta",
-    z: Any = None,
+    z: ArrayLike | None = None,
     ax: "Axes | None" = None,
     penalty: Penalty = None,
 ) -> "Axes":
@@ -113,7 +114,9 @@ def plot_influence_surface(
     return ax
 
 
-def _positions(model: Model, p: Any, q: Any, z: Any) -> np.ndarray:
+def _positions(
+    model: Model, p: Sample | ArrayLike, q: Sample | ArrayLike | None, z: ArrayLike | None
+) -> np.ndarray:
     _, samples = bind(model, p, q)
     if samples[0].points.shape[1] != 1:
         raise ValueError("Influence plots are for one column. For more, vmap jb.influence.")
@@ -127,7 +130,14 @@ def _positions(model: Model, p: Any, q: Any, z: Any) -> np.ndarray:
 
 
 def _curves(
-    score: Score, model: Model, theta: Any, p: Any, q: Any, penalty: Penalty, key: str, z: Any
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Sample | ArrayLike,
+    q: Sample | ArrayLike | None,
+    penalty: Penalty,
+    key: str,
+    z: np.ndarray,
 ) -> Influence:
     curves = jax.vmap(lambda z: influence(score, model, theta, p, q, **{key: z}, penalty=penalty))(
         z

@@ -1,6 +1,7 @@
 """One column of two samples: their histograms, and their fitted difference and ratio."""
 
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,30 +9,27 @@ from jaxbreg.data.rows import as_samples
 from jaxbreg.estimators.density.kde import kde
 from jaxbreg.estimators.density_difference import density_difference
 from jaxbreg.estimators.density_ratio import density_ratio
-from jaxbreg.plots.axes import (
-    MARGIN,
-    legend,
-    name_ticks,
-    new_axes,
-    tick_numbers,
-    write,
-)
+from jaxbreg.extras import require
+from jaxbreg.plots.axes import MARGIN, legend, name_ticks, new_axes, tick_dates, tick_numbers, write
 from jaxbreg.plots.bins import HistogramBins
 from jaxbreg.plots.column import PlottedColumn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.patches import Patch
+    from matplotlib.transforms import Bbox
 
-#: Beside a histogram, the share of the axes' width for each pair of bars, and for the gap between.
+#: Beside a histogram, each pair of bars and the gap before them take these shares of the width.
 BAR, GAP = 0.075, 0.05
-LEAST_SHARE = 0.05  # that their axis reaches, so that a small share looks small
-LEAST_RATIOS = 0.55, 1.8  # that the ratio's axis reaches, for the same reason
-BLUR = 0.4  # in bins, of the values from which a difference is fitted
+#: The axes of shares and of ratios reach at least this far, so that a small change looks small.
+LEAST_SHARE, LEAST_RATIOS = 0.05, (0.55, 1.8)
+BLUR = 0.4  # A difference is fitted to values that are blurred by this share of a bin.
+CALENDAR = np.array(["0001-01-02", "9999-12-31"], "M8[D]")  # matplotlib draws no other dates.
 
 
 def plot_samples(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     column: str | int | None = None,
     *,
     names: tuple[str, str] = ("x", "y"),
@@ -50,27 +48,28 @@ def plot_samples(
     'density'
     """
     shown, ax = PlottedColumn.of(x, y, column), ax or new_axes()
-    panel, handles = _panel(shown, ax), list[Any]()
-    if panel:
-        for side, shares in enumerate(shown.bar_shares):
-            places = np.arange(len(shares)) + 0.4 * side - 0.2
-            alpha = 0.5 if shown.bins else 1
-            handles.append(panel.bar(places, shares, 0.4, color=f"C{side}", alpha=alpha))
-    if bins := shown.bins:
-        handles = [
-            ax.stairs(heights, bins.edges, fill=True, alpha=0.5, color=f"C{side}")
-            for side, heights in enumerate(shown.densities(bins))
-        ]
+    panel, handles = _panel(shown, ax), []
+    for side, colour in enumerate(("C0", "C1")):
+        alpha = 0.5 if shown.bins else 1
         if panel:
-            panel.set_ylim(0, max(panel.get_ylim()[1], LEAST_SHARE))
-    ax.margins(y=0.25)  # room for the legend
-    legend(ax, handles, names, share=_histogram_share(shown))
+            places = np.arange(len(shown.bars)) + 0.4 * side - 0.2
+            handle: Patch = panel.bar(
+                places, shown.bar_shares[side], 0.4, color=colour, alpha=alpha
+            )[0]
+        if bins := shown.bins:
+            heights = shown.densities(bins)[side]
+            handle = ax.stairs(heights, bins.edges, fill=True, color=colour, alpha=alpha)
+        handles.append(handle)
+    if panel and shown.bins:
+        panel.set_ylim(0, max(panel.get_ylim()[1], LEAST_SHARE))
+    ax.margins(y=0.25)  # This leaves room for the legend.
+    legend(ax, handles, names)
     return _finish(shown, ax, panel, "{}")
 
 
 def plot_difference(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     column: str | int | None = None,
     *,
     names: tuple[str, str] = ("x", "y"),
@@ -95,20 +94,20 @@ def plot_difference(
                 grid, 0, sign * np.maximum(sign * gaps, 0), color=colour, alpha=alpha, lw=0
             )
         ax.plot(grid, gaps, "k", lw=1)
-    ax.margins(y=0.2)  # room for the legend
-    for own in {ax, panel or ax}:
-        own.axhline(0, color="grey", lw=0.8)
-        if panel and bins:  # the two zeros are level
-            reach = 1.05 * max(*np.abs(own.get_ylim()), LEAST_SHARE * (own is panel))
-            own.set_ylim(-reach, reach)
+    ax.margins(y=0.2)  # This leaves room for the legend.
+    for axes in {ax, panel or ax}:
+        axes.axhline(0, color="grey", lw=0.8)
+        if panel and bins:  # The two zeros must be level.
+            reach = 1.05 * max(*np.abs(axes.get_ylim()), LEAST_SHARE if axes is panel else 0)
+            axes.set_ylim(-reach, reach)
     handles = [Patch(facecolor=f"C{side}", alpha=alpha) for side in range(2)]
-    legend(ax, handles, [f"more in {name}" for name in names], share=_histogram_share(shown))
+    legend(ax, handles, [f"more in {name}" for name in names])
     return _finish(shown, ax, panel, "difference in {}", _order(ax, names, "−"))
 
 
 def plot_ratio(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     column: str | int | None = None,
     *,
     names: tuple[str, str] = ("x", "y"),
@@ -127,7 +126,7 @@ def plot_ratio(
     limits, drawn = _resolved(shown), [np.array(LEAST_RATIOS)]
     if panel := _panel(shown, ax):
         # Each of a bar's rows is divided between p and q in its fitted ratio.
-        bars = [(ratio(shown.rows[own]), shown.shares[:, own].sum(0)) for _, own in shown.bars]
+        bars = [(ratio(shown.rows[rows]), shown.shares[:, rows].sum(0)) for _, rows in shown.bars]
         drawn.append(np.array([w @ (r / (1 + r)) / (w @ (1 / (1 + r))) for r, w in bars]))
         panel.plot(_within(drawn[-1], limits), "ko")
         _mark_beyond(panel, np.arange(len(bars)), drawn[-1], limits)
@@ -139,18 +138,18 @@ def plot_ratio(
         drawn.append(np.where(np.any(shown.densities(bins), 0)[places], fitted, np.nan))
         curve = _within(drawn[-1], limits)
         gaps = np.pad(np.isnan(curve), 1, constant_values=True)
-        ax.plot(grid, curve, "k.-", markevery=gaps[:-2] & gaps[2:])  # a lone point has no line
+        ax.plot(grid, curve, "k.-", markevery=gaps[:-2] & gaps[2:])  # A lone point needs a marker.
         _, firsts, counts = np.unique(places, return_index=True, return_counts=True)
         middles = firsts + counts // 2
         _mark_beyond(ax, grid[middles], drawn[-1][middles], limits)
     low, high = np.clip(np.nanquantile(np.concatenate(drawn), [0, 1]), *limits)
     margin = (high / low) ** 0.09
-    for own in {ax, panel or ax}:
-        own.axhline(1, color="grey", lw=0.8)
-        own.set(yscale="log", ylim=(low / margin, high * margin))
+    for axes in {ax, panel or ax}:
+        axes.axhline(1, color="grey", lw=0.8)
+        axes.set(yscale="log", ylim=(low / margin, high * margin))
     _finish(shown, ax, panel, "ratio", _order(ax, names, "/"))
     if panel and bins:
-        panel.yaxis.set_visible(False)  # the histogram's axis serves both
+        panel.yaxis.set_visible(False)  # The histogram's axis serves both.
     return ax
 
 
@@ -175,7 +174,7 @@ def _mark_beyond(
 
 
 def _order(ax: "Axes", names: tuple[str, str], sign: str) -> str:
-    """Such as "x / y", short enough for one line of the vertical axis's label."""
+    """A note such as "x / y", short enough for one line of the vertical axis's label."""
     from jaxbreg.plots.text import cell_size, fitted, font_for
 
     font = font_for(names, ax.yaxis.label.get_fontsize())
@@ -197,9 +196,9 @@ def _difference(shown: PlottedColumn, bins: HistogramBins) -> np.ndarray:
             (parts[side],) = as_samples(part._replace(points=places))
     shared = masses.min() if len(parts) == 2 else 0
     gaps = shared * density_difference(*parts.values())(at) if shared else np.zeros_like(at)
-    for side, own in parts.items():
+    for side, fitted in parts.items():
         if (excess := masses[side] - shared) > 1e-3:
-            gaps += (-1) ** side * excess * kde(own, bandwidth=bins.widths.mean())(at)
+            gaps += (-1) ** side * excess * kde(fitted, bandwidth=bins.widths.mean())(at)
     return gaps
 
 
@@ -208,39 +207,46 @@ def _histogram_share(shown: PlottedColumn) -> float:
 
 
 def _panel(shown: PlottedColumn, ax: "Axes") -> "Axes | None":
-    """The axes for the bars."""
+    """The axes for any bars. Beside a histogram, they take the right of its place in the figure."""
     if not (shown.bins and shown.bars):
         return ax if shown.bars else None
-    left = _histogram_share(shown) + GAP
-    panel = ax.inset_axes((left, 0, 1 - left, 1))
+    share = _histogram_share(shown)
+    ax.set_axes_locator(partial(_left_part, share))
+    ax.set_position(_left_part(share, ax, None), "active")
+    ax.set_in_layout(True)  # set_position turns that off.
+    panel = ax.inset_axes((1 + GAP / share, 0, (1 - GAP) / share - 1, 1))
     panel.yaxis.tick_right()
     panel.yaxis.set_label_position("right")
     return panel
 
 
+def _left_part(share: float, ax: "Axes", renderer: object) -> "Bbox":
+    return ax.get_position(original=True).shrunk(share, 1)
+
+
 def _finish(
     shown: PlottedColumn, ax: "Axes", panel: "Axes | None", height: str, order: str = ""
 ) -> "Axes":
-    write(ax.xaxis.label, ax, shown.field.name, note=shown.note)
+    """Set the scales, ticks and labels. In `height`, {} stands for "share" or "density"."""
+    write(ax.xaxis.label, ax, shown.field.name, _histogram_share(shown), shown.note)
     if panel:
         name_ticks(panel.xaxis, [name for name, _ in shown.bars])
         panel.set_xlim(-0.6, len(shown.bars) - 0.4)
-        write(panel.yaxis.label, panel, height.format("share"), note=order * (panel is ax))
+        write(panel.yaxis.label, panel, height.format("share"), note=order if panel is ax else "")
         tick_numbers(panel.yaxis)
     if not (bins := shown.bins):
         return ax
-    scale, are_dates = bins.scale, shown.field.kind == "date"
+    scale = bins.scale
     ax.set_xscale(scale.name, **{"linear_width": scale.width} if scale.name == "asinh" else {})
-    low, high = scale(bins.edges[[0, -1]]) + bins.widths.sum() * np.array([-0.02, 0.02])
-    ends = scale.inverse(np.array([low, low + (high - low) / _histogram_share(shown)]))
-    ax.set_xlim(*ends)
-    tick_numbers(ax.xaxis, are_dates=are_dates, last=bins.edges[-1] if panel else np.inf)
-    unit = {"linear": "", "log": " per decade", "asinh": " on the asinh scale"}[scale.name]
+    ends = scale.inverse(scale(bins.edges[[0, -1]]) + bins.widths.sum() * np.array([-0.02, 0.02]))
+    if shown.field.kind == "date":
+        ax.set_xlim(*np.clip(ends, *require("matplotlib.dates", "Plotting").date2num(CALENDAR)))
+        tick_dates(ax.xaxis)
+        unit = " per day"
+    else:
+        ax.set_xlim(*ends)
+        tick_numbers(ax.xaxis)
+        unit = {"linear": "", "log": " per decade", "asinh": " on the asinh scale"}[scale.name]
     write(ax.yaxis.label, ax, height.format("density" + unit), note=order)
     tick_numbers(ax.yaxis)
-    if are_dates and height != "ratio":
-        ax.set_yticks([])  # a density per second tells a reader nothing
-    if panel:  # or the name would sit among the bars' own
-        ax.xaxis.label.set_x(_histogram_share(shown) / 2)
-        write(ax.xaxis.label, ax, shown.field.name, _histogram_share(shown))
     return ax

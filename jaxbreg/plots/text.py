@@ -1,97 +1,119 @@
-"""Text that fits its room. Lengths are in points."""
+"""Users' text, fitted to its room in a figure. Lengths are in points."""
 
 import functools
-import re
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import font_manager, rcParams
+from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
 from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import Formatter
 
-from jaxbreg.plots.labels import labels
+from jaxbreg.plots.labels import labels, wrapped
 
-LINE = 1.3  # a line's height, in font sizes
-LONGEST = 100  # characters
+LINE_HEIGHT = 1.3  # in font sizes
+LONGEST, MOST_LINES = 100, 3
+SMALLER, SMALLEST_FONT = 0.85, 6
+DEPTHS = 0.42, 0.3  # Names may take these shares of the width and height of the axes' cell.
 
 
-def font_for(texts: Sequence[str], size: Any) -> FontProperties:
+def font_for(texts: Sequence[str], size: float | str) -> FontProperties:
     """The usual font, followed by any installed ones that have the characters it lacks."""
-    families = list(rcParams["font.family"])
-    lacking = set(map(ord, "".join("".join(texts).split()))) - _characters(FontProperties())
+    families, usual = list(rcParams["font.family"]), font_manager.findfont(FontProperties())
+    lacking = set(map(ord, "".join("".join(texts).split()))) - _characters(usual)
     for entry in font_manager.fontManager.ttflist if lacking else ():
-        found = lacking & _characters_in(entry.fname)
-        if found and entry.name not in families and "Last Resort" not in entry.name:
+        supplied = lacking & _characters(entry.fname)
+        if supplied and entry.name not in families and "Last Resort" not in entry.name:
             families.append(entry.name)
-            lacking -= found
+            lacking -= supplied
     return FontProperties(family=families, size=size)
 
 
-def _characters(font: FontProperties) -> frozenset[int]:
-    return _characters_in(font_manager.findfont(font))
-
-
 @functools.lru_cache(8)
-def _characters_in(path: str) -> frozenset[int]:
+def _characters(path: str) -> frozenset[int]:
     try:
         return frozenset(font_manager.get_font(path).get_charmap())
-    except (OSError, RuntimeError):  # removed since matplotlib listed it, or of bitmaps
+    except (OSError, RuntimeError):  # The font is of bitmaps, or is no longer installed.
         return frozenset()
 
 
-def width(text: str, font: FontProperties) -> float:
-    """Of its longest line, with a margin for the rounding of glyphs to pixels."""
-    path = font_manager.findfont(font)
-    ems = max(sum(_advance(letter, path) for letter in line) for line in text.split("\n"))
-    return 1.06 * ems * font.get_size_in_points()
+def letters_in(room: float, names: Sequence[str], font: FontProperties) -> int:
+    """How many letters of these names fit on a line. Those that fit whole set no limit."""
+    ems, families = max(room, 0) / font.get_size_in_points(), tuple(font.get_family())
+    widths = {text: _width(text, families) for text in labels(names, LONGEST)}
+    counts = (int(len(text) * ems / width) for text, width in widths.items() if width > ems)
+    return min(counts, default=LONGEST)
 
 
-@functools.cache
-def _advance(letter: str, path: str) -> float:
-    """In font sizes. A letter that the font lacks is taken to be a wide one."""
-    if ord(letter) not in _characters_in(path):
-        return 1.15
-    face = font_manager.get_font(path)
-    face.set_size(100, 72)
-    return face.load_char(ord(letter)).linearHoriAdvance / 65536 / 100
-
-
-def wrapped(text: str, font: FontProperties, room: float) -> str:
-    """Broken after spaces and separators. A long word is left to stick out."""
-    lines = [""]
-    for word in re.split(r"(?<=[ _/…])|(?<=[^\W\d][-.])", text):
-        if lines[-1] and width((lines[-1] + word).rstrip(), font) > room:
-            lines.append("")
-        lines[-1] += word
-    return "\n".join(line.rstrip() for line in lines if line)
-
-
-def fits(texts: Sequence[str], font: FontProperties, room: float, lines: int) -> bool:
-    return all(text.count("\n") < lines and width(text, font) <= room for text in texts)
+@functools.lru_cache(1024)
+def _width(text: str, families: tuple[str, ...]) -> float:
+    """The width in font sizes."""
+    font = FontProperties(family=families, size=1)
+    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
 
 def fitted(
     names: Sequence[str], font: FontProperties, room: float, lines: int = 1, longest: int = LONGEST
 ) -> list[str]:
     """The names wrapped to so many lines, and shortened as little as they need."""
-    whole = [wrapped(text, font, room) for text in labels(names, longest)]
-    fitting = [fits([text], font, room, lines) for text in whole]
-    longest = max(min(longest, max(map(len, names), default=0) + 3), 4)
-    while True:
-        short = [wrapped(text, font, room) for text in labels(names, longest)]
-        texts = [a if kept else b for a, b, kept in zip(whole, short, fitting, strict=True)]
-        if longest <= 4 or fits(texts, font, room, lines):
-            return texts if len(set(texts)) == len(texts) else short
-        longest -= 1 + longest // 20
+    letters = letters_in(room, names, font)
+    for length in range(max(min(longest, lines * (letters + 1)), 4), 3, -1):
+        texts = [wrapped(text, letters) for text in labels(names, length)]
+        if _fit(texts, letters, lines):
+            break
+    return texts
 
 
-def cell_size(ax: Any) -> np.ndarray:
-    """Of the axes' share of the figure, which unlike their own size no label can change."""
+def _fit(texts: Sequence[str], letters: int, lines: int) -> bool:
+    parts = [text.split("\n") for text in texts]
+    return all(len(part) <= lines and max(map(len, part)) <= letters for part in parts)
+
+
+def cell_size(ax: Axes) -> np.ndarray:
+    """The size of the axes' share of the figure, which unlike their own no label can change."""
     spec, figure = ax.get_subplotspec(), ax.figure
     if spec is None:
-        parent = next((other for other in figure.axes if ax in other.child_axes), None)
-        return cell_size(parent) if parent else ax.bbox.size * 72 / figure.dpi
+        parent = next((other for other in figure.axes if ax in other.get_children()), None)
+        return cell_size(parent) if parent else np.array(ax.bbox.size) * 72 / figure.dpi
     grid = spec.get_gridspec()
     spans = (grid.get_width_ratios(), spec.colspan), (grid.get_height_ratios(), spec.rowspan)
-    shares = [sum(ratios[i] for i in span) / sum(ratios) for ratios, span in spans]
-    return figure.bbox.size * shares * 72 / figure.dpi
+    shares = [np.take(ratios, span).sum() / np.sum(ratios) for ratios, span in spans]
+    return np.multiply(figure.bbox.size, shares) * 72 / figure.dpi
+
+
+class NameFormatter(Formatter):
+    """Names at 0, 1, 2 and so on, fitted at each drawing to the length that the axis then has."""
+
+    def __init__(self, axis: XAxis | YAxis, names: Sequence[str]) -> None:
+        self.owner, self.names = axis, list(names)
+        self.font = font_for(names, axis.get_major_ticks(1)[0].label1.get_fontsize())
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return self.names[round(x)] if 0 <= round(x) < len(self.names) else ""
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        ax, is_x, font = self.owner.axes, isinstance(self.owner, XAxis), self.font.copy()
+        length = (ax.bbox.width if is_x else ax.bbox.height) * 72 / ax.figure.dpi
+        pitch = length / np.ptp(self.owner.get_view_interval())
+        letters = letters_in(pitch - font.get_size_in_points(), self.names, font)
+        texts = [wrapped(text, letters) for text in labels(self.names, LONGEST)]
+        is_along = is_x and _fit(texts, letters, MOST_LINES)
+        if not is_along:
+            texts = self._across(font, pitch, (DEPTHS * cell_size(ax))[int(is_x)])
+        for tick in self.owner.get_major_ticks(len(values)):
+            tick.label1.set(fontproperties=font, rotation=90 if is_x and not is_along else 0)
+        return [texts[round(x)] if 0 <= round(x) < len(texts) else "" for x in values]
+
+    def _across(self, font: FontProperties, pitch: float, depth: float) -> list[str]:
+        """Labels at right angles to the axis. It shrinks `font`, and then skips names, to fit."""
+        size = font.get_size_in_points()
+        if letters_in(depth, self.names, font) < LONGEST:
+            size *= SMALLER
+        font.set_size(min(size, max(pitch / LINE_HEIGHT, SMALLEST_FONT)))
+        lines = round(pitch / (LINE_HEIGHT * font.get_size_in_points()), 3)
+        texts = fitted(self.names, font, depth, int(np.clip(lines - 0.5, 1, MOST_LINES)))
+        step = math.ceil(1 / lines) if lines else len(texts)
+        return ["" if place % step else text for place, text in enumerate(texts)]

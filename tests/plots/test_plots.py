@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import approx
+from matplotlib import dates
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -58,8 +59,8 @@ def test_a_ratio_is_drawn_only_as_far_as_the_rows_support_it(pair, ax):
 
 @pytest.mark.parametrize(("step", "digits"), [(1, 1), (0.1, 2), (5000, 9)])
 def test_heaps_stay_in_the_histogram(step, digits, pair, ax):
-    x, y = (56 + own for own in pair)
-    expected = [np.histogram(own, np.arange(54.5, 59))[0] / 1000 for own in (x, y)]
+    x, y = (56 + each for each in pair)
+    expected = [np.histogram(each, np.arange(54.5, 59))[0] / 1000 for each in (x, y)]
     is_fine = (np.arange(1000) % 10 == 0) & (np.abs([x, y] - np.round([x, y])) < 0.4)
     x, y = np.where(is_fine, np.round([x, y], digits), np.round([x, y])) * step
     edges = jb.plot_samples(x, y, ax=ax).patches[0].get_data().edges / step
@@ -98,13 +99,19 @@ def test_weights_and_balance(pair, ax):
     assert [*before.get_xdata(), *after.get_xdata()] == approx([1, 0], abs=0.1)
 
 
+def labels_in_view(axis):
+    low, high = sorted(axis.get_view_interval())
+    ticks = zip(axis.get_majorticklocs(), axis.get_ticklabels(), strict=True)
+    return [text for at, text in ticks if low <= at <= high]
+
+
 def drawn_texts(ax):
     """The ticks, labels and title in view, which must lie apart and inside the figure."""
     ax.figure.draw_without_rendering()
     texts = [ax.title]
-    for own in ax, *ax.child_axes:
-        for axis in (axis for axis in (own.xaxis, own.yaxis) if axis.get_visible()):
-            texts += [axis.label, *axis.get_ticklabels()]
+    for each in ax, *ax.child_axes:
+        for axis in (axis for axis in (each.xaxis, each.yaxis) if axis.get_visible()):
+            texts += [axis.label, axis.get_offset_text(), *labels_in_view(axis)]
     boxes = [(text.get_text(), text.get_window_extent()) for text in texts if text.get_text()]
     for (first, box), (second, other) in itertools.combinations(boxes, 2):
         assert not box.overlaps(other), (first, second)
@@ -205,16 +212,40 @@ def test_rounded_values_fill_their_bins_evenly(ax):
     assert shares[:-1] == approx(np.full(len(shares) - 1, shares[0]))
 
 
-@pytest.mark.parametrize("unit", ["s", "h", "D"])
-def test_dates_have_round_ticks(unit):
+@pytest.mark.parametrize(
+    ("unit", "tick", "text"),
+    [("s", "2021-03-04T00:10", "00:10"), ("h", "2021-04", "Apr"), ("D", "2022", "2022")],
+)
+def test_dates_have_round_ticks(unit, tick, text):
     days = pd.Series(pd.Timestamp("2021-03-04") + pd.to_timedelta(np.arange(900), unit))
     ax = jb.plot_samples(days, days, ax=Figure((4, 3), layout="constrained").subplots())
+    assert "value" in drawn_texts(ax)
+    places = {label.get_text(): label.get_position()[0] for label in labels_in_view(ax.xaxis)}
+    assert len(places) > 1
+    assert places[text] == approx(dates.date2num(np.datetime64(tick)), abs=1e-8)
+    assert bin_shares(ax).sum(1) == approx([1, 1], abs=0.01)
+
+
+def test_dates_reach_the_ends_of_the_calendar():
+    days = np.linspace(*np.array(["0001", "9999-12-31"], "M8[D]").astype(int), 99).astype("M8[D]")
+    ax = jb.plot_samples(days, days, ax=Figure().subplots())
+    assert sum(map(str.isdecimal, drawn_texts(ax))) > 3
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation"), [(250_000, 40_000), (1.7e9, 1), (-3e-4, 1e-4), (0, 1e20), (2020, 3)]
+)
+def test_a_tick_and_any_offset_give_the_value(mean, deviation, rng):
+    x = pd.DataFrame({"a name as long as the axis": rng.normal(mean, deviation, 500)})
+    ax = jb.plot_samples(x, x, ax=Figure((3, 2.4), layout="constrained").subplots())
     drawn_texts(ax)
-    assert len(ax.get_xticks()) > 1
-    for at, text in zip(ax.get_xticks(), ax.get_xticklabels(), strict=True):
-        time, _, day = text.get_text().partition("\n")
-        written = f"{day or '2021-03-04'} {time}" if ":" in time else time
-        assert pd.Timestamp(written).timestamp() == at
+    offset, ticks = ax.xaxis.get_offset_text().get_text(), labels_in_view(ax.xaxis)
+    factor, _, origin = offset.replace("−", "-").partition("+")
+    assert len(ticks) > 1
+    for tick in ticks:
+        written = float(tick.get_text().replace("−", "-").replace("k", "e3"))
+        value = written * float(factor or 1) + float(origin or 0)
+        assert value == approx(tick.get_position()[0], abs=1e-6 * deviation)
 
 
 def test_the_bars_say_what_they_leave_out(ax):

@@ -22,6 +22,7 @@ TIMES = DATES + CLOCKS
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 LONG = 2**53  # from here on, float64 cannot hold every whole number
 SECOND = 10**9  # in nanoseconds
+DAY = 86_400  # in seconds
 
 
 class CellError(Exception):
