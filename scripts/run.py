@@ -36,7 +36,7 @@ TASKS = {
     "table1": ("plot", ["-m jaxbreg study configs/table1.toml --out results/table1"]),
     "test": ("test", [f"{PYTEST} --dist loadfile -m 'not slow'"]),
     "slow": ("test", [f"{PYTEST} --dist worksteal -m slow"]),
-    "lint": ("lint,plot", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
+    "lint": ("lint,plot,tables", ["-m ruff check .", "-m ruff format --check .", "-m mypy"]),
     "example": ("examples", ["-m scripts.examples.breast_cancer"]),
     "benchmark": ("benchmark", ["-m scripts.benchmarks.engine"]),
     "gpu": ("benchmark,test", ["-m scripts.benchmarks.gpu"]),

@@ -8,9 +8,6 @@ import jax
 
 from jaxbreg.cli.compile_cache import private_cache
 from jaxbreg.config import InputError
-from jaxbreg.extras import require
-from jaxbreg.tables.files.messages import as_input_errors
-from jaxbreg.tables.files.options import Reading
 
 
 def run(options: argparse.Namespace) -> int:
@@ -19,49 +16,17 @@ def run(options: argparse.Namespace) -> int:
     # JAX's objects live for ever, and scanning them again and again slows tracing by a third.
     gc.freeze()
     gc.set_threshold(200_000)
-    command = {"compare": _compare, "weights": _weights, "study": _study, "verify": _verify}
+    command = {"compare": _on_tables, "weights": _on_tables, "study": _study, "verify": _verify}
     with private_cache():
         return command[options.command](options) or 0
 
 
-@as_input_errors()
-def _compare(options: argparse.Namespace) -> int:
-    from jaxbreg.cli.compare import compare
-    from jaxbreg.cli.compare_many import compare_many
-    from jaxbreg.tables.files.pairing import Pair
-    from jaxbreg.tables.files.parts import Parts
-    from jaxbreg.tables.files.writing import check_output
+def _on_tables(options: argparse.Namespace) -> int | None:
+    from jaxbreg.cli.compare import run_compare
+    from jaxbreg.cli.printing import note, printable
+    from jaxbreg.cli.weights import run_weights
+    from jaxbreg.tables.files.source import Reading
 
-    if bool(options.b) == (options.by is not None):
-        raise InputError("Give two files or more, or one file and --by COLUMN.")
-    if options.reference is not None and options.b:
-        raise InputError(
-            "--reference names a value of --by. Among files, the first is the reference."
-        )
-    paths = [options.a, *options.b]
-    if options.plot:
-        require("matplotlib", "--plot")
-        check_output(options.plot, paths, (".png", ".svg", ".pdf"))
-    parts = Parts.read(paths, _reading(options), options.sheets, options.reference)
-    settings = options.permutations, options.seed, options.json, options.fail_above, options.plot
-    if len(parts.others) > 1:
-        return compare_many(parts, *settings)
-    return compare(Pair.of(parts), *settings)
-
-
-@as_input_errors()
-def _weights(options: argparse.Namespace) -> None:
-    from jaxbreg.cli.weights import weights
-    from jaxbreg.tables.files.parts import Parts
-    from jaxbreg.tables.files.writing import check_output
-
-    paths = options.source, options.target
-    check_output(options.out, paths, (".csv", ".tsv", ".parquet"))
-    parts = Parts.read(paths, _reading(options), options.sheets)
-    weights(parts, options.cap, options.seed, options.out)
-
-
-def _reading(options: argparse.Namespace) -> Reading:
     if options.weights_are and options.weights is None:
         raise InputError("--weights-are needs --weights COLUMN.")
     if options.weights_are == "counts" and getattr(options, "groups", None) is not None:
@@ -70,7 +35,12 @@ def _reading(options: argparse.Namespace) -> Reading:
             "observation, use --weights-are sampling."
         )
     names = {field.name for field in dataclasses.fields(Reading)}
-    return Reading(**{name: value for name, value in vars(options).items() if name in names})
+    given = {name: value for name, value in vars(options).items() if name in names}
+    command = run_compare if options.command == "compare" else run_weights
+    try:
+        return command(options, Reading(note=note, **given))
+    except ValueError as error:  # The estimators raise this for bad input.
+        raise InputError(printable(error)) from None
 
 
 def _study(options: argparse.Namespace) -> None:

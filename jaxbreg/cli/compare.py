@@ -1,126 +1,116 @@
-"""`jaxbreg compare` for two samples."""
+"""`jaxbreg compare`: one reference against one sample, or against many."""
 
-import dataclasses
-import math
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import argparse
+import json
+from collections.abc import Callable
 
-import numpy as np
+from tqdm import tqdm
 
-from jaxbreg.cli.reporting import described, print_report, progress_bar, reworded
+from jaxbreg.cli.printing import note, note_left_out, print_lines
+from jaxbreg.cli.report import Report
+from jaxbreg.config import InputError
 from jaxbreg.estimators.permutation.two_sample_test import is_least
-from jaxbreg.plots.axes import label
-from jaxbreg.tables import compare as comparison
-from jaxbreg.tables.files.messages import note, printable
-from jaxbreg.tables.files.pairing import Pair
+from jaxbreg.extras import require
+from jaxbreg.tables.compare import compare
+from jaxbreg.tables.compare_many import SampleDistance, compare_many
+from jaxbreg.tables.files.samples import check_pair, chosen_columns, read_samples
+from jaxbreg.tables.files.source import Reading, Source, listed
+from jaxbreg.tables.files.writing import check_output
+from jaxbreg.tables.findings.finding import LEVEL
 
-SHOWN_COLUMNS, SHOWN_ROWS, SHOWN_CELLS, SHOWN_FINDINGS = 30, 5, 3, 10
-LEAST_LOG_RATIO = math.log(1.5)  # for a row to count as atypical
 
-
-def compare(
-    pair: Pair,
-    permutations: int | None,
-    seed: int,
-    as_json: bool,
-    fail_above: float | None,
-    plot: Path | None,
-) -> int:
-    with progress_bar() as progress:
-        found = comparison.compare(
-            *pair.samples,
-            columns=pair.columns,
-            groups=pair.groups,
-            permutations=permutations,
-            seed=seed,
-            names=("A", "B"),
-            progress=progress,
+def run_compare(options: argparse.Namespace, reading: Reading) -> int:
+    if bool(options.b) == (options.by is not None):
+        raise InputError("Give two files or more, or one file and --by COLUMN.")
+    if options.reference is not None and options.b:
+        raise InputError(
+            "--reference names a value of --by. Among files, the first is the reference."
         )
-    print_report(_report(pair, found), _lines, as_json)
-    if plot:
+    paths = [options.a, *options.b]
+    if options.plot:
+        require("matplotlib", "--plot")
+        check_output(options.plot, paths, (".png", ".svg", ".pdf"))
+    reference, *others = read_samples(paths, reading)
+
+    # Without a terminal, the bar still shows once the work has taken a while.
+    style = "{l_bar}{bar}| {elapsed}"
+    with tqdm(desc="compare", delay=2, mininterval=1, leave=False, bar_format=style) as bar:
+
+        def progress(done: int, steps: int) -> None:
+            bar.total = steps
+            bar.update(done - bar.n)
+
+        report = _compared(reference, others, reading, options, progress)
+    note_left_out(report.left_out)
+    if options.json:
+        print(json.dumps(report.as_json(), indent=2, allow_nan=False))
+    else:
+        print_lines(report.lines())
+    if options.plot:
         from jaxbreg.cli.figure import write_figure
 
-        write_figure(pair, found, plot)
-    if fail_above is not None and found.distance.interval[0] > fail_above:
-        note(f"the distance is significantly above {fail_above:g}")
-        return 1
-    return 0
+        write_figure(report, options.fail_above, options.plot)
+    return _exit_status(report, options.fail_above)
 
 
-def _report(pair: Pair, found: comparison.Comparison) -> dict[str, Any]:
-    leading = [column.name for column in found.columns[:SHOWN_CELLS]]
-    samples = []
-    for part, logs, sign in zip(pair.parts, found.log_ratios, (1, -1), strict=True):
-        order = np.argsort(-(sign * logs).round(9), kind="stable")[:SHOWN_ROWS]
-        atypical = [
-            {
-                "row": int(part.rows[i]),
-                "ratio": math.exp(min(sign * logs[i], 50)),
-                "values": {column: part.table[column].cell(i) for column in leading},
-            }
-            for i in order
-            if sign * logs[i] > LEAST_LOG_RATIO
-        ]
-        samples.append(part.summary() | {"atypical": atypical})
-    return {
-        "l1": found.distance.value,
-        "interval": found.distance.interval,
-        "pvalue": found.test.pvalue,
-        "permutations": found.test.permutations,
-        "findings": list(map(dataclasses.asdict, found.findings)),
-        "columns": [column._asdict() for column in found.columns],
-        "left_out": pair.left_out,
-        "method": found.distance.method,
-        "note": reworded(found.distance.note, "A", "B"),
-        "samples": samples,
+def _compared(
+    reference: Source,
+    others: list[Source],
+    reading: Reading,
+    options: argparse.Namespace,
+    progress: Callable[[int, int], None],
+) -> Report:
+    reasons = {
+        other.label: f"It {other.shortfall}." if other.shortfall else reference.mismatch(other)
+        for other in others
     }
+    fit = [other for other in others if not reasons[other.label]]
+    groups = [source.groups for source in (reference, *fit)]
+    settings = {
+        "columns": chosen_columns(reference, reading),
+        "groups": groups if any(codes is not None for codes in groups) else None,
+        "permutations": options.permutations,
+        "seed": options.seed,
+        "progress": progress,
+    }
+    if len(others) == 1:
+        left_out = check_pair(reference, others[0], reading)
+        pair = compare(reference.sample, others[0].sample, names=("A", "B"), **settings)
+        distance, test = pair.distance, pair.test
+        row = SampleDistance(
+            others[0].label,
+            distance.value,
+            distance.interval,
+            test.pvalue,
+            pair.findings,
+            distance.note,
+            test,
+        )
+        return Report(reference, [(others[0], row)], left_out, pair)
+
+    if not fit:
+        raise InputError(f"Nothing can be compared. {others[0].name}: {reasons[others[0].label]}")
+    rows = {label: SampleDistance(label, note=reason) for label, reason in reasons.items()}
+    samples = {other.label: other.sample for other in fit}
+    rows |= {row.name: row for row in compare_many(reference.sample, samples, **settings)}
+    names = dict.fromkeys(name for row in rows.values() if row.test for name in row.test.left_out)
+    return Report(
+        reference, [*zip(others, rows.values(), strict=True)], [*reference.left_out, *names]
+    )
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
-    l1, (low, high), columns = report["l1"], report["interval"], report["columns"]
-    for letter, sample in zip("AB", report["samples"], strict=True):
-        yield f"{letter}: {described(sample)}"
-    yield ""
-    yield f"L1 distance {l1:.3f} of at most 2, 95% interval {low:.3f} to {high:.3f}"
-    if l1 > 0:
-        yield f"About {l1 / 2:.1%} of the probability differs ({low / 2:.1%} to {high / 2:.1%})."
-    elif report["findings"]:
-        yield f"Only the findings show a difference, of up to {high / 2:.1%} of the probability."
-    else:
-        yield f"No difference was measured. Up to {high / 2:.1%} of the probability might differ."
-    least = ", the least possible" * is_least(report["pvalue"], report["permutations"])
-    yield f"p = {report['pvalue']:.3g}{least} with {report['permutations']:,} permutations"
-    yield from filter(None, [report["note"]])
-    yield ""
-    if findings := report["findings"]:
-        yield "Findings, the largest first:"
-        for number, finding in enumerate(findings[:SHOWN_FINDINGS], 1):
-            yield f"{number:3}. {finding['text']}"
-        if len(findings) > SHOWN_FINDINGS:
-            yield f"and {len(findings) - SHOWN_FINDINGS} more, which --json lists"
-        yield ""
-    width = max(len(printable(c["name"])) for c in [{"name": "column"}, *columns[:SHOWN_COLUMNS]])
-    yield f"{'column':{width}}     L1    95% interval  adjusted p"
-    for c in columns[:SHOWN_COLUMNS]:
-        low, high = c["interval"]
-        name = printable(c["name"])
-        yield f"{name:{width}}  {c['l1']:.3f}  {low:.3f} to {high:.3f}  {c['pvalue']:10.3g}"
-    if len(columns) > SHOWN_COLUMNS:
-        yield f"and {len(columns) - SHOWN_COLUMNS} more, which --json lists"
-    if len(columns) > 1 and columns[0]["l1"] > 1.9:
-        yield f"{columns[0]['name']} alone tells A from B. To see past it, use --ignore."
-    for own, other, sample in zip("AB", "BA", report["samples"], strict=True):
-        if sample["atypical"]:
-            yield ""
-            yield f"Rows of {own} that are least like {other}:"
-        for row in sample["atypical"]:
-            cells = ", ".join(f"{name} {_shown(cell)}" for name, cell in row["values"].items())
-            times = f"{row['ratio']:.3g}" if row["ratio"] < 999 else "over 1,000"
-            yield f"  row {row['row']}, {times} times as likely in {own}: {cells}"
+def _exit_status(report: Report, limit: float | None) -> int:
+    def is_above(row: SampleDistance) -> bool:
+        if limit is None or row.test is None or row.interval[0] <= limit:
+            return False
+        # One of many intervals misses by chance, so the adjusted test must reject too, if it can.
+        rejects = row.pvalue <= LEVEL or is_least(row.test.pvalue, row.test.permutations)
+        return rejects or report.pair is not None
 
-
-def _shown(cell: Any) -> str:
-    if cell is None:
-        return "(missing)"
-    return f"{cell:.10g}" if isinstance(cell, float) else label(str(cell))
+    if above := [source.name for source, row in report.rows if is_above(row)]:
+        which = "" if report.pair else f" for {listed(above)}"
+        note(f"the distance is significantly above {limit:g}{which}")
+    # A small group is nobody's mistake. An empty or unfit file must not pass a check unseen.
+    if failed := [s.name for s, row in report.rows if not row.test and not (s.shortfall and s.by)]:
+        raise InputError(f"{listed(failed)} could not be compared.")
+    return int(bool(above))

@@ -45,6 +45,6 @@ def _discard_cut_entries(folder: Path) -> None:
     Such a file holds a whole number of pages. A sound one seldom does, and is only compiled again.
     """
     for entry in folder.iterdir():
-        with contextlib.suppress(OSError):  # another process may have removed it
+        with contextlib.suppress(OSError):  # Another process may have removed it.
             if entry.stat().st_size % PAGE_BYTES == 0:
                 entry.unlink()

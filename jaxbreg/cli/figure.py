@@ -1,58 +1,62 @@
-"""The figure of `jaxbreg compare --plot`."""
+"""The figure of `jaxbreg compare --plot`. Only that option imports this file, and matplotlib."""
 
+import os
 import warnings
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+
+from matplotlib.figure import Figure
 
 from jaxbreg.atomic import replacing
-from jaxbreg.extras import require
-from jaxbreg.plots.axes import PLAIN
-from jaxbreg.plots.results import plot_columns
+from jaxbreg.cli.report import Report
+from jaxbreg.plots.axes import PLAIN, write
+from jaxbreg.plots.results import plot_columns, plot_many
 from jaxbreg.plots.samples import plot_ratio, plot_samples
+from jaxbreg.plots.text import fitted, font_for
 from jaxbreg.tables.compare import Comparison
-from jaxbreg.tables.files.pairing import Pair
 
-SHOWN_COLUMNS = 3
-
-
-def write_figure(pair: Pair, found: Comparison, path: Path) -> None:
-    save_figure(lambda: _figure(pair, found), path)
+PLOTTED_COLUMNS = 3
+TITLE_FIGURES = 240  # The title takes so many points beside the samples' names.
 
 
-def save_figure(draw: Callable[[], Any], path: Path) -> None:
+def write_figure(report: Report, limit: float | None, path: Path) -> None:
+    figure = Figure(layout="constrained")
     with replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw().savefig(file, format=path.suffix[1:].lower(), dpi=130)
+        if report.pair:
+            _draw_columns(figure, report, report.pair)
+        else:
+            _draw_samples(figure, report, limit)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
 
 
-def _figure(pair: Pair, found: Comparison) -> Any:
+def _draw_columns(figure: Figure, report: Report, pair: Comparison) -> None:
     """The columns' distances, and beside them the farthest ones' samples and ratios."""
-    leading = [column for column in found.columns if column.name not in pair.left_out][
-        :SHOWN_COLUMNS
-    ]
-    figure = require("matplotlib.figure", "Plotting").Figure(
-        figsize=(4.4 + 4 * len(leading), 6.4), layout="constrained"
-    )
+    a, b = report.reference, report.rows[0][0]
+    leading = [c.name for c in pair.columns if c.name not in report.left_out][:PLOTTED_COLUMNS]
+    figure.set_size_inches(4.4 + 4 * len(leading), 6.4)
     grid = figure.add_gridspec(2, 1 + len(leading))
-    plot_columns(found, ax=figure.add_subplot(grid[:, 0]))
+    plot_columns(pair, ax=figure.add_subplot(grid[:, 0]))
     for place, column in enumerate(leading, 1):
-        above = plot_samples(
-            *pair.samples, column.name, names=("A", "B"), ax=figure.add_subplot(grid[0, place])
-        )
-        plot_ratio(
-            *pair.samples, column.name, names=("A", "B"), ax=figure.add_subplot(grid[1, place])
-        )
-        for ax in above, *above.child_axes:  # the labels below serve both
+        above, below = (figure.add_subplot(grid[row, place]) for row in range(2))
+        plot_samples(a.sample, b.sample, column, names=("A", "B"), ax=above)
+        plot_ratio(a.sample, b.sample, column, names=("A", "B"), ax=below)
+        for ax in above, *above.child_axes:  # The labels below serve both.
             ax.tick_params(labelbottom=False)
             ax.set_xlabel("")
-    _title(figure, pair.names, f"L1 {found.distance.value:.3f}, p = {found.test.pvalue:.3g}")
-    return figure
+    font = font_for([a.name, b.name], "large")
+    names = fitted([a.name, b.name], font, (72 * figure.get_figwidth() - TITLE_FIGURES) / 2)
+    result = f"L1 {pair.distance.value:.3f}, p = {pair.test.pvalue:.3g}"
+    figure.suptitle(f"A: {names[0]}     B: {names[1]}     {result}", fontproperties=font, **PLAIN)
 
 
-def _title(figure: Any, names: Sequence[str], figures: str) -> None:
-    from jaxbreg.plots.text import fitted, font_for
-
-    font = font_for(names, "large")
-    first, second = fitted(names, font, (72 * figure.get_figwidth() - 240) / 2)
-    figure.suptitle(f"A: {first}     B: {second}     {figures}", fontproperties=font, **PLAIN)
+def _draw_samples(figure: Figure, report: Report, limit: float | None) -> None:
+    rows, by = [row for _, row in report.rows], report.reference.by
+    figure.set_size_inches(min(6.5 + 0.16 * len(rows), 14), 5)
+    if by is None:  # The files' common folder only takes room.
+        start = os.path.commonprefix([row.name for row in rows]).rfind(os.sep) + 1
+        rows = [row._replace(name=row.name[start:]) for row in rows]
+    ax = plot_many(rows, ax=figure.add_subplot())
+    if limit is not None:
+        ax.axhline(limit, color="grey", ls=":")
+    write(ax.title, ax, f"Against {report.reference.name}", share=0.8)
+    write(ax.xaxis.label, ax, by or "", share=0.8)

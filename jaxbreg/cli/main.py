@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jaxbreg
 from jaxbreg.config import InputError
@@ -25,16 +24,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run(_parser().parse_args(arguments))
         finally:
             sys.stdout.flush()
-    except BrokenPipeError:  # the reader has had enough, as `head` does
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
         # Python flushes both again at exit.
         for stream in sys.stdout, sys.stderr:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        return 141  # what a shell reports for SIGPIPE
+        return 141  # A shell reports this for SIGPIPE.
 
 
 def _run(options: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")  # A console may lack some letters.
     # The commands keep every core busy themselves, and BLAS's own threads would only wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
@@ -62,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_table_commands(commands: Any) -> None:
+def _add_table_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     compare = commands.add_parser(
         "compare", help="say whether, how much and where tables differ", epilog=FILES
     )
@@ -143,7 +142,7 @@ def _add_table_commands(commands: Any) -> None:
         group.add_argument("--skip", type=_count, metavar="N", help="the lines above the header")
 
 
-def _add_research_commands(commands: Any) -> None:
+def _add_research_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     command = commands.add_parser("study", help="run a simulation study of L1 estimators")
     command.add_argument(
         "config", type=Path, help="a TOML file, or the name of a shipped one, such as table1"

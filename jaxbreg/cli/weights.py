@@ -1,47 +1,44 @@
-"""`jaxbreg weights`."""
+"""`jaxbreg weights`: write a table's rows with the weights that make it match another."""
 
+import argparse
 import warnings
-from pathlib import Path
 
+from jaxbreg.cli.printing import aligned, note, note_left_out, print_lines
 from jaxbreg.estimators.weights.importance_weights import importance_weights
-from jaxbreg.tables.files.messages import note, printable
-from jaxbreg.tables.files.options import key
-from jaxbreg.tables.files.pairing import Pair
-from jaxbreg.tables.files.parts import Parts
-from jaxbreg.tables.files.writing import write
+from jaxbreg.tables.files.samples import check_pair, chosen_columns, read_samples
+from jaxbreg.tables.files.source import Reading, name_key
+from jaxbreg.tables.files.writing import check_output, write_with_column
 
 
-def weights(parts: Parts, cap: float | str | None, seed: int, out: Path) -> None:
-    pair = Pair.of(parts)
-    source, target = pair.samples
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # the result's note is printed below
-        found = importance_weights(
-            source=source, target=target, columns=pair.columns, cap=cap, seed=seed
+def run_weights(options: argparse.Namespace, reading: Reading) -> None:
+    paths = options.source, options.target
+    check_output(options.out, paths, (".csv", ".tsv", ".parquet"))
+    source, target = read_samples(paths, reading)
+    note_left_out(check_pair(source, target, reading))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # It is the note below.
+        result = importance_weights(
+            source=source.sample,
+            target=target.sample,
+            columns=chosen_columns(source, reading),
+            cap=options.cap,
+            seed=options.seed,
         )
-    name, taken = "weight", set(map(key, parts.source.names))
-    while key(name) in taken:
+    name, taken = "weight", set(map(name_key, source.names))
+    while name_key(name) in taken:
         name = "importance_" + name
-    write(parts.source, name, found.weights, out)
+    write_with_column(source, name, result.weights, options.out)
 
-    own = parts.reference.weights
-    counted = (
-        f"{own.size:,.0f} observations"
-        if own and own.are_counts
-        else f"{len(found.weights):,} rows"
-    )
+    size = f"{source.size:,.0f} observations" if source.are_counts else f"{len(source.rows):,} rows"
     print(
-        f"Effective sample size {found.effective_size:,.0f} of {counted}, largest "
-        f"weight {found.weights.max():.3g}\n"
-        f"The source does not cover {found.uncovered:.1%} of the target.\n\n"
+        f"Effective sample size {result.effective_size:,.0f} of {size}, largest "
+        f"weight {result.weights.max():.3g}\n"
+        f"The source does not cover {result.uncovered:.1%} of the target.\n\n"
         "Standardised mean differences"
     )
-    width = max(len(printable(column)) for column in ["column", *found.balance])
-    print(f"{'column':{width}}  before   after")
-    for column, (before, after) in found.balance.items():
-        print(f"{printable(column):{width}}  {before:6.3f}  {after:6.3f}")
-    note(f"wrote {out}, with the weights in the column {name!r}")
-    if own:
+    balance = [(column, f"{a:6.3f}  {b:6.3f}") for column, (a, b) in result.balance.items()]
+    print_lines(aligned([("column", "before   after"), *balance]))
+    note(f"wrote {options.out}, with the weights in the column {name!r}")
+    if source.weights is not None:
         note("they include the source's own weights, and have mean 1")
-    if found.note:
-        note(f"warning: {found.note}")
+    if result.note:
+        note(f"warning: {result.note}")

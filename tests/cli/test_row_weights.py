@@ -10,9 +10,8 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.cli.main import main
-from jaxbreg.tables.files.options import Reading
-from jaxbreg.tables.files.pairing import Pair
-from jaxbreg.tables.files.parts import Parts
+from jaxbreg.tables.files.samples import check_pair, read_samples
+from jaxbreg.tables.files.source import Reading
 
 N = 500
 
@@ -42,7 +41,7 @@ def read(frames, **options):
     paths = [Path(f"{k}.csv") for k in range(len(frames))]
     for path, frame in zip(paths, frames, strict=True):
         frame.to_csv(path, index=False)
-    return Parts.read(paths, Reading(**options))
+    return read_samples(paths, Reading(**options))
 
 
 @pytest.mark.parametrize("command", ["compare", "weights --out out.csv"])
@@ -68,7 +67,7 @@ def test_whole_weights_get_a_question_under_any_name(name, command, capsys):
 def test_the_option_or_a_fraction_says_what_weights_are(first, second, weights_are, size):
     frames = [pd.DataFrame({"v": [1, 2, 4], "count": weights}) for weights in (first, second)]
     parts = read(frames, weights="count", weights_are=weights_are)
-    assert parts.reference.weights.size == approx(size)
+    assert parts[0].size == approx(size)
 
 
 @pytest.mark.parametrize("weights_are", ["counts", "sampling"])
@@ -76,12 +75,16 @@ def test_a_row_for_each_age_is_no_numbering_of_the_rows(weights_are, rng):
     age = np.arange(100)
     for others in {}, {"band": age // 10}, {"born": 2024 - age}, {"rate": rng.random(100)}:
         frame = pd.DataFrame({"age": age, "n": 101 - age} | others)
-        assert Pair.of(read([frame, frame], weights="n", weights_are=weights_are)).left_out == []
+        assert (
+            check_pair(*read([frame, frame], weights="n", weights_are=weights_are), Reading()) == []
+        )
 
 
 def test_a_numbered_table_of_counts_loses_only_its_numbers():
     frame = pd.DataFrame({"row": range(1, 51), "age": range(20, 120, 2), "n": 7})
-    assert Pair.of(read([frame, frame], weights="n", weights_are="counts")).left_out == ["row"]
+    assert check_pair(*read([frame, frame], weights="n", weights_are="counts"), Reading()) == [
+        "row"
+    ]
 
 
 def test_counts_give_the_answer_of_their_raw_rows(report, rng):

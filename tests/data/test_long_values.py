@@ -13,8 +13,8 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.data.inputs import checked_pair
-from jaxbreg.tables.files.options import Reading
-from jaxbreg.tables.files.parts import Parts
+from jaxbreg.tables.files.samples import read_samples
+from jaxbreg.tables.files.source import Reading
 
 STEPS = np.arange(60) % 3
 CODES = 2**60 + STEPS
@@ -173,14 +173,14 @@ def test_files_keep_the_last_digits(suffix, values, tmp_path):
     else:
         table.to_csv(path, index=False) if suffix == ".csv" else table.to_parquet(path)
 
-    parts = Parts.read([path, stored], Reading(columns=["v"]))
-    x, y = encoded(parts.reference.table, parts.others[0].table)
+    parts = read_samples([path, stored], Reading(columns=["v"]))
+    x, y = encoded(parts[0].table, parts[1].table)
     assert (x == y).all()
     assert x / x[1] == approx(STEPS, abs=0.05)
-    parts = Parts.read([path, stored], Reading(groups="v"))
-    assert parts.reference.groups.tolist() == parts.others[0].groups.tolist() == STEPS.tolist()
-    parts = Parts.read([path], Reading(by="v"))
-    assert [part.rows[0] for part in (parts.reference, *parts.others)] == [1, 2, 3]
+    parts = read_samples([path, stored], Reading(groups="v"))
+    assert parts[0].groups.tolist() == parts[1].groups.tolist() == STEPS.tolist()
+    parts = read_samples([path], Reading(by="v"))
+    assert [part.rows[0] for part in parts] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -189,5 +189,5 @@ def test_files_keep_the_last_digits(suffix, values, tmp_path):
 )
 def test_long_integers_may_be_written_with_marks(name, header, line, tmp_path):
     (tmp_path / name).write_text(header + "\n".join(map(line.format, CODES.tolist())))
-    table = Parts.read(2 * [tmp_path / name], Reading()).reference.table
+    table = read_samples(2 * [tmp_path / name], Reading())[0].table
     assert [table["v"].cell(row) for row in range(60)] == CODES.tolist()

@@ -14,8 +14,8 @@ from statsmodels.stats.multitest import multipletests
 import jaxbreg as jb
 from jaxbreg.cli.main import main
 from jaxbreg.tables.compare_many import SampleDistance, holm
-from jaxbreg.tables.files.options import Reading
-from jaxbreg.tables.files.parts import Parts
+from jaxbreg.tables.files.samples import read_samples
+from jaxbreg.tables.files.source import Reading
 
 
 @pytest.fixture
@@ -125,8 +125,8 @@ def test_weights_and_groups_follow_their_rows(months, run, rng):
 def test_groups_come_in_their_natural_order(order, tmp_path):
     cells = [label.replace("(missing)", "") for label in order.split("|")]
     pd.DataFrame({"k": 2 * cells[::-1], "v": 1}).to_csv(tmp_path / "a.csv", index=False)
-    parts = Parts.read([tmp_path / "a.csv"], Reading(by="k"))
-    assert "|".join(part.label for part in (parts.reference, *parts.others)) == order
+    parts = read_samples([tmp_path / "a.csv"], Reading(by="k"))
+    assert "|".join(part.label for part in parts) == order
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ import pandas as pd
 import pytest
 
 from jaxbreg.config import InputError
-from jaxbreg.tables.files import opening, splitting
-from jaxbreg.tables.files.options import Reading
+from jaxbreg.tables.files import opening
 from jaxbreg.tables.files.reading import read_together
+from jaxbreg.tables.files.source import Reading
 
 CSV = """price,town,day,paid,zip,size,wait
 1.125,Köln,2024-03-14,true,02134,12,08:15:00
@@ -82,7 +82,7 @@ def cells(tmp_path, monkeypatch):
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
         elif content is not None:
             Path(name).write_bytes(content)
-        table = read_together([Path(name)], Reading(**options), sheets)[0].table
+        table = read_together([Path(name)], Reading(sheets=sheets, **options))[0].table
         return {name: list(map(c.cell, range(table.rows))) for name, c in table.items()}
 
     return cells
@@ -148,17 +148,18 @@ def test_a_sheet_s_rows_keep_their_numbers(cells):
     assert cells("a.xlsx", book, dates="dmy", skip=2)["b"] == ["2024-02-01", None]
 
 
-def test_the_sheet_is_the_named_one_or_by_far_the_longest(cells, capsys):
+def test_the_sheet_is_the_named_one_or_by_far_the_longest(cells):
     book = workbook(March=[["a"], [1], [2]], April=[["a"], [3], [4]])
     with pytest.raises(InputError, match="'March', 'April'.*--sheet"):
         cells("a.xlsx", book)
     with pytest.raises(InputError, match="no sheet 'May'"):
         cells("a.xlsx", book, ["May"])
-    both = read_together(2 * [Path("a.xlsx")], Reading(), ["april", "March"])
+    both = read_together(2 * [Path("a.xlsx")], Reading(sheets=["april", "March"]))
     assert [source.table["a"].values.tolist() for source in both] == [[3, 4], [1, 2]]
     book = workbook(About=[["Made"], ["today"]], data=[["a"], *30 * [[1]]])
-    assert cells("a.xlsx", book) == {"a": 30 * [1]}
-    assert "the longest sheet, 'data'" in capsys.readouterr().err
+    notes = []
+    assert cells("a.xlsx", book, note=notes.append) == {"a": 30 * [1]}
+    assert "the longest sheet, 'data'" in notes[0]
 
 
 def test_nested_records_are_flattened_and_lists_are_text(cells):
@@ -203,10 +204,10 @@ def test_limits_hold_for_the_unpacked_size_without_its_memory(cells, monkeypatch
     cells("a.xlsx", book)
     tracemalloc.start()
     try:
-        monkeypatch.setattr(splitting, "MOST_ROWS", 10**6)
+        monkeypatch.setattr(opening, "MOST_ROWS", 10**6)
         with pytest.raises(InputError, match="5,000,001 lines"):
             cells("a.csv.gz", packed)
-        monkeypatch.setattr(opening, "MOST_BYTES", 15_000_000)
+        monkeypatch.setattr(opening, "MOST_FILE_BYTES", 15_000_000)
         for name, content in ("a.csv.gz", None), ("a.xlsx", None), ("-", text), ("-", packed):
             with pytest.raises(InputError, match="is over 15 MB"):
                 cells(name, content)

@@ -8,9 +8,9 @@ import pytest
 
 from jaxbreg.config import InputError
 from jaxbreg.tables.files import opening
-from jaxbreg.tables.files.options import Reading, key
-from jaxbreg.tables.files.parts import Parts
-from jaxbreg.tables.files.reading import read, read_together
+from jaxbreg.tables.files.reading import read_together
+from jaxbreg.tables.files.samples import read_samples
+from jaxbreg.tables.files.source import Reading, name_key
 
 CLEAN = """price,town,day,paid
 1234.5,Köln,2024-03-14,true
@@ -39,8 +39,8 @@ def cells(tmp_path):
     def cells(content, **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        table = read(path, Reading(**options)).table
-        return {key(name): list(map(c.cell, range(table.rows))) for name, c in table.items()}
+        table = read_together([path], Reading(**options))[0].table
+        return {name_key(name): list(map(c.cell, range(table.rows))) for name, c in table.items()}
 
     return cells
 
@@ -49,7 +49,8 @@ def cells(tmp_path):
     "content",
     [
         *(CLEAN, GERMAN, AMERICAN),
-        *(GERMAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        *(GERMAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        ("\ufeff" + GERMAN).encode("utf-16-be"),
         *(CLEAN.replace(",", mark) for mark in ("\t", "|", ", ", ";")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", ",\n", "\n\n", "\n,,,\n", "\n  \n")),
         *(title + GERMAN for title in ("Sales, March\n\n", "Sales;;;\n;;;\n", "sep=;\n")),
@@ -109,6 +110,9 @@ def test_each_spelling_gives_the_same_table(content, cells):
         *(("a\n" + f"{word}\nb\n", {}, [word, "b"]) for word in ("✓", "≥ 5", "€", "東京")),
         ("a,b\n1st,x\n2nd,y\n3rd,z\n", {}, ["1st", "2nd", "3rd"]),
         ("a,b\nМосква,x\nТверь,y\n".encode("cp1251"), {"encoding": "cp1251"}, ["Москва", "Тверь"]),
+        ("a,b\nМосква,x\nТверь,y\n", {"encoding": "cp1251"}, ["Москва", "Тверь"]),
+        ("a\n“ü”\n€\n".encode("cp1252"), {}, ["“ü”", "€"]),
+        (b"a\nx\x81\nx\x8d\n", {}, ["x\x81", "x\x8d"]),
     ],
 )
 def test_values(content, options, expected, cells):
@@ -140,7 +144,8 @@ def test_a_file_of_numbers_needs_no_header(cells):
         ("genres\n" + "a|b\nc|d\n" * 9, "line 2: it may be the header, or data"),
         ("tags\nred;big\nblue;small\nred;flat\n", "line 2: it may be the header, or data"),
         ("a,b\n1,x\0\n2,y\n", "line 2: it holds a NUL"),
-        ("a\n東京\n大阪\n".encode("shift_jis"), "--encoding"),
+        (CLEAN.encode("utf-16-le"), "line 1: it holds a NUL.* save it as UTF-8"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "it holds a NUL"),
         ("", "no rows"),
         ("a,b\n24-03-01,x\n24-03-15,y\n", "day, month or year"),
         ("a,b\n2024-03-01 10:00 EST,x\n", "zone with no offset"),
@@ -178,9 +183,10 @@ def test_doubt_and_damage_are_named(content, message, cells):
         ("a,b\n1,x\n2,y\n\nSource: a survey\n", [1, 2], "footnotes from line 5"),
     ],
 )
-def test_what_is_no_plain_value_gets_a_note(content, expected, remark, cells, capsys):
-    assert cells(content)["a"] == expected
-    assert re.search(remark, capsys.readouterr().err)
+def test_what_is_no_plain_value_gets_a_note(content, expected, remark, cells):
+    notes = []
+    assert cells(content, note=notes.append)["a"] == expected
+    assert re.search(remark, " ".join(notes))
 
 
 @pytest.mark.parametrize(
@@ -219,12 +225,12 @@ def test_a_header_of_40_000_characters(cells):
 def test_limits_are_stated(cells, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="limits are .* 2,000 columns"):
         cells("\n".join(3 * [",".join(f"c{j}" for j in range(2001))]))
-    monkeypatch.setattr(opening, "MOST_BYTES", 10)
+    monkeypatch.setattr(opening, "MOST_FILE_BYTES", 10)
     with pytest.raises(InputError, match="limit for text"):
         cells(CLEAN)
     np.save(tmp_path / "objects.npy", np.array([{}, {}]))
     with pytest.raises(InputError, match="cannot be read"):
-        read(tmp_path / "objects.npy", Reading())
+        read_together([tmp_path / "objects.npy"], Reading())
 
 
 def test_chosen_categories_are_the_same_in_each_format(tmp_path):
@@ -234,8 +240,7 @@ def test_chosen_categories_are_the_same_in_each_format(tmp_path):
     frame.astype({"code": int, "dose": "float32"}).to_parquet(tmp_path / "b.parquet")
     frame.astype({"code": int}).to_csv(tmp_path / "b.csv", index=False)
     for other in "b.parquet", "b.csv":
-        parts = Parts.read([tmp_path / "a.csv", tmp_path / other], Reading(categories=[*frame]))
-        tables = parts.reference.table, parts.others[0].table
-        first, second = ({n: c.levels for n, c in table.items()} for table in tables)
+        parts = read_samples([tmp_path / "a.csv", tmp_path / other], Reading(categories=[*frame]))
+        first, second = ({n: c.levels for n, c in part.table.items()} for part in parts)
         assert first == second
         assert [len(levels) for levels in first.values()] == [2, 2, 2, 2]

@@ -26,11 +26,12 @@ DAY = 86_400  # in seconds
 
 
 class CellError(Exception):
-    """A column's problem, the cell that shows it, and any option of the commands that helps."""
+    """A column's problem, the cell that shows it, and advice that names any option that helps."""
 
     def __init__(self, cell: str, problem: str, option: str = "") -> None:
         super().__init__(problem)
-        self.cell, self.option = cell, option
+        self.cell = cell
+        self.advice = f"Use {option}, or correct it." if option else "Correct it."
 
 
 class Column(NamedTuple):
@@ -196,9 +197,9 @@ def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Ta
         given = arrow.Table.from_batches([given])
     if arrow and isinstance(given, arrow.Array | arrow.ChunkedArray):
         plain = arrow.types.is_primitive(given.type) and not arrow.types.is_temporal(given.type)
-        return None if plain else _from_frame(arrow.table({"value": given}), name, None)
+        return None if plain else from_frame(arrow.table({"value": given}), name, None)
     if hasattr(given, "collect_schema") or hasattr(given, "columns"):
-        return _from_frame(given, name, wanted)
+        return from_frame(given, name, wanted)
     if isinstance(given, list | tuple):
         if any(issubclass(kind, (str, Decimal, *TIMES)) for kind in set(map(type, given))):
             return Table(value=_from_objects(list(given), name))
@@ -209,7 +210,7 @@ def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Ta
     kind, categorical = np.asarray(given[:100]).dtype.kind, str(given.dtype) == "category"
     if np.ndim(given) == 1 and (kind in "OSUTMm" or categorical):
         if hasattr(given, "to_frame"):
-            return Table(value=_from_frame(given.to_frame(), name, None).popitem()[1])
+            return Table(value=from_frame(given.to_frame(), name, None).popitem()[1])
         return Table(value=_from_array(np.asarray(given), name, categorical))
     if np.ndim(given) == 2 and kind in "Mm":
         names = ["value"] if given.shape[1] == 1 else map("column {}".format, itertools.count())
@@ -236,7 +237,7 @@ def _pandas_na() -> Any:
     return getattr(sys.modules.get("pandas"), "NA", None)
 
 
-def _from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
+def from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
     nw = require("narwhals", "Reading data frames")
     frame = nw.from_native(given)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame

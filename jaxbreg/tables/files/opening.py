@@ -8,11 +8,13 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from jaxbreg.config import InputError
+from jaxbreg.data.frames.table import MOST_ROWS
+from jaxbreg.extras import require
 
-MOST_BYTES = 500_000_000  # of text, of a pipe, and of whatever is unpacked
+MOST_FILE_BYTES = 500_000_000  # This holds for text, a pipe, and whatever is unpacked.
 STANDARD_INPUT = Path("-")
 GZIP = b"\x1f\x8b"
 
@@ -53,16 +55,36 @@ def start_of(file: IO[bytes]) -> bytes:
     return start
 
 
-def check_bytes(size: int, name: str) -> None:
-    if size > MOST_BYTES:
+def text_of(file: IO[bytes], encoding: str | None, name: str) -> str:
+    """A file that is not Unicode is read in the given encoding, or else in Windows-1252."""
+    check_bytes(os.fstat(file.fileno()).st_size, name)
+    lines = sum(chunk.count(b"\n") for chunk in iter(lambda: file.read(2**20), b""))
+    if lines > MOST_ROWS + 1:
+        raise InputError(f"{name} has {lines:,} lines. The limit is {MOST_ROWS:,} rows.")
+    file.seek(0)
+    soup = require("bs4", "Reading text", "beautifulsoup4")
+    # Latin-1 gives every byte a character, so Beautiful Soup never guesses or merges two values.
+    encodings = ["utf-8", encoding or "windows-1252", "latin-1"]
+    text = soup.UnicodeDammit(file.read() or b"\n", user_encodings=encodings).unicode_markup
+    if (place := text.find("\0")) >= 0:
+        line = text.count("\n", 0, place) + 1
         raise InputError(
-            f"{name} is over {MOST_BYTES // 10**6} MB, the limit for text, workbooks and pipes. "
+            f"{name}, line {line}: it holds a NUL, which no table of text does. If the file is "
+            "one, remove the NUL or save it as UTF-8."
+        )
+    return text
+
+
+def check_bytes(size: int, name: str) -> None:
+    if size > MOST_FILE_BYTES:
+        raise InputError(
+            f"{name} is over {MOST_FILE_BYTES // 10**6} MB, the limit for text, workbooks and pipes. "
             "Use a Parquet file."
         )
 
 
 @contextlib.contextmanager
-def _copied(stream: Any, name: str) -> Iterator[IO[bytes]]:
+def _copied(stream: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[IO[bytes]]:
     with tempfile.NamedTemporaryFile() as file:
         while chunk := stream.read(2**20):
             check_bytes(file.tell() + len(chunk), name)

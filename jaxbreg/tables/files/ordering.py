@@ -1,21 +1,19 @@
 """The order in which a reader expects a column's values."""
 
-import contextlib
+import itertools
 import re
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from jaxbreg.data.frames.cells import Cells, Format, Spelling
 from jaxbreg.data.frames.dates import MONTH, MONTHS
 from jaxbreg.data.frames.table import CellError, Column
-from jaxbreg.tables.files.options import Reading
+from jaxbreg.tables.files.source import Reading
 
 WEEKDAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
 WEEKDAY = r"(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?"
-WORD, YEAR = re.compile(r"\d+|[^\W\d_]+"), re.compile(r"(19|20)\d\d")
+WORD, FULL_YEAR = re.compile(r"\d+|[^\W\d_]+"), re.compile(r"(19|20)\d\d")
 
 
 def in_natural_order(column: Column, reading: Reading) -> list[int]:
@@ -23,19 +21,20 @@ def in_natural_order(column: Column, reading: Reading) -> list[int]:
 
     It raises a `CellError` for dates or numbers that can be read in two ways.
     """
-    labels = column.levels
-    words_of = partial(_words, calendar=_calendar(labels))
-    # Two labels have no sequence to get wrong.
-    with contextlib.suppress(*[CellError] * (len(labels) < 3)):
-        cells = Cells(Column.of_text(labels))
-        form = Format.of([cells], [], reading.dates)
+    labels, calendar = column.levels, _calendar(column.levels)
+    by_words = sorted(range(len(labels)), key=lambda code: _words(labels[code], calendar))
+    cells = Cells(Column.of_text(labels))
+    form = Format.of([cells], [], reading.dates)
+    try:
         values = cells.read(form, Spelling(reading.decimal, reading.dates)).values
-        words = [label for label, value in zip(labels, values, strict=True) if np.isnan(value)]
-        # 2024-9 is no date, and must not be parted from 2024-10, which is.
-        if not any(map(str.isdigit, "".join(words))):
-            values = np.nan_to_num(values, nan=np.inf)
-            return sorted(range(len(labels)), key=lambda k: (values[k], words_of(labels[k])))
-    return sorted(range(len(labels)), key=lambda k: words_of(labels[k]))
+    except CellError:
+        if len(labels) > 2:
+            raise
+        return by_words  # Two labels have no sequence to get wrong.
+    words = "".join(itertools.compress(labels, np.isnan(values)))
+    if any(map(str.isdigit, words)):  # 2024-9 is no date, but belongs beside 2024-10, which is.
+        return by_words
+    return sorted(by_words, key=np.nan_to_num(values, nan=np.inf).item)
 
 
 def _calendar(labels: Sequence[str]) -> dict[str, int]:
@@ -43,15 +42,15 @@ def _calendar(labels: Sequence[str]) -> dict[str, int]:
     words = [WORD.findall(label.casefold()) for label in labels]
     places: dict[str, int] = {}
     for pattern, names in (MONTH, MONTHS), (WEEKDAY, WEEKDAYS):
-        found = [[word for word in own if re.fullmatch(pattern, word)] for own in words]
-        if sum(map(bool, found)) > len(labels) / 2:
-            places |= {word: names.index(word[:3]) + 1 for own in found for word in own}
+        matches = [[word for word in some if re.fullmatch(pattern, word)] for some in words]
+        if sum(map(bool, matches)) > len(labels) / 2:
+            places |= {word: names.index(word[:3]) + 1 for some in matches for word in some}
     return places
 
 
-def _words(label: str, calendar: dict[str, int]) -> tuple[Any, ...]:
-    """Any year first, as in Q1 2024, and then each number, month, weekday or word."""
+def _words(label: str, calendar: dict[str, int]) -> tuple[list[tuple[int, object]], str]:
+    """A key to sort by: any year, as in Q1 2024, and then each number, month, weekday or word."""
     words = WORD.findall(label.casefold())
-    words = list(filter(YEAR.fullmatch, words))[:1] + words
+    words = list(filter(FULL_YEAR.fullmatch, words))[:1] + words
     numbers = (int(word) if word.isdecimal() else calendar.get(word) for word in words)
     return [(1, w) if n is None else (0, n) for w, n in zip(words, numbers, strict=True)], label

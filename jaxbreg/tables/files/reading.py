@@ -1,4 +1,4 @@
-"""Tables from files of every format."""
+"""The stored cells of several files as tables, in which a cell means the same in each."""
 
 import dataclasses
 import itertools
@@ -6,135 +6,77 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
 from jaxbreg.config import InputError
 from jaxbreg.data.frames.amounts import AMOUNT, FIGURES
 from jaxbreg.data.frames.cells import MISSING, Cells, Format, Spelling
-from jaxbreg.data.frames.table import (
-    LONG,
-    CellError,
-    Column,
-    Table,
-    as_table,
-    check_size,
-    parsed_number,
-)
-from jaxbreg.extras import require
-from jaxbreg.tables.files.layout import FileLayout, NoRowsError
-from jaxbreg.tables.files.messages import note
-from jaxbreg.tables.files.opening import STANDARD_INPUT, name_of, opened, start_of
-from jaxbreg.tables.files.options import Reading, key
-from jaxbreg.tables.files.splitting import Figure
+from jaxbreg.data.frames.table import LONG, CellError, Column, Table, from_frame, parsed_number
+from jaxbreg.tables.files.formats import StoredNumber, read_stored
+from jaxbreg.tables.files.layout import NoRowsError
+from jaxbreg.tables.files.opening import STANDARD_INPUT, name_of
+from jaxbreg.tables.files.source import Reading, Source, listed, name_key
 
 NOT_PLAIN = re.compile(r"[^-+.\deE]")
-SHOWN_WORDS = 3
-OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
-# How each format starts, since a pipe has no suffix.
-FORMATS = {
-    rb"PAR1": ".parquet",
-    rb"\x93NUMPY": ".npy",
-    rb"PK\x03\x04": ".xlsx",
-    rb'(\xef\xbb\xbf)?[\s[]*{\s*"': ".jsonl",
-}
-LAYOUTS = {
-    ".xlsx": FileLayout.of_workbook,
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], FileLayout.of_json_lines),
-}
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """A file's wanted columns, and the means to write all of it again."""
-
-    name: str
-    table: Table
-    names: list[str]
-    cells: Any = None  # every column as it was stored: lists of text, or a pyarrow table
-    lines: Sequence[int] = ()  # where each row starts, unless it is a pyarrow table
-    delimiter: str = ","
-    decimal: str | None = None
-
-    def locate(self, column: str, row: int) -> str:
-        place = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
-        return f"{self.name}, {place}, column {column!r}"
-
-
-def read(path: Path, reading: Reading) -> Source:
-    return read_together([path], reading)[0]
-
-
-def read_together(
-    paths: Sequence[Path], reading: Reading, sheets: Sequence[str] = ()
-) -> list[Source]:
-    """Files whose columns have the first one's names, and whose cells mean the same in each.
-
-    `sheets` has one name for all the files, or one for each. Among many files, one without rows
-    gives an empty table.
-    """
+def read_together(paths: Sequence[Path], reading: Reading) -> list[Source]:
+    """The files, with the first one's names for their columns. Among many, one may be empty."""
+    sheets = reading.sheets
     if paths.count(STANDARD_INPUT) > 1:
         raise InputError("Standard input can be only one of the files.")
     if len(sheets) not in (0, 1, len(paths)):
         raise InputError(f"Give --sheet once, or once for each of the {len(paths)} files.")
     absent = MISSING | {word.casefold() for word in reading.missing}
     sources: list[Source] = []
-    for path, sheet in zip(paths, itertools.cycle(sheets or [None])):
-        name = name_of(path) + f" [{sheet}]" * (len(sheets) > 1)
+    for path, sheet in zip(paths, itertools.cycle([[title] for title in sheets] or [[]])):
+        name = f"{name_of(path)} [{sheet[0]}]" if len(sheets) > 1 else name_of(path)
         try:
-            source = _stored(path, dataclasses.replace(reading, sheet=sheet), absent, name)
+            source = read_stored(path, dataclasses.replace(reading, sheets=sheet), name)
+            source = _with_table(source, reading, absent)
         except NoRowsError:
             if not sources or len(paths) < 3:
                 raise
-            source = Source(name, Table(), [])
+            source = Source(name, np.arange(0))
         if sources:
             # The stored cells are most of the memory, and only the first file's are written.
-            source = dataclasses.replace(_named_like(source, sources[0]), cells=None)
+            source = dataclasses.replace(_named_like(source, sources[0]), stored=None)
         sources.append(source)
     texts = [
         {name: Cells(column, absent) for name, column in s.table.items() if column.kind == "text"}
         for s in sources
     ]
     formats = {}
-    for name in {name for own in texts for name in own}:
-        cells = [own[name] for own in texts if name in own]
+    for name in {name for of_file in texts for name in of_file}:
+        cells = [of_file[name] for of_file in texts if name in of_file]
         typed = [s.table[name] for s in sources if name in s.table]
         # Beside stored values, even categories are read, so that 1.0 is 1 and True is true.
         as_text = all(column.categorical and column.kind == "text" for column in typed)
         formats[name] = Format() if as_text else Format.of(cells, typed, reading.dates)
-    return [_interpreted(s, own, formats, reading) for s, own in zip(sources, texts, strict=True)]
+    return [_interpreted(*both, formats, reading) for both in zip(sources, texts, strict=True)]
 
 
-def _stored(path: Path, reading: Reading, absent: Collection[str], name: str) -> Source:
-    """With its text not yet interpreted, except for plain numbers."""
-    with opened(path) as file:
-        start, suffix = start_of(file), Path(path.name.lower().removesuffix(".gz")).suffix
-        kind = next((FORMATS[mark] for mark in FORMATS if re.match(mark, start)), suffix)
-        if start.startswith(OLD_WORKBOOK):
-            raise InputError(f"{name} is an old or encrypted workbook. Save it as .xlsx or CSV.")
-        if kind in (".parquet", ".npy"):
-            return _typed(file, reading, name, is_array=kind == ".npy")
-        layout = LAYOUTS.get(kind, FileLayout.of_text)(file, reading, name)
-    return _from_layout(layout, reading, absent, name)
-
-
-def _from_layout(
-    layout: FileLayout, reading: Reading, absent: Collection[str], path: str
-) -> Source:
-    names, columns, lines, delimiter = layout
-    _check_names(names, path)
-    cells, table, decimal = dict(zip(names, columns, strict=True)), Table(), None
-    as_text = reading.as_text(names)
-    for name in reading.wanted(names):
-        plain = name not in as_text and reading.decimal != ","
-        if plain and (numbers := _plain_numbers(cells[name], absent)) is not None:
-            table[name] = Column.of_numbers(numbers)
-            if not decimal and _has_written_points(cells[name]):
+def _with_table(source: Source, reading: Reading, absent: Collection[str]) -> Source:
+    """The source with its wanted columns, whose text is not yet read, except for plain numbers."""
+    wanted, as_text, decimal = reading.wanted(source.names), reading.as_text(source.names), None
+    if not isinstance(source.stored, dict):
+        table = from_frame(source.stored, source.name, wanted)
+    else:
+        table = Table()
+        for name in wanted:
+            cells, may_be_plain = (
+                source.stored[name],
+                name not in as_text and reading.decimal != ",",
+            )
+            numbers = _plain_numbers(cells, absent) if may_be_plain else None
+            table[name] = Column.of_text(cells) if numbers is None else Column.of_numbers(numbers)
+            if numbers is not None and not decimal and _has_written_points(cells):
                 decimal = "."
-        else:
-            table[name] = Column.of_text(cells[name])._replace(categorical=name in as_text)
-    return Source(path, table, names, cells, lines, delimiter, decimal)
+    # Only the options make a categorical, so that one table in two formats does not differ.
+    for name, column in table.items():
+        table[name] = column._replace(categorical=name in as_text)
+    return dataclasses.replace(source, table=table, decimal=decimal)
 
 
 def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray | None:
@@ -157,60 +99,16 @@ def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray 
 
 
 def _has_written_points(cells: Sequence[str]) -> bool:
-    return any("." in cell and cell != "." and type(cell) is not Figure for cell in cells)
-
-
-def _typed(file: IO[bytes], reading: Reading, path: str, is_array: bool) -> Source:
-    arrow = require("pyarrow", "Reading Parquet and .npy files")
-    try:
-        stored = _array_columns(file, path, arrow) if is_array else _parquet_columns(file, path)
-    except (arrow.ArrowException, ValueError, EOFError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
-    names = stored.column_names
-    _check_names(names, path)
-    table, as_text = as_table(stored, path, reading.wanted(names)), reading.as_text(names)
-    assert table is not None
-    # Text means what it would in CSV, so that one table in two formats does not differ.
-    for name, column in table.items():
-        table[name] = column._replace(categorical=name in as_text)
-    return Source(path, table, names, stored)
-
-
-def _parquet_columns(file: IO[bytes], path: str) -> Any:
-    with require("pyarrow.parquet", "Reading Parquet").ParquetFile(file.name) as parquet:
-        check_size(parquet.metadata.num_rows, parquet.metadata.num_columns, path)
-        return parquet.read()
-
-
-def _array_columns(file: IO[bytes], path: str, arrow: Any) -> Any:
-    array = np.lib.format.open_memmap(file.name, "r")
-    if array.ndim not in (1, 2) or (array.dtype.names and array.ndim == 2):
-        raise ValueError(f"its shape is {array.shape}, and a table's is (n,) or (n, d)")
-    check_size(len(array), len(array.dtype.names or ()) or array[:1].size, path)
-    if array.dtype.names:
-        columns = {name: array[name] for name in array.dtype.names}
-    else:
-        columns = {f"column {j}": c for j, c in enumerate(array.T if array.ndim == 2 else [array])}
-    return arrow.table({name: c.astype(c.dtype.newbyteorder("=")) for name, c in columns.items()})
-
-
-def _check_names(names: list[str], path: str) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InputError(
-                f"{path} has {count} columns named {name!r}. Rename them, or use --skip."
-            )
+    return any("." in cell and cell != "." and type(cell) is not StoredNumber for cell in cells)
 
 
 def _named_like(source: Source, model: Source) -> Source:
     """A name that the model lacks takes the model's spelling, if only one fits."""
-    own, theirs = (
-        [name for name in one.table if name not in other.table]
-        for one, other in ((source, model), (model, source))
-    )
-    keys = Counter(map(key, own + theirs))
-    spelt = {key(name): name for name in theirs if keys[key(name)] == 2}
-    names = {name: spelt.get(key(name), name) for name in own}
+    extra = [name for name in source.table if name not in model.table]
+    lacking = [name for name in model.table if name not in source.table]
+    keys = Counter(map(name_key, extra + lacking))
+    spelt = {name_key(name): name for name in lacking if keys[name_key(name)] == 2}
+    names = {name: spelt.get(name_key(name), name) for name in extra}
     table = Table({names.get(name, name): column for name, column in source.table.items()})
     return dataclasses.replace(source, table=table)
 
@@ -230,19 +128,18 @@ def _interpreted(
         try:
             table[name] = column = cells.read(form, Spelling(reading.decimal, reading.dates))
         except CellError as error:
-            advice = f"Use {error.option}, or correct it." if error.option else "Correct it."
             where = source.locate(name, cells.column.row_of(error.cell))
-            raise InputError(f"{where}: {error.cell!r} {error}. {advice}") from None
+            raise InputError(f"{where}: {error.cell!r} {error}. {error.advice}") from None
         if column.levels and not column.categorical:
-            words = ", ".join(map(repr, column.levels[:SHOWN_WORDS]))
-            note(
+            words = listed([*map(repr, column.levels)])
+            reading.note(
                 f"{source.locate(name, column.row_of(column.levels[0]))}: among the {column.kind}s "
-                f"are words, each read as a value of its own: {words}"
-                f"{', ...' * (len(column.levels) > SHOWN_WORDS)}. See --missing and --categories."
+                f"are words, each read as a value of its own: {words}. "
+                "See --missing and --categories."
             )
         if form.pattern == "date" and form.first_year and cells.has_short_years(reading.dates):
             years = f"{form.first_year} to {form.first_year + 99}"
-            note(f"{source.name}, column {name!r}: two-digit years are read as {years}")
+            reading.note(f"{source.name}, column {name!r}: two-digit years are read as {years}")
     for name, column in table.items():
         if column.categorical:
             table[name] = column.as_text()._replace(categorical=True)

@@ -3,11 +3,12 @@
 import csv
 import datetime
 import io
+import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -17,13 +18,18 @@ from jaxbreg.data.frames.amounts import AMOUNT
 from jaxbreg.data.frames.table import LONG
 from jaxbreg.extras import require
 from jaxbreg.tables.files.opening import status_of
-from jaxbreg.tables.files.reading import Source
+from jaxbreg.tables.files.source import Source
+
+if TYPE_CHECKING:
+    import pyarrow
+
+T = TypeVar("T")
 
 BARE = re.compile(r"\s*-?(?!0\d)[\d.,]+([eE][-+]?\d+)?\s*")
 
 
 def check_output(out: Path, inputs: Iterable[Path], suffixes: Iterable[str]) -> None:
-    """Before any work is done."""
+    """Refuse a file that cannot or must not be written, before any work is done."""
     if out.suffix.lower() not in suffixes:
         raise InputError(f"{out} must end in one of {', '.join(suffixes)}.")
     if not out.parent.is_dir():
@@ -33,8 +39,9 @@ def check_output(out: Path, inputs: Iterable[Path], suffixes: Iterable[str]) -> 
         raise InputError(f"{out} would overwrite an input. Choose another name.")
 
 
-def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
-    cells = source.cells
+def write_with_column(source: Source, name: str, values: np.ndarray, out: Path) -> None:
+    cells = source.stored
+    assert cells is not None
     with replacing(out) as file:
         if out.suffix.lower() == ".parquet":
             arrow = require("pyarrow", "Writing Parquet")
@@ -49,11 +56,13 @@ def write(source: Source, name: str, values: np.ndarray, out: Path) -> None:
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(text, delimiter=delimiter)
         writer.writerow(map(inert, [*columns, name]))
-        writer.writerows(zip(*(map(inert, own) for own in columns.values()), added, strict=True))
+        writer.writerows(
+            zip(*(map(inert, column) for column in columns.values()), added, strict=True)
+        )
         text.detach()
 
 
-def _listed(column: Any) -> list[Any]:
+def _listed(column: "pyarrow.ChunkedArray") -> list[object]:
     """A pyarrow column's cells. Python's own times have no nanoseconds."""
     if column.type == "duration[ns]":
         return [None if t is None else _duration(t) for t in column.cast("int64").to_pylist()]
@@ -63,18 +72,14 @@ def _listed(column: Any) -> list[Any]:
 
 def _duration(nanoseconds: int) -> str:
     seconds, rest = divmod(nanoseconds, 10**9)
-    return f"{datetime.timedelta(seconds=seconds)}" + f".{rest:09}" * bool(rest)
+    return f"{datetime.timedelta(seconds=seconds)}" + (f".{rest:09}" if rest else "")
 
 
-def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
+def _typed(source: Source, cells: dict[str, Sequence[str]]) -> dict[str, Sequence[object]]:
     """Bare figures as numbers, unless that would lose a leading zero or a digit."""
-    typed, arrow = dict(cells), require("pyarrow", "Writing Parquet")
+    typed, arrow = dict[str, Sequence[object]](cells), require("pyarrow", "Writing Parquet")
     for name, column in source.table.items():
-        given = (
-            cell
-            for cell, gone in zip(cells[name], np.isnan(column.values), strict=True)
-            if not gone
-        )
+        given = itertools.compress(cells[name], ~np.isnan(column.values))
         bare = column.kind == "number" and not column.levels and all(map(BARE.fullmatch, given))
         if bare and np.abs(column.present).max(initial=0) < LONG:
             numbers = arrow.array(column.values, from_pandas=True)
@@ -82,9 +87,9 @@ def _typed(source: Source, cells: dict[str, Any]) -> dict[str, Any]:
     return typed
 
 
-def inert(cell: Any) -> Any:
+def inert(cell: T) -> T | str:
     """Text that a spreadsheet would run as a formula gets an apostrophe."""
-    risky = (
-        isinstance(cell, str) and len(cell) > 1 and cell.lstrip().startswith(("=", "+", "-", "@"))
-    )
-    return "'" + cell if risky and not AMOUNT.fullmatch(cell.strip()) else cell
+    if not isinstance(cell, str) or len(cell) < 2:
+        return cell
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" + cell if is_formula and not AMOUNT.fullmatch(cell.strip()) else cell

@@ -1,0 +1,217 @@
+"""The samples that a command works on: one for each file, or for each value of a column."""
+
+import dataclasses
+import difflib
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxbreg.config import InputError
+from jaxbreg.data.frames.identifiers import row_numbers
+from jaxbreg.data.frames.table import CellError, Column
+from jaxbreg.data.inputs import encoded
+from jaxbreg.tables.compare_many import MOST_SAMPLES
+from jaxbreg.tables.files.ordering import in_natural_order
+from jaxbreg.tables.files.reading import read_together
+from jaxbreg.tables.files.source import Reading, Source, listed, meant
+
+# pandas and R write these row labels, often to only one of the files.
+ROW_LABELS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+WHOLE = re.compile(r"^(-?\d+)\.0$")
+MISSING_LABEL = "(missing)"
+
+
+def read_samples(paths: Sequence[Path], reading: Reading) -> list[Source]:
+    """The reference, and then the samples to compare with it."""
+    if len(paths) > MOST_SAMPLES + 1:
+        raise InputError(f"There are {len(paths):,} files. The limit is {MOST_SAMPLES + 1}.")
+    sources = read_together(paths, reading)
+    _check_options(reading, [name for source in sources for name in source.names])
+    _spell_alike(sources)
+    if reading.weights is not None:
+        sources = [_with_weights(source, reading) for source in sources]
+        _check_kind_of_weights(sources, reading)
+    if reading.groups is not None:
+        codes: dict[str, int] = {}
+        sources = [_with_groups(source, reading, codes) for source in sources]
+    by = None if reading.by is None else _pop_column(sources[0], "--by", reading)
+    for source in sources:
+        _require_finite(source)
+    if not reading.columns:
+        sources = _without_row_labels(sources, [by[1]] if by else [])
+    if not sources[0].table:
+        raise InputError(f"{sources[0].name} has no column left to compare.")
+    sources = _split(sources[0], *by, reading) if by else _named_apart(sources)
+    _note_roles(sources, reading)
+    if shortfall := sources[0].shortfall:
+        advice = " Choose another --reference." if by and len(sources) > 2 else ""
+        raise InputError(f"{sources[0].name} {shortfall}.{advice}")
+    return sources
+
+
+def chosen_columns(reference: Source, reading: Reading) -> list[str] | None:
+    """The estimators' `columns`, under the reference's names for them."""
+    return list(reference.table) if reading.columns else None
+
+
+def check_pair(first: Source, second: Source, reading: Reading) -> list[str]:
+    """Refuse two samples that cannot be compared. It returns the columns that are left out."""
+    if mismatch := first.mismatch(second):
+        raise InputError(mismatch)
+    if second.shortfall:
+        raise InputError(f"{second.name} {second.shortfall}.")
+    # The estimators do this again, but their errors would not name the file.
+    samples = {source.name: source.sample for source in (first, second)}
+    _, encoding = encoded(samples, chosen_columns(first, reading))
+    assert encoding is not None
+    return [*first.left_out, *encoding.left_out]
+
+
+def _named_apart(sources: list[Source]) -> list[Source]:
+    named: dict[str, Source] = {}
+    for source in sources:
+        label = source.label
+        while label in named:
+            label += " again"
+        named[label] = dataclasses.replace(source, label=label)
+    return list(named.values())
+
+
+def _pop_column(source: Source, option: str, reading: Reading) -> tuple[str, Column] | None:
+    """Take the column that an option names out of those to compare, if the source has it."""
+    asked = reading.roles[option]
+    if len(fitting := meant([asked], list(source.table))) > 1:
+        raise InputError(f"{option} {asked} may mean any of {fitting}.")
+    return (fitting[0], source.table.pop(fitting[0])) if fitting else None
+
+
+def _with_weights(source: Source, reading: Reading) -> Source:
+    if not (named := _pop_column(source, "--weights", reading)):
+        return source
+    (name, column), are_counts = named, reading.weights_are == "counts"
+    weights = column.values if column.kind == "number" else np.full(len(column.values), np.nan)
+    is_valid, rule = (weights >= 0) & (weights < np.inf), "a weight must be a number"
+    if are_counts:
+        is_valid, rule = is_valid & (weights == weights.round()), "a count must be a whole number"
+    if not is_valid.all():
+        cell = column.cell(row := int(is_valid.argmin()))
+        shown = "missing" if cell is None else repr(cell).removesuffix(".0")
+        raise InputError(f"{source.locate(name, row)}: it is {shown}, and {rule}, 0 or more.")
+    return dataclasses.replace(source, weights=weights, are_counts=are_counts)
+
+
+def _check_kind_of_weights(sources: list[Source], reading: Reading) -> None:
+    every = np.concatenate([[], *(s.weights for s in sources if s.weights is not None)])
+    # Zeros and ones only choose rows, so they mean the same under both readings.
+    if not reading.weights_are and not (every % 1).any() and (every > 1).any():
+        raise InputError(
+            f"The weights in {reading.weights!r} are whole numbers, which can be read in two ways. "
+            "Use --weights-are counts if a row stands for that many observations, or "
+            "--weights-are sampling if each row is one observation, as in a survey."
+        )
+
+
+def _with_groups(source: Source, reading: Reading, codes: dict[str, int]) -> Source:
+    if not (named := _pop_column(source, "--groups", reading)):
+        return source
+    name, labels = named
+    if labels.missing.any():
+        raise InputError(
+            f"{source.locate(name, int(labels.missing.argmax()))}: it is missing, and --groups "
+            "needs a label in every row. Give a row that depends on no other a label of its own."
+        )
+    shared = np.array([codes.setdefault(label, len(codes)) for label in labels.levels])
+    return dataclasses.replace(source, groups=shared[labels.codes])
+
+
+def _without_row_labels(sources: list[Source], by: list[Column]) -> list[Source]:
+    labels = set[str]()
+    for source in sources:
+        labels.update(filter(ROW_LABELS.fullmatch, source.table))
+        if source.are_counts:
+            labels.update(row_numbers(source.table, by))
+    for source, name in itertools.product(sources, labels):
+        source.table.pop(name, None)
+    left_out = [name or "(unnamed)" for name in sorted(labels)]
+    return [dataclasses.replace(source, left_out=left_out) for source in sources]
+
+
+def _require_finite(source: Source) -> None:
+    for name, column in source.table.items():
+        if (is_infinite := np.isinf(column.values)).any():
+            value = column.values[row := int(is_infinite.argmax())]
+            raise InputError(
+                f"{source.locate(name, row)}: {value} is not a finite number. "
+                f"Correct it, or use --missing={value}."
+            )
+
+
+def _note_roles(sources: list[Source], reading: Reading) -> None:
+    """Say which files lack the column of weights or of groups, and which samples share groups."""
+    unweighted = [source.name for source in sources if source.table and source.weights is None]
+    if reading.weights is not None and unweighted:
+        lack = f"{listed(unweighted)}: no column {reading.weights!r}"
+        reading.note(f"{lack}, so the rows weigh the same")
+    ungrouped = [source.name for source in sources if source.table and source.groups is None]
+    if reading.groups is not None and ungrouped:
+        lack = f"{listed(ungrouped)}: no column {reading.groups!r}"
+        reading.note(f"{lack}, so the rows are taken as independent")
+    first, *others = (np.empty(0) if s.groups is None else s.groups for s in sources)
+    if shared := len(np.intersect1d(first, np.concatenate(others))):
+        reading.note(
+            f"{shared:,} values of {reading.groups!r} in {sources[0].name} are also in another "
+            "sample, and each is taken for the same group there, as in a panel."
+        )
+
+
+def _split(whole: Source, by: str, column: Column, reading: Reading) -> list[Source]:
+    """The reference, and then the other values in order. Missing cells are a value, the last."""
+    missing = [-1] if column.missing.any() else []
+    labels = [*column.levels, MISSING_LABEL] if missing else column.levels
+    if not 2 <= len(labels) <= MOST_SAMPLES + 1:
+        advice = " Make a coarser one, such as the month." if len(labels) > 2 else ""
+        raise InputError(
+            f"--by needs a column with 2 to {MOST_SAMPLES + 1} values. {by!r} has "
+            f"{len(labels):,}: {listed(labels)}.{advice}"
+        )
+    try:
+        codes = in_natural_order(column, reading) + missing
+    except CellError as error:
+        raise InputError(f"--by {by}: {error.cell!r} {error}. {error.advice}") from None
+    parts = [whole.part(np.flatnonzero(column.codes == code), by, labels[code]) for code in codes]
+    if (reference := reading.reference) is not None:
+        fitting = [part for part in parts if _spelling(part.label) == _spelling(reference)]
+        if not fitting:
+            values = listed([part.label for part in parts])
+            raise InputError(f"--reference {reference} is not a value of {by!r}: {values}.")
+        parts.sort(key=lambda part: part is not fitting[0])
+    return parts
+
+
+def _spelling(label: str) -> str:
+    return WHOLE.sub(r"\1", label.casefold())
+
+
+def _spell_alike(sources: list[Source]) -> None:
+    """Give categories that differ only in case, or as 1 and 1.0, their first spelling."""
+    first: dict[tuple[str, str], str] = {}
+    for source in sources:
+        for name, column in source.table.items():
+            if column.levels:
+                labels = [first.setdefault((name, _spelling(word)), word) for word in column.levels]
+                source.table[name] = column.relabelled(labels)
+
+
+def _check_options(reading: Reading, names: list[str]) -> None:
+    roles = [*reading.roles.values()]
+    for name in *(reading.columns or ()), *reading.ignore, *reading.categories, *roles:
+        if not meant([name], names):
+            guesses = "".join(
+                f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, names, 1)
+            )
+            raise InputError(f"There is no column {name!r}.{guesses}")
+    if len({meant([name], names)[0] for name in roles}) < len(roles):
+        raise InputError(f"{' and '.join(reading.roles)} each need a column of their own.")
