@@ -1,6 +1,6 @@
 """The record of an encoding, which turns a table's columns into columns of numbers."""
 
-from jaxbreg.data.frames.cells import Format, Spelling
+from jaxbreg.data.frames.cells import Format, Locale
 from jaxbreg.data.frames.encoding import Encoding, Field
 from jaxbreg.saving import Record
 
@@ -45,7 +45,7 @@ def _write_format(form: Format) -> Record:
 def _read_column(record: Record) -> Field:
     form = None
     if text := record["written_as"]:
-        spelling = Spelling(text["decimal_mark"], text["date_order"])
+        spelling = Locale(text["decimal_mark"], text["date_order"])
         form = Format(text["pattern"], spelling, tuple(text["units"]), text["first_year"])
     return Field(
         name=record["name"],

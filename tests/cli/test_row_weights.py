@@ -87,6 +87,7 @@ def test_a_numbered_table_of_counts_loses_only_its_numbers():
     ]
 
 
+@pytest.mark.slow
 def test_counts_give_the_answer_of_their_raw_rows(report, rng):
     a, b = (
         pd.DataFrame({"k": rng.binomial(6, p, N), "c": rng.choice([*"xyz"], N)}) for p in (0.5, 0.6)
@@ -96,11 +97,13 @@ def test_counts_give_the_answer_of_their_raw_rows(report, rng):
     both["line"] = range(len(both))  # the raw rows have no such column
     for arguments in "ca.csv cb.csv", "ca.csv b.csv", "both.csv --by side --ignore w":
         options = f"{arguments} --weights W --weights-are counts"
-        found = report(options, ca=counted(a), cb=counted(b), both=both)
-        assert [found["l1"], *found["interval"]] == approx([raw["l1"], *raw["interval"]], abs=0.03)
-        assert [column["name"] for column in found["columns"]] == ["k", "c"]
-        assert (found["samples"][0]["size"], found["pvalue"]) == (N, 0.01)
-        assert ("b.csv: no column 'W'" in found["notes"]) == (arguments == "ca.csv b.csv")
+        result = report(options, ca=counted(a), cb=counted(b), both=both)
+        assert [result["l1"], *result["interval"]] == approx(
+            [raw["l1"], *raw["interval"]], abs=0.03
+        )
+        assert [column["name"] for column in result["columns"]] == ["k", "c"]
+        assert (result["samples"][0]["size"], result["pvalue"]) == (N, 0.01)
+        assert ("b.csv: no column 'W'" in result["notes"]) == (arguments == "ca.csv b.csv")
 
 
 def test_survey_weights_undo_a_design_and_carry_into_new_weights(report, rng, capsys):
@@ -109,9 +112,9 @@ def test_survey_weights_undo_a_design_and_carry_into_new_weights(report, rng, ca
     signs = rng.choice([-1, 1], N, p=[0.2, 0.8])
     b = pd.DataFrame({"v": signs * abs(rng.normal(size=N)), "w": np.where(signs > 0, 1000, 4000)})
     assert report("a.csv b.csv --ignore w", a=a, b=b)["interval"][0] > 0.3
-    found = report("a.csv b.csv --weights w --columns v --plot p.png")
-    assert found["interval"][0] == 0 < 0.1 < found["interval"][1]
-    assert found["samples"][1]["size"] == approx(b.w.sum() ** 2 / (b.w**2).sum())
+    result = report("a.csv b.csv --weights w --columns v --plot p.png")
+    assert result["interval"][0] == 0 < 0.1 < result["interval"][1]
+    assert result["samples"][1]["size"] == approx(b.w.sum() ** 2 / (b.w**2).sum())
 
     assert main(["weights", "b.csv", "a.csv", "--weights", "w", "--out", "out.csv"]) == 0
     written = pd.read_csv("out.csv")
@@ -135,10 +138,10 @@ def test_groups_are_those_of_python_and_the_note_names_the_option(report, rng):
     expected = jb.compare(a, b, groups="subject", permutations=99)
     both = pd.concat([a.assign(side=1), b.assign(side=2)])
     for arguments in "a.csv b.csv", "both.csv --by side --columns v":
-        found = report(f"{arguments} --groups subject", both=both)
-        assert found["interval"] == approx(expected.distance.interval)
-        assert found["pvalue"] == expected.test.pvalue
-        assert "--groups" not in found["note"]
+        result = report(f"{arguments} --groups subject", both=both)
+        assert result["interval"] == approx(expected.distance.interval)
+        assert result["pvalue"] == expected.test.pvalue
+        assert "--groups" not in result["note"]
     assert "25 values of 'subject' in a.csv" in report("a.csv a.csv --groups subject")["notes"]
 
 

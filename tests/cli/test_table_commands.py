@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,11 @@ from helpers import approx
 
 from jaxbreg.cli.main import main
 from jaxbreg.tables.files import writing
+from jaxbreg.tables.files.samples import read_samples
+from jaxbreg.tables.files.source import Reading
 
 NAME = r"$\frac{a$ cost"
+COMPARE = "compare", "--permutations", "99"  # The tests share this, and so their programs.
 
 
 @pytest.fixture
@@ -42,54 +46,66 @@ def frames(rng, tmp_path, monkeypatch):
 @pytest.fixture
 def report(capsys):
     def report(*arguments):
-        assert main(["compare", *arguments, "--json", "--permutations", "99"]) == 0
-        found = json.loads(capsys.readouterr().out)
-        return {key: found[key] for key in ("l1", "interval", "pvalue", "columns")}
+        assert main([*COMPARE, *arguments, "--json"]) == 0
+        result = json.loads(capsys.readouterr().out)
+        return {key: result[key] for key in ("l1", "interval", "pvalue", "columns")}
 
     return report
 
 
 def test_the_report(frames, capsys):
-    assert main(["compare", "a.csv", "b.csv", "--json"]) == 0
+    assert main([*COMPARE, "a.csv", "b.csv", "--json"]) == 0
     output, notes = capsys.readouterr()
-    found = json.loads(output)
+    result = json.loads(output)
     assert "identifiers or free text: id" in notes
-    assert found["interval"][0] < 0.85 < found["interval"][1]
-    assert [(c["name"], c["pvalue"] < 0.05) for c in found["columns"]] == [
+    assert result["interval"][0] < 0.85 < result["interval"][1]
+    assert [(c["name"], c["pvalue"] < 0.05) for c in result["columns"]] == [
         (NAME, True),
         ("town", True),
         ("noise", False),
     ]
-    oddest = found["samples"][1]["atypical"][0]
+    oddest = result["samples"][1]["atypical"][0]
     assert oddest["values"][NAME] == frames[1][NAME][oddest["row"] - 1] > 2
 
-    assert main(["compare", "a.csv", "b.csv", "--plot", "plot.svg"]) == 0
-    assert f"About {found['l1'] / 2:.1%} of the probability differs" in capsys.readouterr().out
+    assert main([*COMPARE, "a.csv", "b.csv", "--plot", "plot.svg"]) == 0
+    assert f"About {result['l1'] / 2:.1%} of the probability differs" in capsys.readouterr().out
     with open("plot.svg", encoding="utf-8") as figure:
         assert NAME in figure.read()
 
 
-def test_every_format_gives_the_same_report(frames, report):
+def tables(*paths, **options):
+    """The cells of each sample that the command would compare."""
+    return [
+        {
+            name: [*map(column.cell, range(len(source.rows)))]
+            for name, column in source.table.items()
+        }
+        for source in read_samples([*map(Path, paths)], Reading(**options))
+    ]
+
+
+def test_every_format_gives_the_same_samples(frames):
     a, b = frames
-    expected = report("a.csv", "b.csv")
+    expected = [frame.to_dict("list") for frame in frames]
     b.to_parquet("b.parquet")
     shouting = b.rename(columns=str.upper).iloc[:, ::-1]
     shouting.assign(TOWN=b.town.str.upper()).to_csv(
         "b.tsv", sep="\t", decimal=",", index=False, encoding="utf-16"
     )
     pd.concat([b.assign(month=2), a.assign(month=1)]).to_csv("both.csv", index=False)
-    for arguments in ("a.csv", "b.parquet"), ("a.csv", "b.tsv"), ("both.csv", "--by", "Month"):
-        assert report(*arguments) == expected
+    assert tables("a.csv", "b.parquet") == tables("a.csv", "b.tsv") == expected
+    assert tables("both.csv", by="Month") == expected
     for frame, name in (a, "a.npy"), (b, "b.npy"):
         np.save(name, frame[NAME])
-    assert report("a.npy", "b.npy")["l1"] == report("a.csv", "b.csv", "--columns", NAME)["l1"]
+    assert tables("a.npy", "b.npy") == [{"column 0": cells[NAME]} for cells in expected]
 
 
 def test_fail_above_needs_significance(frames, report):
-    found = report("a.csv", "b.csv")
-    for limit, status in (found["interval"][0] - 0.01, 1), (found["l1"] - 0.01, 0):
-        assert main(["compare", "a.csv", "b.csv", "--fail-above", str(limit)]) == status
-    assert main(["compare", "a.csv", "a.csv", "--fail-above", "0"]) == 0
+    result = report("a.csv", "b.csv", "--columns", NAME)
+    low, l1 = result["interval"][0], result["l1"]
+    for other, limit, status in ("b.csv", low - 0.01, 1), ("b.csv", l1 - 0.01, 0), ("a.csv", 0, 0):
+        arguments = "a.csv", other, "--columns", NAME, "--fail-above", str(limit)
+        assert main([*COMPARE, *arguments]) == status
 
 
 @pytest.mark.parametrize(
@@ -221,5 +237,5 @@ def test_one_frame_as_csv_and_as_parquet_does_not_differ(frames, report, rng):
     )
     frame.to_csv("a.csv", index=False)
     frame.to_parquet("b.parquet")
-    found = report("a.csv", "b.parquet")
-    assert [found["l1"], *(column["l1"] for column in found["columns"])] == 6 * [0]
+    result = report("a.csv", "b.parquet")
+    assert [result["l1"], *(column["l1"] for column in result["columns"])] == 6 * [0]

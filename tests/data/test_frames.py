@@ -35,10 +35,10 @@ def frames(rng):
     return pd.DataFrame(columns(rng, 0)), pd.DataFrame(columns(rng, 1))
 
 
-def test_every_library_and_order_of_columns_gives_one_answer(rng):
+def test_every_library_and_order_of_columns_gives_the_same_numbers(rng):
     x, y = columns(rng, 0), columns(rng, 1)
-    expected = jb.density_ratio(pd.DataFrame(x), pd.DataFrame(y))(pd.DataFrame(x))
-    assert np.ptp(expected) > 5
+    *expected, encoding = checked_pair(pd.DataFrame(x), pd.DataFrame(y), None)
+    assert [field.kind for field in encoding.fields] == ["date", "date", "number", "text", "number"]
     kinds = (
         pl.DataFrame,
         pl.LazyFrame,
@@ -47,10 +47,11 @@ def test_every_library_and_order_of_columns_gives_one_answer(rng):
         lambda d: pd.DataFrame(d).convert_dtypes().astype({"kind": "category"}),
     )
     for kind in kinds:
-        ratio = jb.density_ratio(kind(x), kind(dict(reversed(y.items()))))
-        assert ratio(pd.DataFrame(x).assign(extra=1)) == approx(expected)
+        points = encoded(kind(x), kind(dict(reversed(y.items()))))
+        assert all((a == b.points).all() for a, b in zip(points, expected, strict=True))
 
 
+@pytest.mark.slow
 def test_every_estimator_takes_them(frames):
     x, y = frames
     assert jb.l1_distance(x, y, columns=["kind"]).value == approx(0.5, abs=0.1)
@@ -69,16 +70,16 @@ def test_every_estimator_takes_them(frames):
 
 def test_weights_come_in_the_rows_order_and_balance_each_column(frames):
     source, target = frames[0].set_index(np.arange(500)[::-1]), frames[1]
-    found = jb.importance_weights(source=source, target=target, columns=["size", "kind"])
+    result = jb.importance_weights(source=source, target=target, columns=["size", "kind"])
     for level in "ac":
-        share = np.average(source.kind == level, weights=found.weights)
+        share = np.average(source.kind == level, weights=result.weights)
         assert share == approx(np.mean(target.kind == level), abs=0.05)
     gaps = [
         abs(np.mean(source.kind == k) - (p := np.mean(target.kind == k))) / (p * (1 - p)) ** 0.5
         for k in "abc"
     ]
-    assert found.balance["kind"][0] == approx(max(gaps))
-    assert max(after for _, after in found.balance.values()) < 0.15
+    assert result.balance["kind"][0] == approx(max(gaps))
+    assert max(after for _, after in result.balance.values()) < 0.15
 
 
 def test_a_lacking_or_mismatched_column_is_named(frames):
@@ -98,8 +99,14 @@ def test_a_lacking_or_mismatched_column_is_named(frames):
     ]:
         with pytest.raises(ValueError, match=message):
             jb.l1_distance(first, second)
-    with pytest.raises(ValueError, match="points has no column 'size'"):
-        jb.density_ratio(x, y)(x.drop(columns="size"))
+
+
+def test_a_fitted_function_finds_its_columns_by_name(frames):
+    x, y = frames
+    ratio = jb.density_ratio(x, y, columns=["kind"])
+    assert ratio(pl.DataFrame({"extra": 1, "kind": ["a", "c"]})) == approx([2, 0.29], rel=0.35)
+    with pytest.raises(ValueError, match="points has no column 'kind'"):
+        ratio(x.drop(columns="kind"))
 
 
 def test_being_missing_is_a_value(pair):
@@ -119,6 +126,7 @@ def test_a_category_in_one_sample_is_a_difference(rng):
     assert np.isfinite(jb.density_ratio(x, y)(["unseen"])).all()
 
 
+@pytest.mark.slow
 def test_many_categories_that_each_differ(rng):
     p, q = rng.dirichlet(np.full(60, 3.0), 2)
     x, y = (pd.DataFrame({"kind": rng.choice(60, 5000, p=law).astype(str)}) for law in (p, q))
@@ -138,11 +146,11 @@ def test_identifiers_are_left_out_unless_chosen(rng):
         )
         for side in (0, 1)
     )
-    found = jb.l1_distance(x, y)
-    assert (found.value, found.left_out) == (0, ["n", "orderId", "remark"])
-    assert "left out as identifiers or free text: n, orderId, remark" in str(found)
+    result = jb.l1_distance(x, y)
+    assert (result.value, result.left_out) == (0, ["n", "orderId", "remark"])
+    assert "left out as identifiers or free text: n, orderId, remark" in str(result)
     renamed = y.assign(orderId=y.remark)  # a clash of kinds is no error in what is left out
-    assert jb.l1_distance(x, renamed).left_out == found.left_out
+    assert jb.l1_distance(x, renamed).left_out == result.left_out
     assert jb.l1_distance(x, y, columns=["n"]).value > 1.9
 
 
@@ -152,15 +160,13 @@ def test_a_sorted_and_distinct_measurement_counts(name, rng):
         pd.DataFrame({name: start + rng.integers(20, 60, 40).cumsum(), "k": 1})
         for start in (1000, 5000)
     )
-    found = jb.l1_distance(x, y)
-    assert found.left_out == []
-    assert found.value > 1.7
+    assert [field.name for field in checked_pair(x, y, None)[2].fields] == sorted([name, "k"])
 
 
 def test_whether_an_identifier_is_missing_counts():
     x = pd.DataFrame({"email": [f"u{i}@example.org" for i in range(500)]})
-    found = jb.l1_distance(x, ("other" + x).mask(x.index.to_series() < 200))
-    assert (found.value, found.left_out) == (approx(0.8, abs=0.03), ["email"])
+    result = jb.l1_distance(x, ("other" + x).mask(x.index.to_series() < 200))
+    assert (result.value, result.left_out) == (approx(0.8, abs=0.03), ["email"])
 
 
 def encoded(x, y):
@@ -219,16 +225,18 @@ def test_categories_are_the_same_however_they_are_stored(rng):
         assert (encoding.fields[0].kind, len(encoding.fields[0].codes)) == ("text", 3)
 
 
+@pytest.mark.slow
 def test_adjusted_p_values_hold_the_familywise_level(rng):
     false_finds = 0
     for seed in range(40):
         x, y = rng.normal(size=(2, 60, 6))
-        found = jb.two_sample_test(x + 2 * np.eye(6)[0], y, permutations=99, seed=seed).columns
-        assert found.pop("column 0") == 0.01
-        false_finds += min(found.values()) <= 0.1
+        result = jb.two_sample_test(x + 2 * np.eye(6)[0], y, permutations=99, seed=seed).columns
+        assert result.pop("column 0") == 0.01
+        false_finds += min(result.values()) <= 0.1
     assert 1 <= false_finds <= 8  # unadjusted, about 16
 
 
+@pytest.mark.slow
 def test_long_columns_are_compared_through_counts(rng):
     x, y = (
         pd.DataFrame({"v": rng.normal(m, 1, 5000), "same": rng.poisson(3, 5000)}) for m in (0, 1)

@@ -8,7 +8,7 @@ from jaxbreg.data.frames.table import CellError, parsed_number
 
 CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)"
 SYMBOLS = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£"}
-# A figure, with its sign, any currency and any unit. Its separators are settled later.
+# An amount is a figure with any sign, currency and unit. Its separators are settled later.
 AMOUNT = re.compile(
     rf"(?P<open>\()?(?P<sign>[-+])?(?P<before>{CURRENCY})? ?(?P<late_sign>-)?"
     r"(?P<figure>(?:\d[\d.,' ]*|[.,]\d+)(?<! )(?:[eE][-+]?\d+)?)(?!(?:st|nd|rd|th)$)"
@@ -32,28 +32,29 @@ def match_amount(word: str) -> re.Match[str] | None:
 
 
 def unit(match: re.Match[str]) -> str:
-    """Such as "kg", "$", "$k" or ""."""
+    """An amount's unit, such as "kg", "$", "$k" or ""."""
     before, after = match["before"] or "", match["after"] or ""
     return SYMBOLS.get(before, before) + SYMBOLS.get(after, after).casefold().replace("chf", "CHF")
 
 
 def shared_units(tables: Sequence[Collection[str]]) -> tuple[str, ...]:
     """The units of one column's numbers. 5, 5k and 5% are not one number, but 5 and $5 are."""
-    own = list(map(Counter, tables))
-    counts = sum(own, Counter[str]())
-    # A label such as 1A is the only one with its letter.
+    by_table = list(map(Counter, tables))
+    counts = sum(by_table, Counter[str]())
+    # A label such as 1A is the only one with its letter, which is then no unit.
     ranked = sorted(
         (u for u in counts if counts[u] > 1 or not u.isalpha()), key=lambda u: (-counts[u], u)
     )
     named = next(filter(None, ranked), "")
-    one_each = all(len(units) <= 1 for units in own)
-    if one_each or (re.fullmatch(CURRENCY, named) and ranked[0] in ("", named)):
+    has_one_unit_each = all(len(units) <= 1 for units in by_table)
+    is_currency = bool(re.fullmatch(CURRENCY, named)) and ranked[0] in ("", named)
+    if has_one_unit_each or is_currency:
         return "", named
     return (ranked[0] if ranked else "",)
 
 
 def possible_marks(matches: Collection[re.Match[str]]) -> list[str]:
-    """The decimal marks under which every one is a number."""
+    """The decimal marks under which every amount is a number."""
     return [
         mark
         for mark, form in FIGURES.items()
@@ -64,7 +65,7 @@ def possible_marks(matches: Collection[re.Match[str]]) -> list[str]:
 def read_amounts(
     matches: dict[str, re.Match[str]], given: str | None, usual: str | None
 ) -> dict[str, float]:
-    """The `given` decimal mark must hold. The `usual` one decides only what is left open."""
+    """Each cell's number. The `given` decimal mark must hold, and the `usual` one settles doubt."""
     marks = possible_marks(matches.values())
     mark = given or (marks[0] if len(marks) == 1 else usual)
     plain, values = str.maketrans(dict.fromkeys(".,' ") | {mark or ".": "."}), {}

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,43 +21,45 @@ MISSING = frozenset(
     | {"-", "--", "—", "?", "."}
 )
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-PATTERNS: dict[str, Callable[[str], Any]] = {
+PATTERNS: dict[str, Callable[[str], re.Match[str] | None]] = {
     "date": dates.DATE.fullmatch,
     "clock": dates.CLOCK.fullmatch,
     "amount": amounts.match_amount,
 }
 SCREENED_ROWS = 2000
 LOOKALIKES = str.maketrans("\u2212\u2013\u2019", "--'", "\u200b\ufeff")
-POWER = re.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹])")  # NFKC would make 102 of 10²
+POWER = re.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹])")  # NFKC would turn 10² into 102.
 
 
-class Spelling(NamedTuple):
+class Locale(NamedTuple):
+    """How numbers and dates are written, as far as that is known."""
+
     decimal: str | None = None  # "." or ","
     order: str | None = None  # "dmy", "mdy" or "ymd"
 
     @classmethod
-    def agreed(cls, spellings: Iterable["Spelling"]) -> "Spelling":
-        """What some show and none contradicts."""
-        shown = [set(part) - {None} for part in zip(*spellings, strict=True)]
+    def agreed(cls, locales: Iterable["Locale"]) -> "Locale":
+        """The mark and the order that some of the locales have, and none contradicts."""
+        shown = [set(part) - {None} for part in zip(*locales, strict=True)]
         return cls(*(part.pop() if len(part) == 1 else None for part in shown))
 
-    def otherwise(self, other: "Spelling") -> "Spelling":
-        return Spelling(self.decimal or other.decimal, self.order or other.order)
+    def otherwise(self, other: "Locale") -> "Locale":
+        return Locale(self.decimal or other.decimal, self.order or other.order)
 
 
 class Format(NamedTuple):
     """How to read one column's text, in every table."""
 
     pattern: str = "text"  # or "truth", or a key of PATTERNS
-    usual: Spelling = Spelling()  # for the cells that leave it open
+    usual: Locale = Locale()  # This holds where the cells leave doubt.
     units: tuple[str, ...] = ("",)
-    first_year: int | None = None  # of the 100 that two digits stand for
+    first_year: int | None = None  # Two digits stand for one of the 100 years from this.
 
     @classmethod
     def of(
         cls, texts: Sequence["Cells"], typed: Sequence[Column], order: str | None = None
     ) -> "Format":
-        """From the tables that hold the column as text, and those that hold numbers or dates."""
+        """The best format for the tables that hold a column as text, beside any `typed` ones."""
         typed = [column for column in typed if len(column.present)]
         if all(cells.are_truths for cells in texts):
             return cls("truth")
@@ -73,13 +75,14 @@ class Format(NamedTuple):
             return cls()
         words = {word for cells in texts for word in cells.words.values()}
         values = {match[0] for cells in texts for match in cells.fitting(best).values()}
+        # Text is categories unless the pattern fits most rows, or a quarter of the distinct cells.
         most_rows = rows(best) > sum(cells.rows(cells.words) for cells in texts) / 2
         if not (typed or most_rows or len(values) >= len(words) / 4):
             return cls()
-        usual = Spelling.agreed(cells.shown(best) for cells in texts)
+        usual = Locale.agreed(cells.shown(best) for cells in texts)
         if best.pattern != "date":
             plain = not any(cells.has_comma(best) for cells in texts)
-            return best._replace(usual=usual.otherwise(Spelling("." if plain else None)))
+            return best._replace(usual=usual.otherwise(Locale("." if plain else None)))
         years = {date.year(order) for cells in texts for date in cells.dates.values()}
         for column in (column for column in typed if column.kind == "date"):
             ends = np.array([column.present.min(), column.present.max()]).astype("datetime64[s]")
@@ -92,7 +95,7 @@ class Cells:
 
     def __init__(self, column: Column, absent: Collection[str] = MISSING) -> None:
         self.column, self.absent = column, absent
-        self._matches: dict[str, dict[str, Any]] = {}
+        self._matches: dict[str, dict[str, re.Match[str]]] = {}
 
     @cached_property
     def words(self) -> dict[str, str]:
@@ -101,12 +104,12 @@ class Cells:
         return {cell: word for cell, word in tidy if word.casefold() not in self.absent}
 
     @cached_property
-    def dates(self) -> dict[str, dates.Written]:
-        return {cell: dates.Written.of(match) for cell, match in self.matches("date").items()}
+    def dates(self) -> dict[str, dates.WrittenDate]:
+        return {cell: dates.WrittenDate.of(match) for cell, match in self.matches("date").items()}
 
     @cached_property
     def units(self) -> list[str]:
-        """Of each amount."""
+        """The unit of each amount."""
         return list(map(amounts.unit, self.matches("amount").values()))
 
     @property
@@ -121,13 +124,13 @@ class Cells:
             PATTERNS[pattern](tidied(levels[k])) for k in some_of(len(levels), SCREENED_ROWS)
         )
 
-    def matches(self, pattern: str) -> dict[str, Any]:
+    def matches(self, pattern: str) -> dict[str, re.Match[str]]:
         if pattern not in self._matches:
-            found = zip(self.words, map(PATTERNS[pattern], self.words.values()), strict=True)
-            self._matches[pattern] = {cell: match for cell, match in found if match}
+            tried = zip(self.words, map(PATTERNS[pattern], self.words.values()), strict=True)
+            self._matches[pattern] = {cell: match for cell, match in tried if match}
         return self._matches[pattern]
 
-    def fitting(self, form: Format) -> dict[str, Any]:
+    def fitting(self, form: Format) -> dict[str, re.Match[str]]:
         matches = self.matches(form.pattern)
         if form.pattern != "amount" or set(self.units).issubset(form.units):
             return matches
@@ -143,19 +146,19 @@ class Cells:
     def has_short_years(self, order: str | None) -> bool:
         return any(len(date.year(order)) <= 2 for date in self.dates.values())
 
-    def shown(self, form: Format) -> Spelling:
-        """What only one reading of these cells allows."""
+    def shown(self, form: Format) -> Locale:
+        """The decimal mark or the order of dates, if these cells allow only one."""
         if form.pattern == "date":
-            return Spelling(order=dates.shown_order(self.dates.values()))
+            return Locale(order=dates.shown_order(self.dates.values()))
         if form.pattern == "amount":
             marks = amounts.possible_marks(self.fitting(form).values())
-            return Spelling(marks[0] if len(marks) == 1 else None)
-        return Spelling()
+            return Locale(marks[0] if len(marks) == 1 else None)
+        return Locale()
 
-    def read(self, form: Format, given: Spelling | None = None) -> Column:
-        """A cell that does not fit the format stays a word. `given` must hold."""
-        given = given or Spelling()
-        values: Mapping[str, Any] = {}
+    def read(self, form: Format, given: Locale | None = None) -> Column:
+        """The column's values, under the `given` locale. A cell that does not fit stays a word."""
+        given = given or Locale()
+        values: Mapping[str, float] = {}
         if form.pattern == "date":
             values = dates.read_dates(self.dates, given.order, form.usual.order, form.first_year)
         elif form.pattern == "amount":
@@ -170,7 +173,8 @@ class Cells:
         if form.pattern == "text":
             return rest._replace(categorical=True)
         if form.pattern in ("date", "clock"):
-            read = Column.of_nanoseconds([*map(values.get, levels), None], form.pattern == "date")
+            ticks = [int(values[cell]) if cell in values else None for cell in levels]
+            read = Column.of_nanoseconds([*ticks, None], form.pattern == "date")
         else:
             numbers = np.array([*(values.get(cell, np.nan) for cell in levels), np.nan], object)
             read = Column.of_numbers(numbers)
@@ -185,6 +189,6 @@ class Cells:
 def tidied(cell: str) -> str:
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", POWER.sub("^", cell)).translate(LOOKALIKES)
-    if cell.startswith(("'=", "'+", "'-", "'@")):  # the apostrophe only keeps it from running
+    if cell.startswith(("'=", "'+", "'-", "'@")):  # The apostrophe only guards a spreadsheet.
         cell = cell[1:]
     return cell.replace("\r\n", "\n").strip()

@@ -22,7 +22,7 @@ DAY, YEAR = r"\d\d?(?:st|nd|rd|th)?", r"(?:\d{4}|\d\d)"
 DATE = re.compile(
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}\.?,? )?"
     rf"(?P<date>\d{{4}}[-/.](?:\d\d?|{MONTH})[-/.]\d\d?|\d{{4}}-[01]\d$|[01]?\d/\d{{4}}$"
-    # 1.2.10 is a version.
+    # 1.2.10 is a version number, and no date.
     rf"|(?!\d\.\d\d?\.\d\d$|\d\d\.\d\.\d\d$)\d\d?(?P<mark>[-/.])\d\d?(?P=mark){YEAR}"
     rf"|(?:{DAY}[-./ ]*{MONTH}|{MONTH}(?:[-/ ]{DAY})?)[-/, ]+{YEAR}|\d\d?{MONTH}{YEAR})"
     r"(?:[t, :]+(?P<time>\d\d?(?::\d| ?[ap]m).*|(?<=t)\d.*|\d\d\.\d\d(?:\.\d\d)?))?",
@@ -37,16 +37,16 @@ BELOW_MICROSECONDS = re.compile(r"[.,]\d{6}(\d{1,3})")
 PARTS = re.compile(r"\d+|[a-z]{3,}", re.IGNORECASE)
 
 
-class Written(NamedTuple):
+class WrittenDate(NamedTuple):
     """A date's three parts as they stand, with a month's name as its number."""
 
     parts: tuple[str, ...]
-    order: str | None  # such as "dmy", where the form fixes it
-    mark: str | None  # between the parts, where it does not
+    order: str | None  # such as "dmy", if a month's name or a full year shows it
+    mark: str | None  # the separator, if the order is not shown
     time: str | None
 
     @classmethod
-    def of(cls, match: re.Match[str]) -> "Written":
+    def of(cls, match: re.Match[str]) -> "WrittenDate":
         parts = PARTS.findall(match["date"])
         order = "ymd" if parts[0].isdigit() and len(parts[0]) == 4 else None
         if len(parts) == 2:
@@ -58,7 +58,7 @@ class Written(NamedTuple):
         return cls(tuple(parts), order, match["mark"], match["time"])
 
     def under(self, order: str | None) -> str:
-        """Its own order, in a column of this one. 24-Mar-01 may start with the year."""
+        """The date's order in a column of the given order. 24-Mar-01 may start with the year."""
         if order == "ymd" and self.order == "dmy" and len(self.parts[0]) == len(self.parts[2]):
             return order
         return self.order or order or "dmy"
@@ -67,7 +67,7 @@ class Written(NamedTuple):
         return self.parts[self.under(order).index("y")]
 
     def day(self, order: str, first_year: int = 2000) -> datetime.datetime | None:
-        """None if no calendar has it."""
+        """The day that the parts name in this order, or None if there is no such day."""
         year, month, day = (int(self.parts[order.index(letter)]) for letter in "ymd")
         if len(self.parts[order.index("y")]) <= 2:
             year = first_year + (year - first_year) % 100
@@ -75,7 +75,7 @@ class Written(NamedTuple):
         return datetime.datetime(year, month, day) if exists else None
 
 
-def shown_order(dates: Collection[Written]) -> str | None:
+def shown_order(dates: Collection[WrittenDate]) -> str | None:
     """Day first or month first, if only one of them fits."""
     pairs = {(int(date.parts[0]), int(date.parts[1])) for date in dates if not date.order}
     orders = {"dmy" if a > 12 else "mdy" for a, b in pairs if min(a, b) <= 12 < max(a, b) <= 31}
@@ -86,7 +86,8 @@ def first_year(years: Collection[str]) -> int | None:
     """The start of the 100 years that hold the two-digit ones. None if the full ones span more."""
     if full := [int(year) for year in years if len(year) > 2 and int(year)]:
         return (min(full) + max(full) + 1) // 2 - 50 if max(full) - min(full) < 100 else None
-    # The century is then only a label. Turn it in the widest gap, so that 99 stays next to 00.
+    # Without full years the century is a guess. It starts in the widest gap between the years, so
+    # that 99 stays next to 00.
     short = np.unique([int(year) for year in years] or [0])
     gaps = np.diff(short, append=short[0] + 100)
     last = 1950 + (short[gaps.argmax()] - 1950) % 100
@@ -94,7 +95,7 @@ def first_year(years: Collection[str]) -> int | None:
 
 
 def read_dates(
-    dates: dict[str, Written], given: str | None, usual: str | None, century: int | None
+    dates: dict[str, WrittenDate], given: str | None, usual: str | None, century: int | None
 ) -> dict[str, int]:
     """Nanoseconds since 1970, for the cells that are dates.
 
@@ -105,7 +106,8 @@ def read_dates(
     order = given or shown_order(unordered.values()) or dotted or usual
     year_first = _may_start_with_year(unordered.values())
     for cell, date in unordered.items():
-        if (date.mark == "-" or year_first) and len(date.parts[2]) == 2 and not given:
+        may_be_year = date.mark == "-" or year_first
+        if may_be_year and len(date.parts[2]) == 2 and not given:
             raise CellError(
                 cell,
                 "has an unclear order: it may start with the day, month or year",
@@ -119,27 +121,27 @@ def read_dates(
             )
     values = {}
     for cell, date in dates.items():
-        own = date.under(order)
+        letters = date.under(order)
         if century is None and len(date.year(order)) <= 2:
             raise CellError(cell, "may be in either century, as the other dates span 100 years")
-        day = date.day(own, century or 2000)
-        misplaced = len(date.parts[own.index("d")]) > 2
+        day = date.day(letters, century or 2000)
+        misplaced = len(date.parts[letters.index("d")]) > 2
         if day and not misplaced:
             with contextlib.suppress(ValueError, OverflowError):
                 values[cell] = nanoseconds(_at_time(day, date.time, cell)) + _finest(date.time)
         elif _contradicts(date, given):
-            raise CellError(cell, f"is not a date in the order {own}", "--dates")
+            raise CellError(cell, f"is not a date in the order {letters}", "--dates")
     return values
 
 
-def _may_start_with_year(dates: Collection[Written]) -> bool:
-    """24/03/15 is read with the year last, unless the column has more of such years than days."""
+def _may_start_with_year(dates: Collection[WrittenDate]) -> bool:
+    """Whether dates like 24/03/15 vary more in their last part than their first, as days do."""
     first, last = ({date.parts[place] for date in dates} for place in (0, 2))
     return len(first) < len(last) and all(date.day("ymd") for date in dates)
 
 
-def _contradicts(date: Written, given: str | None) -> bool:
-    """Whether the order is why it is no date. Otherwise it is a word, as 00/00/0000 is."""
+def _contradicts(date: WrittenDate, given: str | None) -> bool:
+    """Whether another order would make a date of it. If none would, it is a word: 00/00/0000."""
     if date.order:
         return date.order == "ymd" and bool(date.day("ydm"))
     return bool(given) or any(map(date.day, ("dmy", "mdy", "ymd", "ydm")))
@@ -169,7 +171,7 @@ def _finest(time: str | None) -> int:
 
 
 def clock_nanoseconds(match: re.Match[str]) -> int:
-    """Of a time of day or a duration."""
+    """The nanoseconds of a time of day or of a duration."""
     part = match.groupdict("0")
     hours = int(part["hours"])
     if match["half"]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbreg.data.frames.amounts import match_amount
-from jaxbreg.data.frames.cells import Cells, Format, Spelling
+from jaxbreg.data.frames.cells import Cells, Format, Locale
 from jaxbreg.data.frames.identifiers import FEWEST_ROWS, is_identifier, lists_values
 from jaxbreg.data.frames.origins import origin_of
 from jaxbreg.data.frames.table import (
@@ -20,6 +20,7 @@ from jaxbreg.data.frames.table import (
     Table,
     moment_label,
 )
+from jaxbreg.data.ranks import middle_ranks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,21 +28,21 @@ class Field:
     """One column, as one or two columns of numbers.
 
     A category's code is its middle rank among the rows, with the commonest first. So no category
-    is far from the others, and the model's steps can give each a ratio of its own. Missing text is
+    is far from the others, and the model's steps can give each a ratio of its parts. Missing text is
     one more category. Among numbers, a word or a missing cell is filled in and flagged: the flag
     is 0 for a number, 1 for a missing cell, and a word's code in between. Of an identifier, only
     the flag is kept.
     """
 
     name: str
-    kind: str  # a column's, or "identifier"
-    fill: float  # for a missing cell
+    kind: str  # that of its columns, or "identifier"
+    fill: float  # A missing cell gets this value.
     flagged: bool = False
-    single: bool = False  # then 0.1 must round alike in every table
+    single: bool = False  # If any table has float32, all are rounded to it.
     codes: dict[str, float] = dataclasses.field(default_factory=dict)
     format: Format | None = None  # if its values were read from text
-    style: str = ""  # its columns', if they agree
-    origin: int = 0  # what is taken off each value, if its last digits would otherwise be lost
+    style: str = ""  # that of its columns, if they agree
+    origin: int = 0  # This is taken off each value, whose last digits would otherwise be lost.
 
     @classmethod
     def of(cls, name: str, columns: Sequence[Column], form: Format | None) -> "Field":
@@ -78,26 +79,29 @@ class Field:
 
     @property
     def names(self) -> list[str]:
-        """Of its encoded columns."""
+        """The names of its encoded columns."""
         flag = f"{self.name} {'as a word' if self.codes else 'missing'}"
-        return [flag] if self.kind == "identifier" else [self.name, flag][: 1 + self.flagged]
+        if self.kind == "identifier":
+            return [flag]
+        return [self.name, flag] if self.flagged else [self.name]
 
     def __call__(self, column: Column, sample: str) -> list[np.ndarray]:
         if self.kind == "identifier":
             return [1.0 * _read(self.name, column, self.format, sample).missing]
         column = self._in_own_kind(column, sample)
-        for row in np.flatnonzero(np.isinf(column.values))[:1]:
+        if (is_infinite := np.isinf(column.values)).any():
+            row = is_infinite.argmax()
             raise ValueError(
                 f"{sample} holds {column.values[row]} in row {row} (counting from 0), column "
                 f"{self.name!r}. Every value must be finite or missing."
             )
-        codes = [self.codes.get(level, 1.0) for level in column.levels]  # a new one is the rarest
+        codes = [self.codes.get(level, 1.0) for level in column.levels]  # A new one is the rarest.
         if self.kind == "text":
             return [np.array([*codes, self.fill])[column.codes]]
         values = np.where(np.isnan(column.values), self.fill, column.minus(self.origin))
         values = values.astype(np.float32).astype(float) if self.single else values
         flags = np.array([*codes, 0.0])[column.codes] + column.missing
-        return [values, flags][: 1 + self.flagged]
+        return [values, flags] if self.flagged else [values]
 
     def _in_own_kind(self, given: Column, sample: str) -> Column:
         column = given.as_text() if self.kind == "text" else given
@@ -108,8 +112,10 @@ class Field:
             form = self.format or Format.of([Cells(column)], [typical])
             column = _read(self.name, column, form, sample)
         is_wrong = ~np.isnan(column.values) & (column.kind != self.kind)
-        for row in np.flatnonzero(is_wrong | (column.codes >= 0) & (not self.codes))[:1]:
-            raise ValueError(_clash(self.name, self.kind, sample, column, row))
+        if not self.codes:  # The field has no flag for words.
+            is_wrong |= column.codes >= 0
+        if is_wrong.any():
+            raise ValueError(_clash(self.name, self.kind, sample, column, is_wrong.argmax()))
         return column
 
 
@@ -119,7 +125,7 @@ class Encoding:
 
     fields: list[Field]
     left_out: list[str]
-    by_name: bool  # if not, the data were arrays
+    by_name: bool  # This is false for arrays.
 
     @classmethod
     def of_array(cls, columns: int) -> "Encoding":
@@ -139,29 +145,29 @@ class Encoding:
             form = formats.get(name)
             read = {sample: _read(name, column, form, sample) for sample, column in given.items()}
             read = _with_shared_categories(read)
-            own = list(read.values())
+            parts = list(read.values())
             if (
                 chosen is not None
-                or not is_identifier(name, own)
+                or not is_identifier(name, parts)
                 or (weighted and lists_values(name, list(tables.values())))
             ):
                 _require_one_kind(name, read)
-                fields[name] = Field.of(name, own, form)
+                fields[name] = Field.of(name, parts, form)
                 continue
             left_out.append(name)
-            if any(column.missing.any() for column in own):
+            if any(column.missing.any() for column in parts):
                 fields[name] = Field(name, "identifier", 0.0, format=form)
         if not fields:
             raise ValueError(
                 f"No column is left to compare. Identifiers and free text are left out unless you "
                 f"choose them: {left_out}."
             )
-        # In order of name, so that the order of the columns cannot matter.
+        # The fields are in order of name, so that the order of the columns cannot matter.
         return cls([fields[name] for name in sorted(fields)], left_out, True)
 
     @property
     def names(self) -> list[str]:
-        """Of each encoded column."""
+        """The name of each encoded column."""
         return [name for field in self.fields for name in field.names]
 
     @property
@@ -179,7 +185,7 @@ def category_codes(counts: dict[str, int], missing: float) -> tuple[dict[str, fl
     """Each level's middle rank, the commonest first, and that of the missing cells after them."""
     levels = sorted(counts, key=lambda level: (-counts[level], level))
     sizes = np.array([*map(counts.get, levels), missing])
-    *ranks, fill = ((sizes.cumsum() - sizes / 2) / max(sizes.sum(), 1)).tolist()
+    *ranks, fill = middle_ranks(sizes).tolist() if sizes.any() else [0.0] * len(sizes)
     return dict(zip(levels, ranks, strict=True)), fill
 
 
@@ -192,18 +198,18 @@ def _require_columns(names: Sequence[str], table: Table, sample: str) -> None:
 
 
 def _formats(columns: dict[str, dict[str, Column]]) -> dict[str, Format]:
-    """For the text that stands for dates, times or measurements. Other text is categories."""
+    """The formats of text that holds dates, times or measurements. Other text is categories."""
     formats = {}
-    for name, own in columns.items():
-        texts = [Cells(column) for column in own.values() if column.kind == "text"]
-        typed = [column for column in own.values() if len(column.present)]
+    for name, by_sample in columns.items():
+        texts = [Cells(column) for column in by_sample.values() if column.kind == "text"]
+        typed = [column for column in by_sample.values() if len(column.present)]
         if not texts or any(cells.column.categorical for cells in texts):
             continue
         form = Format.of(texts, typed)
         is_measured = form.pattern == "amount" and any(map(_are_measurements, texts))
         if is_measured or form.pattern in ("date", "clock") or (typed and form.pattern != "text"):
             formats[name] = form
-    order = Spelling(order=Spelling.agreed(form.usual for form in formats.values()).order)
+    order = Locale(order=Locale.agreed(form.usual for form in formats.values()).order)
     return {name: f._replace(usual=f.usual.otherwise(order)) for name, f in formats.items()}
 
 
@@ -246,8 +252,8 @@ def _require_one_kind(name: str, columns: dict[str, Column]) -> None:
 
 
 def _clash(name: str, kind: str, sample: str, column: Column, row: np.integer) -> str:
-    found = "text" if column.codes[row] >= 0 else column.kind
+    other_kind = "text" if column.codes[row] >= 0 else column.kind
     return (
-        f"Column {name!r} is of the kind {kind}, but in {sample} it is {found}, such as "
+        f"Column {name!r} is of the kind {kind}, but in {sample} it is {other_kind}, such as "
         f"{column.cell(int(row))!r}. Convert one, or leave it out."
     )

@@ -1,4 +1,4 @@
-"""Columns that name their rows, and so say nothing of a distribution. In doubt, one counts."""
+"""Columns that name their rows, and so say nothing of a distribution. A doubtful one is kept."""
 
 import re
 from collections.abc import Sequence
@@ -10,30 +10,29 @@ from jaxbreg.data.frames.table import MOST_CATEGORIES, Column, Table
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|guid)$|^id[\W_]|^unnamed|^$)|[a-z]I[dD]$")
 # Measurements have these names too: copy_number, NO, price index.
 COUNTER_NAME = re.compile(r"(^|[\W_])(row|no\.?|nr|number|index|#)$", re.IGNORECASE)
-FEWEST_ROWS = 20  # for the values alone to be evidence
-MANY_LABELS = 1000
-LONGEST_SERIES = 200  # of consecutive years, ages and the like
-UNLISTED = 3  # values that one list may lack, which are too few to make row numbers differ
+FEWEST_ROWS = 20  # With fewer rows, the values alone are no evidence.
+NEARLY_ALL = 0.9  # Free text has this share of distinct cells, and row numbers of consecutive ones.
+MANY_LABELS = 1000  # Text with a name like id and more values is an identifier, even if they recur.
+LONGEST_SERIES = 200  # So many consecutive numbers may be years, ages and the like.
+UNLISTED = 3  # One list may lack so many values, which are too few to make row numbers differ.
 
 
 def is_identifier(name: str, columns: Sequence[Column]) -> bool:
-    """From its name, and its cells in each table."""
+    """Whether a column is one, by its name and by its cells in each table."""
     columns = [column for column in columns if not column.missing.all()]
     if not columns or any(c.kind == "date" or not c.is_whole for c in columns):
         return False
     rows = np.array([np.count_nonzero(~column.missing) for column in columns])
     distinct = np.array([column.distinct for column in columns])
     named, hinted = bool(ID_NAME.search(name)), bool(COUNTER_NAME.search(name))
-    # In every table: a column that one has overwritten with a constant is a difference.
+    # This must hold in every table, since a column overwritten with a constant is a difference.
     mostly_distinct = bool((distinct > rows / 2).all())
     if all(column.kind == "text" for column in columns):
-        unique = rows.max() >= FEWEST_ROWS and (distinct >= 0.9 * rows).all()
-        too_many = distinct.sum() > MOST_CATEGORIES
-        return bool(
-            (mostly_distinct and (named or hinted or too_many))
-            or unique
-            or (named and distinct.min() > MANY_LABELS)
-        )
+        if rows.max() >= FEWEST_ROWS and (distinct >= NEARLY_ALL * rows).all():
+            return True
+        if named and distinct.min() > MANY_LABELS:
+            return True
+        return mostly_distinct and bool(named or hinted or distinct.sum() > MOST_CATEGORIES)
     if named:
         return mostly_distinct
     numbers = [column.present_in_full for column in columns]
@@ -44,9 +43,9 @@ def is_identifier(name: str, columns: Sequence[Column]) -> bool:
 def lists_values(name: str, tables: Sequence[Table]) -> bool:
     """Whether weighted tables have a row for each value of a column, as for each age or county.
 
-    Such a column never repeats either, but the tables list the same values. So do two surveys'
-    row numbers, as far as the shorter goes. A list therefore has the same other cells beside each
-    value in every table or, if it is short, may instead be the same list.
+    Such a column never repeats, and the tables share its values, but that is also true of two
+    surveys' row numbers. It is taken for a list if each value has the same other cells in every
+    table or, where it is short, if the tables hold nearly the same values.
     """
     column = [table[name] for table in tables]
     others = [[table[other] for table in tables] for other in tables[0] if other != name]
@@ -64,8 +63,8 @@ def lists_values(name: str, tables: Sequence[Table]) -> bool:
 def row_numbers(table: Table, by: Sequence[Column]) -> list[str]:
     """The columns that only number the rows of a table of counts, whose raw rows have none.
 
-    The other columns must tell the rows apart. If one does so alone, either may be what was
-    counted, so the numbers then need a telling name.
+    The other columns must tell the rows apart without them. If a second column never repeats
+    either, that or the numbers may be what was counted, so the numbers then need a name like id.
     """
     unique = [name for name, column in table.items() if column.distinct == table.rows]
     numbers = [n for n in unique if ID_NAME.search(n) or (np.diff(table[n].values) == 1).all()]
@@ -82,7 +81,7 @@ def _is_named(name: str) -> bool:
 
 
 def _distinct_rows(columns: Sequence[Sequence[Column]]) -> int:
-    """In the tables together, given each column's part in each table."""
+    """The number of distinct rows in all the tables, given each column's part in each table."""
     keys = np.zeros(1, int)
     for parts in columns:
         for cells in _numbers(parts), _word_codes(parts):
@@ -110,5 +109,5 @@ def _counts_rows(tables: list[np.ndarray], hinted: bool) -> bool:
     consecutive = np.mean(np.diff(every) == 1)
     if hinted and consecutive >= 0.5:
         return bool(len(every) >= FEWEST_ROWS or consecutive == 1)
-    starts = every[0] in (0, 1) and len(every) >= FEWEST_ROWS
-    return bool(consecutive >= 0.9 and (starts or len(every) > LONGEST_SERIES))
+    counts_from_start = every[0] in (0, 1) and len(every) >= FEWEST_ROWS
+    return bool(consecutive >= NEARLY_ALL and (counts_from_start or len(every) > LONGEST_SERIES))

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbreg.data.frames.table import LONG, Column
+from jaxbreg.data.frames.table import DAY, LONG, Column
 
-# An origin is a multiple of one of these, so that round values stay round.
-DAY, BILLION = 86_400, 10**9
-MERGED_TIMES = 0.05  # of the distinct ones
+BILLION = 10**9  # An origin is a multiple of this or of a day, so that round values stay round.
+MERGED_TIMES = 0.05  # This share of the distinct times may merge with a neighbour.
 
 
 def origin_of(name: str, columns: Sequence[Column]) -> int:
-    """For one column of each sample, in its own units or in seconds. It is 0 where that serves."""
+    """The origin of a column of each sample, in its units or in seconds. Usually it is 0."""
     columns = [column for column in columns if len(column.present)]
     if all(column.exact is None for column in columns):
         return 0
@@ -25,14 +24,14 @@ def origin_of(name: str, columns: Sequence[Column]) -> int:
     step = DAY if is_time else BILLION
     median = np.quantile(np.fromiter(ticks, float), 0.5, method="lower")
     middle = int(np.nan_to_num(median)) // (exact[0].unit * step) * step
-    if len(exact) < len(columns):  # floats equal exact values only once those are rounded alike
+    if len(exact) < len(columns):  # Floats equal exact values only if those are rounded alike.
         origins = [0]
-    elif not is_time and np.ptp(values) < LONG:  # a new point's last digits then count too
+    elif not is_time and np.ptp(values) < LONG:  # A new point's last digits then count too.
         origins = [middle]
     else:
         origins = [0, middle]
     # Over months, float64 resolves only several nanoseconds. A few times that close are no loss.
-    needed = len(ticks) * (1 - MERGED_TIMES * is_time)
+    needed = len(ticks) * (1 - MERGED_TIMES) if is_time else len(ticks)
     for origin in origins:
         measured = np.concatenate([column.minus(origin) for column in exact])
         kept = len(np.unique(measured[~np.isnan(measured)]))

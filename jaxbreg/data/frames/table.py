@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsFloat
 
 import jax
 import numpy as np
@@ -20,9 +20,11 @@ DATES = (datetime.date, np.datetime64)
 CLOCKS = (datetime.time, datetime.timedelta, np.timedelta64)
 TIMES = DATES + CLOCKS
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
-LONG = 2**53  # from here on, float64 cannot hold every whole number
+LONG = 2**53  # From here on, float64 cannot hold every whole number.
 SECOND = 10**9  # in nanoseconds
 DAY = 86_400  # in seconds
+
+Time = datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
 
 
 class CellError(Exception):
@@ -42,7 +44,7 @@ class Column(NamedTuple):
     codes: np.ndarray  # each word's place in `levels`, and -1 for any other cell
     levels: Sequence[str] = ()
     single: bool = False  # whether it was stored in float32
-    categorical: bool = False  # then its text is never read as numbers or dates
+    categorical: bool = False  # Then its text is never read as numbers or dates.
     style: str = ""  # "clock" if its numbers were times or durations, and "truth" if booleans
     #: The whole numbers or the nanoseconds, if some are `LONG` or finer than a microsecond.
     exact: np.ndarray | None = None
@@ -53,7 +55,7 @@ class Column(NamedTuple):
 
     @classmethod
     def of_numbers(cls, cells: np.ndarray, missing: np.ndarray | bool = False) -> "Column":
-        """From floats, integers, or Python's numbers of both kinds."""
+        """A column from floats, integers, or Python's numbers of both kinds."""
         column = cls.of_values("number", np.where(missing, np.nan, np.asarray(cells, float)))
         long = cells[np.abs(column.values) >= LONG].tolist() if cells.dtype.kind != "f" else []
         if any(isinstance(cell, int) for cell in long):
@@ -62,7 +64,7 @@ class Column(NamedTuple):
 
     @classmethod
     def of_times(cls, ticks: np.ndarray, missing: np.ndarray, are_dates: bool) -> "Column":
-        """From nanoseconds. A time gets the same float whatever unit it was stored in."""
+        """A column from nanoseconds. A time gets the same float whatever unit it was stored in."""
         finer = np.where(missing, 0, ticks % 1000)
         values = np.where(missing, np.nan, np.asarray(ticks // 1000 / 1e6 + finer / SECOND, float))
         return cls.of_seconds(values, are_dates)._replace(exact=ticks if finer.any() else None)
@@ -122,7 +124,7 @@ class Column(NamedTuple):
 
     @property
     def counts(self) -> np.ndarray:
-        """Of each level."""
+        """The number of rows that hold each level."""
         return np.bincount(self.codes[self.codes >= 0], minlength=len(self.levels))
 
     @property
@@ -148,11 +150,11 @@ class Column(NamedTuple):
         return self._replace(values=self.values[rows], codes=self.codes[rows], exact=exact)
 
     def row_of(self, level: str) -> int:
-        """The first that holds it."""
+        """The first row that holds a level."""
         return int(np.argmax(self.codes == self.levels.index(level)))
 
     def relabelled(self, labels: Sequence[str | None]) -> "Column":
-        """With a label for each level. Equal labels merge, and None is missing."""
+        """The column with a label for each level. Equal labels merge, and None is missing."""
         new = Column.of_text([*labels, None])
         return self._replace(codes=new.codes[self.codes], levels=new.levels)
 
@@ -170,7 +172,7 @@ class Table(dict[str, Column]):
 
     @property
     def columns(self) -> list[str]:
-        """As a data frame has, by which a `Sample` knows one."""
+        """The names. A `Sample` knows a data frame by this attribute."""
         return list(self)
 
     @property
@@ -220,24 +222,24 @@ def as_table(given: Any, name: str, wanted: Collection[str] | None = None) -> Ta
     return None
 
 
-def _refuse_na(rows: Sequence[Any], name: str) -> None:
+def _refuse_na(rows: Sequence[object], name: str) -> None:
     """NumPy makes no NaN of None or of pandas' NA, and does not say where it is."""
     blanks = {type(None), type(_pandas_na())}
     for row, cells in enumerate(rows):
-        if found := blanks.intersection(
-            map(type, cells if type(cells) in (list, tuple) else [cells])
-        ):
+        kinds = set(map(type, cells if isinstance(cells, list | tuple) else [cells]))
+        if kinds & blanks:
             raise ValueError(
-                f"{name} holds {'None' if type(None) in found else 'pd.NA'} in row {row} (counting "
+                f"{name} holds {'None' if type(None) in kinds else 'pd.NA'} in row {row} (counting "
                 "from 0). Every value must be finite. In a data frame, a cell may be missing."
             )
 
 
-def _pandas_na() -> Any:
+def _pandas_na() -> object:
     return getattr(sys.modules.get("pandas"), "NA", None)
 
 
-def from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
+def from_frame(given: object, name: str, wanted: Collection[str] | None) -> Table:
+    """The `wanted` columns, or all, of a data frame of any library."""
     nw = require("narwhals", "Reading data frames")
     frame = nw.from_native(given)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
@@ -256,7 +258,7 @@ def from_frame(given: Any, name: str, wanted: Collection[str] | None) -> Table:
             table[label] = Column.of_numbers(stored, missing)._replace(single=dtype == nw.Float32)
         elif dtype in (nw.Datetime, nw.Duration):
             table[label] = _from_array(series.to_numpy(), where)
-        elif dtype == nw.Time:  # Python's times have no nanoseconds
+        elif dtype == nw.Time:  # Python's times have no nanoseconds.
             ticks = series.to_arrow().cast("time64[ns]").cast("int64")
             table[label] = Column.of_nanoseconds(ticks.to_pylist(), are_dates=False)
         else:
@@ -275,8 +277,8 @@ def _from_array(cells: np.ndarray, where: str, categorical: bool = False) -> Col
     return Column.of_seconds(_in_seconds(cells), are_dates)
 
 
-def _in_seconds(times: Any) -> Any:
-    """Of NumPy's dates or durations, in any unit. NaT becomes NaN."""
+def _in_seconds(times: np.ndarray) -> np.ndarray:
+    """The seconds of NumPy's dates or durations, in any unit. NaT becomes NaN."""
     if times.dtype.kind == "M":
         times = times.astype("datetime64[us]") - np.datetime64(0, "us")
     # Years and months divide by seconds only after a cast.
@@ -284,7 +286,7 @@ def _in_seconds(times: Any) -> Any:
     return (times.astype("timedelta64[s]") if coarse else times) / np.timedelta64(1, "s")
 
 
-def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Column:
+def _from_objects(cells: Sequence[Any], where: str, categorical: bool = False) -> Column:
     kinds = set(map(type, cells))
     if kinds - {type(None)} == {str}:
         return Column.of_text(cells)._replace(categorical=categorical)
@@ -308,7 +310,7 @@ def _from_objects(cells: list[Any], where: str, categorical: bool = False) -> Co
     return text._replace(categorical=categorical)
 
 
-def label_of(cell: Any) -> str:
+def label_of(cell: object) -> str:
     """1 and 1.0 are one category, and so are 0.3, 0.1 * 3 and 0.3 in float32."""
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
@@ -324,7 +326,7 @@ def date_label(since_1970: float) -> str:
 
 
 def moment_label(ticks: int) -> str:
-    """From nanoseconds since 1970, with all their digits."""
+    """The text of nanoseconds since 1970, with all their digits."""
     whole, rest = divmod(ticks, SECOND)
     label = str(np.datetime64(whole, "s"))
     return f"{label}.{rest:09}".rstrip("0") if rest else label.removesuffix("T00:00:00")
@@ -339,10 +341,10 @@ def clock_label(seconds: float) -> str:
     return ("-" if seconds < 0 else "") + str(datetime.timedelta(seconds=min(abs(seconds), 1e13)))
 
 
-def _number(cell: Any) -> int | float:
+def _number(cell: SupportsFloat | Time | None) -> int | float:
     if cell is None:
         return np.nan
-    if isinstance(cell, CLOCKS):
+    if isinstance(cell, TIMES):
         return nanoseconds(cell) / SECOND
     if isinstance(cell, Decimal):
         return parsed_number(f"{cell:f}")
@@ -356,11 +358,15 @@ def parsed_number(figure: str) -> int | float:
     return int(Decimal(figure)) if is_long else value
 
 
-def nanoseconds(time: Any) -> int:
-    """Of a duration, since midnight, or since 1970. A time without a zone is taken as UTC."""
+def nanoseconds(time: Time) -> int:
+    """The nanoseconds of a duration, since midnight or since 1970. With no zone, a time is UTC."""
     if isinstance(time, np.datetime64 | np.timedelta64):
         is_fine = np.datetime_data(time.dtype)[0] == "ns"
-        return int(time.astype(np.int64)) if is_fine else _to_microsecond(_in_seconds(time))
+        return (
+            int(time.astype(np.int64))
+            if is_fine
+            else _to_microsecond(_in_seconds(np.array(time)).item())
+        )
     if isinstance(time, datetime.time):
         time = datetime.datetime.combine(EPOCH, time)
     if isinstance(time, datetime.date):
@@ -372,5 +378,5 @@ def nanoseconds(time: Any) -> int:
 
 
 def _to_microsecond(seconds: float) -> int:
-    """The nanoseconds of the nearest one."""
+    """The nanoseconds of the nearest whole microsecond."""
     return round(seconds * 1e6) * 1000

@@ -8,7 +8,7 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -177,7 +177,8 @@ def _sheet_rows(file: IO[bytes], reading: Reading, name: str) -> Iterator[tuple[
         raise InputError(f"{name} cannot be read as a workbook: {e}") from None
     check_size(sheet.height, sheet.width, name)
     skipped = max(reading.skip or 0, sheet.start[0] if sheet.start else 0)
-    for number, row in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+    rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+    for number, row in enumerate(rows, 1):
         if number > skipped:
             # A stray cell far below the table leaves a million empty rows above it.
             cells = row[:2] if row.count("") == len(row) else row
@@ -206,6 +207,6 @@ def _check_formulas(archive: zipfile.ZipFile, sheet: int, name: str) -> None:
     part = f"xl/worksheets/sheet{sheet + 1}.xml"
     if part in archive.namelist() and (formula := NO_RESULT.search(archive.read(part))):
         raise InputError(
-            f"{name}, cell {formula[1].decode()}: its formula has no saved result. Open the workbook "
-            "in a spreadsheet program, and save it."
+            f"{name}, cell {formula[1].decode()}: its formula has no saved result. Open the "
+            "workbook in a spreadsheet program, and save it."
         )

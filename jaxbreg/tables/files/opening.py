@@ -78,8 +78,8 @@ def text_of(file: IO[bytes], encoding: str | None, name: str) -> str:
 def check_bytes(size: int, name: str) -> None:
     if size > MOST_FILE_BYTES:
         raise InputError(
-            f"{name} is over {MOST_FILE_BYTES // 10**6} MB, the limit for text, workbooks and pipes. "
-            "Use a Parquet file."
+            f"{name} is over {MOST_FILE_BYTES // 10**6} MB, the limit for text, workbooks and "
+            "pipes. Use a Parquet file."
         )
 
 

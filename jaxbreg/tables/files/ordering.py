@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxbreg.data.frames.cells import Cells, Format, Spelling
+from jaxbreg.data.frames.cells import Cells, Format, Locale
 from jaxbreg.data.frames.dates import MONTH, MONTHS
 from jaxbreg.data.frames.table import CellError, Column
 from jaxbreg.tables.files.source import Reading
@@ -26,7 +26,7 @@ def in_natural_order(column: Column, reading: Reading) -> list[int]:
     cells = Cells(Column.of_text(labels))
     form = Format.of([cells], [], reading.dates)
     try:
-        values = cells.read(form, Spelling(reading.decimal, reading.dates)).values
+        values = cells.read(form, Locale(reading.decimal, reading.dates)).values
     except CellError:
         if len(labels) > 2:
             raise

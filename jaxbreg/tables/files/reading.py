@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbreg.config import InputError
 from jaxbreg.data.frames.amounts import AMOUNT, FIGURES
-from jaxbreg.data.frames.cells import MISSING, Cells, Format, Spelling
+from jaxbreg.data.frames.cells import MISSING, Cells, Format, Locale
 from jaxbreg.data.frames.table import LONG, CellError, Column, Table, from_frame, parsed_number
 from jaxbreg.tables.files.formats import StoredNumber, read_stored
 from jaxbreg.tables.files.layout import NoRowsError
@@ -116,17 +116,17 @@ def _named_like(source: Source, model: Source) -> Source:
 def _interpreted(
     source: Source, texts: dict[str, Cells], formats: dict[str, Format], reading: Reading
 ) -> Source:
-    shown = [Spelling(source.decimal), *(c.shown(formats[name]) for name, c in texts.items())]
+    shown = [Locale(source.decimal), *(c.shown(formats[name]) for name, c in texts.items())]
     # 1.234 has its usual meaning, unless semicolons hint that the comma is a decimal mark.
     has_comma = any(cells.has_comma(formats[name]) for name, cells in texts.items())
     plain = source.delimiter != ";" and not has_comma
-    usual = Spelling.agreed(shown).otherwise(Spelling("." if plain else None))
+    usual = Locale.agreed(shown).otherwise(Locale("." if plain else None))
     table = Table(source.table)
     for name, cells in texts.items():
         form = formats[name]
-        form = form._replace(usual=usual.otherwise(Spelling(order=form.usual.order)))
+        form = form._replace(usual=usual.otherwise(Locale(order=form.usual.order)))
         try:
-            table[name] = column = cells.read(form, Spelling(reading.decimal, reading.dates))
+            table[name] = column = cells.read(form, Locale(reading.decimal, reading.dates))
         except CellError as error:
             where = source.locate(name, cells.column.row_of(error.cell))
             raise InputError(f"{where}: {error.cell!r} {error}. {error.advice}") from None
