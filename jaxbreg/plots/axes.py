@@ -93,6 +93,8 @@ def tick_numbers(axis: "XAxis | YAxis") -> None:
         axis.set_minor_locator(ticker.NullLocator())
     if scale.name != "linear" and (decades := np.ptp(scale(ends))) > 0.5:
         spacing = decades / np.clip(axis.get_tick_space(), 4, 8)
+        if axis is axis.axes.xaxis and len(short(float(f"{ends.min():.0e}"), 0)) > 4:
+            spacing *= 1.5  # matplotlib reckons with shorter labels than 1e−06 or −100k.
         _set_ticks(axis, _powers(scale, ends, spacing), ticker.FuncFormatter(short))
         return
     # Steps of 2.5, or more digits, would make the labels too long for their room.
@@ -109,7 +111,6 @@ def _powers(scale: Scale, ends: np.ndarray, spacing: float) -> "Locator":
     base = 10.0 ** math.ceil(spacing)
     subs = (1, 2, 5) if 10**spacing < 2 else (1, 3) if 10**spacing < 3 else (1,)
     if scale.name == "log":
-        subs = subs if ends.min() > 0.005 else (1,)  # Smaller numbers have long labels.
         return ticker.LogLocator(base, subs, numticks=99)
     locator = ticker.SymmetricalLogLocator(subs=subs, linthresh=scale.width, base=base)
     ticks = np.array(locator.tick_values(*ends))

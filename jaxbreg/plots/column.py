@@ -14,7 +14,7 @@ from jaxbreg.extras import require
 from jaxbreg.plots.bins import REACH, HistogramBins, Lattice, heaps_of
 
 MOST_BARS, MOST_POINT_MASSES, MOST_WORDS = 12, 3, 2
-#: A value with such a share of a sample gets its binned bar, beyond the other values or among them.
+#: A value with such a share of a sample gets its own bar, beyond the other values or among them.
 OUTER_SHARE, INNER_SHARE = 0.01, 0.2
 SPIKE = 3  # A point mass has over so many times the share of its neighbours.
 

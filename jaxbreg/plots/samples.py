@@ -1,6 +1,5 @@
 """One column of two samples: their histograms, and their fitted difference and ratio."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +16,6 @@ from jaxbreg.plots.column import PlottedColumn
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.patches import Patch
-    from matplotlib.transforms import Bbox
 
 #: Beside a histogram, each pair of bars and the gap before them take these shares of the width.
 BAR, GAP = 0.075, 0.05
@@ -210,18 +208,16 @@ def _panel(shown: PlottedColumn, ax: "Axes") -> "Axes | None":
     """The axes for any bars. Beside a histogram, they take the right of its place in the figure."""
     if not (shown.bins and shown.bars):
         return ax if shown.bars else None
-    share = _histogram_share(shown)
-    ax.set_axes_locator(partial(_left_part, share))
-    ax.set_position(_left_part(share, ax, None), "active")
-    ax.set_in_layout(True)  # set_position turns that off.
+    from mpl_toolkits.axes_grid1 import Size, make_axes_locatable
+
+    share, divider = _histogram_share(shown), make_axes_locatable(ax)
+    divider.set_horizontal([Size.Scaled(share), Size.Scaled(1 - share)])
+    ax.set_axes_locator(left := divider.new_locator(0, 0))
+    ax.apply_aspect(left(ax, None))  # The legend and the ticks need the new width before drawing.
     panel = ax.inset_axes((1 + GAP / share, 0, (1 - GAP) / share - 1, 1))
     panel.yaxis.tick_right()
     panel.yaxis.set_label_position("right")
     return panel
-
-
-def _left_part(share: float, ax: "Axes", renderer: object) -> "Bbox":
-    return ax.get_position(original=True).shrunk(share, 1)
 
 
 def _finish(

@@ -206,6 +206,16 @@ def test_point_masses_missing_cells_and_far_rows_get_bars(rng):
     assert shares == approx([0, 0.05], abs=0.003)
 
 
+@pytest.mark.parametrize("layout", [None, "tight", "constrained"])
+def test_the_bars_stay_in_their_axes_place_under_any_layout(layout, pair):
+    x = pd.DataFrame({"v": np.r_[pair[0], 100 * [np.nan]]})
+    ax, neighbour = Figure(layout=layout).subplots(1, 2)
+    jb.plot_samples(x, x, ax=ax).figure.draw_without_rendering()
+    (panel,) = ax.child_axes
+    assert ax.bbox.x1 < panel.bbox.x0 < panel.bbox.x1 < neighbour.bbox.x0
+    assert panel.bbox.x1 - ax.bbox.x0 == approx(neighbour.bbox.width)
+
+
 def test_rounded_values_fill_their_bins_evenly(ax):
     x = np.repeat(np.arange(77) / 10, 20)
     shares = bin_shares(jb.plot_samples(x, x, ax=ax))[0]

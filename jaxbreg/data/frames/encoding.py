@@ -28,7 +28,7 @@ class Field:
     """One column, as one or two columns of numbers.
 
     A category's code is its middle rank among the rows, with the commonest first. So no category
-    is far from the others, and the model's steps can give each a ratio of its parts. Missing text is
+    is far from the others, and the model's steps can give each a ratio of its own. Missing text is
     one more category. Among numbers, a word or a missing cell is filled in and flagged: the flag
     is 0 for a number, 1 for a missing cell, and a word's code in between. Of an identifier, only
     the flag is kept.

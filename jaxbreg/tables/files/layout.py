@@ -132,6 +132,8 @@ def _header_place(lines: list[int], rows: list[Row]) -> int:
         return len(row) < width - 1  # A header may lack the name of the rows' labels.
 
     def is_short_title(row: Row) -> bool:
+        if row[0].startswith("sep="):  # Excel reads such a line as the delimiter.
+            return True
         if _filled(row) == fullest or is_figure(row[0]):
             return False
         is_padded = bool(row[0].strip()) and _filled(row) <= fullest / 2
@@ -160,7 +162,7 @@ def _header_place(lines: list[int], rows: list[Row]) -> int:
             return has_figures or any(map(_holds_categories, columns))
         return has_figures and _filled(row) > _filled(rows[place - 1])
 
-    first = next(place for place, row in enumerate(rows) if not is_short_title(row))
+    first = next((i for i, row in enumerate(rows[:LOOKED_AT]) if not is_short_title(row)), 0)
     later = range(first + 1, min(first + 1 + WIDE_TITLES, len(rows) - 1))
     return next(filter(heads_table, later), first)
 
