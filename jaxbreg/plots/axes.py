@@ -93,7 +93,7 @@ def tick_numbers(axis: "XAxis | YAxis") -> None:
         axis.set_minor_locator(ticker.NullLocator())
     if scale.name != "linear" and (decades := np.ptp(scale(ends))) > 0.5:
         spacing = decades / np.clip(axis.get_tick_space(), 4, 8)
-        if axis is axis.axes.xaxis and len(short(float(f"{ends.min():.0e}"), 0)) > 4:
+        if axis is axis.axes.xaxis and (ends.min() < -100 or 0 < ends.min() < 0.005):
             spacing *= 1.5  # matplotlib reckons with shorter labels than 1e−06 or −100k.
         _set_ticks(axis, _powers(scale, ends, spacing), ticker.FuncFormatter(short))
         return

@@ -93,9 +93,9 @@ def test_categories_are_bars_with_plain_labels(ax):
 
 
 def test_weights_and_balance(pair, ax):
-    found = jb.importance_weights(source=pair[0], target=pair[1])
-    assert [p.get_data()[0].sum() for p in jb.plot_weights(found, ax=ax).patches] == approx([1, 1])
-    before, after, _ = jb.plot_balance(found, ax=Figure().subplots()).lines
+    result = jb.importance_weights(source=pair[0], target=pair[1])
+    assert [p.get_data()[0].sum() for p in jb.plot_weights(result, ax=ax).patches] == approx([1, 1])
+    before, after, _ = jb.plot_balance(result, ax=Figure().subplots()).lines
     assert [*before.get_xdata(), *after.get_xdata()] == approx([1, 0], abs=0.1)
 
 
