@@ -24,9 +24,14 @@ import jax
 from jaxbreg import __version__
 from jaxbreg.atomic import commit, replacing
 from jaxbreg.config import InputError
-from jaxbreg.studies.outcome import Outcome
+from jaxbreg.studies.outcome import (
+    Outcome,
+    csv_line,
+    format_replicates,
+    header_line,
+    parse_replicates,
+)
 from jaxbreg.studies.plan import Plan
-from jaxbreg.studies.replicates import csv_line, format_replicates, header_line, parse_replicates
 from jaxbreg.studies.summary import Tally, tally_cells
 
 FOLDER_FORMAT = 1

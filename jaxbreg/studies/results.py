@@ -1,6 +1,9 @@
-"""The result of `jb.study`, and the figure of any study."""
+"""The result of `jb.study`, and the tables and figure that show any study."""
 
 import dataclasses
+import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +12,19 @@ import numpy as np
 from jaxbreg.plots.axes import PLAIN, label, legend, name_ticks, new_axes, tick_numbers
 from jaxbreg.studies.outcome import Outcome, failure_notices
 from jaxbreg.studies.summary import MEASURES
-from jaxbreg.studies.typesetting import latex_table, plain_table, with_error
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.container import ErrorbarContainer
+
+_ESCAPES = {mark: "\\" + mark for mark in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,7 +62,7 @@ class Study:
 
     def to_latex(self, *measures: str) -> str:
         """A `tabular` for the booktabs package, of the measures named or of all that apply."""
-        return latex_table(self._table(self._checked(measures) or MEASURES), 1 + len(self.keys))
+        return _latex_table(self._table(self._checked(measures) or MEASURES), 1 + len(self.keys))
 
     def plot(
         self, measure: str | None = None, against: str | None = None, ax: "Axes | None" = None
@@ -102,7 +113,7 @@ class Study:
             if row[name] is None or name == "failed":
                 return "" if row[name] is None else str(row[name])
             is_share = name in ("coverage", "rejected")
-            return with_error(row[name], row[name + "_se"], 3 if is_share else None)
+            return _with_error(row[name], row[name + "_se"], 3 if is_share else None)
 
         labels = "estimator", *self.keys
         return [
@@ -141,3 +152,56 @@ def draw_lines(
 
 def _text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else " ".join(str(value).split())
+
+
+def plain_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row holds the headings. A column with nothing under its heading is left out."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+        for row in zip(*columns, strict=True)
+    )
+
+
+def _latex_table(rows: Sequence[Sequence[str]], labels: int) -> str:
+    """A booktabs table. The first `labels` columns hold text, and the rest numbers."""
+    typeset = [
+        [*map(_latex_text, row[:labels]), *map(_latex_numbers, row[labels:])] for row in rows[1:]
+    ]
+    whole = zip(map(_latex_text, rows[0]), *typeset, strict=True)
+    columns = [column for column in whole if any(column[1:])]
+    head, *body = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+    begin = r"\begin{tabular}{l" + "r" * (len(columns) - 1) + "}"
+    return "\n".join(
+        [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    )
+
+
+def _with_error(value: float, error: float | None, decimals: int | None = None) -> str:
+    """The value and its error in brackets, by default to the error's second digit."""
+    if decimals is None and error and math.isfinite(error):
+        decimals = 1 - math.floor(math.log10(error))
+    if decimals is not None and 0 <= decimals <= 7:
+        return f"{value:.{decimals}f}" + ("" if error is None else f" ({error:.{decimals}f})")
+    digits = 4 if decimals is None or not value else decimals + math.log10(abs(value)) + 1
+    text = f"{value:.{int(min(max(digits, 1), 15))}g}"
+    return text if error is None else f"{text} ({error:.2g})"
+
+
+def _latex_text(text: str) -> str:
+    escaped = "".join(_ESCAPES.get(mark) or _greek(mark) for mark in " ".join(text.split()))
+    # After a row's end, [ or * would be read as an argument of \\. Two hyphens would join.
+    return re.sub(r"^[\[*]|-(?=-)", r"{\g<0>}", escaped)
+
+
+def _greek(mark: str) -> str:
+    """A Greek letter as a symbol, because pdfLaTeX has no Greek text."""
+    if "α" <= mark <= "ω" and mark not in "ος":
+        return "$\\" + unicodedata.name(mark).split()[-1].lower().replace("lamda", "lambda") + "$"
+    return mark
+
+
+def _latex_numbers(text: str) -> str:
+    powers = re.sub(r"e([-+]\d+)", lambda power: rf"$\times 10^{{{int(power[1])}}}$", text)
+    return re.sub("^-", "$-$", powers)

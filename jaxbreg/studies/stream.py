@@ -3,14 +3,13 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from tqdm import tqdm
 
 from jaxbreg.config import InputError
 from jaxbreg.studies.folder import Folder
 from jaxbreg.studies.outcome import Outcome
-from jaxbreg.studies.plan import Plan
 from jaxbreg.studies.run import CHECKED_REPLICATES, Block, Runner
 from jaxbreg.studies.summary import Tally, tally_cells
 
@@ -30,29 +29,31 @@ def run_study(
         quiet_seconds: how long to wait before showing progress.
         run: what runs each block, if that is not `runner` in this process.
     """
-    plan, run = runner.plan, run or runner.run
+    run = run or runner.run
     if folder is None:
-        return tally_cells(plan, _run_in_memory(runner, run, quiet_seconds))
+        replicates: list[list[Outcome]] = []
+        _run_blocks(runner, run, 0, replicates.extend, quiet_seconds)
+        return tally_cells(runner.plan, replicates)
     with folder.claimed():
         if folder.code_may_change:
             _recompute_some(folder, runner)
         if not folder.is_whole:
-            _run_into(folder, runner, run, quiet_seconds)
+            with folder.growing() as (done, append):
+                _run_blocks(runner, run, done, append, quiet_seconds)
         return folder.summarise()
 
 
-def _run_in_memory(runner: Runner, run: RunBlock, quiet_seconds: float) -> Iterator[list[Outcome]]:
-    with _progress(runner.plan, 0, quiet_seconds) as progress:
-        for replicates in itertools.chain.from_iterable(map(run, runner.blocks(0))):
-            progress.update(sum(map(len, replicates)))
-            yield from replicates
-
-
-def _run_into(folder: Folder, runner: Runner, run: RunBlock, quiet_seconds: float) -> None:
-    with (
-        folder.growing() as (done, append),
-        _progress(runner.plan, done, quiet_seconds) as progress,
-    ):
+def _run_blocks(
+    runner: Runner,
+    run: RunBlock,
+    done: int,
+    append: Callable[[list[list[Outcome]]], None],
+    delay: float,
+) -> None:
+    """Append each replicate after the first `done`, by the end of its block at the latest."""
+    total, initial = runner.plan.outcome_count(), runner.plan.outcome_count(done)
+    bar = tqdm(total=total, initial=initial, unit="fit", desc="study", mininterval=0.5, delay=delay)
+    with bar:
         for block in runner.blocks(done):
             unwritten, due = [], 0.0
             try:
@@ -63,17 +64,10 @@ def _run_into(folder: Folder, runner: Runner, run: RunBlock, quiet_seconds: floa
                         writing, unwritten = unwritten, []
                         append(writing)
                         due = began + (time.monotonic() - began) / WRITING_SHARE
-                    progress.update(sum(map(len, replicates)))
+                    bar.update(sum(map(len, replicates)))
             finally:
                 if unwritten:
                     append(unwritten)
-
-
-def _progress(plan: Plan, done: int, delay: float) -> tqdm:
-    total, initial = plan.outcome_count(), plan.outcome_count(done)
-    return tqdm(
-        total=total, initial=initial, unit="fit", desc="study", mininterval=0.5, delay=delay
-    )
 
 
 def _recompute_some(folder: Folder, runner: Runner) -> None:

@@ -10,9 +10,8 @@ import numpy as np
 
 from jaxbreg.studies.configs.design import LABEL_NAMES, Design
 from jaxbreg.studies.outcome import failure_notices
-from jaxbreg.studies.results import draw_lines
+from jaxbreg.studies.results import draw_lines, plain_table
 from jaxbreg.studies.summary import Tally, total_failures
-from jaxbreg.studies.typesetting import plain_table
 from jaxbreg.theory.laws import NormalLaw
 
 if TYPE_CHECKING:
