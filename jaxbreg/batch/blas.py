@@ -1,4 +1,4 @@
-"""One thread for BLAS. Ours are small products, and its idle threads would spin against XLA's."""
+"""One thread for BLAS. Our products are small, and its idle threads would spin against XLA's."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ _lock, _limit, _callers = threading.Lock(), contextlib.ExitStack(), 0
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Also a decorator. The limit is the process's, so the last caller to leave lifts it."""
+    """A context or a decorator. The limit is process-wide, so the last caller to leave lifts it."""
     global _callers
     with _lock:
         if not _callers:
@@ -30,5 +30,5 @@ def one_blas_thread() -> Iterator[None]:
 
 @functools.cache
 def _libraries(with_scipy: bool) -> ThreadpoolController:
-    """They are slow to find. JAX loads SciPy's when it first needs LAPACK."""
+    """The BLAS libraries, which are slow to find. JAX loads SciPy's on first using LAPACK."""
     return ThreadpoolController().select(user_api="blas")

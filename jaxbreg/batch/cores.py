@@ -6,18 +6,23 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.tree_util import Partial
+from jax.tree_util import Partial, PyTreeDef
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.programs import Pipeline
+from jaxbreg.core.numerics.arrays import even_share
+from jaxbreg.core.numerics.pytree import PyTree
 
-CHUNK_BYTES = 2**21
+T = TypeVar("T")
+Result = TypeVar("Result")
+
+CHUNK_BYTES = 2**21  # about the size of a core's cache
 CHUNKS_A_CORE = 4  # at least, so that the cores finish together
 
 
@@ -31,56 +36,61 @@ class Cores:
 
     @classmethod
     def for_replicates(cls, count: int, replicate_bytes: int) -> "Cores":
-        """The size hardly depends on the count, so that other counts do not compile."""
+        """Workers whose size hardly depends on the count, so that other counts do not compile."""
         most = 16 if count < 4096 else 256
         return cls(min(most, max(1, CHUNK_BYTES // max(replicate_bytes, 1))))
 
-    def apply(self, stage: Partial, *arguments: Any) -> Any:
+    def apply(self, stage: Partial, *arguments: PyTree) -> PyTree:
         return stage(self, *arguments)
 
-    def each(self, fn: Callable[..., Any], active: Array, *arguments: Any) -> Any:
+    def each(self, fn: Callable[..., T], active: Array, *arguments: PyTree) -> T:
         """`fn` of the replicates that are `active`, which come first in a chunk."""
         if len(active) == 1:  # a long replicate is not copied in and out
-            found = fn(*jax.tree.map(lambda part: part[0], arguments))
-            return jax.tree.map(lambda part: jnp.asarray(part)[None], found)
-        at = jax.jit(  # traced once, for its shapes and for the loop
+            result = fn(*jax.tree.map(lambda part: part[0], arguments))
+            return jax.tree.map(lambda part: jnp.asarray(part)[None], result)
+        # With `jit`, one trace serves both to find the shapes and as the loop's body.
+        at_slot = jax.jit(
             lambda index: fn(*jax.tree.map(lambda part: _row(part, index), arguments))
         )
 
-        def fill(index: Array, results: Any) -> Any:
+        def fill(index: Array, results: T) -> T:
             return jax.tree.map(
                 lambda rows, new: lax.dynamic_update_index_in_dim(rows, new, index, 0),
                 results,
-                at(index),
+                at_slot(index),
             )
 
         first = jnp.zeros((), jnp.uint32)
         empty = jax.tree.map(
-            lambda like: jnp.zeros((len(active), *like.shape), like.dtype), at.eval_shape(first)
+            lambda like: jnp.zeros((len(active), *like.shape), like.dtype),
+            at_slot.eval_shape(first),
         )
         return lax.fori_loop(first, active.sum(dtype=first.dtype), fill, empty)
 
-    def shapes_of(self, tree: Any) -> Any:
+    def shapes_of(self, tree: PyTree) -> PyTree:
         return jax.tree.map(shape_of, tree)
 
     @contextlib.contextmanager
-    def laid_out(self, replicates: Any) -> Iterator[Any]:
+    def laid_out(self, replicates: PyTree) -> Iterator[PyTree]:
         """The stages' input for some replicates."""
         yield in_slots(replicates, self.size)
 
     def share(self, count: int) -> int:
+        """How many of these replicates go in each chunk."""
         return even_share(-(-count // (CHUNKS_A_CORE * cores())), self.size)
 
-    def run(self, stages: Sequence[Partial], arguments: Any, indices: np.ndarray) -> list[Any]:
+    def run(
+        self, stages: Sequence[Partial], arguments: PyTree, indices: np.ndarray
+    ) -> list[PyTree]:
         """The last stage's results for consecutive chunks of these replicates, on the host."""
         stages, arguments = jax.device_get((stages, arguments))
-        # Once glibc has freed a block this large it keeps smaller ones, and so their pages.
+        # Once glibc has freed a block this large it reuses smaller ones, which saves page faults.
         np.empty(2**25 - 2**20, np.uint8)
 
-        def run_chunk(chosen: np.ndarray) -> Any:
+        def run_chunk(chosen: np.ndarray) -> PyTree:
             with self.laid_out(take(arguments, chosen)) as chunk:
-                found = pipeline(np.arange(self.size) < len(chosen), chunk)
-                return jax.tree.map(lambda part: np.asarray(part)[: len(chosen)], found)
+                results = pipeline(np.arange(self.size) < len(chosen), chunk)
+                return jax.tree.map(lambda part: np.asarray(part)[: len(chosen)], results)
 
         share = self.share(len(indices))
         chunks = [indices[first : first + share] for first in range(0, len(indices), share)]
@@ -95,13 +105,16 @@ class Cores:
 
 
 @functools.lru_cache(64)
-def _chunk_shapes(workers: Cores, structure: Any, shapes: Any) -> Any:
-    one = jax.tree.unflatten(structure, [np.ones((1, *shape), dtype) for shape, dtype in shapes])
-    with workers.laid_out(one) as chunk:
+def _chunk_shapes(workers: Cores, structure: PyTreeDef, shapes: Sequence[tuple]) -> PyTree:
+    """The shapes of a chunk, found by laying out one replicate, which can be slow."""
+    ones = jax.tree.unflatten(structure, [np.ones((1, *shape), dtype) for shape, dtype in shapes])
+    with workers.laid_out(ones) as chunk:
         return workers.shapes_of(chunk)
 
 
-def shape_of(part: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+def shape_of(
+    part: Array | np.ndarray, sharding: jax.NamedSharding | None = None
+) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(part.dtype)
     return jax.ShapeDtypeStruct(part.shape, dtype, sharding=sharding)
 
@@ -110,14 +123,14 @@ def _row(part: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(part, index, keepdims=False)
 
 
-def take(tree: Any, indices: np.ndarray) -> Any:
+def take(tree: T, indices: np.ndarray) -> T:
     """Some replicates. Consecutive ones are not copied."""
     consecutive = (np.diff(indices) == 1).all()
     chosen = slice(indices[0], indices[-1] + 1) if consecutive else indices
     return jax.tree.map(lambda part: part[chosen], tree)
 
 
-def in_slots(tree: Any, size: int) -> Any:
+def in_slots(tree: T, size: int) -> T:
     """Host arrays, followed by zeros up to `size` along their first axis."""
 
     def filled(part: np.ndarray) -> np.ndarray:
@@ -130,20 +143,15 @@ def in_slots(tree: Any, size: int) -> Any:
     return jax.tree.map(filled, tree)
 
 
-def even_share(count: int, most: int) -> int:
-    """The size of the fewest equal parts of `count` that are at most `most`."""
-    return -(-count // -(-count // most))
-
-
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_in_threads(fn: Callable[[Any], Any], items: Sequence[Any], spare: int = 0) -> list[Any]:
+def map_in_threads(fn: Callable[[T], Result], items: Sequence[T], spare: int = 0) -> list[Result]:
     """`fn` of each item, on every core, with the caller's choice of precision and device."""
     x64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
 
-    def run(item: Any) -> Any:
+    def run(item: T) -> Result:
         with jax.enable_x64(x64), jax.default_device(device):
             return fn(item)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -10,16 +10,20 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from jaxbreg.batch.cores import even_share, shape_of, take
+from jaxbreg.batch.cores import shape_of, take
 from jaxbreg.batch.programs import Pipeline
+from jaxbreg.core.numerics.arrays import even_share
+from jaxbreg.core.numerics.pytree import PyTree
+
+T = TypeVar("T")
 
 UNKNOWN_MEMORY = 2**30  # bytes, for a device that reports none, as a CPU does
-# Shares of a device's memory. They leave room for a study's estimators to run side by side.
+# These shares of a device's memory leave room for a study's estimators to run side by side.
 DATA_SHARE, WORK_SHARE = 1 / 32, 1 / 8
 WORK_PER_DATA = 32  # a first guess at a replicate's scratch memory
 
 
-def local_devices() -> list[Any]:
+def local_devices() -> list[jax.Device]:
     """This process's devices, or the one that the caller has made JAX's default."""
     chosen = jax.config.values["jax_default_device"]
     return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
@@ -57,7 +61,7 @@ class Devices:
         lanes = 1 << min(most.bit_length() - 1, (each - 1).bit_length())
         return cls(sharding, -(-each // lanes), lanes)
 
-    def apply(self, stage: Partial, *arguments: Any) -> Any:
+    def apply(self, stage: Partial, *arguments: PyTree) -> PyTree:
         return jax.shard_map(
             # The inner jit keeps constants inside. As unused inputs they crash jax 0.11's compiler.
             jax.jit(lambda stage, arguments: stage(self, *arguments)),
@@ -67,17 +71,19 @@ class Devices:
             check_vma=False,  # or the gradient at a start that devices share is summed over them
         )(stage, arguments)
 
-    def each(self, fn: Callable[..., Any], active: Array, *arguments: Any) -> Any:
-        return lax.map(lambda one: fn(*one), arguments, batch_size=self.lanes)
+    def each(self, fn: Callable[..., T], active: Array, *arguments: PyTree) -> T:
+        return lax.map(lambda replicate: fn(*replicate), arguments, batch_size=self.lanes)
 
-    def shapes_of(self, tree: Any) -> Any:
+    def shapes_of(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda part: shape_of(part, self.sharding), tree)
 
-    def run(self, stages: Sequence[Partial], arguments: Any, indices: np.ndarray) -> list[Any]:
+    def run(
+        self, stages: Sequence[Partial], arguments: PyTree, indices: np.ndarray
+    ) -> list[PyTree]:
         """The last stage's results for consecutive chunks of these replicates, on the host."""
         size = self.groups * self.lanes * self.sharding.num_devices
 
-        def inputs(chosen: np.ndarray) -> Any:
+        def inputs(chosen: np.ndarray) -> PyTree:
             chunk = take(arguments, np.pad(chosen, (0, size - len(chosen)), "edge"))
             return jax.device_put((np.arange(size) < len(chosen), chunk), self.sharding)
 
@@ -102,7 +108,7 @@ class Devices:
 
 
 def _scratch_bytes(pipeline: Pipeline) -> int:
-    """On each device."""
-    found = [program.memory_analysis() for program in pipeline.programs]
-    outputs = sum(one.output_size_in_bytes for one in found if one)
-    return outputs + max((one.temp_size_in_bytes for one in found if one), default=0)
+    """The memory that the stages' outputs and temporaries take on each device."""
+    reports = list(filter(None, (program.memory_analysis() for program in pipeline.programs)))
+    outputs = sum(report.output_size_in_bytes for report in reports)
+    return outputs + max((report.temp_size_in_bytes for report in reports), default=0)

@@ -1,38 +1,60 @@
-"""`fit` for many replicates."""
+"""`fit` for many replicates: the core's three stages, each run on a chunk of them at a time."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-import optax
+from jax import Array
+from jax.tree_util import Partial
 
-from jaxbreg.batch import stages
+from jaxbreg.batch.cores import Cores, in_slots
 from jaxbreg.batch.devices import Devices
-from jaxbreg.batch.map_batch import Strategy, is_wide, on_own_replicates, run_stages, total_bytes
-from jaxbreg.batch.one_column import stages as one_column
+from jaxbreg.batch.lanes import run_in_lanes
+from jaxbreg.batch.map_batch import (
+    Strategy,
+    Workers,
+    is_wide,
+    on_local_replicates,
+    run_stages,
+    total_bytes,
+)
+from jaxbreg.batch.one_column import fitting as one_column
 from jaxbreg.batch.one_column.chunk import Summarisers
-from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta_template
+from jaxbreg.core.arguments import (
+    Penalty,
+    SolverLike,
+    checked_method,
+    checked_solver,
+    checked_theta,
+    theta_template,
+)
 from jaxbreg.core.fit import without_padding
-from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.numerics.compiling import is_traced
+from jaxbreg.core.models.base import Model, Theta, tabulated
+from jaxbreg.core.numerics.compiling import in_full_precision, is_traced
+from jaxbreg.core.numerics.pytree import Frozen, PyTree, select
+from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers.base import Solver
-from jaxbreg.core.solvers.choice import checked_solver
-from jaxbreg.core.tiles import padded_length
+from jaxbreg.core.solvers.base import Solution, Solver
+from jaxbreg.core.stages import Prepared, Setup, finish, prepare, solve
+from jaxbreg.core.tiles import pad, padded_length
 
 SUMMARISED_PARAMETERS = 16  # a model with more is likely too wiggly for a summary
+
+#: Checked samples and a first θ or None, each with a leading axis of replicates.
+Inputs = tuple[Sequence[Sample], Theta]
 
 
 def fit_batch(
     score: Score,
     model: Model,
-    xs: Any,
-    ys: Any = None,
+    xs: SampleLike,
+    ys: SampleLike | None = None,
     *,
-    solver: Solver | optax.GradientTransformation | None = None,
+    solver: SolverLike = None,
     init: Theta = None,
     penalty: Penalty = None,
     strategy: Strategy = "auto",
@@ -57,56 +79,24 @@ def fit_batch(
     if is_traced((score, model, penalty, xs, ys, init)):
         raise TypeError("fit_batch runs eagerly. Under jit, vmap or grad, use jax.vmap of fit.")
 
-    def on_this_process(arguments: Any) -> Fit:
-        xs, ys, init = arguments
-        known, penalise, bound, samples = checked_method(score, penalty, model, xs, ys, True)
-        method = known, penalise, bound, checked_solver(solver, bound, samples, penalty)
-        replicates = samples, _inits(bound, init, samples)
-        everyone = np.arange(len(samples[0].points))
-        fits, retry = _attempt(*method, replicates, strategy, everyone, retry=False)
+    def fit_local(xs: SampleLike, ys: SampleLike | None, init: Theta) -> Fit:
+        traced_score, penalise, bound, samples = checked_method(score, penalty, model, xs, ys, True)
+        method = traced_score, penalise, bound, checked_solver(solver, bound, samples, penalty)
+        inputs, indices = (samples, _inits(bound, init, samples)), np.arange(len(samples[0].points))
+        # A loop over both attempts would make every replicate wait for the few that retry.
+        fits, retry = _attempt(*method, inputs, strategy, indices, is_retry=False)
         if retry.any():
-            again, _ = _attempt(*method, replicates, strategy, everyone[retry], retry=True)
-            for part, new in zip(*map(jax.tree.leaves, (fits, again)), strict=True):
+            retried, _ = _attempt(*method, inputs, strategy, indices[retry], is_retry=True)
+            for part, new in zip(*map(jax.tree.leaves, (fits, retried)), strict=True):
                 part[retry] = new
         return without_padding(fits, samples)
 
     with jax.core.eval_context():  # its data may be constants within a caller's `jit`
-        return on_own_replicates(on_this_process, (xs, ys, init))
-
-
-def _attempt(
-    score: Score,
-    penalty: Any,
-    model: Model,
-    solver: Solver,
-    replicates: tuple[Sequence[Sample], Theta],
-    strategy: Strategy,
-    indices: np.ndarray,
-    retry: bool,
-) -> tuple[Fit, np.ndarray]:
-    samples = replicates[0]
-    count, _, d = samples[0].points.shape
-    workers: Any
-    route: Any = stages
-    if is_wide(strategy):
-        workers = Devices.for_replicates(count, total_bytes(samples) // count, total_bytes(model))
-    elif (
-        d == 1
-        and not solver.stops_early
-        and not (retry and model.tuning.has_nodes)
-        and model.parameter_count(theta_template(model, samples)) <= SUMMARISED_PARAMETERS
-    ):
-        workers, route = Summarisers.for_samples(samples), one_column
-    else:
-        rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
-        each_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
-        workers = stages.PaddedCores.for_replicates(count, each_bytes)
-    return run_stages(
-        workers, route.fit_stages(score, penalty, model, solver, retry), replicates, indices
-    )
+        return on_local_replicates(fit_local, xs, ys, init)
 
 
 def _inits(model: Model, init: Theta, samples: Sequence[Sample]) -> Theta:
+    """A checked first θ for each replicate, or None."""
     if init is None:
         return None
     count, template = len(samples[0].points), theta_template(model, samples)
@@ -115,3 +105,114 @@ def _inits(model: Model, init: Theta, samples: Sequence[Sample]) -> Theta:
         return checked_theta(model, init, samples, "init", (count,))
     init = checked_theta(model, init, samples, "init")
     return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (count, *leaf.shape)), init)
+
+
+def _attempt(
+    score: Score,
+    penalty: PenaltyFunction | None,
+    model: Model,
+    solver: Solver,
+    inputs: Inputs,
+    strategy: Strategy,
+    indices: np.ndarray,
+    is_retry: bool,
+) -> tuple[Fit, np.ndarray]:
+    """The fits of the replicates with these indices, and which of them ask for a retry."""
+    samples = inputs[0]
+    count, _, d = samples[0].points.shape
+    # Only the middle stage depends on the score, so other scores reuse the other two programs.
+    stages = [
+        Partial(_prepare, Frozen(is_retry), model, solver if solver.stops_early else None),
+        Partial(_solve, score, penalty, solver),
+        Partial(_finish, score.sees_scale),
+    ]
+    workers: Workers
+    if is_wide(strategy):
+        workers = Devices.for_replicates(count, total_bytes(samples) // count, total_bytes(model))
+    elif (
+        d == 1
+        and not solver.stops_early
+        and not (is_retry and model.tuning.has_nodes)
+        and model.parameter_count(theta_template(model, samples)) <= SUMMARISED_PARAMETERS
+    ):
+        workers = Summarisers.for_samples(samples)
+        stages = one_column.fit_stages(score, penalty, model, solver, is_retry)
+    else:
+        rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
+        replicate_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
+        workers = _PaddedCores.for_replicates(count, replicate_bytes)
+    return run_stages(workers, stages, inputs, indices)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _PaddedCores(Cores):
+    """Cores that pad each sample's rows, so that few row counts need compiling."""
+
+    @contextlib.contextmanager
+    def laid_out(self, replicates: Inputs) -> Iterator[Inputs]:
+        samples, init = replicates
+        yield pad(samples, coarse=False, slots=self.size), in_slots(init, self.size)
+
+
+@in_full_precision
+def _prepare(
+    is_retry: Frozen,
+    model: Model,
+    solver: Solver | None,
+    workers: Workers,
+    active: Array,
+    chunk: Inputs,
+) -> Prepared:
+    def prepare_one(samples: Sequence[Sample], init: Theta) -> Prepared:
+        setup, bulks = prepare(model, solver, samples, isinstance(workers, _PaddedCores))
+        setup = setup.for_retry(bulks) if is_retry.value else setup
+        return setup, setup.first_solution(init, setup.samples.is_finite())
+
+    return workers.each(prepare_one, active, *chunk)
+
+
+@in_full_precision
+def _solve(
+    score: Score,
+    penalty: PenaltyFunction | None,
+    solver: Solver,
+    workers: Workers,
+    active: Array,
+    _: Inputs,
+    prepared: Prepared,
+) -> Solution:
+    def problem(setup: Setup) -> Problem:
+        return Problem(score, penalty, *setup)
+
+    if isinstance(workers, Cores):
+        return workers.each(
+            lambda setup, first: solve(solver, problem(setup), first), active, *prepared
+        )
+
+    # Under `vmap` each search would wait for the slowest, so devices regroup them at every step.
+    def begin(setup: Setup, first: Solution) -> tuple[Setup, PyTree]:
+        setup = setup._replace(model=tabulated(setup.model))
+        return setup, solver.init(problem(setup), first)
+
+    def end(setup: Setup, state: PyTree, first: Solution) -> Solution:
+        return select(first.unfinished, solver.result(problem(setup), state), first)
+
+    setups, states = workers.each(begin, active, *prepared)
+    step = jax.vmap(lambda setup, state: solver.step(problem(setup), state))
+    states = run_in_lanes(step, solver.searching, states, setups, active, workers.lanes)
+    return workers.each(end, active, setups, states, prepared[1])
+
+
+@in_full_precision
+def _finish(
+    sees_scale: Array,
+    workers: Workers,
+    active: Array,
+    _: Inputs,
+    prepared: Prepared,
+    solutions: Solution,
+) -> tuple[Fit, Array]:
+    return workers.each(
+        lambda setup, solution: finish(setup, sees_scale, solution), active, prepared[0], solutions
+    )

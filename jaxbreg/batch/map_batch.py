@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,18 @@ from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
 from jaxbreg.core.arguments import checked_samples
 from jaxbreg.core.numerics.compiling import is_eager, is_traced, jit, require_narrow_integers
-from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Opened, Trace, filled, traces_in
 from jaxbreg.core.sample import Sample, as_replicates
+
+T = TypeVar("T")
 
 Strategy = Literal["auto", "cpu", "gpu"]
 Workers = Cores | Devices
 BYTES_TO_FILL_A_GPU = 2**25
 
 
-def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "auto") -> Any:
+def map_batch(fn: Callable[..., PyTree], *arguments: PyTree, strategy: Strategy = "auto") -> PyTree:
     """`fn` of each replicate, on all cores or devices, in chunks that fit their memory.
 
     Under `jit`, `vmap` or `grad` it is a `lax.map`. If the replicates are sharded over several
@@ -53,38 +55,45 @@ def map_batch(fn: Callable[..., Any], *arguments: Any, strategy: Strategy = "aut
     (50,) 1
     """
     arguments = tuple(map(_stacked, arguments))
-    count, leaves = replicate_count(arguments), jax.tree.leaves(arguments)
+    count, leaves = _replicate_count(arguments), jax.tree.leaves(arguments)
     require_narrow_integers((fn, leaves))
     trace = trace_of_one(fn, arguments)
     flat, shared_bytes = trace.on_leaves(), total_bytes(trace.constants)
-    each_bytes = total_bytes(leaves) // count
+    replicate_bytes = total_bytes(leaves) // count
 
-    def on_this_process(leaves: Any) -> Any:
-        count, stages = replicate_count(leaves), [Partial(_map_chunk, flat)]
-        workers = workers_for(strategy, count, each_bytes, shared_bytes)
+    def map_local(*leaves: Array) -> list[PyTree]:
+        count = len(leaves[0])
+        workers: Workers
+        if is_wide(strategy):
+            workers = Devices.for_replicates(count, replicate_bytes, shared_bytes)
+        else:
+            workers = Cores.for_replicates(count, replicate_bytes)
+        stages = [Partial(_map_chunk, flat)]
         return run_stages(workers, stages, _without_keys(leaves), np.arange(count))
 
     # Arrays of a caller's Explicit mesh cannot leave it.
     if is_eager((trace.constants, leaves)) and not trace.holds_mesh_arrays:
-        found = _with_keys(on_own_replicates(on_this_process, leaves))
+        results = _with_keys(on_local_replicates(map_local, *leaves))
     else:
-        most = max(1, BYTES_TO_FILL_A_GPU // (each_bytes + shared_bytes))
-        found = _traced_map(flat, leaves, min(count, most) if is_wide(strategy) else None)
-    return jax.tree.unflatten(trace.outputs, found)
+        most = max(1, BYTES_TO_FILL_A_GPU // (replicate_bytes + shared_bytes))
+        results = _traced_map(flat, leaves, min(count, most) if is_wide(strategy) else None)
+    return jax.tree.unflatten(trace.outputs, results)
 
 
-def trace_of_one(fn: Callable[..., Any], arguments: Sequence[Any]) -> Trace:
+def trace_of_one(fn: Callable[..., PyTree], arguments: Sequence[PyTree]) -> Trace:
     """The trace of `fn` on one replicate of each argument."""
-    one = jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape[1:], part.dtype), arguments)
-    return Trace(fn, *one)
+    like = jax.tree.map(lambda part: jax.ShapeDtypeStruct(part.shape[1:], part.dtype), arguments)
+    return Trace(fn, *like)
 
 
 @partial(jit, static_argnums=2)
-def _traced_map(fn: Trace, arguments: Any, group: int | None) -> Any:
-    return lax.map(lambda one: fn(*one), arguments, batch_size=group)
+def _traced_map(fn: Trace, arguments: PyTree, group: int | None) -> PyTree:
+    return lax.map(lambda replicate: fn(*replicate), arguments, batch_size=group)
 
 
-def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indices: Any) -> Any:
+def run_stages(
+    workers: Workers, stages: Sequence[Partial], arguments: PyTree, indices: np.ndarray
+) -> PyTree:
     """The last stage's results for the replicates with these indices, on the host.
 
     A stage is called with the workers, a mask of the chunk's slots that are in use, the chunk of
@@ -98,40 +107,35 @@ def run_stages(workers: Workers, stages: Sequence[Partial], arguments: Any, indi
     return filled(jax.tree.map(lambda *parts: np.concatenate(parts), *chunks), traces)
 
 
-def _run_stage(opened: Opened, *arguments: Any) -> Any:
+def _run_stage(opened: Opened, *arguments: PyTree) -> PyTree:
     return _with_keys(opened).apply(operator.call, *arguments)
 
 
-def workers_for(strategy: Strategy, count: int, replicate_bytes: int, shared_bytes: int) -> Workers:
-    if is_wide(strategy):
-        return Devices.for_replicates(count, replicate_bytes, shared_bytes)
-    return Cores.for_replicates(count, replicate_bytes)
-
-
 def is_wide(strategy: Strategy) -> bool:
+    """Whether the strategy is a wide `vmap` on devices, and not a loop on each core."""
     if strategy not in ("auto", "cpu", "gpu"):
         raise ValueError(f'strategy must be "auto", "cpu" or "gpu", not {strategy!r}.')
     return local_devices()[0].platform != "cpu" if strategy == "auto" else strategy == "gpu"
 
 
-def on_own_replicates(fn: Callable[[Any], Any], arguments: Any) -> Any:
+def on_local_replicates(fn: Callable[..., T], *arguments: PyTree) -> T:
     """`fn` of the replicates that this process holds. Its host results go back on the devices."""
     spread = [part for part in jax.tree.leaves(arguments) if _spans_processes(part)]
     if not spread:
-        return jax.device_put(_debugged(fn(arguments)))
+        return jax.device_put(_debugged(fn(*arguments)))
     mesh, spec = spread[0].sharding.mesh, PartitionSpec(*spread[0].sharding.spec[:1])
 
-    def own_rows(part: Any) -> Any:
+    def local_part(part: Array) -> Array | np.ndarray:
         if not _spans_processes(part):
             return part
         return np.asarray(multihost_utils.global_array_to_host_local_array(part, mesh, spec))
 
-    found = _debugged(fn(jax.tree.map(own_rows, arguments)))
-    return multihost_utils.host_local_array_to_global_array(found, mesh, spec)
+    results = _debugged(fn(*jax.tree.map(local_part, arguments)))
+    return multihost_utils.host_local_array_to_global_array(results, mesh, spec)
 
 
-def _debugged(results: Any) -> Any:
-    """`jax_debug_nans` and `jax_debug_infs` judge a batch's results, and not its unused slots."""
+def _debugged(results: T) -> T:
+    """Apply `jax_debug_nans` and `jax_debug_infs` here, where a chunk's unused slots are gone."""
     for option, is_invalid in (jax.debug_nans, np.isnan), (jax.debug_infs, np.isinf):
         for part in jax.tree.leaves(results) if option.value else ():
             if (invalid := is_invalid(part)).any():
@@ -142,7 +146,7 @@ def _debugged(results: Any) -> Any:
     return results
 
 
-def replicate_count(arguments: Any) -> int:
+def _replicate_count(arguments: PyTree) -> int:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(arguments)]
     if len(counts := {shape[:1] for shape in shapes}) != 1 or counts <= {(), (0,)}:
         raise ValueError(
@@ -152,16 +156,16 @@ def replicate_count(arguments: Any) -> int:
     return shapes[0][0]
 
 
-def total_bytes(tree: Any) -> int:
+def total_bytes(tree: PyTree) -> int:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
     return sum(np.size(leaf) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def _map_chunk(fn: Trace, workers: Workers, active: Array, chunk: Any) -> Any:
-    return workers.each(lambda *one: _without_keys(fn(*_with_keys(one))), active, *chunk)
+def _map_chunk(fn: Trace, workers: Workers, active: Array, chunk: PyTree) -> PyTree:
+    return workers.each(lambda *leaves: _without_keys(fn(*_with_keys(leaves))), active, *chunk)
 
 
-def _stacked(argument: Any) -> Any:
+def _stacked(argument: PyTree) -> PyTree:
     """The argument as a pytree of arrays. As in a fit, data that rounding would blur is refused."""
     if isinstance(argument, list) and argument and _is_keys(argument[0]):
         return jnp.stack(argument)
@@ -175,20 +179,15 @@ def _stacked(argument: Any) -> Any:
     argument = jax.tree.map(
         lambda leaf: leaf if isinstance(leaf, Array) else np.asarray(leaf), argument
     )
-    if (
-        isinstance(argument, np.ndarray)
-        and argument.dtype == np.float64
-        and argument.ndim in (2, 3)
-    ):
-        return _stacked(Sample(argument)).points
-    return argument
+    is_float64 = isinstance(argument, np.ndarray) and argument.dtype == np.float64
+    return _stacked(Sample(argument)).points if is_float64 and argument.ndim in (2, 3) else argument
 
 
-def _is_keys(leaf: Any) -> bool:
+def _is_keys(leaf: object) -> bool:
     return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _spans_processes(part: Any) -> bool:
+def _spans_processes(part: object) -> bool:
     return isinstance(part, Array) and not is_traced(part) and not part.is_fully_addressable
 
 
@@ -197,12 +196,12 @@ def _spans_processes(part: Any) -> bool:
 class _Keys:
     """Random keys as plain integers, which the host can hold."""
 
-    data: Any
+    data: Array
     kind: Any = dataclasses.field(metadata={"static": True})
 
 
-def _without_keys(tree: Any) -> Any:
-    def plain(leaf: Any) -> Any:
+def _without_keys(tree: PyTree) -> PyTree:
+    def plain(leaf: PyTree) -> PyTree:
         if _is_keys(leaf):
             return _Keys(jax.random.key_data(leaf), jax.random.key_impl(leaf))
         return leaf
@@ -210,11 +209,10 @@ def _without_keys(tree: Any) -> Any:
     return jax.tree.map(plain, tree)
 
 
-def _with_keys(tree: Any) -> Any:
-    def typed(node: Any) -> Any:
-        return jax.random.wrap_key_data(node.data, impl=node.kind) if is_keys(node) else node
+def _with_keys(tree: PyTree) -> PyTree:
+    def typed(node: PyTree) -> PyTree:
+        if isinstance(node, _Keys):
+            return jax.random.wrap_key_data(node.data, impl=node.kind)
+        return node
 
-    def is_keys(node: Any) -> bool:
-        return isinstance(node, _Keys)
-
-    return jax.tree.map(typed, tree, is_leaf=is_keys)
+    return jax.tree.map(typed, tree, is_leaf=lambda node: isinstance(node, _Keys))

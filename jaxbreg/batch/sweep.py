@@ -3,27 +3,33 @@
 import numbers
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
-from jaxbreg.core.arguments import checked_method, checked_penalty, require_match
+from jaxbreg.core.arguments import (
+    SolverLike,
+    checked_method,
+    checked_penalty,
+    checked_solver,
+    point_like,
+)
 from jaxbreg.core.fit import fit_values, fit_with_derivatives, without_padding
-from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, is_traced, jit
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.sample import Rows, Sample, SampleLike
 from jaxbreg.core.scores import Brier, DensityPower, Score
 from jaxbreg.core.solvers.base import Solver
-from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.tiles import Tiles, pad
 
@@ -58,13 +64,13 @@ class Sweep(NamedTuple):
 def sweep(
     score: Score,
     model: Model,
-    x: Any,
-    y: Any = None,
+    x: SampleLike,
+    y: SampleLike | None = None,
     *,
-    alpha: Any = None,
-    penalty: Any = None,
+    alpha: ArrayLike | None = None,
+    penalty: ArrayLike | None = None,
     folds: int = 5,
-    solver: Solver | optax.GradientTransformation | None = None,
+    solver: SolverLike = None,
     strategy: Strategy = "auto",
 ) -> Sweep:
     """Fit every pair of an α and a ridge as one batch, and choose among them.
@@ -79,18 +85,17 @@ def sweep(
         strategy: as for `map_batch`. The other arguments are as for `fit`.
 
     >>> spoilt = np.where(np.arange(1000) < 100, 9.0, x)
-    >>> found = jb.sweep(jb.DensityPower(), jb.Gaussian(), spoilt, alpha=[0.01, 0.5])
-    >>> print(found.alpha[found.best])
+    >>> swept = jb.sweep(jb.DensityPower(), jb.Gaussian(), spoilt, alpha=[0.01, 0.5])
+    >>> print(swept.alpha[swept.best])
     0.5
     """
     if alpha is None and penalty is None:
         raise ValueError("Give the values to try: alpha, penalty or both.")
     if not isinstance(folds, numbers.Integral) or folds < 2:
         raise ValueError(f"folds must be a whole number, 2 or more, not {folds!r}.")
-    require_match(score, model)
+    traced_score, _, model, samples = checked_method(score, None, model, x, y)
     if alpha is not None and (model.signed or not hasattr(score, "alpha")):
         raise ValueError(f"{score} on {model} has no alpha that can vary within one program.")
-    known, _, model, samples = checked_method(score, None, model, x, y)
     solver = checked_solver(solver, model, samples, penalty)
     eager = is_eager((score, model, samples, alpha, penalty))
     grid = _grid({"alpha": alpha, "penalty": penalty}, samples[0].points.dtype)
@@ -99,28 +104,30 @@ def sweep(
     # No row is in the last fold, so that its fit is to all of them.
     count, runs = len(jax.tree.leaves(grid)[0]), int(folds) + 1
     settings = {name: values.repeat(runs) for name, values in grid.items()}
-    point = jax.ShapeDtypeStruct(rows[0].points.shape[1:], rows[0].points.dtype)
     shared = model, solver, rows, _folds(rows, int(folds)), eager, eager and not is_wide(strategy)
 
-    def one(setting: dict[str, Array], fold: Array) -> tuple[Fit, Array]:
-        own = known if alpha is None else score.with_alpha(setting["alpha"]).traced(point, False)
-        return _fit_fold(own, setting.get("penalty"), fold, *shared)
+    def run(setting: dict[str, Array], fold: Array) -> tuple[Fit, Array]:
+        varied = traced_score
+        if alpha is not None:
+            varied = score.with_alpha(setting["alpha"]).traced(point_like(samples), signed=False)
+        return _fit_fold(varied, setting.get("penalty"), fold, *shared)
 
-    fits, scores = map_batch(one, settings, np.tile(np.arange(runs), count), strategy=strategy)
+    fits, scores = map_batch(run, settings, np.tile(np.arange(runs), count), strategy=strategy)
     fits, held_out = _by_setting(fits, scores, runs)
     if eager:
         fits, grid = jax.device_put((without_padding(fits, samples), grid))
     return Sweep(grid.get("alpha"), grid.get("penalty"), fits, held_out)
 
 
-def _grid(given: dict[str, Any], dtype: Any) -> dict[str, Any]:
-    """Every combination of the values that were given."""
-    xp: Any = jnp if is_traced(given) else np
+def _grid(given: dict[str, ArrayLike | None], dtype: np.dtype) -> dict[str, Array]:
+    """Every combination of the values that were given, after checking each."""
+    xp: ModuleType = jnp if is_traced(given) else np
     axes = {name: xp.asarray(v, dtype).ravel() for name, v in given.items() if v is not None}
-    for name in axes:
-        if not is_traced(given[name]):
-            for value in np.ravel(given[name]).tolist() or [np.nan]:
-                (DensityPower if name == "alpha" else checked_penalty)(value)
+    for name, values in given.items():
+        if values is not None and not is_traced(values):
+            check = DensityPower if name == "alpha" else checked_penalty
+            for value in np.ravel(values).tolist() or [np.nan]:  # an empty list fails as NaN does
+                check(value)
     return dict(zip(axes, map(xp.ravel, xp.meshgrid(*axes.values(), indexing="ij")), strict=True))
 
 

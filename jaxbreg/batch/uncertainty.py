@@ -1,4 +1,4 @@
-"""Standard errors and intervals, for one fit or a batch."""
+"""Standard errors and intervals: by the sandwich, for one fit or a batch, and by the bootstrap."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.batch.cores import even_share
 from jaxbreg.batch.devices import replicates_that_fit
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
@@ -22,10 +21,12 @@ from jaxbreg.core.inference.sandwich import (
     sandwich,
 )
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.compiling import expecting_nans, jit
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.resampling import bootstrap_weights
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.core.sample import Sample, SampleLike, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
 
@@ -35,11 +36,11 @@ def uncertainty(
     score: Score,
     model: Model,
     fit: Fit,
-    x: Any,
-    y: Any = None,
+    x: SampleLike,
+    y: SampleLike | None = None,
     *,
     level: float = 0.95,
-    of: Callable[[Theta], Any] | None = None,
+    of: Callable[[Theta], PyTree] | None = None,
     penalty: Penalty = None,
     matrix_free: bool = False,
     plug_in: bool = False,
@@ -66,14 +67,14 @@ def uncertainty(
         )
     batched, quantile = jnp.ndim(fit.status) > 0, normal_quantile(level)
     arguments = Arguments.checked(score, model, fit, x, y, penalty, batched)
-    if not batched:
-        return sandwich(arguments.padded(), quantile, arguments.traced(of), matrix_free, plug_in)
     options = quantile, arguments.traced(of), matrix_free, plug_in
+    if not batched:
+        return sandwich(arguments.padded(), *options)
 
-    def of_one(fit: Fit, samples: Any) -> Uncertainty:
+    def of_replicate(fit: Fit, samples: Sequence[Sample]) -> Uncertainty:
         return sandwich(arguments._replace(at=fit, samples=samples), *options)
 
-    return map_batch(of_one, fit, arguments.samples)
+    return map_batch(of_replicate, fit, arguments.samples)
 
 
 class Bootstrap(NamedTuple):
@@ -99,8 +100,8 @@ class Bootstrap(NamedTuple):
 def bootstrap(
     score: Score,
     model: Model,
-    x: Any,
-    y: Any = None,
+    x: SampleLike,
+    y: SampleLike | None = None,
     *,
     replicates: int = 1000,
     seed: int = 0,

@@ -1,35 +1,55 @@
-"""The checks that every entry point shares: of samples, scores, models, θ and penalties."""
+"""The checks of scores, models, solvers, θ, penalties and samples that all entry points share."""
 
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.frozen import is_frozen
 from jaxbreg.core.numerics.compiling import is_traced, jit
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import traced
-from jaxbreg.core.sample import Sample, as_replicates, as_sample, in_range
+from jaxbreg.core.problem import PenaltyFunction
+from jaxbreg.core.sample import Sample, SampleLike, as_replicates, as_sample, in_range
 from jaxbreg.core.scores import Score
+from jaxbreg.core.solvers.base import Solver
+from jaxbreg.core.solvers.gradient import Optax
+from jaxbreg.core.solvers.minibatch import Minibatch
+from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
 from jaxbreg.core.thinning import some_of
 
 #: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
-Penalty = Callable[[Theta], Array] | float | Array | None
+Penalty = PenaltyFunction | float | Array | None
+SolverLike: TypeAlias = Solver | optax.GradientTransformation | None
+
+# A larger model most likely comes from taking replicates or rows for columns.
+MAX_PARAMETERS, MAX_PENALISED_PARAMETERS = 5000, 200_000
+BLUR_ROWS = 128  # the rows on which the effect of rounding is judged
+MAX_BLUR = 0.005  # the rounding error that is accepted, in interquartile ranges
 
 
 def checked_method(
-    score: Score, penalty: Penalty, model: Model, x: Any, y: Any, batched: bool = False
-) -> tuple[Score, Penalty, Model, tuple[Sample, ...]]:
+    score: Score,
+    penalty: Penalty,
+    model: Model,
+    x: SampleLike,
+    y: SampleLike | None,
+    batched: bool = False,
+) -> tuple[Score, PenaltyFunction | None, Model, tuple[Sample, ...]]:
     """The checked arguments of a fit, with all of a user's code traced as it is now."""
     require_match(score, model)
     model, samples = bind(model, x, y, batched)
-    point = jax.ShapeDtypeStruct(samples[0].points.shape[-1:], samples[0].points.dtype)
+    point = point_like(samples)
     model = model.with_tuning(model.tuning.for_score(score)).traced(point)
     if callable(penalty):
         penalty = traced(penalty, theta_template(model, samples))
@@ -37,7 +57,7 @@ def checked_method(
 
 
 def checked_score(score: Score, model: Model) -> Score:
-    """The score, ready for a model that is built later, and which is of this one's kind."""
+    """The traced score, for a model of this one's kind that is built later."""
     require_match(score, model)
     return score.traced(jax.ShapeDtypeStruct((1,), jnp.result_type(float)), model.signed)
 
@@ -62,8 +82,10 @@ def require_match(score: Score, model: Model) -> None:
         )
 
 
-def bind(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Model, tuple[Sample, ...]]:
-    """The checked samples that the model takes, and the model for rows of their shape."""
+def bind(
+    model: Model, x: SampleLike, y: SampleLike | None, batched: bool = False
+) -> tuple[Model, tuple[Sample, ...]]:
+    """The model for rows of the data's shape, and the checked samples that it takes."""
     if model.target.samples == 1 and y is not None:
         raise ValueError(f"{model} is a model of one density: give it x and no y.")
     if model.target.samples == 2 and y is None:
@@ -73,15 +95,47 @@ def bind(model: Model, x: Any, y: Any, batched: bool = False) -> tuple[Model, tu
     return model.for_points(given[0].points.shape[1 + batched :]), samples
 
 
+def checked_solver(
+    solver: SolverLike, model: Model, samples: Sequence[Sample], penalty: object
+) -> Solver:
+    """The solver to use, after checking that the samples can determine the model."""
+    hint = "Rows are observations; for many replicates use fit_batch."
+    for name, sample in zip("xy", samples, strict=False):
+        *_, n, d = sample.points.shape
+        if n <= d and penalty is None:
+            raise ValueError(
+                f"{name} has {n} rows of {d} columns and needs {d + 1} rows, or a penalty. {hint}"
+            )
+    theta = theta_template(model, samples)
+    count = model.parameter_count(theta)
+    most = MAX_PARAMETERS if penalty is None else MAX_PENALISED_PARAMETERS
+    if count > most and not model.flexible:
+        raise ValueError(
+            f"{model} has {count} parameters on {d} columns; the limit is {MAX_PARAMETERS}, or "
+            f"{MAX_PENALISED_PARAMETERS} with a penalty. {hint}"
+        )
+    overfits = model.flexible and penalty is None
+    if solver is None:
+        solver = Minibatch() if overfits else Newton(1000) if model.flexible else Newton()
+    elif not isinstance(solver, Solver):
+        solver = Minibatch(solver) if overfits else Optax(solver)
+    return solver.checked(model, theta)
+
+
+def point_like(samples: Sequence[Sample]) -> jax.ShapeDtypeStruct:
+    """The shape, (d,), and the dtype of one row of checked samples."""
+    return jax.ShapeDtypeStruct(samples[0].points.shape[-1:], samples[0].points.dtype)
+
+
 def theta_template(model: Model, samples: Sequence[Sample]) -> Theta:
     """The shapes and dtype of θ for these samples."""
-    d, dtype = samples[0].points.shape[-1], samples[0].points.dtype
-    bulk = jax.ShapeDtypeStruct((d,), dtype), jax.ShapeDtypeStruct((d, d), dtype)
-    return _start.eval_shape(model, len(samples) * [Frame._make(bulk)])
+    point = point_like(samples)
+    bulk = Frame._make((point, point.update(shape=2 * point.shape)))
+    return _first_theta.eval_shape(model, len(samples) * [bulk])
 
 
 @jit
-def _start(model: Model, bulks: Sequence[Frame]) -> Theta:
+def _first_theta(model: Model, bulks: Sequence[Frame]) -> Theta:
     return model.start(bulks)
 
 
@@ -90,13 +144,13 @@ def checked_theta(
     theta: Theta,
     samples: Sequence[Sample],
     name: str = "theta",
-    lead: tuple[int, ...] = (),
+    batch_shape: tuple[int, ...] = (),
 ) -> Theta:
     """θ in the samples' dtype, or an error that shows the keys and shapes it should have."""
     template = theta_template(model, samples)
-    expected = jax.tree.map(lambda like: lead + like.shape, template)
+    expected = jax.tree.map(lambda like: batch_shape + like.shape, template)
 
-    def cast(like: Any, leaf: Any) -> Any:
+    def cast(like: PyTree, leaf: ArrayLike) -> PyTree:
         return like if is_frozen(like) else jnp.asarray(leaf, like.dtype)
 
     try:
@@ -105,22 +159,21 @@ def checked_theta(
         given = repr(theta)
     else:
         pairs = zip(jax.tree.leaves(template), jax.tree.leaves(arrays), strict=True)
-        if all(leaf.shape == lead + like.shape for like, leaf in pairs):
+        if all(leaf.shape == batch_shape + like.shape for like, leaf in pairs):
             return arrays
         given = jax.tree.map(jnp.shape, arrays)
     d = samples[0].points.shape[-1]
     raise ValueError(f"For {d}-column data, {name} needs the shapes {expected}; got {given}.")
 
 
-def checked_penalty(penalty: Penalty) -> Callable[[Theta], Array] | None:
+def checked_penalty(penalty: Penalty) -> PenaltyFunction | None:
     """The penalty as a function, with a ridge's weight left traceable."""
     if penalty is None or callable(penalty):
         return penalty
     if jnp.ndim(penalty) != 0 or (not is_traced(penalty) and not penalty >= 0):
         raise ValueError(f"penalty must be a function of theta or a number ≥ 0, not {penalty}.")
-    return jax.tree_util.Partial(
-        _ridge, float(penalty) if isinstance(penalty, numbers.Real) else penalty
-    )
+    weight = float(penalty) if isinstance(penalty, numbers.Real) else penalty
+    return jax.tree_util.Partial(_ridge, weight)
 
 
 def _ridge(weight: Array, theta: Theta) -> Array:
@@ -128,12 +181,16 @@ def _ridge(weight: Array, theta: Theta) -> Array:
     return jnp.asarray(weight, squares.dtype) / 2 * squares
 
 
-PROBED_ROWS = 128
+def checked_share(contamination: ArrayLike) -> Array:
+    share = jnp.asarray(contamination)
+    if not is_traced(share) and not ((share >= 0) & (share < 1)).all():
+        raise ValueError(f"contamination is a share, at least 0 and below 1; got {contamination}.")
+    return share
 
 
 def checked_samples(*samples: Sample, batched: bool = False) -> tuple[Sample, ...]:
     """x and y as samples of one float dtype, with points (..., n, d). Host data stays there."""
-    shaped = [_shaped(one, name, int(batched)) for one, name in zip(samples, "xy", strict=False)]
+    shaped = [_shaped(sample, name, batched) for sample, name in zip(samples, "xy", strict=False)]
     x_shape, y_shape = shaped[0].points.shape, shaped[-1].points.shape
     if x_shape[-1] != y_shape[-1]:
         raise ValueError(
@@ -142,47 +199,35 @@ def checked_samples(*samples: Sample, batched: bool = False) -> tuple[Sample, ..
         )
     if x_shape[:-2] != y_shape[:-2]:
         raise ValueError(f"x has {x_shape[0]} replicates but y has {y_shape[0]}.")
-    return _in_dtype(shaped, _common_dtype([sample.points for sample in shaped]))
+    dtypes = [sample.points.dtype for sample in shaped]
+    narrow = all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4 for dtype in dtypes)
+    return _in_dtype(shaped, jax.dtypes.canonicalize_dtype(np.float32 if narrow else np.float64))
 
 
-def checked_share(contamination: Any) -> jax.Array:
-    share = jnp.asarray(contamination)
-    if not is_traced(share) and not ((share >= 0) & (share < 1)).all():
-        raise ValueError(f"contamination is a share, at least 0 and below 1; got {contamination}.")
-    return share
-
-
-def _shaped(sample: Sample, name: str, batch_axes: int) -> Sample:
-    points, weights = jax.tree.map(_as_view, (sample.points, sample.given_weights))
-    if points.ndim - batch_axes not in (1, 2):
-        expected = "(R, n) or (R, n, d)" if batch_axes else "(n,) or (n, d)"
-        other = "fit takes one sample" if batch_axes else "fit_batch takes many replicates"
-        raise ValueError(f"{name} must have shape {expected}, not {points.shape}; {other}.")
+def _shaped(sample: Sample, name: str, batched: bool) -> Sample:
+    points, weights = jax.tree.map(_host_view, (sample.points, sample.given_weights))
+    if points.ndim - batched not in (1, 2):
+        expected = "(R, n) or (R, n, d)" if batched else "(n,) or (n, d)"
+        hint = "fit takes one sample" if batched else "fit_batch takes many replicates"
+        raise ValueError(f"{name} must have shape {expected}, not {points.shape}; {hint}.")
     if points.size == 0:
         raise ValueError(f"{name} is empty: it has shape {points.shape}.")
-    rows = points.shape[: batch_axes + 1]
+    rows = points.shape[: batched + 1]
     if weights is not None and weights.shape != rows:
         raise ValueError(f"{name} needs one weight a row, shape {rows}, not {weights.shape}.")
     return Sample(points.reshape(*rows, -1), weights, sample.given_size)
 
 
-def _as_view(array: Any) -> Any:
+def _host_view(array: Array | np.ndarray) -> Array | np.ndarray:
     """An array on one CPU device as NumPy's, whose operations do not compile for each shape."""
     if isinstance(array, np.ndarray) or is_traced(array):
         return array
-    return (
-        np.asarray(array) if [d.platform for d in array.sharding.device_set] == ["cpu"] else array
-    )
-
-
-def _common_dtype(arrays: list[Any]) -> np.dtype:
-    """float32 if every array is that narrow, else JAX's default float."""
-    narrow = all(jnp.issubdtype(a.dtype, jnp.floating) and a.dtype.itemsize <= 4 for a in arrays)
-    return jax.dtypes.canonicalize_dtype(np.float32 if narrow else np.float64)
+    platforms = [device.platform for device in array.devices()]  # type: ignore[attr-defined]
+    return np.asarray(array) if platforms == ["cpu"] else array
 
 
 def _in_dtype(samples: Sequence[Sample], dtype: np.dtype) -> tuple[Sample, ...]:
-    """Refuse host data that rounding would blur. In a batch, spoil just those replicates."""
+    """The samples, cast. Host data that this would blur is refused, or in a batch made NaN."""
     with np.errstate(all="ignore"):
         points = [sample.points.astype(dtype, copy=False) for sample in samples]
         lost = _lost_in_rounding(samples, points, dtype)
@@ -195,9 +240,9 @@ def _in_dtype(samples: Sequence[Sample], dtype: np.dtype) -> tuple[Sample, ...]:
     if lost.any():
         points[0] = np.where(lost[:, None, None], np.nan, points[0])
 
-    def cast(sample: Sample, points: Any) -> Sample:
+    def cast(sample: Sample, points: np.ndarray) -> Sample:
         weights, size = sample.given_weights, sample.given_size
-        xp: Any = jnp if is_traced(size) else np
+        xp: ModuleType = jnp if is_traced(size) else np
         return Sample(
             points,
             None if weights is None else in_range(weights).astype(dtype, copy=False),
@@ -207,8 +252,10 @@ def _in_dtype(samples: Sequence[Sample], dtype: np.dtype) -> tuple[Sample, ...]:
     return tuple(map(cast, samples, points))
 
 
-def _lost_in_rounding(samples: Sequence[Sample], rounded: Sequence[Any], dtype: np.dtype) -> Any:
-    """For each replicate, whether a sample, or the gap between the two, is lost."""
+def _lost_in_rounding(
+    samples: Sequence[Sample], rounded: Sequence[np.ndarray], dtype: np.dtype
+) -> np.ndarray:
+    """For each replicate, whether rounding blurs a sample, or the gap between the two."""
     lost, probes = np.zeros((), bool), []
     for sample, narrow in zip(samples, rounded, strict=True):
         points, weights = sample.points, sample.given_weights
@@ -217,22 +264,22 @@ def _lost_in_rounding(samples: Sequence[Sample], rounded: Sequence[Any], dtype: 
         if isinstance(weights, np.ndarray):
             points = probe = np.where(weights[..., None] != 0, points, np.nan)
         else:
-            probe = points[..., some_of(points.shape[-2], PROBED_ROWS), :].astype(float)
-        lost = (
-            lost | _blurred(probe, dtype) | (np.isinf(narrow) & np.isfinite(points)).any((-2, -1))
-        )
+            probe = points[..., some_of(points.shape[-2], BLUR_ROWS), :].astype(float)
+        overflowed = (np.isinf(narrow) & np.isfinite(points)).any((-2, -1))
+        lost = lost | _blurred(probe, dtype) | overflowed
         probes.append(probe)
     return lost | _blurred(np.concatenate(probes, -2), dtype) if len(probes) > 1 else lost
 
 
-def _blurred(points: np.ndarray, dtype: np.dtype) -> Any:
-    """Quartiles set the scale, so that an outlier neither hides a loss nor is taken for one."""
+def _blurred(points: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Whether rounding moves a value between a column's quartiles by over `MAX_BLUR` of their gap.
+
+    Quartiles set the scale, so that an outlier neither hides a loss nor is taken for one.
+    """
     ordered = np.sort(np.where(np.isfinite(points), points, np.nan), axis=-2)  # NaN sorts last
     count = np.isfinite(ordered).sum(-2, keepdims=True)
     quartiles = count // 4, np.maximum(count - 1 - count // 4, 0)
     low, high = (np.take_along_axis(ordered, index, -2) for index in quartiles)
     spread = np.where(high > low, high - low, np.fmax.reduce(abs(ordered - low), -2, keepdims=True))
-    error = np.abs(ordered.astype(dtype) - ordered)
-    return ((error > 0.005 * spread) & (spread > 0) & (low <= ordered) & (ordered <= high)).any(
-        (-2, -1)
-    )
+    central = (low <= ordered) & (ordered <= high) & (spread > 0)
+    return np.any(central & (abs(ordered.astype(dtype) - ordered) > MAX_BLUR * spread), (-2, -1))

@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax import Array, lax
 
 from jaxbreg.core.arguments import (
     Penalty,
+    SolverLike,
     checked_method,
     checked_penalty,
+    checked_solver,
     checked_theta,
     require_match,
 )
@@ -23,12 +23,11 @@ from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.numerics.tracing import Opened, filled
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.stages import Setup, prepare, solve, with_retry
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.tiles import Tiles, pad
@@ -39,10 +38,10 @@ _interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=
 def fit(
     score: Score,
     model: Model,
-    x: Any,
-    y: Any = None,
+    x: SampleLike,
+    y: SampleLike | None = None,
     *,
-    solver: Solver | optax.GradientTransformation | None = None,
+    solver: SolverLike = None,
     init: Theta = None,
     penalty: Penalty = None,
 ) -> Fit:
@@ -65,14 +64,14 @@ def fit(
     score, penalty, model, samples = checked_method(score, penalty, model, x, y)
     solver = checked_solver(solver, model, samples, penalty)
     options = {"solver": solver, "init": init, "penalty": penalty}
-    if (given := _interceptor.get()(score, model, x, y, options)) is not None:
-        return given
+    if (intercepted := _interceptor.get()(score, model, x, y, options)) is not None:
+        return intercepted
     init = None if init is None else checked_theta(model, init, samples, "init")
     method = score, penalty, model, solver
     if not is_eager((method, samples, init)):
         return fit_with_derivatives(*method, samples, init)
-    found = _fit_padded(*method, pad(samples, coarse=not model.flexible), init)
-    return jax.device_put(without_padding(found, samples)) if found.held_out else found
+    fitted = _fit_padded(*method, pad(samples, coarse=not model.flexible), init)
+    return jax.device_put(without_padding(fitted, samples)) if fitted.held_out else fitted
 
 
 @contextlib.contextmanager
@@ -94,7 +93,7 @@ def without_padding(fit: Fit, samples: Sequence[Sample]) -> Fit:
 
 def fit_values(
     score: Score,
-    penalty: Any,
+    penalty: PenaltyFunction | None,
     model: Model,
     solver: Solver,
     samples: Sequence[Sample],
@@ -116,22 +115,33 @@ _fit_padded = jit(partial(fit_values, padded=True), serial=True)
 
 @jit
 def fit_with_derivatives(
-    score: Score, penalty: Any, model: Model, solver: Solver, samples: Sequence[Sample], init: Theta
+    score: Score,
+    penalty: PenaltyFunction | None,
+    model: Model,
+    solver: Solver,
+    samples: Sequence[Sample],
+    init: Theta,
 ) -> Fit:
-    """`fit` on checked arguments."""
+    """`fit` on checked arguments. The search has no derivatives, and they are added afterwards."""
     opened = Opened((score, penalty, model, solver, samples, init))
-    found = lax.stop_gradient(opened).apply(partial(fit_values, padded=False))
-    found = filled(lax.stop_gradient(found), opened.traces)
+    fitted = lax.stop_gradient(opened).apply(partial(fit_values, padded=False))
+    fitted = filled(lax.stop_gradient(fitted), opened.traces)
 
-    def report(score: Score, penalty: Any, model: Model, samples: Any, found: Fit) -> Fit:
-        model = model.with_tuning(found.model.tuning)
-        frame, theta = found.frame, found.standard_theta
-        tiles = Tiles.of([Rows.of(sample) for sample in samples])
-        if not found.held_out:
+    def differentiable(
+        score: Score,
+        penalty: PenaltyFunction | None,
+        model: Model,
+        samples: Sequence[Sample],
+        fitted: Fit,
+    ) -> Fit:
+        # The caller's model still has the derivatives of its arrays, which the fit's has lost.
+        model = model.with_tuning(fitted.model.tuning)
+        frame, theta, tiles = fitted.frame, fitted.standard_theta, Tiles.of_samples(samples)
+        if not fitted.held_out:
             theta = follow_minimum(Problem(score, penalty, model, frame, tiles), theta)
-        return Fit.of(model, frame, tiles, theta, found.status, found.steps, found.held_out)
+        return Fit.of(model, frame, tiles, theta, fitted.status, fitted.steps, fitted.held_out)
 
-    return Fit.derived(report, found.status, score, penalty, model, samples, found)
+    return Fit.derived(differentiable, fitted.status, score, penalty, model, samples, fitted)
 
 
 def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callable[..., Array]:
@@ -148,18 +158,22 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
     require_match(score, model)
     checked_penalty(penalty)
 
-    def loss(theta: Theta, x: Any, y: Any = None) -> Array:
-        known, penalise, bound, samples = checked_method(score, penalty, model, x, y)
-        return _loss(known, bound, penalise, checked_theta(bound, theta, samples), samples)
+    def loss(theta: Theta, x: SampleLike, y: SampleLike | None = None) -> Array:
+        *method, bound, samples = checked_method(score, penalty, model, x, y)
+        return _loss(*method, bound, checked_theta(bound, theta, samples), samples)
 
     return loss
 
 
 @jit
 def _loss(
-    score: Score, model: Model, penalty: Any, theta: Theta, samples: Sequence[Sample]
+    score: Score,
+    penalty: PenaltyFunction | None,
+    model: Model,
+    theta: Theta,
+    samples: Sequence[Sample],
 ) -> Array:
-    tiles = Tiles.of([Rows.of(sample) for sample in samples])
-    if model.tuning.has_nodes:
+    tiles = Tiles.of_samples(samples)
+    if model.tuning.has_nodes:  # nothing checks them here, so they are a retry's finer ones
         model = model.with_tuning(model.tuning.second(tiles, bulks_of(tiles)))
     return Problem(score, penalty, model, None, tiles).loss(theta)

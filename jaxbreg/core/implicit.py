@@ -1,7 +1,6 @@
 """The derivatives of a fit, which do not depend on how the solver found it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxbreg.core.numerics import krylov
 from jaxbreg.core.numerics.linalg import matvec, pseudo_inverse
 from jaxbreg.core.problem import Problem
 
-CHORD_STEPS = 4
+CHORD_STEPS = 4  # each makes one more order of derivative exact
 
 
 def follow_minimum(problem: Problem, theta: Theta) -> Theta:
@@ -31,9 +30,11 @@ def follow_minimum(problem: Problem, theta: Theta) -> Theta:
             )
 
     def root(gradient: Callable[[Array], Array], zero: Array) -> Array:
-        """Zero. Under a second derivative `scan` drops custom rules, and differentiates this.
+        """The step from θ to the minimum, which is zero.
 
-        Each step of the chord method makes one more of its derivatives right.
+        `custom_root` normally supplies its derivatives. But under a second derivative `lax.scan`
+        drops such custom rules and differentiates this function, so it needs the right ones too.
+        It gets them from the chord method, which is Newton's method with a fixed Hessian.
         """
 
         def chord_steps() -> Array:
@@ -45,75 +46,33 @@ def follow_minimum(problem: Problem, theta: Theta) -> Theta:
 
             return lax.scan(improve, zero, length=CHORD_STEPS)[0]
 
-        return _derivatives_of(chord_steps, zero)
+        return _zero_with_derivatives_of(chord_steps, zero)
 
-    # A custom derivative must be batched wherever its tangent is, so this depends on θ.
+    # Under `vmap`, a value must be batched wherever its custom tangent is. Adding 0 · θ does that.
     zero = origin + 0 * ravel_pytree(fixed_theta)[0][0]
     return problem.model.move(theta, lax.custom_root(jax.grad(loss), zero, root, solve))
 
 
-def _derivatives_of(fn: Callable[[], Array], zero: Array) -> Array:
-    """`fn()`, which is zero, without running it unless it is differentiated.
+def _zero_with_derivatives_of(fn: Callable[[], Array], zero: Array) -> Array:
+    """`fn()`, whose value is known to be zero, computed only if it is differentiated.
 
-    It is the solution of a triangular system, whose matrix is the identity at this point.
+    Calling `fn` would add several passes over the rows to every fit, and `scan` would drop a
+    `custom_jvp`. `custom_linear_solve` is a primitive, which `scan` keeps, so `fn()` is written as
+    the part u of the solution of a triangular linear system:
+
+        | I  −fn() | | u |   | 0 |
+        | 0    1   | | t | = | 1 |
+
+    Its second row gives t = 1, and its first then gives u = fn(). For the value, JAX runs only the
+    solver that it is given. As `fn()` is zero the matrix is the identity, so that solver just
+    returns the right-hand side. For a derivative, JAX differentiates the product with the matrix.
+    That alone calls `fn`, and it gives u the derivatives of `fn()` to every order.
     """
 
     def times(vector: Array) -> Array:
         return vector - jnp.append(fn(), 0) * vector[-1]
 
-    def identity(_: Any, vector: Array) -> Array:
+    def solve(_: krylov.Product, vector: Array) -> Array:
         return vector
 
-    return lax.custom_linear_solve(times, jnp.append(zero, 1), identity, identity)[:-1]
-
-
-def defined_where(
-    defined: Array, fn: Callable[..., Any], *inputs: Any, differentiable: Array | None = None
-) -> Any:
-    """`fn(*inputs)`, a pytree of floats, if it is `defined`, and otherwise NaN.
-
-    Unless it is `differentiable`, which by default is where it is defined, its derivatives are
-    NaN too, but only where they are used. So a caller can mask a failure with `where`.
-    """
-    smooth = defined if differentiable is None else differentiable
-
-    def harmless(leaf: Any) -> Any:
-        if not _is_float(leaf):
-            return leaf
-        fixed = lax.stop_gradient(leaf)
-        return jnp.where(smooth, leaf, jnp.where(defined | jnp.isfinite(fixed), fixed, 1))
-
-    floats = [leaf for leaf in jax.tree.leaves(inputs) if _is_float(leaf)]
-    outputs = fn(*jax.tree.map(harmless, inputs))
-    dtype = jax.tree.leaves(outputs)[0].dtype
-    link = sum(_zero(smooth, leaf).sum().astype(dtype) for leaf in floats)
-
-    def marked(leaf: Array) -> Array:
-        unknown = _zero(smooth, jnp.broadcast_to(link, leaf.shape)).astype(leaf.dtype)
-        return jnp.where(defined, leaf, jnp.nan) + unknown
-
-    return jax.tree.map(marked, outputs)
-
-
-def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
-
-
-@jax.custom_jvp
-def _zero(smooth: Array, x: Array) -> Array:
-    """Zeros like x. Unless `smooth`, each tangent or cotangent that is not 0 becomes NaN."""
-    return jnp.where(
-        smooth & (x == 0), lax.stop_gradient(x), 0
-    )  # batched wherever either argument is
-
-
-@_zero.defjvp
-def _zero_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
-    smooth, x = primals
-
-    def spoil(_: Any, tangent: Array) -> Array:
-        return jnp.where(smooth | (tangent == 0), jnp.zeros_like(tangent), jnp.nan)
-
-    # Only a linear solve lets one function that is not linear serve both modes.
-    tangent = lax.custom_linear_solve(lambda t: t, tangents[1], spoil, symmetric=True)
-    return _zero(smooth, x), tangent
+    return lax.custom_linear_solve(times, jnp.append(zero, 1), solve, solve)[:-1]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,18 @@ from jaxbreg.core.numerics.calculus import (
 )
 from jaxbreg.core.numerics.krylov import DENSE_PARAMETERS
 from jaxbreg.core.numerics.linalg import gram, identity, invert_lower, matmul, matvec
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.targets import Term
 from jaxbreg.core.tiles import TileFunction, Tiles
-from jaxbreg.core.values import Local, Positive, Signed, Values
+from jaxbreg.core.values import Exponent, Local, Positive, Signed, Values
 
 # The effort spent on a Gram matrix: none, float32, or the data's own precision.
 SKIPPED, ROUGH, EXACT = range(3)
+UNDERFLOW_COLUMNS = 3  # in more, a density can be so small that a user's score of it underflows
+
+PenaltyFunction = Callable[[Theta], Array]
 
 
 class Problem(NamedTuple):
@@ -36,7 +40,7 @@ class Problem(NamedTuple):
     """
 
     score: Score
-    penalty: Callable[[Theta], Array] | None
+    penalty: PenaltyFunction | None
     model: Model
     frame: Frame | None  # None for the data's own coordinates
     samples: Tiles
@@ -68,15 +72,15 @@ class Problem(NamedTuple):
         )
 
     def structure(self, theta: Theta) -> Structure | None:
-        """The model's, which describes g and so is of no use to a local score."""
+        """The model's structure, if the score reads g and not its derivatives in x."""
         return None if self.score.is_local else self.model.structure(theta)
 
-    def evaluate(self, theta: Theta, z: Array) -> Any:
+    def evaluate(self, theta: Theta, z: Array) -> PyTree:
         """What the score's terms take, at standardised points (n, d)."""
         if not self.score.is_local:
             return self.model.evaluate(theta, z)
-        # The minimum depends on the axes, so they are the data's own. A normal's does not, and is
-        # then found as well on columns of very different scales.
+        # A local score's minimum depends on the axes of its derivatives, so they are the data's.
+        # An unpenalised normal's does not, and standardised axes suit columns of unlike scales.
         if self.frame is None or (self.model.spans_normals and self.penalty is None):
             axes = identity(z[0])
         else:
@@ -97,21 +101,21 @@ class Problem(NamedTuple):
         )
 
         def loss(step: Array) -> tuple[Array, Array]:
-            """With the means to first order. Their curvature is added below."""
+            """The loss with the means taken to first order. Their curvature is added below."""
             moved = self.model.move(theta, step)
             base = self.base(moved, None if square is None else lambda: square(step))
             near = means + matvec(slopes, step if change is None else change(step).ravel())
             return self.combine(near, base) + self._penalty(moved), base
 
-        found, base = expand(loss, origin, order)
+        expansion, base = expand(loss, origin, order)
         if order == 1:
-            return found
+            return expansion
         factors = jax.grad(self.combine)(means, base)
-        curvature: Any = sum(factors[i] * curvatures[i] for i in range(len(means)))
+        curvature = jnp.asarray(sum(factors[i] * curvatures[i] for i in range(len(means))))
         if change is not None:
             jacobian = with_jacobian(change)(origin)[1].reshape(len(origin), -1)
             curvature = matmul(jacobian, curvature, jacobian.T)
-        return found._replace(hessian=found.hessian + curvature)
+        return expansion._replace(hessian=expansion.hessian + curvature)
 
     def read(self, theta: Theta, order: int = 2, effort: Array | None = None) -> Expansion:
         """Each sample's mean term and its derivatives: the only pass over the rows.
@@ -137,8 +141,8 @@ class Problem(NamedTuple):
         standardise = standardiser(self.frame)
         return self._sums(lambda term, at, w: term(self.evaluate(theta, standardise(at))) @ w)
 
-    def _sums(self, tile: TileFunction) -> Any:
-        """Samples that have one term get one function, which then compiles once."""
+    def _sums(self, tile: TileFunction) -> PyTree:
+        """Each sample's sums of `tile(term, ...)`. A term that both share compiles once."""
         bound = functools.cache(lambda term: functools.partial(tile, term))
         return self.samples.sums(list(map(bound, self.terms())))
 
@@ -149,25 +153,26 @@ class Problem(NamedTuple):
 
         volume = self._log_volume()
 
-        def power_integral(k: Any) -> Array:
-            found = square() if square and k == 2 else self.model.power_integral(theta, k)
+        def power_integral(k: Exponent) -> Array:
+            integral = square() if square and k == 2 else self.model.power_integral(theta, k)
             if volume is None:
-                return found
-            return found * jnp.exp((1 - jnp.asarray(k, volume.dtype)) * volume)
+                return integral
+            return integral * jnp.exp((1 - jnp.asarray(k, volume.dtype)) * volume)
 
         closed = self.score.closed_base(power_integral)
         if closed is not None:
             return closed
-        found = self.model.integrate(
+        integral = self.model.integrate(
             theta, lambda g: self.score.base_term_from_zero(self._in_units(g))
         )
-        return found if volume is None else found * jnp.exp(volume)
+        return integral if volume is None else integral * jnp.exp(volume)
 
     def combine(self, means: Array, base: Array) -> Array:
         """The score, from the samples' mean terms and `base`."""
         return self.score.combine(*self.model.target.integrals(means, base))
 
     def _penalty(self, theta: Theta) -> Array | float:
+        """The penalty on θ in natural units, rescaled as standardising rescales the score."""
         if self.penalty is None or self.frame is None:
             return 0.0 if self.penalty is None else self.penalty(theta)
         penalty = self.penalty(self.model.transform(theta, self.frame))
@@ -177,10 +182,10 @@ class Problem(NamedTuple):
         return penalty * jnp.exp(jnp.asarray(self.score.degree, volume.dtype) * volume)
 
     def _log_volume(self) -> Array | None:
-        """That of the model's unit cube, in the units that the score sees g in. None stands for 0.
+        """The log-volume of the model's unit cube, in the units that the score sees. None is 0.
 
-        A score without a degree changes its minimum with g's units, so it gets natural ones. In
-        many columns, g is magnified wherever that leaves the minimum as it is.
+        The minimum of a score without a `degree` depends on g's units, so it gets natural ones. In
+        many columns, g is magnified against underflow wherever that leaves the minimum as it is.
         """
         if self.frame is None or self.score.is_local or not self.model.target.per_volume:
             return None
@@ -189,13 +194,13 @@ class Problem(NamedTuple):
             self.model.tuning.log_volume,
             len(self.frame.centre),
         )
-        magnify = d > FEW_COLUMNS and self.penalty is None
+        magnify = d > UNDERFLOW_COLUMNS and self.penalty is None
         if self.score.degree is not None:
             return -bulk if magnify and isinstance(bulk, Array) else None
         if not magnify:
             return volume
         log_peak = -(volume + bulk + d / 2 * math.log(2 * math.pi))
-        return volume - safe_magnification(self.score, log_peak, self.model.signed)
+        return volume - _safe_magnification(self.score, log_peak, self.model.signed)
 
     def _in_units(self, g: Values) -> Values:
         return g if (volume := self._log_volume()) is None else g.times_exp(-volume)
@@ -209,10 +214,13 @@ def _by_features(
     order: int,
     effort: Array | None,
 ) -> Expansion:
-    """By the chain rule, the Hessian is a Gram matrix weighted by the term's second derivatives."""
+    """One tile's sum of the term, with its derivatives in the features' coefficients.
+
+    By the chain rule, the Hessian is a Gram matrix weighted by the term's second derivatives.
+    """
     indices, features = structure.design(points)
     values, first, second = expand_columns(lambda at: term(structure.link(at)), indices, order)
-    gradient = jnp.concatenate([own @ (first[a] * weights) for a, own in enumerate(features)])
+    gradient = jnp.concatenate([rows @ (first[a] * weights) for a, rows in enumerate(features)])
     if order == 1:
         return Expansion(values @ weights, gradient)
 
@@ -238,10 +246,7 @@ def _by_features(
     )
 
 
-FEW_COLUMNS = 3  # up to here, densities are seldom so small
-
-
-def safe_magnification(score: Score, log_peak: Array, signed: bool) -> Array:
+def _safe_magnification(score: Score, log_peak: Array, signed: bool) -> Array:
     """The logarithm of a factor that lifts g clear of underflow and leaves the score's minimum.
 
     At such small values nearly every score is a power of g, which a factor only rescales. The peak
@@ -253,8 +258,10 @@ def safe_magnification(score: Score, log_peak: Array, signed: bool) -> Array:
     logs = (peaks[:, None] - jnp.arange(3, dtype=peaks.dtype)[None]).ravel()
     terms = score.base_term_from_zero(Signed(jnp.exp(logs)) if signed else Positive(logs))
     steps = jnp.diff(lax.stop_gradient(terms).reshape(3, 3))
-    seen = (jnp.abs(steps) > jnp.finfo(steps.dtype).tiny).all(1)
-    at_high, at_low, own = jnp.where(seen, steps[:, 1], 0) / jnp.where(seen, steps[:, 0], 1)
-    is_power = ~seen[2] | (jnp.abs(own - at_low) < 0.01 * at_low)
+    resolved = (jnp.abs(steps) > jnp.finfo(steps.dtype).tiny).all(1)
+    # For a power of g, successive differences have one ratio, which shows the exponent.
+    ratios = jnp.where(resolved, steps[:, 1], 0) / jnp.where(resolved, steps[:, 0], 1)
+    at_high, at_low, at_peak = ratios
+    is_power = ~resolved[2] | (jnp.abs(at_peak - at_low) < 0.01 * at_low)
     lifted = jnp.where(jnp.abs(at_high - at_low) < 1e-4 * at_low, high, low)
     return jnp.where(is_power, jnp.maximum(lifted - lax.stop_gradient(log_peak), 0), 0)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxbreg.core.sample import Rows, Sample
 
-LEAST_DRAWS = 1024
+LEAST_DRAWS = 1024  # that a bootstrap of counts may make, however few the rows
 
 
 def variance_weights(sample: Sample) -> Array:
@@ -52,7 +52,7 @@ def split(sample: Sample, key: Array, start: Array | float, stop: Array | float)
         key = jax.random.fold_in(key, jnp.asarray(start * 2**20, jnp.uint32))
         drawn = jax.random.binomial(key, counts, stop - start, dtype=weights.dtype)
         return jnp.where(real, drawn / counts, 0)
-    # Each draw belongs to a real row's rank, so that padding changes nothing.
+    # A row's draw depends on its rank among the rows of nonzero weight, so padding changes nothing.
     draws = jax.vmap(lambda rank: jax.random.bits(jax.random.fold_in(key, rank), dtype=jnp.uint32))
     order = jnp.argsort(jnp.where(real, draws(real.cumsum()) >> 1, jnp.uint32(2**31)))
     places = (jnp.arange(len(real), dtype=weights.dtype) + 0.5) / real.sum().astype(weights.dtype)

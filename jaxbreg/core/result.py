@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
-from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.arrays import in_blocks
+from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import is_eager, is_traced, jit
-from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Opened, filled
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Frame, standardiser
 from jaxbreg.core.status import Status, is_estimate, succeeded
-from jaxbreg.core.tiles import Tiles, in_blocks, padded_length
+from jaxbreg.core.targets import Term
+from jaxbreg.core.tiles import Tiles, padded_length
 from jaxbreg.core.values import Values
 
 
@@ -65,35 +68,34 @@ class Fit:
         held_out: tuple[Array, ...] = (),
     ) -> "Fit":
         """The result for a θ in `frame`. Only a ratio needs the samples."""
-        found: tuple[Array, ...]
+        l1s: tuple[Array, ...]
         if samples is not None and held_out:
             samples = samples.only(held_out)
             x, y = samples.means(lambda points: ratio_sign(model, frame, theta, points))
-            found = jnp.maximum(x - y, 0), distances(model, frame, theta, samples)[1]
+            l1s = jnp.maximum(x - y, 0), distances(model, frame, theta, samples)[1]
         else:
-            found = distances(model, frame, theta, samples)
-        found = tuple(jnp.minimum(value, 2) for value in found)
-        natural, found, theta = jax.tree.map(
+            l1s = distances(model, frame, theta, samples)
+        natural, l1s, theta = jax.tree.map(
             lambda leaf: jnp.where(is_estimate(status), leaf, jnp.nan),
-            (model.transform(theta, frame), found, theta),
+            (model.transform(theta, frame), tuple(jnp.minimum(l1, 2) for l1 in l1s), theta),
         )
-        return cls(natural, found, status, steps, model, frame, theta, held_out)
+        return cls(natural, l1s, status, steps, model, frame, theta, held_out)
 
     @staticmethod
-    def derived(make: Callable[..., "Fit"], status: Array, *inputs: Any) -> "Fit":
-        """`make(*inputs)`, which has this status, with derivatives as for `defined_where`."""
+    def derived(make: Callable[..., "Fit"], status: Array, *inputs: PyTree) -> "Fit":
+        """The fit `make(*inputs)`, of this status. If that failed, its derivatives are NaN."""
         made: list[Fit] = []
 
-        def estimates(opened: Opened) -> Any:
+        def estimates(opened: Opened) -> tuple[Theta, tuple[Array, ...], Theta]:
             made.append(fit := opened.apply(make))
             return fit.theta, fit.distances, fit.standard_theta
 
         opened = Opened(inputs)
-        theta, found, standard = defined_where(
+        theta, l1s, standard = defined_where(
             is_estimate(status), estimates, opened, differentiable=succeeded(status)
         )
         fit = filled(made[0], opened.traces)
-        return dataclasses.replace(fit, theta=theta, distances=found, standard_theta=standard)
+        return dataclasses.replace(fit, theta=theta, distances=l1s, standard_theta=standard)
 
     @property
     def l1(self) -> Array:
@@ -125,11 +127,11 @@ class Fit:
             np.broadcast_to(0, self.status.shape)[index]
         return jax.tree.map(lambda part: part[index], self)
 
-    def predict(self, points: Any) -> Array:
+    def predict(self, points: ArrayLike) -> Array:
         """The fitted difference, ratio or density at points (m,) or (m, d). Returns (..., m)."""
         return self._at(points, "value")
 
-    def log_predict(self, points: Any) -> Array:
+    def log_predict(self, points: ArrayLike) -> Array:
         """The logarithm of `predict`, accurate where that under- or overflows.
 
         >>> fit = jb.fit(jb.KullbackLeibler(), jb.Gaussian(), [-1.0, 1.0])
@@ -140,7 +142,7 @@ class Fit:
             raise ValueError(f"{self.model} can be negative, and has no logarithm. Use predict.")
         return self._at(points, "log")
 
-    def _at(self, points: Any, form: str) -> Array:
+    def _at(self, points: ArrayLike, form: str) -> Array:
         d, dtype = self.frame.centre.shape[-1], self.frame.centre.dtype
         rows = Sample(points).points
         if rows.shape[1:] != (d,) and (d > 1 or rows.ndim != 1):
@@ -175,9 +177,9 @@ class Fit:
 
 @partial(jit, static_argnums=2)
 def _predict(fit: Fit, points: Array, form: str) -> Array:
-    """`form` names an attribute of the model's `Values`."""
+    """The fit at the points. `form` names an attribute of `Values`: "value" or "log"."""
     if fit.status.ndim:
-        return jax.vmap(lambda one: _predict(one, points, form))(fit)
+        return jax.vmap(lambda fit: _predict(fit, points, form))(fit)
 
     def values(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
         g = values_at(model, frame, theta, points)
@@ -187,18 +189,22 @@ def _predict(fit: Fit, points: Array, form: str) -> Array:
 
 
 def values_at(model: Model, frame: Frame | None, theta: Theta, points: Array) -> Values:
-    """g in the units of `frame`, for a θ in it and points (n, d) that are not."""
+    """g in the units of `frame`, for a θ in that frame and points (n, d) in natural units."""
     standardise = standardiser(frame)
     return in_blocks(lambda block: model.evaluate(theta, standardise(block)), points)
 
 
-def distances(model: Model, frame: Frame | None, theta: Theta, samples: Any) -> tuple[Array, ...]:
+def distances(
+    model: Model, frame: Frame | None, theta: Theta, samples: Tiles | None
+) -> tuple[Array, ...]:
     """`Fit.l1` and `Fit.l1_plug_in` for a θ in `frame`, or nothing for a density."""
     standardise = standardiser(frame)
-    return model.target.distances(
-        lambda: model.l1(theta),
-        lambda term: samples.means(lambda at: term(model.evaluate(theta, standardise(at)))),
-    )
+
+    def means(term: Term) -> Array:
+        assert samples is not None
+        return samples.means(lambda points: term(model.evaluate(theta, standardise(points))))
+
+    return model.target.distances(lambda: model.l1(theta), means)
 
 
 def ratio_sign(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:

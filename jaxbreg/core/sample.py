@@ -1,15 +1,18 @@
 """Weighted samples."""
 
 import numbers
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxbreg.core.numerics.compiling import is_traced
+from jaxbreg.core.numerics.pytree import PyTree
 
 
 @jax.tree_util.register_pytree_node_class
@@ -42,7 +45,7 @@ class Sample:
 
     @cached_property
     def points(self) -> Any:
-        """The points as numbers. A table is converted only now, as it may hold text."""
+        """The points as a NumPy or JAX array. A table may hold text, so is converted only now."""
         return _as_array(self.given_points, "points")
 
     @property
@@ -62,15 +65,19 @@ class Sample:
         weights, size = self.given_weights, self.given_size
         return f"Sample({self.given_points!r}, weights={weights!r}, size={size!r})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], None]:
         return (self.points, self.given_weights, self.given_size), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, leaves: tuple[Any, ...]) -> "Sample":
+    def tree_unflatten(cls, _: None, leaves: tuple[PyTree, ...]) -> "Sample":
         sample = object.__new__(cls)  # JAX passes placeholders that are not arrays.
         sample.points, sample.given_weights, sample.given_size = leaves
         sample.given_points = sample.points
         return sample
+
+
+#: What a user may give as a sample, or as the replicates of one.
+SampleLike: TypeAlias = Sample | ArrayLike | Sequence[Sample | ArrayLike]
 
 
 class Rows(NamedTuple):
@@ -97,35 +104,35 @@ class Rows(NamedTuple):
         )
 
     def only(self, kept: Array) -> "Rows":
-        """`kept` is a mask, or the share to keep of each row."""
+        """The rows reweighted by `kept`, which is a mask or the share to keep of each row."""
         return Rows.of(Sample(self.points, self.weights * kept.astype(self.weights.dtype)))
 
 
-def as_sample(given: Any) -> Sample:
+def as_sample(given: object) -> Sample:
     return given if isinstance(given, Sample) else Sample(given)
 
 
-def as_replicates(given: Any) -> Sample:
+def as_replicates(given: object) -> Sample:
     """As `as_sample`, but a list of samples of unequal sizes is padded with rows of weight 0."""
     if not isinstance(given, list | tuple) or not given or np.isscalar(given[0]):
         return as_sample(given)
     samples = list(map(as_sample, given))
     shapes = {sample.points.shape for sample in samples}
-    if len(shapes) == 1 and not any(isinstance(one, Sample) for one in given):
+    if len(shapes) == 1 and not any(isinstance(item, Sample) for item in given):
         return Sample(given)
     if len({shape[1:] for shape in shapes}) > 1 or () in shapes:
         raise ValueError(f"Replicates may differ in rows, but not in columns: {sorted(shapes)}.")
     most = max(shapes)[0]
 
-    def padded(part: Any) -> np.ndarray:
+    def padded(part: np.ndarray) -> np.ndarray:
         return np.pad(part, [(0, most - len(part))] + [(0, 0)] * (part.ndim - 1))
 
     weights = [
         np.ones(len(s.points)) if s.given_weights is None else s.given_weights for s in samples
     ]
-    for sample, own in zip(samples, weights, strict=True):
-        if own.shape != sample.points.shape[:1]:
-            raise ValueError(f"A replicate of {len(sample.points)} rows has {own.shape} weights.")
+    for sample, row_weights in zip(samples, weights, strict=True):
+        if (shape := row_weights.shape) != sample.points.shape[:1]:
+            raise ValueError(f"A replicate of {len(sample.points)} rows has {shape} weights.")
     sized = any(sample.given_size is not None for sample in samples)
     if sized and any(s.given_size is None and s.given_weights is not None for s in samples):
         raise ValueError(
@@ -138,7 +145,7 @@ def as_replicates(given: Any) -> Sample:
     )
 
 
-def _is_table(points: Any) -> bool:
+def _is_table(points: object) -> bool:
     """Whether it is a data frame, or one column of text, dates or durations."""
     if hasattr(points, "collect_schema") or hasattr(points, "columns"):
         return True
@@ -161,7 +168,7 @@ def aligned(values: Any, points: Any, name: str = "weights") -> Any:
     return values.loc[points.index]
 
 
-def _as_array(values: Any, name: str) -> Any:
+def _as_array(values: ArrayLike, name: str) -> Any:
     traced = isinstance(values, list | tuple) and is_traced(values)
     if np.ma.is_masked(values):
         raise TypeError(f"{name} is a masked array. Drop the masked rows, or give them weight 0.")
@@ -171,7 +178,7 @@ def _as_array(values: Any, name: str) -> Any:
     return array
 
 
-def _first_non_number(array: Any) -> str:
+def _first_non_number(array: Array | np.ndarray) -> str:
     if array.dtype == object:
         for index, value in np.ndenumerate(array):
             if index and not isinstance(value, numbers.Real):
@@ -179,7 +186,7 @@ def _first_non_number(array: Any) -> str:
     return str(array.dtype)
 
 
-def in_range(weights: Any) -> Any:
+def in_range(weights: Array | np.ndarray) -> Array | np.ndarray:
     """Host weights rescaled, if need be, so that float32 can hold them."""
     if not isinstance(weights, np.ndarray) or weights.dtype != np.float64:
         return weights

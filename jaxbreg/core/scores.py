@@ -18,10 +18,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.numerics.compiling import is_traced
-from jaxbreg.core.numerics.pytree import Node, same_attributes, with_attributes
+from jaxbreg.core.numerics.pytree import Node, PyTree, same_attributes, with_attributes
 from jaxbreg.core.numerics.special import sigmoid, softplus
 from jaxbreg.core.numerics.tracing import methods_on_copies, traced, with_code
-from jaxbreg.core.values import Local, Positive, Signed, Values
+from jaxbreg.core.values import Exponent, Local, Positive, Signed, Values
 
 
 class Score(Node, abc.ABC):
@@ -30,7 +30,7 @@ class Score(Node, abc.ABC):
     #: Whether `data_term` takes the derivatives of a log-density, and there is no integral.
     is_local: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         methods_on_copies(cls, _PROBES)
 
@@ -49,12 +49,12 @@ class Score(Node, abc.ABC):
     def combine(self, data: Array, base: Array) -> Array:
         return base - data
 
-    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array | None:
+    def closed_base(self, power_integral: Callable[[Exponent], Array]) -> Array | None:
         """N from the model's closed form for ∫ g^k dx, if the score has one."""
         return None
 
     @property
-    def degree(self) -> Any:
+    def degree(self) -> Exponent | None:
         """k if stretching the data's volume by v multiplies the score by v^-k, up to a constant.
 
         None if no such k exists, so that the minimiser depends on the data's units.
@@ -62,7 +62,7 @@ class Score(Node, abc.ABC):
         return None
 
     @property
-    def sees_scale(self) -> Any:
+    def sees_scale(self) -> Array | bool:
         """Whether the score can tell g from a multiple of g."""
         return True
 
@@ -76,22 +76,22 @@ class Score(Node, abc.ABC):
             return with_code(self, _PROBES, Local._make([slopes, values]))
         return with_code(self, _PROBES, (Signed if signed else Positive)._make([values]))
 
-    def with_alpha(self, alpha: Any) -> Self:
+    def with_alpha(self, alpha: Exponent) -> Self:
         """The same score with another `alpha`, which is traced."""
         return self._with("alpha", alpha)
 
-    def _with(self, name: str, value: Any) -> Self:
+    def _with(self, name: str, value: object) -> Self:
         names = inspect.signature(type(self).__init__).parameters
         if name not in names:
             return with_attributes(self, **{name: value})
-        # The constructor may derive other attributes from it.
-        known = {key: getattr(self, key) for key in names if hasattr(self, key)}
-        if not same_attributes(type(self)(**known), self):
+        # The constructor is called again, because it may derive other attributes from this one.
+        arguments = {key: getattr(self, key) for key in names if hasattr(self, key)}
+        if not same_attributes(type(self)(**arguments), self):
             raise ValueError(
                 f"To vary its {name}, {type(self).__name__} must keep each of its arguments in "
                 "an attribute of the same name."
             )
-        return type(self)(**known | {name: value})
+        return type(self)(**arguments | {name: value})
 
     def require_signed(self) -> None:
         """Raise unless the score is defined on a model that can be negative."""
@@ -104,11 +104,12 @@ class Score(Node, abc.ABC):
 
 
 def _number(g: Values | Local) -> Array:
+    """Some traced scalar, to stand for an integral."""
     return g[-1][0]
 
 
-# A call of each method that says what the score is, in case a user has written it.
-_PROBES: dict[str, Callable[[Score, Any], Any]] = {
+# `with_code` traces these calls of a user's methods, to learn whether the score has changed.
+_PROBES: dict[str, Callable[[Score, PyTree], PyTree]] = {
     "data_term": lambda score, g: score.data_term(g),
     "base_term": lambda score, g: score.base_term(g),
     "base_term_from_zero": lambda score, g: score.base_term_from_zero(g),
@@ -121,7 +122,7 @@ _PROBES: dict[str, Callable[[Score, Any], Any]] = {
 class _PowerScore(Score):
     """Scores of A = ∫ g^α f and N = ∫ g^(1+α), with one parameter, which may be traced."""
 
-    alpha: Any
+    alpha: Exponent
     parameter: ClassVar[str] = "alpha"
     offset: ClassVar[int] = 0  # of the parameter from α
 
@@ -135,11 +136,11 @@ class _PowerScore(Score):
             raise ValueError(f"{name} must be finite and above {self.offset}, not {value}.")
         object.__setattr__(self, name, int(value) if self.alpha % 2 == 1 else float(value))
 
-    def _is_child(self, name: str, value: Any) -> bool:
-        # An odd α stays static, as a difference's closed form needs. Others trace.
+    def _is_child(self, name: str, value: object) -> bool:
+        # An odd α stays static, because a difference's closed form needs it. Any other is traced.
         return not self._is_odd if name == self.parameter else super()._is_child(name, value)
 
-    def with_alpha(self, alpha: Any) -> Self:
+    def with_alpha(self, alpha: Exponent) -> Self:
         return self._with(self.parameter, alpha + self.offset)
 
     def traced(self, point: jax.ShapeDtypeStruct, signed: bool) -> Self:
@@ -150,7 +151,7 @@ class _PowerScore(Score):
 
     @property
     def _is_odd(self) -> bool:
-        return isinstance(getattr(self, self.parameter), numbers.Integral) and self.alpha % 2 == 1
+        return isinstance(self.alpha, numbers.Integral) and self.alpha % 2 == 1
 
     def data_term(self, g: Values) -> Array:
         return g.power(self.alpha)
@@ -162,11 +163,11 @@ class _PowerScore(Score):
         alpha = jnp.asarray(self.alpha, data.dtype)
         return alpha * base - (1 + alpha) * data
 
-    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
+    def closed_base(self, power_integral: Callable[[Exponent], Array]) -> Array:
         return power_integral(1 + self.alpha)
 
     @property
-    def degree(self) -> Any:
+    def degree(self) -> Exponent:
         return self.alpha
 
     def require_signed(self) -> None:
@@ -189,7 +190,7 @@ class DensityPower(_PowerScore):
     DensityPower(alpha=1)
     """
 
-    alpha: Any = 1
+    alpha: Exponent = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,12 +201,12 @@ class Tsallis(_PowerScore):
     1
     """
 
-    gamma: Any = 2
+    gamma: Exponent = 2
     parameter = "gamma"
     offset = 1
 
     @property
-    def alpha(self) -> Any:
+    def alpha(self) -> Exponent:  # type: ignore[override]
         return self.gamma - 1
 
 
@@ -217,14 +218,14 @@ class PseudoSpherical(_PowerScore):
     PseudoSpherical(alpha=3)
     """
 
-    alpha: Any = 1
+    alpha: Exponent = 1
     sees_scale = False
 
     def combine(self, data: Array, base: Array) -> Array:
         return -data * base ** -jnp.asarray(self.degree, base.dtype)
 
     @property
-    def degree(self) -> Any:
+    def degree(self) -> Exponent:
         return self.alpha / (1 + self.alpha)
 
 
@@ -236,7 +237,7 @@ class Gamma(_PowerScore):
     Gamma(alpha=0.5)
     """
 
-    alpha: Any = 1
+    alpha: Exponent = 1
     sees_scale = False
 
     def combine(self, data: Array, base: Array) -> Array:
@@ -263,7 +264,7 @@ class KullbackLeibler(Score):
     def base_term(self, g: Positive) -> Array:
         return g.value
 
-    def closed_base(self, power_integral: Callable[[Any], Array]) -> Array:
+    def closed_base(self, power_integral: Callable[[Exponent], Array]) -> Array:
         return power_integral(1)
 
     @property

@@ -11,7 +11,7 @@ from jaxbreg.core.models.base import Attempt, Model, Theta, tabulated
 from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.sample import Sample
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.standardise import Frame, bulks_of
 from jaxbreg.core.status import Status, first_of
@@ -55,7 +55,7 @@ def prepare(
     model: Model, solver: Solver | None, samples: Sequence[Sample], padded: bool
 ) -> tuple[Setup, Sequence[Frame]]:
     """Lay out the samples, and find the coordinates and the start. Also returns their bulks."""
-    tiles = Tiles.of([Rows.of(sample) for sample in samples], padded)
+    tiles = Tiles.of_samples(samples, padded)
     bulks = bulks_of(tiles)
     held_out = () if solver is None else solver.held_out_rows(samples)
     return Setup.of(model, tiles, bulks)._replace(held_out=held_out), bulks

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.numerics import linalg
+from jaxbreg.core.numerics.arrays import weighted_median
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.numerics.pytree import select, unstack
 from jaxbreg.core.numerics.special import exp
@@ -17,14 +18,11 @@ from jaxbreg.core.tiles import Tiles
 # A normal's standard deviation, in median and in mean absolute deviations.
 SD_PER_MAD = 1.482602218505602
 SD_PER_MEAN_DEVIATION = 1.2533141373155
-# Half the weight, with room for rounding.
-HALF = 0.5 + 1e-6
 # A row is far if it lies this many standard deviations beyond a typical one.
 OUTLIER_SDS = 3.5
-MEDIAN_SLACK = 0.01  # of the weight
-INTERPOLATIONS = 16
-MAX_PASSES = 6
-SETTLED = 0.1  # a pass that moves a bulk by less, in its standard deviations, is the last
+MEDIAN_SLACK = 0.01  # the share of the weight by which the median of several columns may be off
+MAX_PASSES = 6  # of reweighting
+SETTLED_SDS = 0.1  # a pass that moves a bulk by less, in its standard deviations, is the last
 
 
 def far_distance(d: int) -> float:
@@ -52,7 +50,7 @@ class Frame(NamedTuple):
 
     def standardise(self, points: Array) -> Array:
         """z for points x of shape (n, d)."""
-        return matmul(points - self.centre[None], linalg.invert_lower(self.factor).T)
+        return standardiser(self)(points)
 
     def is_far(self, points: Array) -> Array:
         """Which of the points (n, d) this normal would not have drawn."""
@@ -64,20 +62,20 @@ class Frame(NamedTuple):
         return self.centre[None] + matmul(z, self.factor.T)
 
     def after(self, inner: "Frame") -> "Frame":
-        """`inner`, given in this frame's coordinates, in natural units."""
+        """The composition that applies `inner` first, and then this map."""
         return Frame(self.place(inner.centre[None])[0], matmul(self.factor, inner.factor))
 
     def seen_from(self, outer: "Frame") -> "Frame":
-        """This frame in the coordinates of `outer`."""
-        factor = matmul(linalg.invert_lower(outer.factor), self.factor)
-        return Frame(outer.standardise(self.centre[None])[0], factor)
+        """This map in the coordinates of `outer`, so that `outer.after` gives it back."""
+        inverse = linalg.invert_lower(outer.factor)
+        return Frame(matvec(inverse, self.centre - outer.centre), matmul(inverse, self.factor))
 
     def inverse(self) -> "Frame":
         return Frame.identity(self.centre).seen_from(self)
 
 
 def standardiser(frame: Frame | None) -> Callable[[Array], Array]:
-    """`frame.standardise` for use in a loop over tiles, with its results kept finite."""
+    """The map from x (n, d) to a finite z. It inverts the factor once, ahead of any loop."""
     if frame is None:
         return lambda points: points
     inverse = linalg.invert_lower(frame.factor)
@@ -95,72 +93,31 @@ class Margins(NamedTuple):
 
     @classmethod
     def of(cls, columns: Array, weights: Array) -> "Margins":
-        """For columns of shape (d, n)."""
+        """The margins of columns of shape (d, n)."""
         weights = jnp.maximum(weights, 0)
         weights /= weights.sum()
 
-        # One column must match the batches' summaries. Several are refined by more passes.
+        # One column's median is exact. Several may be rough, as `find_bulks` reweights them more.
         slack = 1.5 * jnp.where(weights > 0, weights, 1).min()
         slack = slack if len(columns) == 1 else jnp.maximum(slack, MEDIAN_SLACK)
 
         def median(centre: Array, of_deviations: Array) -> tuple[Array, tuple[Array, Array]]:
             values = jnp.where(of_deviations, jnp.abs(columns - centre[:, None]), columns)
             mean = values @ weights
-            found = _weighted_median(values, weights, mean, slack)
-            return found, (found, mean)
+            middle = weighted_median(values, weights, mean, slack)
+            return middle, (middle, mean)
 
+        # A loop takes the median and then that of the deviations, so that it compiles once.
         first = jnp.zeros_like(columns[:, 0])
         (centre, mad), (_, mean) = lax.scan(median, first, jnp.arange(2) == 1)[1]
         return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
-
-
-def _weighted_median(values: Array, weights: Array, mean: Array, slack: Array) -> Array:
-    """Each row's first value past half the weight, less `slack`. XLA sorts far slower than this.
-
-    Interpolation narrows a bracket quickly on smooth data. Ties and outliers defeat it, so it gives
-    way to bisection of the floats' bits, which takes at most one pass a bit.
-    """
-    info = jnp.finfo(values.dtype)
-    unsigned = jnp.dtype(f"uint{info.bits}").type
-    sign = unsigned(1 << (info.bits - 1))
-
-    def key(value: Array) -> Array:
-        """Keys are ordered as their values are."""
-        raw = lax.bitcast_convert_type(value, unsigned)
-        return jnp.where(raw >= sign, ~raw, raw | sign)
-
-    def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (low, high), (below_low, below_high), passes = state
-        share = jnp.clip((HALF - below_low) / (below_high - below_low), 0.1, 0.9)
-        between, middle = low + share * (high - low), key(low) + ((key(high) - key(low)) >> 1)
-        middle = jnp.where(middle >= sign, middle ^ sign, ~middle)
-        useful = (passes < INTERPOLATIONS) & (low < between) & (between < high)
-        pivot = jnp.where(useful, between, lax.bitcast_convert_type(middle, values.dtype))
-        below = (values < pivot[:, None]).astype(weights.dtype) @ weights
-        moved = jnp.stack([below <= HALF, below > HALF]) & is_wide(state)[None]
-        ends, shares = select(moved, (pivot[None], below[None]), state[:2])
-        return ends, shares, passes + 1
-
-    def is_wide(state: tuple[Array, Array, Array]) -> Array:
-        (low, high), (below_low, below_high), _ = state
-        return (below_high - below_low > slack) & (key(high) - key(low) > 1) & (low < high)
-
-    reach = 2.5 * (jnp.abs(values - mean[:, None]) @ weights)  # by Markov's inequality
-    ends = jnp.stack(
-        [jnp.where(reach < info.max, mean + way * reach, way * jnp.inf) for way in (-1, 1)]
-    )
-    state = ends, jnp.stack([jnp.zeros_like(mean), jnp.ones_like(mean)]), jnp.zeros((), jnp.int32)
-    low = lax.while_loop(lambda state: is_wide(state).any(), narrow, state)[0][0]
-    if len(values) > 1:
-        return low
-    return jnp.where((values < low[:, None]) | (weights == 0)[None], jnp.inf, values).min(1)
 
 
 def bulks_of(samples: Tiles) -> Sequence[Frame]:
     """A normal that describes the bulk of each sample."""
     # No minimum depends on where its search began, so neither do its derivatives.
     samples = lax.stop_gradient(samples)
-    margins = lax.map(lambda one: Margins.of(*one), (samples.points, samples.weights))
+    margins = lax.map(lambda sample: Margins.of(*sample), (samples.points, samples.weights))
     d = samples.points.shape[1]
     return find_bulks(samples, margins, d == 1 or (samples.weights != 0).sum(1) > 2 * d)
 
@@ -182,7 +139,7 @@ def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> S
         thinnest = jnp.sqrt(jnp.maximum(0.25 - jnp.square(jnp.tril(factor, -1)).sum(1), eps**1.3))
         floor = jnp.where(jnp.eye(d, dtype=bool), thinnest[:, None], -jnp.inf)
         usable = jnp.isfinite(factor).all() & enough
-        moved = (jnp.abs(step.factor - linalg.identity(centre)) > SETTLED).any()
+        moved = (jnp.abs(step.factor - linalg.identity(centre)) > SETTLED_SDS).any()
         return select(usable, Frame(centre, jnp.maximum(factor, floor)), bulk), usable & moved
 
     def improve(state: tuple[Frame, Array, Array]) -> tuple[Frame, Array, Array]:
@@ -217,6 +174,7 @@ def reweighted(moments: Array) -> Frame:
 
 
 def _fade(d: int) -> float:
+    """The precision of the normal kernel that weights the rows. Distances grow with d."""
     return 0.4 / d**0.5
 
 

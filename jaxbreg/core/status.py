@@ -1,7 +1,6 @@
 """How a fit ended."""
 
 import enum
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -64,8 +63,8 @@ def is_estimate(status: ArrayLike) -> Array:
     return succeeded(status) | (jnp.asarray(status) == int(Status.STOPPED_EARLY))
 
 
-def require_minimum(code: Any) -> None:
-    """For eager callers, which can raise where a traced one returns NaN."""
+def require_minimum(code: Array) -> None:
+    """Raise unless θ is a minimum. This is for eager callers; a traced one returns NaN."""
     if (status := Status(int(code))) > Status.RIDGE:
         raise ValueError(f"theta has no influence function. {status.name}: {status.message}.")
 

@@ -3,24 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.numerics.pytree import pytree_dataclass, stack
+from jaxbreg.core.numerics.arrays import MAX_WIDTH, aligned_empty, even_share
+from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass, stack
 from jaxbreg.core.sample import Rows, Sample
 
-# The most rows that a model sees at once. Under a caller's own `jit` or `grad`, where
-# `compiling.SAFE` cannot apply, jax 0.10.2 gets sums of products wrong past 16,384 rows.
-MAX_WIDTH = 8192
 CACHED_WIDTH = 1024  # the features of this many rows stay in a core's cache
-COARSE_LENGTHS = 2048, 8192, 32768
+COARSE_LENGTHS = (
+    2048,
+    8192,
+    32768,
+)  # most single fits are padded to one of these, and share programs
 
 #: Maps a tile's points (n, d), its weights (n,) and any further arguments to a pytree of sums.
-TileFunction = Callable[..., Any]
+TileFunction = Callable[..., PyTree]
 
 
 @pytree_dataclass
@@ -48,7 +49,7 @@ class Tiles:
             on_cpu = jax.default_backend() == "cpu"
             width = math.gcd(longest, CACHED_WIDTH if on_cpu else 8 * MAX_WIDTH)
         else:
-            width = _even_width(longest)
+            width = even_share(longest, MAX_WIDTH)
         length = -(-longest // width) * width
 
         def extended(part: Array, mode: str) -> Array:
@@ -61,48 +62,52 @@ class Tiles:
         counts = jnp.where(weights != 0, tile + 1, 0).max(1) if padded else None
         return cls(points, weights, counts, width)
 
+    @classmethod
+    def of_samples(cls, samples: Sequence[Sample], padded: bool = False) -> "Tiles":
+        return cls.of([Rows.of(sample) for sample in samples], padded)
+
     @property
     def sequential(self) -> bool:
-        """Whether one CPU core reads them, and not a `vmap`, so that a branch saves work."""
+        """Whether one CPU core reads the tiles. Only then does a branch save work."""
         return self.counts is not None and jax.default_backend() == "cpu"
 
     def __len__(self) -> int:
         return len(self.weights)
 
-    def count(self, sample: Any) -> Array | int:
+    def count(self, sample: Array | int) -> Array | int:
         return self.weights.shape[1] // self.width if self.counts is None else self.counts[sample]
 
-    def tile(self, sample: Any, index: Any) -> tuple[Array, Array]:
+    def tile(self, sample: Array | int, index: Array) -> tuple[Array, Array]:
         sample, first, zero = (jnp.asarray(i, jnp.uint32) for i in (sample, index * self.width, 0))
         shape = 1, self.points.shape[1], self.width
         points = lax.dynamic_slice(self.points, (sample, zero, first), shape)
         weights = lax.dynamic_slice(self.weights, (sample, first), (1, self.width))
         return points[0].T, weights[0]
 
-    def sums(self, fn: TileFunction | Sequence[TileFunction], *arguments: Any) -> Any:
+    def sums(self, fn: TileFunction | Sequence[TileFunction], *arguments: PyTree) -> PyTree:
         """The total of `fn` over each sample's tiles, stacked along a leading axis.
 
         There may be a function for each sample. The `arguments` have a leading axis of samples.
         """
 
-        def total(fn: TileFunction, sample: Any, arguments: Any) -> Any:
+        def total(fn: TileFunction, sample: Array | int, arguments: PyTree) -> PyTree:
             count = self.count(sample)
             if isinstance(count, int) and count == 1:
                 return fn(self.points[sample].T, self.weights[sample], *arguments)
-            # Under `jit` it is traced once, for its shapes and for the loop.
-            at = jax.jit(lambda index: fn(*self.tile(sample, index), *arguments))
+            # With `jit`, one trace serves both to find the shapes and as the loop's body.
+            at_tile = jax.jit(lambda index: fn(*self.tile(sample, index), *arguments))
             first = jnp.zeros((), jnp.uint32)
-            zeros = jax.tree.map(jnp.zeros_like, at.eval_shape(first))
+            zeros = jax.tree.map(jnp.zeros_like, at_tile.eval_shape(first))
 
-            def add(index: Array, sums: Any) -> Any:
-                return jax.tree.map(jnp.add, sums, at(index.astype(first.dtype)))
+            def add(index: Array, sums: PyTree) -> PyTree:
+                return jax.tree.map(jnp.add, sums, at_tile(index.astype(first.dtype)))
 
             return lax.fori_loop(0 * count, count, add, zeros)
 
         fns = list(fn) if isinstance(fn, Sequence) else len(self) * [fn]
         if len(self) > 1 and fns[0] == fns[1] and self.counts is not None:  # compile it once
             each = jnp.arange(len(self), dtype=jnp.uint32), arguments
-            return lax.map(lambda one: total(fns[0], *one), each)
+            return lax.map(lambda inputs: total(fns[0], *inputs), each)
         totals = [
             total(fn, sample, jax.tree.map(lambda part, at=sample: part[at], arguments))
             for sample, fn in enumerate(fns)
@@ -126,25 +131,11 @@ class Tiles:
         return dataclasses.replace(self, points=rows.points.mT, weights=rows.weights)
 
     def differentiable(self) -> "Tiles":
+        """The same rows with no `counts`, so that their sums have reverse-mode derivatives."""
         return Tiles.of(self.rows())
 
     def is_finite(self) -> Array:
         return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
-
-
-def in_blocks(fn: Callable[[Array], Any], points: Array) -> Any:
-    """A function from rows to rows, shown at most `MAX_WIDTH` of them at a time."""
-    count = len(points)
-    if count <= MAX_WIDTH:
-        return fn(points)
-    width = _even_width(count)
-    blocks = jnp.pad(points, [(0, -count % width)] + [(0, 0)] * (points.ndim - 1), "edge")
-    found = lax.map(fn, blocks.reshape(-1, width, *points.shape[1:]))
-    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], found)
-
-
-def _even_width(rows: int) -> int:
-    return -(-rows // -(-rows // MAX_WIDTH))
 
 
 def padded_length(rows: int, coarse: bool) -> int:
@@ -174,10 +165,3 @@ def pad(samples: Sequence[Sample], coarse: bool = True, slots: int = 0) -> tuple
         return Sample(points, weights, size)
 
     return tuple(map(padded, samples))
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """JAX reads a host array in place if it starts on a 64-byte boundary."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

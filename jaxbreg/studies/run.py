@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbreg.batch.cores import cores, even_share, map_in_threads
+from jaxbreg.batch.cores import cores, map_in_threads
 from jaxbreg.batch.devices import local_devices, replicates_that_fit
 from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.batch.map_fits import Batch, uses_jax
 from jaxbreg.batch.memory import ProgramLimit, raise_if_out_of_memory
+from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.studies.outcome import Outcome, fields_of, outcomes
 from jaxbreg.studies.plan import Arguments, Plan
 

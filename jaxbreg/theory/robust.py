@@ -8,13 +8,12 @@ from jax import Array
 
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import Strategy, map_batch
-from jaxbreg.core.arguments import bind
+from jaxbreg.core.arguments import bind, checked_solver
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.numerics.compiling import is_eager
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
-from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.status import succeeded
 from jaxbreg.core.tiles import pad
 

@@ -9,7 +9,6 @@ from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import DensityPower, PseudoSpherical, Tsallis
 from jaxbreg.core.tiles import Tiles, pad
 
@@ -36,7 +35,7 @@ def two_stage(
 @jit
 def _with_scale(score: DensityPower, shape: Fit, samples: Any) -> Fit:
     def scaled(score: DensityPower, shape: Fit, samples: Any) -> Fit:
-        tiles, theta = Tiles.of([Rows.of(sample) for sample in samples]), shape.standard_theta
+        tiles, theta = Tiles.of_samples(samples), shape.standard_theta
         data, base = Problem(score, None, shape.model, shape.frame, tiles).integrals(theta)
         theta = theta | {"scale": data / base}
         return Fit.of(Scaled(shape.model), shape.frame, tiles, theta, shape.status, shape.steps)

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.batch.one_column.summary import Replicates
+from jaxbreg.core.numerics.arrays import aligned_empty
 from jaxbreg.core.numerics.pytree import pytree_dataclass
-from jaxbreg.core.tiles import Tiles, aligned_empty
+from jaxbreg.core.tiles import Tiles
 
 # Points in a tile: one summary, or enough of the data to hide the cost of a loop's turn.
 NARROW, WIDE = 128, 1024

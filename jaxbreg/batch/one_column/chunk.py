@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxbreg.batch.cores import Cores, cores, even_share, in_slots
+from jaxbreg.batch.cores import Cores, cores, in_slots
 from jaxbreg.batch.one_column import summary
 from jaxbreg.batch.one_column.buffers import MIN_CAPACITY, WIDE, Spans, buffers, pack, padded_length
 from jaxbreg.core.models.base import Theta
+from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Margins
 

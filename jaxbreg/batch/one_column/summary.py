@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.standardise import HALF, SD_PER_MAD, SD_PER_MEAN_DEVIATION
+from jaxbreg.core.numerics.arrays import HALF_WEIGHT
+from jaxbreg.core.standardise import SD_PER_MAD, SD_PER_MEAN_DEVIATION
 from jaxbreg.core.thinning import some_of
 
 # The summary interpolates on panels of Chebyshev nodes around the middle. Points reach the
@@ -78,7 +79,7 @@ def _margins(
         weights = np.maximum(weights, 0)
         weights /= weights.sum(1, keepdims=True)
     totals, radii = masses.cumsum(1), np.arange(BINS)
-    middle = (totals <= HALF).sum(1, keepdims=True)
+    middle = (totals <= HALF_WEIGHT).sum(1, keepdims=True)
     first = centre + bin_width * (middle - masses.shape[1] / 2)
     median = _median(points, weights, first, first + bin_width)
 
@@ -86,7 +87,7 @@ def _margins(
         np.take_along_axis(totals, ends.clip(0, totals.shape[1] - 1), 1)
         for ends in (middle - radii - 1, middle + radii)
     )
-    radius = (above - below <= HALF).sum(1, keepdims=True)
+    radius = (above - below <= HALF_WEIGHT).sum(1, keepdims=True)
     deviations = points - median
     np.abs(deviations, out=deviations)
     spread = SD_PER_MAD * _median(
@@ -111,7 +112,9 @@ def _median(values: np.ndarray, weights: np.ndarray | None, low: Any, high: Any)
     inside = np.flatnonzero(~(under | over))
     masses = np.full(len(inside), 1 / n) if weights is None else weights.ravel()[inside]
     row = inside // n
-    missed = (below > HALF) | (below + np.bincount(row, masses, count)[:, None] <= HALF)
+    missed = (below > HALF_WEIGHT) | (
+        below + np.bincount(row, masses, count)[:, None] <= HALF_WEIGHT
+    )
     if missed.any():  # no value is beyond a NaN
         return _median(values, weights, *np.where(missed, np.nan, (low, high)))
 
@@ -120,7 +123,9 @@ def _median(values: np.ndarray, weights: np.ndarray | None, low: Any, high: Any)
     shares = np.zeros(found.shape)
     found[row, column], shares[row, column] = values.ravel()[inside], masses
     order = found.argsort()
-    rank = (below + np.take_along_axis(shares, order, 1).cumsum(1) <= HALF).sum(1, keepdims=True)
+    rank = (below + np.take_along_axis(shares, order, 1).cumsum(1) <= HALF_WEIGHT).sum(
+        1, keepdims=True
+    )
     return np.take_along_axis(found, np.take_along_axis(order, rank.clip(max=column.max()), 1), 1)
 
 

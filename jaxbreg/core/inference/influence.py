@@ -1,8 +1,8 @@
-"""How far one outlier moves a fit."""
+"""How far one outlier moves a fit, how far each observed row does, and the paper's bias bound."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,10 @@ from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.quadrature import cover_for
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, jit
+from jaxbreg.core.numerics.pytree import PyTree
+from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
@@ -44,8 +46,8 @@ def influence(
     score: Score,
     model: Model,
     theta: Theta | Fit,
-    p: Any,
-    q: Any = None,
+    p: SampleLike,
+    q: SampleLike | None = None,
     z_p: ArrayLike | None = None,
     z_q: ArrayLike | None = None,
     *,
@@ -57,7 +59,7 @@ def influence(
     Works under `jit`, and under `vmap` over the outliers, which then share one Hessian.
 
     Args:
-        theta: a minimum of the objective on `p` and `q`, or the `Fit` that found one.
+        theta: a minimum of the objective on `p` and `q`, or the `Fit` that influences one.
         p, q: arrays or `Sample`s: data, or `populations`. A density takes no `q`.
         z_p, z_q: one point each, of shape () or (d,). None leaves that sample clean.
         matrix_free: use Hessian-vector products alone, as it always does past 1,500 parameters.
@@ -69,7 +71,7 @@ def influence(
     -0.76 188
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    return _influence(arguments.padded(), checked_outliers(arguments, z_p, z_q), matrix_free)
+    return _influence(arguments.padded(), _checked_outliers(arguments, z_p, z_q), matrix_free)
 
 
 @partial(jit, static_argnums=2, serial=True)
@@ -77,14 +79,14 @@ def _influence(
     arguments: Arguments, outliers: Sequence[Array | None], matrix_free: bool
 ) -> Influence:
     linear = Linearised.of(arguments, matrix_free)
-    step, l1 = joint_effect(linear, outliers)
+    step, l1 = _joint_effect(linear, outliers)
     undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
     status = first_of((undefined, Status.NON_FINITE), otherwise=linear.status)
     theta = linear.unflatten(linear.in_natural_units(step)[0])
     return Influence(theta, l1[0] * linear.l1_validity, linear.condition, status)
 
 
-def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
+def _checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
     """Each sample's outlier as an array of shape (1, d), or None."""
     like = arguments.samples[0].points
     if given[1] is not None and len(arguments.samples) == 1:
@@ -101,7 +103,7 @@ def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Arr
     return [None if point is None else point[None] for point in points]
 
 
-def joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
+def _joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
     effects = [linear.effect(index, z) for index, z in enumerate(outliers) if z is not None]
     return jax.tree.map(lambda *parts: sum(parts), *effects)
 
@@ -118,10 +120,10 @@ def row_influence(
     score: Score,
     model: Model,
     fit: Fit,
-    x: Any,
-    y: Any = None,
+    x: SampleLike,
+    y: SampleLike | None = None,
     *,
-    of: Callable[[Theta], Any] | None = None,
+    of: Callable[[Theta], PyTree] | None = None,
     penalty: Penalty = None,
     matrix_free: bool = False,
 ) -> RowInfluence:
@@ -137,21 +139,21 @@ def row_influence(
     (1000,)
     """
     arguments = Arguments.checked(score, model, fit, x, y, penalty)
-    found = _row_influence(arguments.padded(), arguments.traced(of), matrix_free)
+    influences = _row_influence(arguments.padded(), arguments.traced(of), matrix_free)
     if not is_eager(arguments):
-        return found
+        return influences
 
-    def unpadded(rows: Any, sample: Sample) -> Influence:
+    def unpadded(rows: Influence, sample: Sample) -> Influence:
         theta, l1 = jax.tree.map(
             lambda part: jax.device_put(np.asarray(part)[: len(sample.points)]), rows[:2]
         )
         return rows._replace(theta=theta, l1=l1)
 
-    return RowInfluence(*map(unpadded, found, arguments.samples))
+    return RowInfluence(*map(unpadded, filter(None, influences), arguments.samples))
 
 
 @partial(jit, static_argnums=2, serial=True)
-def _row_influence(arguments: Arguments, of: Any, matrix_free: bool) -> RowInfluence:
+def _row_influence(arguments: Arguments, of: Trace | None, matrix_free: bool) -> RowInfluence:
     linear, reports = Linearised.of(arguments, matrix_free), []
     for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
         real = (weights != 0).astype(weights.dtype)
@@ -167,8 +169,8 @@ def bias_bound(
     score: Score,
     model: Model,
     theta: Theta | Fit,
-    p: Any,
-    q: Any,
+    p: SampleLike,
+    q: SampleLike,
     z_p: ArrayLike | None = None,
     z_q: ArrayLike | None = None,
     *,
@@ -189,7 +191,7 @@ def bias_bound(
         raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
     return checked_share(contamination) * _bias_rate(
-        arguments.padded(), checked_outliers(arguments, z_p, z_q)
+        arguments.padded(), _checked_outliers(arguments, z_p, z_q)
     )
 
 
@@ -209,6 +211,6 @@ def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
         g = values_at(model, frame, model.move(linear.theta, step), points)
         return model.target.in_natural_units(g, frame).value
 
-    step = joint_effect(linear, outliers).step[0]
+    step = _joint_effect(linear, outliers).step[0]
     _, change = jax.jvp(values, (jnp.zeros_like(step),), (step,))
     return (weights * jnp.abs(change)).sum() * linear.l1_validity

@@ -6,7 +6,7 @@ Influence functions, each row's influence and standard errors are all this one d
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +18,23 @@ from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta
 from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.models.frozen import call_thawed
 from jaxbreg.core.numerics import krylov, linalg
+from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.calculus import Expansion, with_jacobian
 from jaxbreg.core.numerics.compiling import is_eager
 from jaxbreg.core.numerics.linalg import matmul, matvec
-from jaxbreg.core.numerics.pytree import Node
+from jaxbreg.core.numerics.pytree import Node, PyTree
 from jaxbreg.core.numerics.tracing import Trace, traced
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit, distances, values_at
-from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.sample import Rows, Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
 from jaxbreg.core.stages import prepare, with_retry
 from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
-from jaxbreg.core.tiles import Tiles, in_blocks, pad
+from jaxbreg.core.targets import Term
+from jaxbreg.core.tiles import Tiles, pad
 
 LEAST_GAIN = 1e-5  # a relative fall in the score that shows θ is not its minimum
 
@@ -42,7 +44,7 @@ class Arguments(NamedTuple):
 
     score: Score
     model: Model
-    penalty: Any
+    penalty: PenaltyFunction | None
     at: Theta | Fit
     samples: Sequence[Sample]
 
@@ -51,9 +53,9 @@ class Arguments(NamedTuple):
         cls,
         score: Score,
         model: Model,
-        at: Any,
-        x: Any,
-        y: Any,
+        at: Theta | Fit,
+        x: SampleLike,
+        y: SampleLike | None,
         penalty: Penalty,
         batched: bool = False,
     ) -> "Arguments":
@@ -71,14 +73,14 @@ class Arguments(NamedTuple):
         samples = jax.tree.map(lambda leaf: leaf.astype(dtype, copy=False), samples)
         return cls(score, model, penalty, at, samples)
 
-    def traced(self, of: Callable[[Theta], Any] | None) -> Trace | None:
+    def traced(self, of: Callable[[Theta], PyTree] | None) -> Trace | None:
         """A user's function of θ, as it is now."""
         if of is None:
             return None
         return traced(partial(call_thawed, of), theta_template(self.model, self.samples))
 
     def padded(self) -> "Arguments":
-        """With rows of weight 0 added, if the call is eager, so that few row counts compile."""
+        """The arguments with padded samples if the call is eager, so few row counts compile."""
         if not is_eager(self):
             return self
         at, samples = self.at, pad(self.samples, coarse=not self.model.flexible)
@@ -89,7 +91,8 @@ class Arguments(NamedTuple):
         return self._replace(at=at, samples=samples)
 
 
-def _kind(model: Any) -> Any:
+def _kind(model: Node) -> object:
+    """The model's class, with those of any models inside it."""
     return type(model), [_kind(part) for part in vars(model).values() if isinstance(part, Node)]
 
 
@@ -102,6 +105,8 @@ class Effect(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Linearised:
+    """A problem at its minimum θ. Each part of the derivative is computed once, when needed."""
+
     problem: Problem
     rows: Sequence[Rows]
     theta: Theta  # in the problem's frame
@@ -135,41 +140,44 @@ class Linearised:
         return cls(problem, rows, theta, status, matrix_free, int(plug_in))
 
     def effect(self, index: int, points: Array) -> Effect:
-        """For the sample with this index, at points of shape (n, d). It takes n solves."""
+        """The effect of adding each of the points (n, d) to one sample. It takes n solves."""
 
         def slope(point: Array) -> Array:
             return jax.grad(lambda step: self._added_loss(index, point[None], step)[0])(
                 self._origin
             )
 
-        step = -self._solve(jax.vmap(slope)(points) - self._usual_slopes[index][None])
+        step = -self._solve(jax.vmap(slope)(points) - self._mean_slopes[index][None])
         return Effect(step, matvec(step, self._l1_gradient) + self._direct_l1(index, points))
 
-    def effects_on(self, of: Callable[[Theta], Any] | None) -> list[tuple[Any, Array]]:
+    def effects_on(self, of: Callable[[Theta], PyTree] | None) -> list[tuple[PyTree, Array]]:
         """Each sample's rows' effects on k numbers `of(θ)` and on L1. It takes k + 1 solves.
 
-        The first is (rows, k). Without `of` it is of θ itself, or None if θ is too large.
+        The effects on `of(θ)` have shape (rows, k). Without `of` they are those on θ itself, or
+        None if θ is too large.
         """
         gradients = self._l1_gradient[None]
-        if (shown := self._shown(of)) is not None:
-            gradients = jnp.vstack([gradients, self._gradient(lambda t: ravel_pytree(shown(t))[0])])
+        if (reported := self._reported(of)) is not None:
+            gradients = jnp.vstack(
+                [gradients, self._gradient(lambda t: ravel_pytree(reported(t))[0])]
+            )
         steps, effects = self._solve(gradients), []
         for index, (points, _) in enumerate(self.rows):
-            usual = matvec(steps, self._usual_slopes[index])
+            mean_slope = matvec(steps, self._mean_slopes[index])
 
-            def changes(points: Array, index: int = index, usual: Array = usual) -> Array:
+            def changes(points: Array, index: int = index, mean_slope: Array = mean_slope) -> Array:
                 rates = self._along(lambda step: self._added_loss(index, points, step), steps)
-                return (usual[:, None] - rates).T
+                return (mean_slope[:, None] - rates).T
 
-            found = in_blocks(changes, points)
-            on_theta = None if shown is None else found[:, 1:] * self._theta_validity
-            effects.append((on_theta, found[:, 0] + self._direct_l1(index, points)))
+            row_effects = in_blocks(changes, points)
+            on_theta = None if reported is None else row_effects[:, 1:] * self._theta_validity
+            effects.append((on_theta, row_effects[:, 0] + self._direct_l1(index, points)))
         return effects
 
-    def shaped_as(self, of: Callable[[Theta], Any] | None, flat: Array) -> Any:
+    def shaped_as(self, of: Callable[[Theta], PyTree] | None, flat: Array) -> PyTree:
         """k numbers as the pytree that `effects_on` flattened."""
-        shown = self._shown(of)
-        return None if shown is None else ravel_pytree(shown(self.theta))[1](flat)
+        reported = self._reported(of)
+        return None if reported is None else ravel_pytree(reported(self.theta))[1](flat)
 
     def in_natural_units(self, steps: Array) -> Array:
         """Steps (n, parameters) as changes to the flattened θ; NaN if θ is not determined."""
@@ -204,7 +212,7 @@ class Linearised:
         )
         finite = self.problem.samples.is_finite() & jnp.isfinite(ravel_pytree(self.theta)[0]).all()
         ridge = model.diagnose(self.theta, self.theta, true, true) == Status.RIDGE.value
-        # Looser than any solver's own rule, which a θ rounded to natural units might just miss.
+        # This rule is looser than the solvers', which a θ rounded to natural units might just miss.
         allowed = jnp.where(ridge, 10 * default_tolerance(quadratic.value.dtype), LEAST_GAIN)
         at_minimum = quadratic.descend(1.0)[1] <= allowed * jnp.abs(quadratic.value)
         at_minimum |= model.vanishes(self.theta)
@@ -252,7 +260,7 @@ class Linearised:
         def with_means(at: Array) -> Array:
             """L1, were this sample's means those at each point, and the other's 0."""
 
-            def means(term: Any) -> Array:
+            def means(term: Term) -> Array:
                 values = term(values_at(model, frame, self.theta, at))
                 return jnp.stack([values if i == index else jnp.zeros_like(values) for i in (0, 1)])
 
@@ -261,18 +269,19 @@ class Linearised:
         return with_means(points) - with_means(self.rows[index].points) @ self.rows[index].weights
 
     @cached_property
-    def _usual_slopes(self) -> list[Array]:
+    def _mean_slopes(self) -> list[Array]:
         """The slope of each sample's mean added loss: the effect of the weight taken from it."""
         (factors, slopes), (means, gradients) = self._factors, self._means
-        usual = [
+        mean_slopes = [
             factors[index] * gradients[index] + slopes[:, index] * means[index]
             for index in range(len(self.rows))
         ]
         if self.problem.penalty is None:
             # Shrinking all weights alike cannot move a score that is blind to scale. Saying so
             # exactly keeps rounding error out of an influence that redescends to zero.
-            usual[-1] = jnp.where(self.problem.score.sees_scale, usual[-1], -sum(usual[:-1]))
-        return usual
+            sees_scale = self.problem.score.sees_scale
+            mean_slopes[-1] = jnp.where(sees_scale, mean_slopes[-1], -sum(mean_slopes[:-1]))
+        return mean_slopes
 
     @cached_property
     def _sums(self) -> Expansion:
@@ -290,7 +299,7 @@ class Linearised:
 
     @cached_property
     def _factors(self) -> tuple[Array, Array]:
-        """The score's derivatives in the samples' means, and theirs in the step."""
+        """The score's derivatives in the samples' means, and their own derivatives in the step."""
         means, gradients = self._means
         base, base_gradient = jax.value_and_grad(lambda step: self.problem.base(self._moved(step)))(
             self._origin
@@ -326,7 +335,7 @@ class Linearised:
         return self._gradient(lambda theta: distances(model, frame, theta, samples)[self.distance])
 
     def _gradient(self, fn: Callable[[Theta], Array]) -> Array:
-        """In the step."""
+        """The gradient in the step of a function of θ."""
         return jax.jacrev(lambda step: fn(self._moved(step)))(self._origin)
 
     def _along(self, fn: Callable[[Array], Array], steps: Array) -> Array:
@@ -340,7 +349,7 @@ class Linearised:
         assert self.problem.frame is not None
         return self.problem.model.transform(theta, self.problem.frame)
 
-    def _shown(self, of: Callable[[Theta], Any] | None) -> Callable[[Theta], Any] | None:
+    def _reported(self, of: Callable[[Theta], PyTree] | None) -> Callable[[Theta], PyTree] | None:
         if of is not None:
             return lambda theta: of(self._natural(theta))
         return self._natural if len(self._origin) <= krylov.DENSE_PARAMETERS else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.linalg import matmul
+from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.resampling import variance_weights
 from jaxbreg.core.result import Fit, ratio_sign
 from jaxbreg.core.sample import Rows, Sample
@@ -32,7 +33,7 @@ class Uncertainty(NamedTuple):
         status: as for `Influence`.
     """
 
-    covariance: Any
+    covariance: Array | None
     theta_stderr: Theta
     l1_stderr: Array
     l1_interval: Array
@@ -41,7 +42,7 @@ class Uncertainty(NamedTuple):
 
 @partial(jit, static_argnums=(3, 4), serial=True)
 def sandwich(
-    arguments: Arguments, quantile: Array, of: Any, matrix_free: bool, plug_in: bool
+    arguments: Arguments, quantile: float, of: Trace | None, matrix_free: bool, plug_in: bool
 ) -> Uncertainty:
     """`uncertainty` for one fit, on checked arguments."""
     fit = arguments.at
@@ -71,7 +72,8 @@ def sandwich(
     return Uncertainty(covariance, theta_stderr, stderr, interval, linear.status)
 
 
-def _from_held_out(fit: Fit, samples: Sequence[Sample], quantile: Array) -> Uncertainty:
+def _from_held_out(fit: Fit, samples: Sequence[Sample], quantile: float) -> Uncertainty:
+    """The error of a fit that stopped early, whose L1 is a difference of two held-out means."""
     variance = jnp.zeros_like(fit.l1)
     for sample, part in zip(samples, fit.held_out, strict=True):
         rows = Rows.of(sample)
@@ -79,7 +81,7 @@ def _from_held_out(fit: Fit, samples: Sequence[Sample], quantile: Array) -> Unce
         weights = variance_weights(sample) * part / share**2
         signs = ratio_sign(fit.model, fit.frame, fit.standard_theta, rows.points)
         mean = (rows.weights * part * signs).sum() / share
-        # Even if every sign agrees, a few rows in a sample might not have.
+        # The second term adds one row of the opposite sign, so that the error is never 0.
         variance += (weights * (signs - mean) ** 2).sum() + 4 * weights.sum() ** 2
     stderr = jnp.sqrt(variance)
     interval = jnp.clip(fit.l1 + quantile * jnp.stack([-stderr, stderr]), 0, 2)
@@ -98,7 +100,7 @@ def null_noise(sizes: Sequence[Array]) -> Array:
 
 
 def allow_for_noise(
-    limits: Array, l1: Array, noise: Array, parameters: int, quantile: Any
+    limits: Array, l1: Array, noise: Array, parameters: int, quantile: float
 ) -> Array:
     """Widen an interval to 0 if L1 could have come from equal laws, and keep it within [0, 2].
 

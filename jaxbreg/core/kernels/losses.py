@@ -14,10 +14,10 @@ from jax import Array, lax
 
 from jaxbreg.core.arguments import checked_penalty, checked_samples
 from jaxbreg.core.fit import fit_with_derivatives
-from jaxbreg.core.implicit import defined_where
 from jaxbreg.core.kernels.pairwise import FINEST, Detail
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
+from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.numerics.linalg import matvec
 from jaxbreg.core.problem import Problem

@@ -17,8 +17,10 @@ from jaxbreg.core.standardise import Frame, faded_moments, reweighted
 from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles
 
-MOST_FRAMES = 8
-LEAST_CLUSTER = 0.002  # a share of the weight
+MOST_NORMALS = 8
+LEAST_CLUSTER = 0.002  # the search for clusters ends when a smaller share of the weight is left
+NEIGHBOURS = 4  # a cluster's seed is the row that has this many nearest to it
+CHANCE_ROWS = 10  # a cluster of so few rows may have come about by chance
 
 #: A quadrature rule: points (m, d) and weights (m,) whose weighted sum is an integral.
 Rule = tuple[Array, Array]
@@ -26,9 +28,9 @@ Rule = tuple[Array, Array]
 
 @dataclasses.dataclass(frozen=True)
 class Cover(abc.ABC):
-    """A quadrature rule on the first `used` frames, which are stacked along a leading axis."""
+    """A quadrature rule on the first `used` normals, which are stacked along a leading axis."""
 
-    frames: Frame
+    normals: Frame
     used: Array
 
     #: The error in a model's mass that prompts a search for clusters.
@@ -36,16 +38,16 @@ class Cover(abc.ABC):
 
     @classmethod
     def on(cls, bulks: Sequence[Frame]) -> Self:
-        """For the first bulk, and for the second if it needs a frame of its own."""
+        """A cover of the first bulk, and of the second if that needs nodes of its own."""
         slots = jax.tree.map(
-            lambda part: jnp.broadcast_to(part, (MOST_FRAMES, *part.shape)), bulks[0]
+            lambda part: jnp.broadcast_to(part, (MOST_NORMALS, *part.shape)), bulks[0]
         )
         first = cls(slots, jnp.ones((), jnp.int32))
         return first if len(bulks) == 1 else first.covering(bulks[1])
 
     @classmethod
     def around(cls, samples: Tiles, bulks: Sequence[Frame]) -> Self:
-        """For the bulks, and then for each cluster of rows that needs a frame of its own."""
+        """A cover of the bulks, and of each cluster of rows that needs nodes of its own."""
         points, weights = map(jnp.concatenate, zip(*lax.stop_gradient(samples).rows(), strict=True))
 
         def peel(state: tuple[Self, Array, Array]) -> tuple[Self, Array, Array]:
@@ -54,17 +56,14 @@ class Cover(abc.ABC):
             return cover.covering(cluster), jnp.where(cluster.is_far(points), left, 0), turns + 1
 
         def unfinished(state: tuple[Self, Array, Array]) -> Array:
-            return (state[1].sum() > LEAST_CLUSTER) & (state[2] < 2 * MOST_FRAMES)
+            return (state[1].sum() > LEAST_CLUSTER) & (state[2] < 2 * MOST_NORMALS)
 
         state = cls.on(bulks), jnp.maximum(weights, 0), jnp.zeros((), jnp.int32)
         return lax.while_loop(unfinished, peel, state)[0]
 
     @abc.abstractmethod
-    def rule(self, other: Array | bool = False) -> tuple[Array, Array]:
-        """Points (m, d) and weights (m,) whose weighted sum is an integral. Frames come in turn.
-
-        The `other` rule has other nodes: it is for checking the first.
-        """
+    def rule(self, alternative: Array | bool = False) -> Rule:
+        """The nodes of each normal in turn. The `alternative` rule has others, to check these."""
 
     @abc.abstractmethod
     def cell_volume(self, points: Array) -> Array:
@@ -77,24 +76,20 @@ class Cover(abc.ABC):
     @property
     def log_volume(self) -> Array:
         """The logarithm of the volume that a weight of 1 stands for."""
-        return jnp.zeros((), self.frames.centre.dtype)
+        return jnp.zeros((), self.normals.centre.dtype)
 
     def noise(self, masses: Array) -> Array:
         """The random error in the sum of these values at the nodes."""
         return jnp.zeros((), masses.dtype)
 
     def covering(self, cluster: Frame) -> Self:
-        """With a frame for the cluster, if it needs one and there is room."""
-        each = jax.vmap(lambda frame: self.coarseness(cluster.seen_from(frame)))(self.frames)
-        best = jnp.where(jnp.arange(MOST_FRAMES, dtype=jnp.int32) < self.used, each, jnp.inf).min()
-        needed = (best > 1) & jnp.isfinite(best) & (self.used < MOST_FRAMES)
-        slot = jnp.where(needed, self.used, MOST_FRAMES)
-        frames = jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop"), self.frames, cluster)
-        return dataclasses.replace(self, frames=frames, used=self.used + needed.astype(jnp.int32))
-
-
-NEIGHBOURS = 4
-CHANCE_ROWS = 10
+        """The cover with this cluster added, if it needs nodes of its own and there is room."""
+        each = jax.vmap(lambda normal: self.coarseness(cluster.seen_from(normal)))(self.normals)
+        best = jnp.where(jnp.arange(MOST_NORMALS, dtype=jnp.int32) < self.used, each, jnp.inf).min()
+        needed = (best > 1) & jnp.isfinite(best) & (self.used < MOST_NORMALS)
+        slot = jnp.where(needed, self.used, MOST_NORMALS)
+        normals = jax.tree.map(lambda a, b: a.at[slot].set(b, mode="drop"), self.normals, cluster)
+        return dataclasses.replace(self, normals=normals, used=self.used + needed.astype(jnp.int32))
 
 
 def densest_cluster(rows: Rows, bulk: Frame) -> Frame:

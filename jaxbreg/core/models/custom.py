@@ -18,13 +18,14 @@ from jaxbreg.core.models.frozen import call_thawed, freeze
 from jaxbreg.core.models.quadrature import cover_for, crossing_correction, trimmed
 from jaxbreg.core.models.scaled import unscaled
 from jaxbreg.core.models.spheres import TURNS, Spheres
+from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.pytree import Frozen, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
-from jaxbreg.core.tiles import Tiles, in_blocks
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]

@@ -1,25 +1,27 @@
 """Pytrees that hold more than parameters, as neural network modules do."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import DictKey, SequenceKey
+from jax.tree_util import DictKey, KeyPath, SequenceKey
 
-from jaxbreg.core.numerics.pytree import Frozen
+from jaxbreg.core.numerics.pytree import Frozen, PyTree
 
 
-def is_frozen(node: Any) -> bool:
+def is_frozen(node: object) -> bool:
     return isinstance(node, Frozen)
 
 
-def freeze(tree: Any) -> Any:
-    """Hide what is not a parameter. In a dict or list any number is; in a module, its arrays."""
+def freeze(tree: PyTree) -> PyTree:
+    """The tree with all but its parameters hidden from JAX.
+
+    In a dict or a list every number is a parameter. In a module only the float arrays are.
+    """
     has_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
 
-    def is_parameter(path: Any, leaf: Any) -> bool:
+    def is_parameter(path: KeyPath, leaf: object) -> bool:
         if not isinstance(leaf, int | float | np.number | np.ndarray | jax.Array):
             return False
         dtype = getattr(leaf, "dtype", np.dtype(type(leaf)))
@@ -34,13 +36,13 @@ def freeze(tree: Any) -> Any:
     )
 
 
-def _is_state(node: Any) -> bool:
-    """Flax marks running statistics and random streams as variables that are not `Param`s."""
+def _is_state(node: object) -> bool:
+    """Whether it is a Flax variable other than a `Param`, such as a running mean."""
     kinds = {kind.__name__ for kind in type(node).__mro__ if kind.__module__.startswith("flax")}
     return "Variable" in kinds and "Param" not in kinds
 
 
-def thaw(theta: Any) -> Any:
+def thaw(theta: PyTree) -> PyTree:
     """A fitted θ as the module that it came from, with all that was not trained put back.
 
     >>> model = jb.RatioModel(lambda t, x: t["f"](t["a"]) * (x - 0.5), {"a": 0.0, "f": jax.lax.neg})
@@ -52,6 +54,6 @@ def thaw(theta: Any) -> Any:
     )
 
 
-def call_thawed(fn: Callable[..., Any], theta: Any, *arguments: Any) -> Any:
+def call_thawed(fn: Callable[..., PyTree], theta: PyTree, *arguments: PyTree) -> PyTree:
     """Call a user's function of θ."""
     return fn(thaw(theta), *arguments)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.compiling import is_traced
@@ -20,7 +21,7 @@ from jaxbreg.core.standardise import Frame
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
-NODES = 16_384
+KERNEL_NODES = 16_384  # shared by all the kernels of a difference
 FAR_GAP = 1e6  # standard deviations, at which every kernel is 0
 
 
@@ -52,7 +53,7 @@ class _Kernels(Model):
         gaps = (points.T[:, None] - centres.T[:, :, None]) * (1 / width)[:, None, None]
         return exp(-column_sums(jnp.square(jnp.clip(gaps, -40, 40))) / 2).T
 
-    def _geometry(self, dtype: Any) -> tuple[Array, Array]:
+    def _geometry(self, dtype: DTypeLike) -> tuple[Array, Array]:
         centres = jnp.asarray(self.centres, dtype).reshape(len(self.centres), -1)
         return centres, jnp.broadcast_to(jnp.asarray(self.width, dtype), centres.shape[1:])
 
@@ -105,7 +106,7 @@ class KernelRatio(_Kernels):
 class RidgeKernelRatio(KernelRatio):
     """The model that `kernel_fit` chose, with its ridge."""
 
-    ridge: Any = 0.0
+    ridge: Array | float = 0.0
 
     @property
     def penalty(self) -> Callable[[Theta], Array]:
@@ -139,8 +140,8 @@ class KernelsOfDistances(Model):
         kernels = exp(distances * (-0.5 / self.width**2))
         if not self.centred:
             return kernels - self.shift[:, None]
-        own = (jnp.arange(len(kernels)) > 0).astype(kernels.dtype)
-        return own[:, None] * (kernels - (own / own.sum() @ kernels)[None])
+        is_kernel = (jnp.arange(len(kernels)) > 0).astype(kernels.dtype)
+        return is_kernel[:, None] * (kernels - (is_kernel / is_kernel.sum() @ kernels)[None])
 
     def natural(self, theta: Array) -> Theta:
         """θ as a `KernelRatio` has it."""
@@ -174,15 +175,16 @@ def linked(index: Array, linear: bool) -> Values:
 
 
 def squared_distances(columns: Array, centres: Array, scales: Array) -> Array:
-    """Shape (s, k, n), for s samples' columns (s, d, n),
-    and centres and the scales of their gaps, both (k, d).
+    """The squared distances (s, k, n) from k centres to the rows of s samples.
+
+    `columns` has shape (s, d, n). `centres` and the `scales` of the gaps from them are (k, d).
 
     Expanding the square would be quicker, but lose the digits of narrow kernels and far rows.
     """
 
     @jax.checkpoint
-    def add(total: Array, one: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        column, centre, scale = one
+    def add(total: Array, axis: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        column, centre, scale = axis
         gaps = (column[:, None] - centre[None, :, None]) * scale[None, :, None]
         return total + jnp.square(jnp.clip(gaps, -FAR_GAP, FAR_GAP)), None
 
@@ -224,12 +226,12 @@ class KernelDifference(_Kernels):
         )
 
     def start(self, bulks: Sequence[Frame]) -> Theta:
-        # Not zero, which is a stationary point of any score with α above 1.
+        # The start avoids zero, which is a stationary point of any score with α above 1.
         centres, _ = self._geometry(bulks[0].centre.dtype)
         p, q = (jax.nn.softmax(-jnp.square(b.standardise(centres)).sum(1) / 2) for b in bulks)
         return {"weights": p - q}
 
-    def overlaps(self, dtype: Any) -> Array:
+    def overlaps(self, dtype: DTypeLike) -> Array:
         """The integral of each product of two kernels, over that of one's square. Shape (k, k)."""
         return dataclasses.replace(self, width=self.width * 2**0.5).kernels(
             self._geometry(dtype)[0]
@@ -243,7 +245,7 @@ class KernelDifference(_Kernels):
         return matmul(heights, self.overlaps(weights.dtype), weights)[0, 0] * 2 ** (-d / 2)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
-        """By importance sampling from the kernels, with a fixed Latin hypercube for each."""
+        """∫ fn(g) dx by importance sampling, with a fixed Latin hypercube for each kernel."""
         centres, width = self._geometry(theta["weights"].dtype)
         nodes = jnp.asarray(_normal_nodes(*centres.shape), centres.dtype)
         points = (centres[:, None] + nodes * width[None, None]).reshape(-1, len(width))
@@ -268,7 +270,7 @@ def _volume(width: Array) -> Array:
 
 
 def _normal_nodes(groups: int, d: int) -> np.ndarray:
-    count = -(-NODES // groups)
+    count = -(-KERNEL_NODES // groups)
     quantiles = np.vectorize(statistics.NormalDist().inv_cdf)((np.arange(count) + 0.5) / count)
     quantiles /= quantiles.std()
     return np.random.default_rng(0).permuted(np.tile(quantiles[:, None], (groups, 1, d)), axis=1)

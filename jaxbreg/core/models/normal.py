@@ -22,12 +22,12 @@ from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
-# Widths relative to the start's.
-COLLAPSED_WIDTH = 0.2
-HOPELESS_WIDTH = 0.02  # a search may pass through the first, but not this
-VANISHED_WIDTH = 1000.0
-RIDGE_SEPARATION = 0.1
-NOISE_L1 = 0.25
+# These widths are relative to the start's.
+COLLAPSED_WIDTH = 0.2  # a search that settles below it has collapsed
+HOPELESS_WIDTH = 0.02  # a search that goes below it has collapsed, even if it has not settled
+VANISHED_WIDTH = 1000.0  # a search that goes above it has diverged
+RIDGE_SEPARATION = 0.1  # closer normals determine their difference, but not θ
+NOISE_L1 = 0.25  # a smaller L1 may be the noise between samples of one law
 
 
 class _Normals(Model):
@@ -42,7 +42,7 @@ class _Normals(Model):
     def link(self, log_densities: Array) -> Values:
         raise NotImplementedError
 
-    def own_steps(self, theta: Theta, step: Array) -> Array:
+    def normal_steps(self, theta: Theta, step: Array) -> Array:
         """Each normal's step, stacked."""
         return step[None]
 
@@ -73,18 +73,18 @@ class _Normals(Model):
     def structure(self, theta: Theta) -> Structure:
         """Each log-density is quadratic. Its own coordinates keep the features well scaled."""
         normals = self.normals(theta)
-        own = [(standardiser(normal), integrals.log_peak(normal)) for normal in normals]
-        d = len(normals[0].centre)
+        standardisers = list(map(standardiser, normals))
+        peaks, d = list(map(integrals.log_peak, normals)), len(normals[0].centre)
 
         def design(points: Array) -> tuple[Array, list[Array]]:
-            zs = [standardise(points).T for standardise, _ in own]
-            logs = [
-                peak - linalg.column_sums(z * z) / 2 for z, (_, peak) in zip(zs, own, strict=True)
-            ]
+            zs = [standardise(points).T for standardise in standardisers]
+            logs = [peak - linalg.column_sums(z * z) / 2 for z, peak in zip(zs, peaks, strict=True)]
             return jnp.stack(logs), list(map(quadratic.features, zs))
 
         def change(step: Array) -> Array:
-            return jax.vmap(lambda one: _log_density_change(one, d))(self.own_steps(theta, step))
+            return jax.vmap(lambda step: _log_density_change(step, d))(
+                self.normal_steps(theta, step)
+            )
 
         scaling = np.tile(np.eye(1, (d + 1) * (d + 2) // 2), (len(normals), 1))
         return Structure(design, self.link, change, scaling)
@@ -95,7 +95,7 @@ class _Normals(Model):
 
     def move(self, theta: Theta, step: Array) -> Theta:
         normals = stack(self.normals(theta))
-        return self.start(unstack(jax.vmap(_moved)(normals, self.own_steps(theta, step))))
+        return self.start(unstack(jax.vmap(_moved)(normals, self.normal_steps(theta, step))))
 
     def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
         width = jnp.where(settled, COLLAPSED_WIDTH, HOPELESS_WIDTH)
@@ -114,11 +114,11 @@ def _shift_and_stretch(step: Array, d: int) -> tuple[Array, Array]:
 
 
 def _moved(normal: Frame, step: Array) -> Frame:
-    """The factor comes out square, and not triangular."""
+    """The normal after a step. Its factor comes out square, and not triangular."""
     shift, stretch = _shift_and_stretch(step, len(normal.centre))
     if len(shift) == 1:
         return normal.after(Frame(shift, jnp.exp(stretch)))
-    # Close to the matrix exponential, so that widening one axis does not narrow another.
+    # This approximates the matrix exponential, so that widening one axis does not narrow another.
     part = stretch / 4
     factor = linalg.identity(part) + part + matmul(part, part) / 2
     for _ in range(2):
@@ -244,17 +244,22 @@ class GaussianDifference(_Normals):
         return total + (fn(self.evaluate(theta, points)) - wide_alone(points)) @ weights
 
     def _on_spheres(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
-        """Corrected by the nodes' errors in ∫ g² and ∫ g⁴, mixed to suit the exponent of `fn`."""
+        """∫ fn(g) dx on spheres, with ∫ g² and ∫ g⁴ as control variates.
+
+        The nodes' relative errors in those two are mixed to suit the power at which `fn` grows.
+        """
 
         def terms(log_densities: Array) -> Array:
             g = self.link(log_densities)
             return jnp.stack([*jax.jvp(fn, (g,), (g,)), g.power(2), g.power(4)])
 
         first, second = self.normals(theta)
-        found, growth, *rough = integrals.pair_integral(first, second, terms)
+        integral, growth, *rough = integrals.pair_integral(first, second, terms)
         exact = [self.power_integral(theta, k) for k in (2, 4)]
-        exponent, square, fourth = _ratio(jnp.stack([growth, *exact]), jnp.stack([found, *rough]))
-        return found * (square + jnp.clip(exponent / 2 - 1, 0, 1) * (fourth - square))
+        exponent, square, fourth = _safe_quotient(
+            jnp.stack([growth, *exact]), jnp.stack([integral, *rough])
+        )
+        return integral * (square + jnp.clip(exponent / 2 - 1, 0, 1) * (fourth - square))
 
     def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
         assert isinstance(exponent, int)  # `require_signed` lets only an odd integer α through
@@ -269,7 +274,9 @@ class GaussianDifference(_Normals):
         relative, exact = second.seen_from(first), self.power_integral(theta, 2)
 
         def square_integral(step: Array) -> Array:
-            moves = jax.vmap(lambda one: _shift_and_stretch(one, d))(self.own_steps(theta, step))
+            moves = jax.vmap(lambda step: _shift_and_stretch(step, d))(
+                self.normal_steps(theta, step)
+            )
             rough = integrals.square_integral_after(first, relative, *moves)
             return exact + (rough - jax.lax.stop_gradient(rough))
 
@@ -278,7 +285,7 @@ class GaussianDifference(_Normals):
     def l1(self, theta: Theta) -> Array:
         return integrals.l1_between(self._gap(theta))
 
-    def own_steps(self, theta: Theta, step: Array) -> Array:
+    def normal_steps(self, theta: Theta, step: Array) -> Array:
         # Half the step moves both normals. The other half turns and stretches the gap between
         # them, in polar form: the valley along which they merge is then straight.
         first, second = self.normals(theta)
@@ -337,8 +344,8 @@ class GaussianDifference(_Normals):
         )
 
 
-def _ratio(top: Array, bottom: Array) -> Array:
-    """1 where the bottom has underflowed. Rescaling keeps the derivatives of the rest finite."""
+def _safe_quotient(top: Array, bottom: Array) -> Array:
+    """top / bottom, or 1 where the bottom has underflowed. Rescaling keeps derivatives finite."""
     size = jax.lax.stop_gradient(jnp.abs(bottom))
     resolved = size > jnp.finfo(size.dtype).tiny ** 0.8
     unit = jnp.where(resolved, size, 1)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxbreg.core.models import quadratic, spheres
 from jaxbreg.core.numerics import linalg, special
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.standardise import Frame
+from jaxbreg.core.values import Exponent
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -28,7 +29,7 @@ def log_density(normal: Frame, points: Array) -> Array:
     return log_peak(normal) - linalg.column_sums(z * z) / 2
 
 
-def log_power_integral(normal: Frame, exponent: Any) -> Array:
+def log_power_integral(normal: Frame, exponent: Exponent) -> Array:
     """log ∫ φ^exponent dx."""
     d, k = len(normal.centre), jnp.asarray(exponent, normal.centre.dtype)
     return (1 - k) * (normal.log_volume + d * LOG_2PI / 2) - d * jnp.log(k) / 2
@@ -86,10 +87,11 @@ def square_integral_after(first: Frame, relative: Frame, shifts: Array, stretche
         growth[0] + second - linalg.identity(second) / 2
     )
     gap = relative.centre + matvec(relative.factor, shifts[1]) - shifts[0]
-    own = -jnp.trace(stretches, axis1=1, axis2=2)
+    log_shrinks = -jnp.trace(stretches, axis1=1, axis2=2)
     mixed = -log_mixed / 2 - (inverse * jnp.outer(gap, gap)).sum() / 4
     terms = jnp.exp(
-        jnp.stack([own[0], own[1] - relative.log_volume, mixed]) + log_power_integral(first, 2)
+        jnp.stack([log_shrinks[0], log_shrinks[1] - relative.log_volume, mixed])
+        + log_power_integral(first, 2)
     )
     return terms[0] + terms[1] - 2 * terms[2]
 
@@ -136,7 +138,7 @@ def _near_on_a_line(mean: Array, excess: Array, k: int) -> Array:
 
 
 def _near_by_series(mean: Array, excess: Array, k: int) -> Array:
-    """The same in any dimension, in far more operations.
+    """The integral over ∫ φ1^k in any dimension, which takes far more operations.
 
     The binomial sum is the k-th finite difference of F(t) = ∫ φ1^(k−t) φ2^t, and so equals the
     mean of F's k-th derivative over a sum of k uniform variables.
@@ -147,10 +149,10 @@ def _near_by_series(mean: Array, excess: Array, k: int) -> Array:
         log_value, inverse = _log_overlap(mean, excess, log_det, k, t)
         growth = matmul(inverse, excess) / k
         # The Taylor series of −share·t/2.
-        factor: list[Any] = [t * (t - k) / (2 * k), t / k - 0.5, 1 / (2 * k)]
+        factor: list[Array | float] = [t * (t - k) / (2 * k), t / k - 0.5, 1 / (2 * k)]
         forms = [(mean * matvec(inverse, mean)).sum()]
         log_series: list[Array] = []
-        series: list[Any] = [1.0]
+        series: list[Array | float] = [1.0]
         power = growth
         for order in range(1, k + 1):
             forms.append((mean * matvec(matmul(power, inverse), mean)).sum())
@@ -209,7 +211,10 @@ def _l1_by_crossings(gap: Gap) -> Array:
 
 @jax.custom_jvp
 def _l1_by_inversion(gap: Gap) -> Array:
-    """Along the principal axes it takes a tenth of the time, but they have no derivative."""
+    """L1 by Fourier inversion along the principal axes, which is ten times quicker.
+
+    Those axes have no derivative where eigenvalues tie, so the rule below does without them.
+    """
     excesses, axes = jnp.linalg.eigh(gap.excess)
     means, omega = matvec(axes.T, gap.mean), jnp.asarray(np.sinh(_NODES) / 2, excesses.dtype)[None]
     real, imaginary = 1 + excesses[:, None] / 2, -omega * excesses[:, None]  # of 1 + (1 − t) excess
@@ -288,9 +293,9 @@ def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> 
     lengths = radii.at((jnp.arange(len(ways), dtype=dtype) + 0.5) / len(ways))
     z = (lengths[:, None, None] * ways).reshape(spheres.TURNS // 4, -1, d)
 
-    def coefficients(normal: Frame, own: Frame) -> Array:
-        """Those of the normal's log-density, in the coordinates of `own`."""
-        centre, factor = own.seen_from(normal)
+    def coefficients(normal: Frame, host: Frame) -> Array:
+        """The coefficients of the normal's log-density, in the coordinates of `host`."""
+        centre, factor = host.seen_from(normal)
         return quadratic.coefficients(
             log_peak(normal) - (centre * centre).sum() / 2,
             -matvec(factor.T, centre),
@@ -298,7 +303,7 @@ def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> 
         )
 
     normals = first, second
-    both = jnp.stack([coefficients(normal, own) for normal in normals for own in normals])
+    both = jnp.stack([coefficients(normal, host) for normal in normals for host in normals])
     volumes = jnp.stack([normal.log_volume for normal in normals])[:, None]
 
     def total(z: Array) -> Array:
@@ -314,5 +319,5 @@ PAIR_NODES = 2**14  # for each normal
 
 
 def _finite_exp(log: Array) -> Array:
-    """Far out, where the integrand is 0, a weight may pass the dtype's range."""
+    """exp, capped. Far out, where the integrand is 0, a weight may pass the dtype's range."""
     return special.exp(jnp.minimum(log, 0.95 * math.log(jnp.finfo(log.dtype).max)))

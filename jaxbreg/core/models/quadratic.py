@@ -21,7 +21,7 @@ def features(columns: Array) -> Array:
 
 
 def coefficients(constant: Array, linear: Array, quadratic: Array) -> Array:
-    """Those of constant + linear · z + zᵀ quadratic z."""
+    """The coefficients of the features in constant + linear · z + zᵀ quadratic z."""
     left, right = np.tril_indices(len(linear))
     halves = np.where(left == right, 0.5, 1).astype(linear.dtype)
     return jnp.concatenate(

@@ -8,25 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.models.cover import MOST_FRAMES, Cover
+from jaxbreg.core.models.cover import MOST_NORMALS, Cover, Rule
 from jaxbreg.core.models.spheres import Spheres
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Frame
 
-NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
+GRID_NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
 COARSEST = 2.5  # a cluster gets its own grid if the others' cells are this much larger there
 
 
-def cover_for(frame: Frame) -> type[Cover]:
-    """The kind of rule for as many columns as this frame has."""
-    return Grids if len(frame.centre) <= len(NODES) else Spheres
+def cover_for(normal: Frame) -> type[Cover]:
+    """The kind of rule for as many columns as this normal has."""
+    return Grids if len(normal.centre) <= len(GRID_NODES) else Spheres
 
 
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grids(Cover):
-    """A grid on each frame. Those of the other rule reach farther.
+    """A grid on each normal. Those of the alternative rule reach farther.
 
     A grid is even in asinh(z): fine at its centre, and long enough for heavy tails. Each place
     belongs, by a smooth partition of unity, to the grids that are finest there.
@@ -34,39 +34,42 @@ class Grids(Cover):
 
     retry_tolerance = 1e-4
 
-    def rule(self, other: Array | bool = False) -> tuple[Array, Array]:
-        d = self.frames.centre.shape[1]
-        side, spacing = self._layout(other)
-        index = jnp.arange(NODES[d - 1], dtype=jnp.int32)
+    def rule(self, alternative: Array | bool = False) -> Rule:
+        d = self.normals.centre.shape[1]
+        side, spacing = self._layout(alternative)
+        index = jnp.arange(GRID_NODES[d - 1], dtype=jnp.int32)
         owner = jnp.minimum(index // side**d, self.used - 1)
         digits = jnp.stack([index // side**axis % side for axis in range(d)], 1)
         growth = exp((2 * digits + 1 - side).astype(spacing.dtype) * spacing / 2)
         z = (growth - 1 / growth) / 2
-        centre, factor = (part[owner] for part in self.frames)
+        centre, factor = (part[owner] for part in self.normals)
         points = centre + (factor * z[:, None]).sum(-1)
         edge = jnp.sinh(side.astype(spacing.dtype) * spacing / 2)
 
         def fineness(z: Array, log_volume: Array) -> tuple[Array, Array]:
-            """A grid's claim is exp(second) / first³. It fades out towards its edge."""
+            """s and l such that a grid's part in the partition of unity goes as exp(l) / s³.
+
+            That part is large where the grid is fine, and fades out towards its edge.
+            """
             squares = jnp.square(jnp.clip(z, -10 * edge, 10 * edge)).sum(1)
             return 1 + squares, -6 * log_volume / d - 40 * squares / edge**2
 
-        log_volumes = jax.vmap(lambda frame: frame.log_volume)(self.frames)
-        own_square, own_log = fineness(z, log_volumes[owner])
+        log_volumes = jax.vmap(lambda normal: normal.log_volume)(self.normals)
+        owner_square, owner_log = fineness(z, log_volumes[owner])
 
-        def add(total: Array, frame: Frame) -> Array:
-            square, log = fineness(frame.standardise(points), frame.log_volume)
-            return total + (own_square / square) ** 3 * exp(log - own_log)
+        def add(total: Array, normal: Frame) -> Array:
+            square, log = fineness(normal.standardise(points), normal.log_volume)
+            return total + (owner_square / square) ** 3 * exp(log - owner_log)
 
         volumes = _cell_volume(z, jnp.exp(log_volumes)[owner], spacing)
-        weights = volumes / self._fold(add, jnp.zeros_like(own_log))
+        weights = volumes / self._fold(add, jnp.zeros_like(owner_log))
         return points, jnp.where(index < self.used * side**d, weights, 0)
 
     def cell_volume(self, points: Array) -> Array:
         _, spacing = self._layout(False)
 
-        def finest(least: Array, frame: Frame) -> Array:
-            volume = _cell_volume(frame.standardise(points), jnp.exp(frame.log_volume), spacing)
+        def finest(least: Array, normal: Frame) -> Array:
+            volume = _cell_volume(normal.standardise(points), jnp.exp(normal.log_volume), spacing)
             return jnp.minimum(least, volume)
 
         return self._fold(finest, jnp.full_like(points[:, 0], jnp.inf))
@@ -78,17 +81,19 @@ class Grids(Cover):
         return jnp.maximum(cell * (1 + distance), 1 / cell) / COARSEST**2
 
     def _fold(self, fn: Callable[[Array, Frame], Array], first: Array) -> Array:
-        """`fn(total, frame)` over the frames in use."""
+        """`fn(total, normal)` over the normals in use."""
 
         def step(index: Array, total: Array) -> Array:
-            return fn(total, jax.tree.map(lambda part: part[index], self.frames))
+            return fn(total, jax.tree.map(lambda part: part[index], self.normals))
 
         return lax.fori_loop(0 * self.used, self.used, step, first)
 
     def _layout(self, wider: Array | bool) -> tuple[Array, Array]:
         """The nodes on each axis of a grid, and their spacing in asinh(z)."""
-        d, dtype = self.frames.centre.shape[1], self.frames.centre.dtype
-        sides = ((NODES[d - 1] / np.arange(1, MOST_FRAMES + 1)) ** (1 / d) + 1e-6).astype(np.int32)
+        d, dtype = self.normals.centre.shape[1], self.normals.centre.dtype
+        sides = ((GRID_NODES[d - 1] / np.arange(1, MOST_NORMALS + 1)) ** (1 / d) + 1e-6).astype(
+            np.int32
+        )
         spacings = jnp.asarray(2 * np.minimum(0.65 * np.sqrt(sides), 8) / sides, dtype)
         spacing = spacings[self.used - 1]
         return jnp.asarray(sides)[self.used - 1], jnp.where(wider, 1.15 * spacing, spacing)
@@ -113,7 +118,7 @@ def trimmed(points: Array, weights: Array, inside: Callable[[Array], Array]) -> 
     """The weights of grids in one dimension, with each cell ending where `inside` does."""
     within = inside(points)
     edges = (within[:-1] != within[1:]) & (points[:-1] < points[1:])
-    (before,) = jnp.nonzero(edges, size=2 * MOST_FRAMES, fill_value=len(points))
+    (before,) = jnp.nonzero(edges, size=2 * MOST_NORMALS, fill_value=len(points))
     last = jnp.where(within[before], before, before + 1)
     beyond = 2 * before + 1 - last
 

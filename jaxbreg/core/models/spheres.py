@@ -8,30 +8,30 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.models.cover import MOST_FRAMES, Cover
+from jaxbreg.core.models.cover import MOST_NORMALS, Cover, Rule
 from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Frame
 from jaxbreg.core.tiles import Tiles
 
 MOST_COLUMNS = 20
-NODES = 2**17
-TURNS = 64  # random rotations. Their products give each sphere its own axes.
-WARP = 0.9  # of the frame whose columns each have a long tail: z = sinh(WARP u) / WARP
+SPHERE_NODES = 2**17
+TURNS = 64  # the number of random rotations, whose products give each sphere its own axes
+WARP = 0.9  # one normal's nodes get a long tail in each column, by z = sinh(WARP u) / WARP
 
 
 def log_sphere_area(d: int) -> float:
     return math.log(2) + d / 2 * math.log(math.pi) - math.lgamma(d / 2)
 
 
-def directions(d: int, nodes: int, dtype: Any, other: Array | bool = False) -> Array:
+def directions(d: int, nodes: int, dtype: np.dtype, alternative: Array | bool = False) -> Array:
     """Unit vectors (spheres, 2d, d): about `nodes` in all, on a multiple of `TURNS` spheres."""
     if d > MOST_COLUMNS:
         raise ValueError(
@@ -41,14 +41,14 @@ def directions(d: int, nodes: int, dtype: Any, other: Array | bool = False) -> A
         )
     # The barrier keeps XLA from multiplying the constants out while it compiles, which is slow.
     left, right, spare = lax.optimization_barrier(jnp.asarray(_rotations(d).astype(dtype)))
-    right = jnp.where(other, spare, right)[: max(1, round(nodes / (2 * d * TURNS)))]
+    right = jnp.where(alternative, spare, right)[: max(1, round(nodes / (2 * d * TURNS)))]
     axes = matmul(left[None, :TURNS], right[:, None]).reshape(-1, d, d)
     return jnp.concatenate([axes, -axes], 1)
 
 
 @functools.cache
 def _rotations(d: int) -> np.ndarray:
-    count = max(TURNS, NODES // (2 * d * TURNS) + 1)
+    count = max(TURNS, SPHERE_NODES // (2 * d * TURNS) + 1)
     q, r = np.linalg.qr(np.random.default_rng(0).normal(size=(3, count, d, d)))
     return q * np.sign(np.diagonal(r, axis1=2, axis2=3))[:, :, None]
 
@@ -67,7 +67,7 @@ class Radii(NamedTuple):
         return self._middle * jnp.exp(self.width * jnp.sinh(first + shares * (last - first)))
 
     def log_density(self, squares: Array) -> Array:
-        """Of the nodes in space, at these squared radii."""
+        """The logarithm of the nodes' density in space, at these squared radii."""
         (first, last), d = self._ends, self.d
         log = jnp.log(squares / self._middle**2) / 2
         constant = math.log(last - first) + log_sphere_area(d) + d * math.log(self._middle)
@@ -88,36 +88,36 @@ class Radii(NamedTuple):
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Spheres(Cover):
-    """An equal share of the spheres on each frame. A node's weight is 1 / the density of nodes."""
+    """An equal share of the spheres on each normal. A node's weight is 1 / the density of nodes."""
 
-    warped: Array = MOST_FRAMES  # type: ignore[assignment]  # the index of that frame, if any
+    warped: Array = MOST_NORMALS  # type: ignore[assignment]  # the index of that normal, if any
 
     retry_tolerance = 2e-3
 
     @classmethod
     def on(cls, bulks: Sequence[Frame]) -> Self:
-        return dataclasses.replace(super().on(bulks), warped=jnp.asarray(MOST_FRAMES, jnp.int32))
+        return dataclasses.replace(super().on(bulks), warped=jnp.asarray(MOST_NORMALS, jnp.int32))
 
     @classmethod
     def around(cls, samples: Tiles, bulks: Sequence[Frame]) -> Self:
-        """With more frames, for models of independent columns with short or long tails."""
-        found = super().around(samples, bulks)
+        """Two more normals serve models of independent columns with short or long tails."""
+        cover = super().around(samples, bulks)
         scales = jnp.sqrt(jnp.diagonal(bulks[0].covariance))
-        found = found.covering(Frame(bulks[0].centre, jnp.diag(scales)))
+        cover = cover.covering(Frame(bulks[0].centre, jnp.diag(scales)))
         long_tailed = Frame(bulks[0].centre, 0.75 * jnp.diag(scales))
-        slot = jnp.minimum(found.used, MOST_FRAMES - 1)
-        frames = jax.tree.map(lambda a, b: a.at[slot].set(b), found.frames, long_tailed)
-        return cls(frames, slot + 1, slot)
+        slot = jnp.minimum(cover.used, MOST_NORMALS - 1)
+        normals = jax.tree.map(lambda a, b: a.at[slot].set(b), cover.normals, long_tailed)
+        return cls(normals, slot + 1, slot)
 
-    def rule(self, other: Array | bool = False) -> tuple[Array, Array]:
-        ways = self._directions(other)
+    def rule(self, alternative: Array | bool = False) -> Rule:
+        ways = self._directions(alternative)
         index, each = jnp.arange(len(ways), dtype=jnp.int32), len(ways) // self.used
         owner = jnp.minimum(index // each, self.used - 1)
         shares = ((index % each).astype(ways.dtype) + 0.5) / each.astype(ways.dtype)
         z = self._radii.at(shares)[:, None, None] * ways
         warped = jnp.sinh(WARP * jnp.clip(z, -20, 20)) / WARP
         z = jnp.where((owner == self.warped)[:, None, None], warped, z)
-        centre, factor = (part[owner] for part in self.frames)
+        centre, factor = (part[owner] for part in self.normals)
         points = (centre[:, None] + matmul(z, factor.mT)).reshape(-1, ways.shape[-1])
         weights = self.cell_volume(points)
         spare = jnp.repeat(index >= each * self.used, ways.shape[1])
@@ -125,8 +125,8 @@ class Spheres(Cover):
 
     def cell_volume(self, points: Array) -> Array:
         def add(index: Array, total: Array) -> Array:
-            frame = jax.tree.map(lambda part: part[index], self.frames)
-            z = frame.standardise(points)
+            normal = jax.tree.map(lambda part: part[index], self.normals)
+            z = normal.standardise(points)
 
             def unwarped() -> tuple[Array, Array]:
                 slopes = jnp.sqrt(1 + jnp.square(WARP * z))
@@ -136,7 +136,7 @@ class Spheres(Cover):
             squares, log_stretch = lax.cond(
                 index == self.warped, unwarped, lambda: ((z * z).sum(1), jnp.zeros_like(total))
             )
-            log_volume = frame.log_volume - self.log_volume + log_stretch
+            log_volume = normal.log_volume - self.log_volume + log_stretch
             return total + jnp.exp(self._radii.log_density(squares) - log_volume)
 
         spheres, ways, _ = jax.eval_shape(self._directions, False).shape
@@ -150,18 +150,18 @@ class Spheres(Cover):
 
     @property
     def log_volume(self) -> Array:
-        """The first frame's volume. In float32 that of ten wide columns can overflow."""
-        return Frame(*(part[0] for part in self.frames)).log_volume
+        """The first normal's volume. In float32 that of ten wide columns can overflow."""
+        return Frame(*(part[0] for part in self.normals)).log_volume
 
     def noise(self, masses: Array) -> Array:
         """Two standard errors. Neighbouring spheres differ only by chance."""
         sums = masses.reshape(-1, 2 * self._radii.d).sum(1)
         return jnp.sqrt(2 * jnp.square(jnp.diff(sums)).sum())
 
-    def _directions(self, other: Array | bool) -> Array:
-        return directions(self._radii.d, NODES, self.frames.centre.dtype, other)
+    def _directions(self, alternative: Array | bool) -> Array:
+        return directions(self._radii.d, SPHERE_NODES, self.normals.centre.dtype, alternative)
 
     @property
     def _radii(self) -> Radii:
-        d = self.frames.centre.shape[1]
+        d = self.normals.centre.shape[1]
         return Radii(d, -min(2.5, 25 / d), min(5, 40 / d), 0.2)  # so that r^d is within float32

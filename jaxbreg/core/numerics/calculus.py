@@ -1,11 +1,15 @@
-"""First and second derivatives of functions of a vector."""
+"""First and second derivatives of functions of a vector, and the derivatives of a failed result."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from jaxbreg.core.numerics.pytree import PyTree
+
+T = TypeVar("T")
 
 # Up to here forward mode is as fast as reverse mode, and compiles in half the time.
 FEW_VARIABLES = 6
@@ -19,12 +23,10 @@ class Expansion(NamedTuple):
     hessian: Any = None
 
 
-def expand(
-    fn: Callable[[Array], tuple[Array, Any]], at: Array, order: int
-) -> tuple[Expansion, Any]:
-    """For a function that returns a scalar and an auxiliary value, which is passed on."""
+def expand(fn: Callable[[Array], tuple[Array, T]], at: Array, order: int) -> tuple[Expansion, T]:
+    """The expansion of a function that returns a scalar and an auxiliary value, and that value."""
 
-    def first_order(at: Array) -> Any:
+    def first_order(at: Array) -> tuple[Array, Array, T]:
         if len(at) <= FEW_VARIABLES:
             (value, aux), (gradient, _) = with_jacobian(fn)(at)
         else:
@@ -39,7 +41,7 @@ def expand(
 
 
 def expand_columns(fn: Callable[[Array], Array], at: Array, order: int) -> Expansion:
-    """For a function that maps each column of (m, n) to a number: (n,), (m, n) and (m, m, n)."""
+    """The expansion of a function of each column of (m, n). Shapes (n,), (m, n) and (m, m, n)."""
     first_order = with_jacobian(lambda shift: fn(at + shift[:, None]))
     origin = jnp.zeros(len(at), at.dtype)
     if order == 1:
@@ -48,11 +50,67 @@ def expand_columns(fn: Callable[[Array], Array], at: Array, order: int) -> Expan
     return Expansion(value, gradient, hessian)
 
 
-def with_jacobian(fn: Callable[[Array], Any]) -> Callable[[Array], tuple[Any, Any]]:
+def with_jacobian(fn: Callable[[Array], T]) -> Callable[[Array], tuple[T, T]]:
     """`fn`'s output and its forward-mode derivatives, stacked on a new first axis."""
 
-    def both(at: Array) -> tuple[Any, Any]:
+    def both(at: Array) -> tuple[T, T]:
         basis = jnp.eye(len(at), dtype=at.dtype)
         return jax.vmap(lambda way: jax.jvp(fn, (at,), (way,)), out_axes=(None, 0))(basis)
 
     return both
+
+
+def defined_where(
+    defined: Array, fn: Callable[..., T], *inputs: PyTree, differentiable: Array | None = None
+) -> T:
+    """`fn(*inputs)`, a pytree of floats, if it is `defined`, and otherwise NaN.
+
+    Unless it is `differentiable`, which by default is where it is defined, its derivatives are
+    NaN too, but only where they are used. So a caller can mask a failure with `where`.
+    """
+    smooth = defined if differentiable is None else differentiable
+
+    def finite_stand_in(leaf: Array) -> Array:
+        """A failed input is cut off from its derivatives, and made finite so that 0 · it is 0."""
+        if not _is_float(leaf):
+            return leaf
+        fixed = lax.stop_gradient(leaf)
+        return jnp.where(smooth, leaf, jnp.where(defined | jnp.isfinite(fixed), fixed, 1))
+
+    floats = [leaf for leaf in jax.tree.leaves(inputs) if _is_float(leaf)]
+    outputs = fn(*jax.tree.map(finite_stand_in, inputs))
+    dtype = jax.tree.leaves(outputs)[0].dtype
+    # This zero joins every input to every output, and carries the NaN derivatives between them.
+    carrier = sum(_nan_slope_zero(smooth, leaf).sum().astype(dtype) for leaf in floats)
+
+    def marked(leaf: Array) -> Array:
+        zero = _nan_slope_zero(smooth, jnp.broadcast_to(carrier, leaf.shape)).astype(leaf.dtype)
+        return jnp.where(defined, leaf, jnp.nan) + zero
+
+    return jax.tree.map(marked, outputs)
+
+
+def _is_float(leaf: object) -> bool:
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+@jax.custom_jvp
+def _nan_slope_zero(smooth: Array, x: Array) -> Array:
+    """Zeros like x. Unless `smooth`, each tangent or cotangent that is not 0 becomes NaN."""
+    # It reads both arguments, so that `vmap` batches it wherever either is batched.
+    return jnp.where(smooth & (x == 0), lax.stop_gradient(x), 0)
+
+
+@_nan_slope_zero.defjvp
+def _nan_slope_zero_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    smooth, x = primals
+
+    def to_nan(_: object, tangent: Array) -> Array:
+        return jnp.where(smooth | (tangent == 0), jnp.zeros_like(tangent), jnp.nan)
+
+    # `to_nan` is not linear, so JAX cannot transpose it for reverse mode. Passed as the solver of a
+    # symmetric linear system, it is taken for its own transpose.
+    tangent = lax.custom_linear_solve(lambda t: t, tangents[1], to_nan, symmetric=True)
+    return _nan_slope_zero(smooth, x), tangent

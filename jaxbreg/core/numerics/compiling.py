@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.sharding import AbstractMesh
+from jax.tree_util import PyTreeDef
 
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import Opened, Trace, filled
 
 T = TypeVar("T")
@@ -19,7 +22,7 @@ MAX_PROGRAMS = 128  # kept in memory, for each function
 # crash in 0.11.0. Its plain matrix products are sound. This can go once both are unsupported.
 SAFE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
-# For a CPU's loops of small kernels, which lose more by moving to another core than they gain.
+# These suit a CPU's loops of small kernels, which lose more by moving between cores than they gain.
 SERIAL = {
     # Only optional passes may go here: XLA aborts the process on what a needed one would have
     # removed. The first spreads a kernel over cores, and the second is slow and gains nothing.
@@ -40,11 +43,11 @@ class Signature(NamedTuple):
     Their trees are equal, but the hashes are not.
     """
 
-    structure: Any
+    structure: PyTreeDef
     shapes: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, tree: Any) -> tuple["Signature", list[Any]]:
+    def of(cls, tree: PyTree) -> tuple["Signature", list[PyTree]]:
         """The signature and the leaves."""
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)), leaves
@@ -62,36 +65,40 @@ class Jitted(Generic[T]):
         # JAX's caches refer weakly to a function, so its programs are freed once it is dropped.
         self._kept = functools.lru_cache(MAX_PROGRAMS)(self._jit)
 
-    def __call__(self, *arguments: Any) -> T:
+    def __call__(self, *arguments: PyTree) -> T:
         jitted, leaves, traces = self._look_up(arguments)
         require_narrow_integers(leaves)
-        if mesh := explicit_mesh(leaves):
+        if mesh := _explicit_mesh(leaves):
             return filled(_on_mesh(mesh, jitted(False), leaves), traces)
         return filled(jitted(at_top_level())(*leaves), traces)
 
-    def eval_shape(self, *arguments: Any) -> T:
+    def eval_shape(self, *arguments: PyTree) -> T:
         jitted, leaves, traces = self._look_up(arguments)
         return filled(jitted(False).eval_shape(*leaves), traces)
 
-    def _look_up(self, arguments: Sequence[Any]) -> tuple[Any, list[Any], Sequence[Trace]]:
-        opened = Opened([None if i in self._static else one for i, one in enumerate(arguments)])
+    def _look_up(
+        self, arguments: Sequence[PyTree]
+    ) -> tuple[Callable[[bool], Any], list[PyTree], Sequence[Trace]]:
+        opened = Opened([None if i in self._static else tree for i, tree in enumerate(arguments)])
         signature, leaves = Signature.of(opened)
         return self._kept(signature, *(arguments[i] for i in self._static)), leaves, opened.traces
 
-    def _jit(self, signature: Signature, *static: Any) -> Callable[[bool], Any]:
-        """A function of the leaves, jitted for the top level or for any other."""
+    def _jit(self, signature: Signature, *static: Hashable) -> Callable[[bool], Any]:
+        """Maps whether the call is at the top level to the jitted function of the leaves."""
         settings = dict(zip(self._static, static, strict=True))
 
-        def call(*arguments: Any) -> T:
-            return self._fn(*(settings.get(i, one) for i, one in enumerate(arguments)))
+        def call(*arguments: PyTree) -> T:
+            return self._fn(*(settings.get(i, tree) for i, tree in enumerate(arguments)))
 
         @in_full_precision
-        def body(*leaves: Any) -> T:
+        def body(*leaves: PyTree) -> T:
             return jax.tree.unflatten(signature.structure, leaves).apply(call)
 
         body.__name__ = getattr(self._fn, "func", self._fn).__name__
         return functools.cache(
-            lambda top: jax.jit(body, compiler_options=options(self._serial) if top else None)
+            lambda top: jax.jit(
+                body, compiler_options=compiler_options(self._serial) if top else None
+            )
         )
 
 
@@ -101,8 +108,8 @@ def jit(
     return Jitted(fn, np.atleast_1d(static_argnums).tolist(), serial)
 
 
-def require_narrow_integers(tree: Any) -> None:
-    """With x64 off, JAX silently wraps a NumPy integer that 32 bits cannot hold."""
+def require_narrow_integers(tree: PyTree) -> None:
+    """Refuse a NumPy integer that JAX would silently wrap to 32 bits, as it does with x64 off."""
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
@@ -113,21 +120,21 @@ def require_narrow_integers(tree: Any) -> None:
                 )
 
 
-def explicit_mesh(arguments: Any) -> Any:
+def _explicit_mesh(arguments: PyTree) -> AbstractMesh | None:
     """The caller's mesh or that of an argument, if it has Explicit axes."""
     arrays = (leaf for leaf in jax.tree.leaves(arguments) if _may_have_mesh(leaf))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def _may_have_mesh(leaf: Any) -> bool:
-    """Far quicker than asking for its type."""
+def _may_have_mesh(leaf: object) -> bool:
+    """A first test, which is far quicker than asking JAX for the leaf's type."""
     if isinstance(leaf, jax.core.Tracer):
         return True
     return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
 
 
-def _on_mesh(mesh: Any, fn: Callable[..., T], leaves: Sequence[Any]) -> T:
+def _on_mesh(mesh: AbstractMesh, fn: Callable[..., T], leaves: Sequence[PyTree]) -> T:
     with jax.sharding.use_abstract_mesh(mesh):
         try:
             return _resharded(fn, True, leaves)
@@ -136,18 +143,18 @@ def _on_mesh(mesh: Any, fn: Callable[..., T], leaves: Sequence[Any]) -> T:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _resharded(fn: Callable[..., Any], auto: bool, leaves: Sequence[Any]) -> Any:
-    """A loop's state must keep its sharding: leave that to the compiler, or replicate it all."""
+def _resharded(fn: Callable[..., T], auto: bool, leaves: Sequence[PyTree]) -> T:
+    """`fn` with its sharding left to the compiler or all replicated, so that loops keep theirs."""
     if auto:
         return jax.sharding.auto_axes(lambda leaves: fn(*leaves), out_sharding=jax.P())(leaves)
     return fn(*(jax.sharding.reshard(leaf, jax.P()) for leaf in leaves))
 
 
 def in_full_precision(fn: Callable[..., T]) -> Callable[..., T]:
-    """By default a GPU rounds the float32 inputs of a matrix product to TF32."""
+    """`fn` with exact matrix products. By default a GPU rounds their float32 inputs to TF32."""
 
     @functools.wraps(fn)
-    def call(*arguments: Any, **options: Any) -> T:
+    def call(*arguments: object, **options: object) -> T:
         with jax.default_matmul_precision("highest"):
             return fn(*arguments, **options)
 
@@ -156,14 +163,14 @@ def in_full_precision(fn: Callable[..., T]) -> Callable[..., T]:
 
 @contextlib.contextmanager
 def expecting_nans() -> Iterator[None]:
-    """For a result in which NaN or inf is an answer, as the error of a density's L1 is."""
+    """Turn off JAX's checks for NaN and inf, for results in which they are valid answers."""
     with jax.debug_nans(False), jax.debug_infs(False):
         yield
 
 
 @functools.cache
-def options(serial: bool) -> dict[str, Any]:
-    """Those that this release of XLA has. It retires some, and then refuses them."""
+def compiler_options(serial: bool) -> dict[str, Any]:
+    """The options that this release of XLA accepts. It refuses those that it has retired."""
     wanted = SAFE | SERIAL if serial and jax.default_backend() == "cpu" else SAFE
     if _accepted(wanted):
         return wanted
@@ -185,10 +192,10 @@ def at_top_level() -> bool:
         return current == get_opaque_trace_state()
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_eager(tree: Any) -> bool:
+def is_eager(tree: PyTree) -> bool:
     """Whether Python can read the values of `tree`, and of what is computed from it."""
     return at_top_level() and not is_traced(tree)

@@ -22,7 +22,7 @@ def subspace_size(count: int) -> int:
 def lanczos(times: Product, first: Array) -> tuple[Array, Array]:
     """Orthonormal rows that span `first` and its first products, and the Hessian among them."""
     size, eps = min(len(first), SUBSPACE), jnp.finfo(first.dtype).eps
-    # Where the products stop giving new directions, these take over.
+    # Random directions take over where the products stop giving new ones.
     spares = jax.random.normal(jax.random.key(0), (size, len(first)), first.dtype)
 
     def extend(
@@ -50,8 +50,8 @@ def solve(times: Product, vector: Array) -> Array:
     def checked(times: Product, vector: Array) -> Array:
         size = jnp.abs(vector).max() + jnp.finfo(vector.dtype).tiny
         unit = vector / size
-        found, _ = jax.scipy.sparse.linalg.cg(times, unit, tol=tolerance, maxiter=5000)
-        error = jnp.linalg.norm(times(found) - unit)
-        return found * jnp.where(error <= tolerance**0.5 * jnp.linalg.norm(unit), size, jnp.nan)
+        solution, _ = jax.scipy.sparse.linalg.cg(times, unit, tol=tolerance, maxiter=5000)
+        error = jnp.linalg.norm(times(solution) - unit)
+        return solution * jnp.where(error <= tolerance**0.5 * jnp.linalg.norm(unit), size, jnp.nan)
 
     return lax.custom_linear_solve(times, vector, checked, symmetric=True)

@@ -1,7 +1,6 @@
 """Small-matrix algebra that turns into plain arithmetic in one dimension, where speed counts."""
 
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.special import log, log1p, reciprocal
 
-SMALL = 64
+FUSED_ENTRIES = 64  # the largest matrix whose product with a vector is written out
 
 
 def matmul(*matrices: Array) -> Array:
@@ -25,8 +24,11 @@ def matmul(*matrices: Array) -> Array:
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
-    """A small sum fuses with its neighbours. jax 0.10.2 miscompiles large ones under `vmap`."""
-    if matrix.size > SMALL:
+    """matrix @ vector. A small one is written as a sum, which XLA fuses with its neighbours.
+
+    jax 0.10.2 miscompiles large sums of that form under `vmap`.
+    """
+    if matrix.size > FUSED_ENTRIES:
         return jnp.matmul(matrix, vector, precision="highest")
     return (matrix * vector[None, :]).sum(1)
 
@@ -56,7 +58,7 @@ def lifted_rows(matrix: Array, rows: np.ndarray) -> Array:
 
 
 def column_sums(matrix: Array) -> Array:
-    """XLA vectorises a written-out sum, but not a reduction over a short first axis."""
+    """The sum over the first axis. XLA vectorises a short one only if it is written out."""
     return reduce(jnp.add, unstack(matrix)) if 0 < len(matrix) <= 16 else matrix.sum(0)
 
 
@@ -130,13 +132,15 @@ def _sweep(offset: Array) -> tuple[Array, Array]:
 
 
 @_sweep.defjvp
-def _sweep_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+def _sweep_jvp(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     inverse, log_det = _sweep(*primals)
     change = -matmul(inverse, tangents[0], inverse), (inverse * tangents[0]).sum()
     return (inverse, log_det), change
 
 
-def flatness(dtype: Any) -> float:
+def flatness(dtype: np.dtype) -> float:
     """Curvatures below this share of the largest are the rounding in a sum over rows."""
     return float(jnp.finfo(dtype).eps) ** 0.85
 

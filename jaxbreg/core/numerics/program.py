@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.core import Atom
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.typing import ArrayLike
 
 _CUSTOM_DERIVATIVES = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
 _CORE = str(Path(__file__).parents[1])
@@ -29,7 +29,7 @@ class Program:
     steps: Hashable
 
     @classmethod
-    def of(cls, closed: ClosedJaxpr) -> tuple["Program", list[Any]]:
+    def of(cls, closed: ClosedJaxpr) -> tuple["Program", list[ArrayLike]]:
         """The program, less any steps that have no effect, and the values of its constants."""
         jaxpr = closed.jaxpr
         equations, needed = needed_for(jaxpr, jaxpr.outvars)
@@ -53,7 +53,7 @@ class Program:
         values = [_copy(v) if isinstance(v, np.ndarray) else v for v in constants.values()]
         return cls(opened, _steps(opened, derivatives=True)), values
 
-    def __call__(self, *inputs: Any) -> list[Array]:
+    def __call__(self, *inputs: ArrayLike) -> list[Array]:
         return jax.core.eval_jaxpr(self.jaxpr, [], *inputs)
 
 
@@ -67,7 +67,7 @@ def needed_for(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> tuple[list[JaxprEqn], s
     return equations[::-1], needed
 
 
-def contents(value: Any) -> bytes:
+def contents(value: ArrayLike) -> bytes:
     """An array's numbers, or those of a random key."""
     if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -75,7 +75,7 @@ def contents(value: Any) -> bytes:
 
 
 def _copy(array: np.ndarray) -> np.ndarray:
-    """Each fit keeps its constants, so fits that read one large array share a copy of it."""
+    """A copy. Every fit keeps its constants, so those that read one large array share a copy."""
     if array.nbytes < _SHARED_BYTES:
         return array.copy()
     key = jax.typeof(array), array.flat[:: array.size // 64].tobytes()
@@ -121,10 +121,10 @@ def _steps(jaxpr: Jaxpr, derivatives: bool) -> Hashable:
 
 
 def _jitted(closed: ClosedJaxpr, derivatives: bool) -> Hashable:
-    """The body of a `jit`. Its steps count, because `jnp.piecewise` makes a new one in every call.
+    """The key for the body of a `jit`: its steps, as `jnp.piecewise` makes a new body every call.
 
-    JAX gives equal calls of one `jit` the same jaxpr, so each is read once. Ours are long, and are
-    already cached by what they compute.
+    JAX gives equal calls of one `jit` the same jaxpr, so each is read only once. jaxbreg's own
+    bodies are long and already cached by what they compute, so they are keyed by identity.
     """
     if (closed.jaxpr.debug_info.func_filename or "").startswith(_CORE):
         return closed
@@ -134,8 +134,8 @@ def _jitted(closed: ClosedJaxpr, derivatives: bool) -> Hashable:
     return known[derivatives]
 
 
-def _option(value: Any, derivatives: bool) -> Hashable:
-    """A step's option. That of a loop or a branch holds jaxprs, which are new in every trace."""
+def _option(value: Hashable, derivatives: bool) -> Hashable:
+    """The key for a step's option. A loop's or a branch's holds jaxprs, new in every trace."""
     if isinstance(value, ClosedJaxpr):
         return _steps(value.jaxpr, derivatives), tuple(map(contents, value.consts))
     if isinstance(value, Jaxpr):
@@ -146,12 +146,12 @@ def _option(value: Any, derivatives: bool) -> Hashable:
 
 
 def _derivative(jaxpr: Jaxpr, equation: JaxprEqn) -> Hashable:
-    """A custom derivative rule is a new Python function in every trace, so it is traced too."""
+    """The key for a custom derivative: its own trace, as its function is new in every trace."""
     inputs = [Var(atom.aval) for atom in equation.invars]
     alone = _jaxpr(jaxpr, inputs, [equation.replace(invars=[*inputs])], equation.outvars)
     fixed = equation.params["num_consts"]
 
-    def pulled_back(*values: Array) -> Any:
+    def pulled_back(*values: Array) -> tuple[Array, ...]:
         call = partial(jax.core.eval_jaxpr, alone, [], *values[:fixed])
         outputs, back = jax.vjp(call, *values[fixed:])
         return back(outputs)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from inspect import ismemberdescriptor, isroutine
 from types import ModuleType
 from typing import Any, Self, TypeAlias, TypeVar
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
+from jax.typing import DTypeLike
 
 T = TypeVar("T")
 
@@ -20,28 +21,46 @@ T = TypeVar("T")
 PyTree: TypeAlias = Any
 
 
-def select(condition: Array, new: Any, old: Any) -> Any:
+def select(condition: Array, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
-def floats_as(dtype: Any, tree: Any) -> Any:
+def floats_as(dtype: DTypeLike, tree: PyTree) -> PyTree:
     def cast(leaf: Array) -> Array:
-        return (
-            jnp.asarray(leaf, dtype)
-            if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-            else leaf
-        )
+        is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+        return jnp.asarray(leaf, dtype) if is_float else leaf
 
     return jax.tree.map(cast, tree)
 
 
-def stack(trees: Any) -> Any:
+def stack(trees: Sequence[T]) -> T:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def unstack(tree: Any) -> list[Any]:
+def unstack(tree: T) -> list[T]:
     count = len(jax.tree.leaves(tree)[0])
     return [jax.tree.map(lambda leaf, index=index: leaf[index], tree) for index in range(count)]
+
+
+def packed_by_dtype(tree: T) -> tuple[dict[str, Array], Callable[[dict[str, Array]], T]]:
+    """A batch of pytrees as one matrix for each dtype, and the function that undoes that.
+
+    XLA gathers and scatters the rows of a few matrices far faster than those of many small leaves.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    groups: dict[str, list[Array]] = {}
+    places = []
+    for leaf in leaves:
+        group = groups.setdefault(str(leaf.dtype), [])
+        first = sum(part.shape[1] for part in group)
+        group.append(leaf.reshape(len(leaf), -1))
+        places.append((str(leaf.dtype), slice(first, first + group[-1].shape[1]), leaf.shape[1:]))
+
+    def unpack(packed: dict[str, Array]) -> T:
+        parts = (packed[kind][:, columns].reshape(-1, *shape) for kind, columns, shape in places)
+        return jax.tree.unflatten(structure, parts)
+
+    return {kind: jnp.concatenate(group, 1) for kind, group in groups.items()}, unpack
 
 
 def pytree_dataclass(cls: type[T]) -> type[T]:
@@ -54,15 +73,15 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
     children = [field.name for field in fields if not field.metadata.get("static")]
     static = [field.name for field in fields if field.metadata.get("static")]
 
-    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(node: T) -> tuple[list[PyTree], tuple[object, ...]]:
         values = [getattr(node, name) for name in children]
         return values, tuple(getattr(node, name) for name in static)
 
-    def flatten_with_keys(node: T) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
+    def flatten_with_keys(node: T) -> tuple[list[tuple[GetAttrKey, PyTree]], tuple[object, ...]]:
         values, settings = flatten(node)
         return list(zip(map(GetAttrKey, children), values, strict=True)), settings
 
-    def unflatten(settings: tuple[Any, ...], values: Iterable[Any]) -> T:
+    def unflatten(settings: tuple[object, ...], values: Iterable[PyTree]) -> T:
         return cls(**dict(zip(static + children, (*settings, *values), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
@@ -80,7 +99,7 @@ class Frozen:
         self.value = value
         self.key = _key(value) if key is None else key
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, *arguments: Any, **options: Any) -> PyTree:
         return self.value(*arguments, **options)
 
     def __eq__(self, other: object) -> bool:
@@ -89,8 +108,8 @@ class Frozen:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A key holds only within one process."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """A key holds only within one process, so it is not pickled."""
         return Frozen, (self.value,)
 
     def __repr__(self) -> str:
@@ -100,7 +119,7 @@ class Frozen:
 class _Identity:
     """A key that equals only those of the same object, which it keeps alive."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
@@ -110,7 +129,7 @@ class _Identity:
         return id(self.value)
 
 
-def _key(value: Any, depth: int = 8) -> Any:
+def _key(value: object, depth: int = 8) -> Any:
     """A hashable snapshot, which is equal for equal values."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, value.tobytes()
@@ -135,10 +154,10 @@ def _key(value: Any, depth: int = 8) -> Any:
         return _Identity(value)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    kind: Any = type(value)
-    found = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
-    return found | getattr(value, "__dict__", {})
+def _attributes(value: object) -> dict[str, PyTree]:
+    kind: type = type(value)
+    slots = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
+    return slots | getattr(value, "__dict__", {})
 
 
 @functools.cache
@@ -158,8 +177,8 @@ class Node:
     children, the rest are static, and instances are equal if their attributes are.
     """
 
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        # Not when the class is defined, because a decorator comes after that.
+    def __new__(cls, *_: object, **__: object) -> Self:
+        # Registering waits for the first instance, so that a class decorator can do it instead.
         _register(cls)  # type: ignore[arg-type]
         return super().__new__(cls)
 
@@ -169,11 +188,11 @@ class Node:
     def __hash__(self) -> int:
         return hash(self._compared())
 
-    def _compared(self) -> Any:
+    def _compared(self) -> Hashable:
         # A static instance is its own cache key, and its attributes may have changed since.
         return _key(self) if has_default_tree(self) else id(self)
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         leaves = jax.tree.leaves(value, lambda leaf: isinstance(leaf, Node | Frozen))
         return bool(leaves) and all(isinstance(leaf, Array | Node | Frozen) for leaf in leaves)
 
@@ -183,17 +202,18 @@ class Node:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-_CHILDREN = "_children"  # their names, kept because JAX may replace their values with placeholders
+# A node keeps its children's names, because JAX may replace their values with placeholders.
+_CHILDREN = "_children"
 CODE = "_code"  # what a user's methods compute; see `tracing.with_code`
 
 
 def has_default_tree(node: Node) -> bool:
-    """False if a decorator has registered its class."""
-    kind: Any = type(node)
+    """Whether `Node` registered the class as a pytree, and not a decorator."""
+    kind: type = type(node)
     return _register(kind)
 
 
-def with_attributes(node: T, **attributes: Any) -> T:
+def with_attributes(node: T, **attributes: object) -> T:
     """A copy with these attributes set, and no call of its constructor."""
     other = copy.copy(node)
     for name, value in attributes.items():
@@ -210,7 +230,7 @@ def same_attributes(a: Node, b: Node) -> bool:
 
 @functools.cache
 def _register(cls: type) -> bool:
-    """False if the class was registered already."""
+    """Register the class, and return False if a decorator has done so already."""
     try:
         jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
     except ValueError:
@@ -218,14 +238,14 @@ def _register(cls: type) -> bool:
     return True
 
 
-def _flatten(node: Node) -> tuple[list[Any], Any]:
+def _flatten(node: Node) -> tuple[list[PyTree], tuple[Sequence[str], Frozen]]:
     rest = _attributes(node)
     names = rest.pop(_CHILDREN, None) or tuple(k for k, v in rest.items() if node._is_child(k, v))
     return [rest.pop(name) for name in names], (names, Frozen(rest))
 
 
-def _unflatten(cls: type, static: Any, children: Any) -> Any:
-    node: Any = object.__new__(cls)
+def _unflatten(cls: type[T], static: tuple[Sequence[str], Frozen], children: Iterable[PyTree]) -> T:
+    node = object.__new__(cls)
     names, rest = static
     kept = {_CHILDREN: names} if names else {}
     for name, value in (rest.value | dict(zip(names, children, strict=True)) | kept).items():

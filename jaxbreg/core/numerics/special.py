@@ -1,7 +1,6 @@
 """Elementary functions in forms that XLA vectorises and differentiates cheaply."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ PADE = [math.comb(6, k) / math.perm(12, k) for k in range(7)]
 
 
 def _is_scalar_code(x: Array) -> bool:
-    """The CPU code generator that `compiling` picks before jax 0.11 calls libm for each float64."""
+    """Whether XLA would call libm for each element, as it does for float64 before jax 0.11."""
     old = jax.__version_info__ < (0, 11)
     return old and x.dtype == jnp.float64 and x.size > 64 and jax.default_backend() == "cpu"
 
@@ -60,7 +59,7 @@ def softplus(x: Array) -> Array:
     # log(1 + u) = 2 artanh(u / (2 + u)), by its series. Estrin's scheme keeps the chains short.
     ratio = small / (2 + small)
     power = ratio * ratio
-    terms: list[Any] = [2 / order for order in range(1, 32, 2)]
+    terms: list[Array | float] = [2 / order for order in range(1, 32, 2)]
     while len(terms) > 1:
         terms = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=True)]
         power *= power

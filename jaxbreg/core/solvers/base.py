@@ -4,13 +4,13 @@ import abc
 import numbers
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.numerics.pytree import select
+from jaxbreg.core.numerics.pytree import PyTree, select
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.status import Status
@@ -46,14 +46,14 @@ class Solver(abc.ABC):
             raise ValueError(f"tolerance must be positive, not {self.tolerance!r}.")
 
     @abc.abstractmethod
-    def init(self, problem: Problem, first: Solution) -> Any:
+    def init(self, problem: Problem, first: Solution) -> PyTree:
         """The state of a search: a named tuple with a `solution`."""
 
     @abc.abstractmethod
-    def step(self, problem: Problem, state: Any) -> Any: ...
+    def step(self, problem: Problem, state: PyTree) -> PyTree: ...
 
     @abc.abstractmethod
-    def result(self, problem: Problem, state: Any) -> Solution: ...
+    def result(self, problem: Problem, state: PyTree) -> Solution: ...
 
     def checked(self, model: Model, theta: Theta) -> "Solver":
         """The solver for this model and the shapes of θ, or an error if it cannot fit them."""
@@ -63,14 +63,22 @@ class Solver(abc.ABC):
         """For a solver that stops early, masks of the rows that decide when."""
         return ()
 
-    def searching(self, state: Any) -> Array:
+    def searching(self, state: PyTree) -> Array:
         return state.solution.unfinished & (state.solution.steps < self.max_steps)
 
-    def search(self, problem: Problem, state: Any) -> Any:
-        """The last state."""
+    def search(self, problem: Problem, state: PyTree) -> PyTree:
+        """The state at which the search ends."""
         return lax.while_loop(self.searching, partial(self.step, problem), state)
 
     def solve(self, problem: Problem, first: Solution) -> Solution:
         """Descend to a local minimum, unless `first` has failed already."""
         last = self.search(problem, self.init(problem, first))
         return select(first.unfinished, self.result(problem, last), first)
+
+
+def require_optimiser(given: object) -> None:
+    if not all(callable(getattr(given, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            "solver must be jb.Newton(), jb.BFGS() or an optax optimiser such as "
+            f"optax.adam(0.05), not {given!r}."
+        )

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ from jax import Array, lax
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics import krylov, linalg
 from jaxbreg.core.numerics.linalg import matvec
-from jaxbreg.core.numerics.pytree import select
+from jaxbreg.core.numerics.pytree import PyTree, select
+from jaxbreg.core.numerics.tracing import traced_optimiser
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.solvers.base import Solution, Solver
+from jaxbreg.core.solvers.base import Solution, Solver, require_optimiser
 from jaxbreg.core.solvers.newton import FIRST_RADIUS
-from jaxbreg.core.solvers.optimisers import canonical, require_optimiser
 from jaxbreg.core.solvers.stopping import (
     Initial,
     QuadraticModel,
@@ -26,25 +26,27 @@ from jaxbreg.core.solvers.stopping import (
     last_moves,
 )
 
-ROUND = 20  # the most steps between checks of the stopping rule
+ROUND_STEPS = 20  # the most between checks of the stopping rule
 
 
 class _Round(NamedTuple):
     solution: Solution
     quadratic: QuadraticModel
     initial: Initial
-    inner: Any
+    inner: PyTree
 
 
 class _GradientSolver(Solver):
     @abc.abstractmethod
-    def _first_state(self, zero_step: Array) -> Any: ...
+    def _first_state(self, zero_step: Array) -> PyTree: ...
 
     @abc.abstractmethod
-    def _descend(self, problem: Problem, theta: Theta, state: Any) -> tuple[Theta, Any, Array]:
-        """One step, and whether it was so short that the round had better end."""
+    def _descend(
+        self, problem: Problem, theta: Theta, state: PyTree
+    ) -> tuple[Theta, PyTree, Array]:
+        """θ and the state after one step, and whether it was so short that the round should end."""
 
-    def _after_check(self, state: Any, quadratic: QuadraticModel) -> Any:
+    def _after_check(self, state: PyTree, quadratic: QuadraticModel) -> PyTree:
         return state
 
     def init(self, problem: Problem, first: Solution) -> _Round:
@@ -56,7 +58,7 @@ class _GradientSolver(Solver):
 
     def step(self, problem: Problem, state: _Round) -> _Round:
         theta, _, steps = state.solution
-        fresh, end = steps < 0, jnp.minimum(steps + ROUND, self.max_steps)
+        fresh, end = steps < 0, jnp.minimum(steps + ROUND_STEPS, self.max_steps)
         steps, theta, inner, _ = lax.while_loop(
             lambda at: (at[0] < end) & ~at[3],
             lambda at: (at[0] + 1, *self._descend(problem, at[1], at[2])),
@@ -118,7 +120,7 @@ class BFGS(_GradientSolver):
 
     def _descend(
         self, problem: Problem, theta: Theta, state: _BFGSState
-    ) -> tuple[Theta, Any, Array]:
+    ) -> tuple[Theta, _BFGSState, Array]:
         step = -matvec(state.inverse_hessian, state.gradient)
         longest = jnp.abs(step).max()
         step *= jnp.minimum(1, state.radius / longest)
@@ -168,18 +170,20 @@ class Optax(_GradientSolver):
             (model.parameter_count(theta),), jax.tree.leaves(theta)[0].dtype
         )
         return dataclasses.replace(
-            self, optimiser=canonical(self.optimiser, flat, "one flat vector")
+            self, optimiser=traced_optimiser(self.optimiser, flat, "one flat vector")
         )
 
     def _first_state(self, zero_step: Array) -> tuple[Array, optax.OptState]:
         return zero_step, self.optimiser.init(zero_step)
 
-    def _descend(self, problem: Problem, theta: Theta, state: Any) -> tuple[Theta, Any, Array]:
+    def _descend(
+        self, problem: Problem, theta: Theta, state: PyTree
+    ) -> tuple[Theta, PyTree, Array]:
         position, inner = state
         value, gradient, _ = problem.expand(theta, 1)
 
         def loss(other: Array) -> Array:
-            """For a line search, which needs only the value and the gradient."""
+            """The loss to first order, which is all that a line search reads."""
             fixed = lax.stop_gradient(other)
             value, gradient, _ = problem.expand(problem.model.move(theta, fixed - position), 1)
             return value + gradient @ (other - fixed)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ import optax
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.numerics.pytree import select
+from jaxbreg.core.numerics.pytree import PyTree, select
+from jaxbreg.core.numerics.tracing import traced_optimiser
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.resampling import rest, split
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Logistic
-from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.solvers.optimisers import canonical, require_optimiser
+from jaxbreg.core.solvers.base import Solution, Solver, require_optimiser
 from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.tiles import Tiles
@@ -26,11 +26,11 @@ from jaxbreg.core.values import Positive
 
 # One huge ratio in a batch can give an unbounded score a huge gradient.
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
-LARGE_RATIO = 10.0
+LARGE_RATIO = 10.0  # beyond it, a row's pull on θ stops growing
 
 
 class _CappedLogistic(Logistic):
-    """As if one label in a thousand were wrong."""
+    """The logistic score with one label in a thousand taken as wrong, which caps a row's loss."""
 
     def data_term(self, g: Positive) -> Array:
         return jnp.log(jax.nn.sigmoid(g.log) + 1e-3)
@@ -74,7 +74,7 @@ class Minibatch(Solver):
     held_out: float = 0.2
     patience: int = 20
     max_steps: int = 50_000
-    callback: Callable[[int, float, float], Any] | None = None
+    callback: Callable[[int, float, float], None] | None = None
     seed: int = 0
     tolerance = None
     stops_early = True
@@ -91,7 +91,7 @@ class Minibatch(Solver):
     def checked(self, model: Model, theta: Theta) -> "Minibatch":
         if model.target.per_volume or model.signed:
             raise ValueError(f"Minibatch trains models of a log-ratio, and {model} is not one.")
-        optimiser = canonical(self.optimiser, theta, "the model's pytree")
+        optimiser = traced_optimiser(self.optimiser, theta, "the model's pytree")
         return dataclasses.replace(self, optimiser=optimiser)
 
     def held_out_rows(self, samples: Sequence[Sample]) -> tuple[Array, ...]:
@@ -100,16 +100,18 @@ class Minibatch(Solver):
 
     def init(self, problem: Problem, first: Solution) -> _Training:
         theta, rounds = first.theta, jnp.zeros((), jnp.int32)
-        return _Training(first, _judge(problem, theta), rounds, theta, self.optimiser.init(theta))
+        return _Training(
+            first, _held_out_score(problem, theta), rounds, theta, self.optimiser.init(theta)
+        )
 
     def step(self, problem: Problem, state: _Training) -> _Training:
-        """One round."""
+        """One round of training, and the score of its mean θ on the held-out rows."""
         done, training = state.solution.steps, _training_rows(problem)
         epoch = (problem.samples.weights != 0).sum(1).max().astype(jnp.int32) // self.batch_size
         length = jnp.minimum(jnp.clip(epoch, 10, 100), self.max_steps or 1)
         totals, rows = training.weights.cumsum(1), training.rows()
 
-        def descend(index: Array, carry: Any) -> Any:
+        def descend(index: Array, carry: PyTree) -> PyTree:
             theta, inner, total, scores, any_finite = carry
             key = jax.random.fold_in(jax.random.key(self.seed), done + index)
             places = 1 - jax.random.uniform(key, (len(rows), self.batch_size), totals.dtype)
@@ -132,7 +134,7 @@ class Minibatch(Solver):
         )
         share, steps = 1 / length.astype(scores.dtype), done + length
         mean = optax.tree.scale(share, total)
-        score = _judge(problem, mean)
+        score = _held_out_score(problem, mean)
         if (callback := self.callback) is not None:
             jax.debug.callback(
                 lambda *a: callback(*(v.item() for v in a)), steps, share * scores, score
@@ -150,7 +152,9 @@ class Minibatch(Solver):
     def result(self, problem: Problem, state: _Training) -> Solution:
         # The best θ is an estimate however training ended, unless it never improved.
         ended = state.solution.status
-        stuck = (ended == Status.DIVERGED.value) & ~(state.best < _judge(problem, problem.start))
+        stuck = (ended == Status.DIVERGED.value) & ~(
+            state.best < _held_out_score(problem, problem.start)
+        )
         gave_up = (ended == Status.STOPPED_EARLY.value) & problem.model.flexible
         status = first_of(
             (stuck | ~jnp.isfinite(state.best), Status.DIVERGED),
@@ -164,13 +168,16 @@ def _training_rows(problem: Problem) -> Tiles:
     return problem.samples.only([rest(part) for part in problem.held_out])
 
 
-def _judge(problem: Problem, theta: Theta) -> Array:
+def _held_out_score(problem: Problem, theta: Theta) -> Array:
     held_out = problem.samples.only(problem.held_out)
     return problem._replace(score=_CappedLogistic(), penalty=None, samples=held_out).loss(theta)
 
 
 def _beaten_by_normals(best: Array, problem: Problem) -> Array:
-    """Whether it gained under a third of what independent normal columns do, if that is clear."""
+    """Whether the fit's held-out gain is under a third of that of independent normal columns.
+
+    It is false unless the normals' gain is well above noise.
+    """
 
     def log_density(rows: Rows, at: Array) -> Array:
         mean = (rows.weights @ rows.points)[None]
@@ -181,11 +188,12 @@ def _beaten_by_normals(best: Array, problem: Problem) -> Array:
         p, q = (log_density(rows, at) for rows in _training_rows(problem).rows())
         return Positive(p - q)
 
-    held_out, score, none = problem.samples.only(problem.held_out), _CappedLogistic(), math.log(4)
+    held_out, score = problem.samples.only(problem.held_out), _CappedLogistic()
+    baseline = math.log(4)  # the score of r = 1
     x, y = held_out.rows()
-    gain = none + score.data_term(ratio(x.points)) @ x.weights
+    gain = baseline + score.data_term(ratio(x.points)) @ x.weights
     gain -= score.base_term(ratio(y.points)) @ y.weights
-    return (gain > 0.02 + 8 * jnp.square(held_out.weights).sum()) & (none - best < gain / 3)
+    return (gain > 0.02 + 8 * jnp.square(held_out.weights).sum()) & (baseline - best < gain / 3)
 
 
 def _batch_loss(
@@ -197,7 +205,7 @@ def _batch_loss(
     """
     standardise = standardiser(problem.frame)
 
-    def ratio(theta: Theta, points: Array) -> Any:
+    def ratio(theta: Theta, points: Array) -> PyTree:
         return problem.model.evaluate(theta, standardise(points))
 
     def slope(log: Array) -> Array:

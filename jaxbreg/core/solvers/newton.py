@@ -15,10 +15,10 @@ from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.stopping import Initial, QuadraticModel, decrease, judge, last_moves
 from jaxbreg.core.status import succeeded
 
-FIRST_RADIUS = 0.25
-ROUGH_CONDITION = 1e3  # the worst at which an approximate Hessian will do
+FIRST_RADIUS = 0.25  # short, so that the search stays in the basin of its robust start
+ROUGH_CONDITION = 1e3  # the largest condition number at which an approximate Hessian will do
 EIGEN_PARAMETERS = 40  # beyond this, eigenvectors cost as much as a pass over the rows
-SHORT_STEP, MAX_REUSES = 1e-3, 2
+SHORT_STEP, MAX_REUSES = 1e-3, 2  # after so short a step the Hessian is reused, at most so often
 
 
 class NewtonState(NamedTuple):
@@ -31,8 +31,8 @@ class NewtonState(NamedTuple):
     length: Array
     predicted: Array
     trial: Theta
-    well_conditioned: Array  # at every point so far
-    reuses: Array  # of a Hessian at another point
+    well_conditioned: Array  # whether the Hessian has been so at every point so far
+    reuses: Array  # how often a Hessian has stood in for the next one
 
 
 @jax.tree_util.register_static
@@ -86,13 +86,14 @@ class Newton(Solver):
         close = (state.length > 0) & (state.length < jnp.minimum(state.radius, SHORT_STEP))
         skip = state.well_conditioned & close & (state.reuses < MAX_REUSES)
         effort = jnp.where(skip, SKIPPED, jnp.where(state.well_conditioned, ROUGH, EXACT))
-        found = problem.expand(state.trial, sums=problem.read(state.trial, effort=effort))
+        expansion = problem.expand(state.trial, sums=problem.read(state.trial, effort=effort))
         there = lax.cond(
             skip,
-            lambda: state.quadratic.moved(found.value, found.gradient),
-            lambda: QuadraticModel.of(found, by_cholesky=len(state.step) > EIGEN_PARAMETERS),
+            lambda: state.quadratic.moved(expansion.value, expansion.gradient),
+            lambda: QuadraticModel.of(expansion, by_cholesky=len(state.step) > EIGEN_PARAMETERS),
         )
         sizes = jnp.abs(there.curvatures)
+        # If an approximate Hessian proves ill conditioned, the step is repeated with an exact one.
         enough = ~state.well_conditioned | (sizes.min() * ROUGH_CONDITION > sizes.max())
         moved = self.update(problem, state, there)._replace(
             reuses=state.reuses + skip.astype(jnp.int32)

@@ -1,9 +1,10 @@
 """The loss's quadratic model, and the stopping rule that every solver shares."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Theta
@@ -53,7 +54,7 @@ class QuadraticModel(NamedTuple):
 
     @classmethod
     def in_subspace(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
-        """With only the axes that the gradient leads to, and so without forming the Hessian."""
+        """The model within a Krylov subspace of the gradient, which needs no Hessian matrix."""
         loss, origin = problem.around(theta)
         (value, gradient), linear = jax.linearize(jax.value_and_grad(loss), origin)
         basis, hessian = krylov.lanczos(lambda step: linear(step)[1], gradient)
@@ -112,7 +113,7 @@ class Initial(NamedTuple):
         return cls(quadratic.value, scale, sizes.min() <= 100 * quadratic.noise)
 
 
-def default_tolerance(dtype: Any) -> float:
+def default_tolerance(dtype: np.dtype) -> float:
     return 1e-6 if jnp.finfo(dtype).bits == 64 else 1e-3
 
 
@@ -129,7 +130,7 @@ def judge(
     tolerance = default_tolerance(value.dtype) if tolerance is None else tolerance
     moves, gain = quadratic.descend(1.0)
 
-    # The gain measures how far g has yet to move, however far θ has.
+    # The predicted gain measures how far g has yet to move, even where θ is poorly determined.
     steady = gain <= tolerance * jnp.abs(value) / 10
     settled = steady | (gain <= tolerance**2 * jnp.abs(initial.value))
     verdict = problem.model.diagnose(theta, problem.start, settled, steady)
@@ -137,10 +138,10 @@ def judge(
     short_step = ((jnp.abs(moves) <= tolerance) | (jnp.abs(slopes) <= noise)).all()
     stationary = settled & short_step & (jnp.abs(gradient) <= tolerance * scale).all()
     flat = stationary & (jnp.abs(curvatures.min()) <= noise)
-    # Redundant parameters are flat from the start, and leave g as it is if the score sees its
-    # scale or has no use for it. Flatness that sets in on the way is an escape to infinity.
+    # A flat direction is either redundant parameters or an escape to infinity. It counts as the
+    # first if it was flat from the start and cannot be a scale of g that the score does not see.
     is_local = problem.score.is_local
-    # A local score's units can make it flat too, so only parameters that it never reads count.
+    # Poor units can flatten a local score too, so there the parameters must be ones it never reads.
     unread = (jnp.abs(curvatures) <= noise).sum() <= (gradient == 0).sum()
     determines_g = unread if is_local else problem.score.sees_scale
     redundant = initial.flat & determines_g & (curvatures.max() > noise)
@@ -156,7 +157,9 @@ def judge(
     )
 
 
-def decrease(here: Any, there: Any, step: Array, scale: Array) -> Array:
+def decrease(
+    here: tuple[Array, Array], there: tuple[Array, Array], step: Array, scale: Array
+) -> Array:
     """The fall in the loss between two (value, gradient) pairs.
 
     Once rounding swamps the values, the gradients still measure it, by the trapezoid rule.
@@ -167,5 +170,5 @@ def decrease(here: Any, there: Any, step: Array, scale: Array) -> Array:
 
 
 def last_moves(moves: Array) -> Array:
-    """The short ones among a finished fit's Newton moves. Taking them squares its error."""
+    """A finished fit's Newton moves, with any long one left out. Taking them squares its error."""
     return jnp.where(jnp.abs(moves) <= 0.01, moves, 0)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.thinning import some_of
-from jaxbreg.core.tiles import in_blocks
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.binning import chunks
 from jaxbreg.estimators.density.bounds import NONE, Reflection

@@ -15,7 +15,7 @@ from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.numerics.calculus import Expansion
 from jaxbreg.core.numerics.compiling import in_full_precision
 from jaxbreg.core.numerics.pytree import Frozen, select
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.newton import Newton, NewtonState
@@ -34,7 +34,7 @@ ON_SUMMARY, CONFIRMING, ON_DATA = range(3)
 
 
 def fit_stages(
-    score: Score, penalty: Any, model: Model, solver: Solver, retry: bool
+    score: Score, penalty: PenaltyFunction | None, model: Model, solver: Solver, retry: bool
 ) -> list[Partial]:
     return [
         Partial(_prepare, Frozen(retry), model),
@@ -66,7 +66,7 @@ def _prepare(
 @in_full_precision
 def _solve(
     score: Score,
-    penalty: Any,
+    penalty: PenaltyFunction | None,
     solver: Solver,
     workers: Summarisers,
     active: Array,
