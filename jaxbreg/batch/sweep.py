@@ -30,7 +30,7 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample, SampleLike
 from jaxbreg.core.scores import Brier, DensityPower, Score
 from jaxbreg.core.solvers.base import Solver
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.tiles import Tiles, pad
 
 
@@ -162,7 +162,7 @@ def _fit_fold(
     judge: Score = DensityPower(1) if model.target.per_volume or model.signed else Brier()
     judge = score if score.is_local else judge
 
-    def held_out(model: Model, frame: Frame, theta: Theta, rows: Sequence[Rows]) -> Array:
+    def held_out(model: Model, frame: Affine, theta: Theta, rows: Sequence[Rows]) -> Array:
         # The last fold has no rows, and its score is not used.
         parts = [masks[fold % (len(masks) - 1)] for masks in folds]
         tested = Tiles.of(list(map(Rows.only, rows, parts)), padded)

@@ -24,7 +24,7 @@ from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.gradient import Optax
 from jaxbreg.core.solvers.minibatch import Minibatch
 from jaxbreg.core.solvers.newton import Newton
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.thinning import some_of
 
@@ -130,12 +130,12 @@ def point_like(samples: Sequence[Sample]) -> jax.ShapeDtypeStruct:
 def theta_template(model: Model, samples: Sequence[Sample]) -> Theta:
     """The shapes and dtype of θ for these samples."""
     point = point_like(samples)
-    bulk = Frame._make((point, point.update(shape=2 * point.shape)))
+    bulk = Affine._make((point, point.update(shape=2 * point.shape)))
     return _first_theta.eval_shape(model, len(samples) * [bulk])
 
 
 @jit
-def _first_theta(model: Model, bulks: Sequence[Frame]) -> Theta:
+def _first_theta(model: Model, bulks: Sequence[Affine]) -> Theta:
     return model.start(bulks)
 
 
@@ -222,7 +222,7 @@ def _host_view(array: Array | np.ndarray) -> Array | np.ndarray:
     """An array on one CPU device as NumPy's, whose operations do not compile for each shape."""
     if isinstance(array, np.ndarray) or is_traced(array):
         return array
-    platforms = [device.platform for device in array.devices()]  # type: ignore[attr-defined]
+    platforms = [device.platform for device in array.devices()]
     return np.asarray(array) if platforms == ["cpu"] else array
 
 

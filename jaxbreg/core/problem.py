@@ -21,7 +21,7 @@ from jaxbreg.core.numerics.krylov import DENSE_PARAMETERS
 from jaxbreg.core.numerics.linalg import gram, identity, invert_lower, matmul, matvec
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Frame, standardiser
+from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.targets import Term
 from jaxbreg.core.tiles import TileFunction, Tiles
 from jaxbreg.core.values import Exponent, Local, Positive, Signed, Values
@@ -42,7 +42,7 @@ class Problem(NamedTuple):
     score: Score
     penalty: PenaltyFunction | None
     model: Model
-    frame: Frame | None  # None for the data's own coordinates
+    frame: Affine | None  # None for the data's own coordinates
     samples: Tiles
     start: Theta = None  # from the data; collapse is judged against it
     held_out: tuple[Array, ...] = ()  # the rows that a solver must not train on

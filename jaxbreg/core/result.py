@@ -18,7 +18,7 @@ from jaxbreg.core.numerics.compiling import is_eager, is_traced, jit
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Opened, filled
 from jaxbreg.core.sample import Sample
-from jaxbreg.core.standardise import Frame, standardiser
+from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.status import Status, is_estimate, succeeded
 from jaxbreg.core.targets import Term
 from jaxbreg.core.tiles import Tiles, padded_length
@@ -52,7 +52,7 @@ class Fit:
     status: Array
     steps: Array
     model: Model
-    frame: Frame
+    frame: Affine
     standard_theta: Theta
     held_out: tuple[Any, ...] = ()
 
@@ -60,7 +60,7 @@ class Fit:
     def of(
         cls,
         model: Model,
-        frame: Frame,
+        frame: Affine,
         samples: Tiles | None,
         theta: Theta,
         status: Array,
@@ -181,21 +181,21 @@ def _predict(fit: Fit, points: Array, form: str) -> Array:
     if fit.status.ndim:
         return jax.vmap(lambda fit: _predict(fit, points, form))(fit)
 
-    def values(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
+    def values(model: Model, frame: Affine, theta: Theta, points: Array) -> Array:
         g = values_at(model, frame, theta, points)
         return getattr(model.target.in_natural_units(g, frame), form)
 
     return defined_where(fit.converged, values, fit.model, fit.frame, fit.standard_theta, points)
 
 
-def values_at(model: Model, frame: Frame | None, theta: Theta, points: Array) -> Values:
+def values_at(model: Model, frame: Affine | None, theta: Theta, points: Array) -> Values:
     """g in the units of `frame`, for a θ in that frame and points (n, d) in natural units."""
     standardise = standardiser(frame)
     return in_blocks(lambda block: model.evaluate(theta, standardise(block)), points)
 
 
 def distances(
-    model: Model, frame: Frame | None, theta: Theta, samples: Tiles | None
+    model: Model, frame: Affine | None, theta: Theta, samples: Tiles | None
 ) -> tuple[Array, ...]:
     """`Fit.l1` and `Fit.l1_plug_in` for a θ in `frame`, or nothing for a density."""
     standardise = standardiser(frame)
@@ -207,6 +207,6 @@ def distances(
     return model.target.distances(lambda: model.l1(theta), means)
 
 
-def ratio_sign(model: Model, frame: Frame, theta: Theta, points: Array) -> Array:
+def ratio_sign(model: Model, frame: Affine, theta: Theta, points: Array) -> Array:
     """sign(r − 1). On held-out rows, its mean under p less that under q is at most L1."""
     return jnp.sign(values_at(model, frame, theta, points).value - 1)

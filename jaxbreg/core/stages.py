@@ -13,7 +13,7 @@ from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.standardise import Frame, bulks_of
+from jaxbreg.core.standardise import Affine, bulks_of
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.tiles import Tiles
 
@@ -22,18 +22,18 @@ class Setup(NamedTuple):
     """The part of a `Problem` that comes from the data: `Problem(score, penalty, *setup)`."""
 
     model: Model
-    frame: Frame
+    frame: Affine
     samples: Tiles
     start: Theta
     held_out: tuple[Array, ...] = ()
 
     @classmethod
-    def of(cls, model: Model, samples: Tiles, bulks: Sequence[Frame]) -> "Setup":
+    def of(cls, model: Model, samples: Tiles, bulks: Sequence[Affine]) -> "Setup":
         frame = model.frame(bulks)
         start = model.start([bulk.seen_from(frame) for bulk in bulks])
         return cls(model.with_tuning(model.tuning.first(model, bulks)), frame, samples, start)
 
-    def for_retry(self, bulks: Sequence[Frame]) -> "Setup":
+    def for_retry(self, bulks: Sequence[Affine]) -> "Setup":
         tuning = self.model.tuning.second(self.samples, bulks)
         return self._replace(model=self.model.with_tuning(tuning))
 
@@ -53,7 +53,7 @@ Prepared = tuple[Setup, Solution]
 
 def prepare(
     model: Model, solver: Solver | None, samples: Sequence[Sample], padded: bool
-) -> tuple[Setup, Sequence[Frame]]:
+) -> tuple[Setup, Sequence[Affine]]:
     """Lay out the samples, and find the coordinates and the start. Also returns their bulks."""
     tiles = Tiles.of_samples(samples, padded)
     bulks = bulks_of(tiles)
@@ -75,7 +75,7 @@ def finish(setup: Setup, sees_scale: Array | bool, solution: Solution) -> tuple[
 
 def with_retry(
     first: Setup,
-    bulks: Sequence[Frame],
+    bulks: Sequence[Affine],
     sees_scale: Array | bool,
     search: Callable[[Setup], Solution],
 ) -> Fit:

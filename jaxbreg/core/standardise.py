@@ -1,4 +1,8 @@
-"""Standardised coordinates, taken from the bulk of the data so that outliers do not move them."""
+"""Standardised coordinates, taken from the bulk of the data so that outliers do not move them.
+
+A sample's bulk is a normal that describes most of its rows. A fit's frame is the coordinate frame
+that it is solved in. Both are held as an `Affine` map from standardised points.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -30,14 +34,14 @@ def far_distance(d: int) -> float:
     return OUTLIER_SDS + d**0.5
 
 
-class Frame(NamedTuple):
+class Affine(NamedTuple):
     """The map x = centre + factor z, and so also the normal with that mean and Cholesky factor."""
 
     centre: Array  # (d,)
     factor: Array  # (d, d), lower triangular
 
     @classmethod
-    def identity(cls, like: Array) -> "Frame":
+    def identity(cls, like: Array) -> "Affine":
         return cls(jnp.zeros_like(like), linalg.identity(like))
 
     @property
@@ -61,20 +65,20 @@ class Frame(NamedTuple):
         """x for standardised points z of shape (n, d)."""
         return self.centre[None] + matmul(z, self.factor.T)
 
-    def after(self, inner: "Frame") -> "Frame":
+    def after(self, inner: "Affine") -> "Affine":
         """The composition that applies `inner` first, and then this map."""
-        return Frame(self.place(inner.centre[None])[0], matmul(self.factor, inner.factor))
+        return Affine(self.place(inner.centre[None])[0], matmul(self.factor, inner.factor))
 
-    def seen_from(self, outer: "Frame") -> "Frame":
+    def seen_from(self, outer: "Affine") -> "Affine":
         """This map in the coordinates of `outer`, so that `outer.after` gives it back."""
         inverse = linalg.invert_lower(outer.factor)
-        return Frame(matvec(inverse, self.centre - outer.centre), matmul(inverse, self.factor))
+        return Affine(matvec(inverse, self.centre - outer.centre), matmul(inverse, self.factor))
 
-    def inverse(self) -> "Frame":
-        return Frame.identity(self.centre).seen_from(self)
+    def inverse(self) -> "Affine":
+        return Affine.identity(self.centre).seen_from(self)
 
 
-def standardiser(frame: Frame | None) -> Callable[[Array], Array]:
+def standardiser(frame: Affine | None) -> Callable[[Array], Array]:
     """The map from x (n, d) to a finite z. It inverts the factor once, ahead of any loop."""
     if frame is None:
         return lambda points: points
@@ -113,7 +117,7 @@ class Margins(NamedTuple):
         return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
 
 
-def bulks_of(samples: Tiles) -> Sequence[Frame]:
+def bulks_of(samples: Tiles) -> Sequence[Affine]:
     """A normal that describes the bulk of each sample."""
     # No minimum depends on where its search began, so neither do its derivatives.
     samples = lax.stop_gradient(samples)
@@ -122,17 +126,17 @@ def bulks_of(samples: Tiles) -> Sequence[Frame]:
     return find_bulks(samples, margins, d == 1 or (samples.weights != 0).sum(1) > 2 * d)
 
 
-def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> Sequence[Frame]:
+def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> Sequence[Affine]:
     """The margins, stacked by sample, refined by a reweighted mean and covariance."""
     median, spread = margins
     (count, d), eps = median.shape, float(jnp.finfo(median.dtype).eps)
     widest = spread.max(0, keepdims=True)
     spread = jnp.where(spread > 0, spread, jnp.where(widest > 0, widest, 1))
 
-    def in_natural_units(bulks: Frame) -> Frame:
-        return Frame(median + spread * bulks.centre, spread[:, :, None] * bulks.factor)
+    def in_natural_units(bulks: Affine) -> Affine:
+        return Affine(median + spread * bulks.centre, spread[:, :, None] * bulks.factor)
 
-    def improved(bulk: Frame, moments: Array, enough: Array) -> tuple[Frame, Array]:
+    def improved(bulk: Affine, moments: Array, enough: Array) -> tuple[Affine, Array]:
         step = reweighted(moments)
         centre, factor = bulk.after(step)
         # Ties must not shrink a column to nothing, nor collinear columns magnify their rounding.
@@ -140,16 +144,16 @@ def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> S
         floor = jnp.where(jnp.eye(d, dtype=bool), thinnest[:, None], -jnp.inf)
         usable = jnp.isfinite(factor).all() & enough
         moved = (jnp.abs(step.factor - linalg.identity(centre)) > SETTLED_SDS).any()
-        return select(usable, Frame(centre, jnp.maximum(factor, floor)), bulk), usable & moved
+        return select(usable, Affine(centre, jnp.maximum(factor, floor)), bulk), usable & moved
 
-    def improve(state: tuple[Frame, Array, Array]) -> tuple[Frame, Array, Array]:
+    def improve(state: tuple[Affine, Array, Array]) -> tuple[Affine, Array, Array]:
         bulks, moving, passes = state
         centres, factors = in_natural_units(bulks)
         moments = samples.sums(faded_moments, centres, jax.vmap(linalg.invert_lower)(factors))
         bulks, moving = jax.vmap(improved)(bulks, moments, moving)
         return bulks, moving, passes + 1
 
-    unit = Frame(0 * spread, jnp.broadcast_to(linalg.identity(median[0]), (count, d, d)))
+    unit = Affine(0 * spread, jnp.broadcast_to(linalg.identity(median[0]), (count, d, d)))
     state = unit, jnp.broadcast_to(enough_rows, count), jnp.zeros((), jnp.int32)
     # Margins already describe one column; several need passes to find their correlations.
     if d == 1:
@@ -166,11 +170,11 @@ def faded_moments(points: Array, weights: Array, centre: Array, whitening: Array
     return linalg.gram(lifted, lifted, faded)
 
 
-def reweighted(moments: Array) -> Frame:
-    """The normal with these `faded_moments`, corrected so that a normal sample's frame stays."""
+def reweighted(moments: Array) -> Affine:
+    """The normal with these `faded_moments`, corrected so that a normal sample's is unchanged."""
     eps, mean = float(jnp.finfo(moments.dtype).eps), moments[0, 1:] / moments[0, 0]
     inner = (1 + _fade(len(mean))) * (moments[1:, 1:] / moments[0, 0] - jnp.outer(mean, mean))
-    return Frame(mean, linalg.cholesky(inner + 100 * eps * linalg.identity(inner)))
+    return Affine(mean, linalg.cholesky(inner + 100 * eps * linalg.identity(inner)))
 
 
 def _fade(d: int) -> float:
@@ -178,11 +182,11 @@ def _fade(d: int) -> float:
     return 0.4 / d**0.5
 
 
-def overlap(bulks: Sequence[Frame]) -> Frame:
+def overlap(bulks: Sequence[Affine]) -> Affine:
     """A frame for the region where both samples have mass, which is where they are compared."""
     if len(bulks) == 1:
         return bulks[0]
     second = bulks[1].seen_from(bulks[0])
     shrink, _ = linalg.invert_identity_plus(second.covariance)
     covariance = 2 * matmul(second.covariance, shrink)
-    return bulks[0].after(Frame(matvec(shrink, second.centre), linalg.cholesky(covariance)))
+    return bulks[0].after(Affine(matvec(shrink, second.centre), linalg.cholesky(covariance)))

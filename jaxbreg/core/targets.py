@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.values import Positive, Values
 
 Term = Callable[[Values], Array]
@@ -37,7 +37,7 @@ class Target(abc.ABC):
     def integrals(self, means: Array, base: Array) -> tuple[Array, Array]:
         """The score's A and N, from those means and, if `per_volume`, its base term's integral."""
 
-    def in_natural_units(self, g: Values, frame: Frame) -> Values:
+    def in_natural_units(self, g: Values, frame: Affine) -> Values:
         return g.times_exp(-frame.log_volume) if self.per_volume else g
 
     def distances(

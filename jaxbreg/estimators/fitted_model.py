@@ -11,7 +11,7 @@ from jax import Array
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Values
 from jaxbreg.data.scaling import Scaling
@@ -68,7 +68,7 @@ class FittedModel:
     def __call__(self, points: Array) -> Array:
         frame = None
         if self.factor is not None:
-            frame = Frame(jnp.zeros_like(self.factor[0]), jnp.asarray(self.factor))
+            frame = Affine(jnp.zeros_like(self.factor[0]), jnp.asarray(self.factor))
         values = values_at(self.model, frame, self.theta, self.scaling(points))
         if self.model.target is Target.DIFFERENCE:
             return values.value * jnp.exp(-self.log_volume)

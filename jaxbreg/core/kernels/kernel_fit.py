@@ -20,7 +20,7 @@ from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample, as_sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Frame, Margins
+from jaxbreg.core.standardise import Affine, Margins
 from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles, pad, padded_length
 
@@ -85,7 +85,7 @@ def _fit(
         widest = float(jnp.finfo(spread.dtype).max) ** 0.9  # a constant column has no effect
         width = jnp.where(jnp.isinf(spread), 0, spread) * found.model.width
         model = RidgeKernelRatio(centres, jnp.where(width > 0, width, widest), linear, ridge)
-        frame = Frame.identity(spread)
+        frame = Affine.identity(spread)
         return Fit.of(model, frame, tiles, found.model.natural(theta), *found.solution[1:])
 
     if eager:

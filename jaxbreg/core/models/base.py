@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxbreg.core.numerics.pytree import Node, PyTree
 from jaxbreg.core.numerics.tracing import methods_on_copies, with_code
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Frame, overlap
+from jaxbreg.core.standardise import Affine, overlap
 from jaxbreg.core.status import Status
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
@@ -83,10 +83,10 @@ class Tuning:
         """The tuning, less any quadrature that this score does not need."""
         return self
 
-    def first(self, model: "Model", bulks: Sequence[Frame]) -> Self:
+    def first(self, model: "Model", bulks: Sequence[Affine]) -> Self:
         return self
 
-    def second(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+    def second(self, samples: Tiles, bulks: Sequence[Affine]) -> Self:
         """The tuning for a retry. Its arrays have the shapes of the first's."""
         return self
 
@@ -124,17 +124,17 @@ class Model(Node, abc.ABC):
         """g at points of shape (n, d)."""
 
     @abc.abstractmethod
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         """A first θ, from a normal fitted to the bulk of each sample."""
 
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
+    def transform(self, theta: Theta, frame: Affine) -> Theta:
         """θ for the points `frame.place(z)`, given θ for the points z."""
         return theta
 
-    def frame(self, bulks: Sequence[Frame]) -> Frame:
+    def frame(self, bulks: Sequence[Affine]) -> Affine:
         """The coordinates to solve in: the data's own, unless the model can `transform` θ."""
         if type(self).transform is Model.transform:
-            return Frame.identity(bulks[0].centre)
+            return Affine.identity(bulks[0].centre)
         return overlap(bulks)
 
     @property
@@ -179,7 +179,7 @@ class Model(Node, abc.ABC):
 
     def traced(self, point: jax.ShapeDtypeStruct) -> Self:
         """The model with its user's code as it is now, for rows like `point`, of shape (d,)."""
-        bulk = Frame._make((point, point.update(shape=2 * point.shape)))
+        bulk = Affine._make((point, point.update(shape=2 * point.shape)))
         return with_code(self, _PROBES, bulk)
 
     @property
@@ -227,15 +227,15 @@ def tabulated(model: Model) -> Model:
     return model.with_tuning(model.tuning.tabulated())
 
 
-def _start(model: Model, bulk: Frame) -> Theta:
+def _start(model: Model, bulk: Affine) -> Theta:
     return model.start(model.target.samples * [bulk])
 
 
-def _zero_step(model: Model, bulk: Frame) -> Array:
+def _zero_step(model: Model, bulk: Affine) -> Array:
     return jnp.zeros(model.parameter_count(_start(model, bulk)), bulk.centre.dtype)
 
 
-def _probe_structure(model: Model, bulk: Frame) -> PyTree:
+def _probe_structure(model: Model, bulk: Affine) -> PyTree:
     if (structure := model.structure(_start(model, bulk))) is None:
         return None
     indices, features = structure.design(bulk.factor)
@@ -245,7 +245,7 @@ def _probe_structure(model: Model, bulk: Frame) -> PyTree:
 
 
 # `with_code` traces these calls of a user's methods, to learn whether the model has changed.
-_PROBES: dict[str, Callable[[Model, Frame], PyTree]] = {
+_PROBES: dict[str, Callable[[Model, Affine], PyTree]] = {
     "start": _start,
     "evaluate": lambda model, bulk: model.evaluate(_start(model, bulk), bulk.factor),
     "transform": lambda model, bulk: model.transform(_start(model, bulk), bulk),

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.sample import Rows
-from jaxbreg.core.standardise import Frame, faded_moments, reweighted
+from jaxbreg.core.standardise import Affine, faded_moments, reweighted
 from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles
 
@@ -30,14 +30,14 @@ Rule = tuple[Array, Array]
 class Cover(abc.ABC):
     """A quadrature rule on the first `used` normals, which are stacked along a leading axis."""
 
-    normals: Frame
+    normals: Affine
     used: Array
 
     #: The error in a model's mass that prompts a search for clusters.
     retry_tolerance: ClassVar[float]
 
     @classmethod
-    def on(cls, bulks: Sequence[Frame]) -> Self:
+    def on(cls, bulks: Sequence[Affine]) -> Self:
         """A cover of the first bulk, and of the second if that needs nodes of its own."""
         slots = jax.tree.map(
             lambda part: jnp.broadcast_to(part, (MOST_NORMALS, *part.shape)), bulks[0]
@@ -46,7 +46,7 @@ class Cover(abc.ABC):
         return first if len(bulks) == 1 else first.covering(bulks[1])
 
     @classmethod
-    def around(cls, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+    def around(cls, samples: Tiles, bulks: Sequence[Affine]) -> Self:
         """A cover of the bulks, and of each cluster of rows that needs nodes of its own."""
         points, weights = map(jnp.concatenate, zip(*lax.stop_gradient(samples).rows(), strict=True))
 
@@ -70,7 +70,7 @@ class Cover(abc.ABC):
         """The weight that a node would have at each of the points (n, d)."""
 
     @abc.abstractmethod
-    def coarseness(self, cluster: Frame) -> Array:
+    def coarseness(self, cluster: Affine) -> Array:
         """How poorly nodes on the unit normal serve this cluster. Above 1, it needs its own."""
 
     @property
@@ -82,7 +82,7 @@ class Cover(abc.ABC):
         """The random error in the sum of these values at the nodes."""
         return jnp.zeros((), masses.dtype)
 
-    def covering(self, cluster: Frame) -> Self:
+    def covering(self, cluster: Affine) -> Self:
         """The cover with this cluster added, if it needs nodes of its own and there is room."""
         each = jax.vmap(lambda normal: self.coarseness(cluster.seen_from(normal)))(self.normals)
         best = jnp.where(jnp.arange(MOST_NORMALS, dtype=jnp.int32) < self.used, each, jnp.inf).min()
@@ -92,7 +92,7 @@ class Cover(abc.ABC):
         return dataclasses.replace(self, normals=normals, used=self.used + needed.astype(jnp.int32))
 
 
-def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
+def densest_cluster(rows: Rows, bulk: Affine) -> Affine:
     """A normal for the rows around the highest mode, with distances in the units of `bulk`.
 
     Its width is 0 if the rows are all tied.
@@ -108,17 +108,17 @@ def densest_cluster(rows: Rows, bulk: Frame) -> Frame:
         return jnp.where(further < jnp.inf, further, reach)
 
     reach = lax.fori_loop(0, NEIGHBOURS, next_neighbour, jnp.zeros_like(z[:, 0]))
-    seed = Frame(some[reach.argmin()], bulk.factor * jnp.sqrt(reach.min()))
+    seed = Affine(some[reach.argmin()], bulk.factor * jnp.sqrt(reach.min()))
     rows_per_weight = rows.weights.sum() / jnp.square(rows.weights).sum()
     least_volume = seed.log_volume + d * math.log(0.01)
 
-    def improve(_: int, cluster: Frame) -> Frame:
+    def improve(_: int, cluster: Affine) -> Affine:
         moments = faded_moments(*rows, cluster.centre, linalg.invert_lower(cluster.factor))
         step, mass = reweighted(moments), moments[0, 0]
         # Few rows may be a chance clump. Widening lets the search escape it.
         doubt = jnp.minimum(CHANCE_ROWS / (mass * rows_per_weight), 4)
         covariance = (1 + doubt) * step.covariance + doubt / 20 * linalg.identity(step.centre)
-        better = cluster.after(Frame(step.centre, linalg.cholesky(covariance)))
+        better = cluster.after(Affine(step.centre, linalg.cholesky(covariance)))
         usable = better.log_volume > least_volume  # else it is shrinking onto tied rows
         return jax.tree.map(lambda new, old: jnp.where(usable, new, old), better, cluster)
 

@@ -22,7 +22,7 @@ from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.pytree import Frozen, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
@@ -53,13 +53,13 @@ class _CustomTuning(Tuning):
     def for_score(self, score: Score) -> Self:
         return dataclasses.replace(self, has_nodes=self.has_nodes and not score.is_local)
 
-    def first(self, model: Model, bulks: Sequence[Frame]) -> Self:
+    def first(self, model: Model, bulks: Sequence[Affine]) -> Self:
         # A network comes with its own scaling.
         units = None if model.flexible else _step_units(*unscaled(model, model.start(bulks)), bulks)
         cover = cover_for(bulks[0]).on(bulks) if self.has_nodes else None
         return dataclasses.replace(self, step_units=units, cover=cover)
 
-    def second(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+    def second(self, samples: Tiles, bulks: Sequence[Affine]) -> Self:
         return dataclasses.replace(self, cover=cover_for(bulks[0]).around(samples, bulks))
 
     def tabulated(self) -> Self:
@@ -80,7 +80,7 @@ class _CustomTuning(Tuning):
         return first_of((inexact, Status.BAD_INTEGRAL), otherwise=attempt.status), retry
 
 
-def _step_units(model: Model, theta: Theta, bulks: Sequence[Frame]) -> Array:
+def _step_units(model: Model, theta: Theta, bulks: Sequence[Affine]) -> Array:
     """For each parameter, the power of 16 that changes the user's function by about 1.
 
     The data's own scale limits the power, so that data of order 1 gets steps of 1.
@@ -137,7 +137,7 @@ class _Custom(Model):
     def units(self, theta: Theta) -> Array:
         return super().units(theta) if self.tuning.step_units is None else self.tuning.step_units
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, bulks[0].centre.dtype), self.init)
 
     def _call(self, theta: Theta, points: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.numerics.linalg import column_sums, lifted_rows, matmul, matvec
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.special import exp
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
@@ -96,7 +96,7 @@ class KernelRatio(_Kernels):
 
         return Structure(design, lambda indices: linked(indices[0], self.linear))
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         dtype = bulks[0].centre.dtype
         return {"offset": jnp.zeros((), dtype), "weights": jnp.zeros(len(self.centres), dtype)}
 
@@ -166,7 +166,7 @@ class KernelsOfDistances(Model):
     def move(self, theta: Array, step: Array) -> Array:
         return theta + matvec(self.basis, step)
 
-    def start(self, bulks: Sequence[Frame]) -> Array:
+    def start(self, bulks: Sequence[Affine]) -> Array:
         return jnp.zeros_like(self.shift)
 
 
@@ -225,7 +225,7 @@ class KernelDifference(_Kernels):
             lambda step: self._heights({"weights": step})[None],
         )
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         # The start avoids zero, which is a stationary point of any score with α above 1.
         centres, _ = self._geometry(bulks[0].centre.dtype)
         p, q = (jax.nn.softmax(-jnp.square(b.standardise(centres)).sum(1) / 2) for b in bulks)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.models.base import Model, Structure, Theta
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed, Values
 
@@ -31,5 +31,5 @@ class LinearModel(Model):
             lambda indices: self.link(indices[0]),
         )
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         return jnp.zeros_like(bulks[0].centre)

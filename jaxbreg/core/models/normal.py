@@ -16,7 +16,7 @@ from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.numerics.pytree import pytree_dataclass, stack, unstack, with_attributes
 from jaxbreg.core.numerics.special import exp
-from jaxbreg.core.standardise import Frame, standardiser
+from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
@@ -46,16 +46,16 @@ class _Normals(Model):
         """Each normal's step, stacked."""
         return step[None]
 
-    def normals(self, theta: Theta) -> list[Frame]:
-        def normal(suffix: str) -> Frame:
+    def normals(self, theta: Theta) -> list[Affine]:
+        def normal(suffix: str) -> Affine:
             mean = jnp.atleast_1d(theta["mu" + suffix])
             if len(mean) == 1:
-                return Frame(mean, jnp.reshape(theta["sigma" + suffix], (1, 1)))
-            return Frame(mean, linalg.cholesky(theta["cov" + suffix]))
+                return Affine(mean, jnp.reshape(theta["sigma" + suffix], (1, 1)))
+            return Affine(mean, linalg.cholesky(theta["cov" + suffix]))
 
         return [normal(suffix) for suffix in self.suffixes]
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         theta: dict[str, Array] = {}
         for suffix, normal in zip(self.suffixes, bulks, strict=True):
             if len(normal.centre) == 1:
@@ -67,7 +67,7 @@ class _Normals(Model):
     def evaluate(self, theta: Theta, points: Array) -> Values:
         return self.link(jnp.stack([integrals.log_density(n, points) for n in self.normals(theta)]))
 
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
+    def transform(self, theta: Theta, frame: Affine) -> Theta:
         return self.start([frame.after(normal) for normal in self.normals(theta)])
 
     def structure(self, theta: Theta) -> Structure:
@@ -113,17 +113,17 @@ def _shift_and_stretch(step: Array, d: int) -> tuple[Array, Array]:
     return step[:d], step[1:, None] if d == 1 else quadratic.symmetric(step[d:], d, 0.5**0.5)
 
 
-def _moved(normal: Frame, step: Array) -> Frame:
+def _moved(normal: Affine, step: Array) -> Affine:
     """The normal after a step. Its factor comes out square, and not triangular."""
     shift, stretch = _shift_and_stretch(step, len(normal.centre))
     if len(shift) == 1:
-        return normal.after(Frame(shift, jnp.exp(stretch)))
+        return normal.after(Affine(shift, jnp.exp(stretch)))
     # This approximates the matrix exponential, so that widening one axis does not narrow another.
     part = stretch / 4
     factor = linalg.identity(part) + part + matmul(part, part) / 2
     for _ in range(2):
         factor = matmul(factor, factor)
-    return normal.after(Frame(shift, factor))
+    return normal.after(Affine(shift, factor))
 
 
 def _log_density_change(step: Array, d: int) -> Array:
@@ -136,7 +136,7 @@ def _log_density_change(step: Array, d: int) -> Array:
     )
 
 
-def _step_between(origin: Frame, target: Frame) -> Array:
+def _step_between(origin: Affine, target: Affine) -> Array:
     """The inverse of `_moved`, to first order."""
     centre, factor = target.seen_from(origin)
     left, right = np.tril_indices(len(centre))
@@ -187,10 +187,10 @@ class _Pinning(Tuning):
     pinned: Array | bool
     retries = True
 
-    def first(self, model: Model, bulks: Sequence[Frame]) -> "_Pinning":
+    def first(self, model: Model, bulks: Sequence[Affine]) -> "_Pinning":
         return _Pinning(False)
 
-    def second(self, samples: Tiles, bulks: Sequence[Frame]) -> "_Pinning":
+    def second(self, samples: Tiles, bulks: Sequence[Affine]) -> "_Pinning":
         return _Pinning(True)
 
     def assess(self, model: Model, attempt: Attempt) -> tuple[Array, Array]:

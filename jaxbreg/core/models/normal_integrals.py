@@ -14,22 +14,22 @@ from jax.scipy.special import ndtr
 from jaxbreg.core.models import quadratic, spheres
 from jaxbreg.core.numerics import linalg, special
 from jaxbreg.core.numerics.linalg import matmul, matvec
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.values import Exponent
 
 LOG_2PI = math.log(2 * math.pi)
 
 
-def log_peak(normal: Frame) -> Array:
+def log_peak(normal: Affine) -> Array:
     return -(normal.log_volume + len(normal.centre) * LOG_2PI / 2)
 
 
-def log_density(normal: Frame, points: Array) -> Array:
+def log_density(normal: Affine, points: Array) -> Array:
     z = normal.standardise(points).T
     return log_peak(normal) - linalg.column_sums(z * z) / 2
 
 
-def log_power_integral(normal: Frame, exponent: Exponent) -> Array:
+def log_power_integral(normal: Affine, exponent: Exponent) -> Array:
     """log ∫ φ^exponent dx."""
     d, k = len(normal.centre), jnp.asarray(exponent, normal.centre.dtype)
     return (1 - k) * (normal.log_volume + d * LOG_2PI / 2) - d * jnp.log(k) / 2
@@ -49,7 +49,7 @@ class Gap(NamedTuple):
         return jnp.square(self.mean).sum() + jnp.square(self.stretch).sum()
 
 
-def power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
+def power_integral(first: Affine, second: Affine, gap: Gap, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k."""
     if k == 2:
         return jnp.exp(log_power_integral(first, 2)) * _square_integral(gap)
@@ -76,7 +76,9 @@ def _square_integral(gap: Gap) -> Array:
     return rise * rise - 2 * jnp.exp(-log_det / 4) * jnp.expm1(-(log_unlike + distance) / 4)
 
 
-def square_integral_after(first: Frame, relative: Frame, shifts: Array, stretches: Array) -> Array:
+def square_integral_after(
+    first: Affine, relative: Affine, shifts: Array, stretches: Array
+) -> Array:
     """∫ (φ1 − φ2)² dx, to second order in each normal's shift and log-stretch.
 
     `relative` is the second normal in the coordinates of the first.
@@ -106,7 +108,7 @@ def _log_overlap(
     return ((1 - t) * log_det - log_mixed - share * t * distance) / 2, inverse
 
 
-def _far_power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
+def _far_power_integral(first: Affine, second: Affine, gap: Gap, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k, by the binomial theorem. It cancels for close normals."""
     dtype = gap.mean.dtype
     signs = jnp.asarray([(-1) ** j * float(math.comb(k, j)) for j in range(1, k)], dtype)
@@ -116,7 +118,7 @@ def _far_power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
     return jnp.exp(log_first) + jnp.exp(log_second) + (signs * jnp.exp(log_first + mixed)).sum()
 
 
-def _near_power_integral(first: Frame, mean: Array, excess: Array, k: int) -> Array:
+def _near_power_integral(first: Affine, mean: Array, excess: Array, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k and close normals, as a sum of positive terms."""
     relative = _near_on_a_line if len(mean) == 1 else _near_by_series
     return jnp.exp(log_power_integral(first, k)) * relative(mean, excess, k)
@@ -255,11 +257,11 @@ def _invert(log_size: Array, phase: Array) -> Array:
     return jnp.maximum((1 - overlap) @ weights, 0)
 
 
-def fits_a_grid(normal: Frame) -> bool:
+def fits_a_grid(normal: Affine) -> bool:
     return len(normal.centre) <= len(_GRIDS)
 
 
-def quadrature(normal: Frame) -> tuple[Array, Array]:
+def quadrature(normal: Affine) -> tuple[Array, Array]:
     """Points (m, d) and weights (m,) that integrate over the region where `normal` has mass."""
     d, dtype = len(normal.centre), normal.centre.dtype
     spacing, radius = _GRIDS[d - 1]
@@ -273,7 +275,7 @@ def quadrature(normal: Frame) -> tuple[Array, Array]:
 _GRIDS = [(0.125, 9.0), (0.25, 8.0), (0.4, 6.8)]
 
 
-def radial_integral(normal: Frame, fn: Callable[[Array], Array]) -> Array:
+def radial_integral(normal: Affine, fn: Callable[[Array], Array]) -> Array:
     """∫ fn(log φ) dx in any dimension, by the trapezoid rule in the logarithm of the radius."""
     d, dtype = len(normal.centre), normal.centre.dtype
     spacing = min(0.1, 0.4 / d**0.5)
@@ -283,7 +285,7 @@ def radial_integral(normal: Frame, fn: Callable[[Array], Array]) -> Array:
     return fn(log_peak(normal) - squares / 2) @ _finite_exp(log_weights + normal.log_volume)
 
 
-def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> Array:
+def pair_integral(first: Affine, second: Affine, fn: Callable[[Array], Array]) -> Array:
     """∫ fn(log φ1, log φ2) dx, on spheres that move with each normal. `fn` takes (2, m).
 
     Each normal integrates its share φ / (φ1 + φ2) of every place.
@@ -293,7 +295,7 @@ def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> 
     lengths = radii.at((jnp.arange(len(ways), dtype=dtype) + 0.5) / len(ways))
     z = (lengths[:, None, None] * ways).reshape(spheres.TURNS // 4, -1, d)
 
-    def coefficients(normal: Frame, host: Frame) -> Array:
+    def coefficients(normal: Affine, host: Affine) -> Array:
         """The coefficients of the normal's log-density, in the coordinates of `host`."""
         centre, factor = host.seen_from(normal)
         return quadratic.coefficients(

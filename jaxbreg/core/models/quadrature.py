@@ -12,13 +12,13 @@ from jaxbreg.core.models.cover import MOST_NORMALS, Cover, Rule
 from jaxbreg.core.models.spheres import Spheres
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.special import exp
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 
 GRID_NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
 COARSEST = 2.5  # a cluster gets its own grid if the others' cells are this much larger there
 
 
-def cover_for(normal: Frame) -> type[Cover]:
+def cover_for(normal: Affine) -> type[Cover]:
     """The kind of rule for as many columns as this normal has."""
     return Grids if len(normal.centre) <= len(GRID_NODES) else Spheres
 
@@ -57,7 +57,7 @@ class Grids(Cover):
         log_volumes = jax.vmap(lambda normal: normal.log_volume)(self.normals)
         owner_square, owner_log = fineness(z, log_volumes[owner])
 
-        def add(total: Array, normal: Frame) -> Array:
+        def add(total: Array, normal: Affine) -> Array:
             square, log = fineness(normal.standardise(points), normal.log_volume)
             return total + (owner_square / square) ** 3 * exp(log - owner_log)
 
@@ -68,19 +68,19 @@ class Grids(Cover):
     def cell_volume(self, points: Array) -> Array:
         _, spacing = self._layout(False)
 
-        def finest(least: Array, normal: Frame) -> Array:
+        def finest(least: Array, normal: Affine) -> Array:
             volume = _cell_volume(normal.standardise(points), jnp.exp(normal.log_volume), spacing)
             return jnp.minimum(least, volume)
 
         return self._fold(finest, jnp.full_like(points[:, 0], jnp.inf))
 
-    def coarseness(self, cluster: Frame) -> Array:
+    def coarseness(self, cluster: Affine) -> Array:
         distance = jnp.square(cluster.centre).sum()
         cell = jnp.square(cluster.inverse().factor).sum() / len(cluster.centre)
         # A grid that is much narrower than the cluster does not reach its tails.
         return jnp.maximum(cell * (1 + distance), 1 / cell) / COARSEST**2
 
-    def _fold(self, fn: Callable[[Array, Frame], Array], first: Array) -> Array:
+    def _fold(self, fn: Callable[[Array, Affine], Array], first: Array) -> Array:
         """`fn(total, normal)` over the normals in use."""
 
         def step(index: Array, total: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from jaxbreg.core.models import quadratic
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.linalg import column_sums, matmul, matvec, transform_columns
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive
 
@@ -43,12 +43,12 @@ class ExpQuadraticRatio(Model):
 
         return Structure(design, lambda indices: Positive(indices[0]))
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         # r = 1 is the one start that no outlier can overflow.
         centre, factor = jax.tree.map(jnp.zeros_like, bulks[0])
         return _pack(centre[0], centre, factor)
 
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
+    def transform(self, theta: Theta, frame: Affine) -> Theta:
         _, t1, t2 = _unpack(theta)
         origin, factor = frame.inverse()
         return _pack(

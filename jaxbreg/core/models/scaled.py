@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.models.base import Model, Structure, Theta, Tuning
 from jaxbreg.core.numerics.pytree import pytree_dataclass
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Exponent, Values
 
@@ -38,13 +38,13 @@ class Scaled(Model):
     def evaluate(self, theta: Theta, points: Array) -> Values:
         return self.model.evaluate(_shape(theta), points).times(theta["scale"])
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         shape = self.model.start(bulks)
         if not isinstance(shape, dict) or "scale" in shape:
             raise ValueError("Scaled adds the key 'scale' to θ, which must be a dict without it.")
         return shape | {"scale": jnp.ones_like(bulks[0].centre[0])}
 
-    def transform(self, theta: Theta, frame: Frame) -> Theta:
+    def transform(self, theta: Theta, frame: Affine) -> Theta:
         return theta | self.model.transform(_shape(theta), frame)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
@@ -118,7 +118,7 @@ class Scaled(Model):
     def traced(self, point: jax.ShapeDtypeStruct) -> "Scaled":
         return Scaled(self.model.traced(point))
 
-    def frame(self, bulks: Sequence[Frame]) -> Frame:
+    def frame(self, bulks: Sequence[Affine]) -> Affine:
         return self.model.frame(bulks)
 
     def vanishes(self, theta: Theta) -> Array:

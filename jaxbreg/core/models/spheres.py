@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxbreg.core.models.cover import MOST_NORMALS, Cover, Rule
 from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import pytree_dataclass
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.tiles import Tiles
 
 MOST_COLUMNS = 20
@@ -95,16 +95,16 @@ class Spheres(Cover):
     retry_tolerance = 2e-3
 
     @classmethod
-    def on(cls, bulks: Sequence[Frame]) -> Self:
+    def on(cls, bulks: Sequence[Affine]) -> Self:
         return dataclasses.replace(super().on(bulks), warped=jnp.asarray(MOST_NORMALS, jnp.int32))
 
     @classmethod
-    def around(cls, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+    def around(cls, samples: Tiles, bulks: Sequence[Affine]) -> Self:
         """Two more normals serve models of independent columns with short or long tails."""
         cover = super().around(samples, bulks)
         scales = jnp.sqrt(jnp.diagonal(bulks[0].covariance))
-        cover = cover.covering(Frame(bulks[0].centre, jnp.diag(scales)))
-        long_tailed = Frame(bulks[0].centre, 0.75 * jnp.diag(scales))
+        cover = cover.covering(Affine(bulks[0].centre, jnp.diag(scales)))
+        long_tailed = Affine(bulks[0].centre, 0.75 * jnp.diag(scales))
         slot = jnp.minimum(cover.used, MOST_NORMALS - 1)
         normals = jax.tree.map(lambda a, b: a.at[slot].set(b), cover.normals, long_tailed)
         return cls(normals, slot + 1, slot)
@@ -143,7 +143,7 @@ class Spheres(Cover):
         density = lax.fori_loop(0 * self.used, self.used, add, jnp.zeros_like(points[:, 0]))
         return 1 / (density * (spheres // self.used * ways).astype(points.dtype))
 
-    def coarseness(self, cluster: Frame) -> Array:
+    def coarseness(self, cluster: Affine) -> Array:
         # Twice the Kullback–Leibler divergence.
         squares = jnp.square(cluster.centre).sum() + jnp.square(cluster.factor).sum()
         return (squares - len(cluster.centre) - 2 * cluster.log_volume) / 2
@@ -151,7 +151,7 @@ class Spheres(Cover):
     @property
     def log_volume(self) -> Array:
         """The first normal's volume. In float32 that of ten wide columns can overflow."""
-        return Frame(*(part[0] for part in self.normals)).log_volume
+        return Affine(*(part[0] for part in self.normals)).log_volume
 
     def noise(self, masses: Array) -> Array:
         """Two standard errors. Neighbouring spheres differ only by chance."""
