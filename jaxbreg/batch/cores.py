@@ -88,7 +88,7 @@ class Cores:
         np.empty(2**25 - 2**20, np.uint8)
 
         def run_chunk(chosen: np.ndarray) -> PyTree:
-            with self.laid_out(take(arguments, chosen)) as chunk:
+            with self.laid_out(replicates_at(arguments, chosen)) as chunk:
                 results = pipeline(np.arange(self.size) < len(chosen), chunk)
                 return jax.tree.map(lambda part: np.asarray(part)[: len(chosen)], results)
 
@@ -123,7 +123,7 @@ def _row(part: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(part, index, keepdims=False)
 
 
-def take(tree: T, indices: np.ndarray) -> T:
+def replicates_at(tree: T, indices: np.ndarray) -> T:
     """Some replicates. Consecutive ones are not copied."""
     consecutive = (np.diff(indices) == 1).all()
     chosen = slice(indices[0], indices[-1] + 1) if consecutive else indices

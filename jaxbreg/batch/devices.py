@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from jaxbreg.batch.cores import shape_of, take
+from jaxbreg.batch.cores import replicates_at, shape_of
 from jaxbreg.batch.programs import Pipeline
 from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.pytree import PyTree
@@ -83,8 +83,8 @@ class Devices:
         """The last stage's results for consecutive chunks of these replicates, on the host."""
         size = self.groups * self.lanes * self.sharding.num_devices
 
-        def inputs(chosen: np.ndarray) -> PyTree:
-            chunk = take(arguments, np.pad(chosen, (0, size - len(chosen)), "edge"))
+        def inputs(chosen: np.ndarray) -> tuple[Array, PyTree]:
+            chunk = replicates_at(arguments, np.pad(chosen, (0, size - len(chosen)), "edge"))
             return jax.device_put((np.arange(size) < len(chosen), chunk), self.sharding)
 
         with jax.set_mesh(None):
@@ -102,7 +102,7 @@ class Devices:
                 return smaller.run(stages, arguments, indices)
             chunks = (indices[first : first + size] for first in range(0, len(indices), size))
             return [
-                take(jax.device_get(pipeline(*inputs(chosen))), np.arange(len(chosen)))
+                replicates_at(jax.device_get(pipeline(*inputs(chosen))), np.arange(len(chosen)))
                 for chosen in chunks
             ]
 

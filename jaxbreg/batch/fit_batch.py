@@ -32,7 +32,7 @@ from jaxbreg.core.arguments import (
 )
 from jaxbreg.core.fit import without_padding
 from jaxbreg.core.models.base import Model, Theta, tabulated
-from jaxbreg.core.numerics.compiling import in_full_precision, is_traced
+from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.numerics.pytree import Frozen, PyTree, select
 from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit
@@ -155,7 +155,6 @@ class _PaddedCores(Cores):
         yield pad(samples, coarse=False, slots=self.size), in_slots(init, self.size)
 
 
-@in_full_precision
 def _prepare(
     is_retry: Frozen,
     model: Model,
@@ -172,7 +171,6 @@ def _prepare(
     return workers.each(prepare_one, active, *chunk)
 
 
-@in_full_precision
 def _solve(
     score: Score,
     penalty: PenaltyFunction | None,
@@ -204,7 +202,6 @@ def _solve(
     return workers.each(end, active, setups, states, prepared[1])
 
 
-@in_full_precision
 def _finish(
     sees_scale: Array,
     workers: Workers,

@@ -17,7 +17,13 @@ from jax.tree_util import Partial
 from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
 from jaxbreg.core.arguments import checked_samples
-from jaxbreg.core.numerics.compiling import is_eager, is_traced, jit, require_narrow_integers
+from jaxbreg.core.numerics.compiling import (
+    in_full_precision,
+    is_eager,
+    is_traced,
+    jit,
+    require_narrow_integers,
+)
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Opened, Trace, filled, traces_in
 from jaxbreg.core.sample import Sample, as_replicates
@@ -87,7 +93,7 @@ def trace_of_one(fn: Callable[..., PyTree], arguments: Sequence[PyTree]) -> Trac
 
 
 @partial(jit, static_argnums=2)
-def _traced_map(fn: Trace, arguments: PyTree, group: int | None) -> PyTree:
+def _traced_map(fn: Trace, arguments: PyTree, group: int | None) -> list[Array]:
     return lax.map(lambda replicate: fn(*replicate), arguments, batch_size=group)
 
 
@@ -107,6 +113,7 @@ def run_stages(
     return filled(jax.tree.map(lambda *parts: np.concatenate(parts), *chunks), traces)
 
 
+@in_full_precision
 def _run_stage(opened: Opened, *arguments: PyTree) -> PyTree:
     return _with_keys(opened).apply(operator.call, *arguments)
 
@@ -146,7 +153,7 @@ def _debugged(results: T) -> T:
     return results
 
 
-def _replicate_count(arguments: PyTree) -> int:
+def _replicate_count(arguments: object) -> int:
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(arguments)]
     if len(counts := {shape[:1] for shape in shapes}) != 1 or counts <= {(), (0,)}:
         raise ValueError(
@@ -156,7 +163,7 @@ def _replicate_count(arguments: PyTree) -> int:
     return shapes[0][0]
 
 
-def total_bytes(tree: PyTree) -> int:
+def total_bytes(tree: object) -> int:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
     return sum(np.size(leaf) * leaf.dtype.itemsize for leaf in leaves)
 
@@ -201,7 +208,7 @@ class _Keys:
 
 
 def _without_keys(tree: PyTree) -> PyTree:
-    def plain(leaf: PyTree) -> PyTree:
+    def plain(leaf: Array) -> Array | _Keys:
         if _is_keys(leaf):
             return _Keys(jax.random.key_data(leaf), jax.random.key_impl(leaf))
         return leaf
@@ -210,7 +217,7 @@ def _without_keys(tree: PyTree) -> PyTree:
 
 
 def _with_keys(tree: PyTree) -> PyTree:
-    def typed(node: PyTree) -> PyTree:
+    def typed(node: Array | _Keys) -> Array:
         if isinstance(node, _Keys):
             return jax.random.wrap_key_data(node.data, impl=node.kind)
         return node

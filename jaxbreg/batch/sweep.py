@@ -25,7 +25,7 @@ from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, is_traced, jit
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.resampling import rest, split
+from jaxbreg.core.resampling import random_part, rest
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample, SampleLike
 from jaxbreg.core.scores import Brier, DensityPower, Score
@@ -137,7 +137,7 @@ def _folds(samples: Sequence[Sample], folds: int) -> list[Array]:
     edges = jnp.asarray(np.minimum(np.arange(folds + 2) / folds, 1), samples[0].points.dtype)
     keys = jax.random.split(jax.random.key(0), len(samples))
     return [
-        jax.vmap(partial(split, sample, key))(edges[:-1], edges[1:])
+        jax.vmap(partial(random_part, sample, key))(edges[:-1], edges[1:])
         for sample, key in zip(samples, keys, strict=True)
     ]
 

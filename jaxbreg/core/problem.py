@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,12 @@ from jaxbreg.core.numerics.linalg import gram, identity, invert_lower, matmul, m
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, standardiser
-from jaxbreg.core.targets import Term
+from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import TileFunction, Tiles
 from jaxbreg.core.values import Exponent, Local, Positive, Signed, Values
 
 # The effort spent on a Gram matrix: none, float32, or the data's own precision.
-SKIPPED, ROUGH, EXACT = range(3)
+NO_GRAM, ROUGH_GRAM, EXACT_GRAM = range(3)
 UNDERFLOW_COLUMNS = 3  # in more, a density can be so small that a user's score of it underflows
 
 PenaltyFunction = Callable[[Theta], Array]
@@ -75,7 +75,7 @@ class Problem(NamedTuple):
         """The model's structure, if the score reads g and not its derivatives in x."""
         return None if self.score.is_local else self.model.structure(theta)
 
-    def evaluate(self, theta: Theta, z: Array) -> PyTree:
+    def evaluate(self, theta: Theta, z: Array) -> Any:
         """What the score's terms take, at standardised points (n, d)."""
         if not self.score.is_local:
             return self.model.evaluate(theta, z)
@@ -87,7 +87,7 @@ class Problem(NamedTuple):
             axes = invert_lower(self.frame.factor).T
         return Local.of(lambda point: self.model.evaluate(theta, point[None])[0][0], z, axes)
 
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[ScoreTerm]:
         """For each sample, the function of g whose mean the score needs."""
         in_units = functools.cache(lambda term: lambda g: term(self._in_units(g)))
         return list(map(in_units, self.model.target.terms(self.score)))
@@ -121,11 +121,11 @@ class Problem(NamedTuple):
         """Each sample's mean term and its derivatives: the only pass over the rows.
 
         The derivatives are in the coefficients of the model's features, if it has any. Their Gram
-        matrix takes the given `effort`, by default EXACT.
+        matrix takes the given `effort`, by default EXACT_GRAM.
         """
         structure, standardise = self.structure(theta), standardiser(self.frame)
 
-        def tile(term: Term, points: Array, weights: Array) -> Expansion:
+        def tile(term: ScoreTerm, points: Array, weights: Array) -> Expansion:
             z = standardise(points)
             if structure is not None:
                 return _by_features(structure, term, z, weights, order, effort)
@@ -208,7 +208,7 @@ class Problem(NamedTuple):
 
 def _by_features(
     structure: Structure,
-    term: Term,
+    term: ScoreTerm,
     points: Array,
     weights: Array,
     order: int,
@@ -238,7 +238,7 @@ def _by_features(
             lambda: gram(*parts),
         ]
         # Under least squares, two indices that add have no cross term.
-        return lax.switch(effort if a == b else jnp.where(parts[2].any(), effort, SKIPPED), efforts)
+        return lax.switch(effort if a == b else jnp.where(parts[2].any(), effort, NO_GRAM), efforts)
 
     each = range(len(features))
     return Expansion(

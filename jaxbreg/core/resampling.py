@@ -39,7 +39,7 @@ def bootstrap_weights(sample: Sample, key: Array) -> Array:
     return (1 - shrink) * weights + shrink * drawn
 
 
-def split(sample: Sample, key: Array, start: Array | float, stop: Array | float) -> Array:
+def random_part(sample: Sample, key: Array, start: Array | float, stop: Array | float) -> Array:
     """The observations whose random place in [0, 1) lies from `start` up to `stop`.
 
     Returns a mask of the rows or, for counts, the share of each row. With one key, ranges that do
@@ -60,5 +60,5 @@ def split(sample: Sample, key: Array, start: Array | float, stop: Array | float)
 
 
 def rest(part: Array) -> Array:
-    """What `split` left of each row."""
+    """What `random_part` left of each row."""
     return ~part if part.dtype == bool else 1 - part

@@ -20,7 +20,7 @@ from jaxbreg.core.numerics.tracing import Opened, filled
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.status import Status, is_estimate, succeeded
-from jaxbreg.core.targets import Term
+from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import Tiles, padded_length
 from jaxbreg.core.values import Values
 
@@ -200,7 +200,7 @@ def distances(
     """`Fit.l1` and `Fit.l1_plug_in` for a θ in `frame`, or nothing for a density."""
     standardise = standardiser(frame)
 
-    def means(term: Term) -> Array:
+    def means(term: ScoreTerm) -> Array:
         assert samples is not None
         return samples.means(lambda points: term(model.evaluate(theta, standardise(points))))
 

@@ -12,7 +12,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.values import Positive, Values
 
-Term = Callable[[Values], Array]
+ScoreTerm = Callable[[Values], Array]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,7 +29,7 @@ class Target(abc.ABC):
     signed: ClassVar[bool] = False  # whether it can be negative
     per_volume: ClassVar[bool] = True  # whether it has the units of a density
 
-    def terms(self, score: Score) -> tuple[Term, ...]:
+    def terms(self, score: Score) -> tuple[ScoreTerm, ...]:
         """For each sample, the function of g whose mean the score needs."""
         return self.samples * (score.data_term,)
 
@@ -41,7 +41,7 @@ class Target(abc.ABC):
         return g.times_exp(-frame.log_volume) if self.per_volume else g
 
     def distances(
-        self, integral: Callable[[], Array], means: Callable[[Term], Array]
+        self, integral: Callable[[], Array], means: Callable[[ScoreTerm], Array]
     ) -> tuple[Array, ...]:
         """L1 and the paper's estimate of it, from ∫|g| dx or from the samples' means of a term."""
         return ()
@@ -64,7 +64,7 @@ class _Difference(Target):
         return means[0] - means[1], base
 
     def distances(
-        self, integral: Callable[[], Array], means: Callable[[Term], Array]
+        self, integral: Callable[[], Array], means: Callable[[ScoreTerm], Array]
     ) -> tuple[Array, ...]:
         return 2 * (integral(),)
 
@@ -72,14 +72,14 @@ class _Difference(Target):
 class _Ratio(Target):
     name, description, per_volume = "RATIO", "density ratio", False
 
-    def terms(self, score: Score) -> tuple[Term, ...]:
+    def terms(self, score: Score) -> tuple[ScoreTerm, ...]:
         return score.data_term, score.base_term
 
     def integrals(self, means: Array, base: Array) -> tuple[Array, Array]:
         return means[0], means[1]
 
     def distances(
-        self, integral: Callable[[], Array], means: Callable[[Term], Array]
+        self, integral: Callable[[], Array], means: Callable[[ScoreTerm], Array]
     ) -> tuple[Array, ...]:
         x, y = means(_l1_terms)
         return x[0] + y[0], y[1]

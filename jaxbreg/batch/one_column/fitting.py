@@ -13,7 +13,6 @@ from jaxbreg.batch.one_column.chunk import Chunk, Summarisers
 from jaxbreg.core import stages
 from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.numerics.calculus import Expansion
-from jaxbreg.core.numerics.compiling import in_full_precision
 from jaxbreg.core.numerics.pytree import Frozen, select
 from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.scores import Score
@@ -43,7 +42,6 @@ def fit_stages(
     ]
 
 
-@in_full_precision
 def _prepare(
     retry: Frozen, model: Model, workers: Summarisers, active: Array, chunk: Chunk
 ) -> Prepared:
@@ -63,7 +61,6 @@ def _prepare(
     return jax.vmap(one)(bulks, chunk.init, chunk.finite)
 
 
-@in_full_precision
 def _solve(
     score: Score,
     penalty: PenaltyFunction | None,
@@ -157,7 +154,6 @@ def _by_newton(
     return jax.vmap(end)(setups, spans, states)
 
 
-@in_full_precision
 def _finish(
     sees_scale: Array,
     workers: Summarisers,

@@ -33,10 +33,10 @@ from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
 from jaxbreg.core.stages import prepare, with_retry
 from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
-from jaxbreg.core.targets import Term
+from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import Tiles, pad
 
-LEAST_GAIN = 1e-5  # a relative fall in the score that shows θ is not its minimum
+MINIMUM_SLACK = 1e-5  # a relative fall in the score that shows θ is not its minimum
 
 
 class Arguments(NamedTuple):
@@ -213,7 +213,7 @@ class Linearised:
         finite = self.problem.samples.is_finite() & jnp.isfinite(ravel_pytree(self.theta)[0]).all()
         ridge = model.diagnose(self.theta, self.theta, true, true) == Status.RIDGE.value
         # This rule is looser than the solvers', which a θ rounded to natural units might just miss.
-        allowed = jnp.where(ridge, 10 * default_tolerance(quadratic.value.dtype), LEAST_GAIN)
+        allowed = jnp.where(ridge, 10 * default_tolerance(quadratic.value.dtype), MINIMUM_SLACK)
         at_minimum = quadratic.descend(1.0)[1] <= allowed * jnp.abs(quadratic.value)
         at_minimum |= model.vanishes(self.theta)
         failed = ~succeeded(self.fit_status)
@@ -260,7 +260,7 @@ class Linearised:
         def with_means(at: Array) -> Array:
             """L1, were this sample's means those at each point, and the other's 0."""
 
-            def means(term: Term) -> Array:
+            def means(term: ScoreTerm) -> Array:
                 values = term(values_at(model, frame, self.theta, at))
                 return jnp.stack([values if i == index else jnp.zeros_like(values) for i in (0, 1)])
 

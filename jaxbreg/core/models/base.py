@@ -61,18 +61,13 @@ class Tuning:
     difference to lay its quadrature on the data's clusters.
     """
 
-    #: Whether steps hold g's location and width at their starting values.
-    pinned: Array | bool = False
+    pinned: Array | bool = False  # whether steps hold g's location and width at the start's
+    has_nodes: bool = False  # whether it lays a quadrature rule, which `second` refines on the rows
 
     @property
     def retries(self) -> bool:
         """Whether `assess` ever asks for a retry."""
         return self.has_nodes
-
-    @property
-    def has_nodes(self) -> bool:
-        """Whether it lays out a quadrature rule, which `second` refines from the samples' rows."""
-        return False
 
     @property
     def log_volume(self) -> Array | float:

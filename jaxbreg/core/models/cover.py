@@ -17,9 +17,9 @@ from jaxbreg.core.standardise import Affine, faded_moments, reweighted
 from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles
 
-MOST_NORMALS = 8
+MOST_NORMALS = 8  # they share the nodes, so each more makes all the others coarser
 LEAST_CLUSTER = 0.002  # the search for clusters ends when a smaller share of the weight is left
-NEIGHBOURS = 4  # a cluster's seed is the row that has this many nearest to it
+SEED_NEIGHBOURS = 4  # a cluster's seed is the row that has this many nearest to it
 CHANCE_ROWS = 10  # a cluster of so few rows may have come about by chance
 
 #: A quadrature rule: points (m, d) and weights (m,) whose weighted sum is an integral.
@@ -107,7 +107,7 @@ def densest_cluster(rows: Rows, bulk: Affine) -> Affine:
         further = jnp.where(gaps > reach[None], gaps, jnp.inf).min(0)
         return jnp.where(further < jnp.inf, further, reach)
 
-    reach = lax.fori_loop(0, NEIGHBOURS, next_neighbour, jnp.zeros_like(z[:, 0]))
+    reach = lax.fori_loop(0, SEED_NEIGHBOURS, next_neighbour, jnp.zeros_like(z[:, 0]))
     seed = Affine(some[reach.argmin()], bulk.factor * jnp.sqrt(reach.min()))
     rows_per_weight = rows.weights.sum() / jnp.square(rows.weights).sum()
     least_volume = seed.log_volume + d * math.log(0.01)

@@ -53,6 +53,7 @@ def power_integral(first: Affine, second: Affine, gap: Gap, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k."""
     if k == 2:
         return jnp.exp(log_power_integral(first, 2)) * _square_integral(gap)
+    # Normals are near if their means are within about 2σ, and their widths within a factor of 2.
     near = jnp.square(gap.mean).sum() / 2**2 + jnp.square(gap.stretch).sum() / 0.75**2 < 1
     # Both are computed: a `cond` takes three times as long to differentiate.
     mean, excess = (jnp.where(near, part, 0) for part in (gap.mean, gap.excess))

@@ -15,7 +15,7 @@ from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Affine
 
 GRID_NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
-COARSEST = 2.5  # a cluster gets its own grid if the others' cells are this much larger there
+COARSEST_CELL = 2.5  # a cluster gets its own grid if the others' cells are this much larger there
 
 
 def cover_for(normal: Affine) -> type[Cover]:
@@ -32,7 +32,7 @@ class Grids(Cover):
     belongs, by a smooth partition of unity, to the grids that are finest there.
     """
 
-    retry_tolerance = 1e-4
+    retry_tolerance = 1e-4  # grids on a smooth model are far more exact than this
 
     def rule(self, alternative: Array | bool = False) -> Rule:
         d = self.normals.centre.shape[1]
@@ -78,7 +78,7 @@ class Grids(Cover):
         distance = jnp.square(cluster.centre).sum()
         cell = jnp.square(cluster.inverse().factor).sum() / len(cluster.centre)
         # A grid that is much narrower than the cluster does not reach its tails.
-        return jnp.maximum(cell * (1 + distance), 1 / cell) / COARSEST**2
+        return jnp.maximum(cell * (1 + distance), 1 / cell) / COARSEST_CELL**2
 
     def _fold(self, fn: Callable[[Array, Affine], Array], first: Array) -> Array:
         """`fn(total, normal)` over the normals in use."""

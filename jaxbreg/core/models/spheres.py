@@ -21,8 +21,8 @@ from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.tiles import Tiles
 
-MOST_COLUMNS = 20
-SPHERE_NODES = 2**17
+SPHERE_COLUMNS = 20  # the most
+SPHERE_NODES = 2**17  # shared by all the normals
 TURNS = 64  # the number of random rotations, whose products give each sphere its own axes
 WARP = 0.9  # one normal's nodes get a long tail in each column, by z = sinh(WARP u) / WARP
 
@@ -33,9 +33,9 @@ def log_sphere_area(d: int) -> float:
 
 def directions(d: int, nodes: int, dtype: np.dtype, alternative: Array | bool = False) -> Array:
     """Unit vectors (spheres, 2d, d): about `nodes` in all, on a multiple of `TURNS` spheres."""
-    if d > MOST_COLUMNS:
+    if d > SPHERE_COLUMNS:
         raise ValueError(
-            f"This integral has no closed form, and quadrature stops at {MOST_COLUMNS} columns; "
+            f"This integral has no closed form, and quadrature stops at {SPHERE_COLUMNS} columns; "
             f"the data has {d}. Use a ratio model, Hyvarinen for a density, a power score on "
             "normals, or give your own model a quadrature."
         )
@@ -92,7 +92,7 @@ class Spheres(Cover):
 
     warped: Array = MOST_NORMALS  # type: ignore[assignment]  # the index of that normal, if any
 
-    retry_tolerance = 2e-3
+    retry_tolerance = 2e-3  # looser than the grids', to allow for the random error
 
     @classmethod
     def on(cls, bulks: Sequence[Affine]) -> Self:

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh
 from jax.tree_util import PyTreeDef
@@ -49,7 +49,7 @@ class Signature(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, tree: PyTree) -> tuple["Signature", list[PyTree]]:
+    def of(cls, tree: object) -> tuple["Signature", list[Array]]:
         """The signature and the leaves."""
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)), leaves
@@ -80,7 +80,7 @@ class Jitted(Generic[T]):
 
     def _look_up(
         self, arguments: Sequence[PyTree]
-    ) -> tuple[Callable[[bool], Any], list[PyTree], Sequence[Trace]]:
+    ) -> tuple[Callable[[bool], Any], list[Array], Sequence[Trace]]:
         opened = Opened([None if i in self._static else tree for i, tree in enumerate(arguments)])
         signature, leaves = Signature.of(opened)
         return self._kept(signature, *(arguments[i] for i in self._static)), leaves, opened.traces
@@ -93,7 +93,7 @@ class Jitted(Generic[T]):
             return self._fn(*(settings.get(i, tree) for i, tree in enumerate(arguments)))
 
         @in_full_precision
-        def body(*leaves: PyTree) -> T:
+        def body(*leaves: Array) -> T:
             return jax.tree.unflatten(signature.structure, leaves).apply(call)
 
         body.__name__ = getattr(self._fn, "func", self._fn).__name__
@@ -110,7 +110,7 @@ def jit(
     return Jitted(fn, np.atleast_1d(static_argnums).tolist(), serial)
 
 
-def require_narrow_integers(tree: PyTree) -> None:
+def require_narrow_integers(tree: object) -> None:
     """Refuse a NumPy integer that JAX would silently wrap to 32 bits, as it does with x64 off."""
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu":
@@ -122,9 +122,9 @@ def require_narrow_integers(tree: PyTree) -> None:
                 )
 
 
-def _explicit_mesh(arguments: PyTree) -> AbstractMesh | None:
+def _explicit_mesh(leaves: Sequence[Array]) -> AbstractMesh | None:
     """The caller's mesh or that of an argument, if it has Explicit axes."""
-    arrays = (leaf for leaf in jax.tree.leaves(arguments) if _may_have_mesh(leaf))
+    arrays = (leaf for leaf in leaves if _may_have_mesh(leaf))
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
@@ -136,7 +136,7 @@ def _may_have_mesh(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
 
 
-def _on_mesh(mesh: AbstractMesh, fn: Callable[..., T], leaves: Sequence[PyTree]) -> T:
+def _on_mesh(mesh: AbstractMesh, fn: Callable[..., T], leaves: Sequence[Array]) -> T:
     with jax.sharding.use_abstract_mesh(mesh):
         try:
             return _resharded(fn, True, leaves)
@@ -145,7 +145,7 @@ def _on_mesh(mesh: AbstractMesh, fn: Callable[..., T], leaves: Sequence[PyTree])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _resharded(fn: Callable[..., T], auto: bool, leaves: Sequence[PyTree]) -> T:
+def _resharded(fn: Callable[..., T], auto: bool, leaves: Sequence[Array]) -> T:
     """`fn` with its sharding left to the compiler or all replicated, so that loops keep theirs."""
     if auto:
         return jax.sharding.auto_axes(lambda leaves: fn(*leaves), out_sharding=jax.P())(leaves)
@@ -206,10 +206,10 @@ def at_top_level() -> bool:
         return current == get_opaque_trace_state()
 
 
-def is_traced(tree: PyTree) -> bool:
+def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_eager(tree: PyTree) -> bool:
+def is_eager(tree: object) -> bool:
     """Whether Python can read the values of `tree`, and of what is computed from it."""
     return at_top_level() and not is_traced(tree)

@@ -10,7 +10,7 @@ from jaxbreg.core.numerics.linalg import matmul, matvec
 
 #: The most parameters for which a Hessian is formed.
 DENSE_PARAMETERS = 1500
-SUBSPACE = 64
+SUBSPACE = 64  # the dimension of the Krylov subspace that stands in for a larger Hessian
 
 Product = Callable[[Array], Array]
 

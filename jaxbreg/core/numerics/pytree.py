@@ -188,9 +188,13 @@ class Node:
     def __hash__(self) -> int:
         return hash(self._compared())
 
+    def _has_default_tree(self) -> bool:
+        """Whether `Node` registered the class as a pytree, and not a decorator."""
+        return _register(type(self))  # type: ignore[arg-type]
+
     def _compared(self) -> Hashable:
         # A static instance is its own cache key, and its attributes may have changed since.
-        return _key(self) if has_default_tree(self) else id(self)
+        return _key(self) if self._has_default_tree() else id(self)
 
     def _is_child(self, name: str, value: object) -> bool:
         leaves = jax.tree.leaves(value, lambda leaf: isinstance(leaf, Node | Frozen))
@@ -205,12 +209,6 @@ class Node:
 # A node keeps its children's names, because JAX may replace their values with placeholders.
 _CHILDREN = "_children"
 CODE = "_code"  # what a user's methods compute; see `tracing.with_code`
-
-
-def has_default_tree(node: Node) -> bool:
-    """Whether `Node` registered the class as a pytree, and not a decorator."""
-    kind: type = type(node)
-    return _register(kind)
 
 
 def with_attributes(node: T, **attributes: object) -> T:

@@ -20,14 +20,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxbreg.core.numerics.program import Program, contents
-from jaxbreg.core.numerics.pytree import (
-    CODE,
-    Frozen,
-    Node,
-    PyTree,
-    has_default_tree,
-    with_attributes,
-)
+from jaxbreg.core.numerics.pytree import CODE, Frozen, Node, PyTree, with_attributes
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
@@ -172,7 +165,7 @@ def with_code(node: N, probes: Mapping[str, Callable[..., PyTree]], *like: PyTre
     """
     classes = [kind for kind in type(node).__mro__ if _is_users(kind)]
     wanted = [call for name, call in probes.items() if any(name in vars(k) for k in classes)]
-    if not wanted or not has_default_tree(node):
+    if not wanted or not node._has_default_tree():
         return node
 
     def attempt(probe: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
@@ -188,7 +181,7 @@ def with_code(node: N, probes: Mapping[str, Callable[..., PyTree]], *like: PyTre
     return with_attributes(node, **{CODE: Frozen(None, code)})
 
 
-def traces_in(tree: PyTree) -> list[Trace]:
+def traces_in(tree: object) -> list[Trace]:
     """The traces in a tree that can be replayed."""
     return [leaf for leaf in jax.tree.leaves(tree, _is_trace) if _is_trace(leaf) and leaf.replays]
 

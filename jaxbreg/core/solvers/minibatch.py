@@ -15,7 +15,7 @@ from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.pytree import PyTree, select
 from jaxbreg.core.numerics.tracing import traced_optimiser
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.resampling import rest, split
+from jaxbreg.core.resampling import random_part, rest
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.solvers.base import Solution, Solver, require_optimiser
@@ -96,7 +96,9 @@ class Minibatch(Solver):
 
     def held_out_rows(self, samples: Sequence[Sample]) -> tuple[Array, ...]:
         keys = jax.random.split(jax.random.key(self.seed), len(samples))
-        return tuple(split(s, key, 0, self.held_out) for s, key in zip(samples, keys, strict=True))
+        return tuple(
+            random_part(s, key, 0, self.held_out) for s, key in zip(samples, keys, strict=True)
+        )
 
     def init(self, problem: Problem, first: Solution) -> _Training:
         theta, rounds = first.theta, jnp.zeros((), jnp.int32)
@@ -205,8 +207,10 @@ def _batch_loss(
     """
     standardise = standardiser(problem.frame)
 
-    def ratio(theta: Theta, points: Array) -> PyTree:
-        return problem.model.evaluate(theta, standardise(points))
+    def ratio(theta: Theta, points: Array) -> Positive:
+        values = problem.model.evaluate(theta, standardise(points))
+        assert isinstance(values, Positive)  # `Minibatch.checked` refuses a signed model
+        return values
 
     def slope(log: Array) -> Array:
         return jax.grad(lambda log: problem.score.base_term(Positive(log)).sum())(log)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics.linalg import matvec
 from jaxbreg.core.numerics.pytree import select
-from jaxbreg.core.problem import EXACT, ROUGH, SKIPPED, Problem
+from jaxbreg.core.problem import EXACT_GRAM, NO_GRAM, ROUGH_GRAM, Problem
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.stopping import Initial, QuadraticModel, decrease, judge, last_moves
 from jaxbreg.core.status import succeeded
@@ -85,7 +85,7 @@ class Newton(Solver):
         # after a very short step. The gradient is always exact, and so is the minimum.
         close = (state.length > 0) & (state.length < jnp.minimum(state.radius, SHORT_STEP))
         skip = state.well_conditioned & close & (state.reuses < MAX_REUSES)
-        effort = jnp.where(skip, SKIPPED, jnp.where(state.well_conditioned, ROUGH, EXACT))
+        effort = jnp.where(skip, NO_GRAM, jnp.where(state.well_conditioned, ROUGH_GRAM, EXACT_GRAM))
         expansion = problem.expand(state.trial, sums=problem.read(state.trial, effort=effort))
         there = lax.cond(
             skip,
