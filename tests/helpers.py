@@ -23,3 +23,8 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
+
+
+def slow(*values, **options):
+    """A case of a parametrised test that only the slow suite runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)

@@ -31,6 +31,7 @@ def assert_same(found, expected, tolerance=1e-7):
     np.testing.assert_allclose(found.l1, expected.l1, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_easy_slow_failed_and_pinned_fits_in_several_uneven_chunks(rng, monkeypatch):
     xs, ys = rng.normal([[[0]], [[1]]], 1, (2, 101, 1000))
     ys[60:] -= 1
@@ -92,6 +93,7 @@ def test_chunks_shrink_until_their_work_fits(rng, monkeypatch):
     assert needed[0] > 2**25 > 8 * needed[-1]
 
 
+@pytest.mark.slow
 def test_a_sweep_on_devices(pair):
     options = {"alpha": [0.1, 0.3], "penalty": [0.001, 0.1]}
     found, expected = (jb.sweep(*RATIO, *pair, strategy=s, **options) for s in ("gpu", "cpu"))
@@ -99,6 +101,7 @@ def test_a_sweep_on_devices(pair):
     np.testing.assert_allclose(found.held_out, expected.held_out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("within", [False, True])
 def test_arrays_with_explicit_axes(within, rng):
     mesh = jax.make_mesh((len(jax.devices()),), ("all",))
@@ -149,6 +152,7 @@ def test_the_bootstrap_draws_the_same_weights(pair):
     assert len(set(found.fits.l1.tolist())) == 3
 
 
+@pytest.mark.slow
 def test_a_study_draws_the_same_data_on_devices(tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
     rows = []

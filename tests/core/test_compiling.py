@@ -51,9 +51,8 @@ def test_other_row_counts_do_not_compile(pair):
 
 def test_an_equal_optimiser_does_not_compile_and_another_does(pair):
     def steps(rate):
-        return jb.fit(
-            jb.Logistic(), jb.ExpQuadraticRatio(), *pair, solver=optax.adam(rate)
-        ).steps.item()
+        method = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
+        return jb.fit(*method, *pair, solver=optax.adam(rate)).steps.item()
 
     first = steps(0.05)
     with compilations() as seen:

@@ -1,15 +1,17 @@
 """What every valid pair of a score and a model promises."""
 
+import dataclasses
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, compilations
+from helpers import approx, compilations, slow
 from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
 from scipy import stats
+from sklearn.linear_model import LogisticRegression
 
 import jaxbreg as jb
 
@@ -74,6 +76,7 @@ MODELS = {
         ratio(1 + KERNELS - Q @ KERNELS),
     ),
 }
+TWO_NORMALS = "GaussianDifference", "Scaled difference"
 SCORES = [
     *(jb.DensityPower(1), jb.Tsallis(4), jb.PseudoSpherical(1), jb.Gamma(1)),
     *(jb.KullbackLeibler(), jb.Logistic(), jb.Brier(), jb.Bregman(lambda g: g**2 + g**4)),
@@ -87,14 +90,22 @@ def is_valid(score, model):
     return not (needs_log and model.signed) and not (blind and model.has_scale)
 
 
-@pytest.mark.parametrize("name", MODELS)
+def with_quadrature(model):
+    """A user's model with nodes of its own, which compile far sooner than the search for ours."""
+    if not hasattr(model, "quadrature"):
+        return model
+    return dataclasses.replace(model, quadrature=(Z, np.full_like(Z, Z[1] - Z[0])))
+
+
+@pytest.mark.parametrize("name", [slow(name) if name in TWO_NORMALS else name for name in MODELS])
 def test_every_pair(name):
     """All of a model's scores share one program, in float32 although x64 is on."""
     model, theta, laws = MODELS[name]
     for score in itertools.filterfalse(lambda score: is_valid(score, model), SCORES):
         with pytest.raises(ValueError, match="negative in places|free scale"):
             jb.objective(score, model)
-    losses = [jb.objective(score, model) for score in SCORES if is_valid(score, model)]
+    first, *rest = (score for score in SCORES if is_valid(score, model))
+    losses = [jb.objective(first, model), *(jb.objective(s, with_quadrature(model)) for s in rest)]
     samples = [jb.Sample(np.float32(Z), np.float32(weights)) for weights in laws]
     truth, unravel = ravel_pytree(jax.tree.map(np.float32, theta))
     nearby = np.float32(
@@ -274,6 +285,7 @@ def test_every_route_gives_one_answer(score, name, rng):
     assert ravel_pytree(errors.theta_stderr)[0][-1] == approx(np.std(gradient) / 500**0.5, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_users_alpha_can_be_swept(pair):
     found = jb.sweep(Power(1.0), Tilt(), *pair, alpha=[0.1, 0.3])
     alone = jb.fit(jb.DensityPower(0.3), Tilt(), *pair)
@@ -281,6 +293,16 @@ def test_a_users_alpha_can_be_swept(pair):
     assert jb.uncertainty(jb.DensityPower(0.3), Tilt(), alone, *pair).status == jb.Status.CONVERGED
     with pytest.raises(ValueError, match="The fit is of Tilt"):
         jb.uncertainty(jb.DensityPower(0.3), jb.ExpQuadraticRatio(), alone, *pair)
+
+
+def test_a_model_without_a_transform_is_solved_in_the_units_of_the_data(pair):
+    class Untransformed(jb.Model):
+        target, evaluate, start = Tilt.target, Tilt.evaluate, Tilt.start
+
+    x, y = 2 * np.array(pair) + 1
+    fit = jb.fit(jb.Logistic(), Untransformed(), x, y)
+    peer = LogisticRegression(C=1e12, tol=1e-12).fit(np.r_[x, y][:, None], np.arange(2000) < 1000)
+    assert [fit.theta["a"], *fit.theta["b"]] == approx([*peer.intercept_, *peer.coef_[0]], rel=1e-5)
 
 
 def test_subclasses_are_pytrees_that_compare_by_value():

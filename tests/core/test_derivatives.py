@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, slow
 
 import jaxbreg as jb
 
@@ -17,6 +17,7 @@ def by_refitting(fn, at, direction, step=1e-5):
     return (fn(at + step * direction) - fn(at - step * direction)) / (2 * step)
 
 
+@pytest.mark.slow
 def test_gradient_in_the_points_and_nan_for_a_failed_replicate_only(pair, rng):
     x, y = pair
 
@@ -40,6 +41,7 @@ def test_gradient_in_the_weights_whichever_solver_ran(pair, rng):
     assert jax.grad(l1)(weights) @ direction == approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_forward_derivatives_in_alpha_and_the_penalty(pair):
     def sigma(at):
         score = jb.DensityPower(at[0])
@@ -111,8 +113,17 @@ def tilt(shift):
     return jb.fit(jb.Logistic(), TILT, POINTS * (1 + shift) + shift, POINTS).theta
 
 
+# A fit is jitted already, so one more `jit` is tried only once in each place.
+ORDERS = [
+    *itertools.permutations(["vmap", "scan", "grad", "hessian"], 3),
+    ("jit", "grad", "vmap"),
+    ("hessian", "jit", "scan"),
+    ("vmap", "grad", "jit"),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("order", [*itertools.permutations(TRANSFORMS, 3)], ids="-".join)
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
 def test_every_order_of_transforms(order):
     found = expected = tilt
     for name in reversed(order):
@@ -122,6 +133,7 @@ def test_every_order_of_transforms(order):
     assert found(jnp.asarray(0.4)) == approx(expected(0.4), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_batch_of_losses(rng):
     xs, ys = rng.normal(size=(2, 3, 200))
 
@@ -152,7 +164,12 @@ def test_masked_failures_leave_the_other_gradients_right(rng):
 
 
 @pytest.mark.parametrize(
-    "method", [(jb.KullbackLeibler(), jb.Gaussian()), (POWER, DIFFERENCE), (jb.Logistic(), RATIO)]
+    "method",
+    [
+        (jb.KullbackLeibler(), jb.Gaussian()),
+        slow((POWER, DIFFERENCE)),
+        slow((jb.Logistic(), RATIO)),
+    ],
 )
 def test_a_good_fit_passes_debug_nans(method, pair):
     samples = pair[: method[1].target.samples]
@@ -165,6 +182,7 @@ def test_a_good_fit_passes_debug_nans(method, pair):
         assert np.isfinite(jax.grad(first)(samples[0])).all()
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_sweeps_score(pair):
     def held_out(ridge):
         return jb.sweep(jb.Logistic(), TILT, *pair, penalty=ridge, folds=2).held_out[0]

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 import scipy_baseline as baseline
-from helpers import approx
+from helpers import approx, slow
 from jax.flatten_util import ravel_pytree
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
@@ -130,7 +130,7 @@ def test_units_do_not_matter(score, model, scale, shift, pair):
 @pytest.mark.parametrize(
     ("score", "model", "penalty"),
     [
-        (jb.Bregman(jnp.cosh), DIFFERENCE, None),
+        slow(jb.Bregman(jnp.cosh), DIFFERENCE, None),
         (jb.Logistic(), jb.Gaussian(), None),
         (jb.Gamma(0.5), jb.Gaussian(), 0.01),
         (jb.DensityPower(0.5), jb.Scaled(jb.Gaussian()), lambda theta: 0.1 * theta["mu"] ** 2),
@@ -194,7 +194,7 @@ def test_a_users_ratio_model_takes_rows_as_they_were_given(rng):
 
 @pytest.mark.parametrize(
     ("score", "model"),
-    [(jb.DensityPower(3), DIFFERENCE), (jb.DensityPower(0.1), RATIO)],
+    [slow(jb.DensityPower(3), DIFFERENCE), (POWER, DIFFERENCE), (jb.DensityPower(0.1), RATIO)],
 )
 def test_float32_is_close_to_float64_even_far_from_the_origin(score, model, pair):
     narrow = (np.array(pair) + 10_000).astype(np.float32)

@@ -21,6 +21,7 @@ class Network(nnx.Module):
         return self.last(self.dropout(nnx.silu(self.first(jnp.atleast_1d(point)))))
 
 
+@pytest.mark.slow
 def test_a_module_with_state_is_trained(pair):
     score, model = jb.DensityPower(1), jb.RatioModel(Network.__call__, Network(nnx.Rngs(0)))
     fit, at = jb.fit(score, model, *pair), np.array([-0.5, 0.5, 1.5])

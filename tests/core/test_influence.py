@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, slow
 from jax.scipy.stats import norm
 from scipy import integrate, stats
 
@@ -28,7 +28,15 @@ TRUTH = {"mu1": 0.0, "mu2": 1.0, "sigma1": 1.0, "sigma2": 1.0}
 RATIO_TRUTH = {"t0": 0.5, "t1": -1.0, "t2": 0.0}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+# Each model, score and odd α is a program of its own, so the quick suite takes three.
+QUICK_CASES = "gaussian_difference-density_power-alpha1", "exp_quadratic", "normalised_tilt-pseudo"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case if case["id"].startswith(QUICK_CASES) else slow(case) for case in CASES],
+    ids=lambda case: case["id"],
+)
 def test_reference_case(case):
     kind = jb.DensityPower if case["score"] == "density_power" else jb.PseudoSpherical
     theta = dict(zip(case["parameter_names"], case["theta"], strict=True))
@@ -42,6 +50,7 @@ def test_reference_case(case):
         assert found.condition == approx(np.linalg.cond(case["J"]))
 
 
+@pytest.mark.slow
 def test_it_is_jittable_vmappable_and_additive():
     def at(z_p, z_q):
         return jb.influence(jb.DensityPower(0.1), RATIO, RATIO_TRUTH, P, Q, z_p, z_q)
@@ -60,7 +69,9 @@ def test_log_score_in_two_dimensions():
     assert np.asarray(found.theta["cov"]) == approx(np.outer(z - mean, z - mean) - cov)
 
 
-@pytest.mark.parametrize(("score", "model"), [(POWER, DIFFERENCE), (jb.DensityPower(0.1), RATIO)])
+@pytest.mark.parametrize(
+    ("score", "model"), [slow(POWER, DIFFERENCE), (jb.DensityPower(0.1), RATIO)]
+)
 def test_each_rows_influence_predicts_reweighting_it(score, model, pair):
     x, y = pair
     rows = jb.row_influence(score, model, jb.fit(score, model, x, y), x, y)
@@ -116,6 +127,7 @@ def test_float32_far_from_the_origin(pair):
         assert float(on_l1(*narrow)) == approx(exact, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_sensitivity_of_the_density_power_difference():
     found = jb.sensitivity(POWER, DIFFERENCE, TRUTH, P, Q)
     assert (found.gross_error, found.limit) == approx([26, 0.715], rel=0.02)
@@ -239,6 +251,7 @@ def test_a_density_with_a_boundary():
     assert found.theta == approx(-(np.exp(-1) + 2 / 9) * 2.7, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-4, 100, 1e4])
 def test_a_users_model_in_any_units(scale, pair, float32):
     x, init = np.float32(scale * pair[0]), np.array([0, np.log(scale)])

@@ -59,6 +59,7 @@ def test_the_log_linear_ratio_is_logistic_regression(pair):
     assert np.append(theta["offset"], theta["weights"]) == approx(peer.coef_[0], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "rulsif"])
 def test_relative_ratios(method, pair):
     at = np.array([-1.0, 0, 1, 2])
@@ -66,6 +67,7 @@ def test_relative_ratios(method, pair):
     assert jb.density_ratio(*pair, method=method, relative=0.5)(at) == approx(truth, abs=0.15)
 
 
+@pytest.mark.slow
 def test_the_default_difference_is_close_and_integrates_to_zero(pair):
     difference = jb.density_difference(10 * pair[0], 10 * pair[1])(20 * GRID)
     truth = stats.norm.pdf(20 * GRID, 0, 10) - stats.norm.pdf(20 * GRID, 10, 10)

@@ -31,15 +31,15 @@ def large():
         return jax.numpy.cos(waves[0] * point + waves[1]) / 70
 
     model = jb.RatioModel(lambda theta, point: features(point) @ theta, np.zeros(10_000))
-    fit = jb.fit(jb.Logistic(), model, x, y, penalty=0.01)
     rows = np.cos(waves[0] * np.r_[x, y, 2.5][:, None] + waves[1]) / 70
-    return (jb.Logistic(), model, fit, x, y), rows[:-1], rows[-1]
+    return (jb.Logistic(), model, x, y), rows[:-1], rows[-1]
 
 
 @pytest.mark.slow
 def test_ten_thousand_parameters(large):
-    question, rows, outlier = large
-    theta = np.asarray(question[2].theta)
+    (score, model, x, y), rows, outlier = large
+    fit = jb.fit(score, model, x, y, penalty=0.01)
+    question, theta = (score, model, fit, x, y), np.asarray(fit.theta)
     chance = expit(rows @ theta)
     slopes = (chance - (np.arange(120) < 60))[:, None] * rows
     assert slopes.sum(0) / 60 + 0.01 * theta == approx(0, abs=1e-10)
@@ -60,7 +60,7 @@ def test_ten_thousand_parameters(large):
 
 
 def test_nothing_the_size_of_the_hessian_is_made(large):
-    (score, model, fit, x, y), *_ = large
+    (score, model, x, y), *_ = large
 
     def everything(x):
         fit = jb.fit(score, model, x, y, penalty=0.01)

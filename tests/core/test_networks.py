@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import approx
+from helpers import approx, slow
 
 import jaxbreg as jb
 
@@ -34,7 +34,7 @@ def equinox():
     ("build", "score"),
     [
         (equinox, jb.DensityPower(1)),
-        (equinox, jb.KullbackLeibler()),
+        slow(equinox, jb.KullbackLeibler()),
         (lambda: PLAIN, jb.PseudoSpherical(0.5)),
     ],
 )
@@ -97,6 +97,7 @@ def test_an_early_stop_has_no_derivative_and_bad_data_no_estimate(pair):
     assert np.isnan(with_slope(np.append(x[1:], np.nan))[0])
 
 
+@pytest.mark.slow
 def test_mutual_information_from_held_out_rows(rng):
     a, b = rng.normal(size=(2, 4000, 2))
     b = 0.8 * a + 0.6 * b

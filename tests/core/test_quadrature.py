@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, slow
 from jax.scipy.stats import norm
 from scipy import stats
 
@@ -39,7 +39,7 @@ MIXTURES = {
 }
 
 
-@pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.parametrize("d", [1, 2, slow(3)])
 def test_far_and_narrow_components_have_their_mass(d, rng):
     for case in MIXTURES.values():
         x, theta = mixture(rng, d, *case)
@@ -49,7 +49,7 @@ def test_far_and_narrow_components_have_their_mass(d, rng):
         assert loss(theta, x) + likelihood + 1 == approx(1, abs=2e-3), case
 
 
-@pytest.mark.parametrize("d", [1, *(pytest.param(d, marks=pytest.mark.slow) for d in (3, 10))])
+@pytest.mark.parametrize("d", [1, slow(3), slow(10)])
 def test_the_fit_is_the_maximum_likelihood_one(d, rng):
     for name in ("far", "rare and remote", "even")[: 3 if d <= 3 else 1]:
         x, theta = mixture(rng, d, *MIXTURES[name])
@@ -59,6 +59,7 @@ def test_the_fit_is_the_maximum_likelihood_one(d, rng):
         assert shares == approx(MIXTURES[name][0], abs=2e-3 if d <= 3 else 5e-3)
 
 
+@pytest.mark.slow
 def test_a_difference_with_a_far_narrow_part(rng):
     def difference(theta, x):
         return jax.nn.sigmoid(theta[0]) * (norm.pdf(x, 500 + theta[1], 0.1) - norm.pdf(x))
@@ -67,6 +68,28 @@ def test_a_difference_with_a_far_narrow_part(rng):
     fit = jb.fit(jb.DensityPower(1), jb.DifferenceModel(difference, np.zeros(2)), x, y)
     assert fit.l1 == approx(0.4, abs=0.04)
     assert fit.l1 == approx(2 * jax.nn.sigmoid(fit.theta[0]), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_given_theta_and_a_scaled_model_get_a_retrys_nodes_too(rng):
+    """The bulk's nodes miss the narrow far part, so a first attempt is wrong."""
+
+    def log_density(theta, x):
+        parts = jnp.stack([norm.logpdf(x), norm.logpdf(x, 500, 0.1)])
+        return jax.nn.logsumexp(jax.nn.log_softmax(jnp.append(0, theta["odds"])) + parts)
+
+    x, score = np.r_[rng.normal(size=1600), rng.normal(500, 0.1, 400)], jb.KullbackLeibler()
+    model, truth = jb.DensityModel(log_density, {"odds": 0.0}), {"odds": np.log(0.2 / 0.8)}
+    scaled = jb.fit(score, jb.Scaled(model), x)
+    assert list(scaled.theta.values()) == approx([truth["odds"], 1], abs=1e-3)
+
+    def on_odds(weights):
+        return jb.influence(score, model, truth, jb.Sample(x, weights), z_p=500.0).theta["odds"]
+
+    # The log-odds of a share s moves by 1 / s under an outlier in that part.
+    value, slopes = jax.value_and_grad(on_odds)(np.ones(2000))
+    assert value == approx(5, rel=1e-3)
+    assert np.isfinite(slopes).all()
 
 
 def test_an_integral_that_cannot_be_trusted_is_no_estimate(rng):
@@ -84,7 +107,7 @@ def test_an_integral_that_cannot_be_trusted_is_no_estimate(rng):
     assert jb.fit(jb.KullbackLeibler(), model, x).theta == approx(0, abs=0.06)
 
 
-@pytest.mark.parametrize("d", [1, 2])
+@pytest.mark.parametrize("d", [1, slow(2)])
 def test_heavy_tails_skew_and_ties_are_trusted(d, rng):
     def student(theta, x):
         return jax.scipy.stats.t.logpdf(x, 2, theta[0], jnp.exp(theta[1])).sum()

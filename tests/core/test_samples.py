@@ -14,12 +14,6 @@ def l1(x, y):
     return float(jb.fit(SCORE, MODEL, x, y).l1)
 
 
-def test_integer_weights_repeat_rows(pair, rng):
-    x, y = pair
-    counts = rng.multinomial(1000, np.full(1000, 1e-3))
-    assert l1(jb.Sample(x, 7.5 * counts), y) == approx(l1(np.repeat(x, counts), y))
-
-
 @pytest.mark.parametrize("filler", [np.nan, np.inf, 1e300])
 def test_rows_of_weight_zero_affect_nothing(filler, pair):
     x, y = pair

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, slow
 from scipy import stats
 
 import jaxbreg as jb
@@ -20,6 +20,8 @@ def two_normals(x):
     return stats.norm.pdf(x, -0.3, 0.4) - stats.norm.pdf(x, 0.9, 1.5)
 
 
+# Nodes that a user gives compile far sooner than the search for ours.
+NODES = GRID, np.full_like(GRID, SPACING)
 # A model, a θ, and the same function in NumPy.
 TARGETS = {
     "difference": (jb.GaussianDifference(), TWO_NORMALS, two_normals),
@@ -36,12 +38,12 @@ TARGETS = {
     ),
     "own ratio": (jb.RatioModel(lambda t, x: t * x, 0.0), -0.5, lambda x: np.exp(-0.5 * x)),
     "own density": (
-        jb.DensityModel(lambda t, x: jax.scipy.stats.logistic.logpdf(x, 0, t), 1.0),
+        jb.DensityModel(lambda t, x: jax.scipy.stats.logistic.logpdf(x, 0, t), 1.0, NODES),
         0.6,
         stats.logistic(0, 0.6).pdf,
     ),
     "own difference": (
-        jb.DifferenceModel(lambda t, x: t * x * jnp.exp(-x * x), 1.0),
+        jb.DifferenceModel(lambda t, x: t * x * jnp.exp(-x * x), 1.0, NODES),
         0.6,
         lambda x: 0.6 * x * np.exp(-x * x),
     ),
@@ -75,6 +77,16 @@ def test_power_scores(target):
             assert value(jb.Gamma(alpha), target) == approx(-np.log(-spherical))
 
 
+@pytest.mark.parametrize(
+    ("target", "score"),
+    [("own density", jb.DensityPower(0.5)), ("own difference", jb.Bregman(jnp.cosh))],
+)
+def test_our_nodes_give_what_a_fine_grid_does(target, score):
+    model, theta, _ = TARGETS[target]
+    loss = jb.objective(score, dataclasses.replace(model, quadrature=None))
+    assert loss(theta, *[X, Y][: model.target.samples]) == approx(value(score, target))
+
+
 @pytest.mark.parametrize("target", SIGNED)
 def test_a_users_potential_on_a_difference(target):
     data, base = integrals(target, np.sinh, lambda g: g * np.sinh(g) - np.cosh(g) + 1)
@@ -102,7 +114,7 @@ def test_quadrature_agrees_with_the_closed_form_in_several_dimensions(d, rng):
     assert numerical == approx(closed, rel=1e-7)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float64)])
 @pytest.mark.parametrize(
     ("built_in", "potential"),
     [(jb.DensityPower(0.5), lambda g: g**1.5), (jb.KullbackLeibler(), lambda g: g * jnp.log(g))],

@@ -25,7 +25,7 @@ def test_non_finite_input(bad, pair):
     assert_failed(jb.fit(POWER, DIFFERENCE, x, np.r_[y[1:], bad]), Status.NON_FINITE)
 
 
-@pytest.mark.parametrize("solver", [jb.Newton(2), jb.BFGS(2), optax.sgd(1e-9)])
+@pytest.mark.parametrize("solver", [jb.Newton(2), jb.BFGS(2), jb.Optax(optax.sgd(1e-9), 50)])
 def test_out_of_steps(solver, pair):
     assert_failed(jb.fit(jb.Logistic(), RATIO, *pair, solver=solver), Status.OUT_OF_STEPS)
 

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, slow
 from scipy import special as exact
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import PolynomialFeatures
@@ -23,8 +23,8 @@ RATIO = jb.Logistic(), jb.ExpQuadraticRatio()
     [
         (jb.DensityPower(0.3), jb.ExpQuadraticRatio(), 2),
         (jb.Gamma(0.5), jb.Gaussian(), 2),
-        (jb.PseudoSpherical(1), jb.GaussianDifference(), 2),
-        (jb.DensityPower(3), jb.Scaled(jb.GaussianDifference()), 1),
+        slow(jb.PseudoSpherical(1), jb.GaussianDifference(), 2),
+        slow(jb.DensityPower(3), jb.Scaled(jb.GaussianDifference()), 1),
         (jb.Brier(), jb.KernelRatio(CENTRES, 1.0), 2),
         (jb.DensityPower(1), jb.KernelDifference(CENTRES, 1.0), 2),
     ],

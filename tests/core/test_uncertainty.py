@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import approx
+from helpers import approx, slow
 
 import jaxbreg as jb
 
@@ -12,7 +12,7 @@ RATIO = jb.DensityPower(0.1), jb.ExpQuadraticRatio()
 COVERAGE_NOISE = 4.5 * (0.95 * 0.05 / 1000) ** 0.5  # standard errors, over 1,000 replicates
 
 
-@pytest.mark.parametrize(("method", "expected"), [(DIFFERENCE, 0.0231), (RATIO, 0.0222)])
+@pytest.mark.parametrize(("method", "expected"), [slow(DIFFERENCE, 0.0231), (RATIO, 0.0222)])
 def test_standard_error_on_the_papers_populations(method, expected):
     """The ratio's would be 0.0337 if its second use of y were overlooked."""
     p, q = jb.populations.normal(0, 1, size=2000), jb.populations.normal(1, 1, size=3000)
@@ -54,7 +54,7 @@ def test_a_correct_ratio_of_far_laws_has_the_right_l1(mean, sd, truth, rng):
     assert np.mean((lower <= truth) & (truth <= upper)) >= 0.92
 
 
-@pytest.mark.parametrize("method", [DIFFERENCE, RATIO])
+@pytest.mark.parametrize("method", [slow(DIFFERENCE), RATIO])
 def test_the_same_rows_and_a_failed_fit(method, pair):
     x, _ = pair
     lower, upper = jb.uncertainty(*method, jb.fit(*method, x, x), x, x).l1_interval
@@ -85,7 +85,7 @@ def test_samples_other_than_the_fits_are_refused(pair):
     assert statuses == [jb.Status.CONVERGED, jb.Status.NOT_A_MINIMUM]
 
 
-@pytest.mark.parametrize("method", [DIFFERENCE, RATIO])
+@pytest.mark.parametrize("method", [slow(DIFFERENCE), RATIO])
 def test_bootstrap_agrees_with_the_sandwich(method, pair):
     draws, fit = jb.bootstrap(*method, *pair), jb.fit(*method, *pair)
     errors = jb.uncertainty(*method, fit, *pair)

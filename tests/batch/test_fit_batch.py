@@ -11,6 +11,7 @@ from jaxbreg.core.standardise import Margins
 
 POWER, DIFFERENCE, RATIO = jb.DensityPower(1), jb.GaussianDifference(), jb.ExpQuadraticRatio()
 SHAPE = 12, 1000
+device_margins = jax.jit(jax.vmap(Margins.of))
 
 DATA = {
     "normal": lambda rng, m: rng.normal(m, 1, SHAPE),
@@ -87,7 +88,7 @@ def test_the_medians_are_exact_on_the_host_and_the_device(data, n, rng):
         rows = [np.sort(row.repeat(times)) for row, times in zip(points, repeats, strict=True)]
         with np.errstate(all="ignore"):
             *_, centre, spread = summary.summarise(summary.cleaned(points, weights)[0])
-        ours = jax.vmap(Margins.of)(points[:, None], 1.0 * repeats)
+        ours = device_margins(points[:, None], 1.0 * repeats)
         assert np.array(ours) == approx([centre, spread], rel=1e-12, abs=1e-300)
         assert centre[:, 0].tolist() == [row[len(row) // 2] for row in rows]
         mad = np.array(
@@ -126,6 +127,7 @@ def test_results_do_not_depend_on_the_chunking(rng):
     assert whole.predict([0.0, 1.0]).shape == (130, 2)
 
 
+@pytest.mark.slow
 def test_a_sample_longer_than_the_usual_buffer(rng):
     xs = rng.normal(3, 2, (2, 1_100_000))
     fits = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), xs)
@@ -142,18 +144,29 @@ def test_init_penalty_and_step_limit_apply(rng):
         assert fits.l1[0] == approx(plain.l1[0])
 
 
+def test_replicates_may_differ_in_size(rng):
+    xs = [rng.normal(size=n) for n in (30, 500, 71)]
+    weights = rng.random(71)
+    fits = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), [*xs[:2], jb.Sample(xs[2], weights)])
+    assert fits.theta["mu"] == approx([xs[0].mean(), xs[1].mean(), np.average(xs[2], 0, weights)])
+    with pytest.raises(ValueError, match="not in columns"):
+        jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), [xs[0], np.ones((5, 2))])
+
+
 def test_several_columns(rng):
     xs = rng.normal(size=(19, 300, 3))
     fits = jb.fit_batch(jb.KullbackLeibler(), jb.Gaussian(), xs)
     np.testing.assert_allclose(fits.theta["mu"], xs.mean(1), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_users_model_with_a_kink_and_a_vector_of_parameters(rng):
     model = jb.RatioModel(lambda t, x: t[0] + t[1] * abs(x - 0.3), np.zeros(2))
     xs, ys = rng.normal(0, [[[1]], [[2]]], (2, *SHAPE))
     assert_same(jb.fit_batch(jb.Logistic(), model, xs, ys), loop(jb.Logistic(), model, xs, ys))
 
 
+@pytest.mark.slow
 def test_float32(rng):
     xs, ys = (DATA["outliers"](rng, mean) for mean in (0, 1))
     exact = jb.fit_batch(POWER, DIFFERENCE, xs, ys)

@@ -64,6 +64,7 @@ def test_folds_ignore_padding_and_split_counts(pair, rng):
     assert in_natural_units == approx(2 * [-0.5 / np.pi**0.5], abs=0.002)
 
 
+@pytest.mark.slow
 def test_training_holds_out_observations_and_not_values():
     x, y = (jb.Sample([0.0, 1.0], counts, size=10_000) for counts in ([7, 3], [4, 6]))
     model = jb.RatioModel(lambda t, x: t[0] + t[1] * x, np.zeros(2))
