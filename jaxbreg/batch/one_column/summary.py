@@ -112,9 +112,8 @@ def _median(values: np.ndarray, weights: np.ndarray | None, low: Any, high: Any)
     inside = np.flatnonzero(~(under | over))
     masses = np.full(len(inside), 1 / n) if weights is None else weights.ravel()[inside]
     row = inside // n
-    missed = (below > HALF_WEIGHT) | (
-        below + np.bincount(row, masses, count)[:, None] <= HALF_WEIGHT
-    )
+    beneath = below + np.bincount(row, masses, count)[:, None] <= HALF_WEIGHT
+    missed = (below > HALF_WEIGHT) | beneath
     if missed.any():  # no value is beyond a NaN
         return _median(values, weights, *np.where(missed, np.nan, (low, high)))
 
@@ -123,9 +122,8 @@ def _median(values: np.ndarray, weights: np.ndarray | None, low: Any, high: Any)
     shares = np.zeros(found.shape)
     found[row, column], shares[row, column] = values.ravel()[inside], masses
     order = found.argsort()
-    rank = (below + np.take_along_axis(shares, order, 1).cumsum(1) <= HALF_WEIGHT).sum(
-        1, keepdims=True
-    )
+    totals = below + np.take_along_axis(shares, order, 1).cumsum(1)
+    rank = (totals <= HALF_WEIGHT).sum(1, keepdims=True)
     return np.take_along_axis(found, np.take_along_axis(order, rank.clip(max=column.max()), 1), 1)
 
 

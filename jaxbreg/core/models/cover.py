@@ -17,9 +17,9 @@ from jaxbreg.core.standardise import Affine, faded_moments, reweighted
 from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles
 
-MOST_NORMALS = 8  # they share the nodes, so each more makes all the others coarser
+MOST_NORMALS = 8  # they share the nodes, so each new one makes the others coarser
 LEAST_CLUSTER = 0.002  # the search for clusters ends when a smaller share of the weight is left
-SEED_NEIGHBOURS = 4  # a cluster's seed is the row that has this many nearest to it
+SEED_NEIGHBOURS = 4  # a cluster grows from the row whose so many neighbours are nearest
 CHANCE_ROWS = 10  # a cluster of so few rows may have come about by chance
 
 #: A quadrature rule: points (m, d) and weights (m,) whose weighted sum is an integral.

@@ -21,7 +21,7 @@ from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.tiles import Tiles
 
-SPHERE_COLUMNS = 20  # the most
+SPHERE_COLUMNS = 20  # the most columns that the rule accepts
 SPHERE_NODES = 2**17  # shared by all the normals
 TURNS = 64  # the number of random rotations, whose products give each sphere its own axes
 WARP = 0.9  # one normal's nodes get a long tail in each column, by z = sinh(WARP u) / WARP
@@ -150,11 +150,11 @@ class Spheres(Cover):
 
     @property
     def log_volume(self) -> Array:
-        """The first normal's volume. In float32 that of ten wide columns can overflow."""
+        """Weights are in units of the first normal's volume, which itself can overflow float32."""
         return Affine(*(part[0] for part in self.normals)).log_volume
 
     def noise(self, masses: Array) -> Array:
-        """Two standard errors. Neighbouring spheres differ only by chance."""
+        """Two standard errors, from the gaps between neighbouring spheres, which are random."""
         sums = masses.reshape(-1, 2 * self._radii.d).sum(1)
         return jnp.sqrt(2 * jnp.square(jnp.diff(sums)).sum())
 

@@ -103,7 +103,7 @@ class Initial(NamedTuple):
 
     value: Array
     scale: Array
-    flat: Array
+    flat: Array  # whether some direction had no curvature
 
     @classmethod
     def of(cls, quadratic: QuadraticModel) -> "Initial":
