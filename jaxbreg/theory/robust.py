@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import Strategy, map_batch
-from jaxbreg.core.arguments import bind, checked_score
+from jaxbreg.core.arguments import bind, checked_score, checked_solver
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
@@ -21,7 +21,6 @@ from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Brier, DensityPower
-from jaxbreg.core.solvers.choice import checked_solver
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import succeeded
 from jaxbreg.core.tiles import Tiles, pad
