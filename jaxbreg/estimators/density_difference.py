@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
@@ -28,8 +27,8 @@ class DensityDifference(Fitted):
 
 @one_blas_thread()
 def density_difference(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     *,
     columns: Sequence[str] | None = None,
     method: str | None = None,
@@ -54,5 +53,5 @@ def density_difference(
         return DensityDifference(options.fit_model(first, second)[0], encoding)
     fitted, _ = fit_kernel_difference(Pool(*merge_copies(first, second)), generator(seed))
     if fitted.significant:
-        inverse_volume(fitted.best.log_volume)  # raises if float64 cannot hold it
+        inverse_volume(fitted.best.log_volume)  # This raises if float64 cannot hold it.
     return DensityDifference(fitted.function, encoding)

@@ -41,13 +41,13 @@ class FittedModel:
     scaling: Scaling
     factor: np.ndarray | None = None
     log_volume: float = 0.0
-    relative: float = dataclasses.field(default=0.0, metadata=STATIC)
+    relative: float = 0.0
     tuning: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, name: str, fit: Fit, extent: np.ndarray) -> Self:
         """`extent` (d,) is about how far the data lies from the centre of the fit's frame."""
-        spread = np.ldexp(1.0, np.frexp(extent)[1])  # dividing by a power of two rounds nothing
+        spread = np.ldexp(1.0, np.frexp(extent)[1])  # Dividing by a power of two rounds nothing.
         centre, factor = map(np.asarray, fit.frame)
         scaling, log_volume = Scaling(centre, spread), float(np.log(np.diag(factor)).sum())
         return cls(
@@ -75,7 +75,7 @@ class FittedModel:
         return log_ratio(values, self.relative)
 
 
-def log_ratio(ratio: Values, relative: float) -> Array:
+def log_ratio(ratio: Values, relative: float | Array) -> Array:
     """log(p / q), from an estimate of p / (αp + (1 − α)q) that may be negative."""
     if isinstance(ratio, Positive):
         log = ratio.log
@@ -84,6 +84,4 @@ def log_ratio(ratio: Values, relative: float) -> Array:
         log = jnp.log(jnp.where(positive | jnp.isnan(ratio.value), ratio.value, 1))
         log -= LARGEST_LOG * ~positive
     log = jnp.clip(log, -LARGEST_LOG, LARGEST_LOG)
-    if not relative:
-        return log
     return log + jnp.log((1 - relative) / jnp.maximum(1 - relative * jnp.exp(log), RELATIVE_MARGIN))

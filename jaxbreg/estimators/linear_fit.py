@@ -1,7 +1,7 @@
 """A ridge fit on features that the caller has computed."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,9 +18,9 @@ SOLVER = Newton(60, 1e-4, radius=100)
 
 
 class LinearFit(NamedTuple):
-    theta: Any
-    status: Any
-    root: Any  # root @ root.T is the inverse of the Hessian
+    theta: Array
+    status: Array
+    root: Array  # The inverse of the Hessian is root @ root.T.
 
 
 @partial(jit, static_argnums=1, serial=True)

@@ -24,7 +24,7 @@ from jaxbreg.estimators.kernels.telescoping import fit_telescope
 from jaxbreg.estimators.learner.model import learn
 from jaxbreg.estimators.padded import in_float64
 
-# Each classic method's name in print, and its score.
+#: Each classic method has a name in print, and a score.
 CLASSICS = {
     "ulsif": ("uLSIF", RelativeLeastSquares()),
     "rulsif": ("relative uLSIF", RelativeLeastSquares()),
@@ -78,12 +78,13 @@ class FitOptions:
     def fit_ratio(
         self, x: Data, y: Data, rng: np.random.Generator, relative: float = RULSIF_SHARE
     ) -> tuple[Function, Evaluation]:
-        pool = Pool(x, y) if self.model else Pool(*merge_copies(x, y))
+        """log(p / q), and its values on the rows. `relative` is the share for "rulsif"."""
         if self.is_difference:
             raise ValueError(f"This needs a ratio, and {self.model or 'lsdd'} fits a difference.")
         if self.model is not None:
             ratio, result = self.fit_model(x, y)
-            return ratio, _evaluation(ratio, result, pool)
+            return ratio, _evaluation(ratio, result, Pool(x, y))
+        pool = Pool(*merge_copies(x, y))
         if self.method == "telescoping":
             return fit_telescope(pool, rng)
         if self.method is not None:
@@ -99,24 +100,24 @@ class FitOptions:
         assert self.model is not None
         score = self.score_of_model
         with in_float64():
-            found = jax.device_get(fit(score, self.model, *as_samples(x, y), penalty=self.penalty))
-            converged = bool(found.converged)
+            result = fit(score, self.model, *as_samples(x, y), penalty=self.penalty)
+            converged, result = bool(result.converged), jax.device_get(result)
         if not converged:
-            status = Status(int(found.status))
+            status = Status(int(result.status))
             raise ValueError(f"{self.model} could not be fitted. {status.name}: {status.message}.")
-        if found.held_out and x.groups is not None:
+        if result.held_out and x.groups is not None:
             raise ValueError("A network holds out single rows, so it cannot be used with groups=.")
-        extent = np.max([np.abs(s.points - found.frame.centre).max(0) for s in (x, y)], 0)
-        return FittedModel.of(f"{score}; {found.model}", found, extent), found
+        extent = np.max([np.abs(s.points - result.frame.centre).max(0) for s in (x, y)], 0)
+        return FittedModel.of(f"{score}; {result.model}", result, extent), result
 
 
-def _evaluation(ratio: FittedModel, fit: Fit, pool: Pool) -> Evaluation:
+def _evaluation(ratio: FittedModel, result: Fit, pool: Pool) -> Evaluation:
     optimism = 0.0
-    if fit.held_out:  # a network is evaluated only on rows that it was not trained on
-        pool = Pool(*map(Data.only, pool.samples, map(np.asarray, fit.held_out)))
-    else:  # approximate leave-one-out, with every row at the mean leverage
+    if result.held_out:  # A network is evaluated only on rows that it was not trained on.
+        pool = Pool(*map(Data.only, pool.samples, map(np.asarray, result.held_out)))
+    else:  # This approximates leave-one-out, as AIC does, with every row at the mean leverage.
         sizes = pool.sizes / pool.design_effects().max(0)
-        optimism = fit.model.parameter_count(fit.theta) * sum(1 / size for size in sizes) / 2
+        optimism = result.model.parameter_count(result.theta) * sum(1 / size for size in sizes) / 2
     values = evaluate(ratio, pool.points)
     held_out = values - optimism * np.sign(pool.p - pool.q)
     return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)

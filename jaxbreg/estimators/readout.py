@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxbreg.data.scaling import inverse_volume
 from jaxbreg.estimators.evaluation import Evaluation
-from jaxbreg.estimators.kernels.methods import KernelDifferenceFit
+from jaxbreg.estimators.kernels.methods import KernelSearch
 from jaxbreg.estimators.phi import L1, Phi
 
 Z = 1.959964  # for 95%
@@ -158,9 +158,7 @@ def _outside_share(phi: Phi, evaluation: Evaluation, sign: int) -> float:
     return 2 * pool.mixture[beyond & (unsure or heavy) | evaluation.far_outside(sign)].sum()
 
 
-def norm_from_difference(
-    power: float, fit: KernelDifferenceFit, evaluation: Evaluation
-) -> Estimate:
+def norm_from_difference(power: float, fit: KernelSearch, evaluation: Evaluation) -> Estimate:
     """(∫ |p − q|^power)^(1 / power), as minus the pseudo-spherical score of the fit.
 
     That is a lower bound by Hölder's inequality, which does not depend on the fit's scale. For

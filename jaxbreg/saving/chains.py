@@ -8,7 +8,7 @@ logarithms, with alternating signs, and of the kernel sums, over the number of p
 import numpy as np
 
 from jaxbreg.data.scaling import Scaling
-from jaxbreg.estimators.kernels.normal_scores import SCORES, NormalScores
+from jaxbreg.estimators.kernels.normal_scores import KNOT_SCORES, NormalScores
 from jaxbreg.estimators.kernels.telescoping import Telescope
 from jaxbreg.estimators.kernels.waymarks import Correction, Normal
 from jaxbreg.saving import Record
@@ -46,8 +46,8 @@ def read_chain(record: Record) -> Telescope:
 
     scores = NormalScores(
         Scaling(record["centre"], record["spread"]),
-        filled(record["knots"], len(SCORES)),
-        filled(record["slopes"], len(SCORES) + 1),
+        filled(record["knots"], len(KNOT_SCORES)),
+        filled(record["slopes"], len(KNOT_SCORES) + 1),
         record["at_first_knots"],
     )
     normals, sums = record["normals"], record["kernel_sums"]

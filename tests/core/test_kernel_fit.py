@@ -8,12 +8,8 @@ from helpers import approx, compilations
 from sklearn.linear_model import LogisticRegression
 
 import jaxbreg as jb
-from jaxbreg.core.kernels.kernel_fit import laid_out
 from jaxbreg.core.kernels.problem import FOLDS, KernelProblem
-from jaxbreg.core.kernels.search import held_out, ridge_of, search
-from jaxbreg.data.pool import Pool
-from jaxbreg.data.rows import Data
-from jaxbreg.estimators.kernels.choice import choose_kernels
+from jaxbreg.core.kernels.search import search
 
 KEY, AT = jax.random.key(0), np.linspace(-1, 2, 7)
 slow = pytest.mark.slow
@@ -33,11 +29,9 @@ def test_it_is_kernel_logistic_regression_near_the_true_ratio(pair):
     peer = LogisticRegression(tol=1e-12, solver="newton-cholesky")
     features = kernels(np.r_[pair], model.centres, model.width)
     peer.fit(features, np.arange(2000) < 1000, np.full(2000, 1 / (1000 * model.ridge)))
-    found = np.log(fit.predict(AT))
-    assert found == approx(
-        peer.decision_function(kernels(AT, model.centres, model.width)), abs=1e-5
-    )
-    assert found == approx(0.5 - AT, abs=0.35)  # 3 standard errors at the ends
+    logs = np.log(fit.predict(AT))
+    assert logs == approx(peer.decision_function(kernels(AT, model.centres, model.width)), abs=1e-5)
+    assert logs == approx(0.5 - AT, abs=0.35)  # 3 standard errors at the ends
 
 
 def test_units_padding_and_row_counts_change_nothing(pair):
@@ -132,12 +126,12 @@ def test_held_out_values_match_refitting(folded, pair):
 
     @jax.jit
     def run(x, y):
-        tiles = laid_out([jb.Sample(x[:, None]), jb.Sample(y[:, None])])
-        problem = KernelProblem.of(jb.DensityPower(1), *tiles, centres, jnp.ones(1), True, folds)
+        samples = jb.Sample(x[:, None]), jb.Sample(y[:, None])
+        problem = KernelProblem.of(jb.DensityPower(1), samples, centres, True, folds=folds)
         best = search(problem)
-        return best.model.width, ridge_of(problem, best.place), held_out(problem, best)
+        return best.model.width, best.ridge(problem), best.held_out(problem)
 
-    width, ridge, found = jax.device_get(run(x, y))
+    width, ridge, held_out = jax.device_get(run(x, y))
     on_x, on_y = (np.c_[np.ones(128), kernels(rows, centres, width)] for rows in (x, y))
 
     def refit(of_x, of_y):
@@ -150,50 +144,5 @@ def test_held_out_values_match_refitting(folded, pair):
         if folded:
             kept = (folds[0] != folds[0, row]) / (folds[0] != folds[0, row]).sum()
         for side, features in enumerate((on_x, on_y)):
-            theta = refit(*(kept if folded or own == side else whole for own in range(2)))
-            assert found[side, row] == approx(features[row] @ theta, abs=2e-3)
-
-
-@slow
-def test_groups_are_held_out_whole(rng):
-    """25 subjects a sample, of 20 like visits. Taken as 500 rows, they always seem to differ."""
-
-    def finds(shift, grouped):
-        x, y = (
-            Data(
-                np.repeat(rng.normal(mean, 1, (25, 2)), 20, 0) + rng.normal(0, 0.1, (500, 2)),
-                np.full(500, 1 / 500),
-                500,
-                np.repeat(np.arange(25), 20) + 25 * side if grouped else None,
-            )
-            for side, mean in enumerate((shift, 0))
-        )
-        return choose_kernels(Pool(x, y), rng, jb.Logistic(), False).found
-
-    assert sum(finds(0, False) for _ in range(5)) == 5
-    assert sum(finds(0, True) for _ in range(20)) <= 6
-    assert sum(finds(1.5, True) for _ in range(5)) >= 4
-
-
-@slow
-@pytest.mark.parametrize("method", ["ulsif", "kliep"])
-def test_a_tail_without_rows_of_y_does_not_run_away(method, rng):
-    at = rng.normal(size=(2000, 2))
-    for _ in range(20):
-        x, y = rng.normal([[[1, 0]], [[0, 0]]], 1, (2, 1000, 2))
-        errors = jb.density_ratio(x, y, method=method)(at) - np.exp(at[:, 0] - 0.5)
-        assert np.sqrt(np.mean(errors**2)) < 3
-
-
-@slow
-@pytest.mark.parametrize("method", ["ulsif", "kliep"])
-def test_samples_that_lie_apart_have_a_distance_near_two(method, pair):
-    found = jb.l1_distance(pair[0], pair[1] + 10, method=method)
-    assert found.value > 1.8
-    assert found.interval[1] == 2
-
-
-def test_a_named_method_can_be_fitted_inside_a_transform(pair):
-    slope = jax.jit(jax.grad(lambda z: jb.density_ratio(*pair, method="ulsif").log(z).sum()))
-    log = jb.density_ratio(*pair, method="ulsif").log
-    assert slope(AT[:5]) == approx((log(AT[:5] + 1e-5) - log(AT[:5] - 1e-5)) / 2e-5, rel=1e-4)
+            theta = refit(*(kept if folded or k == side else whole for k in range(2)))
+            assert held_out[side, row] == approx(features[row] @ theta, abs=2e-3)

@@ -9,13 +9,15 @@ from helpers import approx
 
 import jaxbreg as jb
 
+slow = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("loss", "truth"),
     [
         (jb.l1_loss, 0.766),
-        (jb.kl_loss, 0.5),
-        (jb.l2_loss, np.sqrt((1 - np.exp(-1 / 4)) / (2 * np.pi))),
+        pytest.param(jb.kl_loss, 0.5, marks=slow),
+        pytest.param(jb.l2_loss, np.sqrt((1 - np.exp(-1 / 4)) / (2 * np.pi)), marks=slow),
     ],
 )
 def test_values_and_gradients_in_float32(loss, truth, rng, float32):
@@ -40,28 +42,29 @@ def test_values_and_gradients_in_float32(loss, truth, rng, float32):
     assert with_gradient(x * units, weights, y * units)[0] == approx(value, rel=1e-3)
 
 
+@slow
 def test_under_vmap_a_bad_replicate_fails_alone(pair):
     x, y = pair
-    found = jax.vmap(lambda shift: jb.l1_loss(x + shift, y))(np.array([0, 1, np.nan, 30]))
-    assert found == approx([0.8, 0.05, np.nan, 2], abs=0.05, nan_ok=True)
+    losses = jax.vmap(lambda shift: jb.l1_loss(x + shift, y))(np.array([0, 1, np.nan, 30]))
+    assert losses == approx([0.8, 0.05, np.nan, 2], abs=0.05, nan_ok=True)
 
 
-@pytest.mark.slow
+@slow
 def test_a_simulator_is_recovered_where_moments_fail(float32):
-    found = fit_simulator.compare(1000, 100)
-    assert found["kl_loss"] == approx(fit_simulator.TRUTH, abs=0.2)
-    assert np.abs(found["moments"] - fit_simulator.TRUTH).min() > 0.5
+    estimates = fit_simulator.compare(1000, 100)
+    assert estimates["kl_loss"] == approx(fit_simulator.TRUTH, abs=0.2)
+    assert np.abs(estimates["moments"] - fit_simulator.TRUTH).min() > 0.5
 
 
 def test_far_samples_are_not_pushed_farther(pair):
     x, y = pair
     shifts = np.array([3, 5, 8, 15, 1e4])
-    kl, l2 = jax.vmap(lambda s: (jb.kl_loss(y + s, x + 1), jb.l2_loss(y + s, x + 1)))(shifts)
+    kl, l2 = (np.array([loss(y + s, x + 1) for s in shifts]) for loss in (jb.kl_loss, jb.l2_loss))
     assert kl == approx(shifts**2 / 2, rel=0.25)
     assert l2 == approx(np.sqrt((1 - np.exp(-(shifts**2) / 4)) / np.pi**0.5), rel=0.06)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("name", ["l1_loss", "l2_loss", "kl_loss"])
 def test_a_generator_learns_a_ring_of_narrow_normals(name, float32):
     share, modes = benchmark_losses.train(getattr(jb, name), seed=0)
@@ -69,7 +72,7 @@ def test_a_generator_learns_a_ring_of_narrow_normals(name, float32):
     assert share >= 0.8
 
 
-@pytest.mark.slow
+@slow
 def test_on_narrow_clusters_the_value_is_near_and_the_gradient_exact(rng):
     def ring(modes, rows):
         return benchmark_losses.MODES[rng.integers(0, modes, rows)] + rng.normal(0, 0.1, (rows, 2))

@@ -11,7 +11,7 @@ import jaxbreg as jb
 
 KINDS = {
     "rulsif": lambda x, y: jb.density_ratio(x, y, method="rulsif"),
-    "kde": lambda x, y: jb.kde(x),
+    "kde": lambda x, y: jb.kde(x, bandwidth=0.3 * x.std()),
     "kliep": lambda x, y: jb.density_ratio(x, y, method="kliep"),
     "model": lambda x, y: jb.density_ratio(x, y, model=jb.ExpQuadraticRatio()),
     "difference": jb.density_difference,
@@ -43,27 +43,29 @@ def test_float32_tracers_keep_the_digits_of_offset_data(kind, pair, float32):
     fitted = KINDS[kind](*(1.7e9 + 50 + 300 * sample for sample in pair))
     at = np.float32(1.7e9 + 128 * np.arange(-1, 3))
     expected = fitted(np.float64(at))
-    for found in jax.jit(fitted)(at), jax.jit(lambda f, at: f(at))(fitted, at):
-        assert found.dtype == np.float32
-        assert found == approx(expected, rel=3e-3, abs=3e-3 * expected.max())
+    for traced in jax.jit(fitted)(at), jax.jit(lambda f, at: f(at))(fitted, at):
+        assert traced.dtype == np.float32
+        assert traced == approx(expected, rel=3e-3, abs=3e-3 * expected.max())
     far = jnp.array([-3e38, 0, 1.8e9, 1e30])
     assert np.isfinite(jax.jit(jax.grad(lambda at: fitted(at).sum()))(far)).all()
 
 
 def test_concrete_points_under_a_transform_are_read_as_outside_it(pair, float32):
     frame = pd.DataFrame({"when": 1.7e9 + pair[0]})
-    density = jb.kde(frame)
+    density = jb.kde(frame, bandwidth=0.3)
     assert jax.grad(lambda a: a * density(frame[:4]).sum())(1.0) == approx(density(frame[:4]).sum())
     assert jax.jit(lambda: density(frame[:4]))() == approx(density(frame[:4]))
 
 
 def test_traced_points_of_the_wrong_form_are_named(pair):
     with pytest.raises(ValueError, match=r"shape \(m, 1\)"):
-        jax.jit(jb.kde(pair[0]))(np.zeros((3, 2)))
+        jax.jit(jb.kde(pair[0], bandwidth=0.3))(np.zeros((3, 2)))
     with pytest.raises(TypeError, match="cannot be traced"):
-        jax.jit(lambda at: jb.kde(pair[0])(at, "fft"))(AT)
+        jax.jit(lambda at: jb.kde(pair[0], bandwidth=0.3)(at, "fft"))(AT)
     with pytest.raises(ValueError, match="fitted to a data frame"):
-        jax.jit(jb.kde(pd.DataFrame(dict(zip("ab", pair, strict=True)))))(np.zeros((3, 2)))
+        jax.jit(jb.kde(pd.DataFrame(dict(zip("ab", pair, strict=True))), bandwidth=0.3))(
+            np.zeros((3, 2))
+        )
 
 
 def test_fits_stack_and_new_row_counts_do_not_compile(pair):

@@ -47,10 +47,10 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_large_kl_is_within_a_tenth(case, rng):
     x, y, truth = CASES[case](rng)
-    found = jb.divergence(x, y, "kl", **CHAIN)
-    assert found.value == approx(truth, rel=0.1)
-    assert found.bounded
-    assert truth / 2 < found.interval[0] < truth < found.interval[1] + 0.01 * truth
+    kl = jb.divergence(x, y, "kl", **CHAIN)
+    assert kl.value == approx(truth, rel=0.1)
+    assert kl.bounded
+    assert truth / 2 < kl.interval[0] < truth < kl.interval[1] + 0.01 * truth
 
 
 @pytest.mark.parametrize(
@@ -63,9 +63,9 @@ def test_a_large_kl_is_within_a_tenth(case, rng):
     ],
 )
 def test_it_says_where_the_links_cannot_bridge(make, reason, rng):
-    found = jb.divergence(*make(*rng.normal(size=(2, 4000))), "kl", **CHAIN)
-    assert not found.bounded
-    assert reason in found.note
+    kl = jb.divergence(*make(*rng.normal(size=(2, 4000))), "kl", **CHAIN)
+    assert not kl.bounded
+    assert reason in kl.note
 
 
 def test_samples_that_overlap_need_no_chain(rng):

@@ -4,33 +4,38 @@ import dataclasses
 import numbers
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxbreg.core.arguments import checked_score
 from jaxbreg.core.checks import checked_samples
 from jaxbreg.core.implicit import follow_minimum
-from jaxbreg.core.kernels.problem import KernelProblem
-from jaxbreg.core.kernels.search import Choice, ridge_of, search
+from jaxbreg.core.kernels.problem import KernelProblem, drawn_centres, laid_out
+from jaxbreg.core.kernels.search import Choice, search
 from jaxbreg.core.models.kernel import KernelRatio, RidgeKernelRatio
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Rows, Sample, as_sample
+from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Frame, Margins
-from jaxbreg.core.thinning import drawn
-from jaxbreg.core.tiles import Tiles, pad, padded_length
+from jaxbreg.core.tiles import Tiles, pad
 
 MOST_CENTRES = 500
-REACH = 4.0  # robust standard deviations, beyond which a value does not count towards the spread
+#: A value beyond this many robust standard deviations does not count towards its column's spread.
+SPREAD_REACH = 4.0
 
 
 def kernel_fit(
-    score: Score, x: Any, y: Any, *, key: Array, centres: int | None = None, linear: bool = False
+    score: Score,
+    x: ArrayLike | Sample,
+    y: ArrayLike | Sample,
+    *,
+    key: Array,
+    centres: int | None = None,
+    linear: bool = False,
 ) -> Fit:
     """Fit p / q by Gaussian kernels, with the width and ridge that do best on left-out rows.
 
@@ -67,51 +72,32 @@ def _fit(
     score: Score, samples: Sequence[Sample], key: Array, count: int, linear: bool, eager: bool
 ) -> Fit:
     fixed_score, fixed = lax.stop_gradient((score, samples))
-    tiles, sizes = laid_out(fixed)
-    rows, near = drawn_rows(tiles.weights, key, count), _near(tiles)
+    near = _near(laid_out(fixed))
 
-    def problem_of(score: Score, tiles: Tiles) -> tuple[KernelProblem, Array, Array]:
-        centres, spread = tiles.points[rows[0], :, rows[1]], _spread(tiles, *near)
-        return KernelProblem.of(score, tiles, sizes, centres, spread, linear), centres, spread
+    def posed(score: Score, samples: Sequence[Sample]) -> tuple[KernelProblem, Array, Array]:
+        centres, spread = drawn_centres(samples, key, count), _spread(laid_out(samples), *near)
+        return KernelProblem.of(score, samples, centres, linear, spread), centres, spread
 
-    found = lax.stop_gradient(search(problem_of(fixed_score, tiles)[0]))
-
-    def report(score: Score, samples: Sequence[Sample], found: Choice) -> Fit:
-        tiles = laid_out(samples)[0]
-        tiles = tiles if eager else dataclasses.replace(tiles, counts=None)
-        kernels, centres, spread = problem_of(score, tiles)
-        ridge = ridge_of(kernels, found.place)
-        problem = kernels.with_ridge(found.model, ridge)
-        theta = found.theta if eager else follow_minimum(problem, found.theta)
-        widest = float(jnp.finfo(spread.dtype).max) ** 0.9  # a constant column has no effect
-        width = jnp.where(jnp.isinf(spread), 0, spread) * found.model.width
+    def result(score: Score, samples: Sequence[Sample], best: Choice) -> Fit:
+        problem, centres, spread = posed(score, samples)
+        tiles, ridge, (theta, status, steps) = laid_out(samples), best.ridge(problem), best.solution
+        if not eager:  # Reverse mode cannot differentiate a loop that skips the padding.
+            tiles, distances = (
+                dataclasses.replace(t, counts=None) for t in (tiles, problem.samples)
+            )
+            problem = dataclasses.replace(problem, samples=distances)
+            theta = follow_minimum(problem.with_ridge(best.model, ridge), theta)
+        widest = float(jnp.finfo(spread.dtype).max) ** 0.9  # A constant column then has no effect.
+        width = jnp.where(jnp.isinf(spread), 0, spread) * best.model.width
         model = RidgeKernelRatio(centres, jnp.where(width > 0, width, widest), linear, ridge)
-        frame = Frame.identity(spread)
-        return Fit.of(model, frame, tiles, found.model.natural(theta), *found.solution[1:])
+        return Fit.of(
+            model, Frame.identity(spread), tiles, best.model.natural(theta), status, steps
+        )
 
+    best = lax.stop_gradient(search(posed(fixed_score, fixed)[0]))
     if eager:
-        return report(score, samples, found)
-    return Fit.derived(report, found.solution.status, score, samples, found)
-
-
-def laid_out(samples: Sequence[Sample]) -> tuple[Tiles, Array]:
-    """The samples in tiles that fit a cache, and for each its size if it holds counts, or 0."""
-    length = padded_length(max(len(sample.points) for sample in samples), coarse=False)
-
-    def padded(rows: Rows) -> Rows:
-        extra = length - len(rows.weights)
-        points = jnp.pad(rows.points, [(0, extra), (0, 0)], "edge") if extra else rows.points
-        return Rows(points, jnp.pad(rows.weights, (0, extra)))
-
-    tiles = Tiles.of([padded(Rows.of(sample)) for sample in samples], padded=True)
-    sizes = [0 if sample.given_size is None else sample.given_size for sample in samples]
-    return tiles, jnp.asarray(sizes, tiles.weights.dtype)
-
-
-def drawn_rows(weights: Array, key: Array, count: int) -> tuple[Array, Array]:
-    """The sample and the row of `count` draws, one from each equal part of the pooled weight."""
-    uniforms = jax.random.uniform(key, (count,), jnp.float32)
-    return jnp.divmod(drawn(weights.ravel(), uniforms), weights.shape[1])
+        return result(score, samples, best)
+    return Fit.derived(result, best.solution.status, score, samples, best)
 
 
 def _near(tiles: Tiles) -> tuple[Margins, Array]:
@@ -119,7 +105,7 @@ def _near(tiles: Tiles) -> tuple[Margins, Array]:
     columns, weights = jnp.hstack(list(tiles.points)), tiles.weights.ravel()
     margins = Margins.of(columns, weights)
     gaps = jnp.abs(columns - margins.median[:, None])
-    near = gaps <= REACH * margins.spread[:, None]
+    near = gaps <= SPREAD_REACH * margins.spread[:, None]
     only_ties = ~(near & (gaps > 0)).any(1, keepdims=True)
     return margins, near | only_ties
 

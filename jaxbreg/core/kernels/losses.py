@@ -5,12 +5,12 @@ import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxbreg.core.arguments import checked_penalty
 from jaxbreg.core.checks import checked_samples
@@ -28,11 +28,19 @@ from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.standardise import Margins
 from jaxbreg.core.tiles import Tiles, pad
 
-APART = 4.0  # standard deviations
+#: Two bulks this many standard deviations apart no longer overlap.
+APART = 4.0
 CONVEX = Newton(radius=10.0)
 
 
-def l1_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any = 1e-4) -> Array:
+def l1_loss(
+    x: ArrayLike | Sample,
+    y: ArrayLike | Sample,
+    *,
+    centres: int = 24,
+    width: float | Array = 0.7,
+    penalty: float | Array = 1e-4,
+) -> Array:
     """An estimate of ∫|p − q| that works under `jit`, `grad`, `vmap` and `scan`.
 
     It fits a kernel log-ratio under the logistic score. Nothing is chosen by a search, so the
@@ -53,7 +61,14 @@ def l1_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any
     return _ratio_losses(_checked(x, y), centres, width, penalty)[0]
 
 
-def kl_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any = 1e-4) -> Array:
+def kl_loss(
+    x: ArrayLike | Sample,
+    y: ArrayLike | Sample,
+    *,
+    centres: int = 24,
+    width: float | Array = 0.7,
+    penalty: float | Array = 1e-4,
+) -> Array:
     """An estimate of KL(p‖q) in nats, as for `l1_loss`. Outliers in y add only a constant to it.
 
     >>> print(f"{jb.kl_loss(x, y):.1f}")
@@ -62,7 +77,14 @@ def kl_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any
     return _ratio_losses(_checked(x, y), centres, width, penalty)[1]
 
 
-def l2_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any = 1e-2) -> Array:
+def l2_loss(
+    x: ArrayLike | Sample,
+    y: ArrayLike | Sample,
+    *,
+    centres: int = 24,
+    width: float | Array = 0.7,
+    penalty: float | Array = 1e-2,
+) -> Array:
     """An estimate of √∫(p − q)² in the data's units, for a few columns. See `l1_loss`.
 
     >>> print(f"{jb.l2_loss(x, y):.1f}")
@@ -71,22 +93,24 @@ def l2_loss(x: Any, y: Any, *, centres: int = 24, width: Any = 0.7, penalty: Any
     return _l2(_checked(x, y), centres, width, penalty)
 
 
-def _checked(x: Any, y: Any) -> Sequence[Sample]:
+def _checked(x: ArrayLike | Sample, y: ArrayLike | Sample) -> Sequence[Sample]:
     samples = checked_samples(as_sample(x), as_sample(y))
     return pad(samples, coarse=False) if is_eager(samples) else samples
 
 
 @partial(jit, static_argnums=1, serial=True)
-def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
+def _ratio_losses(
+    samples: Sequence[Sample], count: int, width: float | Array, penalty: float | Array
+) -> Array:
     rows, gap, _, detail = _standardised(samples)
-    # A ratio survives any one-to-one map. This one keeps a long tail and far outliers apart.
+    # No one-to-one map changes a ratio. The asinh brings long tails within the kernels' reach.
     joint, width = jnp.sqrt(1 + gap**2 / 4)[None], jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
     rows = [Rows(jnp.arcsinh(z / joint) / width, weights) for z, weights in rows]
     centres = jnp.asarray(_spread_out(count, len(gap)), gap.dtype) / width
 
     def estimates(model: Model, theta: Theta, tiles: Tiles) -> Array:
         def terms(points: Array) -> Array:
-            """Their means under p and q add up to L1 and to KL. Neither can be negative."""
+            """Two terms that are never negative, whose means under p and q sum to L1 and KL."""
             log = model.evaluate(theta, points)[0]
             tilt = jnp.tanh(log / 2)
             return jnp.stack([jnp.abs(tilt), jax.nn.sigmoid(log) * log - tilt])
@@ -100,44 +124,46 @@ def _ratio_losses(samples: Sequence[Sample], count: int, width: Any, penalty: An
 
 
 @partial(jit, static_argnums=1, serial=True)
-def _l2(samples: Sequence[Sample], count: int, width: Any, penalty: Any) -> Array:
+def _l2(
+    samples: Sequence[Sample], count: int, width: float | Array, penalty: float | Array
+) -> Array:
     rows, gap, spread, detail = _standardised(samples)
     width = jnp.asarray(width, gap.dtype) * len(gap) ** 0.5
     rows = [Rows(z / width, weights) for z, weights in rows]
     # Every other centre goes with each bulk.
     sides = np.resize([0.5, -0.5], (count, 1)).astype(gap.dtype)
     centres = (jnp.asarray(_spread_out(count, len(gap)), gap.dtype) + sides * gap[None]) / width
-    own = (4 * math.pi) ** (-len(gap) / 2)  # the integral of a kernel's square
+    penalty = penalty * (4 * math.pi) ** (-len(gap) / 2)  # Its unit is a squared kernel's integral.
 
     def norm(model: Model, theta: Theta, tiles: Tiles) -> Array:
         square = -Problem(DensityPower(1), None, model, None, tiles).loss(theta)
         return jnp.sqrt(jnp.maximum(square, jnp.finfo(gap.dtype).tiny))
 
-    found = _at_minimum(norm, DensityPower(1), KernelDifference(centres, 1.0), penalty * own, rows)
-    return detail.blend(found * jnp.exp(-jnp.log(spread * width).sum() / 2), detail.l2)
+    l2 = _at_minimum(norm, DensityPower(1), KernelDifference(centres, 1.0), penalty, rows)
+    return detail.blend(l2 * jnp.exp(-jnp.log(spread * width).sum() / 2), detail.l2)
 
 
 def _at_minimum(
     fn: Callable[[Model, Theta, Tiles], Array],
     score: Score,
     model: Model,
-    penalty: Any,
+    penalty: float | Array,
     rows: Sequence[Rows],
 ) -> Array:
-    samples = [Sample(*one) for one in rows]
+    samples = [Sample(points, weights) for points, weights in rows]
     fit = fit_with_derivatives(score, checked_penalty(penalty), model, CONVEX, samples, None)
     return defined_where(fit.converged, fn, model, fit.theta, Tiles.of(rows))
 
 
 def _standardised(samples: Sequence[Sample]) -> tuple[list[Rows], Array, Array, Detail]:
-    """The rows and the gap from y's bulk to x's, in the bulks' spread; that; and their detail."""
+    """The standardised rows, the gap from y's bulk to x's in those units, the unit, the detail."""
     rows = [Rows.of(sample) for sample in samples]
     (x_centre, x_variance), (y_centre, y_variance) = map(_smooth_margins, rows)
     centre, variance = (x_centre + y_centre) / 2, (x_variance + y_variance) / 2
     spread = jnp.sqrt(jnp.where(variance > 0, variance, 1))
     bulks = [
-        Margins(own, jnp.sqrt(variance + jnp.square(FINEST * spread)))
-        for own, variance in ((x_centre, x_variance), (y_centre, y_variance))
+        Margins(middle, jnp.sqrt(variance + jnp.square(FINEST * spread)))
+        for middle, variance in ((x_centre, x_variance), (y_centre, y_variance))
     ]
     detail = Detail.of(rows, bulks, Margins(centre, spread))
     rows = [Rows((points - centre[None]) / spread[None], weights) for points, weights in rows]
@@ -166,7 +192,7 @@ def _smooth_margins(rows: Rows) -> tuple[Array, Array]:
 
 
 def _spread_out(count: int, d: int) -> np.ndarray:
-    """Evenly scattered draws of N(0, 1.5²), from the generalised golden ratio."""
+    """Quasi-random points (count, d) of N(0, 1.5²), from the generalised golden ratio."""
     if not isinstance(count, numbers.Integral) or count < 2:
         raise ValueError(f"centres must be a whole number, 2 or more, not {count!r}.")
     root = 2.0

@@ -8,22 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxbreg.core.kernels.problem import gaussian_kernel
 from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.standardise import Margins
 from jaxbreg.core.thinning import thinned
 
-MOST_ROWS, PROBED_ROWS = 1024, 256  # of each sample: for the distance, and to look for clusters
-BLOCK = 128  # rows, whose pairs then stay in a core's cache
-# Lengths in standard deviations, for two columns.
+# The distance uses at most this many rows of each sample, and the probe for clusters fewer.
+MOST_ROWS, PROBED_ROWS = 1024, 256
+BLOCK = 128  # The pairs of this many rows stay in a core's cache.
+# These lengths are in standard deviations, for two columns.
 FINEST, COARSEST = 0.06, 20.0
 NEIGHBOURHOOD = 0.15
 PROBES = 0.1, 0.4
-ONSET = 0.12, 0.22  # the clumping at which pairs start to count, and count in full
+ONSET = 0.12, 0.22  # Pairs start to count at the first clumping, and count fully at the second.
 # These give about the right L1 for shifted normals, and for clusters of unequal weights.
 MMD_WEIGHT, SURPLUS_WEIGHT = 0.12, 0.15
-BROAD_WEIGHT = 4.0  # in the kernel, of a part one standard deviation wide
+BROAD_WEIGHT = 4.0  # This weights the kernel's part that is one standard deviation wide.
 STEPS_AN_OCTAVE = 8
 
 
@@ -49,7 +51,7 @@ class Detail(NamedTuple):
 
         def log_overlap() -> Array:
             unit = jnp.exp(_rounded(jnp.log(joint.spread)))
-            common = lax.stop_gradient(Margins(joint.median, unit))  # any origin gives the same
+            common = lax.stop_gradient(Margins(joint.median, unit))  # The origin has no effect.
             return _log_overlap(*(_scaled(thinned(rows, MOST_ROWS), common) for rows in samples))
 
         log = lax.cond(ramp > 0, log_overlap, lambda: jnp.zeros_like(ramp))
@@ -71,7 +73,7 @@ def _probe(rows: Rows, bulk: Margins) -> tuple[Array, Array]:
     rows, d = _scaled(thinned(rows, PROBED_ROWS), bulk), len(bulk.spread)
     squares = _squared_distances(rows.points, rows.points)
     others = jnp.where(jnp.eye(len(squares), dtype=bool), jnp.inf, squares)
-    near, wide = (jnp.exp(-others / (2 * width**2)) @ rows.weights for width in PROBES)
+    near, wide = (gaussian_kernel(others, width) @ rows.weights for width in PROBES)
     smooth = (PROBES[0] / PROBES[1]) ** d
     clumping = ((near / (wide + 1e-4)) @ rows.weights - smooth) / (1 - smooth)
     log_volume = jnp.log((math.pi * d) ** 0.5 * PROBES[0] * bulk.spread).sum()
@@ -87,11 +89,11 @@ def _log_overlap(x: Rows, y: Rows) -> Array:
     (xx, x_at_x, _), (yy, y_at_y, _) = (_sums(rows, rows, True) for rows in (x, y))
     xy, y_at_x, x_at_y = _sums(x, y, False)
     surplus = sum(
-        ((own - other) / (own + other + 1e-8)) @ rows.weights
-        for rows, own, other in ((x, x_at_x, y_at_x), (y, y_at_y, x_at_y))
+        ((same - other) / (same + other + 1e-8)) @ rows.weights
+        for rows, same, other in ((x, x_at_x, y_at_x), (y, y_at_y, x_at_y))
     )
     total = MMD_WEIGHT * (xx + yy - 2 * xy) + SURPLUS_WEIGHT * surplus
-    # Within its noise it is squared. L1, its root, would have a slope that throws an optimiser off.
+    # A total within its noise is squared, since its root, L1, would have an unbounded slope at 0.
     total, noise = jnp.maximum(total, 0), 2 * (x.weights @ x.weights + y.weights @ y.weights)
     return -total * total / (total + noise)
 
@@ -105,7 +107,7 @@ def _sums(a: Rows, b: Rows, same: bool) -> tuple[Array, Array, Array]:
         wide = jnp.log((squares + COARSEST**2) / (squares + FINEST**2))
         wide += BROAD_WEIGHT / (1 + squares / 2)
         near = 1 / jnp.square(1 + squares / (2 * NEIGHBOURHOOD**2))
-        if same:  # no row is its own neighbour
+        if same:  # No row is its own neighbour.
             itself = indices[:, None] == jnp.arange(len(b.weights), dtype=indices.dtype)[None]
             wide, near = (jnp.where(itself, 0, kernel) for kernel in (wide, near))
             weights /= jnp.maximum(1 - weights, 1e-3)

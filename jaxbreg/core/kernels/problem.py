@@ -1,25 +1,52 @@
 """The score of a kernel sum at any width and ridge, and its value on held-out rows."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
 from jaxbreg.core.models.kernel import KernelsOfDistances, linked, squared_distances
 from jaxbreg.core.numerics.calculus import Expansion, expand_columns
 from jaxbreg.core.numerics.linalg import gram, matmul, matvec
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.problem import Problem
+from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.thinning import drawn
+from jaxbreg.core.tiles import Tiles, padded_length
 from jaxbreg.core.values import Signed
 
 FOLDS = 5
+Sums = TypeVar("Sums")
+
+
+def drawn_centres(samples: Sequence[Sample], key: Array, count: int) -> Array:
+    """Rows (count, d) of two samples, one drawn from each equal part of their pooled weight."""
+    points, weights = map(jnp.concatenate, zip(*map(Rows.of, samples), strict=True))
+    uniforms = jax.random.uniform(key, (count,), jnp.float32)
+    return points[drawn(lax.stop_gradient(weights), uniforms)]
+
+
+def laid_out(samples: Sequence[Sample]) -> Tiles:
+    """The samples in tiles that fit a cache."""
+    length = padded_length(max(len(sample.points) for sample in samples), coarse=False)
+
+    def padded(rows: Rows) -> Rows:
+        extra = length - len(rows.weights)
+        points = jnp.pad(rows.points, [(0, extra), (0, 0)], "edge") if extra else rows.points
+        return Rows(points, jnp.pad(rows.weights, (0, extra)))
+
+    return Tiles.of([padded(Rows.of(sample)) for sample in samples], padded=True)
+
+
+def gaussian_kernel(squared_distance: Array, width: Array | float) -> Array:
+    return jnp.exp(squared_distance / (-2 * width**2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,59 +67,69 @@ class IndexScore:
     Attributes:
         null, factors: the two samples' terms at no difference, and the score's slopes in them.
         curvature: the score's second derivative there, which is the unit of the ridges.
-        tame: whether a long Newton step can be trusted: the terms are convex in a linear index, or
-            both have the same curvature in log r, as the logistic score's do.
+        allows_long_steps: whether a long Newton step can be trusted. It can if the terms are convex
+            in a linear index, or have equal curvatures in log r, as the logistic score's do.
     """
 
     score: Score
     linear: bool = dataclasses.field(metadata={"static": True})
-    null: Any = None
-    factors: Any = None
-    curvature: Any = None
-    tame: Any = None
+    null: Array
+    factors: Array
+    curvature: Array
+    allows_long_steps: Array
 
     @classmethod
-    def of(cls, score: Score, linear: bool, dtype: Any) -> "IndexScore":
-        null = jnp.concatenate(cls(score, linear).terms(jnp.zeros(1, dtype)))
+    def of(cls, score: Score, linear: bool, dtype: DTypeLike) -> Self:
+        at_null, zero = linked(jnp.zeros(1, dtype), linear), jnp.zeros((), dtype)
+        null = jnp.concatenate([score.data_term(at_null), score.base_term(at_null)])
         factors = jax.grad(lambda means: score.combine(*means))(null)
-        partial_score, probes = cls(score, linear, null, factors), jnp.arange(-3, 4, dtype=dtype)
-        of_x, of_y = (partial_score.expanded(side, probes).hessian for side in range(2))
+        draft, probes = (
+            cls(score, linear, null, factors, zero, zero),
+            jnp.arange(-3, 4, dtype=dtype),
+        )
+        of_x, of_y = (draft.expanded(side, probes).hessian for side in range(2))
         # A difference's kernels overlap more than a ratio's vary, so they need more of a ridge.
         unit = jnp.asarray(10, dtype) if isinstance(score, Witness) else of_x[3] + of_y[3]
         faults = -jnp.minimum(of_x, of_y) if linear else jnp.abs(of_x - of_y)
         return cls(score, linear, null, factors, unit, (faults <= 1e-3 * unit).all())
 
     def terms(self, index: Array) -> tuple[Array, Array]:
-        """As for a row of x, and as for one of y."""
+        """The score's term for a row of x at each index, and its term for a row of y."""
         g, score = linked(index.ravel(), self.linear), self.score
         return score.data_term(g).reshape(index.shape), score.base_term(g).reshape(index.shape)
 
     def expanded(self, side: int, index: Array) -> Expansion:
         """The score of rows of one sample, and its derivatives. Each is (n,)."""
-        found = expand_columns(lambda at: self.terms(at[0])[side], index[None], 2)
-        return Expansion(*(self.factors[side] * part.ravel() for part in found))
+        parts = expand_columns(lambda at: self.terms(at[0])[side], index[None], 2)
+        return Expansion(*(self.factors[side] * part.ravel() for part in parts))
 
     def derivatives(self, side: Array, index: Array) -> tuple[Array, Array]:
         """The slope of a row's score, and its curvature.
 
-        Unless `tame`, the curvature is its mean over the two samples, as in Fisher scoring. A step
-        would otherwise overshoot where y has few rows.
+        Where long steps are not allowed, the curvature is its mean over the two samples, as in
+        Fisher scoring. A step would otherwise overshoot where y has few rows.
         """
-        x, y = (self.expanded(own, index) for own in range(2))
-        chance = 1 / (1 + jnp.maximum(linked(index, self.linear).value, 0))  # of a row of y
-        chance = jnp.where(self.tame, side, chance)
-        curvature = jnp.maximum((1 - chance) * x.hessian + chance * y.hessian, 0)
+        x, y = self.expanded(0, index), self.expanded(1, index)
+        chance_of_y = 1 / (1 + jnp.maximum(linked(index, self.linear).value, 0))
+        chance_of_y = jnp.where(self.allows_long_steps, side, chance_of_y)
+        curvature = jnp.maximum((1 - chance_of_y) * x.hessian + chance_of_y * y.hessian, 0)
         return jnp.where(side, y.gradient, x.gradient), curvature
 
 
 class Step(NamedTuple):
-    """The minima of the score's quadratic model. With folds, there is a leading axis of the fits
-    without each, and last the whole fit.
+    """The minima of the score's quadratic model, one for each ridge.
+
+    With folds, each field has a leading axis of the fits without each fold, and then the whole fit.
+
+    Attributes:
+        axes: (1 + k, 1 + k), in whose columns the Hessian is diagonal. The offset's is the first.
+        inverses: (ridges, 1 + k), the inverse curvatures along them.
+        thetas: (ridges, 1 + k), which are NaN where there is no minimum.
     """
 
-    axes: Array  # (1 + k, 1 + k): columns along which the Hessian is diagonal, the offset's first
-    inverses: Array  # (ridges, 1 + k): of its curvatures, with each ridge
-    thetas: Array  # (ridges, 1 + k); NaN where there is no minimum
+    axes: Array
+    inverses: Array
+    thetas: Array
 
 
 class _Tile(NamedTuple):
@@ -103,7 +140,7 @@ class _Tile(NamedTuple):
     weights: Array
     slope: Array
     curvature: Array
-    share: Array  # of the row that is one observation
+    share: Array  # One observation is this share of its row.
     fold: Array
 
 
@@ -132,32 +169,36 @@ class KernelProblem:
     def of(
         cls,
         score: Score,
-        samples: Tiles,
-        sizes: Array,
+        samples: Sequence[Sample],
         centres: Array,
-        spread: Array,
         linear: bool,
+        spread: Array | None = None,
         folds: Array | None = None,
-    ) -> "KernelProblem":
+    ) -> Self:
         """`spread` (d,) has the columns' units, inf for a constant. `folds` has shape (2, n)."""
+        tiles, spread = laid_out(samples), jnp.ones_like(centres[0]) if spread is None else spread
         lifted = jnp.concatenate([centres[:1], centres])
         scales = (jnp.arange(len(lifted)) > 0)[:, None] / spread[None]
-        points = squared_distances(samples.points, lifted, scales)
+        points = squared_distances(tiles.points, lifted, scales)
         if folds is not None:
             points = jnp.concatenate([points, folds[:, None].astype(points.dtype)], 1)
-        between = squared_distances(centres.T[None], centres, scales[1:])[0]
-        columns = jnp.isfinite(spread).sum().astype(spread.dtype)
-        samples = dataclasses.replace(samples, points=points)
-        by_index = IndexScore.of(score, linear, spread.dtype)
-        return cls(by_index, samples, between, sizes, columns, folds is not None)
+        sizes = [0 if sample.given_size is None else sample.given_size for sample in samples]
+        return cls(
+            score=IndexScore.of(score, linear, spread.dtype),
+            samples=dataclasses.replace(tiles, points=points),
+            between=squared_distances(centres.T[None], centres, scales[1:])[0],
+            sizes=jnp.asarray(sizes, tiles.weights.dtype),
+            columns=jnp.isfinite(spread).sum().astype(spread.dtype),
+            folded=folds is not None,
+        )
 
     @property
     def is_difference(self) -> bool:
         return isinstance(self.score.score, Witness)
 
     def model(self, width: Array) -> KernelsOfDistances:
-        """Wide kernels are nearly constant. Shifted to near 0, their Gram matrix keeps digits."""
-        means = jnp.exp(self.between / (-2 * width**2)).mean(1)
+        """The kernels of this width, less their means, so that wide ones keep their digits."""
+        means = gaussian_kernel(self.between, width).mean(1)
         shift = jnp.append(0 * width, 0 * means if self.is_difference else means)
         basis = jnp.zeros((len(shift), len(shift)), shift.dtype)
         return KernelsOfDistances(width, shift, basis, self.score.linear, self.is_difference)
@@ -171,43 +212,44 @@ class KernelProblem:
     def cross_validated(
         self, model: KernelsOfDistances, ridges: Array, around: KernelsOfDistances, theta: Array
     ) -> tuple[Step, Array, Array]:
-        """A Newton step for each ridge from the fit (`around`, θ), its gain over no difference on
-        held-out rows, and that gain's standard error.
+        """For each ridge, a Newton step of `model` from the fit (`around`, θ).
+
+        It also returns each step's held-out gain over no difference, and its standard error.
         """
 
-        def sums(fn: Callable[[_Tile], Any]) -> Any:
+        def sums(fn: Callable[[_Tile], Sums]) -> Sums:
             return self.samples.sums(
                 lambda *rows: fn(self._tile(model, around, theta, *rows)),
                 jnp.arange(2, dtype=jnp.int32),
             )
 
-        step = self._step(model, ridges, sums)
-        means, total, first, second, implied = jnp.moveaxis(
-            sums(partial(self._moments, step)), 1, 0
-        )
+        step = self._step(model, ridges, *sums(self._expansions))
+        moments = sums(partial(self._moments, step))
+        means, total, first, second, implied = jnp.moveaxis(moments, 1, 0)
         variances = jnp.maximum(second - 2 * means * first + means**2 * total, 0)
-        # Where x has rows and y has none, a huge ratio gains much and seems to risk nothing.
+        # Where x has rows and y has none, y's terms show none of a huge ratio's variance. So their
+        # variance is taken to be at least what the fitted ratio implies.
         of_y = jnp.maximum(variances[1], (implied[0] - means[1] ** 2) * total[1])
         error = jnp.sqrt(self.score.factors**2 @ jnp.stack([variances[0], of_y]))
         null, combine = self.score.null, self.score.score.combine
         gain = combine(*null) - combine(*(null[:, None] + means))
         if self.is_difference:
             gain -= _squares(self._overlaps(model), self.whole(step).thetas)
-        elif not self.folded:  # the offset moves against a held-out row, also with no difference
+        elif not self.folded:  # Leaving a row out moves the offset against it, in a null fit too.
             slope = self.score.expanded(0, jnp.zeros(1, gain.dtype)).gradient
             gain += slope**2 * (total[0] + total[1]) / self.score.curvature
         return step, gain, error
 
     def held_out(self, model: KernelsOfDistances, theta: Array, step: Step) -> Array:
-        """Each row's index (2, n) without it, for a step with one ridge from this fit."""
+        """Each row's index (2, n) in the fit without it, given this fit's step for one ridge."""
         samples, counts = self.samples, [self.samples.count(side) for side in range(2)]
 
-        def fill(place: Array, found: Array) -> Array:
+        def fill(place: Array, indices: Array) -> Array:
             side = (place >= counts[0]).astype(place.dtype)
             at = place - side * counts[0]
             tile = self._tile(model, model, theta, *samples.tile(side, at), side)
-            own = self._without_own(step, tile)
-            return lax.dynamic_update_slice(found, own, (side, at * samples.width))
+            start = side, at * samples.width
+            return lax.dynamic_update_slice(indices, self._left_out(step, tile), start)
 
         total = jnp.asarray(sum(counts), jnp.int32)
         return lax.fori_loop(0 * total, total, fill, jnp.zeros_like(samples.weights))
@@ -222,10 +264,8 @@ class KernelProblem:
 
     def _overlaps(self, model: KernelsOfDistances) -> Array:
         """The integral of each product of two kernels, over that of one's square."""
-        overlaps = jnp.exp(self.between / (-4 * model.width**2))
-        return jnp.where(overlaps > 1e-12, overlaps, 0)  # subnormal products are slow
-
-    # Passes over the rows.
+        overlaps = gaussian_kernel(self.between / 2, model.width)
+        return jnp.where(overlaps > 1e-12, overlaps, 0)  # Subnormal products are slow.
 
     def _tile(
         self,
@@ -244,30 +284,34 @@ class KernelProblem:
         share = 1 / jnp.maximum(weights * self.sizes[side], 1)
         return _Tile(side, model.features(points), weights, slope, curvature, share, points[:, -1])
 
-    def _step(self, model: KernelsOfDistances, ridges: Array, sums: Callable[..., Any]) -> Step:
-        def expansion(tile: _Tile, kept: Any = 1) -> tuple[Array, Array, Array]:
+    def _expansions(self, tile: _Tile) -> tuple[Array, Array, Array]:
+        """A tile's weight, gradient and Hessian. With folds, each has a leading axis of them."""
+
+        def expansion(kept: Array | int) -> tuple[Array, Array, Array]:
             features, mass = tile.features, (kept * tile.weights).sum()
             gradient = features @ (kept * tile.slope)
-            if self.is_difference:  # its score is linear in the rows
+            if self.is_difference:  # The rows' terms are linear in the index.
                 return mass, gradient, 0 * mass
             return mass, gradient, gram(features, features, kept * tile.curvature)
 
         if not self.folded:
-            return self._minima(model, ridges, *(part[0] + part[1] for part in sums(expansion)[1:]))
-
-        def by_fold(tile: _Tile) -> Any:
-            return lax.map(lambda fold: expansion(tile, tile.fold == fold), jnp.arange(FOLDS + 1))
-
+            return expansion(1)
         # The last fold is empty, so that the fit without it is the whole fit.
-        mass, *parts = (part.sum(1, keepdims=True) - part for part in sums(by_fold))
+        return lax.map(lambda fold: expansion(tile.fold == fold), jnp.arange(FOLDS + 1))
+
+    def _step(self, model: KernelsOfDistances, ridges: Array, *expansions: Array) -> Step:
+        """The step, from each sample's total of `_expansions`."""
+        if not self.folded:
+            return self._minima(model, ridges, *(x + y for x, y in expansions[1:]))
+        mass, *parts = (part.sum(1, keepdims=True) - part for part in expansions)
         parts = [jnp.einsum("sf...,sf->f...", part, 1 / mass) for part in parts]
         # A batched `eigh` waits for XLA's threads, and for ever if other fits hold them all.
-        return lax.map(lambda one: self._minima(model, ridges, *one), parts)
+        return lax.map(lambda of_fold: self._minima(model, ridges, *of_fold), parts)
 
     def _minima(
         self, model: KernelsOfDistances, ridges: Array, gradient: Array, hessian: Array
     ) -> Step:
-        """The offset has no ridge, so it is eliminated first."""
+        """One fit's step for each ridge. The offset has no ridge, so it is eliminated first."""
         k, dtype = len(self.between), gradient.dtype
         if self.is_difference:
             centring = jnp.eye(k, dtype=dtype) - 1 / k
@@ -288,7 +332,7 @@ class KernelProblem:
         inverses = jnp.where(usable[:, None], 1 / curvatures, jnp.nan)
         return Step(axes, inverses, -matmul(inverses * matvec(axes.T, gradient)[None], axes.T))
 
-    def _without_own(self, step: Step, tile: _Tile) -> Array:
+    def _left_out(self, step: Step, tile: _Tile) -> Array:
         """The rows' indices (ridges, n), each in the step that was taken without it."""
         if self.folded:
             each = jnp.einsum("frk,kn->frn", step.thetas[:FOLDS], tile.features)
@@ -300,11 +344,11 @@ class KernelProblem:
         return index + leverage * slope / jnp.maximum(1 - leverage * curvature, 1e-4)
 
     def _moments(self, step: Step, tile: _Tile) -> Array:
-        """Sums of the held-out terms less those of no difference, and of their squares.
+        """Sums (5, ridges) that give the mean and variance of the held-out terms' gains.
 
-        The last, from the rows of x, is the mean square of y's term if the fitted ratio is right.
+        The last sum, taken over x, is the mean square of y's term if the fitted ratio is right.
         """
-        index, null = self._without_own(step, tile), self.score.null
+        index, null = self._left_out(step, tile), self.score.null
         of_x, of_y = (term - null[side] for side, term in enumerate(self.score.terms(index)))
         ratio = jnp.maximum(linked(index, self.score.linear).value, 1)
         implied = 0 * of_y if self.is_difference else of_y**2 / ratio
@@ -325,8 +369,7 @@ def _squares(overlaps: Array, thetas: Array) -> Array:
 
 def _penalty(ridge: Array, overlaps: Array | None, theta: Array) -> Array:
     total = ridge / 2 * theta[1:] @ theta[1:]
-    return (
-        total
-        if overlaps is None
-        else total + theta[0] ** 2 / 2 + _squares(overlaps, theta[None])[0]
-    )
+    if overlaps is None:
+        return total
+    # A difference has no offset, so a ridge holds that at 0.
+    return total + theta[0] ** 2 / 2 + _squares(overlaps, theta[None])[0]

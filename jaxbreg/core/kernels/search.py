@@ -1,20 +1,23 @@
 """The choice of a kernel sum's width and ridge by cross-validation.
 
+Every kernel fit takes one route: `drawn_centres`, `KernelProblem.of`, and then `search`.
+
 The widths are visited from wide to narrow. At each, one Gram matrix gives a Newton step from the
-best fit so far for every ridge, and that step's score on held-out rows. A ridge that promises to
-beat the best fit is solved in full, and is scored again at its own minimum. So the held-out values
-are exact under least squares, and otherwise are one Newton step from the minimum.
+best fit so far for every ridge, and that step's score on held-out rows. A ridge that is predicted
+to beat the best fit is solved in full, and is scored again at its own minimum. So the held-out
+values are exact under least squares, and otherwise are one Newton step from the minimum.
 """
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.kernels.problem import FOLDS, KernelProblem, Step
+from jaxbreg.core.models.base import Theta
 from jaxbreg.core.models.kernel import KernelsOfDistances
 from jaxbreg.core.numerics.pytree import floats_as, select
 from jaxbreg.core.solvers.base import Solution
@@ -22,149 +25,173 @@ from jaxbreg.core.solvers.newton import Newton, NewtonState
 from jaxbreg.core.solvers.stopping import QuadraticModel
 from jaxbreg.core.status import Status, first_of, succeeded
 
-# In typical distances between rows. In several columns a fit changes fastest with the middle ones.
-WIDTHS = np.array([2, 1, 0.5, 0.32, 0.2, 0.125, 0.06, 0.03])
-RIDGES = np.geomspace(1, 1e-7, 8)  # times the score's curvature
-#: The best of many noisy scores is too good. So a fit is ranked by its gain less DISCOUNT standard
-#: errors, and counts as a difference only if it gains SIGNIFICANT of them.
-DISCOUNT, SIGNIFICANT = 0.5, 2.0
-HOPELESS = 0.5  # once a width's best is under this share of the best fit, no narrower is tried
+#: Widths are in typical distances between rows. They are closest in the middle, where a fit in
+#: several columns changes fastest.
+KERNEL_WIDTHS = np.array([2, 1, 0.5, 0.32, 0.2, 0.125, 0.06, 0.03])
+#: Ridges are in units of the score's curvature.
+KERNEL_RIDGES = np.geomspace(1, 1e-7, 8)
+#: The best of many noisy scores is too good. So a fit is ranked by its gain less a discount, and
+#: counts as a difference only if its gain is significant. Both are in standard errors.
+DISCOUNT, SIGNIFICANT_GAIN = 0.5, 2.0
+#: Once a width's best fit has under this share of the best merit, no narrower width is tried.
+LEAST_MERIT = 0.5
 
 
 class Choice(NamedTuple):
-    """A kernel sum that minimises the score under one ridge."""
+    """A kernel sum that minimises the score under one width and one ridge.
+
+    Attributes:
+        width_index, ridge_index: places in `KERNEL_WIDTHS` and `KERNEL_RIDGES`.
+        gain: its gain over no difference, on held-out rows.
+        merit: the discounted gain if that is significant, and otherwise a negative number.
+        step: the Newton step from this fit, from which its held-out values follow.
+    """
 
     model: KernelsOfDistances
     solution: Solution
-    place: Array  # the ridge's, in RIDGES
-    gain: Array  # over no difference, on held-out rows
-    rank: Array  # positive if the fit is significantly better than no difference
-    step: Step  # from this fit, for this ridge alone
+    width_index: Array
+    ridge_index: Array
+    gain: Array
+    merit: Array
+    step: Step
 
     @property
-    def theta(self) -> Array:
-        return self.solution.theta
+    def theta(self) -> Theta:
+        """The offset and the weights, as a `KernelRatio` takes them."""
+        return self.model.natural(self.solution.theta)
+
+    @property
+    def is_significant(self) -> Array:
+        return self.merit > 0
+
+    @property
+    def is_narrowest(self) -> Array:
+        return self.width_index == len(KERNEL_WIDTHS) - 1
+
+    def ridge(self, problem: KernelProblem) -> Array:
+        return _ridges(problem)[self.ridge_index]
+
+    def held_out(self, problem: KernelProblem) -> Array:
+        """Each row's index (2, n) in the fit without it, or without its fold."""
+        theta, thetas = self.solution.theta, self.step.thetas
+        # The step was taken in float32, so only its changes from fold to fold are kept.
+        thetas = thetas - thetas[-1:] + theta[None, None] if problem.folded else theta[None]
+        return problem.held_out(self.model, theta, self.step._replace(thetas=thetas))
 
 
 class _State(NamedTuple):
     best: Choice
-    around: Choice  # the fit at which the score is expanded
-    level: Array  # the width's place in WIDTHS
-    pending: Array  # whether `around` has yet to be scored
-    tried: Array  # a mask of the ridges that were solved at this width
+    current: Choice  # The score is expanded around this fit.
+    width_index: Array
+    is_unscored: Array  # This says that the current fit has yet to be cross-validated.
+    tried: Array  # This masks the ridges that were solved at this width.
 
 
 def search(problem: KernelProblem) -> Choice:
-    """The best fit. If none is significant, it is a strongly shrunk one."""
-    dtype = problem.between.dtype
-    rough = floats_as(jnp.float32, problem)  # enough to choose by, and twice as fast
-    zero, tried = jnp.zeros((), jnp.int32), jnp.zeros(len(RIDGES), bool)
-    model, finite = _model(rough, zero), problem.samples.is_finite()
+    """The best fit. If none is significant, it is the widest under the strongest ridge."""
+    dtype, width_count = problem.between.dtype, len(KERNEL_WIDTHS)
+    rough = floats_as(jnp.float32, problem)  # float32 is enough to choose by, and twice as fast.
+    zero, finite = jnp.zeros((), jnp.int32), problem.samples.is_finite()
+    model = rough.model(_width(rough, zero))
     status = first_of((finite, Status.DIVERGED), otherwise=Status.NON_FINITE)
     unsolved = Solution.at(jnp.zeros_like(model.shift))._replace(status=status)
-    lead, size = (FOLDS + 1,) * problem.folded, len(model.shift)
-    blank = Step(*(jnp.zeros((*lead, rows, size), jnp.float32) for rows in (size, 1, 1)))
-    null = Choice(model, unsolved, zero - 1, jnp.float32(0), jnp.float32(-jnp.inf), blank)
-    first = _State(null, null, jnp.where(finite, zero, len(WIDTHS)), jnp.array(False), tried)
-    last = lax.while_loop(lambda state: state.level < len(WIDTHS), partial(_visit, rough), first)
+    folds, size = (FOLDS + 1,) if problem.folded else (), len(model.shift)
+    no_step = Step(*(jnp.zeros((*folds, rows, size), jnp.float32) for rows in (size, 1, 1)))
+    null = Choice(model, unsolved, zero, zero - 1, jnp.float32(0), jnp.float32(-jnp.inf), no_step)
+    untried = jnp.zeros(len(KERNEL_RIDGES), bool)
+    start = _State(null, null, jnp.where(finite, zero, width_count), jnp.array(False), untried)
+    end = lax.while_loop(lambda at: at.width_index < width_count, partial(_visit, rough), start)
     if dtype == jnp.float32:
-        return last.best
-    best = floats_as(dtype, last.best)
-    polished = _solve(problem, best, best.theta)
+        return end.best
+    best = floats_as(dtype, end.best)
+    polished = _solve(problem, best, best.solution.theta)
     usable = succeeded(best.solution.status) & succeeded(polished.status)
     return best._replace(solution=select(usable, polished, best.solution))
 
 
-def ridge_of(problem: KernelProblem, place: Any) -> Array:
-    return problem.score.curvature * jnp.asarray(RIDGES, problem.between.dtype)[place]
-
-
-def held_out(problem: KernelProblem, choice: Choice) -> Array:
-    """Each row's index (2, n) in the fit without it, or without its fold."""
-    theta, thetas = choice.theta[None], choice.step.thetas
-    # The step was taken in float32, and only its changes from fold to fold are kept.
-    thetas = thetas - thetas[-1:] + theta[None] if problem.folded else theta
-    return problem.held_out(choice.model, choice.theta, choice.step._replace(thetas=thetas))
-
-
 def _visit(problem: KernelProblem, state: _State) -> _State:
     """Score each ridge at this width. Then solve for the most promising, or go narrower."""
-    best, around, level, pending, tried = state
-    model, places = _model(problem, level), jnp.arange(len(RIDGES), dtype=jnp.int32)
+    best, current, width_index, is_unscored, tried = state
+    model = problem.model(_width(problem, width_index))
+    indices, at = jnp.arange(len(KERNEL_RIDGES), dtype=jnp.int32), current.ridge_index
     step, gain, error = problem.cross_validated(
-        model, ridge_of(problem, places), around.model, around.theta
+        model, _ridges(problem), current.model, current.solution.theta
     )
-    significant = gain > SIGNIFICANT * error + 1e-6 * problem.score.curvature  # and the rounding
-    # This is about what one more parameter costs. Near ties then go to the smoother fit.
-    slight = jnp.where(significant, error**2 / (4 * gain), 0)
-    # If no fit is significant, the first that is solved under the strongest ridge stands.
-    otherwise = jnp.where(places == 0, -1, -jnp.inf)
-    ranks = jnp.where(
-        significant & (gain < jnp.inf), gain - DISCOUNT * error - places * slight, otherwise
+    rounding = 1e-6 * problem.score.curvature
+    significant = gain > SIGNIFICANT_GAIN * error + rounding
+    # Each weaker ridge costs about as much as one more parameter, so near ties go to smooth fits.
+    parameter_cost = jnp.where(significant, error**2 / (4 * gain), 0)
+    merits = jnp.where(
+        significant & (gain < jnp.inf),
+        gain - DISCOUNT * error - indices * parameter_cost,
+        jnp.where(indices == 0, -1, -jnp.inf),  # Only the strongest ridge can stand without a gain.
     )
 
-    own = (lax.dynamic_slice_in_dim(part, around.place, 1, -2) for part in step[1:])
-    scored = around._replace(
-        gain=gain[around.place], rank=ranks[around.place], step=Step(step.axes, *own)
-    )
-    better = pending & (scored.rank > best.rank)
-    best = lax.cond(better, lambda: scored, lambda: best)
-    # Under a weak ridge a score that is not tame may run away, so those come in turn.
-    barred = tried | (~problem.score.tame & (places > best.place + 1))
-    promises = jnp.where(barred, -jnp.inf, ranks - slight)
-    chosen = promises.argmax().astype(places.dtype)
+    of_ridge = (lax.dynamic_slice_in_dim(part, at, 1, -2) for part in step[1:])
+    scored = current._replace(gain=gain[at], merit=merits[at], step=Step(step.axes, *of_ridge))
+    improved = is_unscored & (scored.merit > best.merit)
+    best = lax.cond(improved, lambda: scored, lambda: best)
+    # A long Newton step may diverge under a weak ridge, so some scores take the ridges in turn.
+    barred = tried | (~problem.score.allows_long_steps & (indices > best.ridge_index + 1))
+    predicted = jnp.where(barred, -jnp.inf, merits - parameter_cost)
+    chosen = predicted.argmax().astype(indices.dtype)
 
     def solve() -> _State:
         axes, inverses, thetas = problem.whole(step)
-        # In these steps the Hessian is nearly the identity, which float32 needs.
+        # In this basis the Hessian is nearly the identity, which float32 needs.
         basis = axes * jnp.sqrt(inverses[chosen] * problem.score.curvature)[None]
-        found = best._replace(model=dataclasses.replace(model, basis=basis), place=chosen)
-        found = found._replace(solution=_solve(problem, found, thetas[chosen]))
-        solved = _State(best, found, level, jnp.array(True), tried | (places == chosen))
-        return lax.cond(succeeded(found.solution.status), lambda: solved, lambda: retreat(chosen))
+        trial = best._replace(
+            model=dataclasses.replace(model, basis=basis),
+            width_index=width_index,
+            ridge_index=chosen,
+        )
+        trial = trial._replace(solution=_solve(problem, trial, thetas[chosen]))
+        solved = _State(best, trial, width_index, jnp.array(True), tried | (indices == chosen))
+        return lax.cond(succeeded(trial.solution.status), lambda: solved, lambda: retreat(chosen))
 
-    def retreat(place: Array) -> _State:
-        """Go back to the best fit, as this ridge and the weaker ones are too weak."""
-        return _State(best, best, level, jnp.array(False), tried | (places >= place))
+    def retreat(too_weak: Array) -> _State:
+        """Go back to the best fit, and give up this ridge and the weaker ones."""
+        return _State(best, best, width_index, jnp.array(False), tried | (indices >= too_weak))
 
     def narrow() -> _State:
-        rank, reset = best.rank, (jnp.array(False), jnp.zeros_like(tried))
-        if problem.is_difference:  # its score is in units of its kernels' volume
-            volume = (width_of(problem, level + 1) / model.width) ** problem.columns
-            rank = jnp.where(rank > 0, jnp.maximum(rank * volume, 1e-30), rank)
-            return _State(best._replace(rank=rank), best, level + 1, *reset)
-        hopeless = (rank > 0) & (ranks.max() < HOPELESS * rank) & ~tried.any()
-        return _State(best, best, jnp.where(hopeless, len(WIDTHS), level + 1), *reset)
+        merit, reset = best.merit, (jnp.array(False), jnp.zeros_like(tried))
+        if problem.is_difference:  # A difference's score is in units of its kernels' volume.
+            volume = (_width(problem, width_index + 1) / model.width) ** problem.columns
+            merit = jnp.where(merit > 0, jnp.maximum(merit * volume, 1e-30), merit)
+            return _State(best._replace(merit=merit), best, width_index + 1, *reset)
+        stop = (merit > 0) & (merits.max() < LEAST_MERIT * merit) & ~tried.any()
+        return _State(best, best, jnp.where(stop, len(KERNEL_WIDTHS), width_index + 1), *reset)
 
-    action = jnp.where(pending & ~better, 0, jnp.where(promises[chosen] > best.rank, 1, 2))
-    return lax.switch(action, [lambda: retreat(around.place), solve, narrow])
-
-
-def width_of(problem: KernelProblem, level: Any) -> Array:
-    typical = jnp.sqrt(jnp.maximum(2 * problem.columns - 1, 1))  # between standard normal rows
-    return typical * jnp.asarray(WIDTHS, typical.dtype)[level]
+    action = jnp.where(is_unscored & ~improved, 0, jnp.where(predicted[chosen] > best.merit, 1, 2))
+    return lax.switch(action, [lambda: retreat(at), solve, narrow])
 
 
-def _model(problem: KernelProblem, level: Array) -> KernelsOfDistances:
-    return problem.model(width_of(problem, level))
+def _width(problem: KernelProblem, index: Array) -> Array:
+    """The unit is the typical distance between two standard normal rows."""
+    typical = jnp.sqrt(jnp.maximum(2 * problem.columns - 1, 1))
+    return typical * jnp.asarray(KERNEL_WIDTHS, typical.dtype)[index]
+
+
+def _ridges(problem: KernelProblem) -> Array:
+    return problem.score.curvature * jnp.asarray(KERNEL_RIDGES, problem.between.dtype)
 
 
 def _solve(problem: KernelProblem, choice: Choice, start: Array) -> Solution:
     """The minimum near `start`. The search ends early where the score curves downwards."""
     # Least squares needs one step, and more only where float32 cannot resolve the ridge.
-    most = jnp.where(problem.score.tame & problem.score.linear, 4, 25)
+    most_steps = jnp.where(problem.score.allows_long_steps & problem.score.linear, 4, 25)
     solver = Newton(tolerance=1e-4 if start.dtype == jnp.float64 else 3e-3, radius=1)
-    fixed = problem.with_ridge(choice.model, ridge_of(problem, choice.place))
+    fixed = problem.with_ridge(choice.model, choice.ridge(problem))
 
     def searching(state: NewtonState) -> Array:
         return (
             state.solution.unfinished
-            & (state.solution.steps < most)
+            & (state.solution.steps < most_steps)
             & (state.quadratic.curvatures.min() >= 0)
         )
 
     def step(state: NewtonState) -> NewtonState:
-        # The Gram matrix is summed before the change of basis, so `Newton.step` may not round it.
+        # `Newton.step` would round the Gram matrix to float32 before the change of basis.
         there = QuadraticModel.of(fixed.expand(state.trial), by_cholesky=True)
         return solver.update(fixed, state, there)
 

@@ -1,28 +1,33 @@
-"""The classic kernel methods, with the width and ridge that do best on left-out rows."""
+"""The classic kernel methods, with the width and ridge that do best on held-out rows."""
 
 import dataclasses
-import functools
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from jaxbreg.core.kernels.problem import Witness
+from jaxbreg.core.kernels.problem import FOLDS, KernelProblem, Witness, drawn_centres
+from jaxbreg.core.kernels.search import SIGNIFICANT_GAIN, Choice, search
+from jaxbreg.core.models.base import Theta
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio, linked
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
+from jaxbreg.core.status import Status
+from jaxbreg.core.tiles import pad
 from jaxbreg.core.values import Signed
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.fitted_model import FittedModel, log_ratio
-from jaxbreg.estimators.kernels.choice import choose_kernels
-from jaxbreg.estimators.padded import in_float64
+from jaxbreg.estimators.padded import in_float64, padded
+
+CLASSIC_CENTRES = 100
 
 
 @pytree_dataclass
@@ -39,97 +44,151 @@ class RelativeLeastSquares(Score):
         return (1 - self.relative) * g.value**2
 
 
-def fit_kernel_ratio(
-    pool: Pool, rng: np.random.Generator, score: Score, name: str
-) -> tuple[FittedModel, Evaluation]:
-    """The kernels add up to the ratio under `RelativeLeastSquares`, and otherwise to its log."""
-    linear = isinstance(score, RelativeLeastSquares)
-    relative = score.relative if isinstance(score, RelativeLeastSquares) else 0.0
-    scaling, centres, theta, tuning, found, _, rows, part, held_out = choose_kernels(
-        pool, rng, score, linear
-    )
-    model = KernelRatio(centres, tuning[0], linear)
-    best = FittedModel(name, model, theta, scaling, relative=relative, tuning=tuning)
-    ratio = best if found else _without_difference(best)
-    held_out = evaluate(_log_ratio_of_index(linear, relative), held_out)
-    values = evaluate(ratio, pool.points)
-    excess = _excess(values[rows], part) if found else 0
-    evaluation = Evaluation.of(pool, values - excess, rows, part, held_out - excess)
-    return ratio, evaluation._replace(rejected=None if found else evaluate(best, part.points))
-
-
-def _excess(logs: np.ndarray, pool: Pool) -> float:
-    """What to take from the log-ratios so that r / (1 + r) has mean 1/2 under (p + q) / 2.
-
-    The true ratio has. KLIEP and uLSIF instead give r mean 1 under q, which leaves r near 1 on a
-    sample y that lies apart from x, and so would hide half of a distance.
-    """
-    low, high = -LARGEST_LOG, LARGEST_LOG
-    for _ in range(24):
-        middle = (low + high) / 2
-        low, high = (
-            (middle, high) if pool.mixture @ np.tanh((logs - middle) / 2) > 0 else (low, middle)
-        )
-    return middle
-
-
-@functools.cache
-def _log_ratio_of_index(linear: bool, relative: float) -> Partial:
-    return Partial(lambda index: log_ratio(linked(index, linear), relative))
-
-
-def _without_difference(best: FittedModel) -> FittedModel:
-    return dataclasses.replace(best, theta=jax.tree.map(np.zeros_like, best.theta), log_volume=0.0)
-
-
-class KernelDifferenceFit(NamedTuple):
-    """The best kernel sum for p − q, and what the search learned about it."""
+class KernelSearch(NamedTuple):
+    """The best kernel sum, and what the search learned about it."""
 
     best: FittedModel
-    significant: bool
-    narrowest: bool  # whether its width was the narrowest tried
+    significant: bool  # This says whether it beats no difference on held-out rows.
+    narrowest: bool  # This says whether its width was the narrowest that is tried.
 
     @property
     def function(self) -> FittedModel:
-        """The estimate of p − q, which is 0 unless the best fit is significant."""
-        return self.best if self.significant else _without_difference(self.best)
+        """The estimate, which shows no difference unless the best sum is significant."""
+        if self.significant:
+            return self.best
+        zeros = jax.tree.map(np.zeros_like, self.best.theta)
+        return dataclasses.replace(self.best, theta=zeros, log_volume=0.0)
 
     def integrate(self, power: float) -> float:
-        """∫ |f|^power dx over the volume, where f is the best fit times that volume."""
+        """∫ |f|^power dx over the fit's volume, where f is the best difference times that."""
         with in_float64():
             integral = float(_absolute_power(self.best.model, self.best.theta, power))
         # The model's unit of volume is a kernel's integral, and the fit's is that of its square.
         return integral * 2 ** (len(self.best.scaling.kept) / 2)
 
 
+def fit_kernel_ratio(
+    pool: Pool, rng: np.random.Generator, score: Score, name: str
+) -> tuple[FittedModel, Evaluation]:
+    """The kernels add up to the ratio under `RelativeLeastSquares`, and otherwise to its log."""
+    linear = isinstance(score, RelativeLeastSquares)
+    relative = score.relative if isinstance(score, RelativeLeastSquares) else 0.0
+    rows, part = pool.thinned(rng)
+    fit, held_out = _searched(part, rng, score, linear, name, relative)
+    values = evaluate(fit.function, pool.points)
+    excess = _excess(values[rows], part) if fit.significant else 0
+    evaluation = Evaluation.of(pool, values - excess, rows, part, held_out - excess)
+    if not fit.significant:
+        evaluation = evaluation._replace(rejected=evaluate(fit.best, part.points))
+    return fit.function, evaluation
+
+
+def fit_kernel_difference(pool: Pool, rng: np.random.Generator) -> tuple[KernelSearch, Evaluation]:
+    """The least-squares density difference. Its evaluation is in units of the fit's volume."""
+    rows, part = pool.thinned(rng)
+    fit, held_out = _searched(part, rng, Witness(), True, "least-squares density difference", 0.0)
+    values = evaluate(dataclasses.replace(fit.best, log_volume=0.0), pool.points)
+    evaluation = Evaluation.of(pool, values, rows, part, held_out)
+    return fit, evaluation if fit.significant else evaluation._replace(rejected=values[rows])
+
+
+def _searched(
+    pool: Pool, rng: np.random.Generator, score: Score, linear: bool, name: str, relative: float
+) -> tuple[KernelSearch, np.ndarray]:
+    """The search of a pool in standardised columns, and each row's held-out value."""
+    scaling = Scaling.of(pool.points, pool.mixture)
+    if not scaling.kept:  # The search needs a column, even a constant one.
+        scaling = Scaling(scaling.centre, np.eye(len(scaling.centre))[0])
+    samples = pad(
+        [
+            Sample(scaling(s.points), s.weights, s.size if s.are_counts else None)
+            for s in pool.samples
+        ]
+    )
+    folds = None if pool.groups is None else _folds(pool, rng, len(samples[0].points))
+    with in_float64():
+        # These are two programs, so that another number of columns compiles only the small one.
+        problem, centres = _posed(score, samples, rng.integers(2**31), folds, linear)
+        centres, (best, ridge, *by_row) = jax.device_get((centres, _solved(problem, relative)))
+    if best.solution.status > Status.RIDGE:
+        raise ValueError(f"No kernel fit converged: {Status.DIVERGED.message}.")
+    held_out, terms = (
+        np.append(x[: len(pool.x.points)], y[: len(pool.y.points)]) for x, y in by_row
+    )
+    significant = bool(best.is_significant)
+    if pool.groups is not None:  # The search's standard errors take the rows to be independent.
+        significant &= bool(best.gain > SIGNIFICANT_GAIN * pool.difference(terms, -terms)[1])
+    width = float(best.model.width)
+    function = FittedModel(
+        name,
+        KernelRatio(centres, width, linear),
+        best.theta,
+        scaling,
+        relative=relative,
+        tuning=(width, float(ridge)),
+    )
+    if problem.is_difference:
+        function = _as_difference(function, centres, width)
+    return KernelSearch(function, significant, bool(best.is_narrowest)), held_out
+
+
+def _as_difference(kernel_sum: FittedModel, centres: np.ndarray, width: float) -> FittedModel:
+    """The sum, over the integral of a kernel's square, in which unit the search measured p − q."""
+    weights, scaling = kernel_sum.theta["weights"], kernel_sum.scaling
+    if not weights.any():  # For equal samples, any small witness shows the noise.
+        weights = 1e-12 * np.linspace(-1, 1, len(weights))
+    # With this unit of length a kernel's integral is 1, which cannot overflow in many columns.
+    unit = width * (2 * np.pi) ** 0.5
+    return dataclasses.replace(
+        kernel_sum,
+        model=KernelDifference(centres / unit, width / unit),
+        theta={"weights": weights},
+        scaling=Scaling(scaling.centre, scaling.spread * unit),
+        log_volume=float(np.log(scaling.spread[scaling.varying] * width * np.pi**0.5).sum()),
+    )
+
+
+def _folds(pool: Pool, rng: np.random.Generator, length: int) -> np.ndarray:
+    """Each row's fold, padded to shape (2, length)."""
+    by_sample = pool.by_sample(pool.folds(FOLDS, rng))
+    if any(np.ptp(folds) == 0 for folds in by_sample):
+        raise ValueError("Cross-validation holds out whole groups, so each sample needs several.")
+    return np.stack([padded(folds, length) for folds in by_sample])
+
+
+def _excess(logs: np.ndarray, pool: Pool) -> float:
+    """What to take from the log-ratios so that r / (1 + r) has mean 1/2 under (p + q) / 2.
+
+    The true ratio has that mean. KLIEP and uLSIF instead give r mean 1 under q, which leaves r near
+    1 on a sample y that lies apart from x, and so would hide half of a distance.
+    """
+    low, high, mixture = -LARGEST_LOG, LARGEST_LOG, pool.mixture
+    for _ in range(24):
+        middle = (low + high) / 2
+        low, high = (middle, high) if mixture @ np.tanh((logs - middle) / 2) > 0 else (low, middle)
+    return middle
+
+
+@partial(jit, static_argnums=4, serial=True)
+def _posed(
+    score: Score, samples: Sequence[Sample], seed: Array, folds: Array | None, linear: bool
+) -> tuple[KernelProblem, Array]:
+    centres = drawn_centres(samples, jax.random.key(seed), CLASSIC_CENTRES)
+    return KernelProblem.of(score, samples, centres, linear, folds=folds), centres
+
+
+@partial(jit, serial=True)
+def _solved(problem: KernelProblem, relative: Array) -> tuple[Choice, Array, Array, Array]:
+    """The best fit, its ridge, and each row's held-out value and term of the score, both (2, n)."""
+    best = search(problem)
+    values = index = best.held_out(problem)
+    if not problem.is_difference:
+        values = log_ratio(linked(index, problem.score.linear), relative)
+    return best, best.ridge(problem), values, problem.row_scores(index)
+
+
 @partial(jit, static_argnums=2)
-def _absolute_power(model: KernelDifference, theta: Any, power: float) -> Any:
+def _absolute_power(model: KernelDifference, theta: Theta, power: float) -> Array:
     if power == 2:
         return model.power_integral(theta, 2)
     return model.integrate(theta, lambda g: abs(g.value) ** power)
-
-
-def fit_kernel_difference(
-    pool: Pool, rng: np.random.Generator
-) -> tuple[KernelDifferenceFit, Evaluation]:
-    scaling, centres, theta, tuning, found, narrowest, rows, part, held_out = choose_kernels(
-        pool, rng, Witness(), True
-    )
-    weights, width = theta["weights"], tuning[0]
-    if not weights.any():  # for equal samples, any small witness shows the noise
-        weights = 1e-12 * np.linspace(-1, 1, len(weights))
-    # In these units a kernel's integral is 1, which cannot overflow in many columns.
-    unit = width * (2 * np.pi) ** 0.5
-    witness = FittedModel(
-        "least-squares density difference",
-        KernelDifference(centres / unit, width / unit),
-        {"weights": weights},
-        Scaling(scaling.centre, scaling.spread * unit),
-        tuning=tuning,
-    )
-    evaluation = Evaluation.of(pool, evaluate(witness, pool.points), rows, part, held_out)
-    log_volume = float(np.log(scaling.spread[scaling.varying] * width * np.pi**0.5).sum())
-    best = dataclasses.replace(witness, log_volume=log_volume)
-    return KernelDifferenceFit(best, found, narrowest), evaluation._replace(
-        rejected=None if found else evaluation.values[rows]
-    )
