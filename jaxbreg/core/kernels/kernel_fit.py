@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from jaxbreg.core.arguments import checked_score
-from jaxbreg.core.checks import checked_samples
+from jaxbreg.core.arguments import checked_samples, checked_score
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.kernels.problem import KernelProblem, drawn_centres, laid_out
 from jaxbreg.core.kernels.search import Choice, search
