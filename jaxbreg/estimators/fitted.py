@@ -1,7 +1,7 @@
-"""The one kind of fitted function: a pure function of encoded rows, and the way to those rows."""
+"""A fitted result: a pure function of encoded rows, and the encoding that makes those rows."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 import jax
@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.compiling import is_traced, jit
-from jaxbreg.core.numerics.pytree import Frozen, floats_as
+from jaxbreg.core.numerics.pytree import Frozen, PyTree, floats_as
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.inputs import new_points
 from jaxbreg.estimators.padded import TILE, in_float64, in_tiles
 
-#: Metadata for a dataclass field that is not a child of its pytree.
+#: This metadata marks a dataclass field that is not a child of its pytree.
 STATIC = {"static": True}
 
 
@@ -42,7 +42,7 @@ class Fitted:
 
     function: Function
     encoding: Encoding = dataclasses.field(metadata=STATIC)
-    #: Each column's repeated values, to which concrete points are snapped.
+    #: Concrete points are snapped to these, which are each column's repeated values.
     ties: Sequence[np.ndarray] = dataclasses.field(default=(), kw_only=True, metadata=STATIC)
 
     tile: ClassVar[int] = TILE
@@ -50,13 +50,13 @@ class Fitted:
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
-    def _flatten(self) -> tuple[list[Any], Any]:
+    def _flatten(self) -> tuple[list[PyTree], tuple[tuple[str, ...], Frozen]]:
         static = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         names = tuple(f.name for f in dataclasses.fields(self) if not f.metadata.get("static"))
         return [static.pop(name) for name in names], (names, Frozen(static))
 
     @classmethod
-    def _unflatten(cls, static: Any, children: Any) -> Self:
+    def _unflatten(cls, static: tuple[tuple[str, ...], Frozen], children: Sequence[PyTree]) -> Self:
         return cls(**dict(zip(static[0], children, strict=True)), **static[1].value)
 
     @property
@@ -64,11 +64,11 @@ class Fitted:
         """The score and the model that were chosen."""
         return self.function.describe(self.encoding.names)
 
-    def __call__(self, points: Any) -> Any:
+    def __call__(self, points: object) -> Any:
         """The values (m,) at points (m,) or (m, d), or at the rows of a table."""
         return self._values(points)
 
-    def _values(self, points: Any) -> Any:
+    def _values(self, points: object) -> Any:
         rows = new_points(points, self.encoding, self.ties)
         if is_traced((self.function, rows)):
             # JAX remembers a NumPy array's conversion, though x64 may have changed since.
@@ -77,8 +77,10 @@ class Fitted:
         return evaluate(self.function, rows, self.tile)
 
 
-def evaluate(function: Any, points: np.ndarray, tile: int = TILE) -> np.ndarray:
-    """A concrete `Function` on rows of the host, in float64 and in tiles of one shape.
+def evaluate(
+    function: Callable[[Array], Array], points: np.ndarray, tile: int = TILE
+) -> np.ndarray:
+    """A callable pytree's values at rows of the host, in float64 and in tiles of one shape.
 
     It may return several values for a row, along axes after the first.
     """
@@ -87,17 +89,17 @@ def evaluate(function: Any, points: np.ndarray, tile: int = TILE) -> np.ndarray:
         return in_tiles(lambda rows: _apply(function, rows), np.asarray(points, float), tile)
 
 
-def _copied(leaf: Any) -> Any:
+def _copied(leaf: object) -> object:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _in_dtype_of_points(function: Function, points: Array) -> Array:
+def _in_dtype_of_points(function: Callable[[Array], Array], points: Array) -> Array:
     return floats_as(points.dtype, function)(points)
 
 
 _compiled = jit(_in_dtype_of_points, serial=True)
 
 
-def _apply(function: Function, points: Any) -> Array:
+def _apply(function: Callable[..., Array], points: Array | np.ndarray) -> Array:
     """A function whose structure changes from fit to fit compiles its own parts."""
     return function(points) if getattr(function, "in_parts", False) else _compiled(function, points)

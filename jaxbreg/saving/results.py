@@ -1,7 +1,6 @@
 """The record of a whole result: its kind, its encoding, its function, and what it reports."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.kde import KDE
@@ -10,7 +9,7 @@ from jaxbreg.estimators.density.penalised_density import GridDensity, PenalisedD
 from jaxbreg.estimators.density.strata import Strata
 from jaxbreg.estimators.density_difference import DensityDifference
 from jaxbreg.estimators.density_ratio import DensityRatio
-from jaxbreg.estimators.fitted import Fitted
+from jaxbreg.estimators.fitted import Fitted, Function
 from jaxbreg.estimators.fitted_model import FittedModel
 from jaxbreg.estimators.kernels.telescoping import Telescope
 from jaxbreg.estimators.learner.terms import TermSum
@@ -34,7 +33,7 @@ WRITERS: dict[type, Callable[..., Record]] = {
     Strata: densities.write_strata,
     GridDensity: densities.write_grid,
 }
-READERS: dict[str, Callable[[Record], Any]] = {
+READERS: dict[str, Callable[[Record], Function]] = {
     "terms": terms.read_terms,
     "model": models.read_model,
     "chain": chains.read_chain,

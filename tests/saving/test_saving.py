@@ -81,11 +81,12 @@ def test_damaged_and_newer_files_are_named(pair, tmp_path, monkeypatch):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="damaged"):
             jb.load(path)
-    with monkeypatch.context() as patch:
-        patch.setattr(saving, "FORMAT", saving.FORMAT + 1)
-        jb.save(jb.kde(pair[0], bandwidth=0.3), path)
-    with pytest.raises(ValueError, match="needs a newer jaxbreg"):
-        jb.load(path)
+    for number, release in (saving.FORMAT + 1, "a newer"), (3, "an unreleased"):
+        with monkeypatch.context() as patch:
+            patch.setattr(saving, "FORMAT", number)
+            jb.save(jb.kde(pair[0], bandwidth=0.3), path)
+        with pytest.raises(ValueError, match=f"needs {release} jaxbreg"):
+            jb.load(path)
 
 
 @pytest.mark.parametrize("step", [97, pytest.param(1, marks=pytest.mark.slow)])
