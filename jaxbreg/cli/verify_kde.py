@@ -24,7 +24,7 @@ def kde_minimises_tsallis() -> Iterator[Verdict]:
         coarse, fine = (
             GridProblem(Tsallis(2), Signed, nodes, sample, order, len(nodes))
             .solve(2 * BANDWIDTH ** (2 * order))
-            .index
+            .at_nodes
             for nodes in (COARSE, FINE)
         )
         minimiser = (4 * fine[::2] - coarse) / 3

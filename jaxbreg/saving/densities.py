@@ -1,20 +1,17 @@
 """The records of densities: kernels on rows, the same with discrete columns, and a grid."""
 
-import numpy as np
-
 from jaxbreg.data.scaling import Scaling
-from jaxbreg.estimators.density.bounds import Reflection
-from jaxbreg.estimators.density.kernel_average import KERNEL_TILE, KernelAverage
+from jaxbreg.estimators.density.bounds import Poles, Reflection
+from jaxbreg.estimators.density.kernel_average import KernelAverage, whole_tiles
 from jaxbreg.estimators.density.penalised_density import GridDensity
-from jaxbreg.estimators.density.poles import Poles
-from jaxbreg.estimators.density.strata import Layout, Strata
+from jaxbreg.estimators.density.strata import ColumnRoles, Strata
 from jaxbreg.estimators.padded import padded
 from jaxbreg.saving import Record
 
 
 def write_rows(average: KernelAverage) -> Record:
     """The rows are mapped by the `poles`, put in bandwidths from the centre, and then whitened."""
-    count = np.flatnonzero(average.weights)[-1] + 1
+    count = average.count
     return {
         "kind": "rows",
         "kernel": average.kernel,
@@ -32,8 +29,7 @@ def write_rows(average: KernelAverage) -> Record:
 def read_rows(record: Record) -> KernelAverage:
     scaling, bounds = Scaling(record["centre"], record["bandwidth"]), record["bounds"]
     poles = record["poles"] and _read_poles(record["poles"])
-    scaled_bounds = scaling(poles(bounds.T) if poles else bounds.T).T
-    length = KERNEL_TILE << ((len(record["rows"]) - 1) // KERNEL_TILE).bit_length()
+    length = whole_tiles(len(record["rows"]))
     return KernelAverage(
         scaling=scaling,
         rows=padded(record["rows"], length),
@@ -41,7 +37,7 @@ def read_rows(record: Record) -> KernelAverage:
         kernel=record["kernel"],
         method=record["chosen_by"],
         whitening=record["whitening"],
-        reflection=Reflection.of(bounds, scaled_bounds, record["whitening"]),
+        reflection=Reflection.of(bounds, poles, scaling, record["whitening"]),
         poles=poles,
     )
 
@@ -58,16 +54,16 @@ def write_strata(strata: Strata) -> Record:
     """A discrete column's bandwidth is the chance that its kernel draws a new value."""
     return write_rows(strata.average) | {
         "kind": "strata",
-        "is_discrete": strata.layout.discrete,
-        "has_flag": strata.layout.flagged,
+        "is_discrete": strata.roles.discrete,
+        "has_flag": strata.roles.flagged,
         "discrete_values": strata.codes,
         "observations": float(strata.size),
     }
 
 
 def read_strata(record: Record) -> Strata:
-    layout = Layout(record["is_discrete"], record["has_flag"])
-    return Strata(read_rows(record), layout, record["discrete_values"], record["observations"])
+    roles = ColumnRoles(record["is_discrete"], record["has_flag"])
+    return Strata(read_rows(record), roles, record["discrete_values"], record["observations"])
 
 
 def write_grid(density: GridDensity) -> Record:

@@ -14,7 +14,7 @@ from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.fitted_model import FittedModel
 from jaxbreg.estimators.kernels.telescoping import Telescope
 from jaxbreg.estimators.learner.terms import TermSum
-from jaxbreg.estimators.weights.calibration import Moments, Tilt
+from jaxbreg.estimators.weights.calibration import Tilt
 from jaxbreg.estimators.weights.importance_weights import Weights
 from jaxbreg.saving import Record, chains, densities, models, terms
 from jaxbreg.saving.encodings import read_encoding, write_encoding
@@ -102,23 +102,28 @@ def _write_tilt(tilt: Tilt) -> Record:
     pairs of them, each clipped to ± 2. The tilt is their sum with `coefficients`, within `limits`,
     plus `beyond_bounds` for a row with a number beyond the bounds.
     """
-    moments = tilt.moments
     return {
-        "columns": moments.columns,
-        "categories": moments.categories,
-        "centre": moments.scaling.centre,
-        "spread": moments.scaling.spread,
-        "bounds": moments.bounds,
-        "products": [moments.left, moments.right],
+        "columns": tilt.columns,
+        "categories": tilt.categories,
+        "centre": tilt.scaling.centre,
+        "spread": tilt.scaling.spread,
+        "bounds": tilt.bounds,
+        "products": [tilt.left, tilt.right],
         "coefficients": tilt.theta,
         "limits": tilt.limits,
-        "beyond_bounds": float(tilt.of_wild_rows),
+        "beyond_bounds": float(tilt.if_wild),
     }
 
 
 def _read_tilt(record: Record) -> Tilt:
-    scaling = Scaling(record["centre"], record["spread"])
-    moments = Moments(
-        record["columns"], record["categories"], scaling, record["bounds"], *record["products"]
+    return Tilt(
+        columns=record["columns"],
+        categories=record["categories"],
+        scaling=Scaling(record["centre"], record["spread"]),
+        bounds=record["bounds"],
+        left=record["products"][0],
+        right=record["products"][1],
+        theta=record["coefficients"],
+        limits=record["limits"],
+        if_wild=record["beyond_bounds"],
     )
-    return Tilt(moments, record["coefficients"], record["limits"], record["beyond_bounds"])

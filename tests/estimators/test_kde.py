@@ -15,11 +15,15 @@ from jaxbreg.estimators.density.smoothing import KERNELS
 GRID = np.linspace(-40, 40, 16_001)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def test_the_gaussian_estimate_is_scipys(rng):
     x, weights, at = rng.normal(size=1500), rng.random(1500), np.linspace(-5, 5, 300)
     peer = stats.gaussian_kde(x, 0.2, weights)
-    found = jb.kde(x, bandwidth=peer.covariance.item() ** 0.5, weights=weights)
-    assert found(at) == approx(peer(at), rel=1e-10)
+    density = jb.kde(x, bandwidth=peer.covariance.item() ** 0.5, weights=weights)
+    assert density(at) == approx(peer(at), rel=1e-10)
 
 
 def test_several_columns_take_a_product(rng):
@@ -39,8 +43,8 @@ def test_several_columns_take_a_product(rng):
 def test_each_kernel_has_its_fourier_transform(name, transform):
     omega = np.array([0, 0.7, 2.0])
     for power, profile in enumerate(KERNELS[name][:2], 1):
-        found = np.trapezoid(profile([GRID]) * np.cos(omega[:, None] * GRID), GRID)
-        assert found == approx(transform(omega) ** power, abs=1e-5)
+        integrals = np.trapezoid(profile(GRID) * np.cos(omega[:, None] * GRID), GRID)
+        assert integrals == approx(transform(omega) ** power, abs=1e-5)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -55,12 +59,12 @@ def test_the_fft_agrees_with_the_exact_sum(kernel, d, tolerance, rng):
 @pytest.mark.parametrize("d", [1, 2])
 def test_the_bandwidth_minimises_the_leave_one_out_score(d, rng):
     x = rng.normal(size=(300, d)) + 3 * (rng.random((300, 1)) < 0.5)
-    found = jb.kde(x).bandwidth
+    widths = jb.kde(x).bandwidth
     gaps, others = x[:, None] - x, ~np.eye(300, dtype=bool)
 
     def score(multiple):
         square, held_out = (
-            stats.norm.pdf(gaps, 0, found * multiple * c).prod(2) for c in (2**0.5, 1)
+            stats.norm.pdf(gaps, 0, widths * multiple * c).prod(2) for c in (2**0.5, 1)
         )
         return square.mean() - 2 * held_out[others].mean()
 
@@ -86,7 +90,7 @@ def test_the_estimate_does_not_follow_later_changes_to_the_data(rng):
     assert density([0.0]) == before
 
 
-@pytest.mark.parametrize("law", [stats.norm(3, 2), stats.cauchy()])
+@pytest.mark.parametrize("law", [slow(stats.norm(3, 2)), stats.cauchy()])
 def test_the_log_score_estimate_is_a_density_and_close(law, rng):
     density = jb.penalised_density(law.rvs(2000, rng))
     at = np.sinh(np.linspace(-14, 14, 40_001))
@@ -112,6 +116,7 @@ def test_mistakes_are_named(call, message, pair):
         call(pair[0])
 
 
+@pytest.mark.slow
 def test_few_or_rounded_rows_give_no_spikes(rng):
     for _ in range(40):
         assert jb.kde(rng.normal(size=100).round(1)).bandwidth[0] > 0.05
@@ -134,9 +139,9 @@ def reflected(kernel, at, rows, width, low, high):
     """Shape (at, rows), in one column, by listing the images."""
     images = [rows] + [2 * end - rows for end in (low, high) if end is not None][:1]
     if None not in (low, high):
-        laps = int(25 * width / (high - low)) + 2
-        images = [own + 2 * (high - low) * k for own in images for k in range(-laps, laps + 1)]
-    return sum(WRITTEN_OUT[kernel]((at[:, None] - own) / width) for own in images) / width
+        most = int(25 * width / (high - low)) + 2
+        images = [row + 2 * (high - low) * k for row in images for k in range(-most, most + 1)]
+    return sum(WRITTEN_OUT[kernel]((at[:, None] - image) / width) for image in images) / width
 
 
 def gauss_legendre(*intervals, nodes=120):
@@ -144,10 +149,6 @@ def gauss_legendre(*intervals, nodes=120):
     axes = [(low + high + (high - low) * z) / 2 for low, high in intervals]
     weights = np.prod(np.meshgrid(*((high - low) / 2 * w for low, high in intervals)), 0)
     return np.stack(np.meshgrid(*axes), -1).reshape(-1, len(intervals)), weights.ravel()
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def correlated(d, rho):
@@ -192,10 +193,11 @@ def test_many_bounded_columns(kernel, rng):
     x, at = rng.random((2, 30, 12))
     bounds = 9 * [(0, None)] + 3 * [(0, 1)]
     parts = map(reflected, 12 * [kernel], at.T, x.T, 12 * [0.1], *zip(*bounds, strict=True))
-    found = jb.kde(x, kernel=kernel, bandwidth=0.1, bounds=bounds)(at)
-    assert found == approx(np.prod([*parts], 0).mean(1), rel=1e-8, abs=0)
+    values = jb.kde(x, kernel=kernel, bandwidth=0.1, bounds=bounds)(at)
+    assert values == approx(np.prod([*parts], 0).mean(1), rel=1e-8, abs=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_there_is_no_dip_at_a_bound(kernel, rng):
     def at_zero(x, bounds):
@@ -213,7 +215,7 @@ def test_there_is_no_dip_at_a_bound(kernel, rng):
 def test_the_bandwidth_knows_the_bounds(kernel, bounds, rng):
     x, weights = rng.beta(1, 3, 100), 0.5 + rng.random(100)
     x, weights = (1 - x if bounds[0] is None else x), weights / weights.sum()
-    found = jb.kde(x, kernel=kernel, bounds=bounds, weights=weights).bandwidth[0]
+    chosen = jb.kde(x, kernel=kernel, bounds=bounds, weights=weights).bandwidth[0]
     grid = np.linspace(-2 * (bounds[0] is None), 1 + 2 * (bounds[1] is None), 1500)
     pairs = np.outer(weights, weights) * ~np.eye(100, dtype=bool)
 
@@ -221,7 +223,7 @@ def test_the_bandwidth_knows_the_bounds(kernel, bounds, rng):
         square = np.trapezoid((reflected(kernel, grid, x, width, *bounds) @ weights) ** 2, grid)
         return square - 2 * np.average(reflected(kernel, x, x, width, *bounds), weights=pairs)
 
-    assert score(found) < min(score(found / 1.1), score(found * 1.1))
+    assert score(chosen) < min(score(chosen / 1.1), score(chosen * 1.1))
 
 
 def test_bounds_of_a_frame_come_by_name_and_in_its_units(rng):
@@ -231,8 +233,8 @@ def test_bounds_of_a_frame_come_by_name_and_in_its_units(rng):
     start, none = pd.Timestamp("2024-01-01").timestamp(), [-np.inf, np.inf]
     by_name = {"wait": (pd.Timedelta(0), None), "day": ("2024-01-01", None), "share": (0, 1)}
     for given in by_name, [(0, 1), (np.datetime64("2024-01-01"), np.inf), None, (0, None)]:
-        found = jb.kde(x, bandwidth="rule", bounds=given).bounds
-        assert found.tolist() == [[0, 1], none, [start, np.inf], none, [0, np.inf]]
+        bounds = jb.kde(x, bandwidth="rule", bounds=given).bounds
+        assert bounds.tolist() == [[0, 1], none, [start, np.inf], none, [0, np.inf]]
     assert jb.kde(x[["kind", "wait"]], bandwidth=1, bounds=(0, None)).bounds[:, 0].tolist() == [
         -np.inf,
         0,
@@ -254,8 +256,8 @@ def test_a_bound_is_inside_as_the_points_dtype_rounds_it(dtype, rng):
     at = np.array(bounds, dtype)
     at = np.r_[at, np.nextafter(at, np.array([-9, 9], dtype))].astype(dtype)
     expected = np.r_[density(bounds), 0, 0]
-    for found in density(at), np.exp(density.log(at)), density(at, "fft"), jax.jit(density)(at):
-        assert found == approx(expected, rel=2e-3, abs=0)
+    for values in density(at), np.exp(density.log(at)), density(at, "fft"), jax.jit(density)(at):
+        assert values == approx(expected, rel=2e-3, abs=0)
     if dtype is np.float32:
         assert density(pd.DataFrame({"v": at})) == approx(expected)
 
@@ -305,9 +307,9 @@ def test_the_log_has_its_gradient_at_a_bound_and_far_out(dtype, pair):
     logs = special.logsumexp(stats.norm.logpdf(gaps), 1) - np.log(0.2 * len(x))
     slopes = -(special.softmax(-(gaps**2) / 2, 1) * gaps).sum(1) / 0.2
     both = jax.jit(jax.vmap(jax.value_and_grad(lambda z: density.log(z)[0])))
-    found, slope = both(np.r_[at, -1].astype(dtype))
-    assert found.dtype == dtype
-    assert found == approx(np.r_[logs, -np.inf], rel=1e-5)
+    value, slope = both(np.r_[at, -1].astype(dtype))
+    assert value.dtype == dtype
+    assert value == approx(np.r_[logs, -np.inf], rel=1e-5)
     assert slope == approx(np.r_[slopes, 0], rel=1e-4, abs=1e-5)
 
 
@@ -392,7 +394,7 @@ def test_a_correlated_kernel_keeps_its_mass_inside_the_bounds(width, rng):
 @pytest.mark.slow
 def test_the_covariance_is_followed_at_a_bound(rng):
     law = correlated(2, 0.98)
-    x, at = (own * np.sign(own[:, 1:]) for own in (law.rvs(2000, rng), law.rvs(2000, rng)))
+    x, at = (z * np.sign(z[:, 1:]) for z in (law.rvs(2000, rng), law.rvs(2000, rng)))
     density = jb.kde(x, bounds=[None, (0, None)])
     assert 2 * np.maximum(1 - density(at) / (2 * law.pdf(at)), 0).mean() < 0.15
     assert density([0.0, 0.0]) == approx(2 * law.pdf([0, 0]), rel=0.25)
@@ -407,10 +409,10 @@ def l1_error(density, law):
     ("law", "bounds"),
     [
         (stats.chi2(1), (0, None)),
-        (stats.gamma(0.2, scale=1e-6), (0, None)),
+        slow(stats.gamma(0.2, scale=1e-6), (0, None)),
         (stats.weibull_max(0.5, loc=5), (None, 5)),
-        (stats.beta(0.5, 0.5), (0, 1)),
-        (stats.beta(3, 0.5), (0, 1)),
+        slow(stats.beta(0.5, 0.5), (0, 1)),
+        slow(stats.beta(3, 0.5), (0, 1)),
     ],
 )
 def test_a_pole_is_followed_far_better_than_by_silvermans_rule(law, bounds, rng):
@@ -428,12 +430,14 @@ def test_a_pole_is_followed_far_better_than_by_silvermans_rule(law, bounds, rng)
     assert density(at[2:-4], "fft") == approx(density(at[2:-4]), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("law", [stats.expon(), stats.halfnorm(), stats.gamma(3)])
 def test_a_finite_density_is_seldom_transformed(law, rng):
     summaries = [str(jb.kde(x, bounds=(0, None))) for x in law.rvs((40, 500), rng)]
     assert sum("pole" in summary for summary in summaries) <= 6  # of which chance gives 1 or 2
 
 
+@pytest.mark.slow
 def test_a_pole_follows_the_weights_and_has_its_gradient(rng, float32):
     x = rng.uniform(size=5000) ** 4  # these weights make the density 1 / (2 √x)
     density = jb.kde(x, weights=x**0.25, bounds=(0, 1))
@@ -445,16 +449,16 @@ def test_a_pole_follows_the_weights_and_has_its_gradient(rng, float32):
 
 
 @pytest.mark.parametrize("share", [0.01, 0.7])
-@pytest.mark.parametrize("bandwidth", ["cv", "rule", 0.3])
+@pytest.mark.parametrize("bandwidth", ["cv", slow("rule"), slow(0.3)])
 def test_a_column_with_gaps_has_a_density(share, bandwidth, rng):
     x = pd.DataFrame({"v": np.where(rng.random(3000) < share, np.nan, rng.normal(size=3000))})
     density, missing = jb.kde(x, bandwidth=bandwidth), x.v.isna().mean()
     grid = np.linspace(-8, 8, 801)
-    found = density(pd.DataFrame({"v": grid}))
-    assert np.trapezoid(found, grid) == approx(1 - missing, rel=1e-3)
+    values = density(pd.DataFrame({"v": grid}))
+    assert np.trapezoid(values, grid) == approx(1 - missing, rel=1e-3)
     assert density(pd.DataFrame({"v": [np.nan]})) == approx([missing], rel=1e-3)
     assert jax.jit(lambda passed: passed(x[:5]))(density) == approx(density(x[:5]))
-    assert np.trapezoid(abs(found / (1 - missing) - stats.norm.pdf(grid)), grid) < 0.15
+    assert np.trapezoid(abs(values / (1 - missing) - stats.norm.pdf(grid)), grid) < 0.15
 
 
 def test_a_table_of_categories_has_its_frequencies(rng):
@@ -480,10 +484,10 @@ def test_numbers_gaps_and_categories_together_have_their_true_density(rng):
         at, weights = gauss_legendre(*d * [(-7, 7)]) if d else (np.empty((1, 0)), np.ones(1))
         frame = pd.DataFrame(at, columns=present).reindex(columns=["u", "v"]).assign(kind=name)
         truth = share * 0.9**d * 0.1 ** (2 - d) * (correlated(d, 0.9).pdf(at - mean) if d else 1)
-        found = density(frame)
-        assert np.exp(density.log(frame)) == approx(found)
-        assert density(frame, "fft") == approx(found, abs=0.02 * found.max())
-        mass, error = mass + weights @ found, error + weights @ abs(found - truth)
+        values = density(frame)
+        assert np.exp(density.log(frame)) == approx(values)
+        assert density(frame, "fft") == approx(values, abs=0.02 * values.max())
+        mass, error = mass + weights @ values, error + weights @ abs(values - truth)
     assert mass == approx(1, abs=1e-3)
     assert error < 0.2
 

@@ -10,16 +10,20 @@ from scipy import stats
 import jaxbreg as jb
 
 
-@pytest.mark.parametrize("d", [1, 20])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("d", [1, slow(20)])
 def test_weights_are_close_to_the_true_ones(d, rng):
     errors = []
     for _ in range(8):
         source, target = rng.normal(size=(100, d)), rng.normal(np.eye(d)[0], 1, (1000, d))
         truth = np.exp(source[:, 0]) / np.exp(source[:, 0]).mean()
-        found = jb.importance_weights(source=source, target=target, cap=None)
-        errors.append(np.mean((found.weights - truth) ** 2) / truth.var())
+        fitted = jb.importance_weights(source=source, target=target, cap=None)
+        errors.append(np.mean((fitted.weights - truth) ** 2) / truth.var())
     assert np.mean(errors) < 0.3  # equal weights score 1
-    assert found.effective_size == approx(100 / np.mean(found.weights**2))
+    assert fitted.effective_size == approx(100 / np.mean(fitted.weights**2))
 
 
 @pytest.mark.parametrize("cap", [1, 1.5, 4])
@@ -48,11 +52,11 @@ def test_rows_of_weight_zero_keep_their_place(pair):
 def test_weights_include_the_sources_own(pair):
     x, target = pair[0], pair[1] - 1.3
     design = np.exp(0.6 * x)
-    found = jb.importance_weights(source=jb.Sample(x, 50 * design), target=target)
-    assert found.weights.mean() == approx(1)
-    assert found.effective_size == approx(1000 / np.mean(found.weights**2))
-    gaps = [abs(np.average(x, weights=w) - target.mean()) for w in (design, found.weights)]
-    assert found.balance["column 0"] == approx(np.divide(gaps, target.std()))
+    fitted = jb.importance_weights(source=jb.Sample(x, 50 * design), target=target)
+    assert fitted.weights.mean() == approx(1)
+    assert fitted.effective_size == approx(1000 / np.mean(fitted.weights**2))
+    gaps = [abs(np.average(x, weights=w) - target.mean()) for w in (design, fitted.weights)]
+    assert fitted.balance["column 0"] == approx(np.divide(gaps, target.std()))
     assert gaps[1] < 0.05
     source = jb.Sample(x, design)
     assert jb.importance_weights(source=source, target=source).weights == approx(
@@ -89,31 +93,39 @@ def in_a_new_category(source, target):
 
 
 @pytest.mark.parametrize(
-    "move", [far, just_past_an_edge, in_a_gap_beside_a_shift, off_a_correlation, in_a_new_category]
+    "move",
+    [
+        far,
+        slow(just_past_an_edge),
+        in_a_gap_beside_a_shift,
+        slow(off_a_correlation),
+        slow(in_a_new_category),
+    ],
 )
 def test_an_uncovered_eighth_of_the_target_is_said(move, rng):
     source, target = rng.normal(size=(2, 2000, 3))
     move(source, target)
-    found = jb.importance_weights(source=source, target=target)
-    assert found.uncovered == approx(0.13, abs=0.04)
-    assert f"{found.uncovered:.0%} of the target" in found.note
+    fitted = jb.importance_weights(source=source, target=target)
+    assert fitted.uncovered == approx(0.13, abs=0.04)
+    assert f"{fitted.uncovered:.0%} of the target" in fitted.note
 
 
-@pytest.mark.parametrize(("shift", "scale"), [(0, 1), (0.5, 1), (0, 0.3), (0, 1.2)])
+@pytest.mark.parametrize(("shift", "scale"), [slow(0, 1), (0.5, 1), slow(0, 0.3), slow(0, 1.2)])
 def test_good_overlap_gets_no_note(shift, scale, rng):
     source, target = rng.normal(size=(2, 1000, 3))
-    found = jb.importance_weights(source=source, target=shift + scale * target)
-    assert not found.note
+    fitted = jb.importance_weights(source=source, target=shift + scale * target)
+    assert not fitted.note
 
 
-def test_poor_overlap_is_said(pair):
+def test_poor_overlap_warns_at_the_callers_line(pair):
     x, y = pair
     for target in y + 9, np.where(np.arange(1000) < 400, y + 50, x):
-        with pytest.warns(UserWarning, match="barely overlap"):
-            found = jb.importance_weights(source=x, target=target)
-        assert "barely overlap" in str(found)
-        assert found.weights.mean() == approx(1)
-    assert found.uncovered == approx(0.4, abs=0.01)
+        with pytest.warns(UserWarning, match="barely overlap") as caught:
+            fitted = jb.importance_weights(source=x, target=target)
+        assert [warning.filename for warning in caught] == [__file__]
+        assert "barely overlap" in str(fitted)
+        assert fitted.weights.mean() == approx(1)
+    assert fitted.uncovered == approx(0.4, abs=0.01)
 
 
 def test_a_cap_below_one_is_refused(pair):
@@ -123,9 +135,9 @@ def test_a_cap_below_one_is_refused(pair):
 
 def test_a_wild_source_row_gets_no_great_weight(pair):
     source = np.append(1e6, pair[0][1:])
-    found = jb.importance_weights(source=source, target=pair[1] + 0.5)
-    assert found.weights[0] < 20
-    assert found.effective_size > 50
+    fitted = jb.importance_weights(source=source, target=pair[1] + 0.5)
+    assert fitted.weights[0] < 20
+    assert fitted.effective_size > 50
 
 
 def test_a_target_inside_the_source_is_matched_without_a_warning(rng):
@@ -146,33 +158,35 @@ def test_means_are_matched_closely_even_if_the_model_finds_nothing(shift, rng):
     source, target = rng.normal(size=(2, 1000, 3))
     source[:, 0], target[:, 0] = np.exp(source[:, 0]), np.exp(target[:, 0] + shift / 4)
     target[:, 1] += shift
-    found = jb.importance_weights(source=source, target=target)
-    gaps = (np.average(source, 0, found.weights) - target.mean(0)) / target.std(0)
+    fitted = jb.importance_weights(source=source, target=target)
+    gaps = (np.average(source, 0, fitted.weights) - target.mean(0)) / target.std(0)
     assert np.abs(gaps).max() < 0.002
-    assert found.effective_size > 700 * np.exp(-(shift**2))  # the true weights' is 1000 times it
+    assert fitted.effective_size > 700 * np.exp(-(shift**2))  # the true weights' is 1000 times it
 
 
 @pytest.mark.parametrize("cap", ["auto", 3])
 def test_new_rows_get_the_weights_of_fitted_ones(cap, pair):
     x, y = pair
-    found = jb.importance_weights(source=x, target=y, cap=cap)
-    assert found(x) == approx(found.weights, rel=1e-9)
+    fitted = jb.importance_weights(source=x, target=y, cap=cap)
+    assert fitted(x) == approx(fitted.weights, rel=1e-9)
     at = np.array([-0.5, 0.2, 0.9])
-    assert found(at) / found([0.5]) == approx(np.exp(at - 0.5), rel=0.25)
-    assert found([-1e300, 1e300]).max() <= 2 * found.weights.max()
+    assert fitted(at) / fitted([0.5]) == approx(np.exp(at - 0.5), rel=0.25)
+    assert fitted([-1e300, 1e300]).max() <= 2 * fitted.weights.max()
 
 
 @pytest.mark.slow
 def test_weights_trace_and_save(pair, tmp_path):
-    found = jb.importance_weights(source=pair[0], target=pair[1], cap=3)
+    fitted = jb.importance_weights(source=pair[0], target=pair[1], cap=3)
     at = np.array([-1.1, 0.2, 0.9, 2.5])
-    assert jax.jit(jax.vmap(found))(at)[:, 0] == approx(found(at), rel=1e-9)
-    assert jax.jit(found)(np.float32(at)).dtype == np.float32
-    slopes = jax.jit(jax.grad(lambda at, f: f(at).sum()))(at, found)
-    assert slopes == approx((found(at + 1e-6) - found(at - 1e-6)) / 2e-6, rel=1e-3, abs=1e-7)
-    jb.save(found, tmp_path / "weights.npz")
+    assert jax.jit(jax.vmap(fitted))(at)[:, 0] == approx(fitted(at), rel=1e-9)
+    assert jax.jit(fitted)(np.float32(at)).dtype == np.float32
+    slopes = jax.jit(jax.grad(lambda at, f: f(at).sum()))(at, fitted)
+    assert slopes == approx((fitted(at + 1e-6) - fitted(at - 1e-6)) / 2e-6, rel=1e-3, abs=1e-7)
+    inside = jax.jit(lambda at: jb.importance_weights(source=pair[0], target=pair[1], cap=3)(at))
+    assert inside(at) == approx(fitted(at), rel=1e-9)
+    jb.save(fitted, tmp_path / "weights.npz")
     loaded = jb.load(tmp_path / "weights.npz")
-    assert (loaded(at).tolist(), str(loaded)) == (found(at).tolist(), str(found))
+    assert (loaded(at).tolist(), str(loaded)) == (fitted(at).tolist(), str(fitted))
 
 
 @pytest.mark.slow
@@ -181,27 +195,27 @@ def test_a_category_that_the_source_lacks_spoils_no_other(rng):
         pd.DataFrame({"kind": rng.choice([*"abc"], 1000, p=p), "v": rng.normal(mean, 1, 1000)})
         for p, mean in (([0.5, 0.5, 0], 0), ([0.32, 0.64, 0.04], 0.3))
     )
-    found = jb.importance_weights(source=source, target=target)
-    assert np.average(source.v, weights=found.weights) == approx(target.v.mean(), abs=0.002)
-    share = np.average(source.kind == "a", weights=found.weights)
+    fitted = jb.importance_weights(source=source, target=target)
+    assert np.average(source.v, weights=fitted.weights) == approx(target.v.mean(), abs=0.002)
+    share = np.average(source.kind == "a", weights=fitted.weights)
     assert share == approx(np.mean(target.kind == "a"), abs=0.05)
-    assert found(source) == approx(found.weights, rel=1e-9)
-    assert found(target).max() < 3 * found.weights.max()
+    assert fitted(source) == approx(fitted.weights, rel=1e-9)
+    assert fitted(target).max() < 3 * fitted.weights.max()
 
 
 @pytest.mark.slow
 def test_an_uncovered_part_does_not_pull_the_rest(rng):
     source, target = rng.normal(size=(2, 2000, 3))
     far(source, target)
-    found = jb.importance_weights(source=source, target=target)
-    assert np.average(source, 0, found.weights) == approx(target[240:].mean(0), abs=0.02)
+    fitted = jb.importance_weights(source=source, target=target)
+    assert np.average(source, 0, fitted.weights) == approx(target[240:].mean(0), abs=0.02)
 
 
 @pytest.mark.slow
 def test_a_long_source_is_balanced(rng):
     source, target = rng.normal(size=(60_000, 3)), rng.normal(0.3, 0.9, (2000, 3))
-    found = jb.importance_weights(source=source, target=target)
-    assert np.average(source, 0, found.weights) == approx(target.mean(0), abs=0.002)
+    fitted = jb.importance_weights(source=source, target=target)
+    assert np.average(source, 0, fitted.weights) == approx(target.mean(0), abs=0.002)
 
 
 def test_a_wild_target_row_does_not_pull_the_weights(pair):
@@ -216,20 +230,21 @@ def test_a_column_on_another_grid_is_covered_and_balanced(rng):
         np.c_[factor * rng.choice(bands[1:-1], 1000), rng.normal(shift, 1, 1000)]
         for factor, shift in ((1, 0), (1.07, 0.4))
     )
-    found = jb.importance_weights(source=source, target=target)
-    assert found.uncovered < 0.08
-    assert max(after for _, after in found.balance.values()) < 0.01
+    fitted = jb.importance_weights(source=source, target=target)
+    assert fitted.uncovered < 0.08
+    assert max(after for _, after in fitted.balance.values()) < 0.01
 
 
 def test_the_other_columns_of_an_uncovered_target_are_balanced(rng):
     source, target = rng.normal(size=(2, 2000, 3))
     target[:1000] += [20, 0.6, 0]
     with pytest.warns(UserWarning, match="barely overlap"):
-        found = jb.importance_weights(source=source, target=target)
-    means = np.average(source, 0, found.weights)
+        fitted = jb.importance_weights(source=source, target=target)
+    means = np.average(source, 0, fitted.weights)
     assert means == approx([target[1000:, 0].mean(), *target[:, 1:].mean(0)], abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_few_values_are_no_grid(rng):
     source, target = (
         np.c_[rng.choice(terms, 1000), rng.normal(size=1000)]

@@ -1,226 +1,272 @@
-"""A kernel density estimate's bandwidth for each column, and the kernel's correlations."""
+"""Choosing a kernel density estimate's bandwidth in each column, and its kernel's correlations."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.data import rounding
 from jaxbreg.data.ranks import quantile, quantiles
-from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import SINGULAR, Bulk, Scaling
-from jaxbreg.estimators.density.covariance import Covariances, split
-from jaxbreg.estimators.density.kernel_average import KernelAverage
-from jaxbreg.estimators.density.pair_sums import BinnedPairs, ExactPairs
+from jaxbreg.data.rounding import FLOAT64, reconciled, shared_precision
+from jaxbreg.data.rows import Data, deal
+from jaxbreg.data.scaling import SINGULAR, Bulk, Scaling, moments
+from jaxbreg.estimators.density.binning import pairs_by_lag
+from jaxbreg.estimators.density.kernel_average import Bandwidth, KernelAverage
 from jaxbreg.estimators.density.smoothing import KERNELS, Kernel
 
-SCALED_ROWS, COVARIANCE_ROWS = 20_000, 5000
-#: All pairs are summed among the most of these rows that cost no more than so many plain terms.
-PAIRED_ROWS, PAIRED_TERMS = (1000, 512, 256, 128, 64), 64_000_000
-# The multiples of the rule of thumb that one pass tries. Each further pass goes on below them.
-MULTIPLES, PASSES = 3 * 1.25 ** -np.arange(18.0), 4
-TSALLIS_COLUMNS = 2  # in more, a few close pairs of rows decide that score
-TRIMMED = 0.05  # the share of the rows, the least likely, that the log score leaves out
+SCALED_ROWS = 20_000  # This many rows give a column's spread to 1%.
+COVARIANCE_ROWS = 5000  # This many give a correlation to about 0.01.
+PAIRED_ROWS = 1000, 512, 256, 128, 64  # Several columns are scored on the most of these rows
+PAIRED_TERMS = 64_000_000  # whose pairs cost no more than this many plain Gaussian terms.
+MULTIPLES = 3 * 1.25 ** -np.arange(18.0)  # One pass tries these multiples of the rule of thumb.
+PASSES = 4  # Each further pass goes on below the last, for clusters far narrower than the spread.
+TSALLIS_COLUMNS = 2  # In more columns, a few close pairs of rows would decide the Tsallis score.
+TRIMMED = 0.05  # Log scores are winsorised at this share, so that outliers do not decide them.
+#: These shares of the identity are tried in the correlations. Nearly collinear columns need little.
+SHRINKAGES = np.r_[0, np.geomspace(1e-8, 1e-2, 13), np.linspace(0.03, 1, 20)]
+OUTLYING = 4  # A covariance keeps rows within this many reaches of a normal bulk, for long tails.
+CORRELATION_GAIN = 0.01  # Correlations that gain fewer nats a row are not worth cross-validating.
 
 
-class Bandwidth(NamedTuple):
-    widths: np.ndarray
-    method: str
-    correlation: np.ndarray | None = None
-
-
-def rule_of_thumb(sample: Data, kernel: Kernel) -> np.ndarray:
-    """Silverman's rule, with the median absolute deviation for the standard deviation.
-
-    It is 0 for a constant column.
-    """
-    points, weights, *_ = sample
-    some = _thinned(sample, SCALED_ROWS)
-    spread = Scaling.of(_reconciled(some.points), some.weights).spread
-    if not spread.all():
-        spread = Scaling.of(_reconciled(points), weights).spread
-    return spread * _rule_factor(kernel, sample)
-
-
-def _rule_factor(kernel: Kernel, sample: Data) -> float:
-    d = sample.points.shape[1]
-    return kernel.rule * (4 / (d + 2) / sample.size) ** (1 / (d + 2 * kernel.order))
-
-
-def cross_validated(
-    sample: Data, kernel: str, rule: np.ndarray, bounds: np.ndarray, may_correlate: bool
+def chosen_bandwidth(
+    sample: Data, numeric: np.ndarray, kernel: str, method: str, bounds: np.ndarray
 ) -> Bandwidth:
-    """The best multiple of the rule of thumb or, if it scores better, of the data's covariance."""
-    some = _reconciled(_thinned(sample, SCALED_ROWS).points)
-    gaps = [np.diff(np.unique(column)) for column in some.T]
+    """The bandwidth by "rule", "cv" or "cv_diagonal". It is 1 in a column that is not `numeric`."""
+    widths, correlation, places = np.ones(len(numeric)), None, np.flatnonzero(numeric)
+    if not len(places):
+        return Bandwidth(widths, "cross-validated")
+    sample = sample if numeric.all() else sample.columns(places.tolist())
+    _, some = sample.thinned(SCALED_ROWS, np.random.default_rng(0))
+    values = _with_ties(some.points)
+    scaling = Scaling.of(values, some.weights)
+    if not scaling.spread.all():  # Thinning may have dropped the few rows that differ.
+        scaling = Scaling.of(_with_ties(sample.points), sample.weights)
+    if not scaling.spread.all():
+        column = places[scaling.spread.argmin()]
+        raise ValueError(
+            f"Column {column} is constant, so it has no density. Drop it, or give a bandwidth."
+        )
+    rule = _rule_of_thumb(sample, kernel, scaling)
+    if method == "rule":
+        widths[places] = rule
+        return Bandwidth(widths, "rule of thumb")
+
     # No bandwidth may fall below half the spacing of its column's values.
-    finest = np.array([np.median(own) / 2 if len(own) else np.inf for own in gaps])
-    if len(rule) == 1:
-        return _scaled(rule, _one_column(sample, KERNELS[kernel], bounds[0], rule[0], finest[0]))
-    free = np.array([len(own) > len(some) / 2 for own in gaps])
-    return _several_columns(sample, kernel, bounds, rule, finest, free, may_correlate)
+    gaps = [np.diff(np.unique(column)) for column in values.T]
+    finest = np.array([np.median(steps) / 2 if len(steps) else np.inf for steps in gaps])
+    if len(places) == 1:
+        best = _one_column(sample, KERNELS[kernel], bounds[places], rule, finest)
+    else:
+        continuous = np.array([len(steps) > len(values) / 2 for steps in gaps])
+        best = _several_columns(sample, kernel, method, bounds[places], scaling, finest, continuous)
+    widths[places] = best.widths
+    if best.correlation is not None:
+        correlation = np.eye(len(numeric))
+        correlation[np.ix_(places, places)] = best.correlation
+    return Bandwidth(widths, best.method, correlation)
 
 
-def _scaled(
-    rule: np.ndarray,
-    multiple: float | None,
-    free: np.ndarray | int = 1,
-    correlation: np.ndarray | None = None,
-) -> Bandwidth:
+def deviations_and_correlation(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    deviations = np.sqrt(np.diag(covariance))
+    return deviations, covariance / deviations / deviations[:, None]
+
+
+def _with_ties(points: np.ndarray) -> np.ndarray:
+    """The points, with values that differ only by rounding made equal."""
+    columns = [reconciled([c], shared_precision([c], [FLOAT64]))[0] for c in points.T]
+    return np.transpose(columns)
+
+
+def _rule_of_thumb(sample: Data, kernel: str, scaling: Scaling) -> np.ndarray:
+    """Silverman's rule, with a robust spread for the standard deviation."""
+    d, order = len(scaling.spread), KERNELS[kernel].order
+    factor = KERNELS[kernel].rule * (4 / (d + 2) / sample.size) ** (1 / (d + 2 * order))
+    return scaling.spread * factor
+
+
+def _multiplied(rule: np.ndarray, multiple: float | None, varied: np.ndarray | int) -> Bandwidth:
     if multiple is None:
-        return Bandwidth(rule, "rule of thumb, as cross-validation has no minimum", correlation)
-    return Bandwidth(rule * multiple**free, "cross-validated", correlation)
+        return Bandwidth(rule, "rule of thumb, as cross-validation has no minimum")
+    return Bandwidth(rule * multiple**varied, "cross-validated")
 
 
 def _best_multiple(
-    scores_of: Callable[[np.ndarray], np.ndarray], finest: float, bounds: np.ndarray
+    scores_of: Callable[[np.ndarray], np.ndarray], least: float, bounds: np.ndarray
 ) -> float | None:
     """The best local minimum, since with ties the score falls without end as the bandwidth does.
 
     Between two bounds the widest kernel counts too, since it is right for a flat density.
     """
     minima = []
-    for multiples in (MULTIPLES * (MULTIPLES[-3] / MULTIPLES[0]) ** zoom for zoom in range(PASSES)):
+    for zoom in range(PASSES):
+        multiples = MULTIPLES * (MULTIPLES[-3] / MULTIPLES[0]) ** zoom
         scores = scores_of(multiples)
         before, here, after = scores[:-2], scores[1:-1], scores[2:]
         is_minimum = (here < before) & (here <= after) & np.isfinite(before + after)
-        for i in np.flatnonzero(is_minimum & (multiples[1:-1] > finest)):
+        for i in np.flatnonzero(is_minimum & (multiples[1:-1] > least)):
+            # The vertex of a parabola through three scores refines the minimum.
             shift = (before[i] - after[i]) / (2 * (before[i] - 2 * here[i] + after[i]))
             minima.append((here[i], multiples[i + 1] * (multiples[1] / multiples[0]) ** shift))
-        is_widest = multiples[0] == MULTIPLES[0] and scores[0] <= scores[1] < np.inf
-        if is_widest and np.isfinite(bounds).all(-1).any():
+        if not zoom and scores[0] <= scores[1] < np.inf and np.isfinite(bounds).all(1).any():
             minima.append((scores[0], multiples[0]))
-        if minima or not scores[-1] <= scores[-2] < np.inf or multiples[-1] < finest:
+        if minima or not scores[-1] <= scores[-2] < np.inf or multiples[-1] < least:
             break
     return min(minima)[1] if minima else None
 
 
 def _one_column(
-    sample: Data, kernel: Kernel, bounds: np.ndarray, rule: float, finest: float
-) -> float | None:
-    def tsallis_scores(multiples: np.ndarray) -> np.ndarray:
-        pairs = BinnedPairs.of(sample, bounds, rule * multiples[-1] / 4)
-        (squares, _), (heights, own) = (
-            np.transpose([pairs.sums(profile, rule * multiple) for multiple in multiples])
-            for profile in (kernel.convolved, kernel.profile)
-        )
-        return (squares - 2 * (heights - own) / (1 - 1 / max(sample.size, 2))) / multiples
+    sample: Data, kernel: Kernel, bounds: np.ndarray, rule: np.ndarray, finest: np.ndarray
+) -> Bandwidth:
+    """The bandwidth with the best leave-one-out Tsallis score, from all pairs of binned rows."""
 
-    return _best_multiple(tsallis_scores, finest / rule, bounds)
+    def tsallis_scores(multiples: np.ndarray) -> np.ndarray:
+        lags, every, selves = pairs_by_lag(sample, bounds[0], rule[0] * multiples[-1] / 4)
+        others, scores = (every - selves) / (1 - 1 / max(sample.size, 2)), []
+        for width in rule * multiples:
+            near = slice(np.searchsorted(lags, 2**0.5 * kernel.reach * width))
+            u = lags[near] / width
+            scores.append(every[near] @ kernel.convolved(u) - 2 * others[near] @ kernel.profile(u))
+        return scores / multiples
+
+    return _multiplied(rule, _best_multiple(tsallis_scores, finest[0] / rule[0], bounds), 1)
 
 
 def _several_columns(
     whole: Data,
     kernel: str,
+    method: str,
     bounds: np.ndarray,
-    rule: np.ndarray,
+    scaling: Scaling,
     finest: np.ndarray,
-    free: np.ndarray,
-    may_correlate: bool,
+    continuous: np.ndarray,
 ) -> Bandwidth:
-    """The multiples are found on some of the rows, and carry over to all."""
-    larger = _thinned(whole, min(SCALED_ROWS, max(COVARIANCE_ROWS, 20 * len(rule))))
+    """The best multiple of the rule of thumb or, if it scores better, of the data's covariance.
+
+    The multiple is found on some of the rows, and carries over to the whole sample.
+    """
+    d, rule = len(finest), _rule_of_thumb(whole, kernel, scaling)
+    # A covariance of hundreds of columns needs more rows.
+    most = min(SCALED_ROWS, max(COVARIANCE_ROWS, 20 * d))
+    _, larger = whole.thinned(most, np.random.default_rng(0))
     # Each bound makes a column's term about 3 times as slow, and a cosine 15 times.
     cost = (3 ** np.isfinite(bounds).sum(1)).sum() * (1 if KERNELS[kernel].order == 2 else 15)
     most = next((n for n in PAIRED_ROWS if n * n * cost <= PAIRED_TERMS), PAIRED_ROWS[-1])
     paired, sample = larger.thinned(most, np.random.default_rng(0))
-    spread = rule / _rule_factor(KERNELS[kernel], whole)
-    unit = spread * _rule_factor(KERNELS[kernel], sample)
+    unit = _rule_of_thumb(sample, kernel, scaling)
 
-    def pairs(scored: np.ndarray, widths: np.ndarray, correlation: np.ndarray | None) -> ExactPairs:
-        estimate = KernelAverage.of(*sample[:2], kernel, widths, "", correlation, bounds)
-        return ExactPairs(sample, estimate, np.flatnonzero(scored))
-
-    # Coarse counts stay out of the covariance.
-    joined = free | (rule > finest)
-    z = Scaling(np.median(larger.points, 0), spread)(larger.points)[:, joined]
+    resolved = continuous | (rule > finest)  # The other columns are coarse, and keep their rule.
+    rounded = resolved & ~continuous
+    z = scaling(larger.points)[:, resolved]
     bulk = Bulk.of(z, larger.weights)
     # On collinear columns a narrower kernel scores better until it is a spike on each row.
-    floor = float(np.any(bulk.deviations**2 < 2 * SINGULAR))
+    floor = 1 if np.any(bulk.deviations**2 < 2 * SINGULAR) else 0
 
     # Ties in one column sink the Tsallis score, but the log score only if whole rows are tied.
-    varied = joined if len(rule) > TSALLIS_COLUMNS else free
-    plain = _Trial([pairs(np.ones(len(paired), bool), unit, None)], varied)
+    varied = resolved if d > TSALLIS_COLUMNS else continuous
+    estimate = KernelAverage.of(sample, kernel, Bandwidth(unit, method), bounds)
+    plain = _KernelTrial(sample, [(np.arange(len(paired)), estimate)], varied)
     multiple = plain.best(max(floor, *(finest / rule)[varied]), bounds) if varied.any() else None
-    product = _scaled(rule, multiple, varied)
-    may_correlate &= bool(joined.sum() > 1)
-    if not (found := may_correlate and Covariances.of(z, larger.weights, bulk)):
+    product = _multiplied(rule, multiple, varied)
+    if (method, kernel) != ("cv", "gaussian") or resolved.sum() < 2:
+        return product
+    inside = bulk.holds(z, larger.weights, OUTLYING)
+    halves = deal(inside, 2, np.random.default_rng(0))
+    if not (covariances := _covariances(z[inside], larger.weights[inside], halves[inside])):
         return product
 
-    def shape(covariance: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        every = np.eye(len(rule))
-        every[np.ix_(joined, joined)] = covariance
-        # Otherwise a thin kernel would follow the lattice of rounded columns.
-        lacking = (finest / rule) ** 2 - 1 / np.diag(np.linalg.inv(every))
-        every += np.diag(np.where(joined & ~free, lacking, 0).clip(0))
-        deviations, correlation = split(every)
+    def following(covariance: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The widths and correlations of a kernel that follows this covariance."""
+        full = np.eye(d)
+        full[np.ix_(resolved, resolved)] = covariance
+        # A kernel that is thinner than a rounded column's spacing would follow its lattice.
+        lacking = (finest / rule) ** 2 - 1 / np.diag(np.linalg.inv(full))
+        full += np.diag(np.where(rounded, lacking, 0).clip(0))
+        deviations, correlation = deviations_and_correlation(full)
         return widths * deviations, correlation
 
-    # Each row is scored with a covariance that it had no part in.
-    halves = [(half[paired], covariance) for half, covariance in found.held_out]
-    tilted = _Trial([pairs(rows, *shape(own, unit)) for rows, own in halves if rows.any()], joined)
-    widths, correlation = shape(found.whole, rule)
-    narrowest = widths / np.sqrt(np.diag(np.linalg.inv(correlation)))  # given the other columns
-    least = max([floor, *(finest / widths)[joined], *(finest / narrowest)[joined & ~free]])
-    other, stand_in = tilted.best(least, bounds), max(least, 1)
-    if not _is_better(tilted.held_out(other or stand_in), plain.held_out(multiple or 1), sample):
-        return product
-    return _scaled(widths * (1 if other else stand_in**joined), other, joined, correlation)
+    parts = []
+    for half, covariance in enumerate(covariances[:2]):
+        if len(scored := np.flatnonzero(halves[paired] == half)):
+            widths, correlation = following(covariance, unit)
+            bandwidth = Bandwidth(widths, method, correlation)
+            parts.append((scored, KernelAverage.of(sample, kernel, bandwidth, bounds)))
+    correlated = _KernelTrial(sample, parts, resolved)
+    widths, correlation = following(covariances[2], rule)
+    given_others = widths / np.sqrt(np.diag(np.linalg.inv(correlation)))
+    least = max([floor, *(finest / widths)[resolved], *(finest / given_others)[rounded]])
+    best, fallback = correlated.best(least, bounds), max(least, 1)
+    gains = correlated.held_out(best or fallback) - plain.held_out(multiple or 1)
+    if sample.weights @ np.clip(gains, *quantiles(gains, sample.weights, TRIMMED, 1 - TRIMMED)) > 0:
+        widths = widths if best else widths * fallback**resolved
+        return _multiplied(widths, best, resolved)._replace(correlation=correlation)
+    return product
 
 
-class _Trial(NamedTuple):
-    """One shape of kernel, whose `free` columns' bandwidths are multiplied."""
+class _KernelTrial(NamedTuple):
+    """One shape of kernel, to be scored at multiples of its bandwidths in the `varied` columns.
 
-    parts: list[ExactPairs]
-    free: np.ndarray
+    Each part holds some of the sample's rows, and the estimate that scores them.
+    """
 
-    @property
-    def kernel(self) -> Kernel:
-        return KERNELS[self.parts[0].estimate.kernel]
+    sample: Data
+    parts: list[tuple[np.ndarray, KernelAverage]]
+    varied: np.ndarray
 
-    def best(self, finest: float, bounds: np.ndarray) -> float | None:
-        by_logs = len(self.free) > TSALLIS_COLUMNS
-        return _best_multiple(self._log_scores if by_logs else self._tsallis_scores, finest, bounds)
+    def best(self, least: float, bounds: np.ndarray) -> float | None:
+        by_logs = len(self.varied) > TSALLIS_COLUMNS
+        return _best_multiple(self._log_scores if by_logs else self._tsallis_scores, least, bounds)
 
     def held_out(self, multiple: float) -> np.ndarray:
-        """Each row's log density from the others."""
-        return self._logs(np.array([multiple]), leave_out=True)[0][0]
+        """Each row's log density from the other rows."""
+        return self._logs_and_signs(np.array([multiple]), leave_out=True)[0, 0]
 
-    def _logs(self, multiples: np.ndarray, leave_out: bool) -> np.ndarray:
-        """Shape (2, multiples, rows): the logs of the sizes, and the signs."""
-        profile = self.kernel.profile if leave_out else self.kernel.convolved
-        found = np.empty((2, len(multiples), len(self.parts[0].sample.points)))
-        for part in self.parts:
-            found[..., part.scored] = part.logs(profile, multiples[:, None] ** self.free, leave_out)
-        return found
+    def _logs_and_signs(self, multiples: np.ndarray, leave_out: bool) -> np.ndarray:
+        by_column = multiples[:, None] ** self.varied
+        results = np.empty((2, len(multiples), len(self.sample.points)))
+        for scored, estimate in self.parts:
+            results[..., scored] = estimate.at_own_rows(self.sample, scored, by_column, leave_out)
+        return results
 
     def _tsallis_scores(self, multiples: np.ndarray) -> np.ndarray:
-        (square, signs), (held_out, held_out_signs) = (
-            self._logs(multiples, leave_out) for leave_out in (False, True)
-        )
-        top, weights = max(square.max(), held_out.max()), self.parts[0].sample.weights
-        squares = signs * np.exp(square - top)
-        return (squares - 2 * held_out_signs * np.exp(held_out - top)) @ weights
+        logs, signs = np.stack([self._logs_and_signs(multiples, out) for out in (False, True)], 1)
+        square, held_out = signs * np.exp(logs - logs.max()) @ self.sample.weights
+        return square - 2 * held_out
 
     def _log_scores(self, multiples: np.ndarray) -> np.ndarray:
-        logs, weights = self._logs(multiples, leave_out=True)[0], self.parts[0].sample.weights
-        return -np.array(
-            [np.maximum(own, quantile(own, weights, TRIMMED)) @ weights for own in logs]
-        )
+        logs, weights = self._logs_and_signs(multiples, leave_out=True)[0], self.sample.weights
+        floors = np.array([quantile(row, weights, TRIMMED) for row in logs])
+        return -np.maximum(logs, floors[:, None]) @ weights
 
 
-def _is_better(logs: np.ndarray, others: np.ndarray, sample: Data) -> bool:
-    """By the mean gain in log density, clipped so that outliers do not decide it."""
-    gains, weights = logs - others, sample.weights
-    low, high = quantiles(gains, weights, TRIMMED, 1 - TRIMMED)
-    return weights @ np.clip(gains, low, high) > 0
+def _covariances(z: np.ndarray, weights: np.ndarray, halves: np.ndarray) -> list[np.ndarray]:
+    """The covariances without half 0, without half 1 and of all rows; or none, if they don't help.
+
+    They are shrunk towards the diagonal as far as a normal law's held-out log density prefers. So
+    the columns may outnumber the rows, and a half is never scored by its own covariance.
+    """
+    if np.bincount(halves, minlength=2).min() < 3:
+        return []
+    centred = z - np.average(z, 0, weights)
+    spectra = [_spectrum(centred[rows], weights[rows]) for rows in (halves != 0, halves != 1)]
+    scores = np.zeros(len(SHRINKAGES))
+    for half, (deviations, variances, axes) in enumerate(spectra):
+        rows, shrunk = halves == half, np.outer(1 - SHRINKAGES, variances) + SHRINKAGES[:, None]
+        squares = weights[rows] @ np.square(centred[rows] / deviations @ axes)
+        scores -= (squares / shrunk + weights[rows].sum() * np.log(shrunk)).sum(1) / 2
+    if scores.max() < scores[-1] + CORRELATION_GAIN:
+        return []
+    share = SHRINKAGES[scores.argmax()]
+    return [
+        np.outer(deviations, deviations) * (axes * ((1 - share) * variances + share) @ axes.T)
+        for deviations, variances, axes in (*spectra, _spectrum(centred, weights))
+    ]
 
 
-def _reconciled(points: np.ndarray) -> np.ndarray:
-    """With values that differ only by rounding made equal, so that they count as ties."""
-    dtypes = (rounding.shared_precision([own], [rounding.FLOAT64]) for own in points.T)
-    return np.vstack([*map(rounding.reconciled, points.T[:, None], dtypes)]).T
-
-
-def _thinned(sample: Data, most: int) -> Data:
-    return sample.thinned(most, np.random.default_rng(0))[1]
+def _spectrum(z: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The columns' standard deviations, and their correlations' eigenvalues and eigenvectors."""
+    deviations, correlation = deviations_and_correlation(moments(z, weights)[1])
+    variances, axes = np.linalg.eigh(correlation)
+    # Collinear columns have no density, so across their plane the kernel keeps its width.
+    # With few rows a variance of 0 says nothing, and shrinkage replaces it.
+    flat = variances < SINGULAR
+    is_collinear = len(z) > 2 * np.count_nonzero(~flat) + 1
+    return deviations, np.where(flat, 1 if is_collinear else SINGULAR, variances), axes

@@ -1,4 +1,4 @@
-"""Kernel sums on a regular grid, by linear binning and the fast Fourier transform."""
+"""Approximate kernel sums, by linear binning and the fast Fourier transform (Wand, 1994)."""
 
 import itertools
 import math
@@ -6,78 +6,26 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxbreg.estimators.density.smoothing import Kernel, Walls
+from jaxbreg.core.thinning import some_of
+from jaxbreg.data.rows import Data
+from jaxbreg.data.scaling import LARGEST
+from jaxbreg.estimators.density.smoothing import Kernel, RelativeBounds
 
-CELLS_PER_BANDWIDTH = {1: 64, 2: 8, 3: 3}
-MOST_CELLS = 2**24
-FEW_IMAGES, MOST_IMAGES = 64, 2**22  # of one point, and of all those that share a grid
-CHUNK = 32_768  # rows that stay in cache
-
-
-def binned_sum(
-    kernel: Kernel, rows: np.ndarray, weights: np.ndarray, at: np.ndarray, walls: Walls | None
-) -> np.ndarray:
-    """Σ weights · kernel(at − rows), approximately, for rows (n, d) and `at` (m, d) in bandwidths.
-
-    It is NaN for a point that the grid cannot reach, or that is quicker to sum exactly.
-    """
-    if at.shape[1] not in CELLS_PER_BANDWIDTH:
-        raise ValueError(f'The FFT is for up to {len(CELLS_PER_BANDWIDTH)} columns. Use "exact".')
-    box = np.transpose([(own.min() - kernel.reach, own.max() + kernel.reach) for own in rows.T])
-    if walls is None:
-        return _on_grid(kernel, rows, weights, at, box)
-    # A reflected kernel at a point is the plain kernel at each of the point's images.
-    laps = np.where(np.equal(walls.sides, 2), np.ceil(np.ptp(box, axis=0) / walls.periods), 1)
-    count = np.prod(laps * np.where(walls.sides, 2, 1))
-    if count > min(max(len(rows), FEW_IMAGES), MOST_IMAGES):
-        return np.full(len(at), np.nan)
-    sums = np.empty(len(at))
-    for some in chunks(len(at), int(MOST_IMAGES // count)):
-        images = at[some, None]
-        for j in np.flatnonzero(walls.sides):
-            places = at[some, j, None] - walls.offsets[some, j, None] * np.array([0, 2])
-            if walls.sides[j] == 2:
-                places -= walls.periods[j] * np.floor((places - box[0, j]) / walls.periods[j])
-                places = np.hstack([places + k * walls.periods[j] for k in range(int(laps[j]))])
-            images = np.repeat(images, places.shape[1], 1)
-            images[..., j] = np.tile(places, images.shape[1] // places.shape[1])
-        found = _on_grid(kernel, rows, weights, images.reshape(-1, at.shape[1]), box)
-        sums[some] = found.reshape(len(images), -1).sum(1)
-    return sums
+CELLS_PER_BANDWIDTH = {1: 64, 2: 8, 3: 3}  # A grid of more columns must be coarser to fit.
+MOST_GRID_CELLS = 2**24  # A grid of this size takes 128 MB.
+MOST_IMAGES = 2**22  # Memory limits the reflected points that are read from one grid.
+FEW_IMAGES = 64  # A point with more images than this, and than the rows, is summed exactly.
+CACHED_ROWS = 32_768  # A pass over this many rows stays in the CPU's cache.
+LAG_CELLS = 2**14  # Half of these cells span the reach of the widest kernel that is tried.
 
 
-def _on_grid(
-    kernel: Kernel, rows: np.ndarray, weights: np.ndarray, at: np.ndarray, box: np.ndarray
-) -> np.ndarray:
-    """No kernel reaches outside the box."""
-    fineness, reach = CELLS_PER_BANDWIDTH[at.shape[1]], kernel.reach
-    spacing, near = 1 / fineness, ((at >= box[0]) & (at <= box[1])).all(1)
-    sums = np.where(near, np.nan, 0)
-    room = spacing * (MOST_CELLS ** (1 / at.shape[1]) / 2) - reach
-    if near.any():
-        near &= (np.abs(at - np.sort(at[near], 0)[near.sum() // 2]) <= room).all(1)
-    if not near.any():
-        return sums
-    origin = at[near].min(0) - reach
-    extent = (at[near].max(0) + reach - origin) / spacing + 4
-    # Multiples of a power of two transform quickly.
-    shape = [-(-int(n) // (step := 2 ** (int(n).bit_length() - 3))) * step for n in extent]
-    counts = np.zeros(math.prod(shape))
-    for some in chunks(len(rows), max(CHUNK, len(counts))):
-        # Rows off the grid end on its edge, out of the kernel's reach from every evaluated point.
-        places = rows[some] * fineness
-        places -= origin * fineness
-        np.clip(places, 0, np.subtract(shape, 1.001), places)
-        counts += linear_bins(places, weights[some], shape)
-    spectrum, axes = np.fft.rfftn(counts.reshape(shape)), range(len(shape))
-    for axis, n in enumerate(shape):
-        taps = kernel.profile([np.fft.fftfreq(n) * n / fineness])
-        gains = np.fft.fft(taps * fineness / taps.sum()).real[: spectrum.shape[axis]]
-        spectrum *= np.expand_dims(gains, [other for other in axes if other != axis])
-    smooth = np.fft.irfftn(spectrum, shape, axes).ravel()
-    corners = _corners((at[near] - origin) / spacing, shape)
-    sums[near] = sum(smooth[cells] * shares for cells, shares in corners)
-    return sums
+def chunks(count: int, size: int = CACHED_ROWS) -> Iterator[slice]:
+    return (slice(first, first + size) for first in range(0, count, size))
+
+
+def rough_centre(points: np.ndarray) -> np.ndarray:
+    """A point among the rows. Subtracting it only saves digits, so a few rows' median will do."""
+    return np.median(points[some_of(len(points), 99)], 0)
 
 
 def linear_bins(places: np.ndarray, weights: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -99,16 +47,126 @@ def linear_bins(places: np.ndarray, weights: np.ndarray, shape: Sequence[int]) -
     return sums[0]
 
 
-def chunks(count: int, size: int = CHUNK) -> Iterator[slice]:
-    return (slice(first, first + size) for first in range(0, count, size))
+def binned_sum(
+    kernel: Kernel,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    at: np.ndarray,
+    bounds: RelativeBounds | None,
+) -> np.ndarray:
+    """Σ weights · kernel(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
+
+    It is NaN for a point that the grid cannot reach, or that is quicker to sum exactly.
+    """
+    if at.shape[1] not in CELLS_PER_BANDWIDTH:
+        raise ValueError(f'The FFT is for up to {len(CELLS_PER_BANDWIDTH)} columns. Use "exact".')
+    box = np.transpose([(row.min() - kernel.reach, row.max() + kernel.reach) for row in rows.T])
+    if bounds is None:
+        return _on_grid(kernel, rows, weights, at, box)
+    # A reflected kernel at a point is the sum of the plain kernel at each of the point's images.
+    sides, periods = np.array(bounds.sides), np.asarray(bounds.periods)
+    repeats = np.where(sides == 2, np.ceil(np.ptp(box, axis=0) / periods), 1)
+    count = np.prod(repeats * np.where(sides, 2, 1))
+    if count > min(max(len(rows), FEW_IMAGES), MOST_IMAGES):
+        return np.full(len(at), np.nan)
+    sums = np.empty(len(at))
+    for some in chunks(len(at), int(MOST_IMAGES // count)):
+        images = at[some, None]
+        for j in np.flatnonzero(sides):
+            places = at[some, j, None] - bounds.offsets[some, j, None] * np.array([0, 2])
+            if sides[j] == 2:
+                places -= periods[j] * np.floor((places - box[0, j]) / periods[j])
+                places = np.hstack([places + k * periods[j] for k in range(int(repeats[j]))])
+            images = np.repeat(images, places.shape[1], 1)
+            images[..., j] = np.tile(places, images.shape[1] // places.shape[1])
+        at_images = _on_grid(kernel, rows, weights, images.reshape(-1, at.shape[1]), box)
+        sums[some] = at_images.reshape(len(images), -1).sum(1)
+    return sums
 
 
-def _corners(places: np.ndarray, shape: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    sides = []
-    for axis, place in enumerate(places.T):
-        cell, stride = place.astype(np.intp), math.prod(shape[axis + 1 :])
-        above, first = place - cell, cell * stride
-        sides.append([(first, 1 - above), (first + stride, above)])
-    for corner in itertools.product(*sides):
-        (cells, *more_cells), (shares, *more_shares) = zip(*corner, strict=True)
-        yield sum(more_cells, cells), math.prod(more_shares, start=shares)
+def _on_grid(
+    kernel: Kernel, rows: np.ndarray, weights: np.ndarray, at: np.ndarray, box: np.ndarray
+) -> np.ndarray:
+    """The sums without reflection. They are 0 outside the box (2, d), which no kernel leaves."""
+    fineness, reach = CELLS_PER_BANDWIDTH[at.shape[1]], kernel.reach
+    near = ((at >= box[0]) & (at <= box[1])).all(1)
+    sums = np.where(near, np.nan, 0)
+    if near.any():  # The largest grid is centred on the points' median.
+        room = MOST_GRID_CELLS ** (1 / at.shape[1]) / 2 / fineness - reach
+        near &= (np.abs(at - np.sort(at[near], 0)[near.sum() // 2]) <= room).all(1)
+    if not near.any():
+        return sums
+    origin = at[near].min(0) - reach
+    extent = (at[near].max(0) + reach - origin) * fineness + 4
+    # A small multiple of a power of two transforms quickly.
+    shape = [-(-int(n) // (step := 2 ** (int(n).bit_length() - 3))) * step for n in extent]
+    counts = np.zeros(math.prod(shape))
+    for some in chunks(len(rows), max(CACHED_ROWS, len(counts))):
+        places = rows[some] * fineness
+        places -= origin * fineness
+        # Rows off the grid end on its edge, out of the kernel's reach from every evaluated point.
+        np.clip(places, 0, np.subtract(shape, 1.001), places)
+        counts += linear_bins(places, weights[some], shape)
+    spectrum, axes = np.fft.rfftn(counts.reshape(shape)), range(len(shape))
+    for axis, n in enumerate(shape):
+        taps = kernel.profile(np.fft.fftfreq(n) * n / fineness)
+        gains = np.fft.fft(taps * fineness / taps.sum()).real[: spectrum.shape[axis]]
+        spectrum *= np.expand_dims(gains, [other for other in axes if other != axis])
+    sums[near] = _interpolated(np.fft.irfftn(spectrum, shape, axes), (at[near] - origin) * fineness)
+    return sums
+
+
+def _interpolated(grid: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The grid's values at places (m, d), linear along each axis."""
+    below = places.T.astype(np.intp)
+    shares = [(1 - above, above) for above in places.T - below]
+    cells, values = np.ravel_multi_index(tuple(below), grid.shape), np.zeros(len(places))
+    for corner in itertools.product((0, 1), repeat=grid.ndim):
+        heights = grid.ravel()[cells + np.ravel_multi_index(corner, grid.shape)]
+        values += math.prod((shares[j][side] for j, side in enumerate(corner)), start=heights)
+    return values
+
+
+def pairs_by_lag(
+    sample: Data, bounds: np.ndarray, spacing: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One column's lags, and at each the weight of all pairs and of an observation with itself.
+
+    A row also pairs with the images of rows. The grid is periodic, so no outlier can widen it.
+    """
+    cells, middle = LAG_CELLS, LAG_CELLS // 2
+    period = 2 * min(bounds[1] / 2 - bounds[0] / 2, cells * spacing) / (spacing / 2)
+    if period < cells:  # The images must repeat after a whole number of cells.
+        spacing, period = spacing * period / np.ceil(period), np.ceil(period)
+    centre, counts = rough_centre(sample.points), np.zeros(cells + 2)
+    for rows in chunks(len(sample.points)):
+        with np.errstate(over="ignore"):
+            turns = np.clip((sample.points[rows] - centre) / (spacing * cells), -LARGEST, LARGEST)
+        counts += linear_bins((turns - np.floor(turns)) * cells, sample.weights[rows], [cells + 2])
+    counts[:2] += counts[cells:]
+    direct = np.zeros((2, cells))  # Its lags start from −middle.
+    direct[0] = np.fft.fftshift(np.fft.irfft(np.abs(np.fft.rfft(counts[:cells])) ** 2))
+    # Binning shares a row between two cells, so on average a third of its self-pair is at ±1.
+    direct[1, middle - 1 : middle + 2] = np.array([1, 4, 1]) / 6 / sample.size
+    mirrored = np.zeros((2, middle))
+    for bound in bounds[np.isfinite(bounds)]:
+        mirrored += _pairs_with_images(sample, bound, spacing)
+    pairs = direct[:, middle:] * np.r_[1, np.full(middle - 1, 2)] + mirrored
+    if period < cells:
+        for shift in range(int(period), cells, int(period)):
+            first = max(middle - shift, 0)
+            pairs[:, max(shift - middle, 0) :] += 2 * direct[:, first : cells - shift]
+            pairs[:, shift:] += mirrored[:, :first]
+    return np.arange(middle) * spacing, pairs[0], pairs[1]
+
+
+def _pairs_with_images(sample: Data, bound: float, spacing: float) -> np.ndarray:
+    """A row is as far from another's image as the sum of their distances from the bound."""
+    middle = LAG_CELLS // 2
+    with np.errstate(over="ignore"):
+        places = np.abs(sample.points - bound) / spacing
+    near = places[:, 0] < middle - 1
+    places, weights = places[near], sample.weights[near]
+    every = np.fft.irfft(np.fft.rfft(linear_bins(places, weights, [LAG_CELLS])) ** 2)
+    selves = linear_bins(2 * places, weights**2 * sample.observation_share[near], [LAG_CELLS])
+    return np.array([every, selves])[:, :middle]

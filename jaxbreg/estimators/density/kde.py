@@ -1,32 +1,28 @@
 """Kernel density estimates."""
 
-import bisect
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.inputs import checked_one, new_points
 from jaxbreg.data.rounding import FLOAT64, precision
-from jaxbreg.data.rows import Data
-from jaxbreg.estimators.density.bandwidth import Bandwidth, cross_validated, rule_of_thumb
-from jaxbreg.estimators.density.binning import binned_sum
-from jaxbreg.estimators.density.bounds import checked_bounds
-from jaxbreg.estimators.density.covariance import split
-from jaxbreg.estimators.density.kernel_average import KernelAverage, LogKernelAverage
-from jaxbreg.estimators.density.poles import Poles
+from jaxbreg.estimators.density.bandwidth import chosen_bandwidth, deviations_and_correlation
+from jaxbreg.estimators.density.bounds import Poles, checked_bounds, flattened_bounds
+from jaxbreg.estimators.density.kernel_average import POINT_TILE, Bandwidth, KernelAverage
 from jaxbreg.estimators.density.smoothing import KERNELS
-from jaxbreg.estimators.density.strata import Layout, Strata, best_smoothing, exact
-from jaxbreg.estimators.fitted import Fitted, evaluate
+from jaxbreg.estimators.density.strata import ColumnRoles, Strata, best_smoothing
+from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.printing import summary
 
-LARGEST_LOG = 690  # of a density that float64 holds with room to spare
-PRINTED_COLUMNS = 10
+LARGEST_LOG_VOLUME = 690  # The density of a kernel with more volume would underflow in float64.
+PRINTED_COLUMNS = 10  # The bandwidths of this many columns fit on a line.
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -34,7 +30,7 @@ class KDE(Fitted):
     """A kernel density estimate, to call or to take the `log` of. `method` is its bandwidth's."""
 
     function: KernelAverage | Strata
-    tile = 256
+    tile = POINT_TILE
 
     @property
     def _average(self) -> KernelAverage:
@@ -42,19 +38,19 @@ class KDE(Fitted):
 
     @property
     def bandwidth(self) -> np.ndarray:
-        """Shape (d,): the kernel's scale in each column, or a discrete column's smoothing."""
+        """The kernel's scale (d,) in each column, or a discrete column's smoothing."""
         return self._average.scaling.spread
 
     @property
     def bandwidth_matrix(self) -> np.ndarray:
-        """Shape (d, d): a Gaussian kernel's covariance. Its diagonal is `bandwidth` squared."""
+        """A Gaussian kernel's covariance (d, d). Its diagonal is `bandwidth` squared."""
         whitening = self._average.whitening
         root = np.eye(len(self.bandwidth)) if whitening is None else np.linalg.inv(whitening)
         return (root * self.bandwidth).T @ (root * self.bandwidth)
 
     @property
     def bounds(self) -> np.ndarray:
-        """Shape (d, 2), with infinities where there is none."""
+        """Each column's bounds (d, 2), with infinities where there is none."""
         return self._average.bounds
 
     @property
@@ -63,11 +59,10 @@ class KDE(Fitted):
 
     @property
     def weights(self) -> np.ndarray:
-        """Those of the rows that count, which sum to 1."""
-        weights = self._average.weights
-        return weights[: bisect.bisect(weights, False, key=lambda weight: weight == 0)]
+        """The weights of the rows that count, which sum to 1."""
+        return self._average.weights[: self._average.count]
 
-    def __call__(self, points: Any, method: str = "exact") -> Any:
+    def __call__(self, points: object, method: str = "exact") -> Any:
         """The density at points (m,) or (m, d). In many columns it underflows: use `log`.
 
         "exact" takes time in proportion to m times the rows. "fft", for up to 3 columns and not
@@ -76,24 +71,17 @@ class KDE(Fitted):
         """
         if method not in ("exact", "fft"):
             raise ValueError(f'method must be "exact" or "fft", not {method!r}.')
-        function = self._widened_for(points)
-        if isinstance(function, Strata):
-            sums = self._binned if method == "fft" else exact
-            found = function(new_points(points, self.encoding), sums)
-        elif method == "fft":
-            found = self._binned(function, new_points(points, self.encoding))
-        else:
-            found = dataclasses.replace(self, function=function)._values(points)
-        if not is_traced(found) and (
-            self._average.log_volume > LARGEST_LOG or not np.isfinite(found).all()
+        values = self._evaluate(points, by_fft=method == "fft")
+        if not is_traced(values) and (
+            self._average.log_volume > LARGEST_LOG_VOLUME or not np.isfinite(values).all()
         ):
             raise ValueError(
                 "In these units a density is beyond the range of float64. Use .log, or rescale "
                 "the columns."
             )
-        return found
+        return values
 
-    def log(self, points: Any) -> Any:
+    def log(self, points: object) -> Any:
         """The log density (m,), finite however far the points (m,) or (m, d) are from the rows.
 
         It is −inf outside the bounds, and where a "second_derivative" estimate is not positive.
@@ -101,72 +89,42 @@ class KDE(Fitted):
         >>> jb.kde([-1.0, 0.0], bandwidth=1).log([100.0]).round(1)
         array([-5001.6])
         """
-        function = self._widened_for(points)
-        if isinstance(function, Strata):
-            return function.log(new_points(points, self.encoding))
-        return _LogKDE(LogKernelAverage(function), self.encoding)(points)
+        return self._evaluate(points, in_logs=True)
 
-    def _widened_for(self, points: Any) -> KernelAverage | Strata:
-        """With bounds that hold the points that are a bound but for their own dtype's rounding."""
-        if not (reflection := self._average.reflection):
-            return self.function
-        rows, dtype = new_points(points, self.encoding), getattr(points, "dtype", None)
-        if not (isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)):
-            dtype = FLOAT64  # a table or a list shows its dtypes only by its values
-        dtypes = [
-            dtype if is_traced(rows) else precision(rows[:, j], dtype) for j in range(rows.shape[1])
-        ]
-        average = dataclasses.replace(self._average, reflection=reflection.widened(dtypes))
+    def _evaluate(self, points: object, by_fft: bool = False, in_logs: bool = False) -> Any:
+        rows, reflection = new_points(points, self.encoding), self._average.reflection
+        if reflection:  # A point that is a bound but for its dtype's rounding is inside.
+            reflection = reflection.widened(_precisions(points, rows))
+        average = dataclasses.replace(self._average, reflection=reflection, in_logs=in_logs)
         if isinstance(self.function, Strata):
-            return dataclasses.replace(self.function, average=average)
-        return average
-
-    def _binned(self, function: KernelAverage, at: np.ndarray) -> np.ndarray:
-        if is_traced((at, function)):
-            raise TypeError(
-                '"fft" sizes its grid by the points, so it cannot be traced. Use "exact".'
-            )
-        inside = function.reflection.holds(at) if function.reflection else slice(None)
-        kernel, rows, found = KERNELS[self.kernel], slice(len(self.weights)), np.zeros(len(at))
-        sums = binned_sum(
-            kernel, function.rows[rows], function.weights[rows], *function.placed(at[inside])
-        )
-        sums = np.maximum(sums, 0) if kernel.order == 2 else sums
-        with np.errstate(over="ignore", invalid="ignore"):
-            found[inside] = sums * np.exp(function.log_slope(at[inside]) - function.log_volume)
-        if (left := np.isnan(found)).any():
-            found[left] = evaluate(function, at[left], self.tile)
-        return found
+            return dataclasses.replace(self.function, average=average)(rows, by_fft)
+        return average.by_fft(rows) if by_fft else KDE(average, self.encoding)._values(points)
 
     def __repr__(self) -> str:
         def listed(texts: list[str]) -> str:
-            return ", ".join(texts[:PRINTED_COLUMNS]) + ", …" * (len(texts) > PRINTED_COLUMNS)
+            more = ["…"] if len(texts) > PRINTED_COLUMNS else []
+            return ", ".join(texts[:PRINTED_COLUMNS] + more)
 
         widths = listed([f"{width:.3g}" for width in self.bandwidth])
         bounds = listed([f"({low:g}, {high:g})" for low, high in self.bounds])
-        correlated = " with correlated columns" * (self._average.whitening is not None)
+        correlated = "" if self._average.whitening is None else " with correlated columns"
         return summary(
             f"Kernel density estimate from {len(self.weights):,} rows",
             f"{self.kernel} kernel{correlated}, bandwidth {widths} ({self.method})",
-            f"reflected at the bounds {bounds}" * bool(self._average.reflection),
+            f"reflected at the bounds {bounds}" if self._average.reflection else "",
             "after a power transformation that flattens a pole" if self._average.poles else "",
             left_out=self.encoding.left_out,
         )
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class _LogKDE(Fitted):
-    tile = KDE.tile
-
-
 @one_blas_thread()
 def kde(
-    x: Any,
+    x: object,
     *,
     kernel: str = "gaussian",
-    bandwidth: Any = "cv",
-    bounds: Any = None,
-    weights: Any = None,
+    bandwidth: object = "cv",
+    bounds: object = None,
+    weights: ArrayLike | None = None,
     columns: Sequence[str] | None = None,
 ) -> KDE:
     """Estimate the density of x, of shape (n,) or (n, d), by a mean of kernels.
@@ -197,84 +155,60 @@ def kde(
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {[*KERNELS]}, not {kernel!r}.")
     sample, encoding = checked_one(x, weights, columns, reconcile=False)
-    bounds = checked_bounds(bounds, sample.points, encoding)
-    layout, poles = Layout.of(encoding), None
-    sample = layout.filled(sample)
+    limits, roles = checked_bounds(bounds, sample.points, encoding), ColumnRoles.of(encoding)
+    sample, poles = roles.filled(sample), None
     if isinstance(bandwidth, str) and bandwidth in ("cv", "cv_diagonal", "rule"):
-        rows = layout.for_choosing(sample).expanded()
-        poles = None if bandwidth == "rule" else Poles.of(rows, bounds)
-        chosen = _chosen(rows, ~layout.discrete, kernel, bandwidth, bounds, poles)
+        rows = roles.for_bandwidth(sample).expanded()
+        if bandwidth != "rule" and (poles := Poles.of(rows, limits)):
+            rows = rows._replace(points=poles(rows.points))
+        flat_limits = flattened_bounds(limits, poles)
+        chosen = chosen_bandwidth(rows, ~roles.discrete, kernel, bandwidth, flat_limits)
     else:
-        chosen = _given(bandwidth, kernel, encoding)
-    widths, method, correlation = chosen
-    if layout.discrete.any():
-        widths[layout.discrete] = best_smoothing(_flattened(sample, poles), layout, widths)
-    average = KernelAverage.of(*sample[:2], kernel, widths, method, correlation, bounds, poles)
-    if not layout.discrete.any():
-        return KDE(average, encoding)
-    return KDE(Strata(average, layout, sample.points[:, layout.discrete], sample.size), encoding)
+        chosen = _checked_bandwidth(bandwidth, kernel, encoding)
+    if not roles.discrete.any():
+        return KDE(KernelAverage.of(sample, kernel, chosen, limits, poles), encoding)
+    flat = sample._replace(points=poles(sample.points)) if poles else sample
+    chosen.widths[roles.discrete] = best_smoothing(flat, roles, chosen.widths)
+    average = KernelAverage.of(sample, kernel, chosen, limits, poles)
+    return KDE(Strata(average, roles, sample.points[:, roles.discrete], sample.size), encoding)
 
 
-def _flattened(sample: Data, poles: Poles | None) -> Data:
-    return sample._replace(points=poles(sample.points)) if poles else sample
+def _precisions(given: object, rows: np.ndarray) -> list[np.dtype]:
+    """The narrowest float type that each column of the points has been through."""
+    dtype = getattr(given, "dtype", None)
+    if not (isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)):
+        dtype = FLOAT64  # A table or a list shows its dtypes only by its values.
+    if is_traced(rows):
+        return [dtype] * rows.shape[1]
+    return [precision(column, dtype) for column in rows.T]
 
 
-def _chosen(
-    sample: Data,
-    numeric: np.ndarray,
-    kernel: str,
-    method: str,
-    bounds: np.ndarray,
-    poles: Poles | None,
-) -> Bandwidth:
-    """For every column, though only the `numeric` ones (d,) have a say or a meaning."""
-    widths, correlation, places = np.ones(len(numeric)), None, np.flatnonzero(numeric)
-    if not len(places):
-        return Bandwidth(widths, "cross-validated")
-    sample = _flattened(sample, poles)
-    sample = sample if numeric.all() else sample.columns(places.tolist())
-    found = Bandwidth(rule_of_thumb(sample, KERNELS[kernel]), "rule of thumb")
-    if not found.widths.all():
-        column = places[found.widths.argmin()]
-        raise ValueError(
-            f"Column {column} is constant, so it has no density. Drop it, or give a bandwidth."
-        )
-    if method != "rule":
-        bounds = np.where(np.isfinite(bounds), poles(bounds.T).T, bounds) if poles else bounds
-        may_correlate = (method, kernel) == ("cv", "gaussian")
-        found = cross_validated(sample, kernel, found.widths, bounds[places], may_correlate)
-    widths[places] = found.widths
-    if found.correlation is not None:
-        correlation = np.eye(len(numeric))
-        correlation[np.ix_(places, places)] = found.correlation
-    return Bandwidth(widths, found.method, correlation)
-
-
-def _given(given: Any, kernel: str, encoding: Encoding) -> Bandwidth:
-    d, names = len(encoding.names), encoding.names
+def _checked_bandwidth(given: object, kernel: str, encoding: Encoding) -> Bandwidth:
+    d = len(encoding.names)
     if not isinstance(given, str):
-        widths = np.array(_in_order(given, encoding), float)
+        widths = np.array(_in_column_order(given, encoding), float)
         if widths.shape in ((), (d,)) and ((widths > 0) & (widths < np.inf)).all():
             return Bandwidth(np.full(d, widths), "given")
         if widths.shape == (d, d):
             return _from_matrix(widths, kernel)
-    which = f", for {names}" * encoding.by_name
+    columns = f", for {encoding.names}" if encoding.by_name else ""
     raise ValueError(
         f'bandwidth must be "cv", "cv_diagonal", "rule", a {d} by {d} matrix, or 1 or {d} positive '
-        f"numbers{which}; got {given!r}."
+        f"numbers{columns}; got {given!r}."
     )
 
 
-def _in_order(given: Any, encoding: Encoding) -> Any:
+def _in_column_order(given: object, encoding: Encoding) -> object:
+    """A dict, a Series or a data frame as nested lists. Anything else is in order already."""
     if not (encoding.by_name and hasattr(given, "items")):
         return given
     by_name = {str(name): value for name, value in given.items()}
-    return [_in_order(by_name.get(name, np.nan), encoding) for name in encoding.names]
+    return [_in_column_order(by_name.get(name, np.nan), encoding) for name in encoding.names]
 
 
 def _from_matrix(matrix: np.ndarray, kernel: str) -> Bandwidth:
     if np.isfinite(matrix).all() and (np.diag(matrix) > 0).all():
-        widths, correlation = split(matrix)
+        widths, correlation = deviations_and_correlation(matrix)
         if np.count_nonzero(matrix) == len(matrix):
             return Bandwidth(widths, "given")
         if kernel != "gaussian":

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxbreg.core.models.linear import InverseLink
 from jaxbreg.core.numerics.pytree import pytree_dataclass
@@ -23,16 +24,18 @@ from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.linear_fit import fit_linear
 from jaxbreg.estimators.padded import in_float64
 
-NODES, MODES, MARGIN = 512, 128, 1.0
-LINEAR_RANGE = 2.0  # standard deviations, beyond which the grid's spacing grows
-PENALTIES = np.geomspace(0.1, 1e-9, 17)
+GRID_NODES = 512  # A normal sample then has about 50 nodes in a standard deviation.
+MODES = 128  # Rougher shapes of the grid than these are all but removed by the penalty.
+GRID_MARGIN = 1.0  # The grid goes this far past the rows, which is up to e times their range.
+LINEAR_RANGE = 2.0  # The grid's spacing grows beyond this many standard deviations.
+PENALTIES = np.geomspace(0.1, 1e-9, 17)  # Each fit on this path starts from the last.
 
 
 class GridFit(NamedTuple):
-    theta: Any
-    status: Any
-    index: Any  # at each node
-    leverage: Any  # the variance of the index, if the score is a log-likelihood
+    theta: np.ndarray
+    converged: bool
+    at_nodes: np.ndarray  # This is the index, which the link maps to the density.
+    leverage: np.ndarray  # This is the index's variance, if the score is a log-likelihood.
 
 
 class GridProblem:
@@ -55,19 +58,21 @@ class GridProblem:
         derivative = np.diff(np.eye(count), order, axis=0) / spacing**order
         roughness, shapes = np.linalg.eigh(derivative.T @ derivative * spacing)
         self.roughness = np.where(np.arange(modes) < order, 0, roughness[:modes])
+        self.score, self.link, self.modes = score, link, shapes[:, :modes].T
         # The nodes are both samples: the binned data, and the rule for the integral over space.
-        weights = np.stack([self.mass, np.full(count, spacing)])
-        features: Any = np.stack(2 * [shapes[:, :modes].T]), weights
-        self.nodes: Any = Tiles(features[0], features[1], None, count)
-        self.score, self.link = score, link
+        arrays = np.stack(2 * [self.modes]), np.stack([self.mass, np.full(count, spacing)])
+        with in_float64():
+            features, weights = jax.device_put(arrays)
+        self.tiles = Tiles(features, weights, None, count)
 
     def solve(self, penalty: float, start: GridFit | None = None) -> GridFit:
         """The minimum of the score plus (penalty / 2) ∫ (the index's derivative)²."""
         init = 0 * self.roughness if start is None else start.theta
         with in_float64():
-            found = fit_linear(self.score, self.link, self.nodes, penalty * self.roughness, init)
-        (theta, status, root), modes = jax.device_get(found), self.nodes.points[0]
-        return GridFit(theta, status, theta @ modes, np.square(root.T @ modes).sum(0))
+            fit = fit_linear(self.score, self.link, self.tiles, penalty * self.roughness, init)
+        theta, status, root = jax.device_get(fit)
+        leverage = np.square(root.T @ self.modes).sum(0)
+        return GridFit(theta, status <= Status.RIDGE, theta @ self.modes, leverage)
 
 
 @pytree_dataclass
@@ -104,7 +109,7 @@ class PenalisedDensity(Fitted):
 
 
 def penalised_density(
-    x: Any, *, penalty: float | None = None, weights: Any = None
+    x: object, *, penalty: float | None = None, weights: ArrayLike | None = None
 ) -> PenalisedDensity:
     """Estimate one column's density by penalised maximum likelihood.
 
@@ -125,27 +130,27 @@ def penalised_density(
     if penalty is not None and not 0 < penalty < np.inf:
         raise ValueError(f"penalty must be positive and finite, not {penalty}.")
     places = np.arcsinh(scaling(sample.points) / LINEAR_RANGE)
-    nodes = np.linspace(places.min() - MARGIN, places.max() + MARGIN, NODES)
+    nodes = np.linspace(places.min() - GRID_MARGIN, places.max() + GRID_MARGIN, GRID_NODES)
     grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2, MODES)
-    rule = 0.1 * sample.size ** (-8 / 9)
+    rule = 0.1 * sample.size ** (-8 / 9)  # Ties can leave cross-validation without a minimum.
     penalty = float(penalty or _cross_validated(grid, sample.size) or rule)
     fit = None
     for weight in *PENALTIES[penalty < PENALTIES], penalty:
         fit = grid.solve(weight, fit)
-    if fit is None or fit.status > Status.RIDGE:
+    if fit is None or not fit.converged:
         raise ValueError("The fit did not converge. Give a larger penalty.")
-    log = fit.index - np.log(_mass(nodes, fit.index))
+    log = fit.at_nodes - np.log(_mass(nodes, fit.at_nodes))
     return PenalisedDensity(GridDensity(scaling, nodes, log, penalty), encoding)
 
 
 def _cross_validated(grid: GridProblem, size: float) -> float | None:
-    """The largest penalty at a local minimum of the leave-one-out score. Ties can leave none."""
+    """The largest penalty at a local minimum of the leave-one-out score, if there is one."""
     fit, last, best = None, None, np.inf
     for penalty in PENALTIES:
         fit = grid.solve(penalty, fit)
         # Leaving a row out lowers the density there by a share equal to its leverage.
-        score = -grid.mass @ (fit.index + np.log1p(-np.minimum(fit.leverage / size, 0.99)))
-        if fit.status > Status.RIDGE or score > best:
+        score = -grid.mass @ (fit.at_nodes + np.log1p(-np.minimum(fit.leverage / size, 0.99)))
+        if not fit.converged or score > best:
             return last
         last, best = penalty, score
     return None

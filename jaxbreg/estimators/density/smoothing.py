@@ -3,15 +3,15 @@
 Minimising the Tsallis score with the penalty λ ∫ (f^(k))² gives a kernel density estimate whose
 kernel has the Fourier transform 1 / (1 + λ ω^2k): Laplace's for k = 1, and Silverman's for k = 2.
 
-Between bounds a kernel is reflected at each, so that it keeps its mass and has no dip. With two
-bounds the images repeat, with a period of twice the interval.
+A kernel is reflected at each bound, so that it keeps its mass and has no dip there. Between two
+bounds its images repeat, with a period of twice the interval.
 """
 
 import cmath
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,122 +20,130 @@ from jax import Array, lax
 
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.special import exp
+from jaxbreg.estimators.fitted import STATIC
 
-#: A Gaussian is below 1e-12 of its peak beyond the first, and as flat with a period of the second.
-GAUSSIAN_END, FLAT_PERIOD = 7.5, 0.8
-#: Up to so many columns of one image are written out in the program. More are a loop.
-UNROLLED_COLUMNS, COLUMNS_A_STEP = 32, 8
+GAUSSIAN_END = 7.5  # A Gaussian is below 1e-12 of its peak beyond this many bandwidths.
+FLAT_PERIOD = 0.8  # The sum of its images is flat to 1e-12 if their period is this short.
+UNROLLED_COLUMNS = 32  # XLA fuses this many written-out columns. More compile slowly, so they loop.
+COLUMNS_A_STEP = 8  # Each step of that loop rewrites every pair, so it takes several columns.
+
+#: The same formulas serve the host, which bins, and JAX, which sums exactly.
+AnyArray: TypeAlias = Array | np.ndarray
 
 
-class Term(NamedTuple):
-    """factor · exp(−decay), which stays finite where the product would underflow."""
+class Height(NamedTuple):
+    """A kernel's value as factor · exp(−decay), whose parts stay finite where it underflows."""
 
-    decay: Any
-    factor: Any
+    decay: AnyArray | float
+    factor: AnyArray | float
 
-    def times(self, other: "Term") -> "Term":
-        return Term(self.decay + other.decay, self.factor * other.factor)
+    def times(self, other: "Height") -> "Height":
+        return Height(self.decay + other.decay, self.factor * other.factor)
 
-    def plus(self, other: "Term") -> "Term":
-        # Unlike `minimum`, one choice for all parts has the right derivative at a tie.
+    def plus(self, other: "Height") -> "Height":
+        # Unlike `minimum`, one choice for both parts has the right derivative at a tie.
         first = self.decay <= other.decay
-        near = Term(*(jnp.where(first, a, b) for a, b in zip(self, other, strict=True)))
-        far = Term(*(jnp.where(first, b, a) for a, b in zip(self, other, strict=True)))
-        return Term(near.decay, near.factor + far.factor * exp(near.decay - far.decay))
+        near = [jnp.where(first, a, b) for a, b in zip(self, other, strict=True)]
+        far = [jnp.where(first, b, a) for a, b in zip(self, other, strict=True)]
+        return Height(near[0], near[1] + far[1] * exp(near[0] - far[0]))
 
 
 class Profile:
-    """A kernel in one column. In several, they are multiplied."""
+    """A kernel in one column. The kernel in several columns is the product of these."""
 
-    def term(self, u: Any) -> Term:
-        """For NumPy or JAX arrays."""
+    def height(self, u: AnyArray) -> Height:
         raise NotImplementedError
 
-    def periodic(self, u: Array, period: Array, laps: int) -> Term:
+    def periodic(self, u: Array, period: Array, periods_summed: int) -> Height:
         """The sum over u + k · period for all whole k, with u from 0 to half the period."""
         raise NotImplementedError
 
-    def __call__(self, gaps: Sequence[np.ndarray]) -> Any:
-        return math.prod(factor * np.exp(-decay) for decay, factor in map(self.term, gaps))
+    def __call__(self, u: np.ndarray) -> np.ndarray:
+        decay, factor = self.height(u)
+        return np.exp(-decay) * factor
 
 
 @dataclasses.dataclass(frozen=True)
 class GaussianKernel(Profile):
     variance: float
 
-    def term(self, u: Any) -> Term:
-        return Term(u * u / (2 * self.variance), (2 * math.pi * self.variance) ** -0.5)
+    def height(self, u: AnyArray) -> Height:
+        return Height(u * u / (2 * self.variance), (2 * math.pi * self.variance) ** -0.5)
 
-    def periodic(self, u: Array, period: Array, laps: int) -> Term:
-        # A shorter period is as flat, and would need more laps.
+    def periodic(self, u: Array, period: Array, periods_summed: int) -> Height:
+        # A shorter period would give the same flat sum from more terms.
         stretch = jnp.maximum(FLAT_PERIOD / period, 1)
         u, period = u * stretch, period * stretch
-        shifts = (lap * period for lap in range(-laps, laps) if lap)
+        shifts = (k * period for k in range(-periods_summed, periods_summed) if k)
         images = sum(exp(-shift * (shift / 2 + u) / self.variance) for shift in shifts)
-        return self.term(u).times(Term(0, stretch * (1 + images)))
+        return self.height(u).times(Height(0, stretch * (1 + images)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Exponential(Profile):
+class ExponentialKernel(Profile):
     """The real part of (constant + slope · |u|) exp(−rate · |u|)."""
 
     rate: complex
     constant: complex
     slope: complex = 0
 
-    def term(self, u: Any) -> Term:
-        return self._tail(abs(u), self.constant, self.slope)
+    def height(self, u: AnyArray) -> Height:
+        return self._tail(u.__array_namespace__().abs(u), self.constant, self.slope)
 
-    def periodic(self, u: Array, period: Array, laps: int) -> Term:
-        """The images on each side are a geometric series."""
-        period_rate = self.rate * jnp.minimum(period, 1000)
+    def periodic(self, u: Array, period: Array, periods_summed: int) -> Height:
+        """The images on each side form a geometric series, which is summed in closed form."""
+        period_rate = self.rate * jnp.minimum(period, 1000)  # exp(−1000) is already 0.
         series = -1 / jnp.expm1(-period_rate)
         constant = series * (self.constant + self.slope * period_rate / self.rate * (series - 1))
         near, far = (self._tail(side, constant, series * self.slope) for side in (u, period - u))
         return near.plus(far)
 
-    def _tail(self, u: Any, constant: Any, slope: Any) -> Term:
-        def wave(scale: Any) -> Any:
+    def _tail(self, u: AnyArray, constant: Array | complex, slope: Array | complex) -> Height:
+        def wave(scale: Array | complex) -> AnyArray | float:
             if not self.rate.imag:
-                return scale
+                return scale.real
             phase = jnp.angle(scale) if isinstance(scale, Array) else cmath.phase(scale)
             return abs(scale) * u.__array_namespace__().cos(self.rate.imag * u - phase)
 
-        return Term(self.rate.real * u, wave(constant) + (u * wave(slope) if self.slope else 0))
+        return Height(self.rate.real * u, wave(constant) + (u * wave(slope) if self.slope else 0))
 
 
 class Kernel(NamedTuple):
     profile: Profile
-    convolved: Profile  # with itself, for the integral of an estimate's square
-    order: int  # of its first moment that is not zero
-    rule: float  # its rule of thumb, as a multiple of the Gaussian's best width for normal data
-    reach: float  # where it has fallen below 1e-9 of its peak
+    convolved: Profile  # The profile convolved with itself integrates an estimate's square.
+    order: int  # This is the order of its first moment that is not zero.
+    rule: float  # Its rule of thumb is this multiple of the Gaussian's best width for normal data.
+    reach: float  # Beyond this many bandwidths it is below 1e-9 of its peak.
 
 
 EIGHTH_TURN = cmath.exp(1j * math.pi / 4)
 KERNELS = {
-    "gaussian": Kernel(GaussianKernel(1), GaussianKernel(2), 2, 0.85, 6.5),
-    "laplace": Kernel(Exponential(1, 1 / 2), Exponential(1, 1 / 4, 1 / 4), 2, 0.63, 21),
+    "gaussian": Kernel(GaussianKernel(1), GaussianKernel(2), order=2, rule=0.85, reach=6.5),
+    "laplace": Kernel(
+        ExponentialKernel(1, 1 / 2), ExponentialKernel(1, 1 / 4, 1 / 4), 2, rule=0.63, reach=21
+    ),
     "second_derivative": Kernel(
-        Exponential(EIGHTH_TURN, EIGHTH_TURN / 2),
-        Exponential(EIGHTH_TURN, 3 * EIGHTH_TURN / 8, 1j / 8),
-        *(4, 0.53, 30),
+        ExponentialKernel(EIGHTH_TURN, EIGHTH_TURN / 2),
+        ExponentialKernel(EIGHTH_TURN, 3 * EIGHTH_TURN / 8, 1j / 8),
+        order=4,
+        rule=0.53,
+        reach=30,
     ),
 }
 
 
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
-class Walls:
-    """Where the bounds are, from the points at which kernels are summed, in bandwidths."""
+class RelativeBounds:
+    """The bounds, measured in bandwidths from the m points at which kernels are summed."""
 
-    offsets: Any  # (m, d): each point less its nearer bound
-    periods: Any  # (d,): twice the interval
-    sides: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # each column's bounds
-    laps: int = dataclasses.field(metadata={"static": True})
+    offsets: AnyArray  # These (m, d) are each point less its nearer bound.
+    periods: AnyArray  # These (d,) are twice the interval between the bounds.
+    sides: tuple[int, ...] = dataclasses.field(metadata=STATIC)  # Each column has 0, 1 or 2 bounds.
+    periods_summed: int = dataclasses.field(metadata=STATIC)
 
 
-def laps_for(period: float) -> int:
+def periods_to_sum(period: float) -> int:
     """How many periods of a Gaussian's images count, on each side."""
     return math.ceil(GAUSSIAN_END / max(period, FLAT_PERIOD))
 
@@ -145,61 +153,65 @@ def kernel_sum(
     rows: Array,
     weights: Array,
     at: Array,
-    walls: Walls | None,
+    bounds: RelativeBounds | None,
     decay: Array | None = None,
-) -> Term:
+) -> Height:
     """Σ weights · profile(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
 
     The weights have shape (1, n) or (m, n), and n is even. The sum is expressed with the scalar
     `decay`, or else with the nearest row's, which takes a second pass but cannot underflow.
     """
-    sides = walls.sides if walls else (0,) * at.shape[1]
-    parts = (rows.T, at.T, walls.offsets.T, walls.periods) if walls else (rows.T, at.T)
-    pairs = Term(0, 1)
+    sides = bounds.sides if bounds else (0,) * at.shape[1]
+    parts = (rows.T, at.T, bounds.offsets.T, bounds.periods) if bounds else (rows.T, at.T)
+    pairs = Height(0, 1)
     for count in sorted(set(sides)):
-        own = np.flatnonzero(np.equal(sides, count))
-        columns = parts if len(own) == len(sides) else [part[own] for part in parts]
-        pairs = pairs.times(_product(profile, count, walls.laps if walls else 0, columns))
+        alike = np.flatnonzero(np.equal(sides, count))
+        columns = parts if len(alike) == len(sides) else [part[alike] for part in parts]
+        product = _product(profile, count, bounds.periods_summed if bounds else 0, columns)
+        pairs = pairs.times(product)
     decays = jnp.where(weights > 0, pairs.decay, jnp.finfo(at.dtype).max / 4)
     if decay is None:
         decay = lax.stop_gradient(decays.min(1))
     terms = exp(decay.reshape(-1, 1) - decays) * pairs.factor * weights
-    # In the decays' shape, XLA would write the terms over them, in a loop that it cannot vectorise.
+    # If the terms kept the decays' shape, XLA would overwrite those in a loop it cannot vectorise.
     halves = terms.reshape(2 * len(at), -1) @ jnp.ones_like(rows[::2, 0])
-    return Term(decay, halves.reshape(-1, 2).sum(1))
+    return Height(decay, halves.reshape(-1, 2).sum(1))
 
 
-def _product(profile: Profile, sides: int, laps: int, columns: Sequence[Array]) -> Term:
-    """For every pair of a point and a row, over columns with the same number of bounds."""
+def _product(
+    profile: Profile, sides: int, periods_summed: int, columns: Sequence[AnyArray]
+) -> Height:
+    """The kernel at every pair of a point and a row, in columns that each have `sides` bounds."""
 
-    def one(rows: Array, at: Array, offsets: Any = None, period: Any = None) -> Term:
+    def in_column(rows: Array, at: Array, *bounds: Array) -> Height:
         if not sides:
-            return profile.term(at[:, None] - rows[None])
+            return profile.height(at[:, None] - rows[None])
+        offsets, period = bounds
         images = at, at - 2 * offsets
         if sides == 1:
-            return Term.plus(*(profile.term(image[:, None] - rows[None]) for image in images))
-        gaps = (_around(image, rows, period) for image in images)
-        return Term.plus(*(profile.periodic(u, period, laps) for u in gaps))
+            return Height.plus(*(profile.height(image[:, None] - rows[None]) for image in images))
+        gaps = (_circular_distances(image, rows, period) for image in images)
+        return Height.plus(*(profile.periodic(u, period, periods_summed) for u in gaps))
 
-    if len(columns[0]) * 4**sides <= UNROLLED_COLUMNS:
-        product = Term(0, 1)
+    if len(columns[0]) * 4**sides <= UNROLLED_COLUMNS:  # Each bound makes a column's code longer.
+        product = Height(0, 1)
         for column in zip(*columns, strict=True):
-            product = product.times(one(*column))
+            product = product.times(in_column(*column))
         return product
 
-    @jax.checkpoint  # or a gradient would keep every pair for every column
-    def times(product: Term, column: Any) -> tuple[Term, None]:
+    @jax.checkpoint  # Otherwise a gradient would keep every pair for every column.
+    def times(product: Height, column: Sequence[Array]) -> tuple[Height, None]:
         """A product of many factors could overflow, so its powers of two go into the decay."""
         factor, power = jnp.frexp(product.factor)
         decay = product.decay - power.astype(factor.dtype) * math.log(2)
-        return Term(decay, factor).times(one(*column)), None
+        return Height(decay, factor).times(in_column(*column)), None
 
-    shapes, dtype = jax.eval_shape(one, *(part[0] for part in columns)), columns[1].dtype
-    start = Term(jnp.zeros(shapes.decay.shape, dtype), jnp.ones(shapes.factor.shape, dtype))
+    shapes, dtype = jax.eval_shape(in_column, *(part[0] for part in columns)), columns[1].dtype
+    start = Height(jnp.zeros(shapes.decay.shape, dtype), jnp.ones(shapes.factor.shape, dtype))
     return lax.scan(times, start, columns, unroll=1 if sides else COLUMNS_A_STEP)[0]
 
 
-def _around(at: Array, rows: Array, period: Array) -> Array:
+def _circular_distances(at: Array, rows: Array, period: Array) -> Array:
     """The distances (m, n) on a circle of this length, in range even if few digits are left."""
     at, rows = (
         jnp.clip(places - period * jnp.round(places / period), -period / 2, period / 2)

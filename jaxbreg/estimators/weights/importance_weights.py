@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
@@ -25,12 +24,12 @@ from jaxbreg.estimators.weights.overlap import (
     NOTED_UNCOVERED,
     on_source_grid,
     uncovered_share,
-    within_reach,
+    without_far_values,
 )
 
 # Past either limit, the weighted source does not represent the target, and a warning is issued.
-MOST_UNCOVERED, FEWEST_ROWS = 0.3, 10
-# The least bias, in standard deviations of an outcome, for each unit of mass that a cap moves.
+MOST_UNCOVERED, FEWEST_EFFECTIVE_ROWS = 0.3, 10
+# A cap biases an outcome by at least this many standard deviations for each unit of mass it moves.
 LEAST_BIAS = 0.25
 
 
@@ -75,7 +74,7 @@ class Weights(Fitted):
     def left_out(self) -> list[str]:
         return self.encoding.left_out
 
-    def __call__(self, points: Any) -> Any:
+    def __call__(self, points: object) -> Any:
         logs = self._values(points).clip(-LARGEST_LOG, self.ceiling)
         if self.tilt is not None:
             logs = logs + Fitted(self.tilt, self.encoding, ties=self.ties)(points)
@@ -93,8 +92,8 @@ class Weights(Fitted):
 @one_blas_thread()
 def importance_weights(
     *,
-    source: Any,
-    target: Any,
+    source: object,
+    target: object,
     columns: Sequence[str] | None = None,
     cap: float | str | None = "auto",
     method: str | None = None,
@@ -114,57 +113,55 @@ def importance_weights(
             number limits the weight of one observation.
         columns, method, score, model, penalty, seed: as for `l1_distance`.
 
-    >>> found = jb.importance_weights(source=x, target=y)
-    >>> print(f"{np.average(x, weights=found.weights):.0f} {found.weights.mean():.1f}")
+    >>> reweighted = jb.importance_weights(source=x, target=y)
+    >>> print(f"{np.average(x, weights=reweighted.weights):.0f} {reweighted.weights.mean():.1f}")
     1 1.0
-    >>> bool(np.allclose(found(x[:3]), found.weights[:3]))
+    >>> bool(np.allclose(reweighted(x[:3]), reweighted.weights[:3]))
     True
     """
     if cap not in (None, "auto") and not (isinstance(cap, numbers.Real) and float(cap) >= 1):
         raise ValueError(f'Weights have mean 1, so cap must be at least 1, or "auto"; got {cap!r}.')
     inputs = Inputs.of({"source": source, "target": target}, columns, in_order=model is not None)
-    (given, wanted), encoding = inputs.samples, inputs.encoding
+    (q, p), encoding = inputs.samples, inputs.encoding  # The ratio is p / q, target over source.
     options, rng = FitOptions(method, score, model, penalty), generator(seed)
     is_default = not (method or score or model)
-    numerator = on_source_grid(wanted, given, rng) if is_default else wanted
-    ratio, evaluation = options.fit_ratio(numerator, given, rng)
-    logs = np.clip(evaluate(ratio, given.points), -LARGEST_LOG, LARGEST_LOG)
-    ceiling = _best_ceiling(logs, given) if cap == "auto" else LARGEST_LOG
-    size, logs = reweighted_size(given, np.exp(logs)), np.minimum(logs, ceiling)
+    ratio, evaluation = options.fit_ratio(on_source_grid(p, q, rng) if is_default else p, q, rng)
+    logs = np.clip(evaluate(ratio, q.points), -LARGEST_LOG, LARGEST_LOG)
+    ceiling = _best_ceiling(logs, q) if cap == "auto" else LARGEST_LOG
+    uncapped_size, logs = reweighted_size(q, np.exp(logs)), np.minimum(logs, ceiling)
 
-    pool, tilt, uncovered = evaluation.pool, None, uncovered_share(evaluation)
+    tilt = None
     if is_default:
-        goal = within_reach(wanted, given, rng)
-        with jax.core.eval_context():
-            tilt, tilts = fit_tilt(encoding, given, goal, np.exp(logs), size, rng)
+        goal = without_far_values(p, q, rng)
+        tilt, tilts = fit_tilt(encoding, q, goal, np.exp(logs), uncapped_size, rng)
         logs = logs + tilts
 
-    # A cap that the user gives is on the final weight of an observation, own weight included.
-    limit, own = np.inf if cap in (None, "auto") else float(cap), given.weights * len(logs)
-    scale = 1 if given.are_counts else own
+    # The user's cap is on the final weight of an observation, which includes its design weight.
+    limit, design = np.inf if cap in (None, "auto") else float(cap), q.weights * len(logs)
+    scale = 1 if q.are_counts else design
     ratios = np.exp(np.maximum(logs - logs.max(), -2 * LARGEST_LOG))
-    factor = _factor_under_cap(ratios * scale, given.weights / scale, limit)
+    factor = _factor_under_cap(ratios * scale, q.weights / scale, limit)
     ratios = np.minimum(factor * ratios, limit / scale)
 
-    size, note = reweighted_size(given, ratios), ""
+    size, uncovered, note = reweighted_size(q, ratios), uncovered_share(evaluation), ""
     lacking = f"{uncovered:.0%} of the target lies where the source has no rows"
-    if uncovered > MOST_UNCOVERED or size < min(FEWEST_ROWS, given.size / 10):
+    if uncovered > MOST_UNCOVERED or size < min(FEWEST_EFFECTIVE_ROWS, q.size / 10):
         note = (
             f"The samples barely overlap: {lacking}, and the weights are worth {size:.0f} rows. "
             "They cannot make up for rows that the source lacks."
         )
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)  # The decorator is a frame between this and the caller.
     elif uncovered >= NOTED_UNCOVERED:
         note = f"{lacking}. No weights can stand in for that part."
     return Weights(
         ratio,
         encoding,
         ties=inputs.ties(),
-        weights=inputs.by_given_row(0, ratios * own, 0.0),
+        weights=inputs.by_given_row(0, ratios * design, 0.0),
         effective_size=size,
-        overlap=float(1 - (pool.mixture * np.abs(np.tanh(evaluation.values / 2))).sum()),
+        overlap=float(1 - evaluation.pool.mixture @ np.abs(np.tanh(evaluation.values / 2))),
         uncovered=uncovered,
-        balance=balance(encoding, given, wanted, ratios),
+        balance=balance(encoding, q, p, ratios),
         note=note,
         ceiling=ceiling,
         tilt=tilt,
@@ -196,7 +193,7 @@ def _factor_under_cap(ratios: np.ndarray, weights: np.ndarray, cap: float) -> fl
     if cap * (mean := (weights * ratios).sum()) >= ratios.max():
         return float(1 / mean)
     order = np.argsort(ratios)
-    free = np.cumsum((weights * ratios)[order])  # the mean of those up to each row
-    capped = np.cumsum(weights[order][::-1])[::-1] - weights[order]  # the mass above it
+    free = np.cumsum((weights * ratios)[order])  # The rows up to each add this to the mean.
+    capped = np.cumsum(weights[order][::-1])[::-1] - weights[order]  # The rest have this mass.
     # Each choice of capped rows gives a lower bound on c, and the right choice attains it.
     return float(((1 - cap * capped) / free).max())

@@ -3,18 +3,19 @@
 import numpy as np
 
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.ranks import Ranking
+from jaxbreg.data.ranks import Ranking, quantiles
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.evaluation import Evaluation
 
-NEIGHBOURS = 30  # source observations on each side of a gap, which give the ratio to expect in it
-ROWS_A_COLUMN, MOST_ROWS = 50, 5000  # of the source, to find its correlations from
-FALSE_GAPS = 0.01  # the chance of finding any gap between samples that overlap
-# A little under a tenth, so that the target's sampling noise does not hide a tenth.
-NOTED_UNCOVERED = 0.08
-# How many of the source's ranges beyond it a value is matched: in a tail, and in an uncovered part.
-REACH, NOTED_REACH = 3, 0.25
+GAP_NEIGHBOURS = 30  # This many source rows on each side of a gap give the ratio to expect in it.
+FALSE_GAPS = 0.01  # This is the chance of finding any gap between samples that overlap.
+ROWS_A_COLUMN = 50  # With fewer, the source's rows would seem nearer to its centre than new ones.
+RADIUS_ROWS = 5000  # This many rows give a correlation to about 0.01.
+NOTED_UNCOVERED = 0.08  # This is under a tenth, so that sampling noise does not hide a tenth.
+# A mean is matched with the target's values up to this many of the source's ranges beyond it: far
+# for the few values of a tail, and hardly at all for an uncovered part.
+TAIL_REACH, UNCOVERED_REACH = 3, 0.25
 
 
 def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data:
@@ -32,10 +33,10 @@ def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data
         values = points[:, j]
         place = np.interp(values, grid, np.arange(len(grid)))
         nearest = place.round().astype(int)
-        # Near is within half of the next step, since the value's own gap may be a hole in the grid.
-        # Steps that are wide beside the grid's spread part distinct values, such as two doses.
+        # A value is near within half of a neighbouring step, as its own may be a hole in the grid.
         gap, steps = np.searchsorted(grid, values), np.pad(np.diff(grid), 2)
         reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + 1e-6)
+        # Steps that are wide beside the grid's spread separate distinct values, such as two doses.
         reach = np.minimum(reach, np.ptp(np.quantile(grid, [0.25, 0.75])) / 4)
         distance = np.abs(values - grid[nearest])
         is_near = is_repeated[nearest] & (distance > 0) & (distance <= reach)
@@ -43,7 +44,7 @@ def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data
     return target._replace(points=points)
 
 
-def within_reach(target: Data, source: Data, rng: np.random.Generator) -> Data:
+def without_far_values(target: Data, source: Data, rng: np.random.Generator) -> Data:
     """The target, with each value far beyond the source's range replaced by its column's others.
 
     No source row is like such a value, and matching its pull on a mean would spoil the rest.
@@ -52,12 +53,11 @@ def within_reach(target: Data, source: Data, rng: np.random.Generator) -> Data:
     for j in np.flatnonzero(high > low):
         values = points[:, j]
         beyond = np.maximum(low[j] - values, values - high[j]) / (high[j] - low[j])
-        is_part = target.weights @ (beyond > NOTED_REACH) >= NOTED_UNCOVERED
-        far = beyond > (NOTED_REACH if is_part else REACH)
+        is_part = target.weights @ (beyond > UNCOVERED_REACH) >= NOTED_UNCOVERED
+        far = beyond > (UNCOVERED_REACH if is_part else TAIL_REACH)
         if far.any() and not far.all():
             levels = (rng.permutation(far.sum()) + 0.5) / far.sum()
-            near, weights = values[~far], target.weights[~far]
-            values[far] = np.quantile(near, levels, weights=weights, method="inverted_cdf")
+            values[far] = quantiles(values[~far], target.weights[~far], *levels)
     return target._replace(points=points)
 
 
@@ -75,13 +75,13 @@ def uncovered_share(evaluation: Evaluation) -> float:
 
 
 def _radii(pool: Pool) -> list[np.ndarray]:
-    """Mahalanobis distances under q. With few rows, q's own would come out too small."""
-    _, source = pool.y.thinned(MOST_ROWS, np.random.default_rng(0))
+    """The rows' Mahalanobis distances under q, if it has enough rows for a covariance."""
+    _, source = pool.y.thinned(RADIUS_ROWS, np.random.default_rng(0))
     if not 2 <= pool.points.shape[1] <= source.size / ROWS_A_COLUMN:
         return []
     scaling = Scaling.of(source.points, source.weights)
     bulk = Bulk.of(scaling(source.points), source.weights)
-    # In float32, so that equal rows still tie where the product rounds them differently.
+    # In float32, equal rows still tie where the matrix product rounds them differently.
     return [np.log1p(bulk.distances(scaling(pool.points))).astype(np.float32)]
 
 
@@ -94,8 +94,8 @@ def _in_gaps(values: np.ndarray, pool: Pool, level: float) -> np.ndarray:
     slot = (2 * covered.cumsum() - covered)[rank]
     of_p = np.bincount(slot, observations * (pool.p > 0), 2 * covered.sum() + 1)
     p_below, q_below = (np.append(0, part.cumsum()) for part in (of_p, of_q[covered]))
-    first = np.maximum(np.searchsorted(q_below, q_below - NEIGHBOURS, "right") - 1, 0)
-    last = np.minimum(np.searchsorted(q_below, q_below + NEIGHBOURS), len(q_below) - 1)
+    first = np.maximum(np.searchsorted(q_below, q_below - GAP_NEIGHBOURS, "right") - 1, 0)
+    last = np.minimum(np.searchsorted(q_below, q_below + GAP_NEIGHBOURS), len(q_below) - 1)
     run, q_near = of_p[::2], q_below[last] - q_below[first]
     p_near = p_below[2 * last + 1] - p_below[2 * first] - run
     log_chance = _log_orderings(p_near, q_near) - _log_orderings(p_near + run, q_near)
