@@ -19,7 +19,7 @@ from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Frame, Margins
+from jaxbreg.core.standardise import Affine, Margins
 from jaxbreg.core.tiles import Tiles, pad
 
 MOST_CENTRES = 500
@@ -90,7 +90,7 @@ def _fit(
         width = jnp.where(jnp.isinf(spread), 0, spread) * best.model.width
         model = RidgeKernelRatio(centres, jnp.where(width > 0, width, widest), linear, ridge)
         return Fit.of(
-            model, Frame.identity(spread), tiles, best.model.natural(theta), status, steps
+            model, Affine.identity(spread), tiles, best.model.natural(theta), status, steps
         )
 
     best = lax.stop_gradient(search(posed(fixed_score, fixed)[0]))
