@@ -100,3 +100,12 @@ def test_units_do_not_matter(estimator, noise, scale, offset):
 def test_row_order_does_not_matter(estimator, noise, rng):
     result = estimator(rng.permutation(X), rng.permutation(Y), AT)
     np.testing.assert_allclose(result, expected(estimator), atol=max(noise, 1e-5))
+
+
+def test_rows_may_come_from_the_same_seed_as_the_estimate():
+    """The weights are independent of the values, so the laws are equal at each seed."""
+    pvalues = []
+    for seed in range(5):
+        x, y, weights = np.random.default_rng(seed).random((3, 2000))
+        pvalues.append(jb.two_sample_test(jb.Sample(x, weights), y, seed=seed).pvalue)
+    assert np.median(pvalues) > 0.02

@@ -10,6 +10,17 @@ from jax import Array, lax
 
 from jaxbreg.core.sample import Rows
 
+SPAWN_KEY = int.from_bytes(b"jaxb")
+
+
+def random_stream(seed: int = 0) -> np.random.Generator:
+    """A generator that is independent of `np.random.default_rng(seed)`.
+
+    Users draw or shuffle their rows with that one, and a choice of rows by the same numbers would
+    depend on the rows' values.
+    """
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(SPAWN_KEY,)))
+
 
 def thinned(rows: Rows, most: int) -> Rows:
     """At most this many distinct rows, weighted so that they stand for all.
@@ -26,7 +37,7 @@ def thinned(rows: Rows, most: int) -> Rows:
     sizes = jnp.exp2(jnp.round(jnp.log2(sizes / sizes.max())))
     # Each draw belongs to a real row's rank, so that padding changes nothing.
     ranks = jnp.cumsum(sizes > 0, dtype=jnp.int32)
-    draws = jnp.asarray(1 - np.random.default_rng(0).random(len(sizes) + 1, np.float32))[ranks]
+    draws = jnp.asarray(1 - random_stream().random(len(sizes) + 1, np.float32))[ranks]
     priorities, chosen = lax.top_k(sizes.astype(draws.dtype) / draws, most + 1)
     chosen, threshold = chosen[:-1], priorities[-1].astype(sizes.dtype)
     kept = jnp.where(sizes > 0, sizes, jnp.inf)[chosen]
@@ -44,4 +55,4 @@ def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:
 
 def some_of(count: int, most: int) -> np.ndarray:
     """On the host, the ascending indices of at most this many of `count` equally weighted rows."""
-    return np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
+    return np.sort(random_stream().choice(count, min(most, count), replace=False))

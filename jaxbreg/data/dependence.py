@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.ranks import standardised_ranks
 from jaxbreg.data.rows import Data
@@ -36,7 +37,7 @@ def _has_alike_neighbours(sample: Data, other: Data) -> bool:
         return False
     stretch = np.zeros(len(sample.points), bool)
     stretch[max(len(stretch) - MOST_ROWS, 0) // 2 :][:MOST_ROWS] = True
-    rng = np.random.default_rng(0)
+    rng = random_stream()
     other = other.thinned(MOST_ROWS, rng)[1]
     points = merge_copies(sample.only(stretch), other)[0].points
     if len(points) < FEWEST_ROWS:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data import rounding
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.frames.origins import origin_of
@@ -387,4 +388,4 @@ def whole_number(value: Any, name: str, least: int, most: float = np.inf) -> int
 
 
 def generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(whole_number(seed, "seed", 0))
+    return random_stream(whole_number(seed, "seed", 0))

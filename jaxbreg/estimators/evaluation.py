@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.scaling import Scaling
 
@@ -72,7 +73,7 @@ class Evaluation(NamedTuple):
     def far_outside(self, sign: int = 1) -> np.ndarray:
         """The rows of x far outside y's range in a column, if there are more than chance gives."""
         own, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
-        _, some = self.fitted_pool.thinned(np.random.default_rng(0), 2500)
+        _, some = self.fitted_pool.thinned(random_stream(), 2500)
         margins = 3 * Scaling.of(some.points, some.mixture).spread
         found = np.zeros_like(own)
         for column, margin in zip(self.pool.points.T, margins, strict=True):

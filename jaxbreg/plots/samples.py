@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.rows import as_samples
 from jaxbreg.estimators.density.kde import kde
 from jaxbreg.estimators.density_difference import density_difference
@@ -186,7 +187,7 @@ def _difference(shown: PlottedColumn, bins: HistogramBins) -> np.ndarray:
     parts = {}
     for side, sample in enumerate(sample.expanded() for sample in shown.samples):
         if (kept := shown.is_binned(sample)).sum() > 1:
-            part, rng = shown.rounded(sample).columns([0]).only(kept), np.random.default_rng(0)
+            part, rng = shown.rounded(sample).columns([0]).only(kept), random_stream()
             # Rounded values are spread over their steps, as in the histogram.
             places = bins.scale(part.points + bins.step * rng.uniform(-0.5, 0.5, part.points.shape))
             # Beside a spike or a jump, the fit would overshoot to the wrong sign.

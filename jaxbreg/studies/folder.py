@@ -78,6 +78,12 @@ class Folder:
     def is_whole(self) -> bool:
         return (self.path / WHOLE).exists()
 
+    def other_release(self) -> str | None:
+        """The version of jaxbreg that last added to the folder, unless that is this one."""
+        runs = self._record().get("runs")
+        version = runs[-1]["versions"]["jaxbreg"] if runs else __version__
+        return None if version == __version__ else version
+
     def foreign(self, name: str) -> InputError:
         return InputError(
             f"{self.path} holds the {name} of another study. Choose a new {self.option}."

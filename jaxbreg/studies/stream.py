@@ -3,13 +3,15 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 
 from tqdm import tqdm
 
 from jaxbreg.config import InputError
 from jaxbreg.studies.folder import Folder
 from jaxbreg.studies.outcome import Outcome
+from jaxbreg.studies.plan import Plan
 from jaxbreg.studies.run import CHECKED_REPLICATES, Block, Runner
 from jaxbreg.studies.summary import Tally, tally_cells
 
@@ -36,7 +38,7 @@ def run_study(
         return tally_cells(runner.plan, replicates)
     with folder.claimed():
         if folder.code_may_change:
-            _recompute_some(folder, runner)
+            _check_code(folder, runner)
         if not folder.is_whole:
             with folder.growing() as (done, append):
                 _run_blocks(runner, run, done, append, quiet_seconds)
@@ -70,8 +72,23 @@ def _run_blocks(
                     append(unwritten)
 
 
-def _recompute_some(folder: Folder, runner: Runner) -> None:
-    """Refuse the folder unless some stored replicates of each setting come out the same again.
+def _check_code(folder: Folder, runner: Runner) -> None:
+    """Refuse the results of other code, unless they are finished and from another release."""
+    if not (change := next(_changes(folder, runner), None)):
+        return
+    message = f"{folder.path} holds the results of other code: {change}."
+    if release := folder.other_release():
+        message += f" They are from jaxbreg {release}, whose estimators may differ from these."
+    else:
+        message += " Its draw or estimator has changed, or uses random numbers without a seed."
+    if not (release and folder.is_whole):
+        raise InputError(f"{message} Choose a new {folder.option}.")
+    advice = f"The stored results are returned. For new ones, choose a new {folder.option}."
+    warnings.warn(f"{message} {advice}", stacklevel=4)
+
+
+def _changes(folder: Folder, runner: Runner) -> Iterator[str]:
+    """Compute some stored replicates of each setting again, and describe each that differs.
 
     Those are the first few, as time allows, and the one with most failures.
     """
@@ -88,29 +105,26 @@ def _recompute_some(folder: Folder, runner: Runner) -> None:
         again = itertools.chain.from_iterable(runner.run(Block(setting, 0, len(first), capacity)))
         deadline = math.inf
         for (index, before), now in zip(first, again, strict=True):
-            _require_same(folder, setting, index, before, now)
+            yield from _differences(plan, setting, index, before, now)
             deadline = min(deadline, time.monotonic() + RECOMPUTE_SECONDS)
             if time.monotonic() > deadline:
                 break
         if worst > index:
             ((now,),) = runner.run(Block(setting, worst, 1, capacity))
-            _require_same(folder, setting, worst, worst_outcomes, now)
+            yield from _differences(plan, setting, worst, worst_outcomes, now)
 
 
-def _require_same(
-    folder: Folder, setting: int, index: int, before: list[Outcome], now: list[Outcome]
-) -> None:
-    plan = folder.plan
+def _differences(
+    plan: Plan, setting: int, index: int, before: list[Outcome], now: list[Outcome]
+) -> Iterator[str]:
     # A status is not compared, because an error's text may hold an address or a time.
     fields = [name for name in plan.columns.values() if name != "status"]
     for cell, old, new in zip(plan.settings[setting].cells, before, now, strict=True):
         if changed := [name for name in fields if _differ(getattr(old, name), getattr(new, name))]:
             labels = ", ".join(map("=".join, zip(plan.label_names, cell.labels, strict=True)))
-            raise InputError(
-                f"{folder.path} holds the results of other code: for {labels}, replicate "
-                f"{index} had {_shown(changed[0], old)}, and now has "
-                f"{_shown(changed[0], new)}. Its draw or estimator has changed, or uses "
-                f"random numbers without a seed. Choose a new {folder.option}."
+            yield (
+                f"for {labels}, replicate {index} had {_shown(changed[0], old)}, "
+                f"and now has {_shown(changed[0], new)}"
             )
 
 

@@ -5,6 +5,7 @@ Each finished folder has what that commit printed, in printed.txt.
 
 import csv
 import shutil
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -22,6 +23,11 @@ STORED = Path(__file__).parents[1] / "stored"
 def draw(key, shift):
     x, y = jax.random.normal(key, (2, 20))
     return x, y + shift
+
+
+def long_draw(key):
+    x, y = jax.random.normal(key, (2, 300))
+    return x, y + 1
 
 
 def numpy_draw(key, shift):
@@ -104,3 +110,18 @@ def test_the_folder_of_a_study_in_python(name, missing, tmp_path):
     )
     assert f"{result}\n{result.to_latex()}" == (STORED / "study_python/printed.txt").read_text()
     assert_same_files(folder, STORED / "study_python")
+
+
+def test_a_finished_study_opens_though_this_release_estimates_otherwise(tmp_path):
+    folder = shutil.copytree(STORED / "study_python_model_free", tmp_path / "out")
+    run = partial(jb.study, long_draw, jb.l1_distance, truth=0.766, replicates=2, out=folder)
+    with pytest.warns(UserWarning, match=r"from jaxbreg 0\.1\.0.*stored results") as caught:
+        result = run()
+    assert caught[0].filename == __file__
+    assert str(result) == (folder / "printed.txt").read_text()
+    assert_same_files(folder, STORED / "study_python_model_free")
+
+    # A stopped study would mix the estimates of two releases.
+    (folder / "replicates.csv").rename(folder / "replicates.partial")
+    with pytest.raises(ValueError, match=r"from jaxbreg 0\.1\.0.*Choose a new out="):
+        run()

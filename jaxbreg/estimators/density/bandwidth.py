@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.ranks import quantile, quantiles
 from jaxbreg.data.rounding import FLOAT64, reconciled, shared_precision
 from jaxbreg.data.rows import Data, deal
@@ -35,7 +36,7 @@ def chosen_bandwidth(
     if not len(places):
         return Bandwidth(widths, "cross-validated")
     sample = sample if numeric.all() else sample.columns(places.tolist())
-    _, some = sample.thinned(SCALED_ROWS, np.random.default_rng(0))
+    _, some = sample.thinned(SCALED_ROWS, random_stream())
     values = _with_ties(some.points)
     scaling = Scaling.of(values, some.weights)
     if not scaling.spread.all():  # Thinning may have dropped the few rows that differ.
@@ -146,11 +147,11 @@ def _several_columns(
     d, rule = len(finest), _rule_of_thumb(whole, kernel, scaling)
     # A covariance of hundreds of columns needs more rows.
     most = min(SCALED_ROWS, max(COVARIANCE_ROWS, 20 * d))
-    _, larger = whole.thinned(most, np.random.default_rng(0))
+    _, larger = whole.thinned(most, random_stream())
     # Each bound makes a column's term about 3 times as slow, and a cosine 15 times.
     cost = (3 ** np.isfinite(bounds).sum(1)).sum() * (1 if KERNELS[kernel].order == 2 else 15)
     most = next((n for n in PAIRED_ROWS if n * n * cost <= PAIRED_TERMS), PAIRED_ROWS[-1])
-    paired, sample = larger.thinned(most, np.random.default_rng(0))
+    paired, sample = larger.thinned(most, random_stream())
     unit = _rule_of_thumb(sample, kernel, scaling)
 
     resolved = continuous | (rule > finest)  # The other columns are coarse, and keep their rule.
@@ -169,7 +170,7 @@ def _several_columns(
     if (method, kernel) != ("cv", "gaussian") or resolved.sum() < 2:
         return product
     inside = bulk.holds(z, larger.weights, OUTLYING)
-    halves = deal(inside, 2, np.random.default_rng(0))
+    halves = deal(inside, 2, random_stream())
     if not (covariances := _covariances(z[inside], larger.weights[inside], halves[inside])):
         return product
 

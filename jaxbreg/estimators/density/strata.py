@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.rows import Data
 from jaxbreg.estimators.density.kernel_average import KernelAverage
@@ -49,7 +50,7 @@ class ColumnRoles(NamedTuple):
         """The sample with each missing number drawn from its column, so that none makes a spike."""
         if not self.flagged.any():
             return sample
-        points, rng = sample.points.copy(), np.random.default_rng(0)
+        points, rng = sample.points.copy(), random_stream()
         for column, present in zip(points.T, self.has_number(points).T, strict=True):
             if present.any() and not present.all():
                 chances = sample.weights[present] / sample.weights[present].sum()
@@ -118,7 +119,7 @@ class Strata:
 
 def best_smoothing(sample: Data, roles: ColumnRoles, widths: np.ndarray) -> np.ndarray:
     """The discrete columns' λ with the best leave-one-out log score, for these bandwidths (d,)."""
-    rng = np.random.default_rng(0)
+    rng = random_stream()
     _, rows = sample.thinned(EM_ROWS, rng)
     places, scored = rows.thinned(EM_POINTS, rng)
     # A product of Gaussians stands in for the numbers' kernel.

@@ -19,6 +19,7 @@ from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.core.kernels.problem import FOLDS
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.core.tiles import padded_length
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data
@@ -182,7 +183,7 @@ def _chained(
 
 def _scaling(pool: Pool) -> Scaling:
     """The scaling of y. A column that is constant in y takes its spread from both samples."""
-    _, some = pool.thinned(np.random.default_rng(0))
+    _, some = pool.thinned(random_stream())
     of_y, of_both = Scaling.of(some.points, some.q), Scaling.of(some.points, some.mixture)
     fallback = np.where(of_both.spread > 0, of_both.spread, np.ptp(pool.points, axis=0))
     return Scaling(of_y.centre, np.where(of_y.spread > 0, of_y.spread, fallback))

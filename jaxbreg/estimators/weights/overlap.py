@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import Ranking, quantiles
 from jaxbreg.data.rows import Data
@@ -76,7 +77,7 @@ def uncovered_share(evaluation: Evaluation) -> float:
 
 def _radii(pool: Pool) -> list[np.ndarray]:
     """The rows' Mahalanobis distances under q, if it has enough rows for a covariance."""
-    _, source = pool.y.thinned(RADIUS_ROWS, np.random.default_rng(0))
+    _, source = pool.y.thinned(RADIUS_ROWS, random_stream())
     if not 2 <= pool.points.shape[1] <= source.size / ROWS_A_COLUMN:
         return []
     scaling = Scaling.of(source.points, source.weights)

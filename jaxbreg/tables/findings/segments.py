@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.pool import Pool
 from jaxbreg.tables.findings.bins import Bins
 from jaxbreg.tables.findings.finding import LEVEL, Claim, against, percent
@@ -93,7 +94,7 @@ def _resampled(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool) ->
     # the segment is the many rows that none of them touched.
     if share > 0.5 or _chi_squared([*holds.values()], pool) > _chi_squared([rows], pool) + SEPARATE:
         return 0.0
-    half = pool.folds(2, np.random.default_rng(0))
+    half = pool.folds(2, random_stream())
     means = np.array([_bin_means(column, rows - share, weights, half) for column in columns])
     closest = np.argsort(-np.square(means) @ weights, kind="stable")[:PREDICTORS]
     ratios = []
