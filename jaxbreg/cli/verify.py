@@ -79,7 +79,7 @@ def _kde_minimises_tsallis() -> Iterator[Verdict]:
         coarse, fine = (
             GridProblem(Tsallis(2), Signed, nodes, sample, order, len(nodes))
             .solve(2 * bandwidth ** (2 * order))
-            .index
+            .at_nodes
             for nodes in grids
         )
         minimiser = (4 * fine[::2] - coarse) / 3
