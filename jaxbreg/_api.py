@@ -4,7 +4,6 @@ from jaxbreg.batch.fit_batch import fit_batch
 from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.batch.sweep import Sweep, sweep
 from jaxbreg.batch.uncertainty import Bootstrap, bootstrap, uncertainty
-from jaxbreg.core import populations
 from jaxbreg.core.fit import fit, objective
 from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
 from jaxbreg.core.inference.sandwich import Uncertainty
@@ -47,8 +46,7 @@ from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, two_sa
 from jaxbreg.estimators.weights.importance_weights import Weights, importance_weights
 from jaxbreg.plots.changes import plot_changes
 from jaxbreg.plots.influence import plot_influence, plot_influence_surface
-from jaxbreg.plots.many import plot_many
-from jaxbreg.plots.results import plot_balance, plot_columns, plot_weights
+from jaxbreg.plots.results import plot_balance, plot_columns, plot_many, plot_weights
 from jaxbreg.plots.samples import plot_difference, plot_ratio, plot_samples
 from jaxbreg.saving.archive import load, save
 from jaxbreg.studies.results import Study
@@ -58,14 +56,11 @@ from jaxbreg.tables.changes.change_scores import change_scores
 from jaxbreg.tables.compare import Comparison, compare
 from jaxbreg.tables.compare_many import compare_many
 from jaxbreg.tables.findings.finding import Finding
+from jaxbreg.theory import populations
 from jaxbreg.theory.check_influence import InfluenceCheck, check_influence
-from jaxbreg.theory.corrected_l1 import corrected_l1
-from jaxbreg.theory.difference_auto import difference_auto
-from jaxbreg.theory.ratio_robust import ratio_robust
-from jaxbreg.theory.robust import RobustFit
+from jaxbreg.theory.estimators import corrected_l1, two_stage, two_step
+from jaxbreg.theory.robust import RobustFit, difference_auto, ratio_robust
 from jaxbreg.theory.sensitivity import Sensitivity, sensitivity
-from jaxbreg.theory.two_stage import two_stage
-from jaxbreg.theory.two_step import two_step
 
 __all__ = [
     "BFGS",

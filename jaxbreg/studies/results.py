@@ -1,17 +1,30 @@
-"""The result of `jb.study`."""
+"""The result of `jb.study`, and the tables and figure that show any study."""
 
 import dataclasses
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxbreg.plots.axes import PLAIN, label, legend, name_ticks, new_axes, tick_numbers
-from jaxbreg.studies.measures import MEASURES
-from jaxbreg.studies.outcome import Outcome, complaint
-from jaxbreg.studies.typesetting import latex_table, plain_table, with_error
+from jaxbreg.studies.outcome import Outcome, failure_notices
+from jaxbreg.studies.summary import MEASURES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.container import ErrorbarContainer
 
-DECIMALS = {"coverage": 3, "rejected": 3}
+_ESCAPES = {mark: "\\" + mark for mark in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,7 +37,7 @@ class Study:
             `sd`, `rmse`, `coverage`, `rejected` and the count `failed`, and each measure's Monte
             Carlo standard error, as in `bias_se`. What does not apply is None.
         errors: for each estimator that failed on every replicate of a setting, the usual cause.
-        keys: the grid's.
+        keys: the names of the grid's settings.
     """
 
     summary: list[dict[str, Any]]
@@ -37,8 +50,7 @@ class Study:
         """A dict for each estimate: its cell, `replicate`, and the columns of replicates.csv."""
         return [
             {key: row[key] for key in ("estimator", *self.keys)}
-            | {"replicate": index}
-            | {name: value for name, value in outcome._asdict().items() if name not in self.keys}
+            | {"replicate": index, **outcome._asdict()}
             for row, outcomes in zip(self.summary, self._outcomes, strict=True)
             for index, outcome in enumerate(outcomes)
         ]
@@ -46,12 +58,11 @@ class Study:
     def __repr__(self) -> str:
         count = len(self._outcomes[0])
         note = f"{count:,} replicates; Monte Carlo standard errors are in brackets."
-        complaints = [complaint(*error) for error in self.errors.items()]
-        return "\n".join([plain_table(self._table(MEASURES)), note, *complaints])
+        return "\n".join([plain_table(self._table(MEASURES)), note, *failure_notices(self.errors)])
 
     def to_latex(self, *measures: str) -> str:
         """A `tabular` for the booktabs package, of the measures named or of all that apply."""
-        return latex_table(self._table(self._checked(measures) or MEASURES), 1 + len(self.keys))
+        return _latex_table(self._table(self._checked(measures) or MEASURES), 1 + len(self.keys))
 
     def plot(
         self, measure: str | None = None, against: str | None = None, ax: "Axes | None" = None
@@ -61,49 +72,37 @@ class Study:
         By default the measure is the first of `rmse`, `rejected` and `mean` that applies, and the
         key is the one with the most values. Each estimator and other setting has a line.
         """
-        defaults = (name for name in ("rmse", "rejected", "mean") if self._rows_with(name))
+        defaults = (name for name in ("rmse", "rejected", "mean") if name in self._applicable())
         (measure,) = self._checked((measure or next(defaults, "failed"),))
         keys = [*self.keys, "estimator"]
         values = {key: list(dict.fromkeys(_text(row[key]) for row in self.summary)) for key in keys}
         against = against or max(self.keys, key=lambda key: len(values[key]), default="estimator")
         if against not in keys:
             raise ValueError(f"against must be one of {keys}, not {against!r}.")
-        lines: dict[str, list[dict[str, Any]]] = {}
-        for row in self._rows_with(measure):
-            rest = [f"{k}={_text(row[k])}" for k in self.keys if k != against and values[k][1:]]
-            name = ", ".join([row["estimator"] * (against != "estimator"), *rest]).strip(", ")
-            lines.setdefault(name, []).append(row)
-
-        ax, handles = ax or new_axes(), []
         numeric = all(type(row[against]) in (int, float) for row in self.summary)
-        for rows in lines.values():
-            points = sorted(
-                (
-                    row[against] if numeric else values[against].index(_text(row[against])),
-                    row[measure],
-                    2 * (row[measure + "_se"] or 0),
-                )
-                for row in rows
-            )
-            x, y, error = zip(*points, strict=True)
-            handles.append(ax.errorbar(x, y, error, fmt="o-" if numeric else "o", capsize=2))
-        if not numeric:
-            name_ticks(ax.xaxis, values[against])
-        elif 0 < 10 * min(places := [row[against] for row in self.summary]) <= max(places):
-            ax.set_xscale("log")
-            tick_numbers(ax.xaxis)
-        ax.set_xlabel(label(against), **PLAIN)
+        varying = [key for key in self.keys if key != against and len(values[key]) > 1]
+        lines: dict[str, list[tuple[float, float, float]]] = {}
+        places = []
+        for row in self.summary:
+            places.append(row[against] if numeric else values[against].index(_text(row[against])))
+            if row[measure] is not None:
+                name = [] if against == "estimator" else [row["estimator"]]
+                name += [f"{key}={_text(row[key])}" for key in varying]
+                point = places[-1], row[measure], row[measure + "_se"] or 0
+                lines.setdefault(", ".join(name), []).append(point)
+
+        ax, names = ax or new_axes(), None if numeric else values[against]
+        handles = draw_lines(ax, list(lines.values()), against, places, names)
         ax.set_ylabel(measure)
-        ax.grid(alpha=0.3)
         if any(lines):
             legend(ax, handles, list(lines), longest=60)
         return ax
 
-    def _rows_with(self, measure: str) -> list[dict[str, Any]]:
-        return [row for row in self.summary if row[measure] is not None]
+    def _applicable(self) -> list[str]:
+        return [name for name in MEASURES if any(row[name] is not None for row in self.summary)]
 
     def _checked(self, measures: tuple[str, ...]) -> tuple[str, ...]:
-        present = [name for name in MEASURES if self._rows_with(name)]
+        present = self._applicable()
         for name in measures:
             if name not in present:
                 raise ValueError(f"This study has no {name!r}. It has {', '.join(present)}.")
@@ -113,7 +112,8 @@ class Study:
         def cell(row: dict[str, Any], name: str) -> str:
             if row[name] is None or name == "failed":
                 return "" if row[name] is None else str(row[name])
-            return with_error(row[name], row[name + "_se"], DECIMALS.get(name))
+            is_share = name in ("coverage", "rejected")
+            return _with_error(row[name], row[name + "_se"], 3 if is_share else None)
 
         labels = "estimator", *self.keys
         return [
@@ -125,5 +125,83 @@ class Study:
         ]
 
 
-def _text(value: Any) -> str:
+def draw_lines(
+    ax: "Axes",
+    lines: Sequence[Sequence[tuple[float, ...]]],
+    against: str,
+    places: Sequence[float],
+    names: Sequence[str] | None = None,
+) -> list["ErrorbarContainer"]:
+    """Lines through points (place, value, standard error), with bars of two standard errors.
+
+    `places` are those of the whole study. If they have `names`, the points are not joined.
+    """
+    handles, dashes = [], "" if names else None  # None leaves the choice to the axes.
+    for points in lines:
+        x, y, error = np.reshape(sorted(points), (-1, 3)).T
+        handles.append(ax.errorbar(x, y, 2 * error, capsize=2, marker="o", ms=4, ls=dashes))
+    if names:
+        name_ticks(ax.xaxis, names)
+    elif 0 < 10 * min(places) <= max(places):
+        ax.set_xscale("log")
+        tick_numbers(ax.xaxis)
+    ax.set_xlabel(label(against), **PLAIN)
+    ax.grid(alpha=0.3)
+    return handles
+
+
+def _text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else " ".join(str(value).split())
+
+
+def plain_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row holds the headings. A column with nothing under its heading is left out."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+        for row in zip(*columns, strict=True)
+    )
+
+
+def _latex_table(rows: Sequence[Sequence[str]], labels: int) -> str:
+    """A booktabs table. The first `labels` columns hold text, and the rest numbers."""
+    typeset = [
+        [*map(_latex_text, row[:labels]), *map(_latex_numbers, row[labels:])] for row in rows[1:]
+    ]
+    whole = zip(map(_latex_text, rows[0]), *typeset, strict=True)
+    columns = [column for column in whole if any(column[1:])]
+    head, *body = (" & ".join(row) + r" \\" for row in zip(*columns, strict=True))
+    begin = r"\begin{tabular}{l" + "r" * (len(columns) - 1) + "}"
+    return "\n".join(
+        [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    )
+
+
+def _with_error(value: float, error: float | None, decimals: int | None = None) -> str:
+    """The value and its error in brackets, by default to the error's second digit."""
+    if decimals is None and error and math.isfinite(error):
+        decimals = 1 - math.floor(math.log10(error))
+    if decimals is not None and 0 <= decimals <= 7:
+        return f"{value:.{decimals}f}" + ("" if error is None else f" ({error:.{decimals}f})")
+    digits = 4 if decimals is None or not value else decimals + math.log10(abs(value)) + 1
+    text = f"{value:.{int(min(max(digits, 1), 15))}g}"
+    return text if error is None else f"{text} ({error:.2g})"
+
+
+def _latex_text(text: str) -> str:
+    escaped = "".join(_ESCAPES.get(mark) or _greek(mark) for mark in " ".join(text.split()))
+    # After a row's end, [ or * would be read as an argument of \\. Two hyphens would join.
+    return re.sub(r"^[\[*]|-(?=-)", r"{\g<0>}", escaped)
+
+
+def _greek(mark: str) -> str:
+    """A Greek letter as a symbol, because pdfLaTeX has no Greek text."""
+    if "α" <= mark <= "ω" and mark not in "ος":
+        return "$\\" + unicodedata.name(mark).split()[-1].lower().replace("lamda", "lambda") + "$"
+    return mark
+
+
+def _latex_numbers(text: str) -> str:
+    powers = re.sub(r"e([-+]\d+)", lambda power: rf"$\times 10^{{{int(power[1])}}}$", text)
+    return re.sub("^-", "$-$", powers)

@@ -10,9 +10,8 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.cli.main import main
-from jaxbreg.tables.files.options import Reading
-from jaxbreg.tables.files.pairing import Pair
-from jaxbreg.tables.files.parts import Parts
+from jaxbreg.tables.files.samples import check_pair, read_samples
+from jaxbreg.tables.files.source import Reading
 
 N = 500
 
@@ -42,7 +41,7 @@ def read(frames, **options):
     paths = [Path(f"{k}.csv") for k in range(len(frames))]
     for path, frame in zip(paths, frames, strict=True):
         frame.to_csv(path, index=False)
-    return Parts.read(paths, Reading(**options))
+    return read_samples(paths, Reading(**options))
 
 
 @pytest.mark.parametrize("command", ["compare", "weights --out out.csv"])
@@ -68,7 +67,7 @@ def test_whole_weights_get_a_question_under_any_name(name, command, capsys):
 def test_the_option_or_a_fraction_says_what_weights_are(first, second, weights_are, size):
     frames = [pd.DataFrame({"v": [1, 2, 4], "count": weights}) for weights in (first, second)]
     parts = read(frames, weights="count", weights_are=weights_are)
-    assert parts.reference.weights.size == approx(size)
+    assert parts[0].size == approx(size)
 
 
 @pytest.mark.parametrize("weights_are", ["counts", "sampling"])
@@ -76,14 +75,19 @@ def test_a_row_for_each_age_is_no_numbering_of_the_rows(weights_are, rng):
     age = np.arange(100)
     for others in {}, {"band": age // 10}, {"born": 2024 - age}, {"rate": rng.random(100)}:
         frame = pd.DataFrame({"age": age, "n": 101 - age} | others)
-        assert Pair.of(read([frame, frame], weights="n", weights_are=weights_are)).left_out == []
+        assert (
+            check_pair(*read([frame, frame], weights="n", weights_are=weights_are), Reading()) == []
+        )
 
 
 def test_a_numbered_table_of_counts_loses_only_its_numbers():
     frame = pd.DataFrame({"row": range(1, 51), "age": range(20, 120, 2), "n": 7})
-    assert Pair.of(read([frame, frame], weights="n", weights_are="counts")).left_out == ["row"]
+    assert check_pair(*read([frame, frame], weights="n", weights_are="counts"), Reading()) == [
+        "row"
+    ]
 
 
+@pytest.mark.slow
 def test_counts_give_the_answer_of_their_raw_rows(report, rng):
     a, b = (
         pd.DataFrame({"k": rng.binomial(6, p, N), "c": rng.choice([*"xyz"], N)}) for p in (0.5, 0.6)
@@ -93,11 +97,13 @@ def test_counts_give_the_answer_of_their_raw_rows(report, rng):
     both["line"] = range(len(both))  # the raw rows have no such column
     for arguments in "ca.csv cb.csv", "ca.csv b.csv", "both.csv --by side --ignore w":
         options = f"{arguments} --weights W --weights-are counts"
-        found = report(options, ca=counted(a), cb=counted(b), both=both)
-        assert [found["l1"], *found["interval"]] == approx([raw["l1"], *raw["interval"]], abs=0.03)
-        assert [column["name"] for column in found["columns"]] == ["k", "c"]
-        assert (found["samples"][0]["size"], found["pvalue"]) == (N, 0.01)
-        assert ("b.csv: no column 'W'" in found["notes"]) == (arguments == "ca.csv b.csv")
+        result = report(options, ca=counted(a), cb=counted(b), both=both)
+        assert [result["l1"], *result["interval"]] == approx(
+            [raw["l1"], *raw["interval"]], abs=0.03
+        )
+        assert [column["name"] for column in result["columns"]] == ["k", "c"]
+        assert (result["samples"][0]["size"], result["pvalue"]) == (N, 0.01)
+        assert ("b.csv: no column 'W'" in result["notes"]) == (arguments == "ca.csv b.csv")
 
 
 def test_survey_weights_undo_a_design_and_carry_into_new_weights(report, rng, capsys):
@@ -106,9 +112,9 @@ def test_survey_weights_undo_a_design_and_carry_into_new_weights(report, rng, ca
     signs = rng.choice([-1, 1], N, p=[0.2, 0.8])
     b = pd.DataFrame({"v": signs * abs(rng.normal(size=N)), "w": np.where(signs > 0, 1000, 4000)})
     assert report("a.csv b.csv --ignore w", a=a, b=b)["interval"][0] > 0.3
-    found = report("a.csv b.csv --weights w --columns v --plot p.png")
-    assert found["interval"][0] == 0 < 0.1 < found["interval"][1]
-    assert found["samples"][1]["size"] == approx(b.w.sum() ** 2 / (b.w**2).sum())
+    result = report("a.csv b.csv --weights w --columns v --plot p.png")
+    assert result["interval"][0] == 0 < 0.1 < result["interval"][1]
+    assert result["samples"][1]["size"] == approx(b.w.sum() ** 2 / (b.w**2).sum())
 
     assert main(["weights", "b.csv", "a.csv", "--weights", "w", "--out", "out.csv"]) == 0
     written = pd.read_csv("out.csv")
@@ -132,10 +138,10 @@ def test_groups_are_those_of_python_and_the_note_names_the_option(report, rng):
     expected = jb.compare(a, b, groups="subject", permutations=99)
     both = pd.concat([a.assign(side=1), b.assign(side=2)])
     for arguments in "a.csv b.csv", "both.csv --by side --columns v":
-        found = report(f"{arguments} --groups subject", both=both)
-        assert found["interval"] == approx(expected.distance.interval)
-        assert found["pvalue"] == expected.test.pvalue
-        assert "--groups" not in found["note"]
+        result = report(f"{arguments} --groups subject", both=both)
+        assert result["interval"] == approx(expected.distance.interval)
+        assert result["pvalue"] == expected.test.pvalue
+        assert "--groups" not in result["note"]
     assert "25 values of 'subject' in a.csv" in report("a.csv a.csv --groups subject")["notes"]
 
 

@@ -18,13 +18,14 @@ from jaxbreg.core.models.frozen import call_thawed, freeze
 from jaxbreg.core.models.quadrature import cover_for, crossing_correction, trimmed
 from jaxbreg.core.models.scaled import unscaled
 from jaxbreg.core.models.spheres import TURNS, Spheres
+from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.pytree import Frozen, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
-from jaxbreg.core.tiles import Tiles, in_blocks
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
 PointFunction = Callable[[Theta, Array], Array]
@@ -52,13 +53,13 @@ class _CustomTuning(Tuning):
     def for_score(self, score: Score) -> Self:
         return dataclasses.replace(self, has_nodes=self.has_nodes and not score.is_local)
 
-    def first(self, model: Model, bulks: Sequence[Frame]) -> Self:
+    def first(self, model: Model, bulks: Sequence[Affine]) -> Self:
         # A network comes with its own scaling.
         units = None if model.flexible else _step_units(*unscaled(model, model.start(bulks)), bulks)
         cover = cover_for(bulks[0]).on(bulks) if self.has_nodes else None
         return dataclasses.replace(self, step_units=units, cover=cover)
 
-    def second(self, samples: Tiles, bulks: Sequence[Frame]) -> Self:
+    def second(self, samples: Tiles, bulks: Sequence[Affine]) -> Self:
         return dataclasses.replace(self, cover=cover_for(bulks[0]).around(samples, bulks))
 
     def tabulated(self) -> Self:
@@ -79,7 +80,7 @@ class _CustomTuning(Tuning):
         return first_of((inexact, Status.BAD_INTEGRAL), otherwise=attempt.status), retry
 
 
-def _step_units(model: Model, theta: Theta, bulks: Sequence[Frame]) -> Array:
+def _step_units(model: Model, theta: Theta, bulks: Sequence[Affine]) -> Array:
     """For each parameter, the power of 16 that changes the user's function by about 1.
 
     The data's own scale limits the power, so that data of order 1 gets steps of 1.
@@ -136,7 +137,7 @@ class _Custom(Model):
     def units(self, theta: Theta) -> Array:
         return super().units(theta) if self.tuning.step_units is None else self.tuning.step_units
 
-    def start(self, bulks: Sequence[Frame]) -> Theta:
+    def start(self, bulks: Sequence[Affine]) -> Theta:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, bulks[0].centre.dtype), self.init)
 
     def _call(self, theta: Theta, points: Array) -> Array:

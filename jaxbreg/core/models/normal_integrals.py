@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +14,22 @@ from jax.scipy.special import ndtr
 from jaxbreg.core.models import quadratic, spheres
 from jaxbreg.core.numerics import linalg, special
 from jaxbreg.core.numerics.linalg import matmul, matvec
-from jaxbreg.core.standardise import Frame
+from jaxbreg.core.standardise import Affine
+from jaxbreg.core.values import Exponent
 
 LOG_2PI = math.log(2 * math.pi)
 
 
-def log_peak(normal: Frame) -> Array:
+def log_peak(normal: Affine) -> Array:
     return -(normal.log_volume + len(normal.centre) * LOG_2PI / 2)
 
 
-def log_density(normal: Frame, points: Array) -> Array:
+def log_density(normal: Affine, points: Array) -> Array:
     z = normal.standardise(points).T
     return log_peak(normal) - linalg.column_sums(z * z) / 2
 
 
-def log_power_integral(normal: Frame, exponent: Any) -> Array:
+def log_power_integral(normal: Affine, exponent: Exponent) -> Array:
     """log ∫ φ^exponent dx."""
     d, k = len(normal.centre), jnp.asarray(exponent, normal.centre.dtype)
     return (1 - k) * (normal.log_volume + d * LOG_2PI / 2) - d * jnp.log(k) / 2
@@ -48,10 +49,11 @@ class Gap(NamedTuple):
         return jnp.square(self.mean).sum() + jnp.square(self.stretch).sum()
 
 
-def power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
+def power_integral(first: Affine, second: Affine, gap: Gap, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k."""
     if k == 2:
         return jnp.exp(log_power_integral(first, 2)) * _square_integral(gap)
+    # Normals are near if their means are within about 2σ, and their widths within a factor of 2.
     near = jnp.square(gap.mean).sum() / 2**2 + jnp.square(gap.stretch).sum() / 0.75**2 < 1
     # Both are computed: a `cond` takes three times as long to differentiate.
     mean, excess = (jnp.where(near, part, 0) for part in (gap.mean, gap.excess))
@@ -75,7 +77,9 @@ def _square_integral(gap: Gap) -> Array:
     return rise * rise - 2 * jnp.exp(-log_det / 4) * jnp.expm1(-(log_unlike + distance) / 4)
 
 
-def square_integral_after(first: Frame, relative: Frame, shifts: Array, stretches: Array) -> Array:
+def square_integral_after(
+    first: Affine, relative: Affine, shifts: Array, stretches: Array
+) -> Array:
     """∫ (φ1 − φ2)² dx, to second order in each normal's shift and log-stretch.
 
     `relative` is the second normal in the coordinates of the first.
@@ -86,10 +90,11 @@ def square_integral_after(first: Frame, relative: Frame, shifts: Array, stretche
         growth[0] + second - linalg.identity(second) / 2
     )
     gap = relative.centre + matvec(relative.factor, shifts[1]) - shifts[0]
-    own = -jnp.trace(stretches, axis1=1, axis2=2)
+    log_shrinks = -jnp.trace(stretches, axis1=1, axis2=2)
     mixed = -log_mixed / 2 - (inverse * jnp.outer(gap, gap)).sum() / 4
     terms = jnp.exp(
-        jnp.stack([own[0], own[1] - relative.log_volume, mixed]) + log_power_integral(first, 2)
+        jnp.stack([log_shrinks[0], log_shrinks[1] - relative.log_volume, mixed])
+        + log_power_integral(first, 2)
     )
     return terms[0] + terms[1] - 2 * terms[2]
 
@@ -104,7 +109,7 @@ def _log_overlap(
     return ((1 - t) * log_det - log_mixed - share * t * distance) / 2, inverse
 
 
-def _far_power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
+def _far_power_integral(first: Affine, second: Affine, gap: Gap, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k, by the binomial theorem. It cancels for close normals."""
     dtype = gap.mean.dtype
     signs = jnp.asarray([(-1) ** j * float(math.comb(k, j)) for j in range(1, k)], dtype)
@@ -114,7 +119,7 @@ def _far_power_integral(first: Frame, second: Frame, gap: Gap, k: int) -> Array:
     return jnp.exp(log_first) + jnp.exp(log_second) + (signs * jnp.exp(log_first + mixed)).sum()
 
 
-def _near_power_integral(first: Frame, mean: Array, excess: Array, k: int) -> Array:
+def _near_power_integral(first: Affine, mean: Array, excess: Array, k: int) -> Array:
     """∫ (φ1 − φ2)^k dx for even k and close normals, as a sum of positive terms."""
     relative = _near_on_a_line if len(mean) == 1 else _near_by_series
     return jnp.exp(log_power_integral(first, k)) * relative(mean, excess, k)
@@ -136,7 +141,7 @@ def _near_on_a_line(mean: Array, excess: Array, k: int) -> Array:
 
 
 def _near_by_series(mean: Array, excess: Array, k: int) -> Array:
-    """The same in any dimension, in far more operations.
+    """The integral over ∫ φ1^k in any dimension, which takes far more operations.
 
     The binomial sum is the k-th finite difference of F(t) = ∫ φ1^(k−t) φ2^t, and so equals the
     mean of F's k-th derivative over a sum of k uniform variables.
@@ -147,10 +152,10 @@ def _near_by_series(mean: Array, excess: Array, k: int) -> Array:
         log_value, inverse = _log_overlap(mean, excess, log_det, k, t)
         growth = matmul(inverse, excess) / k
         # The Taylor series of −share·t/2.
-        factor: list[Any] = [t * (t - k) / (2 * k), t / k - 0.5, 1 / (2 * k)]
+        factor: list[Array | float] = [t * (t - k) / (2 * k), t / k - 0.5, 1 / (2 * k)]
         forms = [(mean * matvec(inverse, mean)).sum()]
         log_series: list[Array] = []
-        series: list[Any] = [1.0]
+        series: list[Array | float] = [1.0]
         power = growth
         for order in range(1, k + 1):
             forms.append((mean * matvec(matmul(power, inverse), mean)).sum())
@@ -209,7 +214,10 @@ def _l1_by_crossings(gap: Gap) -> Array:
 
 @jax.custom_jvp
 def _l1_by_inversion(gap: Gap) -> Array:
-    """Along the principal axes it takes a tenth of the time, but they have no derivative."""
+    """L1 by Fourier inversion along the principal axes, which is ten times quicker.
+
+    Those axes have no derivative where eigenvalues tie, so the rule below does without them.
+    """
     excesses, axes = jnp.linalg.eigh(gap.excess)
     means, omega = matvec(axes.T, gap.mean), jnp.asarray(np.sinh(_NODES) / 2, excesses.dtype)[None]
     real, imaginary = 1 + excesses[:, None] / 2, -omega * excesses[:, None]  # of 1 + (1 − t) excess
@@ -250,11 +258,11 @@ def _invert(log_size: Array, phase: Array) -> Array:
     return jnp.maximum((1 - overlap) @ weights, 0)
 
 
-def fits_a_grid(normal: Frame) -> bool:
+def fits_a_grid(normal: Affine) -> bool:
     return len(normal.centre) <= len(_GRIDS)
 
 
-def quadrature(normal: Frame) -> tuple[Array, Array]:
+def quadrature(normal: Affine) -> tuple[Array, Array]:
     """Points (m, d) and weights (m,) that integrate over the region where `normal` has mass."""
     d, dtype = len(normal.centre), normal.centre.dtype
     spacing, radius = _GRIDS[d - 1]
@@ -268,7 +276,7 @@ def quadrature(normal: Frame) -> tuple[Array, Array]:
 _GRIDS = [(0.125, 9.0), (0.25, 8.0), (0.4, 6.8)]
 
 
-def radial_integral(normal: Frame, fn: Callable[[Array], Array]) -> Array:
+def radial_integral(normal: Affine, fn: Callable[[Array], Array]) -> Array:
     """∫ fn(log φ) dx in any dimension, by the trapezoid rule in the logarithm of the radius."""
     d, dtype = len(normal.centre), normal.centre.dtype
     spacing = min(0.1, 0.4 / d**0.5)
@@ -278,7 +286,7 @@ def radial_integral(normal: Frame, fn: Callable[[Array], Array]) -> Array:
     return fn(log_peak(normal) - squares / 2) @ _finite_exp(log_weights + normal.log_volume)
 
 
-def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> Array:
+def pair_integral(first: Affine, second: Affine, fn: Callable[[Array], Array]) -> Array:
     """∫ fn(log φ1, log φ2) dx, on spheres that move with each normal. `fn` takes (2, m).
 
     Each normal integrates its share φ / (φ1 + φ2) of every place.
@@ -288,9 +296,9 @@ def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> 
     lengths = radii.at((jnp.arange(len(ways), dtype=dtype) + 0.5) / len(ways))
     z = (lengths[:, None, None] * ways).reshape(spheres.TURNS // 4, -1, d)
 
-    def coefficients(normal: Frame, own: Frame) -> Array:
-        """Those of the normal's log-density, in the coordinates of `own`."""
-        centre, factor = own.seen_from(normal)
+    def coefficients(normal: Affine, host: Affine) -> Array:
+        """The coefficients of the normal's log-density, in the coordinates of `host`."""
+        centre, factor = host.seen_from(normal)
         return quadratic.coefficients(
             log_peak(normal) - (centre * centre).sum() / 2,
             -matvec(factor.T, centre),
@@ -298,7 +306,7 @@ def pair_integral(first: Frame, second: Frame, fn: Callable[[Array], Array]) -> 
         )
 
     normals = first, second
-    both = jnp.stack([coefficients(normal, own) for normal in normals for own in normals])
+    both = jnp.stack([coefficients(normal, host) for normal in normals for host in normals])
     volumes = jnp.stack([normal.log_volume for normal in normals])[:, None]
 
     def total(z: Array) -> Array:
@@ -314,5 +322,5 @@ PAIR_NODES = 2**14  # for each normal
 
 
 def _finite_exp(log: Array) -> Array:
-    """Far out, where the integrand is 0, a weight may pass the dtype's range."""
+    """exp, capped. Far out, where the integrand is 0, a weight may pass the dtype's range."""
     return special.exp(jnp.minimum(log, 0.95 * math.log(jnp.finfo(log.dtype).max)))

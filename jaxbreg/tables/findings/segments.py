@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.pool import Pool
 from jaxbreg.tables.findings.finding import LEVEL, Detection, against, percent
 from jaxbreg.tables.findings.shares import Change, Partition, unit_variance
@@ -238,7 +239,7 @@ def _reweighting_evidence(columns: list[Bins], holds: dict[int, np.ndarray], poo
     )
     if are_separate or share > 0.5:
         return 0.0
-    half = pool.folds(2, np.random.default_rng(0))
+    half = pool.folds(2, random_stream())
     means = np.array([_bin_means(column, rows - share, weights, half) for column in columns])
     closest = np.argsort(-np.square(means) @ weights, kind="stable")[:PREDICTORS]
     ratios = []
