@@ -75,7 +75,7 @@ class _Mixtures:
         self.below = np.append(0, ranks[1 - side])
         bins = int(np.clip(4 / self.noise / ROWS_PER_BIN, 8, MOST_BINS))
         tail = TAIL_RANKS[5 * self.noise < TAIL_RANKS]
-        cuts = np.searchsorted(ranks.mean(0), np.r_[np.arange(1, bins) / bins, tail, 1 - tail])
+        cuts = ranks.mean(0).searchsorted(np.r_[np.arange(1, bins) / bins, tail, 1 - tail])
         # These are the last values of the bins. A value that fills a bin gets one to itself.
         last = np.unique(np.r_[cuts, cuts[shares.mean(0)[cuts] > 1 / bins] - 1])
         last = last[(last >= 0) & (last < len(values) - 1)]

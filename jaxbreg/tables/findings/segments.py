@@ -115,7 +115,7 @@ def _thinned(pool: Pool, columns: int, rng: np.random.Generator) -> tuple[np.nda
 
 
 def _best_rule(columns: list[Bins], pool: Pool, rng: np.random.Generator) -> Rule | None:
-    """The best rule for `_numbered` rows. None if they are too few or the held-out ones disagree."""
+    """The best rule for `_numbered` rows, unless they are too few or held-out ones disagree."""
     split, folds = pool.in_folds(RULE_FOLDS, rng)
     if not columns or any(side.all() or not side.any() for side in split.by_sample(folds == 0)):
         return None
@@ -204,7 +204,7 @@ class _BeamSearch:
         return inside
 
     def _extensions(self, rule: Indices) -> Iterator[tuple[float, int, Indices]]:
-        """The score, side and rule with the best further condition, by side and promising column."""
+        """For each side and promising column, the score, side and rule of its best condition."""
         inside, shares = self._meets(rule, self.pool), np.empty((2, len(self.conditions)))
         for side, weights in enumerate((self.pool.p, self.pool.q)):
             rows = inside & (weights > 0)
