@@ -115,7 +115,7 @@ def test_the_folder_of_a_study_in_python(name, missing, tmp_path):
 def test_a_finished_study_opens_though_this_release_estimates_otherwise(tmp_path):
     folder = shutil.copytree(STORED / "study_python_model_free", tmp_path / "out")
     estimators = {"l1": jb.l1_distance, "test": jb.two_sample_test}
-    run = partial(jb.study, long_draw, estimators, truth=0.766, replicates=2, out=folder)
+    run = partial(jb.study, long_draw, estimators, truth=0.766, replicates=3, out=folder)
     with pytest.warns(UserWarning, match=r"from jaxbreg 0\.1\.0.*stored results") as caught:
         result = run()
     assert caught[0].filename == __file__
