@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 # Workers share the cores, and BLAS threads that wait on one another are many times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -10,6 +11,7 @@ import matplotlib
 import numpy as np
 import pytest
 
+from jaxbreg.batch.programs import forget_programs
 from jaxbreg.core.numerics import compiling
 
 jax.config.update("jax_enable_x64", True)
@@ -42,6 +44,17 @@ def pytest_configure(config):
 def spare_the_collector():
     """JAX's caches grow to millions of objects, and rescanning them slows every trace."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def spare_memory_maps():
+    """Compiled kernels take memory maps. Linux allows 65,530, and XLA crashes without one."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        forget_programs()
+        jax.clear_caches()
+        gc.unfreeze()
+        gc.collect()
 
 
 @pytest.fixture
