@@ -13,7 +13,7 @@ from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.inputs import Inputs
 from jaxbreg.data.pool import Pool
 from jaxbreg.tables.findings.search import find
-from jaxbreg.tables.findings.shares import surprise
+from jaxbreg.tables.findings.shares import g_test
 from scripts.problems import planted_faults
 
 N, TENTH = 2000, slice(0, 199)
@@ -60,10 +60,10 @@ def y(rng):
 @pytest.mark.parametrize(
     ("a", "n", "b", "m"), [(0, 50, 900, 5000), (200, 2000, 300, 2000), (0, 500, 14, 500)]
 )
-def test_a_surprise_is_that_of_the_g_test_with_yates_correction(a, n, b, m):
+def test_a_significance_is_that_of_the_g_test_with_yates_correction(a, n, b, m):
     table = [[a, n - a], [b, m - b]]
     pvalue = stats.chi2_contingency(table, lambda_="log-likelihood").pvalue
-    assert surprise((a / n, b / m), (n, m)) == approx(-np.log(pvalue), abs=0.1)
+    assert g_test(np.array([a / n, b / m]), np.array([n, m])) == approx(-np.log(pvalue), abs=0.1)
 
 
 def test_compare_reports_a_finding_with_the_true_shares(x, y):
