@@ -14,11 +14,8 @@ from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass, stack
 from jaxbreg.core.sample import Rows, Sample
 
 CACHED_WIDTH = 1024  # the features of this many rows stay in a core's cache
-COARSE_LENGTHS = (
-    2048,
-    8192,
-    32768,
-)  # most single fits are padded to one of these, and share programs
+#: Most single fits are padded to one of these lengths, and so share programs.
+COARSE_LENGTHS = 2048, 8192, 32768
 
 #: Maps a tile's points (n, d), its weights (n,) and any further arguments to a pytree of sums.
 TileFunction = Callable[..., PyTree]
@@ -45,11 +42,7 @@ class Tiles:
     def of(cls, samples: Sequence[Rows], padded: bool = False) -> "Tiles":
         """If the samples come from `pad`, the tiles are small and their padding is skipped."""
         longest = max(len(rows.weights) for rows in samples)
-        if padded:
-            on_cpu = jax.default_backend() == "cpu"
-            width = math.gcd(longest, CACHED_WIDTH if on_cpu else 8 * MAX_WIDTH)
-        else:
-            width = even_share(longest, MAX_WIDTH)
+        width = tile_width(longest) if padded else even_share(longest, MAX_WIDTH)
         length = -(-longest // width) * width
 
         def extended(part: Array, mode: str) -> Array:
@@ -136,6 +129,11 @@ class Tiles:
 
     def is_finite(self) -> Array:
         return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
+
+
+def tile_width(length: int) -> int:
+    """A divisor of a padded length that fits a core's cache, or that fills a GPU."""
+    return math.gcd(length, CACHED_WIDTH if jax.default_backend() == "cpu" else 8 * MAX_WIDTH)
 
 
 def padded_length(rows: int, coarse: bool) -> int:

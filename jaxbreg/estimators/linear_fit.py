@@ -25,12 +25,17 @@ class LinearFit(NamedTuple):
 
 @partial(jit, static_argnums=1, serial=True)
 def fit_linear(
-    score: Score, link: InverseLink, features: Tiles, ridges: Array, init: Array
+    score: Score,
+    link: InverseLink,
+    features: Tiles,
+    ridges: Array,
+    init: Array,
+    solver: Newton = SOLVER,
 ) -> LinearFit:
     """Minimise the score of link(θ · features) plus ridges · θ² / 2."""
     problem = Problem(score, lambda theta: ridges @ theta**2 / 2, LinearModel(link), None, features)
-    state = SOLVER.search(problem, SOLVER.init(problem, Solution.at(init)))
-    theta, status, _ = SOLVER.result(problem, state)
+    state = solver.search(problem, solver.init(problem, Solution.at(init)))
+    theta, status, _ = solver.result(problem, state)
     quadratic = state.quadratic
     deviations = jnp.maximum(quadratic.curvatures, quadratic.noise) ** -0.5
     return LinearFit(theta, status, quadratic.axes * deviations[None])

@@ -21,7 +21,7 @@ from jaxbreg.estimators.fitted import Function, evaluate
 from jaxbreg.estimators.fitted_model import FittedModel
 from jaxbreg.estimators.kernels.methods import RelativeLeastSquares, fit_kernel_ratio
 from jaxbreg.estimators.kernels.telescoping import fit_telescope
-from jaxbreg.estimators.learner.model import learn
+from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.padded import in_float64
 
 #: Each classic method has a name in print, and a score.

@@ -19,7 +19,7 @@ from jaxbreg.estimators import readout
 from jaxbreg.estimators.divergence import Distance
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import evaluate
-from jaxbreg.estimators.learner.model import learn
+from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, run_test
 from jaxbreg.estimators.phi import L1
 from jaxbreg.tables.findings.finding import LEVEL, Finding

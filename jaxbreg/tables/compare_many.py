@@ -13,7 +13,7 @@ from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.inputs import Inputs, generator, whole_number
 from jaxbreg.data.pool import Pool
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.learner.model import learn
+from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.permutation.two_sample_test import (
     MOST_PERMUTATIONS,
     TwoSampleTest,

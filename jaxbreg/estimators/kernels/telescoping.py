@@ -44,7 +44,7 @@ from jaxbreg.estimators.kernels.waymarks import (
     WaymarkPath,
     fit_link,
 )
-from jaxbreg.estimators.learner.model import learn
+from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.padded import in_float64, padded
 from jaxbreg.estimators.phi import KL, L1
 from jaxbreg.estimators.readout import Estimate

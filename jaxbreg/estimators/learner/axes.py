@@ -1,13 +1,12 @@
 """The data's quantiles along each axis, and the coordinates that they define."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
 from jaxbreg.data.copies import is_original
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.ranks import normal_quantiles
+from jaxbreg.data.ranks import Ranking, equal_bins, middle_ranks, normal_quantiles
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.learner.view import Coordinates
 from jaxbreg.estimators.padded import padded
@@ -26,7 +25,7 @@ class Axis:
     """
 
     slot: int  # among the view's axes
-    charge: float  # minus the log of its prior probability
+    cost: float  # minus the log of its prior probability
     knots: np.ndarray
     scores: np.ndarray  # the normal scores of their middle ranks
     edges: np.ndarray  # (cells + 1,) halfway between the data's values
@@ -35,15 +34,18 @@ class Axis:
 
     @classmethod
     def of(
-        cls, slot: int, charge: float, values: np.ndarray, pool: Pool, ends: Sequence[int]
+        cls, slot: int, cost: float, values: np.ndarray, pool: Pool, unordered: bool = False
     ) -> "Axis":
-        """From a value for each of the pool's rows. `ends` are rows that must be knots."""
-        distinct, tie = np.unique(values, return_inverse=True)
+        """From a value for each of the pool's rows.
+
+        If the values are many, the knots are quantiles, the commonest values, both sides of the
+        widest gaps, and each sample's extremes. A step can then end exactly where the data does.
+        """
+        distinct, mass, tie = Ranking.of(values, pool.mixture)
         rows = np.bincount(tie[is_original(tie, pool.origins)])
-        mass = np.bincount(tie, pool.mixture)
         below, kept = np.cumsum(mass), np.arange(len(distinct))
         if len(distinct) >= KNOTS:
-            # Off the round numbers, where rounding would decide between two values.
+            # The levels avoid round numbers, where rounding would decide between two values.
             quantiles = np.searchsorted(below, LEVELS * (below[-1] - 3e-9) + 1e-9)
             common = np.flatnonzero(is_common(rows, rows.sum()))
             common = common[np.argsort(-rows[common], kind="stable")[:COMMON_VALUES]]
@@ -51,13 +53,13 @@ class Axis:
             widths /= widths.max()
             sizes = widths.round(6) * np.sqrt(np.abs(np.minimum(below, 1 - below)[:-1]))
             gaps = np.argpartition(-sizes, GAPS)[:GAPS]
-            kept = np.unique(np.r_[quantiles, common, gaps, gaps + 1, tie[ends]])
-        ranks = np.clip((below - mass / 2)[kept] / below[-1], 0, 1)
-        scores = normal_quantiles(ranks)
+            ends = [end(part) for part in pool.by_sample(tie) for end in (np.min, np.max)]
+            kept = np.unique(np.r_[quantiles, common, gaps, gaps + 1, ends])
+        scores = normal_quantiles(middle_ranks(mass)[kept].clip(0, 1))
         between = np.r_[-np.inf, distinct[1:] / 2 + distinct[:-1] / 2, np.inf]
         firsts = np.r_[0, np.c_[kept, kept + 1].ravel(), len(distinct)]
         in_cells = np.diff(np.r_[0, rows.cumsum()][firsts])
-        return cls(slot, charge, distinct[kept], scores, between[firsts], in_cells)
+        return cls(slot, cost, distinct[kept], scores, between[firsts], in_cells, unordered)
 
     @property
     def common(self) -> np.ndarray:
@@ -68,14 +70,13 @@ class Axis:
 
     def bins(self, most: int) -> np.ndarray:
         """Each cell's bin, ascending. They hold like numbers of rows, as far as ties allow."""
+        if np.count_nonzero(self.rows) <= most:
+            return np.maximum(np.cumsum(self.rows > 0) - 1, 0)
         # A common value needs only one bin, so it counts for no more than that.
         share = self.rows / self.rows.sum()
         for _ in range(8):
             share = np.minimum(share / share.sum(), 1 / most)
-        middles = (share.cumsum() - share / 2) / share.sum()
-        if np.count_nonzero(self.rows) <= most:
-            return np.maximum(np.cumsum(self.rows > 0) - 1, 0)
-        return np.minimum(middles * most + 1e-9, most - 1).astype(int)
+        return equal_bins(middle_ranks(share), most).astype(int)
 
 
 def is_common(rows: np.ndarray, total: int) -> np.ndarray:
@@ -88,38 +89,28 @@ def slots_for(columns: int) -> int:
 
 
 def coordinates_of(
-    scaling: Scaling,
-    bulk: Bulk,
-    mixes: Sequence[np.ndarray],
-    quantiles: Sequence[tuple[np.ndarray, np.ndarray]],
+    scaling: Scaling, bulk: Bulk, columns: list[Axis], mixes: list[tuple[np.ndarray, Axis]]
 ) -> Coordinates:
-    """`quantiles` has the knots and scores of each column that varies, and then of each mix."""
+    """For the columns that vary, and for mixes of them, each with its direction."""
     varying = scaling.varying
     d, slots = len(varying), slots_for(len(varying))
-    own = slice(1, d + 1)
 
     def in_slots(values: np.ndarray, fill: float = 0) -> np.ndarray:
-        found = np.full(slots, fill, values.dtype)
-        found[own] = values
-        return found
+        return np.pad(values, (1, slots - d - 1), constant_values=fill)
 
-    whitening = np.zeros((slots, slots))
-    whitening[own, own] = bulk.whitening
-    directions = padded(np.reshape([*map(in_slots, mixes)], (-1, slots)), max(MIXES, len(mixes)))
-    longest = max([KNOTS - 1, *(len(knots) for knots, _ in quantiles)])
-    shape = slots + len(directions), 1 << longest.bit_length()
-    knots, scores = np.full(shape, np.inf), np.zeros(shape)
-    places = [*range(1, d + 1), *range(slots, slots + len(mixes))]
-    for slot, (values, ranked) in zip(places, quantiles, strict=True):
-        knots[slot, : len(values)], scores[slot, : len(values)] = values, ranked
+    directions = np.reshape([in_slots(direction) for direction, _ in mixes], (-1, slots))
+    knots, scores = np.full((slots + MIXES, KNOTS), np.inf), np.zeros((slots + MIXES, KNOTS))
+    for axis in columns + [axis for _, axis in mixes]:
+        used = axis.slot, slice(len(axis.knots))
+        knots[used], scores[used] = axis.knots, axis.scores
     return Coordinates(
         in_slots(varying.astype(np.int32)),
         in_slots(scaling.centre[varying]),
         in_slots(scaling.spread[varying], np.inf),
         in_slots(bulk.mean),
-        whitening,
+        in_slots(bulk.whitening),
         np.asarray(bulk.reach),
-        directions,
+        padded(directions, MIXES),
         knots,
         scores,
     )

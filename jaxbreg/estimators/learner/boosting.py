@@ -34,7 +34,7 @@ def add_trees(folds: Folds, used: list[Axis], rng: np.random.Generator) -> Boost
     # Rounding may move a tie on a mix of columns from one bin to the next.
     axes = rows.columns + [a for _, a in rows.mixes if a in rows.axes + used and not a.common.size]
     table = rows.bins(BINS, axes)
-    bins = np.take_along_axis(table.astype(np.uint8), rows.joined(rows.cells), 1)
+    bins = np.take_along_axis(table.astype(np.uint8), rows.joined(rows.view.cells), 1)
     promise = np.zeros(len(table))
     promise[[axis.slot for axis in axes]] = min(1, 2 * TRIED_AXES / len(axes)) ** 2 / 2
     promise[[axis.slot for axis in axes if axis in used]] = 1
@@ -42,7 +42,7 @@ def add_trees(folds: Folds, used: list[Axis], rng: np.random.Generator) -> Boost
         _Booster(rows, bins, folds.labels == k, promise.copy(), child)
         for k, child in enumerate(rng.spawn(len(folds.index) - 1))
     ]
-    start = folds.scores().sum()
+    start = folds.scores(0).sum()
     if _boosted(boosters, folds.index, 1)[0] > start:
         return None
     lowered = rows.odds + KEPT * (folds.index - rows.odds)
@@ -68,7 +68,7 @@ class _Booster:
         promise: np.ndarray,
         rng: np.random.Generator,
     ) -> None:
-        length = rows.length // 4
+        length = max(rows.tiles.width // 2, 64)
         trained, held_out = (-(-int(part.sum()) // length) for part in (~held, held))
         self.shape = 32, length
         while self.shape[0] < trained + held_out:

@@ -24,7 +24,7 @@ def width_for(count: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """Its `charge` is minus the logarithm of its prior probability."""
+    """Its `cost` is minus the logarithm of its prior probability."""
 
     kind: str
     axes: tuple[Axis, ...]
@@ -32,7 +32,7 @@ class Candidate:
     name: str = dataclasses.field(compare=False)
     basis: Basis = dataclasses.field(compare=False)
     size: int = dataclasses.field(compare=False)  # the features that are not padding
-    charge: float = dataclasses.field(compare=False)
+    cost: float = dataclasses.field(compare=False)
 
 
 def monomials(system: int, left: np.ndarray, right: np.ndarray) -> Monomials:
@@ -61,53 +61,53 @@ def degree(system: int, left: np.ndarray) -> str:
 
 
 def polynomial(
-    system: int, left: np.ndarray, right: np.ndarray, columns: Sequence[Axis], charge: float
+    system: int, left: np.ndarray, right: np.ndarray, columns: Sequence[Axis], cost: float
 ) -> Candidate:
     name = degree(system, left)
     axes = tuple(columns[slot - 1] for slot in np.union1d(left, right) if slot)
     key = system, left.tobytes(), right.tobytes()
-    return Candidate(name, axes, key, name, monomials(system, left, right), len(left), charge)
+    return Candidate(name, axes, key, name, monomials(system, left, right), len(left), cost)
 
 
 def kernels(
-    count: int, axes: Sequence[Axis], width: float, centres: np.ndarray, charge: float
+    count: int, axes: Sequence[Axis], width: float, centres: np.ndarray, cost: float
 ) -> Candidate:
     basis = bumps(count, [axis.slot for axis in axes], width, centres)
     kind, name = "smooth" if width > 0.3 else "rough", f"kernels of width {width:.2g} in"
-    return Candidate(kind, tuple(axes), width, name, basis, len(centres), charge + 1)
+    return Candidate(kind, tuple(axes), width, name, basis, len(centres), cost + 1)
 
 
 def curves(count: int, axis: Axis) -> list[Candidate]:
     return [
-        kernels(count, [axis], w, np.linspace(-2.4, 2.4, round(4.8 / w) + 1)[:, None], axis.charge)
+        kernels(count, [axis], w, np.linspace(-2.4, 2.4, round(4.8 / w) + 1)[:, None], axis.cost)
         for w in CURVE_WIDTHS
     ]
 
 
-def surfaces(places: np.ndarray, axes: Sequence[Axis], charge: float) -> list[Candidate]:
+def surfaces(places: np.ndarray, axes: Sequence[Axis], cost: float) -> list[Candidate]:
     """Kernels at some rows' places (A, k). Narrow ones cannot fill many dimensions."""
     axes = sorted(axes, key=lambda axis: axis.slot)
     centres = places[[axis.slot for axis in axes]].T.astype(float)
     widths = SURFACE_WIDTHS[: 3 if len(axes) <= 3 else 2 if len(axes) <= 8 else 1]
-    return [kernels(len(places), axes, w * len(axes) ** 0.5, centres, charge) for w in widths]
+    return [kernels(len(places), axes, w * len(axes) ** 0.5, centres, cost) for w in widths]
 
 
-def steps(axis: Axis, bounds: np.ndarray, charge: float) -> Candidate:
+def steps(axis: Axis, bounds: np.ndarray, cost: float) -> Candidate:
     """On intervals (k, 2): spikes, point masses, far clusters and edges."""
     name, basis = (
         "steps in" if len(bounds) > 1 else "a step in",
         boxes([axis.slot], bounds[:, None]),
     )
-    return Candidate("steps", (axis,), bounds.tobytes(), name, basis, len(bounds), charge)
+    return Candidate("steps", (axis,), bounds.tobytes(), name, basis, len(bounds), cost)
 
 
 def point_masses(axis: Axis) -> Candidate:
     """A step on each common value, which makes a free function of a category."""
     values = axis.knots[axis.common]
-    return steps(axis, np.c_[values, values], axis.charge + 1)
+    return steps(axis, np.c_[values, values], axis.cost + 1)
 
 
-def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], charge: float) -> Candidate:
+def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], cost: float) -> Candidate:
     """A step on each joint bin of two or three axes, given the bin of each of their cells."""
     sides = [
         itertools.pairwise(np.unique([-np.inf, *axis.edges[1:-1][np.diff(own) > 0], np.inf]))
@@ -122,5 +122,5 @@ def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], charge: float) -> Ca
         "a table of",
         basis,
         len(bounds),
-        charge,
+        cost,
     )

@@ -1,47 +1,88 @@
 """Projection pursuit: directions, other than the columns, along which the samples differ."""
 
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from jaxbreg.estimators.learner import sums
-from jaxbreg.estimators.learner.rows import TiledPool, each, single, total
+from jaxbreg.core.numerics.compiling import jit, stored
+from jaxbreg.core.numerics.pytree import select
+from jaxbreg.core.tiles import Tiles
+from jaxbreg.estimators.learner.rows import TiledPool
+from jaxbreg.estimators.learner.sums import over_tiles
 from jaxbreg.estimators.learner.view import FADED
+from jaxbreg.estimators.padded import padded
 
-STARTS, FREQUENCIES, PASSES = 24, (1.0, 1.7, 2.6), 14
-SEARCHED_TILES = 2
+#: Each frequency, in radians a standard deviation, has this many starts.
+FREQUENCIES, STARTS = (1.0, 1.7, 2.6), 24
+#: The iteration takes this many steps on the first tiles, and then two on all the rows.
+ROUGH_STEPS = 14
+DAMPING = 0.3  # It keeps the iteration from swinging between two points.
+DISTINCT = 0.8  # A second direction has a smaller cosine with the first.
 
 
 def find_directions(
-    rows: TiledPool, residuals: list[sums.Residuals], rng: np.random.Generator
+    rows: TiledPool, slopes: Array, moments: np.ndarray, rng: np.random.Generator
 ) -> tuple[list[np.ndarray], float]:
-    """Up to two whitened unit vectors w at which |Σ slope · exp(iω w·z)|² peaks, and its height."""
-    own = slice(1, len(rows.columns) + 1)
-    lifted = [view.lifted for view in rows.views]
-    moments = total(each(sums.products, lifted, np.int32(FADED), residuals))[0]
-    _, by_spread = np.linalg.eigh(moments[own, own])
-    directions = rng.standard_normal((len(FREQUENCIES), STARTS, len(by_spread)))
-    directions[:, :3] = [moments[0, own], *by_spread.T[[0, -1]]]
-    directions = _unit(directions.reshape(-1, len(by_spread)))
-    omega, frequencies = (
-        np.repeat(FREQUENCIES, STARTS)[:, None],
-        np.zeros((len(directions), rows.slots)),
+    """Up to two whitened unit vectors w at which |Σ slope · exp(iω w·z)|² peaks, and its height.
+
+    `moments` has Σ slope · (1, z)(1, z)ᵀ. The shift and the changes of spread in it give starts.
+    """
+    d = len(rows.columns)
+    _, by_spread = np.linalg.eigh(moments[1 : d + 1, 1 : d + 1])
+    starts = rng.standard_normal((len(FREQUENCIES), STARTS, d))
+    starts[:, :3] = [moments[0, 1 : d + 1], *by_spread.T[[0, -1]]]
+    starts = padded(starts.reshape(-1, d), len(FREQUENCIES) * STARTS, rows.slots - 1)
+    directions, heights = jax.device_get(
+        _pursue(rows.tiles, rows.head, rows.view.lifted, slopes, starts)
     )
-    for turn in range(PASSES + 2 * (len(residuals) > SEARCHED_TILES)):
-        # FastICA's fixed-point step, which is exact if the other directions hold normal noise.
-        frequencies[:, own] = omega * directions
-        some = residuals[:SEARCHED_TILES] if turn < PASSES else residuals
-        cosines, sines = total(each(sums.waves, rows.views, single(frequencies), some))
+    best = heights.argmax()
+    second = np.where(np.abs(directions @ directions[best]) < DISTINCT, heights, -1).argmax()
+    chosen = [best] if second == best else [best, second]
+    return list(directions[chosen, :d]), float(heights.max())
+
+
+@partial(jit, serial=True)
+def _pursue(
+    tiles: Tiles, head: Tiles, lifted: Array, slopes: Array, starts: Array
+) -> tuple[Array, Array]:
+    """FastICA's fixed-point iteration (Hyvärinen, 1999), with a complex wave as its contrast."""
+    omega = np.repeat(FREQUENCIES, STARTS)[:, None]
+
+    def step(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        directions, is_rough = state[0], turn < ROUGH_STEPS
+        frequencies = (omega * directions / (2 * jnp.pi)).astype(lifted.dtype)
+
+        def waves(lifted: Array, slopes: Array, weights: Array) -> tuple[list[Array], None]:
+            fading, z = lifted[FADED, 0], lifted[FADED, 1:]
+            factors = slopes * fading * jnp.where(is_rough, weights, 1)
+            with_ones = jnp.where(jnp.arange(len(z) + 1)[:, None] == 0, 1, lifted[FADED])
+            weighted, turns = stored(((with_ones * factors[None]).T, frequencies @ z))
+            return [_sine(turns + phase) @ weighted for phase in (0.25, 0)], None
+
+        read = dataclasses.replace(tiles, counts=select(is_rough, head.counts, tiles.counts))
+        (cosines, sines), _ = over_tiles(waves, read, lifted, slopes, head.weights)
         real, imaginary = cosines[:, :1], sines[:, :1]
         heights = real**2 + imaginary**2
-        step = _unit(
-            imaginary * cosines[:, own] - real * sines[:, own] + omega * heights * directions
+        moved = _unit(
+            imaginary * cosines[:, 1:] - real * sines[:, 1:] + omega * heights * directions
         )
-        # Damping stops the step from swinging between two points.
-        directions = _unit(step + 0.3 * np.sign((step * directions).sum(1))[:, None] * directions)
-    best = heights.argmax()
-    second = np.where(np.abs(directions @ directions[best]) < 0.8, heights[:, 0], -1).argmax()
-    return list(directions[[best] if second == best else [best, second]]), float(heights.max())
+        sides = jnp.sign((moved * directions).sum(1, keepdims=True))
+        return _unit(moved + DAMPING * sides * directions), heights[:, 0]
+
+    return lax.fori_loop(0, ROUGH_STEPS + 2, step, (_unit(starts), jnp.zeros(len(starts))))
 
 
-def _unit(directions: np.ndarray) -> np.ndarray:
+def _unit(directions: Array) -> Array:
     directions = directions + 1e-15
-    return directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    return directions / jnp.linalg.norm(directions, axis=1, keepdims=True)
+
+
+def _sine(turns: Array) -> Array:
+    """sin(2π turns) to 0.001. XLA's sine is not vectorised."""
+    rest = turns - jnp.floor(turns + 0.5)
+    parabola = 8 * rest * (1 - 2 * jnp.abs(rest))
+    return parabola * (0.775 + 0.225 * jnp.abs(parabola))

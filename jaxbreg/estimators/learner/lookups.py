@@ -7,9 +7,8 @@ import numpy as np
 from jaxbreg.data.copies import is_original
 from jaxbreg.data.pool import Pool
 from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
-from jaxbreg.estimators.learner.folds import FOLDS, Folds
-from jaxbreg.estimators.learner.rows import by_cell, counts_by_cell, each
-from jaxbreg.estimators.learner.terms import Lookup, RowKeys, RowLookup, evaluate
+from jaxbreg.estimators.learner.folds import Folds
+from jaxbreg.estimators.learner.terms import Lookup, RowKeys, RowLookup
 
 FEWEST_VALUES = 16
 PRIOR_COUNTS = 100, 30, 10, 3, 1, 0.3, 0.1, 0.01
@@ -34,7 +33,7 @@ def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLo
         multipliers = np.random.default_rng(0).integers(2**30, size=len(rows.dependence)) * 2 + 1
         is_column = np.isin(np.arange(len(multipliers)), [axis.slot for axis in rows.columns])
         key = RowKeys((multipliers * is_column).astype(np.int32))
-        keys = rows.joined(each(evaluate, key, rows.views))
+        keys = key(rows.joined(rows.view.cells))
         known, cells = _cells(keys, _is_repeated(keys, rows.pool), 2**31 - 1)
         if cells.max() > FEWEST_VALUES and (found := _fitted(folds, cells, len(known), rest=False)):
             yield tuple(rows.columns), RowLookup(key, known, np.roll(found[0], -1))
@@ -57,7 +56,7 @@ def _of_column(folds: Folds, axis: Axis, values: np.ndarray) -> Iterator[Lookup]
     if axis.unordered and not is_repeated.all() and _are_pairs_apart(cells, folds.rows.pool):
         known, cells = _cells(values, ~is_repeated, np.inf)
         table = effects_of(*_counts(folds, cells, len(known)), prior) * (np.arange(len(known)) > 0)
-        folds.added += table[:, cells]
+        folds.add(table[:, cells])
         yield Lookup(slot, known, np.roll(table[-1], -1), np.zeros(()))
 
 
@@ -95,20 +94,22 @@ def _fitted(
 
     Cell 0 has one only if the `rest` may.
     """
-    tiles = folds.rows.tiles(cells[None].astype(np.int32))
-    (excess,), (variance,) = by_cell(tiles, folds.residuals(FOLDS), size)
+    excess, variance = _sums(cells, folds.residuals, size)
     noise = variance / (variance + 0.25)
     if (excess**2 / (variance + 0.25) - noise).sum() < 6 + 2 * np.sqrt(2 * (noise**2).sum()):
         return None
     counts, has_effect = _counts(folds, cells, size), np.arange(size) >= 1 - rest
-    tables = {prior: effects_of(*counts, prior) * has_effect for prior in PRIOR_COUNTS}
-    prior = min(tables, key=lambda prior: folds.scores(tables[prior][:, cells]).sum())
-    return (tables[prior][-1], prior) if folds.accept(tables[prior][:, cells]) else None
+    tables = [effects_of(*counts, prior) * has_effect for prior in PRIOR_COUNTS]
+    best = folds.scores(*(table[:, cells] for table in tables)).sum(1, float).argmin()
+    return (tables[best][-1], PRIOR_COUNTS[best]) if folds.accept(tables[best][:, cells]) else None
 
 
 def _counts(folds: Folds, cells: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """For each model, the cells' counts (2, folds + 1, size) and the excess of x over its fit."""
-    tiles = folds.rows.tiles(cells[None].astype(np.int32))
-    observed = np.stack([counts_by_cell(tiles, own, size)[:, 0] for own in folds.counts], 1)
-    excess = np.stack([by_cell(tiles, folds.residuals(k), size)[0, 0] for k in range(FOLDS + 1)])
-    return observed, excess
+    observed = [_sums(cells, counts * folds.seen, size) for counts in folds.rows.pool.counts]
+    _, slopes, _ = folds.rows.expanded(folds.index)
+    return np.array(observed), _sums(cells, -slopes * folds.seen, size)
+
+
+def _sums(cells: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    return np.array([np.bincount(cells, row, size) for row in values])

@@ -1,111 +1,118 @@
-"""A pool's rows on the device, in tiles of one shape."""
+"""A pool's rows on the device, in the core's tiles, and their coordinates along each axis."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
+from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.tiles import Tiles, padded_length, tile_width
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.scaling import Bulk, Scaling
-from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.axes import CELLS, MIXES, Axis, coordinates_of, slots_for
-from jaxbreg.estimators.learner.view import Coordinates, View
-from jaxbreg.estimators.padded import TILE, padded
+from jaxbreg.estimators.learner.sums import expand_rows, over_tiles
+from jaxbreg.estimators.learner.view import Coordinates, View, view_of
+from jaxbreg.estimators.padded import padded
 
-MOST_THIN = 4
-
-
-def total(parts: Iterable[Any]) -> Any:
-    """The sum of the tiles' results, in double precision on the host."""
-
-    def add(*leaves: Any) -> np.ndarray:
-        found = np.array(leaves[0], np.promote_types(leaves[0].dtype, float))
-        for leaf in leaves[1:]:
-            found += np.asarray(leaf)
-        return found
-
-    return jax.tree.map(add, *parts)
+WIDE = 128  # From this many columns, rows are padded less and read in shorter tiles.
+# Between nearly collinear columns, the samples can differ where no column shows it. So a few
+# directions with a standard deviation below this are axes too.
+THIN, MOST_THIN = 0.2, 4
+HEAD_TILES = 2  # The costliest searches read only this many tiles of each sample.
 
 
-def single(array: Any) -> np.ndarray:
+def single(array: ArrayLike) -> np.ndarray:
     return np.asarray(array, np.float32)
 
 
-def tile_length(columns: int) -> int:
-    """Short enough to stay in a core's cache, or long enough to fill a GPU."""
-    length = TILE if jax.default_backend() == "cpu" else 16 * TILE
-    return length if columns < 128 else length // 8
-
-
 class TiledPool:
-    """The rows in a random order, so that any tile is a fair sample of them."""
+    """Each sample's rows in a random order, so that its first tiles are a fair sample of it.
+
+    Attributes:
+        tiles: its points (2, 2, n) are the rows' counts of x and of y, and its weights their sums.
+        head: the first tiles of each sample, with the weights that make them stand for all of it.
+        view: the rows' coordinates, laid out like the tiles.
+        odds: what the index adds to the log-ratio.
+        dependence: for each axis, how many times the score overstates its evidence.
+        axes: the columns that vary, and the thin directions between them.
+    """
 
     def __init__(self, pool: Pool, rng: np.random.Generator) -> None:
         self.scaling = Scaling.of(pool.points, pool.mixture)
         # Dependent rows count for fewer, as many as the least dependent column is worth.
         effects = pool.design_effects()[self.scaling.varying]
         least = effects.min(0) if len(effects) else np.ones(2)
-        pool = pool.resized(pool.sizes / least)
-        self.pool, self.order = pool, rng.permutation(len(pool.points))
+        self.pool = pool = pool.resized(pool.sizes / least)
+        self.odds = math.log(pool.sizes[0] / pool.sizes[1])
         self.z = self.scaling(pool.points)
         self.bulk = Bulk.of(self.z, pool.mixture)
         d = self.z.shape[1]
-        self.slots, self.length = slots_for(d), tile_length(d)
-        # By how many times each axis's evidence is still overstated.
+        self.slots = slots_for(d)
         self.dependence = np.ones(self.slots + MIXES)
         self.dependence[1 : d + 1] = (effects / least).max(1)
         self.dependence[self.slots :] = self.dependence.max()
-        # The index is the log-odds of x against y: the log-ratio plus this.
-        self.odds = math.log(pool.sizes[0] / pool.sizes[1])
-        self.counts = self.tiles(single(pool.counts))
-        # How many observations one row of a weighted sample counts for.
-        self.heaviness = self.tiles(single(pool.counts.sum(0) * pool.observation_share), 1)
+        self._lay_out(d >= WIDE, rng)
         self.columns = [
-            dataclasses.replace(
-                self._axis(slot, np.log(d), pool.points[:, j]),
-                unordered=bool(pool.categorical and pool.categorical[j]),
-            )
+            Axis.of(slot, np.log(d), pool.points[:, j], pool, pool.is_categorical(j))
             for slot, j in enumerate(self.scaling.varying, 1)
         ]
         self.mixes: list[tuple[np.ndarray, Axis]] = []
-        # Between nearly collinear columns, the samples can differ where no column shows it.
-        thin = self.bulk.axes.T[self.bulk.deviations < 0.2][:MOST_THIN]
+        thin = self.bulk.axes.T[self.bulk.deviations < THIN][:MOST_THIN]
         self.axes = self.columns + self.add_mixes(thin, np.log(d or 1), [])
 
+    def _lay_out(self, is_wide: bool, rng: np.random.Generator) -> None:
+        sizes = np.array([len(sample.weights) for sample in self.pool.samples])
+        length = padded_length(int(sizes.max()), coarse=not is_wide)
+        width = math.gcd(length, 256) if is_wide else tile_width(length)
+        shuffled = rng.permutation(sizes[0]), sizes[0] + rng.permutation(sizes[1])
+        self._order = np.stack([padded(rows, length) for rows in shuffled])
+        is_real = np.arange(length) < sizes[:, None]
+        #: Each of the pool's rows has this sample and position in the tiles.
+        self.positions = np.empty((2, sizes.sum()), np.intp)
+        self.positions[:, self._order[is_real]] = is_real.nonzero()
+
+        counts = self.laid_out(single(self.pool.counts)) * is_real[:, None]
+        used = (-(-sizes // width)).astype(np.int32)
+        self.tiles: Tiles = jax.device_put(Tiles(counts, counts.sum(1), used, width))
+        shares = counts[..., : HEAD_TILES * width].sum((1, 2)) / counts.sum((1, 2))
+        weights = jax.device_put(is_real / shares[:, None])
+        self.head = Tiles(self.tiles.points, weights, np.minimum(used, HEAD_TILES), width)
+        #: A row of a weighted sample is the evidence of this many times its counts.
+        self.evidence_shares = jax.device_put(
+            self.laid_out(single(1 / (self.pool.counts.sum(0) * self.pool.observation_share)))
+        )
+
+    def laid_out(self, values: np.ndarray) -> np.ndarray:
+        """Values (..., n) in the pool's order, as the tiles hold them."""
+        return np.stack([values.take(rows, -1) for rows in self._order])
+
+    def joined(self, values: Array | np.ndarray) -> np.ndarray:
+        """The inverse of `laid_out`."""
+        positions = self.pool.by_sample(self.positions[1])
+        parts = map(partial(np.take, axis=-1), np.asarray(values), positions)
+        return np.concatenate(list(parts), -1)
+
     def add_mixes(
-        self, directions: Iterable[np.ndarray], charge: float, kept: list[Axis]
+        self, directions: Iterable[np.ndarray], cost: float, kept: list[Axis]
     ) -> list[Axis]:
         """New axes, for as many directions as there is room for. Mixes not `kept` make room."""
         free = [i for i in range(MIXES) if i >= len(self.mixes) or self.mixes[i][1] not in kept]
         added = []
         for i, direction in zip(free, directions, strict=False):
-            added.append(self._axis(self.slots + i, charge, np.einsum("ij,j", self.z, direction)))
+            values = np.einsum("ij,j", self.z, direction)
+            added.append(Axis.of(self.slots + i, cost, values, self.pool))
             self.mixes[i : i + 1] = [(direction, added[-1])]
-        quantiles = [(axis.knots, axis.scores) for axis in self.every_axis]
         self.coordinates: Coordinates = coordinates_of(
-            self.scaling, self.bulk, [direction for direction, _ in self.mixes], quantiles
+            self.scaling, self.bulk, self.columns, self.mixes
         )
-        self.views: list[View] = [
-            self.coordinates(tile.T).single() for tile in self._split(self.pool.points.T)
-        ]
+        columns = self.laid_out(self.pool.points.T[self.coordinates.columns])
+        self.view = _view(self.tiles, self.coordinates, columns)
         return added
-
-    @property
-    def cells(self) -> list[jax.Array]:
-        return [view.cells for view in self.views]
-
-    @property
-    def every_axis(self) -> list[Axis]:
-        return self.columns + [axis for _, axis in self.mixes]
-
-    def _axis(self, slot: int, charge: float, values: np.ndarray) -> Axis:
-        n = np.count_nonzero(self.pool.p)
-        x, y = values[:n], values[n:]
-        ends = [x.argmin(), x.argmax(), n + y.argmin(), n + y.argmax()]
-        return Axis.of(slot, charge, values, self.pool, [*map(int, ends)])
 
     def bins(self, most: int, axes: Sequence[Axis]) -> np.ndarray:
         """The bin of each cell of each axis."""
@@ -114,45 +121,29 @@ class TiledPool:
             table[axis.slot, : len(axis.rows)] = axis.bins(most)
         return table
 
-    def _split(self, values: np.ndarray) -> list[np.ndarray]:
-        count = -(-len(self.order) // self.length)
-        return np.split(values[..., padded(self.order, count * self.length)], count, -1)
+    def cell_sums(self, axis: Axis, *values: Array | np.ndarray) -> np.ndarray:
+        """The sums of each array of laid-out values over the cells of one axis."""
+        cells = np.asarray(self.view.cells)[:, axis.slot].ravel()
+        return np.array([np.bincount(cells, np.asarray(part).ravel(), CELLS) for part in values])
 
-    def tiles(self, values: np.ndarray, fill: float = 0) -> list[jax.Array]:
-        """From values (..., n) in the pool's order."""
-        parts = self._split(values)
-        parts[-1][..., (len(self.order) - 1) % self.length + 1 :] = fill
-        return jax.device_put(parts)
+    def observed(self, axis: Axis) -> np.ndarray:
+        """The counts of x and of y in the cells of one axis."""
+        return self.cell_sums(axis, *np.asarray(self.tiles.points).swapaxes(0, 1))
 
-    def joined(self, tiles: Iterable[Any]) -> np.ndarray:
-        """The inverse of `tiles`."""
-        shuffled = np.concatenate([*map(np.asarray, tiles)], -1)[..., : len(self.order)]
-        found = np.empty_like(shuffled)
-        found[..., self.order] = shuffled
-        return found
+    def expanded(self, indices: np.ndarray) -> np.ndarray:
+        """Each row's score, slope and curvature at each of several indices (m, n): (3, m, n)."""
+        return self.joined(_expanded(self.tiles, self.laid_out(single(indices))))
 
 
-def each(fn: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """`fn` on every tile. An argument that is a list has one entry for each."""
-    count = min(len(one) for one in arguments if isinstance(one, list))
-    return [
-        fn(*(one[i] if isinstance(one, list) else one for one in arguments)) for i in range(count)
-    ]
+@partial(jit, serial=True)
+def _view(tiles: Tiles, coordinates: Coordinates, columns: Array) -> View:
+    return over_tiles(lambda tile: ((), view_of(coordinates, tile).single()), tiles, columns)[1]
 
 
-def total_variance(residuals: list[sums.Residuals]) -> float:
-    return sum(float(np.asarray(tile.curvature).sum()) for tile in residuals) + 1e-9
+@partial(jit, serial=True)
+def _expanded(tiles: Tiles, indices: Array) -> Array:
+    def expand(indices: Array, counts: Array) -> tuple[tuple[()], Array]:
+        scores, (_, slopes, curvatures) = jax.vmap(expand_rows, (0, None))(indices, counts)
+        return (), jnp.stack([scores, slopes, curvatures])
 
-
-def by_cell(cells: list[Any], residuals: list[sums.Residuals], size: int = CELLS) -> np.ndarray:
-    """The excess of x over what a fit expects, and its variance. Shape (2, axes, size)."""
-    slopes, curvatures = [tile.slope for tile in residuals], [tile.curvature for tile in residuals]
-    both = total(each(sums.histograms, cells, slopes, curvatures, size))
-    return np.stack([-both.real, both.imag])
-
-
-def counts_by_cell(cells: list[Any], counts: list[Any], size: int = CELLS) -> np.ndarray:
-    """The observations of x and of y. Shape (2, axes, size)."""
-    of_x, of_y = ([np.asarray(tile)[side] for tile in counts] for side in (0, 1))
-    both = total(each(sums.histograms, cells, of_x, of_y, size))
-    return np.stack([both.real, both.imag])
+    return over_tiles(expand, tiles, indices, tiles.points)[1]

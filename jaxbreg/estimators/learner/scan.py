@@ -9,7 +9,7 @@ PER_STEP = 1.5  # nats; smooth differences are the commoner kind
 SPANS = np.unique(np.geomspace(1, CELLS / 2, 14).astype(int))
 
 
-def edge_charge(axis: Axis) -> float:
+def edge_cost(axis: Axis) -> float:
     return 0.75 * np.log(len(axis.knots) + 1)
 
 
@@ -27,16 +27,16 @@ def best_intervals(excess: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray
 
 
 def intervals(axis: Axis, cells: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, float]:
-    """The best range of cells and any others that gain more than their charge, and that charge.
+    """The best range of cells and any others that gain more than their cost, and that cost.
 
     `cells` has each one's excess of x over what a fit expects, and its variance. `observed` has its
     counts of x and of y.
     """
     (excess, variance), last = cells, len(axis.rows)
     sums = np.stack([excess, variance, observed[0] - excess, observed[1] + excess])[:, :last]
-    per_edge = edge_charge(axis) * np.isfinite(axis.edges)
+    per_edge = edge_cost(axis) * np.isfinite(axis.edges)
     found: list[tuple[int, int]] = []
-    charge = axis.charge
+    cost = axis.cost
     while len(found) < MOST_STEPS:
         # Refit the constant on the rows that are left.
         sums += np.outer([-1, 0, 1, -1], sums[1] * sums[0].sum() / (sums[1].sum() + 1e-9))
@@ -47,13 +47,13 @@ def intervals(axis: Axis, cells: np.ndarray, observed: np.ndarray) -> tuple[np.n
         is_one_cut = not per_edge[[low, high]].all()
         if is_one_cut and 2 * sums[1, low:high].sum() > sums[1].sum():  # take the smaller side
             low, high = (0, low) if per_edge[low] else (high, last)
-        cost = PER_STEP + per_edge[[low, high]].sum()
-        if found and gain < cost + 3:
+        step_cost = PER_STEP + per_edge[[low, high]].sum()
+        if found and gain < step_cost + 3:
             break
         found.append((low, high))
-        charge += cost
+        cost += step_cost
         sums[:, low:high] = 0
-    return np.array(found), charge
+    return np.array(found), cost
 
 
 def _best_end(sums: np.ndarray, start: int, per_edge: np.ndarray) -> int:

@@ -1,25 +1,30 @@
 """Forward selection of terms by their evidence.
 
-The evidence charges for every degree of freedom, and so seldom finds a term between samples of
+The evidence costs for every degree of freedom, and so seldom finds a term between samples of
 one law.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxbreg.estimators.learner import sums
+from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.candidates import WIDTHS, Candidate, width_for
-from jaxbreg.estimators.learner.posterior import Group, Posterior, ScoreExpansion
-from jaxbreg.estimators.learner.proposals import Proposal, Proposer
-from jaxbreg.estimators.learner.rows import TiledPool, each, single
+from jaxbreg.estimators.learner.posterior import Group, Posterior
+from jaxbreg.estimators.learner.proposals import Proposal, Proposer, Screen
+from jaxbreg.estimators.learner.rows import TiledPool, single
+from jaxbreg.estimators.learner.sums import over_tiles
 from jaxbreg.estimators.learner.terms import Monomials
 from jaxbreg.estimators.learner.trials import Trial, trial
+from jaxbreg.estimators.learner.view import take
 from jaxbreg.estimators.padded import padded
 
-#: The evidence in nats, beyond its charge, that the first term needs, and each one after.
+#: The evidence in nats, beyond its cost, that the first term needs, and each one after.
 FIRST_THRESHOLD, LATER_THRESHOLD = 3.0, 2.5
 NEGLIGIBLE, MUCH_EVIDENCE = 5e-3, 250  # a share of the evidence so far, and nats
 CLEAR = 15  # nats a feature, from which a simple term is taken without looking further
@@ -54,14 +59,14 @@ class ForwardSelection:
         joint: list[Proposal] = []
         joint_gain, pursued, tried = np.inf, 0.0, self.best
         for _ in range(MOST_ROUNDS if self.rows.columns else 0):
-            threshold, residuals = self.threshold, self.best.here.residuals
-            trials = self._ranked([*self.proposer.simple(residuals), *joint], [])
+            threshold, screen = self.threshold, Screen.of(self.rows, self.best.residuals)
+            trials = self._ranked([*self.proposer.simple(screen), *joint], [])
             gain, size = (trials[0].gain, len(trials[0].group.mixing)) if trials else (0, 1)
             # Joint terms are costly to find, so the last ones serve while the gains hold up.
             if gain < threshold or gain < min(CLEAR * size, joint_gain / 4):
-                joint = list(self.proposer.joint(residuals, self._axes(3)))
+                joint = list(self.proposer.joint(screen, self._axes(3)))
                 if self.evidence >= 1.5 * pursued or self._has_direction():
-                    joint += self.proposer.along_directions(residuals, self._axes(np.inf))
+                    joint += self.proposer.along_directions(screen, self._axes(np.inf))
                     pursued = max(self.evidence, 1)
                 trials = self._ranked(joint, trials)
                 joint_gain = trials[0].gain if trials else 0
@@ -70,7 +75,7 @@ class ForwardSelection:
             if not trials or (trials[0].gain < threshold / 2 and self.best.groups):
                 break
             tried = max(map(self._extended, self._shortlist(trials)), key=lambda fit: fit.evidence)
-            # Refitting gains more on dependent rows than their charge allowed for.
+            # Refitting gains more on dependent rows than their cost allowed for.
             is_doubtful = tried.groups[-1].dependence > 1 and trials[0].gain < threshold
             if is_doubtful or not tried.evidence > self.best.evidence + threshold:
                 break
@@ -120,9 +125,9 @@ class ForwardSelection:
         return shortlist
 
     def _extended(self, tried: Trial) -> Posterior:
-        fit, k = self.best, len(self.best.step)
+        fit, k = self.best, len(self.best.theta)
         mixing = np.pad(tried.group.mixing, [(k, 0), (0, 0)])
-        features = _rebuilt(fit.features, np.arange(k), mixing, tried.features)
+        features = self._rebuilt(fit.features, np.arange(k), mixing, tried.features)
         return self._fitted([*fit.groups, tried.group], features, tried.theta)
 
     def _pruned(self, fit: Posterior) -> Posterior:
@@ -131,28 +136,36 @@ class ForwardSelection:
             block = fit.root[:, own].T @ fit.root[:, own]
             gradient = np.linalg.solve(block, fit.theta[own])
             support = (fit.theta[own] @ gradient + np.linalg.slogdet(group.ridge * block)[1]) / 2
-            if support < group.charge:
+            if support < group.cost:
                 kept = np.delete(np.arange(len(fit.theta)), own)
                 theta = fit.theta - fit.root.T @ (fit.root[:, own] @ gradient)
                 nothing = np.zeros((len(kept), WIDTHS[0]))
-                features = _rebuilt(fit.features, kept, nothing, self.null.features)
+                features = self._rebuilt(fit.features, kept, nothing, self.null.features)
                 fewer = self._fitted(fit.groups[:at] + fit.groups[at + 1 :], features, theta[kept])
                 if fewer.evidence > fit.evidence:
                     return self._pruned(fewer)
         return fit
 
-    def _fitted(self, groups: list[Group], features: list[Any], theta: np.ndarray) -> Posterior:
-        start = Posterior(groups, features, ScoreExpansion.at(theta, features, self.rows.counts))
-        return start.converged(self.rows.counts, max(0.05, NEGLIGIBLE * self.evidence / 4))
+    def _fitted(self, groups: list[Group], features: Array, theta: np.ndarray) -> Posterior:
+        tiles = self.rows.tiles
+        return Posterior.fitted(tiles, groups, features, theta).with_best_ridges(tiles)
+
+    def _rebuilt(self, features: Array, kept: np.ndarray, mixing: np.ndarray, new: Array) -> Array:
+        width = width_for(len(mixing))
+        places = padded(kept.astype(np.int32) + 1, width) - 1
+        return _combined(self.rows.tiles, features, places, single(padded(mixing, width)), new)
 
 
 def _is_local(group: Group) -> bool:
     return not isinstance(group.candidate.basis, Monomials)
 
 
-def _rebuilt(
-    features: list[Any], kept: np.ndarray, mixing: np.ndarray, new: list[Any]
-) -> list[Any]:
-    width = width_for(len(mixing))
-    places = padded(kept.astype(np.int32) + 1, width) - 1
-    return each(sums.extended, features, places, single(padded(mixing, width)), new)
+@partial(jit, serial=True)
+def _combined(tiles: Tiles, features: Array, kept: Array, mixing: Array, new: Array) -> Array:
+    """The `kept` features, where that is not negative, plus combinations of the new ones."""
+
+    def combine(features: Array, new: Array) -> tuple[None, Array]:
+        old = jnp.where(kept[:, None] < 0, 0, take(features, jnp.maximum(kept, 0)))
+        return None, old + mixing @ new
+
+    return over_tiles(combine, tiles, features, new)[1]

@@ -1,17 +1,22 @@
 """A fit on all the rows of a long sample, with steps for segments too rare for its part to show."""
 
 import dataclasses
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.data.pool import Pool
-from jaxbreg.estimators.learner import candidates, scan, sums
+from jaxbreg.estimators.learner import candidates, scan
 from jaxbreg.estimators.learner.axes import CELLS, Axis
 from jaxbreg.estimators.learner.lookups import effects_of
-from jaxbreg.estimators.learner.rows import TiledPool, by_cell, counts_by_cell, single
+from jaxbreg.estimators.learner.rows import WIDE, TiledPool, single
+from jaxbreg.estimators.learner.sums import expand_rows, histograms
 from jaxbreg.estimators.learner.terms import Linear, TermSum
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.padded import TILE, padded
 
 MOST_SEGMENTS = 4
 LEAST_GAIN, LEAST_EFFECT = 5, 1
@@ -24,7 +29,8 @@ def with_segments(function: TermSum, rows: TiledPool, pool: Pool) -> tuple[TermS
     if pool.groups is not None:
         counts /= np.bincount(pool.groups)[pool.groups]
     values = np.zeros(len(pool.points))
-    cells = _add(function, values, pool.points, counts, rows.length)
+    length = TILE if len(rows.columns) < WIDE else TILE // 8
+    cells = _add(function, values, pool.points, counts, length)
     for _ in range(MOST_SEGMENTS if rows.axes else 0):
         found = {axis: _segments(axis, *cells[:, :, axis.slot]) for axis in rows.axes}
         gain, bounds, effects = found[axis := max(found, key=lambda one: found[one][0])]
@@ -34,7 +40,7 @@ def with_segments(function: TermSum, rows: TiledPool, pool: Pool) -> tuple[TermS
         term = Linear(steps.basis, padded(effects, candidates.WIDTHS[0]))
         label = rows.coordinates.label(steps.name, [axis.slot])
         alone = TermSum(function.coordinates, np.zeros(()), (term,), (label,))
-        cells = _add(alone, values, pool.points, counts, rows.length)
+        cells = _add(alone, values, pool.points, counts, length)
         function = dataclasses.replace(
             function, terms=(*function.terms, term), labels=(*function.labels, label)
         )
@@ -45,13 +51,13 @@ def _segments(
     axis: Axis, residuals: np.ndarray, observed: np.ndarray
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The gain, bounds and effects of the intervals on which the fit is far off."""
-    ranges, charge = scan.intervals(axis, residuals, observed)
+    ranges, cost = scan.intervals(axis, residuals, observed)
     below = np.pad(np.r_[observed, residuals[:1]].cumsum(1), [(0, 0), (1, 0)])
     *seen, excess = below[:, ranges[:, 1]] - below[:, ranges[:, 0]]
     effects = effects_of(np.array(seen), excess, 0.5)
     large = np.abs(effects) > LEAST_EFFECT
     # Half the gain to first order, but at most a nat a row, which a rare cell cannot exaggerate.
-    gain = np.minimum(excess * effects / 2, np.abs(excess)) @ large - charge
+    gain = np.minimum(excess * effects / 2, np.abs(excess)) @ large - cost
     return gain, axis.edges[ranges[large]], effects[large]
 
 
@@ -65,7 +71,12 @@ def _add(
     for own in (slice(first, first + length) for first in range(0, len(points), length)):
         view = function.coordinates(padded(points[own], length))
         values[own] += np.asarray(function.at(view))[: len(values[own])]
-        weights = single(padded(counts[:, own], 2, length))
-        _, residuals = sums.residuals(single(padded(values[own] + odds, length)), weights)
-        cells += by_cell([view.cells], [residuals]), counts_by_cell([view.cells], [weights])
+        index, weights = padded(values[own] + odds, length), padded(counts[:, own], 2, length)
+        cells += np.asarray(_cell_sums(view.cells, single(index), single(weights)))
     return cells
+
+
+@partial(jit, serial=True)
+def _cell_sums(cells: Array, index: Array, counts: Array) -> Array:
+    _, (_, slope, curvature) = expand_rows(index, counts)
+    return jnp.stack([histograms(cells, CELLS, *pair) for pair in ((-slope, curvature), counts)])

@@ -95,8 +95,8 @@ class RowKeys(NamedTuple):
 
     multipliers: Any  # (A,)
 
-    def __call__(self, view: View) -> Array:
-        return (self.multipliers[:, None] * view.cells).sum(0, dtype=jnp.int32)
+    def __call__(self, cells: Any) -> Any:
+        return (self.multipliers[:, None] * cells).sum(0, dtype=jnp.int32)
 
 
 class RowLookup(NamedTuple):
@@ -107,16 +107,11 @@ class RowLookup(NamedTuple):
     effects: Any  # (M,)
 
     def __call__(self, view: View) -> Array:
-        at = jnp.searchsorted(self.keys, own := self.key(view))
+        at = jnp.searchsorted(self.keys, own := self.key(view.cells))
         return jnp.where(self.keys[at] == own, self.effects.astype(view.values.dtype)[at], 0)
 
 
 Term = Linear | Lookup | RowLookup | Trees
-
-
-@partial(jit, serial=True)
-def evaluate(term: Basis | RowKeys, view: View) -> Array:
-    return term(view)
 
 
 @pytree_dataclass

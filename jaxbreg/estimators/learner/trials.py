@@ -1,68 +1,125 @@
 """What a candidate would add to a fit's evidence, by one Newton step from that fit."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxbreg.estimators.learner import sums
+from jaxbreg.core.numerics.compiling import jit, stored
+from jaxbreg.core.numerics.linalg import gram
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.estimators.learner.candidates import WIDTHS, Candidate, width_for
-from jaxbreg.estimators.learner.posterior import ROUNDING, Group, Posterior, index_at
-from jaxbreg.estimators.learner.rows import TiledPool, each, total
-from jaxbreg.estimators.learner.terms import evaluate
+from jaxbreg.estimators.learner.posterior import ROUNDING, Group, Posterior
+from jaxbreg.estimators.learner.rows import TiledPool, single
+from jaxbreg.estimators.learner.sums import Residuals, over_tiles, row_scores
+from jaxbreg.estimators.learner.terms import Basis
+from jaxbreg.estimators.learner.view import View
 from jaxbreg.estimators.padded import padded
 
-#: A term's prior standard deviations in log r, on the rows where it acts.
+#: A term's prior standard deviation in log r, on the rows where it acts, is the best of these.
 SIZES = np.geomspace(0.1, 30, 12)
-LEAST_SIGNAL = 0.02  # over the noise, for a mix of features to be kept
+#: A combination of features with less signal than this over its noise would stay near 0.
+LEAST_SIGNAL = 0.02
+#: The line search tries these multiples of the Newton step.
+LENGTHS = np.array([0.1, 0.3, 0.6, 1, 1.5, 2.5])
 
 
 class Trial(NamedTuple):
-    gain: float  # less the charge
+    gain: float  # This is net of the candidate's cost.
     group: Group
-    features: list[Any]
-    theta: np.ndarray  # of the fit with the group, after the step
+    features: Array
+    theta: np.ndarray  # This is for the fit with the group, after the step.
 
 
 def trial(rows: TiledPool, fit: Posterior, candidate: Candidate, rival: float) -> Trial:
     """The gain is checked against the score itself, unless it is far behind the `rival` gain."""
-    k, residuals = candidate.size, fit.here.residuals
-    features = each(evaluate, candidate.basis, rows.views)
-    slopes, own, (power, acted_on) = total(each(sums.moments, features, residuals, rows.counts))
-    shared = total(each(sums.shared_curvature, features, fit.features, residuals))
-    shared = shared[:k, : len(fit.step)]
+    k = candidate.size
+    sums, features = _moments(rows.tiles, candidate.basis, rows.view, fit.features, fit.residuals)
+    slopes, hessian, shared, (power, acted_on) = jax.device_get(sums)
+    shared = shared[:k, : len(fit.theta)]
 
-    # Along these mixes, what the fit's own terms cannot do is uncorrelated.
-    rooted = shared @ fit.root.T
-    curvatures, mixes = np.linalg.eigh(own[:k, :k] - rooted @ rooted.T)
-    resolved = curvatures > ROUNDING * np.trace(own)
-    slopes = (slopes[:k] + shared @ fit.step) @ mixes * resolved
+    # The Schur complement is the curvature that is left once the fit's terms have adapted. Along
+    # its eigenvectors the coefficients are independent, so every prior size is cheap to try.
+    explained = shared @ fit.root.T
+    curvatures, axes = np.linalg.eigh(hessian[:k, :k] - explained @ explained.T)
+    resolved = curvatures > ROUNDING * np.trace(hessian)
+    slopes = slopes[:k] @ axes * resolved
 
     dependence = rows.dependence[[axis.slot for axis in candidate.axes]].max()
     variances = SIZES**2 * acted_on / (power + 1e-100) / dependence + 1e-100
     signal_to_noise = variances[:, None] * curvatures * resolved
     steps = -slopes * variances[:, None] / (1 + signal_to_noise)
-    occam = np.log1p(signal_to_noise).sum(1) / 2 + candidate.charge
-    chosen = (gains := -steps @ slopes / 2 / dependence - occam).argmax()
+    occam = np.log1p(signal_to_noise).sum(1) / 2 + candidate.cost
+    gains = -steps @ slopes / 2 / dependence - occam
+    chosen = gains.argmax()
     gain, deviation, step = gains[chosen], variances[chosen] ** 0.5, steps[chosen]
-    others, length = -fit.covariance_times(mixes @ step @ shared), 1.0
-    excess = -step @ slopes / 2 * (1 - 1 / dependence)
+    adaptation, length = -fit.covariance_times(axes @ step @ shared), 1.0
+    overstated = -step @ slopes / 2 * (1 - 1 / dependence)
 
     if gain > max(rival / 4, 0):
         # Where one sample is rare or the samples are far apart, the score is not quadratic.
-        changes = index_at(mixes @ step, features), index_at(others, fit.features)
-        rises, spread, plain = total(
-            each(sums.along, *changes, residuals, rows.counts, rows.heaviness)
+        parts = (axes @ step, features), (adaptation, fit.features)
+        changes = [(single(padded(change, of.shape[1])), of) for change, of in parts]
+        rises, variance, observed = jax.device_get(
+            _line_search(rows.tiles, changes, fit.residuals, rows.evidence_shares)
         )
-        lengths = np.array(sums.LENGTHS)
-        falls = -rises - lengths * (fit.ridges * fit.here.theta @ others)
-        falls -= lengths**2 * (step @ step / deviation**2 + fit.ridges @ others**2) / 2
+        falls = -rises - LENGTHS * (fit.ridges * fit.theta @ adaptation)
+        falls -= LENGTHS**2 * (step @ step / deviation**2 + fit.ridges @ adaptation**2) / 2
         # A heavy row counts as several observations in the score, but is the evidence of one.
-        excess = max(falls.max(), 0) * (1 - min(plain / (spread + 1e-100), 1) / dependence)
-        gain, length = falls.max() - excess - occam[chosen], lengths[falls.argmax()]
+        overstated = max(falls.max(), 0) * (1 - min(observed / (variance + 1e-100), 1) / dependence)
+        gain, length = falls.max() - overstated - occam[chosen], LENGTHS[falls.argmax()]
 
-    room = max(width_for(k), WIDTHS[-2]) - len(others)
+    room = max(width_for(k), WIDTHS[-2]) - len(fit.theta)
     count = np.clip(np.sum(signal_to_noise[chosen] > LEAST_SIGNAL), 1, max(room, WIDTHS[0]))
-    mixing = padded(mixes.T[-count:] * deviation, count, len(features[0]))
-    theta = np.r_[fit.here.theta + length * others, length * step[-count:] / deviation]
-    group = Group(candidate, mixing, 1.0, candidate.charge + excess, dependence)
+    mixing = padded(axes.T[-count:] * deviation, count, features.shape[1])
+    theta = np.r_[fit.theta + length * adaptation, length * step[-count:] / deviation]
+    group = Group(candidate, mixing, 1.0, candidate.cost + overstated, dependence)
     return Trial(gain, group, features, theta)
+
+
+@partial(jit, serial=True)
+def _moments(
+    tiles: Tiles, basis: Basis, view: View, fitted: Array, residuals: Residuals
+) -> tuple[tuple[Array, ...], Array]:
+    """Four sums of a basis's features, and the features.
+
+    The sums are the score's gradient and Hessian, the Hessian's block against the `fitted`
+    features, and the features' sum of squares with the number of observations that they act on.
+    """
+
+    def moments(
+        view: View, fitted: Array, residuals: Residuals, weights: Array
+    ) -> tuple[tuple[Array, ...], Array]:
+        features = stored(basis(view))
+        squares = jnp.ones_like(features[:, 0]) @ jnp.square(features)
+        blocks = (gram(features, other, residuals.curvature) for other in (features, fitted))
+        power = jnp.stack([squares, squares > 1e-6]) @ weights
+        return (features @ residuals.slope, *blocks, power), features
+
+    return over_tiles(moments, tiles, view, fitted, residuals, tiles.weights)
+
+
+@partial(jit, serial=True)
+def _line_search(
+    tiles: Tiles, changes: list[tuple[Array, Array]], residuals: Residuals, evidence_shares: Array
+) -> tuple[Array, ...]:
+    """The rise in the score at each of `LENGTHS`, for changes in some features' coefficients.
+
+    Also the variance of the score's slope, and what that would be if each row were one observation.
+    """
+    steps, features = zip(*changes, strict=True)
+
+    def sums(
+        features: list[Array], residuals: Residuals, counts: Array, shares: Array
+    ) -> tuple[tuple[Array, ...], None]:
+        change = jnp.add(*map(jnp.matmul, steps, features))
+        lengths = single(np.append(0, LENGTHS))[:, None]
+        scores = row_scores(residuals.log_odds[None] + lengths * change[None], counts[:, None])
+        squares = jnp.square(residuals.slope * change)
+        rises = (scores[1:] - scores[:1]) @ jnp.ones_like(change)
+        return (rises, squares.sum(), squares @ shares), None
+
+    return over_tiles(sums, tiles, features, residuals, tiles.points, evidence_shares)[0]

@@ -31,7 +31,7 @@ class Coordinates(NamedTuple):
 
     def __call__(self, points: Any) -> "View":
         """The view of points (n, d)."""
-        return _view(self, _gathered(points, self.columns))
+        return view_of(self, _gathered(points, self.columns))
 
     def label(self, name: str, axes: Iterable[int]) -> tuple[str, tuple[int, ...]]:
         """A term's name, and its axes as columns of the points. A mix is −1."""
@@ -56,11 +56,11 @@ class View(NamedTuple):
 
     def single(self) -> "View":
         """With the smooth coordinates in float32, whose products are twice as fast."""
-        return self._replace(places=_single(self.places), lifted=_single(self.lifted))
+        places, lifted = floats_as(jnp.float32, (self.places, self.lifted))
+        return self._replace(places=places, lifted=lifted)
 
 
 _gathered = jit(lambda points, columns: points.T[columns])
-_single = jit(lambda array: array.astype(jnp.float32))
 
 
 def take(table: Array, index: Array) -> Array:
@@ -74,7 +74,7 @@ def lookup(tables: Array, index: Array) -> Array:
 
 
 @partial(jit, serial=True)
-def _view(coordinates: Coordinates, columns: Array) -> View:
+def view_of(coordinates: Coordinates, columns: Array) -> View:
     _, centre, spread, mean, whitening, reach, mixes, knots, scores = floats_as(
         columns.dtype, coordinates
     )

@@ -1,19 +1,25 @@
 """The default model: smooth terms by their evidence, then trees and lookups by held-out rows."""
 
 import math
+from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.data.pool import FITTED_ROWS, Pool
 from jaxbreg.estimators.evaluation import Evaluation
-from jaxbreg.estimators.learner import sums
 from jaxbreg.estimators.learner.boosting import KEPT, add_trees
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.lookups import add_lookups
-from jaxbreg.estimators.learner.posterior import Posterior, index_at
-from jaxbreg.estimators.learner.rows import TiledPool, each, single, total
+from jaxbreg.estimators.learner.posterior import Posterior
+from jaxbreg.estimators.learner.proposals import Screen
+from jaxbreg.estimators.learner.rows import TiledPool, single
 from jaxbreg.estimators.learner.search import ForwardSelection
 from jaxbreg.estimators.learner.segments import with_segments
+from jaxbreg.estimators.learner.sums import over_tiles
 from jaxbreg.estimators.learner.terms import Term, TermSum
 from jaxbreg.estimators.learner.view import CLIPPED
 from jaxbreg.estimators.padded import in_float64, padded
@@ -35,7 +41,7 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
             if search.evidence > AMPLE_EVIDENCE or len(kept) == len(pool.points):
                 break
         rows = search.rows
-        folds = Folds(rows, labels[kept], search.best.converged(rows.counts, 0.01))
+        folds = Folds(rows, labels[kept], search.best)
         function = _completed(folds, len(rows.columns) > 1 and not search.is_complete, rng)
         evaluation = _evaluation(folds, part, None if function.terms else tried)
         if len(kept) == len(pool.points):
@@ -73,9 +79,9 @@ def _completed(folds: Folds, try_trees: bool, rng: np.random.Generator) -> TermS
 
 def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluation:
     rows, fit = folds.rows, folds.fit
-    index, slope, curvature = rows.joined(map(np.stack, fit.here.residuals)).astype(float)
-    root = single(padded(fit.root, *2 * [len(fit.features[0])]))
-    leverage = rows.joined(each(sums.leverages, root, fit.features)).astype(float)
+    index, slope, curvature = (rows.joined(part).astype(float) for part in fit.residuals)
+    root = single(padded(fit.root, *2 * fit.features.shape[1:2]))
+    leverage = rows.joined(_leverages(rows.tiles, root, fit.features)).astype(float)
     if pool.groups is None and not folds.added.any():  # leave one out, by one Newton step
         share = pool.observation_share * leverage
         held_out = index + share * slope / np.maximum(1 - share * curvature, 1e-3)
@@ -87,7 +93,7 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
     held_out = held_out + extra * slope * pool.observation_share
 
     def log_ratio(of: Posterior) -> np.ndarray:
-        return rows.joined(index_at(of.theta, of.features)).astype(float) - rows.odds
+        return rows.joined(of.residuals.log_odds).astype(float) - rows.odds
 
     return Evaluation(
         pool,
@@ -101,10 +107,16 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
     )
 
 
+@partial(jit, serial=True)
+def _leverages(tiles: Tiles, root: Array, features: Array) -> Array:
+    """The variance of each row's index, where rootᵀ root is the coefficients' covariance."""
+    ones = jnp.ones_like(root[0])
+    return over_tiles(lambda tile: (None, ones @ jnp.square(root @ tile)), tiles, features)[1]
+
+
 def _unexplained(rows: TiledPool, fit: Posterior) -> float:
     """The most variance that small slopes in all the columns could add to the log-ratio."""
-    lifted, d = [view.lifted for view in rows.views], len(rows.columns)
-    slopes, means, _ = total(each(sums.products, lifted, np.int32(CLIPPED), fit.here.residuals))
+    d, (slopes, means, _) = len(rows.columns), Screen.of(rows, fit.residuals).products[CLIPPED]
     variances = (np.diag(means)[1:] + 1) * rows.dependence[1 : rows.slots]
     excess = max((slopes[0, 1:] ** 2 / variances).sum() - d, 0)
     # The non-centrality λ of this chi-square, whose variance is 2d + 4λ, at two deviations up.
