@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
@@ -11,6 +13,9 @@ from jaxbreg.core.scores import Score
 from jaxbreg.data.inputs import Inputs, generator
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.fitted import STATIC, Fitted
+from jaxbreg.estimators.fitted_model import FittedModel
+from jaxbreg.estimators.learner.model import ChosenTerms
+from jaxbreg.estimators.learner.terms import TermSum
 from jaxbreg.estimators.methods import RULSIF_SHARE, FitOptions
 from jaxbreg.estimators.printing import summary
 
@@ -20,6 +25,27 @@ class DensityRatio(Fitted):
     """Call it on points (m,) or (m, d) for m finite, positive ratios. `log` gives their logs."""
 
     relative: float = dataclasses.field(metadata=STATIC)
+
+    @property
+    def model(self) -> Model:
+        """For arrays, the terms that the search chose, as a `Model` for `fit` and its kin.
+
+        >>> jb.fit(jb.Brier(), jb.density_ratio(x, y).model, x, y).converged.item()
+        True
+        """
+        if self.encoding.by_name or any(field.origin for field in self.encoding.fields):
+            raise AttributeError(
+                "model needs a ratio that was fitted to arrays of floats, as `jb.fit` takes them. "
+                "This one encodes the columns of a table, or very large integers."
+            )
+        if isinstance(self.function, TermSum):
+            return ChosenTerms(jax.device_get(self.function), len(self.encoding.names))
+        if isinstance(self.function, FittedModel) and self.function.tuning is None:
+            return self.function.model
+        raise AttributeError(
+            "model needs the default method, or a model that you named. For a model of kernels, "
+            "use jb.kernel_fit."
+        )
 
     def log(self, points: Any) -> Any:
         log = self._values(points).clip(-LARGEST_LOG, LARGEST_LOG)

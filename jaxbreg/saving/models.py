@@ -11,7 +11,9 @@ from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.fitted_model import FittedModel
+from jaxbreg.estimators.learner.model import ChosenTerms
 from jaxbreg.saving import Record
+from jaxbreg.saving.terms import read_terms, write_terms
 
 
 def write_model(fitted: FittedModel) -> Record:
@@ -55,6 +57,8 @@ def _write_family(model: Model) -> Record:
     if type(model) is KernelRatio or type(model) is RidgeKernelRatio:
         family = "linear kernel ratio" if model.linear else "kernel ratio"
         return {"family": family, "centres": model.centres, "width": model.width}
+    if type(model) is ChosenTerms:
+        return {"family": "terms", "terms": write_terms(model.function), "columns": model.columns}
     raise TypeError(f"{model} cannot be saved: a file holds no code. Save its theta instead.")
 
 
@@ -72,4 +76,6 @@ def _read_family(record: Record) -> Model:
             return KernelRatio(record["centres"], record["width"])
         case "linear kernel ratio":
             return KernelRatio(record["centres"], record["width"], linear=True)
+        case "terms":
+            return ChosenTerms(read_terms(record["terms"]), record["columns"])
     raise ValueError(f"it has an unknown model, {record['family']!r}")

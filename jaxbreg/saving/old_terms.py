@@ -24,6 +24,7 @@ def from_format_4(old: SimpleNamespace) -> Record:
         "intercept": float(old.intercept),
         "terms": [_unpadded(term, slots, counts) for term in old.terms],
         "labels": old.labels,
+        "mixings": [],
     }
 
 
@@ -134,6 +135,7 @@ def from_format_1(old: SimpleNamespace) -> Record:
         "intercept": float(old.theta[0]),
         "terms": terms,
         "labels": labels,
+        "mixings": [],
     }
 
 

@@ -10,6 +10,8 @@ i, and cell 2i + 1 is that knot. The kinds of term are:
 - "lookup": an effect for each of some values on an axis, and one for any other value.
 - "row lookup": an effect for each of some keys. A row's key is its cells · multipliers, in int32.
 - "trees": full binary trees of the cells' bins, with their nodes in order of depth.
+
+`mixings` has, for each of the first terms, the combinations of its features that were fitted.
 """
 
 import itertools
@@ -64,6 +66,7 @@ def write_terms(function: TermSum) -> Record:
         "intercept": float(function.intercept),
         "terms": terms,
         "labels": function.labels,
+        "mixings": function.mixings,
     }
 
 
@@ -146,7 +149,8 @@ def read_terms(record: Record) -> TermSum:
     )
     terms = (term for stored in record["terms"] for term in _read_term(stored, slots, *shape))
     labels = tuple((name, tuple(columns)) for name, columns in record["labels"])
-    return TermSum(coordinates, np.asarray(record["intercept"]), tuple(terms), labels)
+    intercept, mixings = np.asarray(record["intercept"]), tuple(record["mixings"])
+    return TermSum(coordinates, intercept, tuple(terms), labels, mixings)
 
 
 def _read_term(record: Record, slots: np.ndarray, count: int, knots: int) -> Iterator[Term]:

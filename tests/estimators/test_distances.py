@@ -7,6 +7,7 @@ from helpers import approx
 from scipy import integrate, stats
 
 import jaxbreg as jb
+from jaxbreg.estimators.phi import Phi
 from scripts.problems import synthetic
 
 
@@ -186,3 +187,10 @@ def test_a_wild_cell_is_set_aside_among_ties_and_many_columns(rng):
     assert jb.l1_distance(x, y, contamination="auto").contamination == approx(
         (0.1, 0.06), abs=0.005
     )
+
+
+@pytest.mark.parametrize(("xp", "error"), [(jax.numpy, 1e-14), (np, 1e-8)])
+def test_the_slope_of_phi_is_exact_where_it_traces(xp, error):
+    ratios = np.geomspace(1e-4, 1e4, 3000)
+    slopes = Phi(lambda r: r * xp.log(r)).slopes(ratios)
+    np.testing.assert_allclose(slopes, np.log(ratios) + 1, atol=error, rtol=0)

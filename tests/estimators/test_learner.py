@@ -57,6 +57,13 @@ def test_every_term_traces_and_saves(every_term, tmp_path):
     assert jb.load(tmp_path / "ratio").log(at).tolist() == expected.tolist()
 
 
+def test_the_model_starts_at_the_ratio_with_trees_and_lookups_as_one_feature(every_term):
+    ratio, at = every_term
+    offset, *weights = ratio.function.coefficients()
+    assert weights[-1] == 1
+    assert offset + jax.jit(ratio.model.features)(at) @ np.array(weights) == approx(ratio.log(at))
+
+
 def test_the_gradient_is_the_finite_difference(every_term):
     ratio, at = every_term
     step = 1e-7 * np.eye(7)[5]

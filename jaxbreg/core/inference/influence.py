@@ -59,7 +59,7 @@ def influence(
     Works under `jit`, and under `vmap` over the outliers, which then share one Hessian.
 
     Args:
-        theta: a minimum of the objective on `p` and `q`, or the `Fit` that influences one.
+        theta: a minimum of the objective on `p` and `q`, or the `Fit` that found one.
         p, q: arrays or `Sample`s: data, or `populations`. A density takes no `q`.
         z_p, z_q: one point each, of shape () or (d,). None leaves that sample clean.
         matrix_free: use Hessian-vector products alone, as it always does past 1,500 parameters.

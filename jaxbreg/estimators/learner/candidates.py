@@ -13,7 +13,7 @@ from jaxbreg.estimators.learner.view import RANKED
 from jaxbreg.estimators.padded import padded
 
 #: Features are padded to one of these numbers.
-WIDTHS = 16, 64, 128, 256
+WIDTHS = 32, 64, 128, 256
 CURVE_WIDTHS = 1.2, 0.48, 0.2, 0.08
 SURFACE_WIDTHS = 0.7, 0.35, 0.17  # times the root of the number of axes
 

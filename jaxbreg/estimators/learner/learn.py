@@ -74,6 +74,7 @@ def _completed(folds: Folds, try_trees: bool, rng: np.random.Generator) -> TermS
         np.asarray(theta[0] - rows.odds if fit.groups else 0.0),
         (*fit.terms(theta), *terms),
         tuple(rows.coordinates.label(name, [a.slot for a in axes]) for name, axes in names),
+        tuple(group.mixing[:, : group.candidate.size] for group in fit.groups),
     )
 
 

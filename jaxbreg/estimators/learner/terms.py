@@ -4,12 +4,13 @@ A basis is k features of a view. Padding features are 0.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.compiling import jit
@@ -119,13 +120,17 @@ Term = Linear | Lookup | RowLookup | Trees
 class TermSum:
     """log r. Each term compiles by itself, so that a new sum of them needs no compiling.
 
-    `labels` has each term's name, and its columns. A mix of columns is −1.
+    Attributes:
+        labels: each term's name, and its columns. A mix of columns is −1.
+        mixings: for each of the first terms, the orthogonal combinations (m, k) of its basis's
+            features that were fitted.
     """
 
     coordinates: Coordinates
     intercept: Any
     terms: tuple[Term, ...]
     labels: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata={"static": True})
+    mixings: tuple[np.ndarray, ...] = ()
 
     in_parts: ClassVar[bool] = True
 
@@ -137,6 +142,29 @@ class TermSum:
         for term in self.terms:
             total = _add(total, term, view)
         return total
+
+    def features(self, points: Array) -> Array:
+        """A constant, the combinations in `mixings`, and the sum of any other terms. (k, n)."""
+        view = self.coordinates(points)
+        parts = [jnp.ones_like(view.places[:1])]
+        for term, mixing in self._fitted():
+            parts.append(mixing.astype(points.dtype) @ term.basis(view)[: mixing.shape[1]])
+        if fixed := self.terms[len(self.mixings) :]:
+            parts.append(jnp.sum(jnp.stack([term(view) for term in fixed]), 0, keepdims=True))
+        return jnp.concatenate(parts)
+
+    def coefficients(self) -> np.ndarray:
+        """Those of the `features` that give this function."""
+        fitted = [
+            mixing @ term.weights[: mixing.shape[1]] / np.square(mixing).sum(1)
+            for term, mixing in self._fitted()
+        ]
+        fixed = [1.0] if len(self.terms) > len(self.mixings) else []
+        return np.concatenate([[self.intercept], *fitted, fixed])
+
+    def _fitted(self) -> Iterator[tuple[Linear, np.ndarray]]:
+        linear = (term for term in self.terms if isinstance(term, Linear))
+        return zip(linear, self.mixings, strict=False)
 
     def describe(self, names: Sequence[str]) -> str:
         def listed(columns: Sequence[int]) -> str:

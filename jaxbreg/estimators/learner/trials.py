@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.numerics.compiling import jit, stored
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.estimators.learner.candidates import WIDTHS, Candidate, width_for
@@ -37,7 +37,8 @@ class Trial(NamedTuple):
 def trial(rows: TiledPool, fit: Posterior, candidate: Candidate, rival: float) -> Trial:
     """The gain is checked against the score itself, unless it is far behind the `rival` gain."""
     k = candidate.size
-    sums, features = _moments(rows.tiles, candidate.basis, rows.view, fit.features, fit.residuals)
+    features = _features(rows.tiles, candidate.basis, rows.view)
+    sums = _moments(rows.tiles, features, fit.features, fit.residuals)
     slopes, hessian, shared, (power, acted_on) = jax.device_get(sums)
     shared = shared[:k, : len(fit.theta)]
 
@@ -73,7 +74,7 @@ def trial(rows: TiledPool, fit: Posterior, candidate: Candidate, rival: float) -
         gain, length = falls.max() - overstated - occam[chosen], LENGTHS[falls.argmax()]
 
     room = max(width_for(k), WIDTHS[-2]) - len(fit.theta)
-    count = np.clip(np.sum(signal_to_noise[chosen] > LEAST_SIGNAL), 1, max(room, WIDTHS[0]))
+    count = np.clip(np.sum(signal_to_noise[chosen] > LEAST_SIGNAL), 1, max(room, 16))
     mixing = padded(axes.T[-count:] * deviation, count, features.shape[1])
     theta = np.r_[fit.theta + length * adaptation, length * step[-count:] / deviation]
     group = Group(candidate, mixing, 1.0, candidate.cost + overstated, dependence)
@@ -81,25 +82,30 @@ def trial(rows: TiledPool, fit: Posterior, candidate: Candidate, rival: float) -
 
 
 @partial(jit, serial=True)
-def _moments(
-    tiles: Tiles, basis: Basis, view: View, fitted: Array, residuals: Residuals
-) -> tuple[tuple[Array, ...], Array]:
-    """Four sums of a basis's features, and the features.
+def _features(tiles: Tiles, basis: Basis, view: View) -> Array:
+    return over_tiles(lambda view: (None, basis(view)), tiles, view)[1]
 
-    The sums are the score's gradient and Hessian, the Hessian's block against the `fitted`
-    features, and the features' sum of squares with the number of observations that they act on.
+
+@partial(jit, serial=True)
+def _moments(tiles: Tiles, new: Array, fitted: Array, residuals: Residuals) -> list[Array]:
+    """Four sums of the new features.
+
+    They are the score's gradient and Hessian, the Hessian's block against the `fitted` features,
+    and the features' sum of squares with the number of observations that they act on.
     """
 
-    def moments(
-        view: View, fitted: Array, residuals: Residuals, weights: Array
-    ) -> tuple[tuple[Array, ...], Array]:
-        features = stored(basis(view))
-        squares = jnp.ones_like(features[:, 0]) @ jnp.square(features)
-        blocks = (gram(features, other, residuals.curvature) for other in (features, fitted))
-        power = jnp.stack([squares, squares > 1e-6]) @ weights
-        return (features @ residuals.slope, *blocks, power), features
+    def sums(
+        new: Array, fitted: Array, residuals: Residuals, weights: Array
+    ) -> tuple[list[Array], None]:
+        squares = jnp.ones_like(new[:, 0]) @ jnp.square(new)
+        blocks = (gram(new, other, residuals.curvature) for other in (new, fitted))
+        return [
+            new @ residuals.slope,
+            *blocks,
+            jnp.stack([squares, squares > 1e-6]) @ weights,
+        ], None
 
-    return over_tiles(moments, tiles, view, fitted, residuals, tiles.weights)
+    return over_tiles(sums, tiles, new, fitted, residuals, tiles.weights)[0]
 
 
 @partial(jit, serial=True)
