@@ -22,17 +22,23 @@ class LogRatio(Protocol):
 
 
 class Evaluation(NamedTuple):
-    """A fitted function on every row of a pool."""
+    """A fitted function on every row of a pool.
+
+    Attributes:
+        held_out: each row's value from a fit without it.
+        deviation: each value's standard error, or 0 if that is not known.
+        fitted, fitted_pool: the rows that the fit saw, and those rows as it weighted them.
+        rejected: where the fit is a constant, the values of the best model that was rejected.
+        unexplained: the most variance that the true function may have beyond the fitted one's.
+    """
 
     pool: Pool
     values: np.ndarray
-    held_out: np.ndarray  # each from a fit without that row
-    deviation: np.ndarray  # the standard error of a value; 0 if it is not known
-    fitted: np.ndarray  # the rows that the fit saw
-    fitted_pool: Pool  # those rows, weighted as the fit saw them
-    #: Where the fit is a constant, the values of the best model that was rejected.
+    held_out: np.ndarray
+    deviation: np.ndarray
+    fitted: np.ndarray
+    fitted_pool: Pool
     rejected: np.ndarray | None = None
-    #: The most variance that the true function may have beyond the fitted one's.
     unexplained: float = 0
 
     @classmethod
@@ -65,19 +71,19 @@ class Evaluation(NamedTuple):
 
     def beyond_range(self, sign: int = 1) -> np.ndarray:
         """The rows of x whose log-ratio exceeds 1 and every y's. With sign −1, the reverse."""
-        own, other = (self.pool.p, self.pool.q)[::sign]
-        return (own > 0) & (
+        this, other = (self.pool.p, self.pool.q)[::sign]
+        return (this > 0) & (
             sign * self.values > max((sign * self.values[other > 0]).max() + 1e-4, 1)
         )
 
     def far_outside(self, sign: int = 1) -> np.ndarray:
         """The rows of x far outside y's range in a column, if there are more than chance gives."""
-        own, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
+        this, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
         _, some = self.fitted_pool.thinned(random_stream(), 2500)
         margins = 3 * Scaling.of(some.points, some.mixture).spread
-        found = np.zeros_like(own)
+        outside = np.zeros_like(this)
         for column, margin in zip(self.pool.points.T, margins, strict=True):
             for far in column > column[other].max() + margin, column < column[other].min() - margin:
-                if own.mean() ** np.count_nonzero(far) < 0.003 / len(margins):
-                    found |= far
-        return found
+                if this.mean() ** np.count_nonzero(far) < 0.003 / len(margins):
+                    outside |= far
+        return outside

@@ -15,12 +15,21 @@ import numpy as np
 from jaxbreg.data.scaling import inverse_volume
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.kernels.methods import KernelSearch
-from jaxbreg.estimators.phi import L1, Phi
+from jaxbreg.estimators.phi import L1, WITNESS_LOG, Phi
 
-Z = 1.959964  # for 95%
-LOG_LIMITS = 2, 3.5, 5, 7, 12
-NORMAL_QUARTERS = np.array([-1.27, -0.325, 0.325, 1.27])  # the mean of each
-ERROR_SHARE, UNRESOLVED_SHARE = 0.35, 0.2
+Z = 1.959964  # This many standard errors make a 95% interval.
+#: The lower end tries the log-ratio clipped at each of these, which trades bias against variance.
+LOG_LIMITS = 2, 3.5, 5, 7, WITNESS_LOG
+#: A standard normal has these means in its four quarters.
+NORMAL_QUARTERS = np.array([-1.27, -0.325, 0.325, 1.27])
+#: The estimate's weights on the plug-in, the bound as fitted, and the bound as held out. The mean
+#: of the bounds would suit a complete model. A search also leaves terms out, so the upper one gets
+#: more. The plug-in varies least, which helps where the model is simple.
+BLEND = np.array([1, 3, 1]) / 5
+#: For an unbounded φ one row can dominate a bound, so that is held to these times the plug-in.
+NEAR_PLUG_IN = 0.9, 1.25
+#: A divergence may be infinite if this share of a sample lies where the other cannot resolve r.
+UNRESOLVED_SHARE = 0.2
 
 
 class Estimate(NamedTuple):
@@ -42,12 +51,8 @@ class Estimate(NamedTuple):
 
 
 def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
-    fitted = everywhere.on_fitted()
-    most = (
-        math.inf
-        if phi.is_unbounded(1) or phi.is_unbounded(-1)
-        else phi.pooled(np.array([-1e3, 1e3])).mean()
-    )
+    fitted, is_bounded = everywhere.on_fitted(), not (phi.is_unbounded(1) or phi.is_unbounded(-1))
+    most = phi.pooled(np.array([-1e3, 1e3])).mean() if is_bounded else math.inf
     if fitted.rejected is not None:
         # No difference was found. The upper end is the rejected model's value plus a margin.
         margin = Z * math.sqrt(sum(1 / size for size in fitted.pool.sizes))
@@ -55,36 +60,32 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         high = max(fitted.pool.mixture @ phi.pooled(widened), _with_unexplained(phi, fitted))
         return Estimate.within(0, 0, high + fitted.pool.unseen.sum(), most)
 
-    pool, values, held_out, deviation, *_ = everywhere
-    plug_in = pool.mixture @ phi.pooled(values)
-    in_sample, out_of_sample = _bounds(phi, everywhere)
-    bound = (3 * max(in_sample, 0) + max(out_of_sample, 0)) / 4
-    # The fit's error depends on the rows that it was fitted to, so they set the upper end.
+    pool, values, *_ = everywhere
+    plug_in, bounds = pool.mixture @ phi.pooled(values), np.maximum(_bounds(phi, everywhere), 0)
+    # The fit's error depends on the rows that it was fitted to, so they set the upper end. The gap
+    # between their two bounds is twice what the fit's noise costs, which more rows would regain.
     seen, unseen = _bounds(phi, fitted)
-    error = _model_error(phi, fitted)
-    # A fit that does better on the rows it saw would still gain from more.
-    unlearnt = max(seen - max(unseen, 0) - 2 * error, _gain_from_error(phi, fitted))
-    if most == math.inf:  # one huge ratio can then dominate the variational bound
-        bound, unlearnt = np.clip(bound, 0.9 * plug_in, 1.25 * plug_in), min(unlearnt, plug_in / 2)
-    value = (plug_in + 4 * bound) / 5 if most < math.inf else (plug_in + bound) / 2
+    unlearnt = max(seen - max(unseen, 0), 0) / 2
+    if is_bounded:
+        value = BLEND @ [plug_in, *bounds]
+    else:
+        bound = np.average(bounds, weights=BLEND[1:])
+        value = (plug_in + np.clip(bound, *(plug_in * factor for factor in NEAR_PLUG_IN))) / 2
+        unlearnt = min(unlearnt, plug_in / 2)
     if (np.sign(values) == np.sign(pool.p - pool.q)).all():
         # The samples are apart, so the held-out bound falls short only by rows unlike all others.
         value = max(value, plug_in)
-    low = _lower_end(phi, everywhere)
-    estimate = Estimate.within(
-        value,
-        min(low, plug_in - Z * error),
-        max(plug_in, _with_unexplained(phi, fitted), seen) + unlearnt + Z * error,
-        most,
-    )
-    sides = zip((1, -1), (("x", "y"), ("y", "x")), pool.sizes[::-1], strict=True)
-    for sign, (own, other), size in (side for side in sides if phi.is_unbounded(side[0])):
-        unbounded = estimate._replace(low=min(max(low, 0), estimate.value)).unbounded
+    high = max(plug_in, _with_unexplained(phi, fitted), seen + unlearnt)
+    high += Z * _model_error(phi, fitted)
+    estimate = Estimate.within(value, _lower_end(phi, everywhere), high, most)
+    for sign, name, other, size in (1, "x", "y", pool.sizes[1]), (-1, "y", "x", pool.sizes[0]):
+        if not phi.is_unbounded(sign):
+            continue
         if share := _outside_share(phi, everywhere, sign):
-            return unbounded(f"{share:.1%} of {own} lies beyond all of {other}")
+            return estimate.unbounded(f"{share:.1%} of {name} lies beyond all of {other}")
         # Where the ratio is as large as the other sample, that has no rows to tell it from more.
         if (share := 2 * pool.mixture @ (sign * values > math.log(size))) > UNRESOLVED_SHARE:
-            return unbounded(f"{share:.1%} of {own} lies where {other} has too few rows")
+            return estimate.unbounded(f"{share:.1%} of {name} lies where {other} has too few rows")
     return estimate
 
 
@@ -111,19 +112,6 @@ def _lower_end(phi: Phi, evaluation: Evaluation) -> float:
     return float(max(ends))
 
 
-def _gain_from_error(phi: Phi, evaluation: Evaluation) -> float:
-    """What the plug-in gains if each log-ratio moves from 0 by a share of the fit's own error.
-
-    The mean square of that error is about four times the held-out rows' excess in logistic score.
-    """
-    pool, values, held_out, *_ = evaluation
-    sides = np.sign(pool.q - pool.p)
-    excess = pool.mixture @ (np.logaddexp(0, sides * held_out) - np.logaddexp(0, sides * values))
-    excess -= sum(1 / size for size in pool.sizes) / 2  # that of a line, which is in the margin
-    moved = values + np.copysign(ERROR_SHARE * math.sqrt(4 * max(excess, 0)), values)
-    return float(pool.mixture @ (phi.pooled(moved) - phi.pooled(values)))
-
-
 def _with_unexplained(phi: Phi, evaluation: Evaluation) -> float:
     """The plug-in, with normal noise of the unexplained variance added to the log-ratio."""
     noise = math.sqrt(evaluation.unexplained) * NORMAL_QUARTERS
@@ -135,11 +123,13 @@ def _model_error(phi: Phi, evaluation: Evaluation) -> float:
     pool, values, *_ = evaluation
     variance = 0.0
     sides = zip((1, -1), phi.witness(values), (pool.p, pool.q), pool.sizes, strict=True)
-    for sign, terms, own, size in sides:
-        weights = pool.mixture * np.exp(-np.logaddexp(0, -sign * np.clip(values, -12, 12)))
+    for sign, terms, sampled, size in sides:
+        weights = pool.mixture * np.exp(
+            -np.logaddexp(0, -sign * values.clip(-WITNESS_LOG, WITNESS_LOG))
+        )
         centred = terms - np.average(terms, weights=weights)
         # Sampling weights add variance if the heavy rows are those with the extreme terms.
-        design_effect = max(pool.variance(centred, own) / (own @ centred**2 + 1e-300), 1)
+        design_effect = max(pool.variance(centred, sampled) / (sampled @ centred**2 + 1e-300), 1)
         # The last term allows for an overlap too small for any row to have fallen in it.
         variance += design_effect * np.average(centred**2, weights=weights) / size + (2 / size) ** 2
     return math.sqrt(variance)

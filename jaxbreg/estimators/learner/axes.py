@@ -11,9 +11,10 @@ from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.learner.view import Coordinates
 from jaxbreg.estimators.padded import padded
 
-MIXES = 8
+MIXES = 8  # The view has room for this many directions besides the columns.
 KNOTS, COMMON_VALUES, GAPS = 256, 64, 12
-LEVELS = np.sin(np.linspace(0, np.pi / 2, 160)) ** 2  # of the quantiles, closer towards the ends
+#: The quantiles' levels are closer towards the ends, where the normal scores change fastest.
+LEVELS = np.sin(np.linspace(0, np.pi / 2, 160)) ** 2
 CELLS = 2 * KNOTS
 
 
@@ -22,14 +23,22 @@ class Axis:
     """Some of the values on an axis, its knots, which cut it into cells.
 
     Cell 2i lies below knot i, and cell 2i + 1 is that knot.
+
+    Attributes:
+        slot: its place among the view's axes.
+        cost: minus the logarithm of its prior probability.
+        scores: the normal scores of the knots' middle ranks.
+        edges: (cells + 1,), halfway between the data's values.
+        rows: how many lie in each cell.
+        unordered: whether its values are categories.
     """
 
-    slot: int  # among the view's axes
-    cost: float  # minus the log of its prior probability
+    slot: int
+    cost: float
     knots: np.ndarray
-    scores: np.ndarray  # the normal scores of their middle ranks
-    edges: np.ndarray  # (cells + 1,) halfway between the data's values
-    rows: np.ndarray  # (cells,) how many lie in each
+    scores: np.ndarray
+    edges: np.ndarray
+    rows: np.ndarray
     unordered: bool = False
 
     @classmethod
@@ -80,6 +89,7 @@ class Axis:
 
 
 def is_common(rows: np.ndarray, total: int) -> np.ndarray:
+    """Whether values have enough of the rows for a step of their own to be detectable."""
     return rows > max(2, total / 4000)
 
 

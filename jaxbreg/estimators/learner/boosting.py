@@ -1,47 +1,50 @@
 """Trees on what the other terms leave, for as long as held-out rows gain from them."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.estimators.learner.axes import Axis
-from jaxbreg.estimators.learner.folds import Folds
+from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.rows import TiledPool, single
 from jaxbreg.estimators.learner.trees import BINS, Fold, Tree, Trees, boost
 from jaxbreg.estimators.padded import padded
 
-TRIED_AXES = 6  # by each tree
+TRIED_AXES = 10  # Each tree draws this many. More gain little, and cost time in proportion.
 TREES_A_STEP, MOST_STEPS = 4, 50
 #: Boosting stops once two steps together gain less than this share of the score.
 TOLERANCE = 1e-3
 #: Trees start from this share of the other terms. Where a smooth term stands in for an edge,
 #: they then have less to undo.
 KEPT = 0.5
-STORED_TREES = 32  # in one term
+STORED_TREES = 32  # Every term holds this many trees, so that one program evaluates them all.
+FEWEST_TILES = 32  # A fold's tiles are padded to this many times a power of 8, to compile less.
 
 
 class Boosted(NamedTuple):
-    terms: list[Trees]  # whose sum is the mean of the folds' models
+    terms: list[Trees]  # Their sum is the mean of the folds' models
     axes: list[Axis]
 
 
 def add_trees(folds: Folds, used: list[Axis], rng: np.random.Generator) -> Boosted | None:
-    """If held-out rows gain from them. The other terms must then be scaled by `KEPT`."""
+    """Trees, if held-out rows gain from them. The caller must then scale its terms by `KEPT`."""
     rows = folds.rows
-    # Rounding may move a tie on a mix of columns from one bin to the next.
-    axes = rows.columns + [a for _, a in rows.mixes if a in rows.axes + used and not a.common.size]
+    # A mix with ties is left out, since rounding may move a tie from one bin to the next.
+    axes = rows.columns + [mix for _, mix in rows.mixes if mix in used and not mix.common.size]
     table = rows.bins(BINS, axes)
     bins = np.take_along_axis(table.astype(np.uint8), rows.joined(rows.view.cells), 1)
-    promise = np.zeros(len(table))
-    promise[[axis.slot for axis in axes]] = min(1, 2 * TRIED_AXES / len(axes)) ** 2 / 2
-    promise[[axis.slot for axis in axes if axis in used]] = 1
+    # Among many axes, a tree would otherwise seldom draw those that are known to matter.
+    weights = np.zeros(len(table))
+    weights[[axis.slot for axis in axes]] = min(1, 2 * TRIED_AXES / len(axes)) ** 2 / 2
+    weights[[axis.slot for axis in axes if axis in used]] = 1
     boosters = [
-        _Booster(rows, bins, folds.labels == k, promise.copy(), child)
-        for k, child in enumerate(rng.spawn(len(folds.index) - 1))
+        _Booster(rows, bins, folds.labels == k, weights, child)
+        for k, child in enumerate(rng.spawn(FOLDS))
     ]
+    # A first step from the whole of the other terms shows cheaply whether anything is left.
     start = folds.scores(0).sum()
     if _boosted(boosters, folds.index, 1)[0] > start:
         return None
@@ -58,27 +61,26 @@ def add_trees(folds: Folds, used: list[Axis], rng: np.random.Generator) -> Boost
 
 
 class _Booster:
-    """One fold's trees. Each tries a few axes, drawn by their `promise`, or their past gains."""
+    """One fold's trees. Each tries a few axes, which are drawn by their `weights`."""
 
     def __init__(
         self,
         rows: TiledPool,
         bins: np.ndarray,
         held: np.ndarray,
-        promise: np.ndarray,
+        weights: np.ndarray,
         rng: np.random.Generator,
     ) -> None:
-        length = max(rows.tiles.width // 2, 64)
+        length = rows.tiles.width // 2
         trained, held_out = (-(-int(part.sum()) // length) for part in (~held, held))
-        self.shape = 32, length
+        self.shape = FEWEST_TILES, length
         while self.shape[0] < trained + held_out:
             self.shape = 8 * self.shape[0], length
         self.places = np.where(held, trained * length + held.cumsum(), (~held).cumsum()) - 1
-        unordered = np.isin(np.arange(len(bins)), [a.slot for a in rows.columns if a.unordered])
         ends = np.array([trained, trained + held_out], np.int32)
         counts = self._laid_out(single(rows.pool.counts))
-        self.fold = jax.device_put(Fold(self._laid_out(bins), counts, ends, unordered))
-        self.promise, self.rng = promise, rng
+        self.fold = jax.device_put(Fold(self._laid_out(bins), counts, ends))
+        self.weights, self.rng = weights, rng
 
     def _laid_out(self, values: np.ndarray) -> np.ndarray:
         flat = np.zeros((len(values), *self.shape), values.dtype)
@@ -86,26 +88,24 @@ class _Booster:
         return flat.swapaxes(0, 1)
 
     def start(self, index: np.ndarray) -> None:
-        self.index: Any = jax.device_put(self._laid_out(single(index[None]))[:, 0])
+        self.index = jax.device_put(self._laid_out(single(index[None]))[:, 0])
         self.trees: list[Tree] = []
 
     def step(self) -> float:
-        """Adds some trees, and returns the held-out score."""
-        keys = self.promise / self.rng.exponential(size=(TREES_A_STEP, len(self.promise)))
+        """Add some trees, and returns the held-out score."""
+        keys = self.weights / self.rng.exponential(size=(TREES_A_STEP, len(self.weights)))
         tried = np.argsort(-keys)[:, :TRIED_AXES].astype(np.int32)
-        self.index, trees, gains, score = boost(self.fold, self.index, tried)
+        self.index, trees, score = boost(self.fold, self.index, tried)
         self.trees.append(jax.device_get(trees))
-        for axes, gain in zip(tried, np.asarray(gains), strict=True):
-            before = self.promise[axes]
-            share = gain / (gain.mean() + 1e-9) + 0.05
-            self.promise[axes] = (0.7 * before + 0.3 * share) * (before > 0)
         return float(score)
 
 
-def _boosted(boosters: list[_Booster], index: np.ndarray, most: int) -> tuple[float, int, Any]:
+def _boosted(
+    boosters: list[_Booster], index: np.ndarray, most: int
+) -> tuple[float, int, np.ndarray]:
     """The least held-out score, the steps to it, and each fold's index there."""
-    for booster, own in zip(boosters, index, strict=False):
-        booster.start(own)
+    for booster, start in zip(boosters, index, strict=False):
+        booster.start(start)
     scores: list[float] = []
     for _ in range(most):
         scores.append(sum(map_in_threads(_Booster.step, boosters)))
@@ -114,8 +114,8 @@ def _boosted(boosters: list[_Booster], index: np.ndarray, most: int) -> tuple[fl
         is_level = len(scores) > 2 and min(scores[-2:]) > (1 - TOLERANCE) * scores[-3]
         if is_level or scores[-1] > (1 + TOLERANCE) * min(scores):
             break
-    found = [np.asarray(own).ravel()[b.places] for b, own in zip(boosters, best, strict=True)]
-    return min(scores), steps, np.stack(found)
+    ends = [np.asarray(end).ravel()[b.places] for b, end in zip(boosters, best, strict=True)]
+    return min(scores), steps, np.stack(ends)
 
 
 def _stored(bins: np.ndarray, trees: Tree) -> Iterator[Trees]:

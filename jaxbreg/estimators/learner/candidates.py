@@ -1,9 +1,8 @@
 """The bases that the search may try. The coefficients of each share one ridge."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,25 +13,24 @@ from jaxbreg.estimators.padded import padded
 
 #: Features are padded to one of these numbers.
 WIDTHS = 32, 64, 128, 256
+#: Kernels on one axis have these widths, in its places, which run from −2.4 to 2.4.
 CURVE_WIDTHS = 1.2, 0.48, 0.2, 0.08
-SURFACE_WIDTHS = 0.7, 0.35, 0.17  # times the root of the number of axes
+#: Kernels on several axes have these, times the root of their number.
+SURFACE_WIDTHS = 0.7, 0.35, 0.17
 
 
 def width_for(count: int) -> int:
     return next((width for width in WIDTHS if width >= count), 1 << (count - 1).bit_length())
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """Its `cost` is minus the logarithm of its prior probability."""
+class Candidate(NamedTuple):
+    """A basis of `size` features. Its `cost` is minus the logarithm of its prior probability."""
 
-    kind: str
+    name: str
     axes: tuple[Axis, ...]
-    key: Any  # tells it from others of its kind on these axes
-    name: str = dataclasses.field(compare=False)
-    basis: Basis = dataclasses.field(compare=False)
-    size: int = dataclasses.field(compare=False)  # the features that are not padding
-    cost: float = dataclasses.field(compare=False)
+    basis: Basis
+    size: int
+    cost: float
 
 
 def monomials(system: int, left: np.ndarray, right: np.ndarray) -> Monomials:
@@ -56,25 +54,22 @@ def boxes(slots: Sequence[int], bounds: np.ndarray) -> Boxes:
     return Boxes(padded(np.array(slots, np.int32), 3), lows, highs)
 
 
-def degree(system: int, left: np.ndarray) -> str:
-    return ("quadratic in" if left.any() else "linear in") + " the ranks of" * (system == RANKED)
-
-
 def polynomial(
     system: int, left: np.ndarray, right: np.ndarray, columns: Sequence[Axis], cost: float
 ) -> Candidate:
-    name = degree(system, left)
+    name = "quadratic in" if left.any() else "linear in"
+    if system == RANKED:
+        name += " the ranks of"
     axes = tuple(columns[slot - 1] for slot in np.union1d(left, right) if slot)
-    key = system, left.tobytes(), right.tobytes()
-    return Candidate(name, axes, key, name, monomials(system, left, right), len(left), cost)
+    return Candidate(name, axes, monomials(system, left, right), len(left), cost)
 
 
 def kernels(
     count: int, axes: Sequence[Axis], width: float, centres: np.ndarray, cost: float
 ) -> Candidate:
     basis = bumps(count, [axis.slot for axis in axes], width, centres)
-    kind, name = "smooth" if width > 0.3 else "rough", f"kernels of width {width:.2g} in"
-    return Candidate(kind, tuple(axes), width, name, basis, len(centres), cost + 1)
+    # Choosing among the widths costs about a nat.
+    return Candidate(f"kernels of width {width:.2g} in", tuple(axes), basis, len(centres), cost + 1)
 
 
 def curves(count: int, axis: Axis) -> list[Candidate]:
@@ -94,11 +89,8 @@ def surfaces(places: np.ndarray, axes: Sequence[Axis], cost: float) -> list[Cand
 
 def steps(axis: Axis, bounds: np.ndarray, cost: float) -> Candidate:
     """On intervals (k, 2): spikes, point masses, far clusters and edges."""
-    name, basis = (
-        "steps in" if len(bounds) > 1 else "a step in",
-        boxes([axis.slot], bounds[:, None]),
-    )
-    return Candidate("steps", (axis,), bounds.tobytes(), name, basis, len(bounds), cost)
+    name = "steps in" if len(bounds) > 1 else "a step in"
+    return Candidate(name, (axis,), boxes([axis.slot], bounds[:, None]), len(bounds), cost)
 
 
 def point_masses(axis: Axis) -> Candidate:
@@ -110,17 +102,10 @@ def point_masses(axis: Axis) -> Candidate:
 def table(axes: Sequence[Axis], bins: Sequence[np.ndarray], cost: float) -> Candidate:
     """A step on each joint bin of two or three axes, given the bin of each of their cells."""
     sides = [
-        itertools.pairwise(np.unique([-np.inf, *axis.edges[1:-1][np.diff(own) > 0], np.inf]))
-        for axis, own in zip(axes, bins, strict=True)
+        itertools.pairwise(np.unique([-np.inf, *axis.edges[1:-1][np.diff(of_cell) > 0], np.inf]))
+        for axis, of_cell in zip(axes, bins, strict=True)
     ]
     bounds = np.array(list(itertools.product(*sides)))
     basis = boxes([axis.slot for axis in axes], bounds)
-    return Candidate(
-        "table",
-        tuple(sorted(axes, key=lambda axis: axis.slot)),
-        len(bounds),
-        "a table of",
-        basis,
-        len(bounds),
-        cost,
-    )
+    in_order = tuple(sorted(axes, key=lambda axis: axis.slot))
+    return Candidate("a table of", in_order, basis, len(bounds), cost)

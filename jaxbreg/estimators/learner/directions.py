@@ -1,4 +1,4 @@
-"""Projection pursuit: directions, other than the columns, along which the samples differ."""
+"""Projection pursuit: a direction, other than a column, along which the samples differ."""
 
 import dataclasses
 from functools import partial
@@ -21,13 +21,12 @@ FREQUENCIES, STARTS = (1.0, 1.7, 2.6), 24
 #: The iteration takes this many steps on the first tiles, and then two on all the rows.
 ROUGH_STEPS = 14
 DAMPING = 0.3  # It keeps the iteration from swinging between two points.
-DISTINCT = 0.8  # A second direction has a smaller cosine with the first.
 
 
-def find_directions(
+def find_direction(
     rows: TiledPool, slopes: Array, moments: np.ndarray, rng: np.random.Generator
-) -> tuple[list[np.ndarray], float]:
-    """Up to two whitened unit vectors w at which |Σ slope · exp(iω w·z)|² peaks, and its height.
+) -> tuple[np.ndarray, float]:
+    """A whitened unit vector w at which |Σ slope · exp(iω w·z)|² peaks, and its height.
 
     `moments` has Σ slope · (1, z)(1, z)ᵀ. The shift and the changes of spread in it give starts.
     """
@@ -39,10 +38,7 @@ def find_directions(
     directions, heights = jax.device_get(
         _pursue(rows.tiles, rows.head, rows.view.lifted, slopes, starts)
     )
-    best = heights.argmax()
-    second = np.where(np.abs(directions @ directions[best]) < DISTINCT, heights, -1).argmax()
-    chosen = [best] if second == best else [best, second]
-    return list(directions[chosen, :d]), float(heights.max())
+    return directions[heights.argmax(), :d], float(heights.max())
 
 
 @partial(jit, serial=True)

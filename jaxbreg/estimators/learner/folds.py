@@ -9,10 +9,9 @@ from jaxbreg.estimators.learner.posterior import Posterior
 from jaxbreg.estimators.learner.rows import TiledPool
 
 FOLDS = 4
-#: Held-out rows must gain so many nats from the first term, and from a later one. Several terms are
-#: tried, so the first needs the most: it decides whether the samples differ at all.
-FIRST_GAIN, LATER_GAIN = 8, 5
-LEAST_ERRORS = 1.5  # The gain must also be this many standard errors.
+#: A first term decides that the samples differ at all, and many are tried. So held-out rows must
+#: gain this many nats from it, and this many standard errors. A later term need only gain.
+FIRST_GAIN, FIRST_ERRORS = 8, 1.5
 
 
 class Folds:
@@ -58,11 +57,11 @@ class Folds:
         self.residuals = self.rows.expanded(self.index)[1:, -1]
 
     def accept(self, change: np.ndarray) -> bool:
-        """Make a change to each model's index, if the held-out rows clearly gain from it."""
+        """Make a change to each model's index, if the held-out rows gain from it."""
         pool, (before, after) = self.rows.pool, self.scores(0, change)
         gains = (before - after) / pool.counts.sum(0)
         gain, error = pool.difference(gains * pool.sizes[0], -gains * pool.sizes[1])
-        least = LATER_GAIN if self.fit.groups or self.added.any() else FIRST_GAIN
-        if is_better := gain > max(least * self.rows.dependence.max(), LEAST_ERRORS * error):
+        least = max(FIRST_GAIN * self.rows.dependence.max(), FIRST_ERRORS * error)
+        if is_better := gain > (0 if self.fit.groups or self.added.any() else least):
             self.add(change)
         return is_better

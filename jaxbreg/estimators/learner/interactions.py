@@ -1,5 +1,6 @@
 """The pairs and triples of axes in which a fit's residuals have most structure."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +27,11 @@ HARMONICS = np.cos(np.outer(np.arange(1, 6), np.arange(PAIR_BINS) + 0.5) * np.pi
 class Interaction(NamedTuple):
     axes: list[Axis]
     gain: float  # This is rough, and in nats.
+
+    @property
+    def cost(self) -> float:
+        """Minus the log of its prior probability, in any order of the axes."""
+        return sum(axis.cost for axis in self.axes) - math.log(math.factorial(len(self.axes)))
 
 
 def interactions(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> list[Interaction]:

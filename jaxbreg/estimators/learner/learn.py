@@ -11,7 +11,7 @@ from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.data.pool import FITTED_ROWS, Pool
 from jaxbreg.estimators.evaluation import Evaluation
-from jaxbreg.estimators.learner.boosting import KEPT, add_trees
+from jaxbreg.estimators.learner.boosting import KEPT, TRIED_AXES, add_trees
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.lookups import add_lookups
 from jaxbreg.estimators.learner.posterior import Posterior
@@ -26,6 +26,7 @@ from jaxbreg.estimators.padded import in_float64, padded
 
 #: With this many nats of evidence, more rows would move a distance by about 2% of itself.
 AMPLE_EVIDENCE = 1000
+MOST_ROWS = 8 * FITTED_ROWS
 
 
 def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
@@ -33,21 +34,21 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
     with in_float64():
         pool, labels = pool.in_folds(FOLDS, rng)
         # A small difference needs more rows. It has few terms, so they cost little.
-        # A row of counts holds too much to drop.
-        for most in (FITTED_ROWS, 8 * FITTED_ROWS)[pool.has_counts :]:
+        # Rows of counts hold too much to drop, so they get the larger limit at once.
+        for most in [MOST_ROWS] if pool.has_counts else [FITTED_ROWS, MOST_ROWS]:
             kept, part = pool.thinned(rng, most)
             search = ForwardSelection(TiledPool(part, rng), rng)
             tried = search.run()
             if search.evidence > AMPLE_EVIDENCE or len(kept) == len(pool.points):
                 break
         rows = search.rows
-        folds = Folds(rows, labels[kept], search.best)
+        folds = Folds(rows, labels[kept], search.best.with_best_ridges(rows.tiles))
         function = _completed(folds, len(rows.columns) > 1 and not search.is_complete, rng)
         evaluation = _evaluation(folds, part, None if function.terms else tried)
         if len(kept) == len(pool.points):
             return function, evaluation
         function, values = with_segments(function, rows, pool)
-    if pool.groups is not None:  # the other rows share groups with the fitted ones
+    if pool.groups is not None:  # The other rows share groups with the fitted ones.
         return function, evaluation
     if function.terms and evaluation.rejected is not None:
         evaluation = evaluation._replace(held_out=evaluation.values, rejected=None)
@@ -58,8 +59,9 @@ def _completed(folds: Folds, try_trees: bool, rng: np.random.Generator) -> TermS
     """The smooth terms, with the trees and lookups that `folds` accepts."""
     rows, fit = folds.rows, folds.fit
     names = [(group.candidate.name, group.candidate.axes) for group in fit.groups]
-    used = [axis for _, axes in names if len(axes) <= 8 for axis in axes]
-    # Twicing removes most of the ridge's bias, which an average of ratios would keep.
+    # A term in more axes than a tree draws does not single any of them out.
+    used = [axis for _, axes in names if len(axes) <= TRIED_AXES for axis in axes]
+    # Twicing (Tukey, 1977) removes most of the ridge's bias, which an average of ratios would keep.
     theta = fit.theta + fit.covariance_times(fit.ridges * fit.theta)
     terms: list[Term] = []
     if trees := try_trees and add_trees(folds, used, rng):
@@ -83,13 +85,13 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
     index, slope, curvature = (rows.joined(part).astype(float) for part in fit.residuals)
     root = single(padded(fit.root, *2 * fit.features.shape[1:2]))
     leverage = rows.joined(_leverages(rows.tiles, root, fit.features)).astype(float)
-    if pool.groups is None and not folds.added.any():  # leave one out, by one Newton step
+    if pool.groups is None and not folds.added.any():  # One Newton step leaves a row out.
         share = pool.observation_share * leverage
         held_out = index + share * slope / np.maximum(1 - share * curvature, 1e-3)
     else:
         held_out = folds.held_out(folds.index)
     # Each row also helped to choose any direction, whose numbers have about the mean leverage.
-    chosen = {axis for g in fit.groups for axis in g.candidate.axes} - set(rows.axes)
+    chosen = {axis for group in fit.groups for axis in group.candidate.axes} - set(rows.columns)
     extra = len(chosen) * len(rows.columns) / (curvature.sum() + len(rows.columns) + 1)
     held_out = held_out + extra * slope * pool.observation_share
 
@@ -120,6 +122,6 @@ def _unexplained(rows: TiledPool, fit: Posterior) -> float:
     d, (slopes, means, _) = len(rows.columns), Screen.of(rows, fit.residuals).products[CLIPPED]
     variances = (np.diag(means)[1:] + 1) * rows.dependence[1 : rows.slots]
     excess = max((slopes[0, 1:] ** 2 / variances).sum() - d, 0)
-    # The non-centrality λ of this chi-square, whose variance is 2d + 4λ, at two deviations up.
+    # This χ² has the variance 2d + 4λ, so its non-centrality λ is at most this, at two deviations.
     highest = excess + 8 + 2 * math.sqrt(2 * d + 4 * excess + 16)
     return float(highest / (means[0, 0] / rows.dependence.max() + 1)) if d > 1 else 0

@@ -10,7 +10,8 @@ from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
 from jaxbreg.estimators.learner.folds import Folds
 from jaxbreg.estimators.learner.terms import Lookup, RowKeys, RowLookup
 
-FEWEST_VALUES = 16
+FEWEST_VALUES = 16  # Steps serve for fewer.
+#: Held-out rows choose among these strengths of shrinkage.
 PRIOR_COUNTS = 100, 30, 10, 3, 1, 0.3, 0.1, 0.01
 
 
@@ -27,16 +28,18 @@ def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLo
         if len(axis.knots) > COMMON_VALUES and axis.rows[1::2].max() > 1:
             for lookup in _of_column(folds, axis, rows.pool.points[:, column]):
                 yield (axis,), lookup
-    # A column with more values has its knots at the smaller sample's, so its cells would give away
-    # which sample a row is from.
+    # Whole rows are looked up only if every value is a knot. Otherwise the knots follow the smaller
+    # sample, whose rows are heavier, and a row's cells would give away which sample it is from.
     if len(rows.columns) > 1 and not any(axis.rows[::2].any() for axis in rows.columns):
         multipliers = np.random.default_rng(0).integers(2**30, size=len(rows.dependence)) * 2 + 1
         is_column = np.isin(np.arange(len(multipliers)), [axis.slot for axis in rows.columns])
         key = RowKeys((multipliers * is_column).astype(np.int32))
         keys = key(rows.joined(rows.view.cells))
         known, cells = _cells(keys, _is_repeated(keys, rows.pool), 2**31 - 1)
-        if cells.max() > FEWEST_VALUES and (found := _fitted(folds, cells, len(known), rest=False)):
-            yield tuple(rows.columns), RowLookup(key, known, np.roll(found[0], -1))
+        if cells.max() > FEWEST_VALUES and (
+            fitted := _fitted(folds, cells, len(known), rest=False)
+        ):
+            yield tuple(rows.columns), RowLookup(key, known, np.roll(fitted[0], -1))
 
 
 def _of_column(folds: Folds, axis: Axis, values: np.ndarray) -> Iterator[Lookup]:
@@ -45,12 +48,12 @@ def _of_column(folds: Folds, axis: Axis, values: np.ndarray) -> Iterator[Lookup]
     known, cells = _cells(values, is_repeated, np.inf)
     if cells.max() <= FEWEST_VALUES:
         return
-    if found := _fitted(folds, np.minimum(cells, 1), len(known)):
-        otherwise, effect = found[0][:2]
+    if fitted := _fitted(folds, np.minimum(cells, 1), len(known)):
+        otherwise, effect = fitted[0][:2]
         yield Lookup(slot, known, np.full(len(known), effect), np.asarray(otherwise))
-    if not (found := _fitted(folds, cells, len(known))):
+    if not (fitted := _fitted(folds, cells, len(known))):
         return
-    effects, prior = found
+    effects, prior = fitted
     yield Lookup(slot, known, np.roll(effects, -1), np.asarray(effects[0]))
     # No held-out row can speak for a category that was seen once, but those seen twice can.
     if axis.unordered and not is_repeated.all() and _are_pairs_apart(cells, folds.rows.pool):
@@ -95,6 +98,7 @@ def _fitted(
     Cell 0 has one only if the `rest` may.
     """
     excess, variance = _sums(cells, folds.residuals, size)
+    # A χ² test of the cells spares the folds' fits where they show nothing.
     noise = variance / (variance + 0.25)
     if (excess**2 / (variance + 0.25) - noise).sum() < 6 + 2 * np.sqrt(2 * (noise**2).sum()):
         return None

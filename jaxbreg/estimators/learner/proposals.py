@@ -1,8 +1,7 @@
 """Cheap statistics of a fit's residuals, which say which terms to try and what they may gain."""
 
-import itertools
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import jax
@@ -13,19 +12,31 @@ from jax import Array
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.tiles import Tiles
+from jaxbreg.data.ranks import middle_ranks
 from jaxbreg.estimators.learner import candidates, scan
 from jaxbreg.estimators.learner.axes import CELLS, Axis
 from jaxbreg.estimators.learner.candidates import Candidate
-from jaxbreg.estimators.learner.directions import find_directions
+from jaxbreg.estimators.learner.directions import find_direction
 from jaxbreg.estimators.learner.interactions import PAIR_BINS, interactions
-from jaxbreg.estimators.learner.rows import TiledPool
+from jaxbreg.estimators.learner.rows import TiledPool, single
 from jaxbreg.estimators.learner.sums import Residuals, histograms, over_tiles
 from jaxbreg.estimators.learner.view import CLIPPED, FADED, RANKED, View
 
-CENTRES, MOST_MONOMIALS = 64, 231
+CENTRES = 64  # Kernels of several axes sit on this many rows.
+MOST_MONOMIALS = 231  # These are all the products of 21 columns, which fit the widest basis.
+MOST_CHOSEN = 64  # A sparse polynomial has at most this many monomials.
+#: A screen sums its features' separate gains, which together can be this many times as large.
+OPTIMISM = 1.5
+RANK_COST = 2  # A polynomial is likelier in the values than in the ranks, by this many nats.
+#: The screens of a pair and a triple must exceed its cost by so many nats, which noise seldom does.
+PAIR_NOISE, TRIPLE_NOISE = 10, 4
 
-#: A candidate and its hope: the most that it is likely to gain. That only orders the trials.
-Proposal = tuple[Candidate, float]
+
+class Proposal(NamedTuple):
+    """A candidate, and the most that it is likely to gain. That only orders the trials."""
+
+    candidate: Candidate
+    gain: float
 
 
 class Screen(NamedTuple):
@@ -64,147 +75,124 @@ def _screen(tiles: Tiles, view: View, residuals: Residuals) -> tuple[Array, Arra
 class Proposer:
     def __init__(self, rows: TiledPool, rng: np.random.Generator) -> None:
         self.rows, self.rng = rows, rng
-        self.axes = list(rows.axes)  # the most promising first
+        self.axes = list(rows.columns)  # `simple` puts the most promising first.
         weights = rows.pool.mixture
-        count = min(CENTRES, len(weights))
-        self.centres = rows.positions[
-            :, rng.choice(len(weights), count, False, weights / weights.sum())
-        ]
-        is_far = bool(rows.joined(np.asarray(rows.view.lifted)[:, FADED, 0]).min() < 1)
-        self.systems = [CLIPPED, RANKED] + [FADED] * is_far
-        self.products: list[Proposal] = []  # found by `simple`, and kept for `joint`
+        centres = rng.choice(
+            len(weights), min(CENTRES, len(weights)), False, weights / weights.sum()
+        )
+        self.centres = rows.positions[:, centres]
+        has_far_rows = rows.joined(np.asarray(rows.view.lifted)[:, FADED, 0]).min() < 1
+        self.systems = [CLIPPED, RANKED, FADED] if has_far_rows else [CLIPPED, RANKED]
         self.tied = {axis: axis.common for axis in rows.columns if len(axis.knots) > 2}
 
     def simple(self, screen: Screen) -> Iterator[Proposal]:
         """Lines, squares, and functions of one axis."""
-        families = [list(self._polynomials(system, screen)) for system in self.systems]
-        linear, *quadratic = zip(*families, strict=True)
-        # On more than a tile of rows trials are costly, so only the most hopeful system has any.
-        kept = None if len(self.rows.pool.points) <= 2048 else 1
-        squares, products = (sorted(own, key=_most_hope)[::-1][:kept] for own in quadratic)
-        self.products = list(itertools.chain(*products))
-        yield from itertools.chain(*linear, *squares)
+        left, right = self._factors
+        for system in self.systems:
+            yield from self._polynomials(screen, system, left == 0)
+        yield from self._in_best_system(screen, left == right)
 
-        cells = screen.cells
         slots, longest = [axis.slot for axis in self.axes], max(len(a.rows) for a in self.axes)
-        gains = scan.best_intervals(*cells[:, slots, :longest])[0] / self.rows.dependence[slots]
+        gains, _ = scan.best_intervals(*screen.cells[:, slots, :longest])
         net = {
-            axis: gain - axis.cost - 2 * scan.edge_cost(axis)
+            axis: gain / self.rows.dependence[axis.slot] - axis.cost - 2 * scan.edge_cost(axis)
             for axis, gain in zip(self.axes, gains, strict=True)
         }
-        self.axes.sort(key=lambda axis: -net[axis])
-        for place, axis in enumerate(self.axes[:2]):
-            if net[axis] > -3:
-                yield _steps(axis, cells[:, axis.slot], self.rows.observed(axis))
-            if net[axis] > -3 or not place:
-                yield from _curves(axis, cells[:, axis.slot], cells.shape[1])[: 2 - place]
+        self.axes.sort(key=net.__getitem__, reverse=True)
+        yield from self._of_axis(self.axes[0], screen.cells[:, self.axes[0].slot])
 
         def chi_square(axis: Axis) -> float:
-            excess, variance = cells[:, axis.slot, 2 * self.tied[axis] + 1]
+            """Half of the χ² of its common values, less what noise gives."""
+            excess, variance = screen.cells[:, axis.slot, 2 * self.tied[axis] + 1]
             variance = variance * self.rows.dependence[axis.slot]
             return (excess**2 / (variance + 1) - 1).sum() / 2 - len(excess) ** 0.5 - 2
 
         # Many categories that each differ a little make no interval stand out.
-        if self.tied and (gain := chi_square(axis := max(self.tied, key=chi_square))) > 0:
-            yield candidates.point_masses(axis), 2 * gain + 10
+        if self.tied and chi_square(axis := max(self.tied, key=chi_square)) > 0:
+            yield Proposal(candidates.point_masses(axis), np.inf)
 
     def joint(self, screen: Screen, used: list[Axis]) -> Iterator[Proposal]:
-        """Functions of several columns, which cost more to find. `used` are the fit's axes."""
+        """Functions of several columns. A new mix of them replaces any that is not `used`."""
         rows, d = self.rows, len(self.rows.columns)
         if d < 2:
             return
-        yield from self.products
-        yield from self._surfaces(rows.columns, 0, np.inf)
-        if 1 < len(used) < d:
-            yield from self._surfaces(used, 1, np.inf)[-2:]
-        *pairs, triple = interactions(rows, self.axes, screen.residuals)
-        for is_rough, (pair, gain) in enumerate(pairs):
-            if gain > 10 + (cost := sum(axis.cost for axis in pair) - np.log(2)):
-                hope, bins = 3 * gain - cost, [axis.bins(PAIR_BINS) for axis in pair]
-                if is_rough:
-                    yield candidates.table(pair, bins, cost + 2), hope
-                else:
-                    yield from self._surfaces(pair, cost, hope)
-        if d > 2:
-            three, gain = triple
-            if gain > 4 + (cost := sum(axis.cost for axis in three) - np.log(6)):
-                hope = 3 * -(-len(rows.pool.points) // 2048) * gain
-                halves = [np.r_[0, np.repeat(axis.scores > 0, 2)] for axis in three]
-                yield candidates.table(three, halves, cost + 1), hope
-                yield from self._surfaces(three, cost, hope)[:2]
+        yield from self._in_best_system(screen, self._factors[0] > 0)
+        yield from self._surfaces(rows.columns, 0)
 
-    def along_directions(self, screen: Screen, kept: list[Axis]) -> Iterator[Proposal]:
-        """Functions of new mixes of the columns, which may replace any mixes not `kept`."""
-        rows, d = self.rows, len(self.rows.columns)
-        if d < 2:
-            return
-        directions, height = find_directions(
-            rows, screen.residuals.slope, screen.products[FADED, 0], self.rng
-        )
-        gain, cost = (
-            height / (screen.products[CLIPPED, 1, 0, 0] + 1e-9),
-            1.5 * d + 1,
-        )  # for its d fitted numbers
-        mixes = [rows.bulk.whitening @ direction for direction in directions]
-        if gain > cost and (axes := rows.add_mixes(mixes, cost, kept + self.axes)):
-            cells = rows.cell_sums(axes[0], *screen.residuals[1:]) * [[-1], [1]]
-            yield _steps(axes[0], cells, rows.observed(axes[0]))
-            yield from _curves(axes[0], cells, screen.cells.shape[1])[:2]
-            if d > 2:
-                yield from self._surfaces(axes, 2 * cost, 6 * gain - 2 * cost)[:2]
+        smooth, rough, triple = interactions(rows, self.axes, screen.residuals)
+        if smooth.gain > smooth.cost + PAIR_NOISE:
+            yield from self._surfaces(smooth.axes, smooth.cost)
+        if rough.gain > rough.cost + PAIR_NOISE:
+            bins = [axis.bins(PAIR_BINS) for axis in rough.axes]
+            yield Proposal(candidates.table(rough.axes, bins, rough.cost + 2), np.inf)
+        if triple.gain > triple.cost + TRIPLE_NOISE:
+            halves = [np.r_[0, np.repeat(axis.scores > 0, 2)] for axis in triple.axes]
+            yield Proposal(candidates.table(triple.axes, halves, triple.cost + 1), np.inf)
 
-    def _surfaces(self, axes: list[Axis], cost: float, hope: float) -> list[Proposal]:
-        places = np.asarray(self.rows.view.places)[self.centres[0], :, self.centres[1]].T
-        return [(surface, hope) for surface in candidates.surfaces(places, axes, cost)]
+        slopes, moments = screen.residuals.slope, screen.products[FADED, 0]
+        direction, height = find_direction(rows, slopes, moments, self.rng)
+        cost = 1.5 * d + 1  # The direction is d fitted numbers.
+        stands_out = height > cost * screen.products[CLIPPED, 1, 0, 0]
+        if stands_out and (axis := rows.add_mix(rows.bulk.whitening @ direction, cost, used)):
+            slopes, curvatures = rows.cell_sums(axis, *screen.residuals[1:])
+            yield from self._of_axis(axis, np.array([-slopes, curvatures]))
 
-    def _polynomials(self, system: int, screen: Screen) -> Iterator[list[Proposal]]:
-        """Among linear terms, squares and all products: the whole family, and the few best."""
-        columns, (slopes, means, squares) = self.rows.columns, screen.products[system]
-        spread = np.maximum(squares - means**2 / (means[0, 0] + 1e-9), 0)
-        left, right = (part[1:] for part in np.triu_indices(len(columns) + 1))
-        gains = (slopes**2 / (2 * spread + 2))[left, right]
-        gains /= np.maximum(self.rows.dependence[left], self.rows.dependence[right])
+    @cached_property
+    def _factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The two factors of each monomial, where 0 is the constant."""
+        left, right = np.triu_indices(len(self.rows.columns) + 1)
+        return left[1:], right[1:]
+
+    def _in_best_system(self, screen: Screen, family: np.ndarray) -> list[Proposal]:
+        """Quadratics are costly to try, so only the most promising system has any."""
+        options = (list(self._polynomials(screen, system, family)) for system in self.systems)
+        return max(options, key=lambda proposals: max((p.gain for p in proposals), default=-np.inf))
+
+    def _polynomials(self, screen: Screen, system: int, family: np.ndarray) -> Iterator[Proposal]:
+        """The whole of a family of monomials if it stands out from noise, and its few best."""
+        left, right = (factors[family] for factors in self._factors)
+        slopes, means, squares = screen.products[system][:, left, right]
+        spreads = np.maximum(squares - means**2 / (screen.products[system, 1, 0, 0] + 1e-9), 0)
+        dependence = np.maximum(self.rows.dependence[left], self.rows.dependence[right])
+        gains, size, is_linear = slopes**2 / (2 * spreads + 2) / dependence, len(left), not left[0]
 
         def proposal(chosen: np.ndarray, cost: float) -> Proposal:
-            chosen, cost = np.sort(chosen), cost + 2 * (system == RANKED)
-            found = candidates.polynomial(system, left[chosen], right[chosen], columns, cost)
-            # Ranks are not whitened, so the gains of their products overlap more.
-            optimism = 1.3 if system == RANKED and left[chosen].any() else 1.5
-            return found, optimism * gains[chosen].sum() - len(chosen) - cost
+            cost += RANK_COST if system == RANKED else 0
+            basis = left[chosen], right[chosen], self.rows.columns
+            gain = OPTIMISM * gains[chosen].sum() - len(chosen) - cost
+            return Proposal(candidates.polynomial(system, *basis, cost), gain)
 
-        for family in map(np.flatnonzero, (left == 0, left == right, left > 0)):
-            size, linear = len(family), left[family[0]] == 0
-            stands_out = gains[family].sum() > size / 2 + 1.5 * size**0.5  # noise gains size / 2
-            is_whole = stands_out and (linear or size <= MOST_MONOMIALS)
-            found = [proposal(family, 0 if linear else 1)] if is_whole else []
-            order = family[np.argsort(-gains[family])][:64]
-            counts = np.arange(1, len(order) + 1)
-            costs = np.cumsum(np.log((size + 1 - counts) / counts) + 0.5) - 0.5 * linear
-            best = (predicted := np.cumsum(gains[order] - 2) - costs).argmax()
-            if predicted[best] > 0 or linear:
-                found.append(proposal(order[: best + 1], costs[best]))
-            yield found
+        # Noise gains half a nat a feature, with a standard deviation of 0.7.
+        if gains.sum() > size / 2 + 1.5 * size**0.5 and (is_linear or size <= MOST_MONOMIALS):
+            yield proposal(np.arange(size), 0 if is_linear else 1)
+        # A subset costs the logarithm of the number like it, and half a nat for each member.
+        order = np.argsort(-gains)[:MOST_CHOSEN]
+        counts = np.arange(1, len(order) + 1)
+        costs = np.cumsum(np.log((size + 1 - counts) / counts) + 0.5) - 0.5 * is_linear
+        net = np.cumsum(gains[order] - 2) - costs
+        if net.max() > 0 or is_linear:
+            yield proposal(np.sort(order[: net.argmax() + 1]), costs[net.argmax()])
 
+    def _of_axis(self, axis: Axis, cells: np.ndarray) -> Iterator[Proposal]:
+        """Steps, and the two most promising widths of curve, from one axis's `Screen.cells`."""
+        (interval_gain,), _ = scan.best_intervals(*cells[:, None])
+        ranges, cost = scan.intervals(axis, cells, self.rows.observed(axis))
+        steps = candidates.steps(axis, axis.edges[ranges], cost)
+        yield Proposal(steps, (1 + len(ranges) / 2) * interval_gain - cost)
 
-def _most_hope(proposals: list[Proposal]) -> float:
-    return max((hope for _, hope in proposals), default=-np.inf)
+        # A curve of k kernels can follow about k − 1 cosines in the ranks.
+        curves = candidates.curves(len(self.rows.dependence), axis)
+        count = max(min(curves[-1].size, len(axis.knots) - 1), 1)
+        angles = np.outer(np.arange(1, count + 1), np.pi * middle_ranks(axis.rows))
+        waves, (excess, variance) = np.cos(single(angles)), cells[:, : len(axis.rows)]
+        gains = np.cumsum((waves @ excess) ** 2 / (waves**2 @ variance + 1)) / 2
+        sizes = np.minimum([curve.size - 1 for curve in curves], count)
+        predicted = OPTIMISM * (np.maximum(gains[sizes - 1], interval_gain) - sizes) - axis.cost
+        for best in np.argsort(-predicted, kind="stable")[:2]:
+            yield Proposal(curves[best], predicted[best])
 
-
-def _steps(axis: Axis, cells: np.ndarray, observed: np.ndarray) -> Proposal:
-    (gain,), _ = scan.best_intervals(*cells[:, None])
-    ranges, cost = scan.intervals(axis, cells, observed)
-    return candidates.steps(axis, axis.edges[ranges], cost), (1 + len(ranges) / 2) * gain - cost
-
-
-def _curves(axis: Axis, cells: np.ndarray, slots: int) -> list[Proposal]:
-    """The most hopeful first, by the cosines in the ranks that each can follow."""
-    curves = candidates.curves(slots, axis)
-    (of_interval,), _ = scan.best_intervals(*cells[:, None])
-    excess, variance = cells[:, : len(axis.rows)]
-    ranks = (axis.rows.cumsum() - axis.rows / 2) / axis.rows.sum()
-    count = max(min(curves[-1].size, len(axis.knots) - 1), 1)
-    waves = np.cos(np.outer(np.arange(1, count + 1), np.pi * ranks).astype(np.float32))
-    gains = np.cumsum((waves @ excess) ** 2 / (waves**2 @ variance + 1)) / 2
-    sizes = np.minimum([curve.size - 1 for curve in curves], count)
-    hopes = 1.3 * np.maximum(gains[sizes - 1], of_interval) - 1.2 * sizes - axis.cost
-    return sorted(zip(curves, hopes, strict=True), key=lambda proposal: -proposal[1])
+    def _surfaces(self, axes: list[Axis], cost: float) -> Iterator[Proposal]:
+        """Kernels of several axes, whose gain no screen predicts."""
+        samples, positions = self.centres
+        places = np.asarray(self.rows.view.places)[samples, :, positions].T
+        return (Proposal(surface, np.inf) for surface in candidates.surfaces(places, axes, cost))

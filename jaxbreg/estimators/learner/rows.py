@@ -1,7 +1,7 @@
 """A pool's rows on the device, in the core's tiles, and their coordinates along each axis."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -20,9 +20,6 @@ from jaxbreg.estimators.learner.view import Coordinates, View, view_of
 from jaxbreg.estimators.padded import padded
 
 WIDE = 128  # From this many columns, rows are padded less and read in shorter tiles.
-# Between nearly collinear columns, the samples can differ where no column shows it. So a few
-# directions with a standard deviation below this are axes too.
-THIN, MOST_THIN = 0.2, 4
 HEAD_TILES = 2  # The costliest searches read only this many tiles of each sample.
 
 
@@ -39,7 +36,8 @@ class TiledPool:
         view: the rows' coordinates, laid out like the tiles.
         odds: what the index adds to the log-ratio.
         dependence: for each axis, how many times the score overstates its evidence.
-        axes: the columns that vary, and the thin directions between them.
+        columns: an axis for each column that varies.
+        mixes: some directions in the standardised columns, each with its axis.
     """
 
     def __init__(self, pool: Pool, rng: np.random.Generator) -> None:
@@ -62,8 +60,7 @@ class TiledPool:
             for slot, j in enumerate(self.scaling.varying, 1)
         ]
         self.mixes: list[tuple[np.ndarray, Axis]] = []
-        thin = self.bulk.axes.T[self.bulk.deviations < THIN][:MOST_THIN]
-        self.axes = self.columns + self.add_mixes(thin, np.log(d or 1), [])
+        self._set_view()
 
     def _lay_out(self, is_wide: bool, rng: np.random.Generator) -> None:
         sizes = np.array([len(sample.weights) for sample in self.pool.samples])
@@ -97,22 +94,24 @@ class TiledPool:
         parts = map(partial(np.take, axis=-1), np.asarray(values), positions)
         return np.concatenate(list(parts), -1)
 
-    def add_mixes(
-        self, directions: Iterable[np.ndarray], cost: float, kept: list[Axis]
-    ) -> list[Axis]:
-        """New axes, for as many directions as there is room for. Mixes not `kept` make room."""
-        free = [i for i in range(MIXES) if i >= len(self.mixes) or self.mixes[i][1] not in kept]
-        added = []
-        for i, direction in zip(free, directions, strict=False):
-            values = np.einsum("ij,j", self.z, direction)
-            added.append(Axis.of(self.slots + i, cost, values, self.pool))
-            self.mixes[i : i + 1] = [(direction, added[-1])]
+    def add_mix(self, direction: np.ndarray, cost: float, used: list[Axis]) -> Axis | None:
+        """A new axis, in the place of one that is not `used`. It is None if there is no room."""
+        self.mixes = [(earlier, axis) for earlier, axis in self.mixes if axis in used]
+        if len(self.mixes) == MIXES:
+            return None
+        axis = Axis.of(
+            self.slots + len(self.mixes), cost, np.einsum("ij,j", self.z, direction), self.pool
+        )
+        self.mixes.append((direction, axis))
+        self._set_view()
+        return axis
+
+    def _set_view(self) -> None:
         self.coordinates: Coordinates = coordinates_of(
             self.scaling, self.bulk, self.columns, self.mixes
         )
         columns = self.laid_out(self.pool.points.T[self.coordinates.columns])
         self.view = _view(self.tiles, self.coordinates, columns)
-        return added
 
     def bins(self, most: int, axes: Sequence[Axis]) -> np.ndarray:
         """The bin of each cell of each axis."""

@@ -19,6 +19,8 @@ from jaxbreg.estimators.learner.terms import Linear, TermSum
 from jaxbreg.estimators.padded import TILE, padded
 
 MOST_SEGMENTS = 4
+#: A segment must gain this many nats, and the fit must be off there by this much in log r. Smaller
+#: errors are a smooth term's, which a step would only imitate.
 LEAST_GAIN, LEAST_EFFECT = 5, 1
 
 
@@ -31,9 +33,9 @@ def with_segments(function: TermSum, rows: TiledPool, pool: Pool) -> tuple[TermS
     values = np.zeros(len(pool.points))
     length = TILE if len(rows.columns) < WIDE else TILE // 8
     cells = _add(function, values, pool.points, counts, length)
-    for _ in range(MOST_SEGMENTS if rows.axes else 0):
-        found = {axis: _segments(axis, *cells[:, :, axis.slot]) for axis in rows.axes}
-        gain, bounds, effects = found[axis := max(found, key=lambda one: found[one][0])]
+    for _ in range(MOST_SEGMENTS if rows.columns else 0):
+        by_axis = {axis: _segments(axis, *cells[:, :, axis.slot]) for axis in rows.columns}
+        axis, (gain, bounds, effects) = max(by_axis.items(), key=lambda item: item[1][0])
         if gain < LEAST_GAIN:
             break
         steps = candidates.steps(axis, bounds, 0)
@@ -56,7 +58,8 @@ def _segments(
     *seen, excess = below[:, ranges[:, 1]] - below[:, ranges[:, 0]]
     effects = effects_of(np.array(seen), excess, 0.5)
     large = np.abs(effects) > LEAST_EFFECT
-    # Half the gain to first order, but at most a nat a row, which a rare cell cannot exaggerate.
+    # A step gains about excess · effect / 2. The effect of a nearly empty interval is unreliable,
+    # so each row in excess counts for one nat at most.
     gain = np.minimum(excess * effects / 2, np.abs(excess)) @ large - cost
     return gain, axis.edges[ranges[large]], effects[large]
 
@@ -64,14 +67,14 @@ def _segments(
 def _add(
     function: TermSum, values: np.ndarray, points: np.ndarray, counts: np.ndarray, length: int
 ) -> np.ndarray:
-    """Adds the function to `values`, and returns each cell's residuals and counts there."""
+    """Add the function to `values`, and return each cell's residuals and counts there."""
     odds = np.log(counts[0].sum() / counts[1].sum())
     cells = np.zeros((2, 2, len(function.coordinates.knots), CELLS))
     function = jax.device_put(function)
-    for own in (slice(first, first + length) for first in range(0, len(points), length)):
-        view = function.coordinates(padded(points[own], length))
-        values[own] += np.asarray(function.at(view))[: len(values[own])]
-        index, weights = padded(values[own] + odds, length), padded(counts[:, own], 2, length)
+    for part in (slice(first, first + length) for first in range(0, len(points), length)):
+        view = function.coordinates(padded(points[part], length))
+        values[part] += np.asarray(function.at(view))[: len(values[part])]
+        index, weights = padded(values[part] + odds, length), padded(counts[:, part], 2, length)
         cells += np.asarray(_cell_sums(view.cells, single(index), single(weights)))
     return cells
 

@@ -86,9 +86,9 @@ class Lookup(NamedTuple):
 
     def __call__(self, view: View) -> Array:
         axis, values, effects, otherwise = floats_as(view.values.dtype, self)
-        own = jax.lax.stop_gradient(view.values[axis])
-        at = jnp.searchsorted(values, own)
-        return jnp.where(values[at] == own, effects[at], otherwise)
+        on_axis = jax.lax.stop_gradient(view.values[axis])
+        at = jnp.searchsorted(values, on_axis)
+        return jnp.where(values[at] == on_axis, effects[at], otherwise)
 
 
 class RowKeys(NamedTuple):
@@ -108,8 +108,8 @@ class RowLookup(NamedTuple):
     effects: Any  # (M,)
 
     def __call__(self, view: View) -> Array:
-        at = jnp.searchsorted(self.keys, own := self.key(view.cells))
-        return jnp.where(self.keys[at] == own, self.effects.astype(view.values.dtype)[at], 0)
+        at = jnp.searchsorted(self.keys, keys := self.key(view.cells))
+        return jnp.where(self.keys[at] == keys, self.effects.astype(view.values.dtype)[at], 0)
 
 
 Term = Linear | Lookup | RowLookup | Trees

@@ -1,4 +1,4 @@
-"""Gradient-boosted trees on binned axes."""
+"""Gradient-boosted trees on binned axes, with Newton steps in their leaves as XGBoost takes."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from jaxbreg.estimators.learner.sums import expand_rows, row_scores, scatter
 from jaxbreg.estimators.learner.view import View, lookup, take
 
 BINS, DEPTH = 32, 5
-RATE, RIDGE = 0.4, 15
+RATE, RIDGE = 0.3, 8  # These are XGBoost's learning rate, and its λ on the leaves' values.
+LARGEST_STEP = 4  # A leaf's Newton step is cut to this, since a pure leaf has no minimum.
 LEAVES = 2**DEPTH
 
 
@@ -25,8 +26,8 @@ class Tree(NamedTuple):
     def descend(self, bins: Array, nodes: Array) -> Array:
         """From `nodes` (n,) to their children, for rows with these bins (A, n)."""
         rows = jnp.arange(len(nodes), dtype=nodes.dtype)
-        own = take(bins.ravel(), take(self.axes, nodes) * len(nodes) + rows)
-        return 2 * nodes + take(self.right.ravel(), nodes * self.right.shape[1] + own)
+        on_axis = take(bins.ravel(), take(self.axes, nodes) * len(nodes) + rows)
+        return 2 * nodes + take(self.right.ravel(), nodes * self.right.shape[1] + on_axis)
 
     def __call__(self, bins: Array) -> Array:
         leaves, root = len(self.values), jnp.ones(bins.shape[1], jnp.int32)
@@ -58,92 +59,78 @@ class Fold(NamedTuple):
     bins: Any  # (tiles, A, n)
     counts: Any  # (tiles, 2, n)
     ends: Any  # (2,)
-    unordered: Any  # (A,) whether an axis holds categories
 
 
 @partial(jit, serial=True)
-def boost(fold: Fold, index: Array, tried: Array) -> tuple[Array, Tree, Array, Array]:
+def boost(fold: Fold, index: Array, tried: Array) -> tuple[Array, Tree, Array]:
     """Add a tree to the index (tiles, n) for each row of `tried`, which lists the axes it may use.
 
-    Returns the new index, the trees, each tried axis's gain, and the held-out score.
+    Returns the new index, the trees and the held-out score.
     """
 
-    def add_tree(index: Array, axes: Array) -> tuple[Array, tuple[Tree, Array]]:
-        tree, gains = _grow(fold, index, axes)
+    def add_tree(index: Array, axes: Array) -> tuple[Array, Tree]:
+        tree = _grow(fold, index, axes)
         index = lax.fori_loop(
             0, fold.ends[1], lambda i, index: index.at[i].add(tree(fold.bins[i])), index
         )
-        return index, (tree, gains)
+        return index, tree
 
     def add_score(i: Array, total: Array) -> Array:
         return total + row_scores(index[i], fold.counts[i]).sum()
 
-    index, grown = lax.scan(add_tree, index, tried)
-    return (
-        index,
-        *grown,
-        lax.fori_loop(fold.ends[0], fold.ends[1], add_score, jnp.zeros((), index.dtype)),
-    )
+    index, trees = lax.scan(add_tree, index, tried)
+    score = lax.fori_loop(fold.ends[0], fold.ends[1], add_score, jnp.zeros((), index.dtype))
+    return index, trees, score
 
 
-def _grow(fold: Fold, index: Array, axes: Array) -> tuple[Tree, Array]:
+def _grow(fold: Fold, index: Array, axes: Array) -> Tree:
     """A level at a time, from the sums of the score's derivatives in each node's bins."""
 
     def derivatives(i: Array, both: Array) -> Array:
-        _, found = expand_rows(index[i], fold.counts[i])
-        return both.at[i].set(lax.complex(found.slope, found.curvature))
+        _, (_, slope, curvature) = expand_rows(index[i], fold.counts[i])
+        return both.at[i].set(lax.complex(slope, curvature))
 
     both = lax.fori_loop(0, fold.ends[0], derivatives, jnp.zeros(index.shape, jnp.complex64))
     starts = BINS * jnp.arange(len(axes), dtype=jnp.int32)[:, None]
     width = LEAVES // 2
 
-    def level(depth: Array, state: Any) -> Any:
-        tree, nodes, gains = state
+    def level(depth: Array, state: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        tree, nodes = state
         first = jnp.int32(1) << depth.astype(jnp.int32)
 
-        def add_tile(i: Array, state: Any) -> Any:
+        def add_tile(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             nodes, sums = state
             bins = fold.bins[i]
-            own = stored(tree.descend(bins, nodes[i]))
-            cells = ((own - first) * len(axes) * BINS)[None] + starts + take(bins, axes)
-            return nodes.at[i].set(own), scatter(cells, both[i].real, both[i].imag, sums)
+            children = stored(tree.descend(bins, nodes[i]))
+            cells = ((children - first) * len(axes) * BINS)[None] + starts + take(bins, axes)
+            return nodes.at[i].set(children), scatter(cells, both[i].real, both[i].imag, sums)
 
         zeros = jnp.zeros(width * len(axes) * BINS, jnp.complex64)
         nodes, sums = lax.fori_loop(0, fold.ends[0], add_tile, (nodes, zeros))
         sums = sums.reshape(width, len(axes), BINS)
-        chosen, right, gain, values = _split(sums.real, sums.imag, take(fold.unordered, axes))
+        chosen, right, values = _split(sums.real, sums.imag)
         tree = Tree(
             lax.dynamic_update_slice_in_dim(tree.axes, take(axes, chosen), first, 0),
             lax.dynamic_update_slice_in_dim(tree.right, right, first, 0),
             RATE * values,
         )
-        return tree, nodes, gains + gain @ (chosen[:, None] == jnp.arange(len(axes))[None])
+        return tree, nodes
 
     # Node 0 sends every row to the root.
     right = jnp.zeros((LEAVES, BINS), bool).at[0].set(True)
     tree = Tree(jnp.zeros(LEAVES, jnp.int32), right, jnp.zeros(LEAVES, index.dtype))
-    start = tree, jnp.zeros(index.shape, jnp.int32), jnp.zeros(len(axes), index.dtype)
-    tree, _, gains = lax.fori_loop(0, DEPTH, level, start)
-    return tree, gains
+    return lax.fori_loop(0, DEPTH, level, (tree, jnp.zeros(index.shape, jnp.int32)))[0]
 
 
-def _split(slopes: Array, curvatures: Array, unordered: Array) -> tuple[Array, ...]:
-    """Each node's best axis, its bins that go right, its gain, and the children's values.
+def _split(slopes: Array, curvatures: Array) -> tuple[Array, Array, Array]:
+    """Each node's best axis, its bins that go right, and the children's values.
 
-    The sums have shape (nodes, axes, bins). An ordered axis is cut between two bins. Categories
-    may also be split by the sign of their own slopes.
+    The sums have the shape (nodes, axes, bins), and an axis is cut between two bins.
     """
-    above = jnp.tri(BINS, k=-1, dtype=slopes.dtype).at[:, -1].set(1)  # the last cut gives the total
+    # Column j sums the bins above j, and the last one sums them all.
+    above = jnp.tri(BINS, k=-1, dtype=slopes.dtype).at[:, -1].set(1)
     right_slopes, right_curvatures = slopes @ above, curvatures @ above
     slope, curvature = right_slopes[..., -1:], right_curvatures[..., -1:]
-    centred = slopes - slope * curvatures / (curvature + RIDGE)
-    high = centred > 0.25 * jnp.sqrt(curvatures + 1)
-    ones, is_last = jnp.ones((BINS, 1), slopes.dtype), jnp.arange(BINS)[None, None] == BINS - 1
-    right_slopes, right_curvatures = (
-        jnp.where(is_last, jnp.where(high, own, 0) @ ones, cuts)
-        for own, cuts in ((slopes, right_slopes), (curvatures, right_curvatures))
-    )
-    noise = 0.3 * (curvatures / (curvatures + 1)) @ ones  # what sorting the categories gains
 
     def fall(slope: Array, curvature: Array) -> Array:
         return slope**2 / (curvature + RIDGE) / 2
@@ -152,13 +139,12 @@ def _split(slopes: Array, curvatures: Array, unordered: Array) -> tuple[Array, .
         fall(right_slopes, right_curvatures)
         + fall(slope - right_slopes, curvature - right_curvatures)
         - fall(slope, curvature)
-        - jnp.where(is_last, jnp.where(unordered[None, :, None], noise, jnp.inf), 0)
     )
     gains = stored(gains.reshape(len(gains), -1))
-    best, gain = gains.argmax(1).astype(jnp.int32), gains.max(1)
-    axis, cut, each = best // BINS, (best % BINS)[:, None], jnp.arange(len(gains))
-    right = jnp.where(cut == BINS - 1, high[each, axis], jnp.arange(BINS)[None] > cut)
-    right &= gain[:, None] > 0
-    sides = jnp.stack([~right, right], 1)
-    slope, curvature = ((sides * own[each, axis][:, None]).sum(2) for own in (slopes, curvatures))
-    return axis, right, jnp.maximum(gain, 0), jnp.clip(-slope / (curvature + RIDGE), -4, 4).ravel()
+    axis, cut = jnp.divmod(gains.argmax(1).astype(jnp.int32), BINS)
+    right = (jnp.arange(BINS)[None] > cut[:, None]) & (gains.max(1, keepdims=True) > 0)
+    sides, nodes = jnp.stack([~right, right], 1), jnp.arange(len(gains))
+    slope, curvature = (
+        (sides * sums[nodes, axis][:, None]).sum(2) for sums in (slopes, curvatures)
+    )
+    return axis, right, jnp.clip(-slope / (curvature + RIDGE), -LARGEST_STEP, LARGEST_STEP).ravel()
