@@ -12,10 +12,11 @@ from jax import Array, lax
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.tiles import Tiles
+from jaxbreg.estimators.features import take
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.rows import TiledPool
 from jaxbreg.estimators.learner.sums import Residuals, histograms, over_tiles
-from jaxbreg.estimators.learner.view import View, lookup, take
+from jaxbreg.estimators.learner.view import View, lookup
 from jaxbreg.estimators.padded import padded
 
 PAIR_BINS = 8

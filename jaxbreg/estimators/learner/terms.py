@@ -15,9 +15,9 @@ from jax import Array
 
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import floats_as, pytree_dataclass
-from jaxbreg.core.numerics.special import exp
+from jaxbreg.estimators.features import kernels, products
 from jaxbreg.estimators.learner.trees import Trees
-from jaxbreg.estimators.learner.view import Coordinates, View, take
+from jaxbreg.estimators.learner.view import Coordinates, View
 
 
 class Monomials(NamedTuple):
@@ -28,8 +28,8 @@ class Monomials(NamedTuple):
     scales: Any  # (k,)
 
     def __call__(self, view: View) -> Array:
-        left, right = (take(view.lifted[self.system], rows) for rows in self.factors)
-        return left * right * self.scales.astype(left.dtype)[:, None]
+        lifted = view.lifted[self.system]
+        return products(lifted, self.factors) * self.scales.astype(lifted.dtype)[:, None]
 
 
 class Bumps(NamedTuple):
@@ -41,11 +41,7 @@ class Bumps(NamedTuple):
 
     def __call__(self, view: View) -> Array:
         sharpness, centres, heights = floats_as(view.places.dtype, self)
-        # With a spare row, XLA cannot overwrite the product, in a loop that it does not vectorise.
-        along = (jnp.pad(centres * sharpness[None], [(0, 1), (0, 0)]) @ view.places)[:-1]
-        of_rows, of_centres = sharpness**2 @ jnp.square(view.places), (centres**2).sum(1)
-        exponent = along - of_rows[None] / 2 - of_centres[:, None] / 2
-        return heights[:, None] * exp(jnp.maximum(exponent, -30))
+        return heights[:, None] * kernels(sharpness[:, None] * view.places, centres)
 
 
 class Boxes(NamedTuple):
@@ -150,7 +146,8 @@ class TermSum:
         for term, mixing in self._fitted():
             parts.append(mixing.astype(points.dtype) @ term.basis(view)[: mixing.shape[1]])
         if fixed := self.terms[len(self.mixings) :]:
-            parts.append(jnp.sum(jnp.stack([term(view) for term in fixed]), 0, keepdims=True))
+            rest = dataclasses.replace(self, intercept=np.zeros(()), terms=fixed)
+            parts.append(rest.at(view)[None])
         return jnp.concatenate(parts)
 
     def coefficients(self) -> np.ndarray:

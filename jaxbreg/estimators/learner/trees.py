@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.numerics.compiling import jit, stored
+from jaxbreg.estimators.features import take
 from jaxbreg.estimators.learner.sums import expand_rows, row_scores, scatter
-from jaxbreg.estimators.learner.view import View, lookup, take
+from jaxbreg.estimators.learner.view import View, lookup
 
 BINS, DEPTH = 32, 5
 RATE, RIDGE = 0.3, 8  # These are XGBoost's learning rate, and its λ on the leaves' values.

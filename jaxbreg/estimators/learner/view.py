@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import floats_as
+from jaxbreg.estimators.features import take
 
 #: The systems of `View.lifted`.
 CLIPPED, FADED, RANKED = range(3)
@@ -61,10 +62,6 @@ class View(NamedTuple):
 
 
 _gathered = jit(lambda points, columns: points.T[columns])
-
-
-def take(table: Array, index: Array) -> Array:
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def lookup(tables: Array, index: Array) -> Array:

@@ -16,6 +16,7 @@ from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.data.pairs import associations
 from jaxbreg.data.ranks import equal_bins
 from jaxbreg.data.scaling import Bulk, Scaling
+from jaxbreg.estimators.features import kernels, products
 from jaxbreg.estimators.padded import padded
 from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.centres import Clusters, spread_seeds
@@ -25,7 +26,6 @@ DESIGN_ROWS = 2048  # Centres, whitening and pairs of columns are chosen from th
 CENTRES, WIDTHS = WIDTH // 2, (0.7, 1.4)  # The widths are in distances between near centres.
 SEGMENTS, SEGMENT_WIDTHS = (4, 8, 16), (0.7, 2.0)  # These widths are in a cluster's radius.
 NARROWEST = 1e-3  # A narrower kernel is lost in float32's rounding.
-SMALLEST_EXPONENT = -20.0  # A smaller kernel could become subnormal, which is slow.
 LEVELS = 8  # A fine table has this many bins of each column, and a coarse one half as many.
 
 # The remaining limits bound the work. Up to the first two, every pair gets a fine or coarse table.
@@ -135,12 +135,12 @@ def _polynomials(standardised: Coordinates, bulk: Bulk, summed: UnitSums) -> Ite
     left, right = np.triu_indices(min(d, QUADRATIC_COLUMNS), 1)
     left, right = np.r_[every, every, left], np.r_[np.full(d, constant), every, right]
     sums = _products(np.c_[left, right, np.full(len(left), constant)], coordinates, summed)
-    linear, squares, products = np.hsplit(sums, [d, 2 * d])
+    linear, squares, crossed = np.hsplit(sums, [d, 2 * d])
     yield Alternative(linear, 0.6)
     yield Alternative(linear.sum(1, keepdims=True) / d**0.5, 0.08)
     yield Alternative(squares / 2**0.5, 0.2)
     yield Alternative(squares.sum(1, keepdims=True) / (2 * d) ** 0.5, 0.08)
-    yield Alternative(products, 0.2, 0.3)
+    yield Alternative(crossed, 0.2, 0.3)
 
 
 def _kernels(
@@ -186,17 +186,13 @@ def _segments(
 @jit
 def _add_kernels(sums: Array, tile: Tile, points: Array, centres: Array, widths: Array) -> Array:
     """Gaussian kernels at points (rows, d), with centres (features, d) and widths (features,)."""
-    products, precisions = points @ centres.T, widths**-2
-    of_points, of_centres = jnp.square(points).sum(1), jnp.square(centres).sum(1)
-    exponent = (products - of_points[:, None] / 2 - of_centres[None] / 2) * precisions[None]
-    return tile.add(sums, jnp.exp(jnp.clip(exponent, SMALLEST_EXPONENT, 0)))
+    return tile.add(sums, kernels(points.T, centres, widths[:, None] ** -2).T)
 
 
 @partial(jit, serial=True)
 def _add_products(sums: Array, tile: Tile, points: Array, factors: Array) -> Array:
     """Products of three columns of the points, whose indices are `factors` (3, features)."""
-    first, second, third = (points.at[:, j].get(mode="promise_in_bounds") for j in factors)
-    return tile.add(sums, first * second * third)
+    return tile.add(sums, products(points.T, factors).T)
 
 
 @partial(jit, serial=True)
