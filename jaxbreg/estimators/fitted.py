@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.compiling import is_traced, jit
-from jaxbreg.core.numerics.pytree import Frozen, PyTree, floats_as
+from jaxbreg.core.numerics.pytree import Frozen, PyTree, floats_as, with_copies
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.inputs import new_points
 from jaxbreg.estimators.padded import TILE, in_float64, in_tiles
@@ -71,8 +71,7 @@ class Fitted:
     def _values(self, points: object) -> Any:
         rows = new_points(points, self.encoding, self.ties)
         if is_traced((self.function, rows)):
-            # JAX remembers a NumPy array's conversion, though x64 may have changed since.
-            copies = jax.tree.map(_copied, self.function)
+            copies = with_copies(self.function)
             return _apply(copies, jnp.asarray(rows))
         return evaluate(self.function, rows, self.tile)
 
@@ -87,10 +86,6 @@ def evaluate(
     with in_float64():
         function = jax.device_put(function)
         return in_tiles(lambda rows: _apply(function, rows), np.asarray(points, float), tile)
-
-
-def _copied(leaf: object) -> object:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _in_dtype_of_points(function: Callable[[Array], Array], points: Array) -> Array:

@@ -28,10 +28,9 @@ def test_a_refit_is_logistic_regression_on_the_features(chosen):
     ratio, x, y = chosen
     fit = jb.fit(jb.Logistic(), ratio.model, x, y)
     features = ratio.model.features(np.r_[x, y][:, None])
-    peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-10)
+    peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-10, fit_intercept=False)
     peer.fit(features, np.arange(2000) < 1000)
     assert fit.theta["weights"] == approx(peer.coef_[0], abs=1e-5)
-    assert fit.theta["offset"] == approx(peer.intercept_[0], abs=1e-5)
     assert np.median(np.abs(fit.log_predict(y) - ratio.log(y))) < 0.05
 
 
@@ -67,6 +66,22 @@ def test_it_survives_saving_and_a_refit_saves(chosen, tmp_path):
     assert refit.log(y) == approx(jb.fit(jb.Brier(), ratio.model, x, y).log_predict(y))
     jb.save(refit, tmp_path / "refit")
     assert jb.load(tmp_path / "refit").log(y) == approx(refit.log(y))
+
+
+@slow
+def test_a_fit_in_float32_spoils_neither_the_ratio_nor_a_fit_in_float64(pair):
+    ratio = jb.density_ratio(*pair)
+    with jax.enable_x64(False):
+        rough = jb.fit(jb.Logistic(), ratio.model, *pair)
+        assert ratio.log([0.0]) == approx(0.5, abs=0.15)
+    assert jb.fit(jb.Logistic(), ratio.model, *pair).l1 == approx(rough.l1, abs=1e-3)
+
+
+@slow
+def test_a_model_with_no_terms_is_batched_on_devices(pair):
+    model = jb.density_ratio(pair[0], pair[0]).model
+    fits = jb.fit_batch(jb.Logistic(), model, *np.stack([pair, pair], 1), strategy="gpu")
+    assert fits.l1 == approx(0)
 
 
 def test_other_ratios_say_why_they_have_none(chosen):

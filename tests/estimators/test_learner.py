@@ -59,9 +59,9 @@ def test_every_term_traces_and_saves(every_term, tmp_path):
 
 def test_the_model_starts_at_the_ratio_with_trees_and_lookups_as_one_feature(every_term):
     ratio, at = every_term
-    offset, *weights = ratio.function.coefficients()
+    weights = ratio.function.coefficients()
     assert weights[-1] == 1
-    assert offset + jax.jit(ratio.model.features)(at) @ np.array(weights) == approx(ratio.log(at))
+    assert jax.jit(ratio.model.features)(at) @ weights == approx(ratio.log(at))
 
 
 def test_the_gradient_is_the_finite_difference(every_term):
@@ -257,3 +257,12 @@ def test_a_table_is_at_least_as_far_as_each_column(rng):
         assert found.distance.value >= found.columns[0].l1
         if max(found.test.pvalue, found.test.columns["column 0"]) <= 0.05:
             assert found.distance.value >= jb.l1_distance(x[:, 0], y[:, 0]).value - 1e-6
+
+
+def test_rounding_is_no_evidence_among_huge_counts(rng):
+    chances, size = rng.dirichlet(np.ones(1000)), 10**12
+
+    def table():
+        return jb.Sample(np.arange(1000.0), rng.multinomial(size, chances), size=size)
+
+    assert sum(jb.l1_distance(table(), table()).value > 0 for _ in range(8)) <= 1

@@ -33,6 +33,14 @@ def floats_as(dtype: DTypeLike, tree: PyTree) -> PyTree:
     return jax.tree.map(cast, tree)
 
 
+def with_copies(tree: T) -> T:
+    """The tree with copies of its NumPy arrays, to trace with.
+
+    JAX remembers how it converted an array, though x64 may have changed by the array's next use.
+    """
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
 def stack(trees: Sequence[T]) -> T:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxbreg.core.models.base import Model, Structure, Theta
-from jaxbreg.core.numerics.pytree import floats_as
+from jaxbreg.core.numerics.pytree import with_copies
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive
@@ -14,14 +14,14 @@ from jaxbreg.estimators.learner.terms import TermSum
 
 
 class ChosenTerms(Model):
-    """r(x) = exp(offset + weights · features(x)), as `density_ratio(x, y).model` returns it.
+    """r(x) = exp(weights · features(x)), as `density_ratio(x, y).model` returns it.
 
-    The features are those of the smooth terms and steps, in the order of `.method`. One more is the
-    sum of any trees and lookups. A fit starts from the θ that gives the ratio itself.
+    The features are a constant, those of the smooth terms and steps in the order of `.method`, and
+    the sum of any trees and lookups. A fit starts from the θ that gives the ratio itself.
 
     >>> model = jb.density_ratio(x, y).model
     >>> model.features(x[:5, None]).shape
-    (5, 1)
+    (5, 2)
     >>> print(f"{jb.fit(jb.KullbackLeibler(), model, x, y).l1:.1f}")
     0.8
     """
@@ -34,7 +34,7 @@ class ChosenTerms(Model):
         self.function, self.columns = function, columns
 
     def __repr__(self) -> str:
-        return f"ChosenTerms({len(self.function.coefficients()) - 1} features)"
+        return f"ChosenTerms({len(self.function.coefficients())} features)"
 
     def for_points(self, shape: tuple[int, ...]) -> "ChosenTerms":
         if (columns := shape[0] if shape else 1) != self.columns:
@@ -43,20 +43,17 @@ class ChosenTerms(Model):
 
     def features(self, points: Array) -> Array:
         """The features (n, k) of points (n, d)."""
-        return self.function.features(jnp.asarray(points))[1:].T
+        return with_copies(self.function).features(jnp.asarray(points)).T
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
-        return Positive(theta["offset"] + self.features(points) @ theta["weights"])
+        return Positive(self.features(points) @ theta["weights"])
 
     def structure(self, theta: Theta) -> Structure:
-        coefficients = jnp.append(theta["offset"], theta["weights"])
-
         def design(points: Array) -> tuple[Array, list[Array]]:
-            features = self.function.features(points)
-            return (coefficients @ features)[None], [features]
+            features = self.features(points).T
+            return (theta["weights"] @ features)[None], [features]
 
         return Structure(design, lambda indices: Positive(indices[0]))
 
     def start(self, bulks: Sequence[Affine]) -> Theta:
-        coefficients = floats_as(bulks[0].centre.dtype, self.function.coefficients())
-        return {"offset": coefficients[0], "weights": coefficients[1:]}
+        return {"weights": jnp.asarray(self.function.coefficients(), bulks[0].centre.dtype)}

@@ -30,7 +30,7 @@ from jaxbreg.estimators.padded import padded
 SOLVER = Newton(30, 0.01, radius=100)
 FLAT = 1e-4  # The constant has this ridge, and no term has a weaker one.
 RIDGE_UPDATES = 3
-ROUNDING = 1e-6  # Products in float32 may be off by this share of the Hessian's diagonal.
+ROUNDING = 1e-6  # A sum in float32 may be off by this share of the score, or of a curvature.
 
 
 class Group(NamedTuple):

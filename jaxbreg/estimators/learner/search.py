@@ -14,7 +14,7 @@ from jax import Array
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.estimators.learner.candidates import width_for
-from jaxbreg.estimators.learner.posterior import Posterior
+from jaxbreg.estimators.learner.posterior import ROUNDING, Posterior
 from jaxbreg.estimators.learner.proposals import Proposal, Proposer, Screen
 from jaxbreg.estimators.learner.rows import TiledPool, single
 from jaxbreg.estimators.learner.sums import over_tiles
@@ -46,7 +46,8 @@ class ForwardSelection:
         """Search, and return the last fit that was tried, which may have been rejected."""
         tried = self.best
         while self.rows.columns and len(self.best.theta) <= MOST_COEFFICIENTS:
-            threshold = max(THRESHOLD, LEAST_SHARE * self.evidence)
+            # With billions of counts, the rounding in the score would pass for evidence.
+            threshold = max(THRESHOLD, LEAST_SHARE * self.evidence, ROUNDING * self.null.score)
             screen = Screen.of(self.rows, self.best.residuals)
             best = self._best_trial(self.proposer.simple(screen), None)
             if best is None or best.gain < threshold:
