@@ -35,7 +35,7 @@ class ForwardSelection:
     def __init__(self, rows: TiledPool, rng: np.random.Generator) -> None:
         self.rows, self.proposer = rows, Proposer(rows, rng)
         self.best = self.null = Posterior.of_constant(rows)
-        #: Whether one weak term, or none, leaves no sign of more in any axis, pair or triple.
+        #: Whether one term, or none, leaves no sign of more in any axis, pair or triple.
         self.is_complete = False
 
     @property
@@ -53,8 +53,7 @@ class ForwardSelection:
             if best is None or best.gain < threshold:
                 used = [axis for group in self.best.groups for axis in group.candidate.axes]
                 best = self._best_trial(self.proposer.joint(screen, used), best)
-            is_plain = len(self.best.groups) <= 1 and threshold == THRESHOLD
-            self.is_complete = is_plain and (best is None or best.gain <= 0)
+            self.is_complete = len(self.best.groups) <= 1 and (best is None or best.gain <= 0)
             # One Newton step can miss half of a gain, so a near miss is still fitted in full.
             if best is None or (best.gain < threshold / 2 and self.best.groups):
                 break
@@ -71,8 +70,7 @@ class ForwardSelection:
         for candidate, predicted in sorted(proposals, key=attrgetter("gain"), reverse=True):
             rival = -np.inf if best is None else best.gain
             # The first term is tried even at a loss, since the interval needs a rejected fit.
-            least = LEAST_SHARE * self.evidence if self.best.groups else -np.inf
-            if predicted < max(rival, least):
+            if predicted < max(rival, 0 if self.best.groups else -np.inf):
                 break
             other = trial(self.rows, self.best, candidate, rival)
             if other.gain > rival:
