@@ -18,8 +18,8 @@ from jaxbreg.tables.files.source import Reading
 
 STEPS = np.arange(60) % 3
 CODES = 2**60 + STEPS
-MOMENTS = np.datetime64("2024-01-01T12:00", "ns") + STEPS
-DURATIONS = np.timedelta64(400, "D").astype("m8[ns]") + STEPS
+MOMENTS = np.datetime64("2024-01-01T12:00", "ns") + STEPS.astype("m8[ns]")
+DURATIONS = np.timedelta64(400, "D").astype("m8[ns]") + STEPS.astype("m8[ns]")
 
 
 def frame(values, dtype=None):
@@ -69,13 +69,13 @@ def test_long_integers_keep_their_differences(form):
 @pytest.mark.parametrize("times", [MOMENTS, DURATIONS], ids=["dates", "durations"])
 @pytest.mark.parametrize("form", TIMES)
 def test_nanoseconds_keep_their_differences(form, times):
-    x, y = encoded(times, TIMES[form](times + 3))
+    x, y = encoded(times, TIMES[form](times + np.timedelta64(3, "ns")))
     assert 1e9 * np.r_[x, y] == approx(np.r_[STEPS, STEPS + 3], abs=0.02)
 
 
 def test_a_time_is_one_value_in_any_unit_and_zone():
-    coarse = np.datetime64("2024-01-01T12:00", "us") + 100_001 * STEPS
-    fine = pd.Series(coarse.astype("M8[ns]") + np.arange(60) // 59)
+    coarse = np.datetime64("2024-01-01T12:00", "us") + STEPS * np.timedelta64(100_001, "us")
+    fine = pd.Series(coarse.astype("M8[ns]") + (np.arange(60) // 59).astype("m8[ns]"))
     x, y = encoded(coarse, fine.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
     assert (x == y).tolist() == [True] * 59 + [False]
 
@@ -98,7 +98,7 @@ def test_times_that_went_through_floats_are_the_same(rng):
 @pytest.mark.parametrize("gap", [1, 500, 1000])
 def test_close_times_stay_apart_in_a_column_that_spans_weeks(gap):
     days = MOMENTS[0] + STEPS * np.timedelta64(10, "D")
-    assert len(np.unique(encoded(days, days + gap))) == 6
+    assert len(np.unique(encoded(days, days + np.timedelta64(gap, "ns")))) == 6
 
 
 @pytest.mark.parametrize("values", [CODES, MOMENTS], ids=["integers", "dates"])
