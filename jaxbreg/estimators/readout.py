@@ -28,6 +28,8 @@ NORMAL_QUARTERS = np.array([-1.27, -0.325, 0.325, 1.27])
 BLEND = np.array([1, 3, 1]) / 5
 #: For an unbounded φ one row can dominate a bound, so that is held to these times the plug-in.
 NEAR_PLUG_IN = 0.9, 1.25
+#: The log-ratio may be too small by this share of its error, which was set for 95% coverage.
+ERROR_SHARE = 0.35
 #: A divergence may be infinite if this share of a sample lies where the other cannot resolve r.
 UNRESOLVED_SHARE = 0.2
 
@@ -65,17 +67,17 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     # The fit's error depends on the rows that it was fitted to, so they set the upper end. The gap
     # between their two bounds is twice what the fit's noise costs, which more rows would regain.
     seen, unseen = _bounds(phi, fitted)
-    unlearnt = max(seen - max(unseen, 0), 0) / 2
+    allowances = np.array([max(seen - max(unseen, 0), 0) / 2, _gain_from_error(phi, fitted)])
     if is_bounded:
         value = BLEND @ [plug_in, *bounds]
     else:
         bound = np.average(bounds, weights=BLEND[1:])
         value = (plug_in + np.clip(bound, *(plug_in * factor for factor in NEAR_PLUG_IN))) / 2
-        unlearnt = min(unlearnt, plug_in / 2)
+        allowances = np.minimum(allowances, plug_in / 2)
     if (np.sign(values) == np.sign(pool.p - pool.q)).all():
         # The samples are apart, so the held-out bound falls short only by rows unlike all others.
         value = max(value, plug_in)
-    high = max(plug_in, _with_unexplained(phi, fitted), seen + unlearnt)
+    high = max(seen + allowances[0], max(plug_in, _with_unexplained(phi, fitted)) + allowances[1])
     high += Z * _model_error(phi, fitted)
     estimate = Estimate.within(value, _lower_end(phi, everywhere), high, most)
     for sign, name, other, size in (1, "x", "y", pool.sizes[1]), (-1, "y", "x", pool.sizes[0]):
@@ -110,6 +112,20 @@ def _lower_end(phi: Phi, evaluation: Evaluation) -> float:
         bound, error = pool.difference(*terms)
         ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.unseen)
     return float(max(ends))
+
+
+def _gain_from_error(phi: Phi, evaluation: Evaluation) -> float:
+    """What the plug-in gains if each log-ratio moves from 0 by a share of the fit's error.
+
+    The mean square of that error is about four times the held-out rows' excess in logistic score.
+    """
+    pool, values, held_out, *_ = evaluation
+    sides = np.sign(pool.q - pool.p)
+    excess = pool.mixture @ (np.logaddexp(0, sides * held_out) - np.logaddexp(0, sides * values))
+    # A linear fit has this much excess, and the standard error allows for that already.
+    excess -= sum(1 / size for size in pool.sizes) / 2
+    moved = values + np.copysign(ERROR_SHARE * math.sqrt(4 * max(excess, 0)), values)
+    return float(pool.mixture @ (phi.pooled(moved) - phi.pooled(values)))
 
 
 def _with_unexplained(phi: Phi, evaluation: Evaluation) -> float:

@@ -87,8 +87,8 @@ def _curves(column: Ranking, summed: UnitSums) -> Iterator[Alternative]:
     narrow, wide = components(padded(histogram, summed.length, BINS), bases, summed)
     yield Alternative(narrow, 0.2)
     yield Alternative(wide, 0.2)
-    yield from smooth_tests(narrow, {16: 0.05}, summed)
-    yield from smooth_tests(wide, {2: 0.1, 8: 0.1}, summed)
+    yield from smooth_tests(narrow, {4: 0.2, 16: 0.05}, summed)
+    yield from smooth_tests(wide, {2: 0.1, 4: 0.2, 8: 0.1}, summed)
 
 
 def _widest_gaps(column: Ranking) -> list[float]:
