@@ -1,7 +1,6 @@
 """A fitted log-ratio's values on the rows, in one form for every method."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +10,6 @@ from jaxbreg.data.scaling import Scaling
 
 #: Log-ratios are clipped here, far beyond what any sample could resolve.
 LARGEST_LOG = 50.0
-
-
-class LogRatio(Protocol):
-    def describe(self, names: Sequence[str]) -> str:
-        """The score and the model, given the columns' names."""
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        """log(p / q) at points (m, d)."""
 
 
 class Evaluation(NamedTuple):

@@ -67,17 +67,17 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     # The fit's error depends on the rows that it was fitted to, so they set the upper end. The gap
     # between their two bounds is twice what the fit's noise costs, which more rows would regain.
     seen, unseen = _bounds(phi, fitted)
-    allowances = np.array([max(seen - max(unseen, 0), 0) / 2, _gain_from_error(phi, fitted)])
+    unlearnt, shrinkage = max(seen - max(unseen, 0), 0) / 2, _gain_from_error(phi, fitted)
     if is_bounded:
         value = BLEND @ [plug_in, *bounds]
     else:
         bound = np.average(bounds, weights=BLEND[1:])
         value = (plug_in + np.clip(bound, *(plug_in * factor for factor in NEAR_PLUG_IN))) / 2
-        allowances = np.minimum(allowances, plug_in / 2)
+        unlearnt, shrinkage = min(unlearnt, plug_in / 2), min(shrinkage, plug_in / 2)
     if (np.sign(values) == np.sign(pool.p - pool.q)).all():
         # The samples are apart, so the held-out bound falls short only by rows unlike all others.
         value = max(value, plug_in)
-    high = max(seen + allowances[0], max(plug_in, _with_unexplained(phi, fitted)) + allowances[1])
+    high = max(seen + unlearnt, max(plug_in, _with_unexplained(phi, fitted)) + shrinkage)
     high += Z * _model_error(phi, fitted)
     estimate = Estimate.within(value, _lower_end(phi, everywhere), high, most)
     for sign, name, other, size in (1, "x", "y", pool.sizes[1]), (-1, "y", "x", pool.sizes[0]):

@@ -92,7 +92,7 @@ class _Booster:
         self.trees: list[Tree] = []
 
     def step(self) -> float:
-        """Add some trees, and returns the held-out score."""
+        """Add some trees, and return the held-out score."""
         keys = self.weights / self.rng.exponential(size=(TREES_A_STEP, len(self.weights)))
         tried = np.argsort(-keys)[:, :TRIED_AXES].astype(np.int32)
         self.index, trees, score = boost(self.fold, self.index, tried)

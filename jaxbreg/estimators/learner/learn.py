@@ -94,18 +94,14 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
     chosen = {axis for group in fit.groups for axis in group.candidate.axes} - set(rows.columns)
     extra = len(chosen) * len(rows.columns) / (curvature.sum() + len(rows.columns) + 1)
     held_out = held_out + extra * slope * pool.observation_share
-
-    def log_ratio(of: Posterior) -> np.ndarray:
-        return rows.joined(of.residuals.log_odds).astype(float) - rows.odds
-
     return Evaluation(
         pool,
-        np.zeros_like(index) if rejected else log_ratio(fit) + folds.added[-1],
+        np.zeros_like(index) if rejected else index - rows.odds + folds.added[-1],
         held_out - rows.odds,
         np.sqrt(leverage + extra),
         np.arange(len(index)),
         pool,
-        log_ratio(rejected) if rejected else None,
+        rows.joined(rejected.residuals.log_odds).astype(float) - rows.odds if rejected else None,
         _unexplained(rows, fit),
     )
 

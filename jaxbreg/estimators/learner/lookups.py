@@ -8,6 +8,7 @@ from jaxbreg.data.copies import is_original
 from jaxbreg.data.pool import Pool
 from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
 from jaxbreg.estimators.learner.folds import Folds
+from jaxbreg.estimators.learner.rows import sums_by_cell
 from jaxbreg.estimators.learner.terms import Lookup, RowKeys, RowLookup
 
 FEWEST_VALUES = 16  # Steps serve for fewer.
@@ -97,7 +98,7 @@ def _fitted(
 
     Cell 0 has one only if the `rest` may.
     """
-    excess, variance = _sums(cells, folds.residuals, size)
+    excess, variance = sums_by_cell(cells, folds.residuals, size)
     # A χ² test of the cells spares the folds' fits where they show nothing.
     noise = variance / (variance + 0.25)
     if (excess**2 / (variance + 0.25) - noise).sum() < 6 + 2 * np.sqrt(2 * (noise**2).sum()):
@@ -110,10 +111,6 @@ def _fitted(
 
 def _counts(folds: Folds, cells: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """For each model, the cells' counts (2, folds + 1, size) and the excess of x over its fit."""
-    observed = [_sums(cells, counts * folds.seen, size) for counts in folds.rows.pool.counts]
+    observed = [sums_by_cell(cells, counts * folds.seen, size) for counts in folds.rows.pool.counts]
     _, slopes, _ = folds.rows.expanded(folds.index)
-    return np.array(observed), _sums(cells, -slopes * folds.seen, size)
-
-
-def _sums(cells: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
-    return np.array([np.bincount(cells, row, size) for row in values])
+    return np.array(observed), sums_by_cell(cells, -slopes * folds.seen, size)

@@ -1,7 +1,7 @@
 """A pool's rows on the device, in the core's tiles, and their coordinates along each axis."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import jax
@@ -25,6 +25,12 @@ HEAD_TILES = 2  # The costliest searches read only this many tiles of each sampl
 
 def single(array: ArrayLike) -> np.ndarray:
     return np.asarray(array, np.float32)
+
+
+def sums_by_cell(cells: np.ndarray, values: Iterable[np.ndarray], size: int) -> np.ndarray:
+    """The sums (len(values), size) of each array of values, whose entries lie in these cells."""
+    flat = cells.ravel()
+    return np.array([np.bincount(flat, part.ravel(), size) for part in values])
 
 
 class TiledPool:
@@ -122,8 +128,8 @@ class TiledPool:
 
     def cell_sums(self, axis: Axis, *values: Array | np.ndarray) -> np.ndarray:
         """The sums of each array of laid-out values over the cells of one axis."""
-        cells = np.asarray(self.view.cells)[:, axis.slot].ravel()
-        return np.array([np.bincount(cells, np.asarray(part).ravel(), CELLS) for part in values])
+        cells = np.asarray(self.view.cells)[:, axis.slot]
+        return sums_by_cell(cells, map(np.asarray, values), CELLS)
 
     def observed(self, axis: Axis) -> np.ndarray:
         """The counts of x and of y in the cells of one axis."""
