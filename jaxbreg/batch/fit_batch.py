@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import jax
 import numpy as np
@@ -20,8 +21,6 @@ from jaxbreg.batch.map_batch import (
     run_stages,
     total_bytes,
 )
-from jaxbreg.batch.one_column import fitting as one_column
-from jaxbreg.batch.one_column.chunk import Summarisers
 from jaxbreg.core.arguments import (
     Penalty,
     SolverLike,
@@ -39,10 +38,8 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.stages import Prepared, Setup, finish, prepare, solve
-from jaxbreg.core.tiles import pad, padded_length
-
-SUMMARISED_PARAMETERS = 16  # a model with more is likely too wiggly for a summary
+from jaxbreg.core.stages import Prepared, Setup, Turn, finish, prepare, solve, thinned_length
+from jaxbreg.core.tiles import Tiles, pad, padded_length
 
 #: Checked samples and a first θ or None, each with a leading axis of replicates.
 Inputs = tuple[Sequence[Sample], Theta]
@@ -83,12 +80,15 @@ def fit_batch(
         traced_score, penalise, bound, samples = checked_method(score, penalty, model, xs, ys, True)
         method = traced_score, penalise, bound, checked_solver(solver, bound, samples, penalty)
         inputs, indices = (samples, _inits(bound, init, samples)), np.arange(len(samples[0].points))
-        # A loop over both attempts would make every replicate wait for the few that retry.
-        fits, retry = _attempt(*method, inputs, strategy, indices, is_retry=False)
-        if retry.any():
-            retried, _ = _attempt(*method, inputs, strategy, indices[retry], is_retry=True)
-            for part, new in zip(*map(jax.tree.leaves, (fits, retried)), strict=True):
-                part[retry] = new
+        thinned_rows = thinned_length(*method[2:], samples)
+        attempt = partial(_attempt, *method, inputs, strategy, thinned_rows=thinned_rows)
+        # Each later turn is a batch of its own, so that it compiles only if it is needed.
+        results = fits, turns = attempt(indices, Turn.ROUGH if thinned_rows else Turn.EXACT)
+        for turn in Turn.EXACT, Turn.RETRY:
+            if len(chosen := indices[turns == turn]):
+                again = attempt(chosen, turn)
+                for part, new in zip(*map(jax.tree.leaves, (results, again)), strict=True):
+                    part[chosen] = new
         return without_padding(fits, samples)
 
     with jax.core.eval_context():  # its data may be constants within a caller's `jit`
@@ -115,32 +115,28 @@ def _attempt(
     inputs: Inputs,
     strategy: Strategy,
     indices: np.ndarray,
-    is_retry: bool,
+    turn: Turn,
+    thinned_rows: int,
 ) -> tuple[Fit, np.ndarray]:
-    """The fits of the replicates with these indices, and which of them ask for a retry."""
+    """The fits of the replicates with these indices, and the turn that each needs next."""
     samples = inputs[0]
     count, _, d = samples[0].points.shape
-    # Only the middle stage depends on the score, so other scores reuse the other two programs.
-    stages = [
-        Partial(_prepare, Frozen(is_retry), model, solver if solver.stops_early else None),
-        Partial(_solve, score, penalty, solver),
-        Partial(_finish, score.sees_scale),
-    ]
     workers: Workers
     if is_wide(strategy):
         workers = Devices.for_replicates(count, total_bytes(samples) // count, total_bytes(model))
-    elif (
-        d == 1
-        and not solver.stops_early
-        and not (is_retry and model.tuning.has_nodes)
-        and model.parameter_count(theta_template(model, samples)) <= SUMMARISED_PARAMETERS
-    ):
-        workers = Summarisers.for_samples(samples)
-        stages = one_column.fit_stages(score, penalty, model, solver, is_retry)
+        thinned_rows *= turn == Turn.ROUGH
     else:
         rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
         replicate_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
         workers = _PaddedCores.for_replicates(count, replicate_bytes)
+    # Only the middle stage depends on the score, and only the first compiles again for a later turn.
+    stages = [
+        Partial(
+            _prepare, Frozen((turn, thinned_rows)), model, solver if solver.stops_early else None
+        ),
+        Partial(_solve, score, penalty, solver, np.int32(turn)),
+        Partial(_finish, score.sees_scale, np.int32(turn)),
+    ]
     return run_stages(workers, stages, inputs, indices)
 
 
@@ -156,7 +152,7 @@ class _PaddedCores(Cores):
 
 
 def _prepare(
-    is_retry: Frozen,
+    settings: Frozen,
     model: Model,
     solver: Solver | None,
     workers: Workers,
@@ -164,9 +160,10 @@ def _prepare(
     chunk: Inputs,
 ) -> Prepared:
     def prepare_one(samples: Sequence[Sample], init: Theta) -> Prepared:
-        setup, bulks = prepare(model, solver, samples, isinstance(workers, _PaddedCores))
-        setup = setup.for_retry(bulks) if is_retry.value else setup
-        return setup, setup.first_solution(init, setup.samples.is_finite())
+        tiles = Tiles.of_samples(samples, isinstance(workers, _PaddedCores))
+        held_out = () if solver is None else solver.held_out_rows(samples)
+        turn, thinned_rows = settings.value
+        return prepare(model, tiles, init, held_out, thinned_rows, turn)
 
     return workers.each(prepare_one, active, *chunk)
 
@@ -175,6 +172,7 @@ def _solve(
     score: Score,
     penalty: PenaltyFunction | None,
     solver: Solver,
+    turn: Array,
     workers: Workers,
     active: Array,
     _: Inputs,
@@ -183,9 +181,9 @@ def _solve(
     def problem(setup: Setup) -> Problem:
         return Problem(score, penalty, *setup)
 
-    if isinstance(workers, Cores):
+    if isinstance(workers, Cores) or prepared[0].thinned is not None:
         return workers.each(
-            lambda setup, first: solve(solver, problem(setup), first), active, *prepared
+            lambda setup, first: solve(solver, problem(setup), first, turn), active, *prepared
         )
 
     # Under `vmap` each search would wait for the slowest, so devices regroup them at every step.
@@ -204,6 +202,7 @@ def _solve(
 
 def _finish(
     sees_scale: Array,
+    turn: Array,
     workers: Workers,
     active: Array,
     _: Inputs,
@@ -211,5 +210,8 @@ def _finish(
     solutions: Solution,
 ) -> tuple[Fit, Array]:
     return workers.each(
-        lambda setup, solution: finish(setup, sees_scale, solution), active, prepared[0], solutions
+        lambda setup, solution: finish(setup, sees_scale, solution, turn),
+        active,
+        prepared[0],
+        solutions,
     )

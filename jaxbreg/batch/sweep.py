@@ -158,7 +158,7 @@ def _fit_fold(
     rows = [Rows.of(sample) for sample in samples]
     training = [Sample(*r.only(rest(masks[fold]))) for r, masks in zip(rows, folds, strict=True)]
     arguments = score, checked_penalty(ridge), model, solver, training, None
-    fit = fit_values(*arguments, padded) if eager else fit_with_derivatives(*arguments)
+    fit = fit_values(*arguments) if eager else fit_with_derivatives(*arguments)
     judge: Score = DensityPower(1) if model.target.per_volume or model.signed else Brier()
     judge = score if score.is_local else judge
 

@@ -18,6 +18,7 @@ from jaxbreg.core.arguments import (
     checked_solver,
     checked_theta,
     require_match,
+    theta_template,
 )
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.models.base import Model, Theta
@@ -27,10 +28,13 @@ from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
-from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.stages import Setup, prepare, solve, with_retry
+from jaxbreg.core.solvers.base import Solver
+from jaxbreg.core.stages import Turn, finish, in_turns, prepare, solve, thinned_length
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.tiles import Tiles, pad
+
+# With fewer rows times parameters, a single fit gains too little to repay compiling a rough search.
+ROUGH_WORK = 2**17
 
 _interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=lambda *_: None)
 
@@ -70,7 +74,7 @@ def fit(
     method = score, penalty, model, solver
     if not is_eager((method, samples, init)):
         return fit_with_derivatives(*method, samples, init)
-    fitted = _fit_padded(*method, pad(samples, coarse=not model.flexible), init)
+    fitted = _fit_once(*method, pad(samples, coarse=not model.flexible), init)
     return jax.device_put(without_padding(fitted, samples)) if fitted.held_out else fitted
 
 
@@ -98,19 +102,31 @@ def fit_values(
     solver: Solver,
     samples: Sequence[Sample],
     init: Theta,
-    padded: bool,
+    rough: bool = True,
 ) -> Fit:
     """`fit` on checked arguments, without derivatives."""
-    first, bulks = prepare(model, solver, samples, padded)
-    finite = first.samples.is_finite()
+    tiles, held_out = Tiles.of_samples(samples, padded=True), solver.held_out_rows(samples)
+    thinned_rows = thinned_length(model, solver, samples) if rough else 0
 
-    def search(setup: Setup) -> Solution:
-        return solve(solver, Problem(score, penalty, *setup), setup.first_solution(init, finite))
+    def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
+        setup, first = prepare(model, tiles, init, held_out, thinned_rows, turn)
+        solution = solve(solver, Problem(score, penalty, *setup), first, turn)
+        return finish(setup, score.sees_scale, solution, turn)
 
-    return with_retry(first, bulks, score.sees_scale, search)
+    return in_turns(model, Turn.ROUGH if thinned_rows else Turn.EXACT, attempt)
 
 
-_fit_padded = jit(partial(fit_values, padded=True), serial=True)
+@partial(jit, serial=True)
+def _fit_once(
+    score: Score,
+    penalty: PenaltyFunction | None,
+    model: Model,
+    solver: Solver,
+    samples: Sequence[Sample],
+    init: Theta,
+) -> Fit:
+    work = len(samples[0].points) * model.parameter_count(theta_template(model, samples))
+    return fit_values(score, penalty, model, solver, samples, init, rough=work >= ROUGH_WORK)
 
 
 @jit
@@ -124,7 +140,7 @@ def fit_with_derivatives(
 ) -> Fit:
     """`fit` on checked arguments. The search has no derivatives, and they are added afterwards."""
     opened = Opened((score, penalty, model, solver, samples, init))
-    fitted = lax.stop_gradient(opened).apply(partial(fit_values, padded=False))
+    fitted = lax.stop_gradient(opened).apply(fit_values)
     fitted = filled(lax.stop_gradient(fitted), opened.traces)
 
     def differentiable(

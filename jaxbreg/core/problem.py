@@ -1,36 +1,44 @@
 """One fit's minimisation problem, in standardised coordinates."""
 
+import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.calculus import (
-    FEW_VARIABLES,
     Expansion,
     expand,
     expand_columns,
     with_jacobian,
 )
-from jaxbreg.core.numerics.krylov import DENSE_PARAMETERS
 from jaxbreg.core.numerics.linalg import gram, identity, invert_lower, matmul, matvec
-from jaxbreg.core.numerics.pytree import PyTree
+from jaxbreg.core.numerics.precision import in_float32
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import TileFunction, Tiles
 from jaxbreg.core.values import Exponent, Local, Positive, Signed, Values
 
-# The effort spent on a Gram matrix: none, float32, or the data's own precision.
-NO_GRAM, ROUGH_GRAM, EXACT_GRAM = range(3)
 UNDERFLOW_COLUMNS = 3  # in more, a density can be so small that a user's score of it underflows
 
 PenaltyFunction = Callable[[Theta], Array]
+
+
+class Effort(enum.IntEnum):
+    """How a step reads the rows. Only the last two can end a search."""
+
+    THINNED = 0  # a few hundred rows, in float32
+    SINGLE = 1  # every row, in float32
+    CHECK = 2  # every row in the data's own precision, for the gradient alone
+    EXACT = 3  # the same, for the Hessian too
 
 
 class Problem(NamedTuple):
@@ -46,6 +54,8 @@ class Problem(NamedTuple):
     samples: Tiles
     start: Theta = None  # from the data; collapse is judged against it
     held_out: tuple[Array, ...] = ()  # the rows that a solver must not train on
+    thinned: Tiles | None = None  # a few hundred rows that stand for the samples
+    effort: Array | None = None  # an `Effort`; None is EXACT, and compiles no other
 
     def loss(self, theta: Theta) -> Array:
         """The objective, up to a positive factor and a constant."""
@@ -63,13 +73,21 @@ class Problem(NamedTuple):
     def zero_step(self, theta: Theta) -> Array:
         return jnp.zeros(self.model.parameter_count(theta), self.samples.points.dtype)
 
-    def has_large_gram(self, theta: Theta) -> bool:
-        """Whether shortcuts for a well-conditioned Gram matrix are worth a branch."""
-        return (
-            self.structure(theta) is not None
-            and self.samples.sequential
-            and FEW_VARIABLES < len(self.zero_step(theta)) <= DENSE_PARAMETERS
-        )
+    @property
+    def efforts(self) -> list[Effort]:
+        """The efforts that a rough search takes in turn, followed by the exact search's."""
+        thinned = [] if self.model.starts_near else [Effort.THINNED]
+        single = [Effort.SINGLE, Effort.CHECK] if self.samples.points.dtype == np.float64 else []
+        return [*thinned, *single, Effort.EXACT]
+
+    @property
+    def eps(self) -> Array | float:
+        """The relative rounding error in a row's term."""
+        dtype = self.samples.points.dtype
+        if self.effort is None:
+            return float(jnp.finfo(dtype).eps)
+        single, own = (jnp.asarray(jnp.finfo(kind).eps, dtype) for kind in (jnp.float32, dtype))
+        return jnp.where(self.effort < Effort.CHECK, single, own)
 
     def structure(self, theta: Theta) -> Structure | None:
         """The model's structure, if the score reads g and not its derivatives in x."""
@@ -117,33 +135,52 @@ class Problem(NamedTuple):
             curvature = matmul(jacobian, curvature, jacobian.T)
         return expansion._replace(hessian=expansion.hessian + curvature)
 
-    def read(self, theta: Theta, order: int = 2, effort: Array | None = None) -> Expansion:
+    def read(self, theta: Theta, order: int = 2) -> Expansion:
         """Each sample's mean term and its derivatives: the only pass over the rows.
 
-        The derivatives are in the coefficients of the model's features, if it has any. Their Gram
-        matrix takes the given `effort`, by default EXACT_GRAM.
+        The derivatives are in the coefficients of the model's features, if it has any.
         """
-        structure, standardise = self.structure(theta), standardiser(self.frame)
+        structure, standardise, terms = (
+            self.structure(theta),
+            standardiser(self.frame),
+            self.terms(),
+        )
 
-        def tile(term: ScoreTerm, points: Array, weights: Array) -> Expansion:
-            z = standardise(points)
-            if structure is not None:
-                return _by_features(structure, term, z, weights, order, effort)
-
+        def by_autodiff(term: ScoreTerm, z: Array, weights: Array, _: Array) -> Expansion:
             def mean(step: Array) -> tuple[Array, None]:
                 return term(self.evaluate(self.model.move(theta, step), z)) @ weights, None
 
             return expand(mean, self.zero_step(theta), order)[0]
 
-        return self._sums(tile)
+        # With `jit`, both precisions share one trace.
+        of_term = functools.cache(lambda term: jax.jit(partial(by_autodiff, term)))
+        fns = list(map(of_term, terms))
+        if structure is not None:
+            fns = len(terms) * [jax.jit(partial(_by_features, structure, terms, order))]
+
+        def total(effort: Effort) -> Expansion:
+            def tile(fn: TileFunction, points: Array, *rest: Array) -> Expansion:
+                z = standardise(points)  # before rounding, which would lose data far from 0
+                return in_float32(fn, z, *rest) if effort < Effort.CHECK else fn(z, *rest)
+
+            rows = self.thinned if effort == Effort.THINNED else self.samples
+            assert rows is not None
+            bound = functools.cache(lambda fn: partial(tile, fn))
+            return rows.sums(list(map(bound, fns)), np.arange(len(rows), dtype=np.int32))
+
+        if self.effort is None:
+            return total(Effort.EXACT)
+        efforts = [effort for effort in self.efforts if effort != Effort.CHECK]
+        index = sum((self.effort > effort).astype(jnp.int32) for effort in efforts[:-1])
+        return lax.switch(index, [partial(total, effort) for effort in efforts])
 
     def _means(self, theta: Theta) -> Array:
         standardise = standardiser(self.frame)
-        return self._sums(lambda term, at, w: term(self.evaluate(theta, standardise(at))) @ w)
 
-    def _sums(self, tile: TileFunction) -> PyTree:
-        """Each sample's sums of `tile(term, ...)`. A term that both share compiles once."""
-        bound = functools.cache(lambda term: functools.partial(tile, term))
+        def tile(term: ScoreTerm, points: Array, weights: Array) -> Array:
+            return term(self.evaluate(theta, standardise(points))) @ weights
+
+        bound = functools.cache(lambda term: partial(tile, term))  # a shared term compiles once
         return self.samples.sums(list(map(bound, self.terms())))
 
     def base(self, theta: Theta, square: Callable[[], Array] | None = None) -> Array:
@@ -208,37 +245,29 @@ class Problem(NamedTuple):
 
 def _by_features(
     structure: Structure,
-    term: ScoreTerm,
+    terms: Sequence[ScoreTerm],
+    order: int,
     points: Array,
     weights: Array,
-    order: int,
-    effort: Array | None,
+    sample: Array,
 ) -> Expansion:
-    """One tile's sum of the term, with its derivatives in the features' coefficients.
+    """One tile's sum of its sample's term, with its derivatives in the features' coefficients.
 
     By the chain rule, the Hessian is a Gram matrix weighted by the term's second derivatives.
     """
     indices, features = structure.design(points)
-    values, first, second = expand_columns(lambda at: term(structure.link(at)), indices, order)
+
+    def by_row(term: ScoreTerm) -> Expansion:
+        return expand_columns(lambda at: term(structure.link(at)), indices, order)
+
+    values, first, second = lax.switch(sample, [partial(by_row, t) for t in dict.fromkeys(terms)])
     gradient = jnp.concatenate([rows @ (first[a] * weights) for a, rows in enumerate(features)])
     if order == 1:
         return Expansion(values @ weights, gradient)
 
     @functools.cache
     def block(a: int, b: int) -> Array:
-        if a > b:
-            return block(b, a).T
-
-        parts = features[a], features[b], second[a, b] * weights
-        if effort is None:
-            return gram(*parts)
-        efforts = [
-            lambda: jnp.zeros((len(features[a]), len(features[b])), weights.dtype),
-            lambda: gram(*(part.astype(jnp.float32) for part in parts)).astype(weights.dtype),
-            lambda: gram(*parts),
-        ]
-        # Under least squares, two indices that add have no cross term.
-        return lax.switch(effort if a == b else jnp.where(parts[2].any(), effort, NO_GRAM), efforts)
+        return block(b, a).T if a > b else gram(features[a], features[b], second[a, b] * weights)
 
     each = range(len(features))
     return Expansion(

@@ -1,21 +1,38 @@
 """The three stages of every fit: `prepare`, `solve` and `finish`."""
 
+import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxbreg.core.arguments import theta_template
 from jaxbreg.core.models.base import Attempt, Model, Theta, tabulated
+from jaxbreg.core.numerics.krylov import DENSE_PARAMETERS
 from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.standardise import Affine, bulks_of
+from jaxbreg.core.solvers.rough import solve_by_efforts
+from jaxbreg.core.standardise import Affine, bulks_of, rough_bulks
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.tiles import Tiles
+
+T = TypeVar("T")
+
+THINNED_ROWS, ROWS_A_PARAMETER = 256, 6  # a rough search begins on at least this many
+
+
+class Turn(enum.IntEnum):
+    """A fit's attempts. Each is made only if an earlier one asks for it."""
+
+    ROUGH = 0  # from the thinned rows, and mostly in float32
+    EXACT = 1  # from all the rows, in their own precision
+    RETRY = 2  # the same, with the model's second tuning
+    DONE = 3
 
 
 class Setup(NamedTuple):
@@ -26,24 +43,15 @@ class Setup(NamedTuple):
     samples: Tiles
     start: Theta
     held_out: tuple[Array, ...] = ()
+    thinned: Tiles | None = None
 
-    @classmethod
-    def of(cls, model: Model, samples: Tiles, bulks: Sequence[Affine]) -> "Setup":
-        frame = model.frame(bulks)
-        start = model.start([bulk.seen_from(frame) for bulk in bulks])
-        return cls(model.with_tuning(model.tuning.first(model, bulks)), frame, samples, start)
-
-    def for_retry(self, bulks: Sequence[Affine]) -> "Setup":
-        tuning = self.model.tuning.second(self.samples, bulks)
-        return self._replace(model=self.model.with_tuning(tuning))
-
-    def first_solution(self, init: Theta, finite: Array) -> Solution:
+    def first_solution(self, init: Theta, usable: Array) -> Solution:
         """Where the search begins. `init` is in natural units, or None."""
         theta = self.start
         if init is not None:
             given = self.model.transform(init, self.frame.inverse())
             theta = select(self.model.tuning.pinned | self.model.vanishes(given), theta, given)
-        status = first_of((finite, Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
+        status = first_of((usable, Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
         return Solution.at(theta)._replace(status=status)
 
 
@@ -51,50 +59,89 @@ class Setup(NamedTuple):
 Prepared = tuple[Setup, Solution]
 
 
+def thinned_length(model: Model, solver: Solver, samples: Sequence[Sample]) -> int:
+    """How many rows a rough search begins on, or 0 if the fit has no use for one."""
+    count = model.parameter_count(theta_template(model, samples))
+    if solver.stops_early or model.flexible or count > DENSE_PARAMETERS:
+        return 0
+    length = -(-ROWS_A_PARAMETER * count // THINNED_ROWS) * THINNED_ROWS
+    return length if max(sample.points.shape[-2] for sample in samples) > length else 0
+
+
 def prepare(
-    model: Model, solver: Solver | None, samples: Sequence[Sample], padded: bool
-) -> tuple[Setup, Sequence[Affine]]:
-    """Lay out the samples, and find the coordinates and the start. Also returns their bulks."""
-    tiles = Tiles.of_samples(samples, padded)
-    bulks = bulks_of(tiles)
-    held_out = () if solver is None else solver.held_out_rows(samples)
-    return Setup.of(model, tiles, bulks)._replace(held_out=held_out), bulks
+    model: Model,
+    samples: Tiles,
+    init: Theta = None,
+    held_out: tuple[Array, ...] = (),
+    thinned_rows: int = 0,
+    turn: Array | Turn = Turn.EXACT,
+) -> Prepared:
+    """The coordinates and the start for this turn."""
+    thinned = samples.thinned(thinned_rows) if thinned_rows else None
+
+    def exact_bulks() -> tuple[Sequence[Affine], Array]:
+        return bulks_of(samples), jnp.asarray(True)
+
+    # Quadrature nodes lie on the bulks, and so would carry the luck of thinning into the result.
+    if thinned is None or model.tuning.has_nodes:
+        bulks, reliable = exact_bulks()
+    else:
+        bulks, reliable = _if(turn == Turn.ROUGH, lambda: rough_bulks(thinned), exact_bulks)
+    frame = model.frame(bulks)
+    start = model.start([bulk.seen_from(frame) for bulk in bulks])
+    first = model.tuning.first(model, bulks)
+    tuning = _if(
+        first.retries and turn == Turn.RETRY,
+        lambda: model.with_tuning(first.second(samples, bulks)),
+        lambda: model.with_tuning(first),
+    )
+    setup = Setup(tuning, frame, samples, start, held_out, thinned)
+    return setup, setup.first_solution(init, reliable & samples.is_finite())
 
 
-def solve(solver: Solver, problem: Problem, first: Solution) -> Solution:
-    return solver.solve(problem._replace(model=tabulated(problem.model)), first)
+def solve(solver: Solver, problem: Problem, first: Solution, turn: Array | Turn) -> Solution:
+    problem = problem._replace(model=tabulated(problem.model))
+    if problem.thinned is None:
+        return solver.solve(problem, first)
+    return solve_by_efforts(solver, problem, first, jnp.asarray(turn == Turn.ROUGH))
 
 
-def finish(setup: Setup, sees_scale: Array | bool, solution: Solution) -> tuple[Fit, Array]:
-    """The result, and whether the model asks for a retry, which starts from `Setup.for_retry`."""
-    model, frame, samples, start, held_out = setup
-    theta, status, steps = solution
-    status, retry = model.tuning.assess(model, Attempt(start, theta, status, samples, sees_scale))
-    return Fit.of(model, frame, samples, theta, status, steps, held_out), retry
+def finish(
+    setup: Setup, sees_scale: Array | bool, solution: Solution, turn: Array | Turn
+) -> tuple[Fit, Array]:
+    """The result, and the turn that must follow."""
+    model, frame, samples, start, held_out, _ = setup
+    theta, searched, steps = solution
+    status, retry = model.tuning.assess(model, Attempt(start, theta, searched, samples, sees_scale))
+    following = first_of(
+        ((turn == Turn.ROUGH) & (searched != Status.CONVERGED.value), Turn.EXACT),
+        (retry & (turn < Turn.RETRY), Turn.RETRY),
+        otherwise=Turn.DONE,
+    )
+    return Fit.of(model, frame, samples, theta, status, steps, held_out), following
 
 
-def with_retry(
-    first: Setup,
-    bulks: Sequence[Affine],
-    sees_scale: Array | bool,
-    search: Callable[[Setup], Solution],
+def in_turns(
+    model: Model, first: Turn, attempt: Callable[[Array | Turn], tuple[Fit, Array]]
 ) -> Fit:
-    """The finished `search` from the first setup or, if its model asks, from the retry's."""
+    """The result of the `first` attempt, or of the last of those that it leads to."""
+    last = Turn.RETRY if model.tuning.retries else Turn.EXACT
+    if first == last:
+        return attempt(first)[0]
+    # The attempts are turns of one loop, so that the search compiles once.
+    jitted = jax.jit(lambda turn: lax.stop_gradient(attempt(turn)))
 
-    def attempt(model: Model) -> tuple[Fit, Array]:
-        setup = first._replace(model=model)
-        return lax.stop_gradient(finish(setup, sees_scale, search(setup)))
+    def take_turn(turn: Array, state: tuple[Fit, Array]) -> tuple[Fit, Array]:
+        # Under `vmap` a `cond` would always run, but this loop runs only if some replicate needs it.
+        return lax.while_loop(lambda state: state[1] == turn, lambda _: jitted(turn), state)
 
-    if not first.model.tuning.retries:
-        return attempt(first.model)[0]
+    turn = jnp.asarray(first, jnp.int32)
+    blank = jax.tree.map(jnp.zeros_like, jitted.eval_shape(turn)[0])
+    return lax.fori_loop(turn, turn - first + last + 1, take_turn, (blank, turn))[0]
 
-    # Both attempts are turns of one loop, so that the search compiles once.
-    def turn(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
-        _, _, is_retry = state
-        model = lax.cond(is_retry, lambda: first.for_retry(bulks).model, lambda: first.model)
-        fit, wants_retry = attempt(model)
-        return fit, wants_retry & ~is_retry, jnp.asarray(True)
 
-    like = jax.eval_shape(lambda: finish(first, True, Solution.at(first.start))[0])
-    state = jax.tree.map(jnp.zeros_like, like), jnp.asarray(True), jnp.asarray(False)
-    return lax.while_loop(lambda state: state[1], turn, state)[0]
+def _if(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """`lax.cond`, which does not trace a branch that is known not to run."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    return lax.cond(condition, then, otherwise)

@@ -96,14 +96,14 @@ class Margins(NamedTuple):
     spread: Array
 
     @classmethod
-    def of(cls, columns: Array, weights: Array) -> "Margins":
-        """The margins of columns of shape (d, n)."""
+    def of(cls, columns: Array, weights: Array, least_slack: float = 0) -> "Margins":
+        """The margins of columns of shape (d, n). A median may be off by a share of the weight."""
         weights = jnp.maximum(weights, 0)
         weights /= weights.sum()
 
         # One column's median is exact. Several may be rough, as `find_bulks` reweights them more.
         slack = 1.5 * jnp.where(weights > 0, weights, 1).min()
-        slack = slack if len(columns) == 1 else jnp.maximum(slack, MEDIAN_SLACK)
+        slack = jnp.maximum(slack, max(least_slack, MEDIAN_SLACK * (len(columns) > 1)))
 
         def median(centre: Array, of_deviations: Array) -> tuple[Array, tuple[Array, Array]]:
             values = jnp.where(of_deviations, jnp.abs(columns - centre[:, None]), columns)
@@ -122,14 +122,33 @@ def bulks_of(samples: Tiles) -> Sequence[Affine]:
     # No minimum depends on where its search began, so neither do its derivatives.
     samples = lax.stop_gradient(samples)
     margins = lax.map(lambda sample: Margins.of(*sample), (samples.points, samples.weights))
-    d = samples.points.shape[1]
-    return find_bulks(samples, margins, d == 1 or (samples.weights != 0).sum(1) > 2 * d)
+    return _refined(samples, margins)
 
 
-def find_bulks(samples: Tiles, margins: Margins, enough_rows: Array | bool) -> Sequence[Affine]:
+def rough_bulks(thinned: Tiles) -> tuple[Sequence[Affine], Array]:
+    """The bulks of a few hundred rows, and whether all the rows would give much the same.
+
+    They may not if a column's median or its MAD lies at a tie or at the edge of a gap, as it does
+    when nearly half of the rows are outliers.
+    """
+
+    def of_sample(sample: tuple[Array, Array]) -> tuple[Margins, Array]:
+        columns, weights = sample
+        margins = Margins.of(columns, weights, len(weights) ** -0.5)
+        mads = jnp.abs(columns - margins.median[:, None]) * (SD_PER_MAD / margins.spread)[:, None]
+        inner, outer = ((mads < limit).astype(weights.dtype) @ weights for limit in (0.5, 2))
+        # A normal has 0.26 and 0.82 of its weight there, and a Cauchy law 0.30 and 0.70.
+        return margins, ((inner > 0.1) & (inner < 0.4) & (outer > 0.6)).all()
+
+    margins, reliable = lax.map(of_sample, (thinned.points, thinned.weights))
+    return _refined(thinned, margins), reliable.all()
+
+
+def _refined(samples: Tiles, margins: Margins) -> Sequence[Affine]:
     """The margins, stacked by sample, refined by a reweighted mean and covariance."""
     median, spread = margins
     (count, d), eps = median.shape, float(jnp.finfo(median.dtype).eps)
+    enough_rows = d == 1 or (samples.weights != 0).sum(1) > 2 * d
     widest = spread.max(0, keepdims=True)
     spread = jnp.where(spread > 0, spread, jnp.where(widest > 0, widest, 1))
 

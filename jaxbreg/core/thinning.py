@@ -45,6 +45,26 @@ def thinned(rows: Rows, most: int) -> Rows:
     return Rows(rows.points[chosen], weights / weights.sum())
 
 
+def one_of_each_group(groups: int, columns: Array, weights: Array) -> tuple[Array, Array]:
+    """So many of the points (d, n), with weights that make them stand for all, and no sorting.
+
+    This is the method of Rao, Hartley and Cochran (1962). The rows are dealt into groups, and each
+    group draws one by weight, which then carries the whole group's. Padding changes nothing.
+    """
+    dealt = jnp.pad(weights, (0, -len(weights) % groups)).reshape(-1, groups)
+    sizes = jnp.abs(dealt)
+    totals = jnp.ones_like(sizes[:, 0]) @ sizes
+    places = totals * random_stream().random(groups, np.float32)
+
+    def count(carry: Array, sizes: Array) -> tuple[Array, None]:
+        return carry + jnp.stack([sizes, carry[0] + sizes < places]), None
+
+    ranks = lax.scan(count, jnp.zeros((2, groups), sizes.dtype), sizes, unroll=4)[0][1]
+    chosen = ranks.astype(jnp.int32) * groups + np.arange(groups, dtype=np.int32)
+    signed = jnp.sign(jnp.take(weights, chosen, mode="clip")) * totals
+    return jnp.take(columns, chosen, 1, mode="clip"), signed / signed.sum()
+
+
 def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:
     """The index of one row from each equal part of the weight, given a uniform draw for each."""
     below = jnp.maximum(weights, 0).cumsum()

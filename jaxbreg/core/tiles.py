@@ -3,15 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.stages import Wrapped
 
 from jaxbreg.core.numerics.arrays import MAX_WIDTH, aligned_empty, even_share
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass, stack
 from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.thinning import one_of_each_group
 
 CACHED_WIDTH = 1024  # the features of this many rows stay in a core's cache
 #: Most single fits are padded to one of these lengths, and so share programs.
@@ -42,7 +46,7 @@ class Tiles:
     def of(cls, samples: Sequence[Rows], padded: bool = False) -> "Tiles":
         """If the samples come from `pad`, the tiles are small and their padding is skipped."""
         longest = max(len(rows.weights) for rows in samples)
-        width = tile_width(longest) if padded else even_share(longest, MAX_WIDTH)
+        width = even_share(longest, tile_width(8 * MAX_WIDTH) if padded else MAX_WIDTH)
         length = -(-longest // width) * width
 
         def extended(part: Array, mode: str) -> Array:
@@ -83,29 +87,32 @@ class Tiles:
         There may be a function for each sample. The `arguments` have a leading axis of samples.
         """
 
-        def total(fn: TileFunction, sample: Array | int, arguments: PyTree) -> PyTree:
-            count = self.count(sample)
-            if isinstance(count, int) and count == 1:
-                return fn(self.points[sample].T, self.weights[sample], *arguments)
-            # With `jit`, one trace serves both to find the shapes and as the loop's body.
-            at_tile = jax.jit(lambda index: fn(*self.tile(sample, index), *arguments))
-            first = jnp.zeros((), jnp.uint32)
-            zeros = jax.tree.map(jnp.zeros_like, at_tile.eval_shape(first))
-
-            def add(index: Array, sums: PyTree) -> PyTree:
-                return jax.tree.map(jnp.add, sums, at_tile(index.astype(first.dtype)))
-
-            return lax.fori_loop(0 * count, count, add, zeros)
+        def at_tile(fn: TileFunction, sample: Array | int, index: Array) -> PyTree:
+            given = jax.tree.map(lambda part: jnp.asarray(part)[sample], arguments)
+            return fn(*self.tile(sample, index), *given)
 
         fns = list(fn) if isinstance(fn, Sequence) else len(self) * [fn]
-        if len(self) > 1 and fns[0] == fns[1] and self.counts is not None:  # compile it once
-            each = jnp.arange(len(self), dtype=jnp.uint32), arguments
-            return lax.map(lambda inputs: total(fns[0], *inputs), each)
-        totals = [
-            total(fn, sample, jax.tree.map(lambda part, at=sample: part[at], arguments))
-            for sample, fn in enumerate(fns)
-        ]
-        return stack(totals)
+        if fns[0] == fns[-1] and self.counts is not None:
+            return self._in_one_loop(jax.jit(partial(at_tile, fns[0])), self.counts)
+        return stack(
+            [
+                _total(partial(at_tile, fn, sample), self.count(sample))
+                for sample, fn in enumerate(fns)
+            ]
+        )
+
+    def _in_one_loop(self, at_tile: Wrapped, counts: Array) -> PyTree:
+        """Both samples' sums by one loop over one array, which compiles and launches the least."""
+        first = jnp.zeros((), jnp.int32)
+        flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, at_tile.eval_shape(first, first)))
+
+        def add(index: Array, sums: Array) -> Array:
+            sample = (index >= counts[0]).astype(index.dtype)
+            new = ravel_pytree(at_tile(sample, index - sample * counts[0]))[0]
+            return sums + jnp.where(np.arange(len(self))[:, None] == sample, new[None], 0)
+
+        zeros = jnp.zeros((len(self), len(flat)), flat.dtype)
+        return jax.vmap(unravel)(lax.fori_loop(first, counts.sum(dtype=first.dtype), add, zeros))
 
     def means(self, fn: Callable[[Array], Array]) -> Array:
         """Each sample's weighted mean of `fn`, which maps (n, d) to (..., n)."""
@@ -123,12 +130,34 @@ class Tiles:
         )
         return dataclasses.replace(self, points=rows.points.mT, weights=rows.weights)
 
+    def thinned(self, most: int) -> "Tiles":
+        """One tile of so many rows for each sample, weighted to stand for all of them."""
+        points, weights = jax.vmap(partial(one_of_each_group, most))(self.points, self.weights)
+        return Tiles(
+            points, weights, None if self.counts is None else jnp.ones_like(self.counts), most
+        )
+
     def differentiable(self) -> "Tiles":
         """The same rows with no `counts`, so that their sums have reverse-mode derivatives."""
         return Tiles.of(self.rows())
 
     def is_finite(self) -> Array:
-        return jnp.isfinite(self.points).all() & jnp.isfinite(self.weights).all()
+        """Whether every number is. A product is far quicker than a test of each."""
+        return jnp.isfinite(self.means(lambda points: points.T)).all()
+
+
+def _total(at_tile: Callable[[Array], PyTree], count: Array | int) -> PyTree:
+    first = jnp.zeros((), jnp.uint32)
+    if isinstance(count, int) and count == 1:
+        return at_tile(first)
+    # With `jit`, one trace serves both to find the shapes and as the loop's body.
+    jitted = jax.jit(at_tile)
+    zeros = jax.tree.map(jnp.zeros_like, jitted.eval_shape(first))
+
+    def add(index: Array, sums: PyTree) -> PyTree:
+        return jax.tree.map(jnp.add, sums, jitted(index.astype(first.dtype)))
+
+    return lax.fori_loop(0 * count, count, add, zeros)
 
 
 def tile_width(length: int) -> int:

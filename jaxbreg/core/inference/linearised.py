@@ -30,7 +30,7 @@ from jaxbreg.core.sample import Rows, Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
-from jaxbreg.core.stages import prepare, with_retry
+from jaxbreg.core.stages import Turn, finish, in_turns, prepare
 from jaxbreg.core.standardise import standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
 from jaxbreg.core.targets import ScoreTerm
@@ -124,12 +124,18 @@ class Linearised:
             theta, status = at.standard_theta, at.status
             problem = Problem(score, penalty, at.model, at.frame, Tiles.of(rows), theta)
         else:
-            setup, bulks = prepare(model, None, samples, padded=False)
+            setup, _ = prepare(model, Tiles.of(rows))
             theta = model.transform(at, setup.frame.inverse())
             status = jnp.asarray(Status.CONVERGED, jnp.int32)
             if model.tuning.has_nodes:  # they are checked and refined as if a fit had ended at θ
                 solution = Solution.at(theta)._replace(status=status)
-                fit = with_retry(setup, bulks, True, lambda _: solution)
+                fit = in_turns(
+                    model,
+                    Turn.EXACT,
+                    lambda turn: finish(
+                        prepare(model, setup.samples, turn=turn)[0], True, solution, turn
+                    ),
+                )
                 setup, status = (
                     setup._replace(model=model.with_tuning(fit.model.tuning)),
                     fit.status,

@@ -148,6 +148,11 @@ class Model(Node, abc.ABC):
         return False
 
     @property
+    def starts_near(self) -> bool:
+        """Whether its start is already a fit to the bulks, which a few rows cannot improve on."""
+        return False
+
+    @property
     def spans_normals(self) -> bool:
         """Whether it is the normal family, where score matching is the same in any coordinates."""
         return False

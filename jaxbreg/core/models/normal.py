@@ -38,6 +38,7 @@ class _Normals(Model):
     """
 
     suffixes: tuple[str, ...]
+    starts_near = True
 
     def link(self, log_densities: Array) -> Values:
         raise NotImplementedError

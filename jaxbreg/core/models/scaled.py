@@ -106,6 +106,10 @@ class Scaled(Model):
         return self.model.flexible
 
     @property
+    def starts_near(self) -> bool:
+        return self.model.starts_near
+
+    @property
     def tuning(self) -> Tuning:
         return self.model.tuning
 

@@ -67,6 +67,12 @@ def needed_for(jaxpr: Jaxpr, outputs: Sequence[Atom]) -> tuple[list[JaxprEqn], s
     return equations[::-1], needed
 
 
+def alone(jaxpr: Jaxpr, equation: JaxprEqn) -> Jaxpr:
+    """One step of a jaxpr, as a jaxpr of its own."""
+    inputs = [Var(atom.aval) for atom in equation.invars]
+    return _jaxpr(jaxpr, inputs, [equation.replace(invars=[*inputs])], equation.outvars)
+
+
 def contents(value: ArrayLike) -> bytes:
     """An array's numbers, or those of a random key."""
     if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -147,17 +153,15 @@ def _option(value: Hashable, derivatives: bool) -> Hashable:
 
 def _derivative(jaxpr: Jaxpr, equation: JaxprEqn) -> Hashable:
     """The key for a custom derivative: its own trace, as its function is new in every trace."""
-    inputs = [Var(atom.aval) for atom in equation.invars]
-    alone = _jaxpr(jaxpr, inputs, [equation.replace(invars=[*inputs])], equation.outvars)
-    fixed = equation.params["num_consts"]
+    step, fixed = alone(jaxpr, equation), equation.params["num_consts"]
 
     def pulled_back(*values: Array) -> tuple[Array, ...]:
-        call = partial(jax.core.eval_jaxpr, alone, [], *values[:fixed])
+        call = partial(jax.core.eval_jaxpr, step, [], *values[:fixed])
         outputs, back = jax.vjp(call, *values[fixed:])
         return back(outputs)
 
     try:
-        traced = jax.make_jaxpr(pulled_back)(*(name.aval for name in inputs))
+        traced = jax.make_jaxpr(pulled_back)(*(name.aval for name in step.invars))
         return _option(traced, derivatives=False)
     except Exception:  # a rule that cannot be traced here is known by its identity
         return tuple(equation.params.items())

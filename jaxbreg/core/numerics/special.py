@@ -54,8 +54,11 @@ def sigmoid(x: Array) -> Array:
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     small = exp(-jnp.abs(x))
-    if not _is_scalar_code(x):
-        return jnp.where(x < 0, 0, x) + jnp.log1p(small)
+    return jnp.where(x < 0, 0, x) + (_log1p_to_one if _is_scalar_code(x) else jnp.log1p)(small)
+
+
+@jax.jit
+def _log1p_to_one(small: Array) -> Array:
     # log(1 + u) = 2 artanh(u / (2 + u)), by its series. Estrin's scheme keeps the chains short.
     ratio = small / (2 + small)
     power = ratio * ratio
@@ -63,7 +66,11 @@ def softplus(x: Array) -> Array:
     while len(terms) > 1:
         terms = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=True)]
         power *= power
-    return jnp.where(x < 0, 0, x) + ratio * terms[0]
+    return ratio * terms[0]
+
+
+#: The functions above that work in float64 alone, by name, and the primitives that they replace.
+STANDS_FOR = {_exp.__name__: lax.exp, _log1p_to_one.__name__: lax.log1p}
 
 
 @jax.custom_jvp

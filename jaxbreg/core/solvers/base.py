@@ -55,6 +55,10 @@ class Solver(abc.ABC):
     @abc.abstractmethod
     def result(self, problem: Problem, state: PyTree) -> Solution: ...
 
+    def resume(self, problem: Problem, first: Solution, earlier: PyTree) -> PyTree:
+        """As `init`, but keeping the Hessian of an `earlier` search that ended near `first`."""
+        return self.init(problem, first)._replace(quadratic=earlier.quadratic)
+
     def checked(self, model: Model, theta: Theta) -> "Solver":
         """The solver for this model and the shapes of θ, or an error if it cannot fit them."""
         return self

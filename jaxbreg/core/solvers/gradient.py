@@ -21,9 +21,9 @@ from jaxbreg.core.solvers.stopping import (
     Initial,
     QuadraticModel,
     decrease,
-    default_tolerance,
     judge,
     last_moves,
+    step_tolerance,
 )
 
 ROUND_STEPS = 20  # the most between checks of the stopping rule
@@ -56,6 +56,9 @@ class _GradientSolver(Solver):
         solution = first._replace(steps=first.steps - 1)
         return _Round(solution, blank, Initial.of(blank), self._first_state(origin))
 
+    def resume(self, problem: Problem, first: Solution, earlier: _Round) -> _Round:
+        return super().resume(problem, first, earlier)._replace(inner=earlier.inner)
+
     def step(self, problem: Problem, state: _Round) -> _Round:
         theta, _, steps = state.solution
         fresh, end = steps < 0, jnp.minimum(steps + ROUND_STEPS, self.max_steps)
@@ -64,7 +67,7 @@ class _GradientSolver(Solver):
             lambda at: (at[0] + 1, *self._descend(problem, at[1], at[2])),
             (jnp.maximum(steps, 0), theta, state.inner, fresh),
         )
-        quadratic = QuadraticModel.at(problem, theta)
+        quadratic = QuadraticModel.at(problem, theta, state.quadratic)
         initial = select(fresh, Initial.of(quadratic), state.initial)
         status = judge(problem, theta, quadratic, initial, self.tolerance)
         inner = self._after_check(inner, quadratic)
@@ -72,7 +75,7 @@ class _GradientSolver(Solver):
 
     def result(self, problem: Problem, state: _Round) -> Solution:
         solution, quadratic, *_ = state
-        step = matvec(quadratic.axes, last_moves(quadratic.descend(1.0)[0]))
+        step = matvec(quadratic.axes, last_moves(problem, quadratic.descend(1.0)[0]))
         return solution._replace(theta=problem.model.move(solution.theta, step))
 
 
@@ -127,7 +130,7 @@ class BFGS(_GradientSolver):
         length, predicted = jnp.minimum(longest, state.radius), -(state.gradient * step).sum()
         trial = problem.model.move(theta, step)
         value, gradient, _ = problem.expand(trial, 1)
-        gain = decrease(state[:2], (value, gradient), step, jnp.abs(state.value))
+        gain = decrease(state[:2], (value, gradient), step, problem.eps * jnp.abs(state.value))
         accept = (gain > 1e-4 * predicted) & jnp.isfinite(gradient).all()
 
         change = gradient - state.gradient
@@ -139,7 +142,7 @@ class BFGS(_GradientSolver):
         updated = jnp.where(curvature > 0, updated, 2 * state.inverse_hessian)
         moved = _BFGSState(value, gradient, updated, jnp.maximum(state.radius, 2 * length))
         accept &= jnp.isfinite(updated).all()
-        short = longest < (self.tolerance or default_tolerance(step.dtype))
+        short = longest < step_tolerance(problem, self.tolerance)
         theta, state = select(accept, (trial, moved), (theta, state._replace(radius=length / 3)))
         return theta, state, short
 

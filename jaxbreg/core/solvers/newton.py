@@ -5,20 +5,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics.linalg import matvec
 from jaxbreg.core.numerics.pytree import select
-from jaxbreg.core.problem import EXACT_GRAM, NO_GRAM, ROUGH_GRAM, Problem
+from jaxbreg.core.problem import Problem
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.stopping import Initial, QuadraticModel, decrease, judge, last_moves
 from jaxbreg.core.status import succeeded
 
 FIRST_RADIUS = 0.25  # short, so that the search stays in the basin of its robust start
-ROUGH_CONDITION = 1e3  # the largest condition number at which an approximate Hessian will do
-EIGEN_PARAMETERS = 40  # beyond this, eigenvectors cost as much as a pass over the rows
-SHORT_STEP, MAX_REUSES = 1e-3, 2  # after so short a step the Hessian is reused, at most so often
 
 
 class NewtonState(NamedTuple):
@@ -31,8 +28,6 @@ class NewtonState(NamedTuple):
     length: Array
     predicted: Array
     trial: Theta
-    well_conditioned: Array  # whether the Hessian has been so at every point so far
-    reuses: Array  # how often a Hessian has stood in for the next one
 
 
 @jax.tree_util.register_static
@@ -74,36 +69,18 @@ class Newton(Solver):
             zero,
             zero,
             first.theta,
-            jnp.asarray(True),
-            jnp.zeros((), jnp.int32),
         )
 
     def step(self, problem: Problem, state: NewtonState) -> NewtonState:
-        if not problem.has_large_gram(state.trial):
-            return self.update(problem, state, QuadraticModel.at(problem, state.trial))
-        # While the Hessian is well conditioned, float32 is enough for it, and so is the last one
-        # after a very short step. The gradient is always exact, and so is the minimum.
-        close = (state.length > 0) & (state.length < jnp.minimum(state.radius, SHORT_STEP))
-        skip = state.well_conditioned & close & (state.reuses < MAX_REUSES)
-        effort = jnp.where(skip, NO_GRAM, jnp.where(state.well_conditioned, ROUGH_GRAM, EXACT_GRAM))
-        expansion = problem.expand(state.trial, sums=problem.read(state.trial, effort=effort))
-        there = lax.cond(
-            skip,
-            lambda: state.quadratic.moved(expansion.value, expansion.gradient),
-            lambda: QuadraticModel.of(expansion, by_cholesky=len(state.step) > EIGEN_PARAMETERS),
-        )
-        sizes = jnp.abs(there.curvatures)
-        # If an approximate Hessian proves ill conditioned, the step is repeated with an exact one.
-        enough = ~state.well_conditioned | (sizes.min() * ROUGH_CONDITION > sizes.max())
-        moved = self.update(problem, state, there)._replace(
-            reuses=state.reuses + skip.astype(jnp.int32)
-        )
-        return select(enough, moved, state._replace(well_conditioned=enough))
+        there = QuadraticModel.at(problem, state.trial, state.quadratic)
+        return self.update(problem, state, there)
 
     def update(self, problem: Problem, state: NewtonState, there: QuadraticModel) -> NewtonState:
         """The next state, given the loss around the trial."""
         here, fresh = state.quadratic, state.solution.steps < 0
-        ratio = decrease(here[:2], there[:2], state.step, here.scale) / state.predicted
+        ratio = (
+            decrease(here[:2], there[:2], state.step, problem.eps * here.scale) / state.predicted
+        )
         theta, quadratic = select(
             fresh | (ratio > 0.01), (state.trial, there), (state.solution.theta, here)
         )
@@ -112,7 +89,7 @@ class Newton(Solver):
         initial = select(fresh, Initial.of(there), state.initial)
         status = judge(problem, theta, quadratic, initial, self.tolerance)
         moves, predicted = quadratic.descend(radius)
-        step = matvec(quadratic.axes, select(succeeded(status), last_moves(moves), moves))
+        step = matvec(quadratic.axes, select(succeeded(status), last_moves(problem, moves), moves))
         return NewtonState(
             Solution(theta, status, state.solution.steps + 1),
             quadratic,
@@ -122,8 +99,6 @@ class Newton(Solver):
             jnp.abs(moves).max(),
             predicted,
             problem.model.move(theta, step),
-            state.well_conditioned,
-            state.reuses,
         )
 
     def result(self, problem: Problem, state: NewtonState) -> Solution:

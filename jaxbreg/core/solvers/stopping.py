@@ -9,10 +9,16 @@ from jax import Array, lax
 
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics import krylov, linalg
-from jaxbreg.core.numerics.calculus import Expansion
+from jaxbreg.core.numerics.calculus import FEW_VARIABLES, Expansion
 from jaxbreg.core.numerics.linalg import matmul, matvec
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.problem import Effort, Problem
 from jaxbreg.core.status import Status, first_of
+
+EIGEN_PARAMETERS = 40  # beyond this, eigenvectors cost as much as a pass over the rows
+ROUGH_CONDITION = 1e4  # the largest condition number at which a float32 Hessian will do
+# The steps at which the two rough efforts end. The first is the noise in a few hundred rows. After
+# the second the Hessian changes so little that each step on gradients alone gains two digits.
+THINNED_STEP, SHORT_STEP = 0.2, 0.01
 
 
 class QuadraticModel(NamedTuple):
@@ -26,7 +32,7 @@ class QuadraticModel(NamedTuple):
     scale: Array  # a typical change of the loss over a unit step
 
     @classmethod
-    def of(cls, expansion: Expansion, by_cholesky: bool = False) -> "QuadraticModel":
+    def of(cls, expansion: Expansion, by_cholesky: Array | bool = False) -> "QuadraticModel":
         """The principal axes, or if `by_cholesky` and the Hessian allows it, conjugate ones."""
         value, gradient, hessian = expansion
         stiffness = jnp.abs(jnp.diagonal(hessian))
@@ -35,8 +41,12 @@ class QuadraticModel(NamedTuple):
         units = jnp.where((stiffness > scale) & (scale > 0), jnp.sqrt(scale / stiffness), 1)
         balanced = hessian * units[:, None] * units[None]
         finite = jnp.isfinite(balanced).all() & jnp.isfinite(gradient).all()
-        diagonalise = _conjugate_axes if by_cholesky else _principal_axes
-        curvatures, vectors = diagonalise(jnp.where(finite, balanced, 0))
+        balanced = jnp.where(finite, balanced, 0)
+        curvatures, vectors = (
+            _principal_axes(balanced)
+            if by_cholesky is False
+            else _conjugate_axes(balanced, by_cholesky)
+        )
         axes = units[:, None] * vectors
         value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
         return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
@@ -47,10 +57,21 @@ class QuadraticModel(NamedTuple):
         return cls(zero, zero_step, jnp.outer(zero_step, few), few, few, zero)
 
     @classmethod
-    def at(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
-        if problem.model.parameter_count(theta) > krylov.DENSE_PARAMETERS:
+    def at(cls, problem: Problem, theta: Theta, last: "QuadraticModel") -> "QuadraticModel":
+        """The model at θ. Under `Effort.CHECK`, it keeps the Hessian of the `last`."""
+        count = problem.model.parameter_count(theta)
+        if count > krylov.DENSE_PARAMETERS:
             return cls.in_subspace(problem, theta)
-        return cls.of(problem.expand(theta))
+        by_cholesky: Array | bool = count > EIGEN_PARAMETERS and problem.samples.sequential
+        if problem.effort is None or Effort.CHECK not in problem.efforts:
+            return cls.of(problem.expand(theta), by_cholesky)
+        if count > FEW_VARIABLES:
+            by_cholesky |= problem.effort != Effort.EXACT
+        return lax.cond(
+            problem.effort == Effort.CHECK,
+            lambda: last.moved(*problem._replace(effort=None).expand(theta, 1)[:2]),
+            lambda: cls.of(problem.expand(theta), by_cholesky),
+        )
 
     @classmethod
     def in_subspace(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
@@ -86,13 +107,13 @@ def _principal_axes(hessian: Array) -> tuple[Array, Array]:
     return curvatures, axes
 
 
-def _conjugate_axes(hessian: Array) -> tuple[Array, Array]:
+def _conjugate_axes(hessian: Array, wanted: Array | bool) -> tuple[Array, Array]:
     """Unit axes from a Cholesky factor, unless the Hessian is indefinite or nearly singular."""
     inverse = linalg.invert_lower(linalg.cholesky(hessian))
     curvatures = 1 / jnp.square(inverse).sum(1)
     regular = curvatures.min() > 10 * jnp.finfo(hessian.dtype).eps ** 0.5 * curvatures.max()
     return lax.cond(
-        regular,
+        regular & wanted,
         lambda: (curvatures, inverse.T * jnp.sqrt(curvatures)[None]),
         lambda: _principal_axes(hessian),
     )
@@ -117,17 +138,28 @@ def default_tolerance(dtype: np.dtype) -> float:
     return 1e-6 if jnp.finfo(dtype).bits == 64 else 1e-3
 
 
+def step_tolerance(problem: Problem, tolerance: float | None) -> Array | float:
+    """The solver's tolerance, or the looser one at which a rough effort ends."""
+    dtype = problem.samples.points.dtype
+    tolerance = default_tolerance(dtype) if tolerance is None else tolerance
+    if problem.effort is None:
+        return tolerance
+    return jnp.asarray(np.maximum([THINNED_STEP, SHORT_STEP, 0, 0], tolerance), dtype)[
+        problem.effort
+    ]
+
+
 def judge(
     problem: Problem,
     theta: Theta,
     quadratic: QuadraticModel,
     initial: Initial,
-    tolerance: float | None,
+    given: float | None,
 ) -> Array:
     """The status of θ, from the quadratic models there and at the start of the search."""
     value, gradient, _, slopes, curvatures, scale = quadratic
     eps, noise = float(jnp.finfo(value.dtype).eps), quadratic.noise
-    tolerance = default_tolerance(value.dtype) if tolerance is None else tolerance
+    tolerance = step_tolerance(problem, given)
     moves, gain = quadratic.descend(1.0)
 
     # The predicted gain measures how far g has yet to move, even where θ is poorly determined.
@@ -148,7 +180,7 @@ def judge(
     # A local score grows as a power of the error, so it may fall by any factor from a poor start.
     faded = (scale + curvatures.max() <= eps * initial.scale) & (not is_local)
     return first_of(
-        (~(jnp.abs(value) < jnp.inf), Status.DIVERGED),
+        (~(jnp.abs(value) < jnp.inf) | _too_rough(problem, curvatures, moves), Status.DIVERGED),
         (verdict != Status.OUT_OF_STEPS.value, verdict),
         (faded | (value < -initial.scale / eps), Status.DIVERGED),
         (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
@@ -157,18 +189,27 @@ def judge(
     )
 
 
+def _too_rough(problem: Problem, curvatures: Array, moves: Array) -> Array | bool:
+    """Whether float32 cannot resolve the Hessian, or has left θ too far off to reuse it."""
+    if problem.effort is None:
+        return False
+    sizes = jnp.abs(curvatures)
+    blurred = (problem.effort < Effort.CHECK) & (sizes.min() * ROUGH_CONDITION <= sizes.max())
+    return blurred | ((problem.effort == Effort.CHECK) & (jnp.abs(moves).max() > SHORT_STEP))
+
+
 def decrease(
-    here: tuple[Array, Array], there: tuple[Array, Array], step: Array, scale: Array
+    here: tuple[Array, Array], there: tuple[Array, Array], step: Array, rounding: Array
 ) -> Array:
     """The fall in the loss between two (value, gradient) pairs.
 
     Once rounding swamps the values, the gradients still measure it, by the trapezoid rule.
     """
     fall = here[0] - there[0]
-    blurred = jnp.abs(fall) < 256 * jnp.finfo(fall.dtype).eps * scale
+    blurred = jnp.abs(fall) < 256 * rounding
     return jnp.where(blurred, -((here[1] + there[1]) * step).sum() / 2, fall)
 
 
-def last_moves(moves: Array) -> Array:
+def last_moves(problem: Problem, moves: Array) -> Array:
     """A finished fit's Newton moves, with any long one left out. Taking them squares its error."""
-    return jnp.where(jnp.abs(moves) <= 0.01, moves, 0)
+    return jnp.where(jnp.abs(moves) <= step_tolerance(problem, SHORT_STEP), moves, 0)
