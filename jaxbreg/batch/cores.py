@@ -17,13 +17,14 @@ from jax.tree_util import Partial, PyTreeDef
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.programs import Pipeline
 from jaxbreg.core.numerics.arrays import even_share
+from jaxbreg.core.numerics.compiling import for_one_core
 from jaxbreg.core.numerics.pytree import PyTree
 
 T = TypeVar("T")
 Result = TypeVar("Result")
 
 CHUNK_BYTES = 2**21  # about the size of a core's cache
-CHUNKS_A_CORE = 4  # at least, so that the cores finish together
+CHUNKS_A_CORE = 2  # at least, so that the cores finish together
 
 
 @jax.tree_util.register_static
@@ -37,11 +38,12 @@ class Cores:
     @classmethod
     def for_replicates(cls, count: int, replicate_bytes: int) -> "Cores":
         """Workers whose size hardly depends on the count, so that other counts do not compile."""
-        most = 16 if count < 4096 else 256
+        most = 64 if count < 4096 else 256
         return cls(min(most, max(1, CHUNK_BYTES // max(replicate_bytes, 1))))
 
     def apply(self, stage: Partial, *arguments: PyTree) -> PyTree:
-        return stage(self, *arguments)
+        with for_one_core():
+            return stage(self, *arguments)
 
     def each(self, fn: Callable[..., T], active: Array, *arguments: PyTree) -> T:
         """`fn` of the replicates that are `active`, which come first in a chunk."""

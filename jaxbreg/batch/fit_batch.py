@@ -39,7 +39,7 @@ from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.stages import Prepared, Setup, Turn, finish, prepare, solve, thinned_length
-from jaxbreg.core.tiles import Tiles, pad, padded_length
+from jaxbreg.core.tiles import Thinning, Tiles, pad, padded_length, tiled_points
 
 #: Checked samples and a first θ or None, each with a leading axis of replicates.
 Inputs = tuple[Sequence[Sample], Theta]
@@ -121,21 +121,25 @@ def _attempt(
     """The fits of the replicates with these indices, and the turn that each needs next."""
     samples = inputs[0]
     count, _, d = samples[0].points.shape
+    dtype, lengths = samples[0].points.dtype, [sample.points.shape[1] for sample in samples]
     workers: Workers
+    shared = None
     if is_wide(strategy):
         workers = Devices.for_replicates(count, total_bytes(samples) // count, total_bytes(model))
         thinned_rows *= turn == Turn.ROUGH
     else:
-        rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
-        replicate_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
-        workers = _PaddedCores.for_replicates(count, replicate_bytes)
-    # Only the middle stage depends on the score, and only the first compiles again for a later turn.
+        if not solver.stops_early and all(sample.given_weights is None for sample in samples):
+            shared = Tiles.for_lengths(lengths, dtype)
+        values = len(samples) * padded_length(max(lengths), coarse=False) * (d + (shared is None))
+        kind = _PaddedCores if shared is None else _TiledCores
+        workers = kind.for_replicates(count, values * dtype.itemsize)
+    # Only the middle stage depends on the score, and only the first compiles anew for a later turn.
+    holding_out = solver if solver.stops_early else None
+    rough = np.bool_(turn == Turn.ROUGH) if thinned_rows else None
     stages = [
-        Partial(
-            _prepare, Frozen((turn, thinned_rows)), model, solver if solver.stops_early else None
-        ),
-        Partial(_solve, score, penalty, solver, np.int32(turn)),
-        Partial(_finish, score.sees_scale, np.int32(turn)),
+        Partial(_prepare, Frozen((turn, thinned_rows)), model, holding_out, shared),
+        Partial(_solve, score, penalty, solver, rough, shared),
+        Partial(_finish, score.sees_scale, np.int32(turn), shared),
     ]
     return run_stages(workers, stages, inputs, indices)
 
@@ -151,40 +155,74 @@ class _PaddedCores(Cores):
         yield pad(samples, coarse=False, slots=self.size), in_slots(init, self.size)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _TiledCores(Cores):
+    """The same for unweighted rows. Replicates share all but their points, which need one copy."""
+
+    @contextlib.contextmanager
+    def laid_out(self, replicates: Inputs) -> Iterator[tuple[np.ndarray, Theta]]:
+        samples, init = replicates
+        yield tiled_points(samples, self.size), in_slots(init, self.size)
+
+
 def _prepare(
     settings: Frozen,
     model: Model,
     solver: Solver | None,
+    shared: Tiles | None,
     workers: Workers,
     active: Array,
     chunk: Inputs,
 ) -> Prepared:
-    def prepare_one(samples: Sequence[Sample], init: Theta) -> Prepared:
-        tiles = Tiles.of_samples(samples, isinstance(workers, _PaddedCores))
-        held_out = () if solver is None else solver.held_out_rows(samples)
-        turn, thinned_rows = settings.value
-        return prepare(model, tiles, init, held_out, thinned_rows, turn)
+    turn, thinned_rows = settings.value
 
-    return workers.each(prepare_one, active, *chunk)
+    def thinning(tiles: Tiles) -> Thinning | None:
+        return tiles.thinning(thinned_rows) if thinned_rows else None
+
+    def of_samples(samples: Sequence[Sample], init: Theta) -> Prepared:
+        tiles = Tiles.of_samples(samples, isinstance(workers, Cores))
+        held_out = () if solver is None else solver.held_out_rows(samples)
+        return prepare(model, tiles, init, held_out, thinning(tiles), turn)
+
+    if shared is None:
+        return workers.each(of_samples, active, *chunk)
+    shared_thinning = thinning(shared)
+
+    def of_points(points: Array, init: Theta) -> Prepared:
+        tiles = dataclasses.replace(shared, points=points)
+        setup, first = prepare(model, tiles, init, (), shared_thinning, turn)
+        return setup._replace(samples=None), first  # type: ignore[arg-type]
+
+    return workers.each(of_points, active, *chunk)
+
+
+def _whole(setup: Setup, shared: Tiles | None, points: Array) -> Setup:
+    """The setup, with the rows that `_prepare` left in the chunk."""
+    if shared is None:
+        return setup
+    return setup._replace(samples=dataclasses.replace(shared, points=points))
 
 
 def _solve(
     score: Score,
     penalty: PenaltyFunction | None,
     solver: Solver,
-    turn: Array,
+    rough: Array | None,
+    shared: Tiles | None,
     workers: Workers,
     active: Array,
-    _: Inputs,
+    chunk: Inputs,
     prepared: Prepared,
 ) -> Solution:
     def problem(setup: Setup) -> Problem:
         return Problem(score, penalty, *setup)
 
-    if isinstance(workers, Cores) or prepared[0].thinned is not None:
-        return workers.each(
-            lambda setup, first: solve(solver, problem(setup), first, turn), active, *prepared
-        )
+    def solve_one(setup: Setup, first: Solution, points: Array) -> Solution:
+        return solve(solver, problem(_whole(setup, shared, points)), first, rough)
+
+    if isinstance(workers, Cores) or rough is not None:
+        return workers.each(solve_one, active, *prepared, chunk[0])
 
     # Under `vmap` each search would wait for the slowest, so devices regroup them at every step.
     def begin(setup: Setup, first: Solution) -> tuple[Setup, PyTree]:
@@ -203,15 +241,14 @@ def _solve(
 def _finish(
     sees_scale: Array,
     turn: Array,
+    shared: Tiles | None,
     workers: Workers,
     active: Array,
-    _: Inputs,
+    chunk: Inputs,
     prepared: Prepared,
     solutions: Solution,
 ) -> tuple[Fit, Array]:
-    return workers.each(
-        lambda setup, solution: finish(setup, sees_scale, solution, turn),
-        active,
-        prepared[0],
-        solutions,
-    )
+    def finish_one(setup: Setup, solution: Solution, points: Array) -> tuple[Fit, Array]:
+        return finish(_whole(setup, shared, points), sees_scale, solution, turn)
+
+    return workers.each(finish_one, active, prepared[0], solutions, chunk[0])

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -107,10 +108,12 @@ def fit_values(
     """`fit` on checked arguments, without derivatives."""
     tiles, held_out = Tiles.of_samples(samples, padded=True), solver.held_out_rows(samples)
     thinned_rows = thinned_length(model, solver, samples) if rough else 0
+    thinning = tiles.thinning(thinned_rows) if thinned_rows else None
 
     def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
-        setup, first = prepare(model, tiles, init, held_out, thinned_rows, turn)
-        solution = solve(solver, Problem(score, penalty, *setup), first, turn)
+        setup, first = prepare(model, tiles, init, held_out, thinning, turn)
+        is_rough = jnp.asarray(turn == Turn.ROUGH) if thinned_rows else None
+        solution = solve(solver, Problem(score, penalty, *setup), first, is_rough)
         return finish(setup, score.sees_scale, solution, turn)
 
     return in_turns(model, Turn.ROUGH if thinned_rows else Turn.EXACT, attempt)

@@ -21,6 +21,7 @@ from jaxbreg.core.numerics.calculus import (
 )
 from jaxbreg.core.numerics.linalg import gram, identity, invert_lower, matmul, matvec
 from jaxbreg.core.numerics.precision import in_float32
+from jaxbreg.core.passes import by_autodiff, by_features
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.targets import ScoreTerm
@@ -76,7 +77,7 @@ class Problem(NamedTuple):
     @property
     def efforts(self) -> list[Effort]:
         """The efforts that a rough search takes in turn, followed by the exact search's."""
-        thinned = [] if self.model.starts_near else [Effort.THINNED]
+        thinned = [] if self.thinned is None else [Effort.THINNED]
         single = [Effort.SINGLE, Effort.CHECK] if self.samples.points.dtype == np.float64 else []
         return [*thinned, *single, Effort.EXACT]
 
@@ -146,17 +147,17 @@ class Problem(NamedTuple):
             self.terms(),
         )
 
-        def by_autodiff(term: ScoreTerm, z: Array, weights: Array, _: Array) -> Expansion:
-            def mean(step: Array) -> tuple[Array, None]:
-                return term(self.evaluate(self.model.move(theta, step), z)) @ weights, None
+        def unstructured(term: ScoreTerm, z: Array, weights: Array, _: Array) -> Expansion:
+            def at(step: Array) -> Array:
+                return term(self.evaluate(self.model.move(theta, step), z))
 
-            return expand(mean, self.zero_step(theta), order)[0]
+            return by_autodiff(at, self.zero_step(theta), order, weights)
 
         # With `jit`, both precisions share one trace.
-        of_term = functools.cache(lambda term: jax.jit(partial(by_autodiff, term)))
+        of_term = functools.cache(lambda term: jax.jit(partial(unstructured, term)))
         fns = list(map(of_term, terms))
         if structure is not None:
-            fns = len(terms) * [jax.jit(partial(_by_features, structure, terms, order))]
+            fns = len(terms) * [jax.jit(partial(by_features, structure, terms, order))]
 
         def total(effort: Effort) -> Expansion:
             def tile(fn: TileFunction, points: Array, *rest: Array) -> Expansion:
@@ -241,38 +242,6 @@ class Problem(NamedTuple):
 
     def _in_units(self, g: Values) -> Values:
         return g if (volume := self._log_volume()) is None else g.times_exp(-volume)
-
-
-def _by_features(
-    structure: Structure,
-    terms: Sequence[ScoreTerm],
-    order: int,
-    points: Array,
-    weights: Array,
-    sample: Array,
-) -> Expansion:
-    """One tile's sum of its sample's term, with its derivatives in the features' coefficients.
-
-    By the chain rule, the Hessian is a Gram matrix weighted by the term's second derivatives.
-    """
-    indices, features = structure.design(points)
-
-    def by_row(term: ScoreTerm) -> Expansion:
-        return expand_columns(lambda at: term(structure.link(at)), indices, order)
-
-    values, first, second = lax.switch(sample, [partial(by_row, t) for t in dict.fromkeys(terms)])
-    gradient = jnp.concatenate([rows @ (first[a] * weights) for a, rows in enumerate(features)])
-    if order == 1:
-        return Expansion(values @ weights, gradient)
-
-    @functools.cache
-    def block(a: int, b: int) -> Array:
-        return block(b, a).T if a > b else gram(features[a], features[b], second[a, b] * weights)
-
-    each = range(len(features))
-    return Expansion(
-        values @ weights, gradient, jnp.block([[block(a, b) for b in each] for a in each])
-    )
 
 
 def _safe_magnification(score: Score, log_peak: Array, signed: bool) -> Array:

@@ -19,11 +19,12 @@ from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.rough import solve_by_efforts
 from jaxbreg.core.standardise import Affine, bulks_of, rough_bulks
 from jaxbreg.core.status import Status, first_of
-from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.tiles import Thinning, Tiles
 
 T = TypeVar("T")
 
 THINNED_ROWS, ROWS_A_PARAMETER = 256, 6  # a rough search begins on at least this many
+THINNED_WORK = 2**15  # with fewer rows times parameters, a step costs no less on thinned rows
 
 
 class Turn(enum.IntEnum):
@@ -73,11 +74,11 @@ def prepare(
     samples: Tiles,
     init: Theta = None,
     held_out: tuple[Array, ...] = (),
-    thinned_rows: int = 0,
+    thinning: Thinning | None = None,
     turn: Array | Turn = Turn.EXACT,
 ) -> Prepared:
     """The coordinates and the start for this turn."""
-    thinned = samples.thinned(thinned_rows) if thinned_rows else None
+    thinned = None if thinning is None else samples.thinned(thinning)
 
     def exact_bulks() -> tuple[Sequence[Affine], Array]:
         return bulks_of(samples), jnp.asarray(True)
@@ -95,15 +96,18 @@ def prepare(
         lambda: model.with_tuning(first.second(samples, bulks)),
         lambda: model.with_tuning(first),
     )
-    setup = Setup(tuning, frame, samples, start, held_out, thinned)
+    work = samples.weights.shape[1] * model.parameter_count(start)
+    searched = thinned if work >= THINNED_WORK and not model.starts_near else None
+    setup = Setup(tuning, frame, samples, start, held_out, searched)
     return setup, setup.first_solution(init, reliable & samples.is_finite())
 
 
-def solve(solver: Solver, problem: Problem, first: Solution, turn: Array | Turn) -> Solution:
+def solve(solver: Solver, problem: Problem, first: Solution, rough: Array | None) -> Solution:
+    """The search. If it is never `rough`, that is None, and no rough effort is compiled."""
     problem = problem._replace(model=tabulated(problem.model))
-    if problem.thinned is None:
+    if rough is None:
         return solver.solve(problem, first)
-    return solve_by_efforts(solver, problem, first, jnp.asarray(turn == Turn.ROUGH))
+    return solve_by_efforts(solver, problem, first, rough)
 
 
 def finish(
@@ -132,7 +136,7 @@ def in_turns(
     jitted = jax.jit(lambda turn: lax.stop_gradient(attempt(turn)))
 
     def take_turn(turn: Array, state: tuple[Fit, Array]) -> tuple[Fit, Array]:
-        # Under `vmap` a `cond` would always run, but this loop runs only if some replicate needs it.
+        # Under `vmap` a `cond` always runs, but this loop runs only if some replicate needs it.
         return lax.while_loop(lambda state: state[1] == turn, lambda _: jitted(turn), state)
 
     turn = jnp.asarray(first, jnp.int32)

@@ -45,8 +45,8 @@ def thinned(rows: Rows, most: int) -> Rows:
     return Rows(rows.points[chosen], weights / weights.sum())
 
 
-def one_of_each_group(groups: int, columns: Array, weights: Array) -> tuple[Array, Array]:
-    """So many of the points (d, n), with weights that make them stand for all, and no sorting.
+def one_of_each_group(groups: int, weights: Array) -> tuple[Array, Array]:
+    """The indices of so many rows, and weights that make them stand for all, with no sorting.
 
     This is the method of Rao, Hartley and Cochran (1962). The rows are dealt into groups, and each
     group draws one by weight, which then carries the whole group's. Padding changes nothing.
@@ -56,13 +56,15 @@ def one_of_each_group(groups: int, columns: Array, weights: Array) -> tuple[Arra
     totals = jnp.ones_like(sizes[:, 0]) @ sizes
     places = totals * random_stream().random(groups, np.float32)
 
-    def count(carry: Array, sizes: Array) -> tuple[Array, None]:
-        return carry + jnp.stack([sizes, carry[0] + sizes < places]), None
+    def count(carry: tuple[Array, Array], sizes: Array) -> tuple[tuple[Array, Array], None]:
+        below, ranks = carry
+        return (below + sizes, ranks + (below + sizes < places)), None
 
-    ranks = lax.scan(count, jnp.zeros((2, groups), sizes.dtype), sizes, unroll=4)[0][1]
-    chosen = ranks.astype(jnp.int32) * groups + np.arange(groups, dtype=np.int32)
-    signed = jnp.sign(jnp.take(weights, chosen, mode="clip")) * totals
-    return jnp.take(columns, chosen, 1, mode="clip"), signed / signed.sum()
+    zeros = jnp.zeros_like(totals), jnp.zeros(groups, jnp.int32)
+    ranks = lax.scan(count, zeros, sizes, unroll=8)[0][1]
+    chosen = jnp.minimum(ranks * groups + np.arange(groups, dtype=np.int32), len(weights) - 1)
+    signed = jnp.sign(weights[chosen]) * totals
+    return chosen, signed / signed.sum()
 
 
 def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:

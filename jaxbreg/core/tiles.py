@@ -23,6 +23,8 @@ COARSE_LENGTHS = 2048, 8192, 32768
 
 #: Maps a tile's points (n, d), its weights (n,) and any further arguments to a pytree of sums.
 TileFunction = Callable[..., PyTree]
+#: The indices of some rows of each sample, and the weights that make them stand for all.
+Thinning = tuple[Array, Array]
 
 
 @pytree_dataclass
@@ -46,7 +48,7 @@ class Tiles:
     def of(cls, samples: Sequence[Rows], padded: bool = False) -> "Tiles":
         """If the samples come from `pad`, the tiles are small and their padding is skipped."""
         longest = max(len(rows.weights) for rows in samples)
-        width = even_share(longest, tile_width(8 * MAX_WIDTH) if padded else MAX_WIDTH)
+        width = _width(longest, padded)
         length = -(-longest // width) * width
 
         def extended(part: Array, mode: str) -> Array:
@@ -62,6 +64,14 @@ class Tiles:
     @classmethod
     def of_samples(cls, samples: Sequence[Sample], padded: bool = False) -> "Tiles":
         return cls.of([Rows.of(sample) for sample in samples], padded)
+
+    @classmethod
+    def for_lengths(cls, lengths: Sequence[int], dtype: np.dtype) -> "Tiles":
+        """On the host, all but the points of padded samples with so many equally weighted rows."""
+        length, rows = padded_length(max(lengths), coarse=False), np.array(lengths)[:, None]
+        weights, width = (np.arange(length) < rows) / rows, _width(length, padded=True)
+        counts = -(-rows[:, 0] // width)
+        return cls(None, weights.astype(dtype), counts.astype(np.int32), width)  # type: ignore[arg-type]
 
     @property
     def sequential(self) -> bool:
@@ -130,12 +140,15 @@ class Tiles:
         )
         return dataclasses.replace(self, points=rows.points.mT, weights=rows.weights)
 
-    def thinned(self, most: int) -> "Tiles":
-        """One tile of so many rows for each sample, weighted to stand for all of them."""
-        points, weights = jax.vmap(partial(one_of_each_group, most))(self.points, self.weights)
-        return Tiles(
-            points, weights, None if self.counts is None else jnp.ones_like(self.counts), most
-        )
+    def thinning(self, most: int) -> Thinning:
+        return jax.vmap(partial(one_of_each_group, most))(self.weights)
+
+    def thinned(self, thinning: Thinning) -> "Tiles":
+        """One tile for each sample."""
+        chosen, weights = thinning
+        points = jax.vmap(partial(jnp.take, axis=1, mode="clip"))(self.points, chosen)
+        counts = None if self.counts is None else jnp.ones_like(self.counts)
+        return Tiles(points, weights, counts, weights.shape[1])
 
     def differentiable(self) -> "Tiles":
         """The same rows with no `counts`, so that their sums have reverse-mode derivatives."""
@@ -158,6 +171,10 @@ def _total(at_tile: Callable[[Array], PyTree], count: Array | int) -> PyTree:
         return jax.tree.map(jnp.add, sums, jitted(index.astype(first.dtype)))
 
     return lax.fori_loop(0 * count, count, add, zeros)
+
+
+def _width(length: int, padded: bool) -> int:
+    return even_share(length, tile_width(8 * MAX_WIDTH) if padded else MAX_WIDTH)
 
 
 def tile_width(length: int) -> int:
@@ -192,3 +209,14 @@ def pad(samples: Sequence[Sample], coarse: bool = True, slots: int = 0) -> tuple
         return Sample(points, weights, size)
 
     return tuple(map(padded, samples))
+
+
+def tiled_points(samples: Sequence[Sample], slots: int) -> np.ndarray:
+    """The points that `Tiles.for_lengths` lacks, for some replicates in the first of `slots`."""
+    count, _, d = samples[0].points.shape
+    length = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
+    points = aligned_empty((slots, len(samples), d, length), samples[0].points.dtype)
+    for columns, sample in zip(points[:count].swapaxes(0, 1), samples, strict=True):
+        given = sample.points.mT
+        columns[..., : given.shape[2]], columns[..., given.shape[2] :] = given, given[..., -1:]
+    return points

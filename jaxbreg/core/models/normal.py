@@ -221,7 +221,7 @@ class GaussianDifference(_Normals):
     suffixes = ("1", "2")
 
     def link(self, log_densities: Array) -> Signed:
-        first, second = exp(log_densities)
+        first, second = map(exp, log_densities)
         return Signed(first - second)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:

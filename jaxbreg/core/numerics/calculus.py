@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.numerics.pytree import PyTree
+from jaxbreg.core.numerics.pytree import PyTree, unstack
 
 T = TypeVar("T")
 
@@ -42,7 +42,10 @@ def expand(fn: Callable[[Array], tuple[Array, T]], at: Array, order: int) -> tup
 
 def expand_columns(fn: Callable[[Array], Array], at: Array, order: int) -> Expansion:
     """The expansion of a function of each column of (m, n). Shapes (n,), (m, n) and (m, m, n)."""
-    first_order = with_jacobian(lambda shift: fn(at + shift[:, None]))
+    # Row by row, XLA cancels this stacking against `fn`'s indexing, and can then vectorise.
+    first_order = with_jacobian(
+        lambda shift: fn(jnp.stack(list(map(jnp.add, unstack(at), unstack(shift)))))
+    )
     origin = jnp.zeros(len(at), at.dtype)
     if order == 1:
         return Expansion(*first_order(origin))

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 from jax.tree_util import PyTreeDef
 
 from jaxbreg.core.numerics.pytree import PyTree
+from jaxbreg.core.numerics.sums import LOOP_EMITTER
 from jaxbreg.core.numerics.tracing import Opened, Trace, filled
 
 T = TypeVar("T")
@@ -177,6 +178,11 @@ def compiler_options(serial: bool) -> dict[str, Any]:
     if _accepted(wanted):
         return wanted
     return {name: value for name, value in wanted.items() if _accepted({name: value})}
+
+
+def for_one_core() -> contextlib.AbstractContextManager[None]:
+    """The context in which to trace a program that will be compiled with the SERIAL options."""
+    return LOOP_EMITTER("xla_cpu_use_fusion_emitters" in compiler_options(True))
 
 
 def _accepted(options: dict[str, Any]) -> bool:

@@ -18,7 +18,11 @@ def matmul(*matrices: Array) -> Array:
     """A chain of matrix products in full precision: a GPU's default rounds float32 to TF32."""
 
     def product(a: Array, b: Array) -> Array:
-        return a * b if a.shape[-1] == 1 else jnp.matmul(a, b, precision="highest")
+        if a.shape[-1] == 1:
+            return a * b
+        if a.ndim == b.ndim == 2 and max(a.size, b.size) <= 9:
+            return (a[:, :, None] * b[None]).sum(1)
+        return jnp.matmul(a, b, precision="highest")
 
     return reduce(product, matrices)
 

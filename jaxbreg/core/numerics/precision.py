@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxbreg.core.numerics.program import alone
 from jaxbreg.core.numerics.special import STANDS_FOR
+from jaxbreg.core.numerics.sums import row_sums
 
 T = TypeVar("T")
 
@@ -57,6 +58,8 @@ def _run(closed: ClosedJaxpr, *inputs: Array) -> list[Array]:
 
 def _apply(closed: ClosedJaxpr, equation: JaxprEqn, inputs: Sequence[Array]) -> Sequence[Array]:
     primitive, options = equation.primitive, equation.params
+    if primitive.name == "jit" and options["name"] == row_sums.__name__:
+        return [row_sums(inputs[:-1], inputs[-1])]
     if primitive.name == "jit" and options["name"] in STANDS_FOR:
         return [STANDS_FOR[options["name"]](*inputs)]
     if primitive.name in _CALLS:
