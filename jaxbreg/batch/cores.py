@@ -77,9 +77,14 @@ class Cores:
         """The stages' input for some replicates."""
         yield in_slots(replicates, self.size)
 
+    @property
+    def capacity(self) -> int:
+        """The most replicates that a chunk holds."""
+        return self.size
+
     def share(self, count: int) -> int:
         """How many of these replicates go in each chunk."""
-        return even_share(-(-count // (CHUNKS_A_CORE * cores())), self.size)
+        return even_share(-(-count // (CHUNKS_A_CORE * cores())), self.capacity)
 
     def run(
         self, stages: Sequence[Partial], arguments: PyTree, indices: np.ndarray

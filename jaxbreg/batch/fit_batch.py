@@ -21,6 +21,7 @@ from jaxbreg.batch.map_batch import (
     run_stages,
     total_bytes,
 )
+from jaxbreg.batch.pool import PooledCores, PooledTiles
 from jaxbreg.core.arguments import (
     Penalty,
     SolverLike,
@@ -38,11 +39,12 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.stages import Prepared, Setup, Turn, finish, prepare, solve, thinned_length
-from jaxbreg.core.tiles import Thinning, Tiles, pad, padded_length, tiled_points
+from jaxbreg.core.stages import Prepared, Roughness, Setup, Turn, finish, prepare, solve
+from jaxbreg.core.tiles import Tiles, pad, padded_length
 
 #: Checked samples and a first θ or None, each with a leading axis of replicates.
 Inputs = tuple[Sequence[Sample], Theta]
+Chunk = tuple[Sequence[Sample] | PooledTiles, Theta]
 
 
 def fit_batch(
@@ -80,10 +82,10 @@ def fit_batch(
         traced_score, penalise, bound, samples = checked_method(score, penalty, model, xs, ys, True)
         method = traced_score, penalise, bound, checked_solver(solver, bound, samples, penalty)
         inputs, indices = (samples, _inits(bound, init, samples)), np.arange(len(samples[0].points))
-        thinned_rows = thinned_length(*method[2:], samples)
-        attempt = partial(_attempt, *method, inputs, strategy, thinned_rows=thinned_rows)
+        rough = Roughness.of(*method[2:], samples)
+        attempt = partial(_attempt, *method, inputs, strategy, rough=rough)
         # Each later turn is a batch of its own, so that it compiles only if it is needed.
-        results = fits, turns = attempt(indices, Turn.ROUGH if thinned_rows else Turn.EXACT)
+        results = fits, turns = attempt(indices, Turn.ROUGH if rough else Turn.EXACT)
         for turn in Turn.EXACT, Turn.RETRY:
             if len(chosen := indices[turns == turn]):
                 again = attempt(chosen, turn)
@@ -116,30 +118,27 @@ def _attempt(
     strategy: Strategy,
     indices: np.ndarray,
     turn: Turn,
-    thinned_rows: int,
+    rough: Roughness | None,
 ) -> tuple[Fit, np.ndarray]:
     """The fits of the replicates with these indices, and the turn that each needs next."""
     samples = inputs[0]
     count, _, d = samples[0].points.shape
-    dtype, lengths = samples[0].points.dtype, [sample.points.shape[1] for sample in samples]
+    weighted = any(sample.given_weights is not None for sample in samples)
     workers: Workers
-    shared = None
     if is_wide(strategy):
         workers = Devices.for_replicates(count, total_bytes(samples) // count, total_bytes(model))
-        thinned_rows *= turn == Turn.ROUGH
+        rough = rough if turn == Turn.ROUGH else None
+    elif rough and not weighted and not (turn == Turn.RETRY and model.tuning.has_nodes):
+        workers = PooledCores.for_samples(samples)
     else:
-        if not solver.stops_early and all(sample.given_weights is None for sample in samples):
-            shared = Tiles.for_lengths(lengths, dtype)
-        values = len(samples) * padded_length(max(lengths), coarse=False) * (d + (shared is None))
-        kind = _PaddedCores if shared is None else _TiledCores
-        workers = kind.for_replicates(count, values * dtype.itemsize)
+        rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
+        replicate_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
+        workers = _PaddedCores.for_replicates(count, replicate_bytes)
     # Only the middle stage depends on the score, and only the first compiles anew for a later turn.
-    holding_out = solver if solver.stops_early else None
-    rough = np.bool_(turn == Turn.ROUGH) if thinned_rows else None
     stages = [
-        Partial(_prepare, Frozen((turn, thinned_rows)), model, holding_out, shared),
-        Partial(_solve, score, penalty, solver, rough, shared),
-        Partial(_finish, score.sees_scale, np.int32(turn), shared),
+        Partial(_prepare, Frozen((rough, turn)), model, solver if solver.stops_early else None),
+        Partial(_solve, score, penalty, solver, rough and np.bool_(turn == Turn.ROUGH)),
+        Partial(_finish, score.sees_scale, np.int32(turn)),
     ]
     return run_stages(workers, stages, inputs, indices)
 
@@ -155,53 +154,37 @@ class _PaddedCores(Cores):
         yield pad(samples, coarse=False, slots=self.size), in_slots(init, self.size)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _TiledCores(Cores):
-    """The same for unweighted rows. Replicates share all but their points, which need one copy."""
-
-    @contextlib.contextmanager
-    def laid_out(self, replicates: Inputs) -> Iterator[tuple[np.ndarray, Theta]]:
-        samples, init = replicates
-        yield tiled_points(samples, self.size), in_slots(init, self.size)
-
-
 def _prepare(
     settings: Frozen,
     model: Model,
     solver: Solver | None,
-    shared: Tiles | None,
     workers: Workers,
     active: Array,
-    chunk: Inputs,
+    chunk: Chunk,
 ) -> Prepared:
-    turn, thinned_rows = settings.value
-
-    def thinning(tiles: Tiles) -> Thinning | None:
-        return tiles.thinning(thinned_rows) if thinned_rows else None
+    rows, inits = chunk
 
     def of_samples(samples: Sequence[Sample], init: Theta) -> Prepared:
         tiles = Tiles.of_samples(samples, isinstance(workers, Cores))
         held_out = () if solver is None else solver.held_out_rows(samples)
-        return prepare(model, tiles, init, held_out, thinning(tiles), turn)
+        return prepare(model, tiles, init, held_out, *settings.value)
 
-    if shared is None:
-        return workers.each(of_samples, active, *chunk)
-    shared_thinning = thinning(shared)
+    if not isinstance(rows, PooledTiles):
+        return workers.each(of_samples, active, rows, inits)
 
-    def of_points(points: Array, init: Theta) -> Prepared:
-        tiles = dataclasses.replace(shared, points=points)
-        setup, first = prepare(model, tiles, init, (), shared_thinning, turn)
-        return setup._replace(samples=None), first  # type: ignore[arg-type]
+    def of_slot(slot: Array, init: Theta) -> Prepared:
+        setup, first = prepare(model, rows.at(slot), init, (), *settings.value)
+        return setup._replace(samples=slot), first  # type: ignore[arg-type]
 
-    return workers.each(of_points, active, *chunk)
+    return workers.each(of_slot, active, np.arange(len(active), dtype=np.int32), inits)
 
 
-def _whole(setup: Setup, shared: Tiles | None, points: Array) -> Setup:
-    """The setup, with the rows that `_prepare` left in the chunk."""
-    if shared is None:
-        return setup
-    return setup._replace(samples=dataclasses.replace(shared, points=points))
+def _with_rows(setup: Setup, chunk: Chunk) -> Setup:
+    """The setup with its rows. If they are pooled, `_prepare` hands on only their slot."""
+    rows = chunk[0]
+    return (
+        setup._replace(samples=rows.at(setup.samples)) if isinstance(rows, PooledTiles) else setup
+    )  # type: ignore[arg-type]
 
 
 def _solve(
@@ -209,20 +192,19 @@ def _solve(
     penalty: PenaltyFunction | None,
     solver: Solver,
     rough: Array | None,
-    shared: Tiles | None,
     workers: Workers,
     active: Array,
-    chunk: Inputs,
+    chunk: Chunk,
     prepared: Prepared,
 ) -> Solution:
     def problem(setup: Setup) -> Problem:
         return Problem(score, penalty, *setup)
 
-    def solve_one(setup: Setup, first: Solution, points: Array) -> Solution:
-        return solve(solver, problem(_whole(setup, shared, points)), first, rough)
+    def solve_one(setup: Setup, first: Solution) -> Solution:
+        return solve(solver, problem(_with_rows(setup, chunk)), first, rough)
 
     if isinstance(workers, Cores) or rough is not None:
-        return workers.each(solve_one, active, *prepared, chunk[0])
+        return workers.each(solve_one, active, *prepared)
 
     # Under `vmap` each search would wait for the slowest, so devices regroup them at every step.
     def begin(setup: Setup, first: Solution) -> tuple[Setup, PyTree]:
@@ -241,14 +223,13 @@ def _solve(
 def _finish(
     sees_scale: Array,
     turn: Array,
-    shared: Tiles | None,
     workers: Workers,
     active: Array,
-    chunk: Inputs,
+    chunk: Chunk,
     prepared: Prepared,
     solutions: Solution,
 ) -> tuple[Fit, Array]:
-    def finish_one(setup: Setup, solution: Solution, points: Array) -> tuple[Fit, Array]:
-        return finish(_whole(setup, shared, points), sees_scale, solution, turn)
+    def finish_one(setup: Setup, solution: Solution) -> tuple[Fit, Array]:
+        return finish(_with_rows(setup, chunk), sees_scale, solution, turn)
 
-    return workers.each(finish_one, active, prepared[0], solutions, chunk[0])
+    return workers.each(finish_one, active, prepared[0], solutions)

@@ -30,7 +30,7 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solver
-from jaxbreg.core.stages import Turn, finish, in_turns, prepare, solve, thinned_length
+from jaxbreg.core.stages import Roughness, Turn, finish, in_turns, prepare, solve
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.tiles import Tiles, pad
 
@@ -107,16 +107,15 @@ def fit_values(
 ) -> Fit:
     """`fit` on checked arguments, without derivatives."""
     tiles, held_out = Tiles.of_samples(samples, padded=True), solver.held_out_rows(samples)
-    thinned_rows = thinned_length(model, solver, samples) if rough else 0
-    thinning = tiles.thinning(thinned_rows) if thinned_rows else None
+    roughness = Roughness.of(model, solver, samples) if rough else None
 
     def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
-        setup, first = prepare(model, tiles, init, held_out, thinning, turn)
-        is_rough = jnp.asarray(turn == Turn.ROUGH) if thinned_rows else None
+        setup, first = prepare(model, tiles, init, held_out, roughness, turn)
+        is_rough = jnp.asarray(turn == Turn.ROUGH) if roughness else None
         solution = solve(solver, Problem(score, penalty, *setup), first, is_rough)
         return finish(setup, score.sees_scale, solution, turn)
 
-    return in_turns(model, Turn.ROUGH if thinned_rows else Turn.EXACT, attempt)
+    return in_turns(model, Turn.ROUGH if roughness else Turn.EXACT, attempt)
 
 
 @partial(jit, serial=True)

@@ -9,19 +9,28 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Structure
-from jaxbreg.core.numerics.calculus import FEW_VARIABLES, Expansion, expand, with_jacobian, expand_columns
+from jaxbreg.core.numerics.calculus import (
+    FEW_VARIABLES,
+    Expansion,
+    expand,
+    expand_columns,
+)
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.sums import most_sums, row_sums
 from jaxbreg.core.targets import ScoreTerm
 
 
-def by_autodiff(terms: Callable[[Array], Array], origin: Array, order: int, weights: Array) -> Expansion:
+def by_autodiff(
+    terms: Callable[[Array], Array], origin: Array, order: int, weights: Array
+) -> Expansion:
     """The derivatives in the step, of which `terms` gives each row's term."""
     if len(origin) > FEW_VARIABLES:
         return expand(lambda step: (terms(step) @ weights, None), origin, order)[0]
     (values, first, second), _ = expand(lambda step: (terms(step), None), origin, order)
-    return _summed(values, unstack(first), None if order == 1 else lambda i, j: second[i, j], weights)
+    return _summed(
+        values, unstack(first), None if order == 1 else lambda i, j: second[i, j], weights
+    )
 
 
 def by_features(
@@ -81,4 +90,6 @@ def _summed(
     sums = row_sums([values, *slopes, *lower], weights)
     place = np.zeros((count, count), np.int32)
     place[np.tril_indices(count)] = np.arange(len(lower) or 1) + 1 + count
-    return Expansion(sums[0], sums[1 : 1 + count], sums[np.maximum(place, place.T)] if lower else None)
+    return Expansion(
+        sums[0], sums[1 : 1 + count], sums[np.maximum(place, place.T)] if lower else None
+    )

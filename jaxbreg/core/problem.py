@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,10 +16,9 @@ from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.calculus import (
     Expansion,
     expand,
-    expand_columns,
     with_jacobian,
 )
-from jaxbreg.core.numerics.linalg import gram, identity, invert_lower, matmul, matvec
+from jaxbreg.core.numerics.linalg import identity, invert_lower, matmul, matvec
 from jaxbreg.core.numerics.precision import in_float32
 from jaxbreg.core.passes import by_autodiff, by_features
 from jaxbreg.core.scores import Score

@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,12 @@ from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.rough import solve_by_efforts
 from jaxbreg.core.standardise import Affine, bulks_of, rough_bulks
 from jaxbreg.core.status import Status, first_of
-from jaxbreg.core.tiles import Thinning, Tiles
+from jaxbreg.core.tiles import Tiles
 
 T = TypeVar("T")
 
 THINNED_ROWS, ROWS_A_PARAMETER = 256, 6  # a rough search begins on at least this many
-THINNED_WORK = 2**15  # with fewer rows times parameters, a step costs no less on thinned rows
+THINNED_WORK = 2**16  # with fewer rows times parameters, a step costs no less on thinned rows
 
 
 class Turn(enum.IntEnum):
@@ -60,13 +61,21 @@ class Setup(NamedTuple):
 Prepared = tuple[Setup, Solution]
 
 
-def thinned_length(model: Model, solver: Solver, samples: Sequence[Sample]) -> int:
-    """How many rows a rough search begins on, or 0 if the fit has no use for one."""
-    count = model.parameter_count(theta_template(model, samples))
-    if solver.stops_early or model.flexible or count > DENSE_PARAMETERS:
-        return 0
-    length = -(-ROWS_A_PARAMETER * count // THINNED_ROWS) * THINNED_ROWS
-    return length if max(sample.points.shape[-2] for sample in samples) > length else 0
+class Roughness(NamedTuple):
+    """How many rows a rough turn takes its start from, and whether it searches on them too."""
+
+    rows: int
+    searches: bool
+
+    @classmethod
+    def of(cls, model: Model, solver: Solver, samples: Sequence[Sample]) -> Self | None:
+        """None if the fit has no use for a rough turn."""
+        count = model.parameter_count(theta_template(model, samples))
+        rows = -(-ROWS_A_PARAMETER * count // THINNED_ROWS) * THINNED_ROWS
+        longest = max(sample.points.shape[-2] for sample in samples)
+        if solver.stops_early or model.flexible or count > DENSE_PARAMETERS or longest <= rows:
+            return None
+        return cls(rows, longest * count >= THINNED_WORK and not model.starts_near)
 
 
 def prepare(
@@ -74,11 +83,11 @@ def prepare(
     samples: Tiles,
     init: Theta = None,
     held_out: tuple[Array, ...] = (),
-    thinning: Thinning | None = None,
+    rough: Roughness | None = None,
     turn: Array | Turn = Turn.EXACT,
 ) -> Prepared:
     """The coordinates and the start for this turn."""
-    thinned = None if thinning is None else samples.thinned(thinning)
+    thinned = None if rough is None else samples.thinned(rough.rows)
 
     def exact_bulks() -> tuple[Sequence[Affine], Array]:
         return bulks_of(samples), jnp.asarray(True)
@@ -87,7 +96,9 @@ def prepare(
     if thinned is None or model.tuning.has_nodes:
         bulks, reliable = exact_bulks()
     else:
-        bulks, reliable = _if(turn == Turn.ROUGH, lambda: rough_bulks(thinned), exact_bulks)
+        # Where the bulks are the start, a pass over all the rows saves a step.
+        from_thinned = partial(rough_bulks, thinned, samples if model.starts_near else thinned)
+        bulks, reliable = _if(turn == Turn.ROUGH, from_thinned, exact_bulks)
     frame = model.frame(bulks)
     start = model.start([bulk.seen_from(frame) for bulk in bulks])
     first = model.tuning.first(model, bulks)
@@ -96,9 +107,9 @@ def prepare(
         lambda: model.with_tuning(first.second(samples, bulks)),
         lambda: model.with_tuning(first),
     )
-    work = samples.weights.shape[1] * model.parameter_count(start)
-    searched = thinned if work >= THINNED_WORK and not model.starts_near else None
-    setup = Setup(tuning, frame, samples, start, held_out, searched)
+    setup = Setup(
+        tuning, frame, samples, start, held_out, thinned if rough and rough.searches else None
+    )
     return setup, setup.first_solution(init, reliable & samples.is_finite())
 
 

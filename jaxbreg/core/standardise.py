@@ -12,19 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxbreg.core.margins import SD_PER_MAD, Margins
 from jaxbreg.core.numerics import linalg
-from jaxbreg.core.numerics.arrays import weighted_median
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.numerics.pytree import select, unstack
 from jaxbreg.core.numerics.special import exp
+from jaxbreg.core.numerics.sums import weighted_sums
 from jaxbreg.core.tiles import Tiles
 
-# A normal's standard deviation, in median and in mean absolute deviations.
-SD_PER_MAD = 1.482602218505602
-SD_PER_MEAN_DEVIATION = 1.2533141373155
 # A row is far if it lies this many standard deviations beyond a typical one.
 OUTLIER_SDS = 3.5
-MEDIAN_SLACK = 0.01  # the share of the weight by which the median of several columns may be off
 MAX_PASSES = 6  # of reweighting
 SETTLED_SDS = 0.1  # a pass that moves a bulk by less, in its standard deviations, is the last
 
@@ -89,66 +86,37 @@ def standardiser(frame: Affine | None) -> Callable[[Array], Array]:
     )
 
 
-class Margins(NamedTuple):
-    """Each column's median and robust standard deviation, which is 0 for a constant column."""
-
-    median: Array
-    spread: Array
-
-    @classmethod
-    def of(cls, columns: Array, weights: Array, least_slack: float = 0) -> "Margins":
-        """The margins of columns of shape (d, n). A median may be off by a share of the weight."""
-        weights = jnp.maximum(weights, 0)
-        weights /= weights.sum()
-
-        # One column's median is exact. Several may be rough, as `find_bulks` reweights them more.
-        slack = 1.5 * jnp.where(weights > 0, weights, 1).min()
-        slack = jnp.maximum(slack, max(least_slack, MEDIAN_SLACK * (len(columns) > 1)))
-
-        def median(centre: Array, of_deviations: Array) -> tuple[Array, tuple[Array, Array]]:
-            values = jnp.where(of_deviations, jnp.abs(columns - centre[:, None]), columns)
-            mean = values @ weights
-            middle = weighted_median(values, weights, mean, slack)
-            return middle, (middle, mean)
-
-        # A loop takes the median and then that of the deviations, so that it compiles once.
-        first = jnp.zeros_like(columns[:, 0])
-        (centre, mad), (_, mean) = lax.scan(median, first, jnp.arange(2) == 1)[1]
-        return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
-
-
 def bulks_of(samples: Tiles) -> Sequence[Affine]:
     """A normal that describes the bulk of each sample."""
     # No minimum depends on where its search began, so neither do its derivatives.
     samples = lax.stop_gradient(samples)
-    margins = lax.map(lambda sample: Margins.of(*sample), (samples.points, samples.weights))
-    return _refined(samples, margins)
+    return _refined(samples, Margins.of_tiles(samples))
 
 
-def rough_bulks(thinned: Tiles) -> tuple[Sequence[Affine], Array]:
-    """The bulks of a few hundred rows, and whether all the rows would give much the same.
+def rough_bulks(thinned: Tiles, samples: Tiles) -> tuple[Sequence[Affine], Array]:
+    """Bulks from a few hundred rows' margins, and whether all the rows would give much the same.
 
     They may not if a column's median or its MAD lies at a tie or at the edge of a gap, as it does
     when nearly half of the rows are outliers.
     """
+    median, spread = margins = Margins.of_tiles(thinned, 2 * thinned.width**-0.5)
 
-    def of_sample(sample: tuple[Array, Array]) -> tuple[Margins, Array]:
-        columns, weights = sample
-        margins = Margins.of(columns, weights, len(weights) ** -0.5)
-        mads = jnp.abs(columns - margins.median[:, None]) * (SD_PER_MAD / margins.spread)[:, None]
-        inner, outer = ((mads < limit).astype(weights.dtype) @ weights for limit in (0.5, 2))
-        # A normal has 0.26 and 0.82 of its weight there, and a Cauchy law 0.30 and 0.70.
-        return margins, ((inner > 0.1) & (inner < 0.4) & (outer > 0.6)).all()
+    def shares(points: Array, weights: Array, median: Array, mad: Array) -> Array:
+        gaps = jnp.abs(points.T - median[:, None])
+        return jnp.stack([weighted_sums(gaps < k * mad[:, None], weights) for k in (0.5, 2)])
 
-    margins, reliable = lax.map(of_sample, (thinned.points, thinned.weights))
-    return _refined(thinned, margins), reliable.all()
+    inner, outer = thinned.sums(shares, median, spread / SD_PER_MAD).swapaxes(0, 1)
+    # A normal has 0.26 and 0.82 of its weight there, and a Cauchy law 0.30 and 0.70.
+    return _refined(samples, margins), ((inner > 0.1) & (inner < 0.4) & (outer > 0.6)).all()
 
 
 def _refined(samples: Tiles, margins: Margins) -> Sequence[Affine]:
     """The margins, stacked by sample, refined by a reweighted mean and covariance."""
     median, spread = margins
     (count, d), eps = median.shape, float(jnp.finfo(median.dtype).eps)
-    enough_rows = d == 1 or (samples.weights != 0).sum(1) > 2 * d
+    enough_rows = (
+        d == 1 or samples.sums(lambda _, w: weighted_sums(w != 0, jnp.ones_like(w))) > 2 * d
+    )
     widest = spread.max(0, keepdims=True)
     spread = jnp.where(spread > 0, spread, jnp.where(widest > 0, widest, 1))
 

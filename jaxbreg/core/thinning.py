@@ -67,6 +67,14 @@ def one_of_each_group(groups: int, weights: Array) -> tuple[Array, Array]:
     return chosen, signed / signed.sum()
 
 
+def one_of_each_equal_group(groups: int, rows: Array) -> tuple[Array, Array]:
+    """The same indices for so many equally weighted rows, and the size of each group."""
+    places = np.arange(groups, dtype=np.int32)
+    sizes = (rows - places + groups - 1) // groups
+    ranks = (sizes * random_stream().random(groups, np.float32)).astype(jnp.int32)
+    return jnp.minimum(ranks * groups + places, rows - 1), sizes
+
+
 def drawn(weights: Array, uniforms: Array | np.ndarray) -> Array:
     """The index of one row from each equal part of the weight, given a uniform draw for each."""
     below = jnp.maximum(weights, 0).cumsum()

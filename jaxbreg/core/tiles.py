@@ -14,6 +14,7 @@ from jax.stages import Wrapped
 
 from jaxbreg.core.numerics.arrays import MAX_WIDTH, aligned_empty, even_share
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass, stack
+from jaxbreg.core.numerics.sums import weighted_sums
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.thinning import one_of_each_group
 
@@ -23,8 +24,7 @@ COARSE_LENGTHS = 2048, 8192, 32768
 
 #: Maps a tile's points (n, d), its weights (n,) and any further arguments to a pytree of sums.
 TileFunction = Callable[..., PyTree]
-#: The indices of some rows of each sample, and the weights that make them stand for all.
-Thinning = tuple[Array, Array]
+Join = Callable[[Array, Array], Array]
 
 
 @pytree_dataclass
@@ -48,7 +48,7 @@ class Tiles:
     def of(cls, samples: Sequence[Rows], padded: bool = False) -> "Tiles":
         """If the samples come from `pad`, the tiles are small and their padding is skipped."""
         longest = max(len(rows.weights) for rows in samples)
-        width = _width(longest, padded)
+        width = even_share(longest, tile_width(8 * MAX_WIDTH) if padded else MAX_WIDTH)
         length = -(-longest // width) * width
 
         def extended(part: Array, mode: str) -> Array:
@@ -64,14 +64,6 @@ class Tiles:
     @classmethod
     def of_samples(cls, samples: Sequence[Sample], padded: bool = False) -> "Tiles":
         return cls.of([Rows.of(sample) for sample in samples], padded)
-
-    @classmethod
-    def for_lengths(cls, lengths: Sequence[int], dtype: np.dtype) -> "Tiles":
-        """On the host, all but the points of padded samples with so many equally weighted rows."""
-        length, rows = padded_length(max(lengths), coarse=False), np.array(lengths)[:, None]
-        weights, width = (np.arange(length) < rows) / rows, _width(length, padded=True)
-        counts = -(-rows[:, 0] // width)
-        return cls(None, weights.astype(dtype), counts.astype(np.int32), width)  # type: ignore[arg-type]
 
     @property
     def sequential(self) -> bool:
@@ -91,10 +83,13 @@ class Tiles:
         weights = lax.dynamic_slice(self.weights, (sample, first), (1, self.width))
         return points[0].T, weights[0]
 
-    def sums(self, fn: TileFunction | Sequence[TileFunction], *arguments: PyTree) -> PyTree:
+    def sums(
+        self, fn: TileFunction | Sequence[TileFunction], *arguments: PyTree, join: Join = jnp.add
+    ) -> PyTree:
         """The total of `fn` over each sample's tiles, stacked along a leading axis.
 
         There may be a function for each sample. The `arguments` have a leading axis of samples.
+        With `join=jnp.maximum` it is the greatest, if that is not negative.
         """
 
         def at_tile(fn: TileFunction, sample: Array | int, index: Array) -> PyTree:
@@ -103,15 +98,15 @@ class Tiles:
 
         fns = list(fn) if isinstance(fn, Sequence) else len(self) * [fn]
         if fns[0] == fns[-1] and self.counts is not None:
-            return self._in_one_loop(jax.jit(partial(at_tile, fns[0])), self.counts)
+            return self._in_one_loop(jax.jit(partial(at_tile, fns[0])), self.counts, join)
         return stack(
             [
-                _total(partial(at_tile, fn, sample), self.count(sample))
+                _total(partial(at_tile, fn, sample), self.count(sample), join)
                 for sample, fn in enumerate(fns)
             ]
         )
 
-    def _in_one_loop(self, at_tile: Wrapped, counts: Array) -> PyTree:
+    def _in_one_loop(self, at_tile: Wrapped, counts: Array, join: Join) -> PyTree:
         """Both samples' sums by one loop over one array, which compiles and launches the least."""
         first = jnp.zeros((), jnp.int32)
         flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, at_tile.eval_shape(first, first)))
@@ -119,14 +114,14 @@ class Tiles:
         def add(index: Array, sums: Array) -> Array:
             sample = (index >= counts[0]).astype(index.dtype)
             new = ravel_pytree(at_tile(sample, index - sample * counts[0]))[0]
-            return sums + jnp.where(np.arange(len(self))[:, None] == sample, new[None], 0)
+            return join(sums, jnp.where(np.arange(len(self))[:, None] == sample, new[None], 0))
 
         zeros = jnp.zeros((len(self), len(flat)), flat.dtype)
         return jax.vmap(unravel)(lax.fori_loop(first, counts.sum(dtype=first.dtype), add, zeros))
 
     def means(self, fn: Callable[[Array], Array]) -> Array:
         """Each sample's weighted mean of `fn`, which maps (n, d) to (..., n)."""
-        return self.sums(lambda points, weights: fn(points) @ weights)
+        return self.sums(lambda points, weights: weighted_sums(fn(points), weights))
 
     def rows(self) -> list[Rows]:
         return [Rows(self.points[i].T, self.weights[i]) for i in range(len(self))]
@@ -140,15 +135,16 @@ class Tiles:
         )
         return dataclasses.replace(self, points=rows.points.mT, weights=rows.weights)
 
-    def thinning(self, most: int) -> Thinning:
+    def thinning(self, most: int) -> tuple[Array, Array]:
+        """The indices of so many rows of each sample, and weights that make them stand for all."""
         return jax.vmap(partial(one_of_each_group, most))(self.weights)
 
-    def thinned(self, thinning: Thinning) -> "Tiles":
+    def thinned(self, most: int) -> "Tiles":
         """One tile for each sample."""
-        chosen, weights = thinning
+        chosen, weights = self.thinning(most)
         points = jax.vmap(partial(jnp.take, axis=1, mode="clip"))(self.points, chosen)
         counts = None if self.counts is None else jnp.ones_like(self.counts)
-        return Tiles(points, weights, counts, weights.shape[1])
+        return Tiles(points, weights, counts, most)
 
     def differentiable(self) -> "Tiles":
         """The same rows with no `counts`, so that their sums have reverse-mode derivatives."""
@@ -159,7 +155,7 @@ class Tiles:
         return jnp.isfinite(self.means(lambda points: points.T)).all()
 
 
-def _total(at_tile: Callable[[Array], PyTree], count: Array | int) -> PyTree:
+def _total(at_tile: Callable[[Array], PyTree], count: Array | int, join: Join) -> PyTree:
     first = jnp.zeros((), jnp.uint32)
     if isinstance(count, int) and count == 1:
         return at_tile(first)
@@ -168,13 +164,9 @@ def _total(at_tile: Callable[[Array], PyTree], count: Array | int) -> PyTree:
     zeros = jax.tree.map(jnp.zeros_like, jitted.eval_shape(first))
 
     def add(index: Array, sums: PyTree) -> PyTree:
-        return jax.tree.map(jnp.add, sums, jitted(index.astype(first.dtype)))
+        return jax.tree.map(join, sums, jitted(index.astype(first.dtype)))
 
     return lax.fori_loop(0 * count, count, add, zeros)
-
-
-def _width(length: int, padded: bool) -> int:
-    return even_share(length, tile_width(8 * MAX_WIDTH) if padded else MAX_WIDTH)
 
 
 def tile_width(length: int) -> int:
@@ -209,14 +201,3 @@ def pad(samples: Sequence[Sample], coarse: bool = True, slots: int = 0) -> tuple
         return Sample(points, weights, size)
 
     return tuple(map(padded, samples))
-
-
-def tiled_points(samples: Sequence[Sample], slots: int) -> np.ndarray:
-    """The points that `Tiles.for_lengths` lacks, for some replicates in the first of `slots`."""
-    count, _, d = samples[0].points.shape
-    length = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
-    points = aligned_empty((slots, len(samples), d, length), samples[0].points.dtype)
-    for columns, sample in zip(points[:count].swapaxes(0, 1), samples, strict=True):
-        given = sample.points.mT
-        columns[..., : given.shape[2]], columns[..., given.shape[2] :] = given, given[..., -1:]
-    return points

@@ -14,12 +14,13 @@ from jaxbreg.core.arguments import checked_samples, checked_score
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.kernels.problem import KernelProblem, drawn_centres, laid_out
 from jaxbreg.core.kernels.search import Choice, search
+from jaxbreg.core.margins import Margins
 from jaxbreg.core.models.kernel import KernelRatio, RidgeKernelRatio
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import Affine, Margins
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.tiles import Tiles, pad
 
 MOST_CENTRES = 500

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from jaxbreg.core.arguments import checked_penalty, checked_samples
 from jaxbreg.core.fit import fit_with_derivatives
 from jaxbreg.core.kernels.pairwise import FINEST, Detail
+from jaxbreg.core.margins import Margins
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.numerics.calculus import defined_where
@@ -24,7 +25,6 @@ from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Rows, Sample, as_sample
 from jaxbreg.core.scores import DensityPower, Logistic, Score
 from jaxbreg.core.solvers.newton import Newton
-from jaxbreg.core.standardise import Margins
 from jaxbreg.core.tiles import Tiles, pad
 
 #: Two bulks this many standard deviations apart no longer overlap.

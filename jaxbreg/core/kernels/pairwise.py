@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.kernels.problem import gaussian_kernel
+from jaxbreg.core.margins import Margins
 from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.sample import Rows
-from jaxbreg.core.standardise import Margins
 from jaxbreg.core.thinning import thinned
 
 # The distance uses at most this many rows of each sample, and the probe for clusters fewer.

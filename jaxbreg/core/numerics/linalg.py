@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.special import log, log1p, reciprocal
+from jaxbreg.core.numerics.sums import weighted_sums
 
 FUSED_ENTRIES = 64  # the largest matrix whose product with a vector is written out
 
@@ -52,8 +53,7 @@ def gram(left: Array, right: Array, weights: Array) -> Array:
     """Σ weights · left rightᵀ over the columns. For few rows a matrix-vector product is faster."""
     if len(left) * len(right) > 16:
         return matmul(left * weights[None], right.T)
-    pairs = (left[:, None] * right[None]).reshape(-1, len(weights))
-    return jnp.matmul(pairs, weights, precision="highest").reshape(len(left), len(right))
+    return weighted_sums(left[:, None] * right[None], weights)
 
 
 def lifted_rows(matrix: Array, rows: np.ndarray) -> Array:

@@ -1,0 +1,87 @@
+"""Unweighted replicates laid end to end in one array, so that all row counts share a program."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxbreg.batch.cores import CHUNK_BYTES, Cores, in_slots
+from jaxbreg.core.models.base import Theta
+from jaxbreg.core.numerics.arrays import aligned_empty
+from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.thinning import one_of_each_equal_group
+from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, padded_length
+
+
+@pytree_dataclass
+@dataclasses.dataclass(frozen=True)
+class PooledTiles(Tiles):
+    """Tiles that begin at row `first` of the points, and can only be summed or thinned.
+
+    Each sample has `lengths` rows, and one number in `weights` for all of them.
+    """
+
+    lengths: Array
+    first: Array
+
+    def tile(self, sample: Array | int, index: Array) -> tuple[Array, Array]:
+        offset = (index * self.width).astype(self.first.dtype)
+        corner = [jnp.asarray(i, jnp.uint32) for i in (sample, 0, self.first + offset)]
+        points = lax.dynamic_slice(self.points, corner, (1, self.points.shape[1], self.width))
+        real = lax.iota(offset.dtype, self.width) < self.lengths[corner[0]] - offset
+        return points[0].T, jnp.where(real, self.weights[corner[0]], 0)
+
+    def thinning(self, most: int) -> tuple[Array, Array]:
+        chosen, sizes = jax.vmap(lambda rows: one_of_each_equal_group(most, rows))(self.lengths)
+        return self.first + chosen, sizes.astype(self.weights.dtype) * self.weights[:, None]
+
+    def at(self, slot: Array) -> Self:
+        """The replicate in this slot of a chunk."""
+        assert self.counts is not None
+        return dataclasses.replace(self, first=slot * self.counts.max() * self.width)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class PooledCores(Cores):
+    """Cores whose chunks are a pool of `rows` rows for each sample."""
+
+    rows: int
+    width: int
+    stride: int = dataclasses.field(compare=False)  # the rows from one replicate to the next
+
+    @classmethod
+    def for_samples(cls, samples: Sequence[Sample]) -> Self:
+        count, _, d = samples[0].points.shape
+        longest = max(sample.points.shape[1] for sample in samples)
+        length = padded_length(longest, coarse=False)
+        width, row_bytes = min(length, CACHED_WIDTH), len(samples) * d * samples[0].points.itemsize
+        rows = -(-max(length, CHUNK_BYTES // row_bytes) // width) * width
+        slots = Cores.for_replicates(count, width * row_bytes).size
+        return cls(slots, rows, width, -(-longest // width) * width)
+
+    @property
+    def capacity(self) -> int:
+        return min(self.size, self.rows // self.stride)
+
+    @contextlib.contextmanager
+    def laid_out(
+        self, replicates: tuple[Sequence[Sample], Theta]
+    ) -> Iterator[tuple[PooledTiles, Theta]]:
+        samples, init = replicates
+        (count, _, d), dtype = samples[0].points.shape, samples[0].points.dtype
+        pool = aligned_empty((len(samples), d, self.rows), dtype)
+        for columns, sample in zip(pool, samples, strict=True):
+            slots = columns[:, : count * self.stride].reshape(d, count, self.stride)
+            given = sample.points.transpose(2, 0, 1)
+            slots[..., : given.shape[2]], slots[..., given.shape[2] :] = given, given[..., -1:]
+        lengths = np.array([sample.points.shape[1] for sample in samples], np.int32)
+        weights, counts = (1 / lengths).astype(dtype), -(-lengths // self.width)
+        tiles = PooledTiles(pool, weights, counts, self.width, lengths, np.int32(0))
+        yield tiles, in_slots(init, self.size)
