@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import cast
 
 import jax
 import numpy as np
@@ -134,10 +135,19 @@ def _attempt(
         rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
         replicate_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
         workers = _PaddedCores.for_replicates(count, replicate_bytes)
-    # Only the middle stage depends on the score, and only the first compiles anew for a later turn.
+    # Only the middle stage depends on the score. Turns share programs, but for laying new nodes.
+    is_rough, is_retry = np.bool_(turn == Turn.ROUGH), np.bool_(turn == Turn.RETRY)
+    holding_out = solver if solver.stops_early else None
     stages = [
-        Partial(_prepare, Frozen((rough, turn)), model, solver if solver.stops_early else None),
-        Partial(_solve, score, penalty, solver, rough and np.bool_(turn == Turn.ROUGH)),
+        Partial(
+            _prepare,
+            model,
+            holding_out,
+            Frozen(rough),
+            is_rough,
+            is_retry if is_retry or not model.tuning.has_nodes else None,
+        ),
+        Partial(_solve, score, penalty, solver, is_rough if rough else None),
         Partial(_finish, score.sees_scale, np.int32(turn)),
     ]
     return run_stages(workers, stages, inputs, indices)
@@ -155,36 +165,36 @@ class _PaddedCores(Cores):
 
 
 def _prepare(
-    settings: Frozen,
     model: Model,
     solver: Solver | None,
+    rough: Frozen,
+    is_rough: Array,
+    is_retry: Array | None,
     workers: Workers,
     active: Array,
     chunk: Chunk,
 ) -> Prepared:
-    rows, inits = chunk
+    (rows, inits), turn = chunk, (rough.value, is_rough, False if is_retry is None else is_retry)
 
     def of_samples(samples: Sequence[Sample], init: Theta) -> Prepared:
         tiles = Tiles.of_samples(samples, isinstance(workers, Cores))
         held_out = () if solver is None else solver.held_out_rows(samples)
-        return prepare(model, tiles, init, held_out, *settings.value)
+        return prepare(model, tiles, init, held_out, *turn)
 
     if not isinstance(rows, PooledTiles):
         return workers.each(of_samples, active, rows, inits)
 
     def of_slot(slot: Array, init: Theta) -> Prepared:
-        setup, first = prepare(model, rows.at(slot), init, (), *settings.value)
-        return setup._replace(samples=slot), first  # type: ignore[arg-type]
+        setup, first = prepare(model, rows.at(slot), init, (), *turn)
+        return setup._replace(samples=cast(Tiles, slot)), first
 
     return workers.each(of_slot, active, np.arange(len(active), dtype=np.int32), inits)
 
 
 def _with_rows(setup: Setup, chunk: Chunk) -> Setup:
     """The setup with its rows. If they are pooled, `_prepare` hands on only their slot."""
-    rows = chunk[0]
-    return (
-        setup._replace(samples=rows.at(setup.samples)) if isinstance(rows, PooledTiles) else setup
-    )  # type: ignore[arg-type]
+    rows, slot = chunk[0], cast(Array, setup.samples)
+    return setup._replace(samples=rows.at(slot)) if isinstance(rows, PooledTiles) else setup
 
 
 def _solve(

@@ -18,6 +18,7 @@ from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
 from jaxbreg.core.arguments import checked_samples
 from jaxbreg.core.numerics.compiling import (
+    for_one_core,
     in_full_precision,
     is_eager,
     is_traced,
@@ -63,7 +64,8 @@ def map_batch(fn: Callable[..., PyTree], *arguments: PyTree, strategy: Strategy 
     arguments = tuple(map(_stacked, arguments))
     count, leaves = _replicate_count(arguments), jax.tree.leaves(arguments)
     require_narrow_integers((fn, leaves))
-    trace = trace_of_one(fn, arguments)
+    with for_one_core(is_eager(leaves) and not is_wide(strategy)):
+        trace = trace_of_one(fn, arguments)
     flat, shared_bytes = trace.on_leaves(), total_bytes(trace.constants)
     replicate_bytes = total_bytes(leaves) // count
 

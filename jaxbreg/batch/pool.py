@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -13,10 +14,12 @@ from jax import Array, lax
 from jaxbreg.batch.cores import CHUNK_BYTES, Cores, in_slots
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics.arrays import aligned_empty
-from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.thinning import one_of_each_equal_group
 from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, padded_length
+
+_thread = threading.local()
 
 
 @pytree_dataclass
@@ -71,17 +74,18 @@ class PooledCores(Cores):
         return min(self.size, self.rows // self.stride)
 
     @contextlib.contextmanager
-    def laid_out(
-        self, replicates: tuple[Sequence[Sample], Theta]
-    ) -> Iterator[tuple[PooledTiles, Theta]]:
+    def laid_out(self, replicates: tuple[Sequence[Sample], Theta]) -> Iterator[PyTree]:
         samples, init = replicates
         (count, _, d), dtype = samples[0].points.shape, samples[0].points.dtype
-        pool = aligned_empty((len(samples), d, self.rows), dtype)
+        # Fresh memory costs a page fault for every few hundred rows, so a thread keeps its pool.
+        shape, pool = (len(samples), d, self.rows), getattr(_thread, "pool", None)
+        if pool is None or (pool.shape, pool.dtype) != (shape, dtype):
+            pool = _thread.pool = aligned_empty(shape, dtype)
         for columns, sample in zip(pool, samples, strict=True):
             slots = columns[:, : count * self.stride].reshape(d, count, self.stride)
             given = sample.points.transpose(2, 0, 1)
             slots[..., : given.shape[2]], slots[..., given.shape[2] :] = given, given[..., -1:]
         lengths = np.array([sample.points.shape[1] for sample in samples], np.int32)
         weights, counts = (1 / lengths).astype(dtype), -(-lengths // self.width)
-        tiles = PooledTiles(pool, weights, counts, self.width, lengths, np.int32(0))
-        yield tiles, in_slots(init, self.size)
+        parts: list[PyTree] = [pool, weights, counts, self.width, lengths, np.int32(0)]
+        yield PooledTiles(*parts), in_slots(init, self.size)

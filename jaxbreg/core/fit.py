@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -110,9 +109,11 @@ def fit_values(
     roughness = Roughness.of(model, solver, samples) if rough else None
 
     def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
-        setup, first = prepare(model, tiles, init, held_out, roughness, turn)
-        is_rough = jnp.asarray(turn == Turn.ROUGH) if roughness else None
-        solution = solve(solver, Problem(score, penalty, *setup), first, is_rough)
+        is_rough, is_retry = turn == Turn.ROUGH, turn == Turn.RETRY
+        setup, first = prepare(model, tiles, init, held_out, roughness, is_rough, is_retry)
+        solution = solve(
+            solver, Problem(score, penalty, *setup), first, is_rough if roughness else None
+        )
         return finish(setup, score.sees_scale, solution, turn)
 
     return in_turns(model, Turn.ROUGH if roughness else Turn.EXACT, attempt)

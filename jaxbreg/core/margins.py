@@ -62,6 +62,23 @@ class Margins(NamedTuple):
         return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
 
 
+def rough_margins(thinned: Tiles) -> tuple[Margins, Array]:
+    """The margins of a few hundred rows, and whether all the rows would give much the same.
+
+    They may not if a column's median or its MAD lies at a tie or at the edge of a gap, as it does
+    when nearly half of the rows are outliers.
+    """
+    median, spread = margins = Margins.of_tiles(thinned, 2 * thinned.width**-0.5)
+
+    def shares(points: Array, weights: Array, median: Array, mad: Array) -> Array:
+        gaps = jnp.abs(points.T - median[:, None])
+        return jnp.stack([weighted_sums(gaps < k * mad[:, None], weights) for k in (0.5, 2)])
+
+    inner, outer = thinned.sums(shares, median, spread / SD_PER_MAD).swapaxes(0, 1)
+    # A normal has 0.26 and 0.82 of its weight there, and a Cauchy law 0.30 and 0.70.
+    return margins, ((inner > 0.1) & (inner < 0.4) & (outer > 0.6)).all()
+
+
 def _median(means: Means, mean: Array, slack: Array | float) -> Array:
     """The medians of values with this `mean`, to within a share `slack` of the weight.
 

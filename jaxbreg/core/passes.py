@@ -86,7 +86,9 @@ def _summed(
 ) -> Expansion:
     """The weighted sums of each row's value, slopes and, if there is one, symmetric curvature."""
     count = len(slopes)
-    lower = [] if curvature is None else list(map(curvature, *np.tril_indices(count)))
+    lower = (
+        [] if curvature is None else [curvature(i, j) for i in range(count) for j in range(i + 1)]
+    )
     sums = row_sums([values, *slopes, *lower], weights)
     place = np.zeros((count, count), np.int32)
     place[np.tril_indices(count)] = np.arange(len(lower) or 1) + 1 + count

@@ -118,12 +118,22 @@ class Problem(NamedTuple):
             (None, None) if structure is None else (structure.change, structure.square_integral)
         )
 
+        def base_at(step: Array) -> Array:
+            moved = self.model.move(theta, step)
+            return self.base(moved, None if square is None else lambda: square(step))
+
+        # A user's model is integrated by a sum over nodes, which can be as rough as that over rows.
+        if structure is None and self.effort is not None:
+            exact = base_at
+            expanded = jax.jit(partial(expand, lambda step: (exact(step), None), order=order))
+            precisions = partial(in_float32, expanded), expanded
+            base_at = lax.cond(self.effort < Effort.CHECK, *precisions, origin)[0].at
+
         def loss(step: Array) -> tuple[Array, Array]:
             """The loss with the means taken to first order. Their curvature is added below."""
-            moved = self.model.move(theta, step)
-            base = self.base(moved, None if square is None else lambda: square(step))
             near = means + matvec(slopes, step if change is None else change(step).ravel())
-            return self.combine(near, base) + self._penalty(moved), base
+            base = base_at(step)
+            return self.combine(near, base) + self._penalty(self.model.move(theta, step)), base
 
         expansion, base = expand(loss, origin, order)
         if order == 1:
@@ -146,31 +156,43 @@ class Problem(NamedTuple):
             self.terms(),
         )
 
-        def unstructured(term: ScoreTerm, z: Array, weights: Array, _: Array) -> Expansion:
+        def unstructured(
+            term: ScoreTerm, order: int, z: Array, weights: Array, _: Array
+        ) -> Expansion:
             def at(step: Array) -> Array:
                 return term(self.evaluate(self.model.move(theta, step), z))
 
             return by_autodiff(at, self.zero_step(theta), order, weights)
 
-        # With `jit`, both precisions share one trace.
-        of_term = functools.cache(lambda term: jax.jit(partial(unstructured, term)))
-        fns = list(map(of_term, terms))
-        if structure is not None:
-            fns = len(terms) * [jax.jit(partial(by_features, structure, terms, order))]
+        @functools.cache
+        def of_term(term: ScoreTerm, order: int) -> TileFunction:
+            # With `jit`, both precisions share one trace.
+            if structure is None:
+                return jax.jit(partial(unstructured, term, order))
+            return jax.jit(partial(by_features, structure, terms, order))
 
         def total(effort: Effort) -> Expansion:
-            def tile(fn: TileFunction, points: Array, *rest: Array) -> Expansion:
+            def tile(term: ScoreTerm, points: Array, *rest: Array) -> Expansion:
+                fn = of_term(term, 1 if effort == Effort.CHECK else order)
                 z = standardise(points)  # before rounding, which would lose data far from 0
                 return in_float32(fn, z, *rest) if effort < Effort.CHECK else fn(z, *rest)
 
             rows = self.thinned if effort == Effort.THINNED else self.samples
             assert rows is not None
-            bound = functools.cache(lambda fn: partial(tile, fn))
-            return rows.sums(list(map(bound, fns)), np.arange(len(rows), dtype=np.int32))
+            bound = functools.cache(lambda term: partial(tile, term))  # a shared term compiles once
+            fns = [bound(term if structure is None else terms[0]) for term in terms]
+            sums = rows.sums(fns, np.arange(len(rows), dtype=np.int32))
+            if order == 2 and effort == Effort.CHECK:
+                return sums._replace(
+                    hessian=jnp.zeros_like(
+                        sums.gradient, shape=(*sums.gradient.shape, sums.gradient.shape[1])
+                    )
+                )
+            return sums
 
         if self.effort is None:
             return total(Effort.EXACT)
-        efforts = [effort for effort in self.efforts if effort != Effort.CHECK]
+        efforts = [effort for effort in self.efforts if order == 2 or effort != Effort.CHECK]
         index = sum((self.effort > effort).astype(jnp.int32) for effort in efforts[:-1])
         return lax.switch(index, [partial(total, effort) for effort in efforts])
 

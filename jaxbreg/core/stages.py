@@ -2,14 +2,14 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.arguments import theta_template
+from jaxbreg.core.margins import rough_margins
 from jaxbreg.core.models.base import Attempt, Model, Theta, tabulated
 from jaxbreg.core.numerics.krylov import DENSE_PARAMETERS
 from jaxbreg.core.numerics.pytree import select
@@ -18,11 +18,9 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.rough import solve_by_efforts
-from jaxbreg.core.standardise import Affine, bulks_of, rough_bulks
+from jaxbreg.core.standardise import Affine, bulks_of
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.tiles import Tiles
-
-T = TypeVar("T")
 
 THINNED_ROWS, ROWS_A_PARAMETER = 256, 6  # a rough search begins on at least this many
 THINNED_WORK = 2**16  # with fewer rows times parameters, a step costs no less on thinned rows
@@ -84,7 +82,8 @@ def prepare(
     init: Theta = None,
     held_out: tuple[Array, ...] = (),
     rough: Roughness | None = None,
-    turn: Array | Turn = Turn.EXACT,
+    is_rough: Array | bool = False,
+    is_retry: Array | bool = False,
 ) -> Prepared:
     """The coordinates and the start for this turn."""
     thinned = None if rough is None else samples.thinned(rough.rows)
@@ -92,33 +91,39 @@ def prepare(
     def exact_bulks() -> tuple[Sequence[Affine], Array]:
         return bulks_of(samples), jnp.asarray(True)
 
+    def rough_bulks() -> tuple[Sequence[Affine], Array]:
+        assert thinned is not None
+        margins, reliable = rough_margins(thinned)
+        # Where the bulks are the start, a pass over all the rows saves a step.
+        return bulks_of(samples if model.starts_near else thinned, margins), reliable
+
     # Quadrature nodes lie on the bulks, and so would carry the luck of thinning into the result.
     if thinned is None or model.tuning.has_nodes:
         bulks, reliable = exact_bulks()
     else:
-        # Where the bulks are the start, a pass over all the rows saves a step.
-        from_thinned = partial(rough_bulks, thinned, samples if model.starts_near else thinned)
-        bulks, reliable = _if(turn == Turn.ROUGH, from_thinned, exact_bulks)
+        bulks, reliable = lax.cond(is_rough, rough_bulks, exact_bulks)
     frame = model.frame(bulks)
     start = model.start([bulk.seen_from(frame) for bulk in bulks])
     first = model.tuning.first(model, bulks)
-    tuning = _if(
-        first.retries and turn == Turn.RETRY,
-        lambda: model.with_tuning(first.second(samples, bulks)),
-        lambda: model.with_tuning(first),
-    )
+    tuned = model.with_tuning(first)
+    if first.retries and is_retry is not False:
+        tuned = lax.cond(
+            is_retry, lambda: model.with_tuning(first.second(samples, bulks)), lambda: tuned
+        )
     setup = Setup(
-        tuning, frame, samples, start, held_out, thinned if rough and rough.searches else None
+        tuned, frame, samples, start, held_out, thinned if rough and rough.searches else None
     )
     return setup, setup.first_solution(init, reliable & samples.is_finite())
 
 
-def solve(solver: Solver, problem: Problem, first: Solution, rough: Array | None) -> Solution:
+def solve(
+    solver: Solver, problem: Problem, first: Solution, rough: Array | bool | None
+) -> Solution:
     """The search. If it is never `rough`, that is None, and no rough effort is compiled."""
     problem = problem._replace(model=tabulated(problem.model))
     if rough is None:
         return solver.solve(problem, first)
-    return solve_by_efforts(solver, problem, first, rough)
+    return solve_by_efforts(solver, problem, first, jnp.asarray(rough))
 
 
 def finish(
@@ -153,10 +158,3 @@ def in_turns(
     turn = jnp.asarray(first, jnp.int32)
     blank = jax.tree.map(jnp.zeros_like, jitted.eval_shape(turn)[0])
     return lax.fori_loop(turn, turn - first + last + 1, take_turn, (blank, turn))[0]
-
-
-def _if(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """`lax.cond`, which does not trace a branch that is known not to run."""
-    if isinstance(condition, bool):
-        return then() if condition else otherwise()
-    return lax.cond(condition, then, otherwise)

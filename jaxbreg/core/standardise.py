@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.margins import SD_PER_MAD, Margins
+from jaxbreg.core.margins import Margins
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.numerics.pytree import select, unstack
@@ -86,33 +86,11 @@ def standardiser(frame: Affine | None) -> Callable[[Array], Array]:
     )
 
 
-def bulks_of(samples: Tiles) -> Sequence[Affine]:
-    """A normal that describes the bulk of each sample."""
+def bulks_of(samples: Tiles, margins: Margins | None = None) -> Sequence[Affine]:
+    """A normal for the bulk of each sample: its margins, refined by reweighted moments."""
     # No minimum depends on where its search began, so neither do its derivatives.
     samples = lax.stop_gradient(samples)
-    return _refined(samples, Margins.of_tiles(samples))
-
-
-def rough_bulks(thinned: Tiles, samples: Tiles) -> tuple[Sequence[Affine], Array]:
-    """Bulks from a few hundred rows' margins, and whether all the rows would give much the same.
-
-    They may not if a column's median or its MAD lies at a tie or at the edge of a gap, as it does
-    when nearly half of the rows are outliers.
-    """
-    median, spread = margins = Margins.of_tiles(thinned, 2 * thinned.width**-0.5)
-
-    def shares(points: Array, weights: Array, median: Array, mad: Array) -> Array:
-        gaps = jnp.abs(points.T - median[:, None])
-        return jnp.stack([weighted_sums(gaps < k * mad[:, None], weights) for k in (0.5, 2)])
-
-    inner, outer = thinned.sums(shares, median, spread / SD_PER_MAD).swapaxes(0, 1)
-    # A normal has 0.26 and 0.82 of its weight there, and a Cauchy law 0.30 and 0.70.
-    return _refined(samples, margins), ((inner > 0.1) & (inner < 0.4) & (outer > 0.6)).all()
-
-
-def _refined(samples: Tiles, margins: Margins) -> Sequence[Affine]:
-    """The margins, stacked by sample, refined by a reweighted mean and covariance."""
-    median, spread = margins
+    median, spread = Margins.of_tiles(samples) if margins is None else margins
     (count, d), eps = median.shape, float(jnp.finfo(median.dtype).eps)
     enough_rows = (
         d == 1 or samples.sums(lambda _, w: weighted_sums(w != 0, jnp.ones_like(w))) > 2 * d

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.stages import Wrapped
 
 from jaxbreg.core.numerics.arrays import MAX_WIDTH, aligned_empty, even_share
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass, stack
@@ -98,7 +97,7 @@ class Tiles:
 
         fns = list(fn) if isinstance(fn, Sequence) else len(self) * [fn]
         if fns[0] == fns[-1] and self.counts is not None:
-            return self._in_one_loop(jax.jit(partial(at_tile, fns[0])), self.counts, join)
+            return self._in_one_loop(partial(at_tile, fns[0]), self.counts, join)
         return stack(
             [
                 _total(partial(at_tile, fn, sample), self.count(sample), join)
@@ -106,9 +105,11 @@ class Tiles:
             ]
         )
 
-    def _in_one_loop(self, at_tile: Wrapped, counts: Array, join: Join) -> PyTree:
+    def _in_one_loop(
+        self, fn: Callable[[Array, Array], PyTree], counts: Array, join: Join
+    ) -> PyTree:
         """Both samples' sums by one loop over one array, which compiles and launches the least."""
-        first = jnp.zeros((), jnp.int32)
+        first, at_tile = jnp.zeros((), jnp.int32), jax.jit(fn)
         flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, at_tile.eval_shape(first, first)))
 
         def add(index: Array, sums: Array) -> Array:

@@ -133,7 +133,10 @@ class Linearised:
                     model,
                     Turn.EXACT,
                     lambda turn: finish(
-                        prepare(model, setup.samples, turn=turn)[0], True, solution, turn
+                        prepare(model, setup.samples, is_retry=turn == Turn.RETRY)[0],
+                        True,
+                        solution,
+                        turn,
                     ),
                 )
                 setup, status = (

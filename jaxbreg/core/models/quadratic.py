@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.linalg import lifted_rows
+from jaxbreg.core.numerics.sums import LOOP_EMITTER
 
 
 def features(columns: Array) -> Array:
@@ -12,10 +13,11 @@ def features(columns: Array) -> Array:
     d = len(columns)
     limit = float(jnp.finfo(columns.dtype).max) ** (1 / 4.2)  # keeps fourth powers finite
     z = jnp.clip(columns, -limit, limit)
-    if d == 1:
-        power = np.arange(3)[:, None]
-        return jnp.where(power > 0, z, 1) * jnp.where(power > 1, z, 1)
     left, right = np.tril_indices(d)
+    if d <= 2 and LOOP_EMITTER.value:
+        rows = list(z)
+        products = (rows[i] * rows[j] for i, j in zip(left, right, strict=True))
+        return jnp.stack([jnp.ones_like(rows[0]), *rows, *products])
     first, second = np.r_[: d + 1, left + 1], np.r_[np.zeros(d + 1, int), right + 1]
     return lifted_rows(z, first) * lifted_rows(z, second)
 

@@ -35,11 +35,8 @@ class ExpQuadraticRatio(Model):
         )
 
     def structure(self, theta: Theta) -> Structure:
-        coefficients = quadratic.coefficients(*_unpack(theta))
-
         def design(points: Array) -> tuple[Array, list[Array]]:
-            features = quadratic.features(points.T)
-            return (coefficients @ features)[None], [features]
+            return self.evaluate(theta, points).log[None], [quadratic.features(points.T)]
 
         return Structure(design, lambda indices: Positive(indices[0]))
 

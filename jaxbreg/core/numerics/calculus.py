@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxbreg.core.numerics.linalg import matvec
 from jaxbreg.core.numerics.pytree import PyTree, unstack
 
 T = TypeVar("T")
@@ -21,6 +22,11 @@ class Expansion(NamedTuple):
     value: Array
     gradient: Array
     hessian: Any = None
+
+    def at(self, step: Array) -> Array:
+        """The Taylor polynomial."""
+        bend = 0 if self.hessian is None else matvec(self.hessian, step) / 2
+        return self.value + ((self.gradient + bend) * step).sum()
 
 
 def expand(fn: Callable[[Array], tuple[Array, T]], at: Array, order: int) -> tuple[Expansion, T]:

@@ -93,16 +93,17 @@ class Jitted(Generic[T]):
         def call(*arguments: PyTree) -> T:
             return self._fn(*(settings.get(i, tree) for i, tree in enumerate(arguments)))
 
-        @in_full_precision
-        def body(*leaves: Array) -> T:
-            return jax.tree.unflatten(signature.structure, leaves).apply(call)
+        @functools.cache
+        def jitted(top: bool) -> Callable[..., T]:
+            @in_full_precision
+            def body(*leaves: Array) -> T:
+                with for_one_core(self._serial) if top else contextlib.nullcontext():
+                    return jax.tree.unflatten(signature.structure, leaves).apply(call)
 
-        body.__name__ = getattr(self._fn, "func", self._fn).__name__
-        return functools.cache(
-            lambda top: jax.jit(
-                body, compiler_options=compiler_options(self._serial) if top else None
-            )
-        )
+            body.__name__ = getattr(self._fn, "func", self._fn).__name__
+            return jax.jit(body, compiler_options=compiler_options(self._serial) if top else None)
+
+        return jitted
 
 
 def jit(
@@ -180,9 +181,9 @@ def compiler_options(serial: bool) -> dict[str, Any]:
     return {name: value for name, value in wanted.items() if _accepted({name: value})}
 
 
-def for_one_core() -> contextlib.AbstractContextManager[None]:
+def for_one_core(serial: bool = True) -> contextlib.AbstractContextManager[None]:
     """The context in which to trace a program that will be compiled with the SERIAL options."""
-    return LOOP_EMITTER("xla_cpu_use_fusion_emitters" in compiler_options(True))
+    return LOOP_EMITTER("xla_cpu_use_fusion_emitters" in compiler_options(serial))
 
 
 def _accepted(options: dict[str, Any]) -> bool:

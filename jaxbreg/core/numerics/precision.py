@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +35,8 @@ def in_float32(fn: Callable[..., T], *arguments: Array) -> T:
     derivatives are dropped, so `fn` should have taken any derivatives already.
     """
     closed, like = jax.make_jaxpr(fn, return_shape=True)(*arguments)
-    results = map(jnp.asarray, _run(closed, *arguments), (out.dtype for out in closed.out_avals))
-    return jax.tree.unflatten(jax.tree.structure(like), list(results))
+    results = jax.tree.unflatten(jax.tree.structure(like), _run(closed, *arguments))
+    return jax.tree.map(lambda result, like: jnp.asarray(result, like.dtype), results, like)
 
 
 def _run(closed: ClosedJaxpr, *inputs: Array) -> list[Array]:
@@ -44,11 +44,11 @@ def _run(closed: ClosedJaxpr, *inputs: Array) -> list[Array]:
     names, given = [*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs]
     values = dict(zip(names, map(_narrowed, given), strict=True))
 
-    def read(atom: Atom) -> Array:
+    def read(atom: Atom) -> Any:
         if not isinstance(atom, Literal):
             return values[atom]
         with np.errstate(over="ignore"):
-            return np.asarray(atom.val, _narrow(atom.aval.dtype))
+            return np.asarray(atom.val, _narrow(jnp.result_type(atom.aval)))
 
     for equation in jaxpr.eqns:
         results = _apply(closed, equation, list(map(read, equation.invars)))
@@ -58,7 +58,7 @@ def _run(closed: ClosedJaxpr, *inputs: Array) -> list[Array]:
 
 def _apply(closed: ClosedJaxpr, equation: JaxprEqn, inputs: Sequence[Array]) -> Sequence[Array]:
     primitive, options = equation.primitive, equation.params
-    if primitive.name == "jit" and options["name"] == row_sums.__name__:
+    if primitive.name == "jit" and options["name"] == "row_sums":
         return [row_sums(inputs[:-1], inputs[-1])]
     if primitive.name == "jit" and options["name"] in STANDS_FOR:
         return [STANDS_FOR[options["name"]](*inputs)]
@@ -67,7 +67,7 @@ def _apply(closed: ClosedJaxpr, equation: JaxprEqn, inputs: Sequence[Array]) -> 
     if primitive.name == "cond":
         branches = [partial(_run, branch) for branch in options["branches"]]
         return lax.switch(inputs[0], branches, *inputs[1:])
-    types = [atom.aval.dtype for atom in (*equation.invars, *equation.outvars)]
+    types = [getattr(atom.aval, "dtype", None) for atom in (*equation.invars, *equation.outvars)]
     if _ARITHMETIC.fullmatch(primitive.name) and np.complex128 not in types:
         results = primitive.bind(*inputs, **{k: _narrow(v) for k, v in options.items()})
         return results if primitive.multiple_results else [results]

@@ -1,10 +1,15 @@
 """Elementary functions in forms that XLA vectorises and differentiates cheaply."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+
+from jaxbreg.core.numerics.pytree import PyTree
 
 # log 2 in two parts, the first so short that its multiples are exact.
 LOG_2 = 726817 / 2**20, 4.7493250390316726e-07
@@ -12,7 +17,7 @@ LOG_2 = 726817 / 2**20, 4.7493250390316726e-07
 PADE = [math.comb(6, k) / math.perm(12, k) for k in range(7)]
 
 
-def _is_scalar_code(x: Array) -> bool:
+def _is_scalar_code(x: Any) -> bool:
     """Whether XLA would call libm for each element, as it does for float64 before jax 0.11."""
     old = jax.__version_info__ < (0, 11)
     return old and x.dtype == jnp.float64 and x.size > 64 and jax.default_backend() == "cpu"
@@ -69,8 +74,28 @@ def _log1p_to_one(small: Array) -> Array:
     return ratio * terms[0]
 
 
-#: The functions above that work in float64 alone, by name, and the primitives that they replace.
-STANDS_FOR = {_exp.__name__: lax.exp, _log1p_to_one.__name__: lax.log1p}
+#: The jitted functions above, which work in float64 alone, and the primitives that they replace.
+STANDS_FOR = {"_exp": lax.exp, "_log1p_to_one": lax.log1p}
+
+
+def vectorised(fn: Callable[[PyTree, Array], Array], theta: PyTree, points: Array) -> Array:
+    """A user's `fn(theta, points)`, with `_exp` in place of XLA's scalar one."""
+    if not _is_scalar_code(points):
+        return fn(theta, points)
+
+    def rewritten(closed: ClosedJaxpr) -> ClosedJaxpr:
+        return closed.replace(jaxpr=closed.jaxpr.replace(eqns=list(map(step, closed.jaxpr.eqns))))
+
+    def step(old: JaxprEqn) -> JaxprEqn:
+        if old.primitive.name == "jit":
+            return old.replace(params=old.params | {"jaxpr": rewritten(old.params["jaxpr"])})
+        if old.primitive.name != "exp" or not _is_scalar_code(like := old.invars[0].aval):
+            return old
+        (new,) = jax.make_jaxpr(_exp)(like).eqns
+        return new.replace(invars=old.invars, outvars=old.outvars)
+
+    closed = rewritten(jax.make_jaxpr(fn)(theta, points))
+    return jaxpr_as_fun(closed)(*jax.tree.leaves((theta, points)))[0]
 
 
 @jax.custom_jvp

@@ -36,7 +36,7 @@ def row_sums(terms: Sequence[Array], weights: Array) -> Array:
     products = [lax.mul(term, weights) for term in terms] + [weights] * (len(terms) == 1)
     zeros = len(products) * [np.zeros((), weights.dtype)]
     sums = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), [0])
-    return jnp.stack(sums[: len(terms)])
+    return jnp.stack(sums) if len(terms) > 1 else (sums[0] + 0 * sums[1])[None]
 
 
 @row_sums.defjvp

@@ -31,6 +31,7 @@ class QuadraticModel(NamedTuple):
     slopes: Array
     curvatures: Array
     scale: Array  # a typical change of the loss over a unit step
+    in_valley: Array  # whether it and the model before it are both ill-conditioned
 
     @classmethod
     def of(cls, expansion: Expansion, by_cholesky: Array | bool = False) -> "QuadraticModel":
@@ -50,12 +51,14 @@ class QuadraticModel(NamedTuple):
         )
         axes = units[:, None] * vectors
         value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
-        return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
+        return cls(
+            value, gradient, axes, matvec(axes.T, gradient), curvatures, scale, jnp.asarray(False)
+        )
 
     @classmethod
     def blank(cls, zero_step: Array) -> "QuadraticModel":
         zero, few = zero_step[0], zero_step[: krylov.subspace_size(len(zero_step))]
-        return cls(zero, zero_step, jnp.outer(zero_step, few), few, few, zero)
+        return cls(zero, zero_step, jnp.outer(zero_step, few), few, few + 1, zero, zero != 0)
 
     @classmethod
     def at(cls, problem: Problem, theta: Theta, last: "QuadraticModel") -> "QuadraticModel":
@@ -64,15 +67,18 @@ class QuadraticModel(NamedTuple):
         if count > krylov.DENSE_PARAMETERS:
             return cls.in_subspace(problem, theta)
         by_cholesky: Array | bool = count > EIGEN_PARAMETERS and problem.samples.sequential
-        if problem.effort is None or Effort.CHECK not in problem.efforts:
+        if problem.effort is None:
             return cls.of(problem.expand(theta), by_cholesky)
         if count > FEW_VARIABLES:
             by_cholesky |= problem.effort != Effort.EXACT
-        return lax.cond(
-            problem.effort == Effort.CHECK,
-            lambda: last.moved(*problem._replace(effort=None).expand(theta, 1)[:2]),
-            lambda: cls.of(problem.expand(theta), by_cholesky),
-        )
+
+        expansion = problem.expand(theta)
+
+        def fresh() -> QuadraticModel:
+            new = cls.of(expansion, by_cholesky)
+            return new._replace(in_valley=new.ill_conditioned & last.ill_conditioned)
+
+        return lax.cond(problem.effort == Effort.CHECK, lambda: last.moved(*expansion[:2]), fresh)
 
     @classmethod
     def in_subspace(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
@@ -92,6 +98,11 @@ class QuadraticModel(NamedTuple):
     def noise(self) -> Array:
         """Slopes and curvatures below this are rounding error."""
         return 8 * jnp.finfo(self.value.dtype).eps * (self.scale + self.curvatures.max())
+
+    @property
+    def ill_conditioned(self) -> Array:
+        sizes = jnp.abs(self.curvatures)
+        return sizes.min() * ROUGH_CONDITION <= sizes.max()
 
     def descend(self, radius: Array | float) -> tuple[Array, Array]:
         """The best move along each axis within `radius`, and the total gain predicted."""
@@ -158,7 +169,7 @@ def judge(
     given: float | None,
 ) -> Array:
     """The status of θ, from the quadratic models there and at the start of the search."""
-    value, gradient, _, slopes, curvatures, scale = quadratic
+    value, gradient, _, slopes, curvatures, scale, _ = quadratic
     eps, noise = float(jnp.finfo(value.dtype).eps), quadratic.noise
     tolerance = step_tolerance(problem, given)
     moves, gain = quadratic.descend(1.0)
@@ -181,7 +192,10 @@ def judge(
     # A local score grows as a power of the error, so it may fall by any factor from a poor start.
     faded = (scale + curvatures.max() <= eps * initial.scale) & (not is_local)
     return first_of(
-        (~(jnp.abs(value) < jnp.inf) | _too_rough(problem, curvatures, moves), Status.DIVERGED),
+        (
+            ~(jnp.abs(value) < jnp.inf) | _too_rough(problem, quadratic, moves, stationary),
+            Status.DIVERGED,
+        ),
         (verdict != Status.OUT_OF_STEPS.value, verdict),
         (faded | (value < -initial.scale / eps), Status.DIVERGED),
         (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
@@ -190,12 +204,15 @@ def judge(
     )
 
 
-def _too_rough(problem: Problem, curvatures: Array, moves: Array) -> Array | bool:
+def _too_rough(
+    problem: Problem, quadratic: QuadraticModel, moves: Array, stationary: Array
+) -> Array | bool:
     """Whether float32 cannot resolve the Hessian, or has left θ too far off to reuse it."""
     if problem.effort is None:
         return False
-    sizes = jnp.abs(curvatures)
-    blurred = (problem.effort < Effort.CHECK) & (sizes.min() * ROUGH_CONDITION <= sizes.max())
+    # A single ill-conditioned step is only a curvature that changes sign on the way.
+    blurred = quadratic.in_valley | (quadratic.ill_conditioned & stationary)
+    blurred &= problem.effort < Effort.CHECK
     return blurred | ((problem.effort == Effort.CHECK) & (jnp.abs(moves).max() > SHORT_STEP))
 
 
