@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbreg.core.margins import SD_PER_MAD
 from jaxbreg.core.numerics.pytree import pytree_dataclass
-from jaxbreg.core.standardise import SD_PER_MAD, far_distance
+from jaxbreg.core.standardise import far_distance
 from jaxbreg.data.ranks import quantile
 
 LARGEST, LARGEST_IN_FLOAT32 = 1e100, 1e12  # Cubes of these coordinates are still finite.
