@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
+from jaxbreg.batch.map_batch import Strategy, map_batch
+from jaxbreg.batch.refit import SharedRows, cold_start, refit, warm_start
 from jaxbreg.core.arguments import (
     SolverLike,
     checked_method,
@@ -20,7 +21,7 @@ from jaxbreg.core.arguments import (
     checked_solver,
     point_like,
 )
-from jaxbreg.core.fit import fit_values, fit_with_derivatives, without_padding
+from jaxbreg.core.fit import fit_with_derivatives, without_padding
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, is_traced, jit
@@ -99,21 +100,27 @@ def sweep(
     solver = checked_solver(solver, model, samples, penalty)
     eager = is_eager((score, model, samples, alpha, penalty))
     grid = _grid({"alpha": alpha, "penalty": penalty}, samples[0].points.dtype)
-    rows = pad(samples, coarse=not model.flexible) if eager else samples
+    rows = SharedRows.of(pad(samples, coarse=not model.flexible) if eager else samples)
+    count, folds = len(jax.tree.leaves(grid)[0]), int(folds)
+    shared = model, solver, rows, _folds(rows.samples, folds), eager
 
-    # No row is in the last fold, so that its fit is to all of them.
-    count, runs = len(jax.tree.leaves(grid)[0]), int(folds) + 1
-    settings = {name: values.repeat(runs) for name, values in grid.items()}
-    shared = model, solver, rows, _folds(rows, int(folds)), eager, eager and not is_wide(strategy)
-
-    def run(setting: dict[str, Array], fold: Array) -> tuple[Fit, Array]:
+    def run(job: tuple[dict[str, Array], Array, Theta]) -> tuple[Fit, Array]:
+        setting, fold, init = job
         varied = traced_score
         if alpha is not None:
             varied = score.with_alpha(setting["alpha"]).traced(point_like(samples), signed=False)
-        return _fit_fold(varied, setting.get("penalty"), fold, *shared)
+        return _fit_fold(varied, setting.get("penalty"), fold, init, *shared)
 
-    fits, scores = map_batch(run, settings, np.tile(np.arange(runs), count), strategy=strategy)
-    fits, held_out = _by_setting(fits, scores, runs)
+    # No row is in the last fold, so that its fit is to all of them. The others begin at that fit.
+    cold = cold_start(model, samples, count) if eager else None
+    fits, _ = map_batch(run, (grid, np.full(count, folds), cold), strategy=strategy)
+    settings = {name: values.repeat(folds) for name, values in grid.items()}
+    jobs = (
+        settings,
+        np.tile(np.arange(folds), count),
+        warm_start(fits, cold, folds) if eager else None,
+    )
+    held_out = _by_setting(fits, *map_batch(run, jobs, strategy=strategy))
     if eager:
         fits, grid = jax.device_put((without_padding(fits, samples), grid))
     return Sweep(grid.get("alpha"), grid.get("penalty"), fits, held_out)
@@ -142,39 +149,45 @@ def _folds(samples: Sequence[Sample], folds: int) -> list[Array]:
     ]
 
 
-@partial(jit, static_argnums=(7, 8))
+@partial(jit, static_argnums=8)
 def _fit_fold(
     score: Score,
     ridge: Array | None,
     fold: Array,
+    init: Theta,
     model: Model,
     solver: Solver,
-    samples: Sequence[Sample],
+    rows: SharedRows,
     folds: Sequence[Array],
     eager: bool,
-    padded: bool,
 ) -> tuple[Fit, Array]:
     """The fit to the rows outside a fold, and its score on those inside."""
-    rows = [Rows.of(sample) for sample in samples]
-    training = [Sample(*r.only(rest(masks[fold]))) for r, masks in zip(rows, folds, strict=True)]
-    arguments = score, checked_penalty(ridge), model, solver, training, None
-    fit = fit_values(*arguments) if eager else fit_with_derivatives(*arguments)
+    method = score, checked_penalty(ridge), model, solver
     judge: Score = DensityPower(1) if model.target.per_volume or model.signed else Brier()
     judge = score if score.is_local else judge
+    given = [Rows.of(sample) for sample in rows.samples]
+    outside = [r.weights * rest(masks[fold]) for r, masks in zip(given, folds, strict=True)]
+    # The last fold has no rows, and its score is not used.
+    inside = [
+        r.weights * masks[fold % (len(masks) - 1)] for r, masks in zip(given, folds, strict=True)
+    ]
 
-    def held_out(model: Model, frame: Affine, theta: Theta, rows: Sequence[Rows]) -> Array:
-        # The last fold has no rows, and its score is not used.
-        parts = [masks[fold % (len(masks) - 1)] for masks in folds]
-        tested = Tiles.of(list(map(Rows.only, rows, parts)), padded)
+    def held_out(model: Model, frame: Affine, theta: Theta, tested: Tiles) -> Array:
         return Problem(judge, None, model, frame, tested).loss(theta)
 
-    defined = fit.converged & Tiles.of(rows).is_finite()
-    return fit, defined_where(defined, held_out, fit.model, fit.frame, fit.standard_theta, rows)
-
-
-@partial(jit, static_argnums=2)
-def _by_setting(fits: Fit, scores: Array, runs: int) -> tuple[Fit, Array]:
-    fits, scores = jax.tree.map(
-        lambda part: part.reshape(-1, runs, *part.shape[1:]), (fits, scores)
+    if eager:
+        fit = refit(*method, rows, outside, init)
+        return fit, held_out(fit.model, fit.frame, fit.standard_theta, rows.weighted(inside))
+    fit = fit_with_derivatives(
+        *method, [Sample(r.points, w) for r, w in zip(given, outside, strict=True)], None
     )
-    return fits[:, -1], jnp.where(fits.converged.all(1), scores[:, :-1].mean(1), jnp.inf)
+    tested = Tiles.of([Rows.of(Sample(r.points, w)) for r, w in zip(given, inside, strict=True)])
+    defined = fit.converged & Tiles.of(given).is_finite()
+    return fit, defined_where(defined, held_out, fit.model, fit.frame, fit.standard_theta, tested)
+
+
+@jit
+def _by_setting(fits: Fit, of_folds: Fit, scores: Array) -> Array:
+    shape = len(fits.status), -1
+    converged = fits.converged & of_folds.converged.reshape(shape).all(1)
+    return jnp.where(converged, scores.reshape(shape).mean(1), jnp.inf)

@@ -1,7 +1,8 @@
 """Standard errors and intervals: by the sandwich, for one fit or a batch, and by the bootstrap."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,16 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.batch.devices import replicates_that_fit
-from jaxbreg.batch.fit_batch import fit_batch
-from jaxbreg.batch.map_batch import Strategy, is_wide, map_batch
-from jaxbreg.core.arguments import Penalty, checked_method, theta_template
+from jaxbreg.batch.map_batch import Strategy, map_batch
+from jaxbreg.batch.refit import SharedRows, cold_start, refit, warm_start
+from jaxbreg.core.arguments import (
+    Penalty,
+    SolverLike,
+    checked_method,
+    checked_solver,
+    checked_theta,
+)
+from jaxbreg.core.fit import without_padding
 from jaxbreg.core.inference.linearised import Arguments
 from jaxbreg.core.inference.sandwich import (
     Uncertainty,
@@ -26,9 +34,10 @@ from jaxbreg.core.numerics.compiling import expecting_nans, jit
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.resampling import bootstrap_weights
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample, SampleLike, as_sample
+from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
+from jaxbreg.core.tiles import pad
 
 
 @expecting_nans()
@@ -107,12 +116,15 @@ def bootstrap(
     seed: int = 0,
     level: float = 0.95,
     strategy: Strategy = "auto",
-    **options: Any,
+    solver: SolverLike = None,
+    init: Theta = None,
+    penalty: Penalty = None,
 ) -> Bootstrap:
     """Resample each sample through its weights, and refit them all as one batch. Runs eagerly.
 
-    `x`, `y` and the `options` are as for `fit`, and `strategy` as for `fit_batch`. Each draw
-    takes as many observations as there are: rows with their weights, or `size` counted ones.
+    Each draw takes as many observations as there are: rows with their weights, or `size` counted
+    ones. Its search begins at the fit to the samples as given. `strategy` is as for `map_batch`,
+    and the other arguments are as for `fit`.
 
     >>> draws = jb.bootstrap(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), x, y)
     >>> print(f"{draws.l1_stderr:.2f}")
@@ -121,42 +133,46 @@ def bootstrap(
     quantile, keys = normal_quantile(level), jax.random.split(jax.random.key(seed))
     if replicates < 2:
         raise ValueError(f"A bootstrap needs at least 2 replicates, not {replicates}.")
-    *_, bound, samples = checked_method(score, None, model, x, y)
+    score, penalise, model, samples = checked_method(score, penalty, model, x, y)
+    method = score, penalise, model, checked_solver(solver, model, samples, penalty)
     if any((sample.weights < 0).any() for sample in samples):
         raise ValueError("A sample with negative weights cannot be resampled.")
-    shapes = [as_sample(given).points.shape for given in (x, y)[: len(samples)]]
+    rows = SharedRows.of(pad(samples, coarse=not model.flexible))
+    length, start = len(rows.samples[0].points), cold_start(model, samples, 1)
+    if init is not None:
+        start = jax.tree.map(lambda leaf: leaf[None], checked_theta(model, init, samples, "init"))
 
-    repeat = jnp.broadcast_to if is_wide(strategy) else np.broadcast_to  # NumPy's takes no room
+    def fit_each(weights: Sequence[Array], inits: Theta) -> Fit:
+        fits = map_batch(
+            lambda pair: refit(*method, rows, *pair), (weights, inits), strategy=strategy
+        )
+        return jax.device_get(without_padding(fits, samples))
 
-    def refit(weights: Sequence[Array]) -> Fit:
-        batch = [
-            Sample(repeat(sample.points.reshape(shape), (len(w), *shape)), w)
-            for sample, shape, w in zip(samples, shapes, weights, strict=True)
-        ]
-        return fit_batch(score, model, *batch, strategy=strategy, **options)
-
-    fit = refit([sample.weights[None] for sample in samples])[0]
-    if fit.status == Status.NON_FINITE.value:
+    whole = fit_each(
+        [np.asarray(part)[None, :length] for part in np.asarray(rows.tiles.weights)], start
+    )
+    if whole.status[0] == Status.NON_FINITE:
         raise ValueError(f"Nothing to resample: {Status.NON_FINITE.message}.")
-    most = replicates_that_fit(sum(sample.points.nbytes for sample in samples))
+    most = replicates_that_fit(sum(sample.weights.nbytes for sample in rows.samples))
     size, blocks = even_share(replicates, most), []
     for first in range(0, replicates, size):
         indices = np.arange(first, first + size)
-        weights = [_resampled(*pair, indices) for pair in zip(samples, keys, strict=False)]
-        blocks.append(jax.device_get(refit(weights)))
-    fits = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts)[:replicates], *blocks))
+        weights = [_resampled(*pair, indices, length) for pair in zip(samples, keys, strict=False)]
+        blocks.append(fit_each(weights, warm_start(whole, start, size)))
+    fits = jax.tree.map(lambda *parts: np.concatenate(parts)[:replicates], *blocks)
+    fit, fits = jax.device_put((whole[0], fits))
 
     failed = int((~fits.converged).sum())
     l1 = jnp.where(fit.converged & (failed <= replicates / 2), fits.l1, jnp.nan)
     limits = jnp.nanquantile(l1, jnp.array([1 - level, 1 + level], l1.dtype) / 2)
     noise = null_noise([sample.size.astype(l1.dtype) for sample in samples])
-    parameters = bound.parameter_count(theta_template(bound, samples))
+    parameters = model.parameter_count(fit.theta)
     interval = allow_for_noise(limits, fit.l1, noise, parameters, quantile)
     return Bootstrap(fit, fits, jnp.nanstd(l1, ddof=1), interval, failed)
 
 
-@jit
-def _resampled(sample: Sample, key: Array, indices: Array) -> Array:
-    return jax.vmap(lambda index: bootstrap_weights(sample, jax.random.fold_in(key, index)))(
-        indices
-    )
+@partial(jit, static_argnums=3)
+def _resampled(sample: Sample, key: Array, indices: Array, length: int) -> Array:
+    """The weights of these draws, padded to a length."""
+    weights = jax.vmap(lambda i: bootstrap_weights(sample, jax.random.fold_in(key, i)))(indices)
+    return jnp.pad(weights, [(0, 0), (0, length - len(sample.points))])

@@ -102,10 +102,12 @@ def fit_values(
     solver: Solver,
     samples: Sequence[Sample],
     init: Theta,
+    tiles: Tiles | None = None,
     rough: bool = True,
 ) -> Fit:
-    """`fit` on checked arguments, without derivatives."""
-    tiles, held_out = Tiles.of_samples(samples, padded=True), solver.held_out_rows(samples)
+    """`fit` on checked arguments, without derivatives. The samples may be laid out already."""
+    tiles = Tiles.of_samples(samples, padded=True) if tiles is None else tiles
+    held_out = solver.held_out_rows(samples)
     roughness = Roughness.of(model, solver, samples) if rough else None
 
     def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
@@ -128,8 +130,13 @@ def _fit_once(
     samples: Sequence[Sample],
     init: Theta,
 ) -> Fit:
-    work = len(samples[0].points) * model.parameter_count(theta_template(model, samples))
-    return fit_values(score, penalty, model, solver, samples, init, rough=work >= ROUGH_WORK)
+    rough = repays_rough_search(model, samples)
+    return fit_values(score, penalty, model, solver, samples, init, rough=rough)
+
+
+def repays_rough_search(model: Model, samples: Sequence[Sample]) -> bool:
+    count = model.parameter_count(theta_template(model, samples))
+    return len(samples[0].points) * count >= ROUGH_WORK
 
 
 @jit

@@ -55,6 +55,7 @@ class Problem(NamedTuple):
     start: Theta = None  # from the data; collapse is judged against it
     held_out: tuple[Array, ...] = ()  # the rows that a solver must not train on
     thinned: Tiles | None = None  # a few hundred rows that stand for the samples
+    warm: Array | bool = False  # whether the search begins at a given θ, and so skips those rows
     effort: Array | None = None  # an `Effort`; None is EXACT, and compiles no other
 
     def loss(self, theta: Theta) -> Array:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.arguments import theta_template
 from jaxbreg.core.margins import rough_margins
@@ -44,15 +45,7 @@ class Setup(NamedTuple):
     start: Theta
     held_out: tuple[Array, ...] = ()
     thinned: Tiles | None = None
-
-    def first_solution(self, init: Theta, usable: Array) -> Solution:
-        """Where the search begins. `init` is in natural units, or None."""
-        theta = self.start
-        if init is not None:
-            given = self.model.transform(init, self.frame.inverse())
-            theta = select(self.model.tuning.pinned | self.model.vanishes(given), theta, given)
-        status = first_of((usable, Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
-        return Solution.at(theta)._replace(status=status)
+    warm: Array | bool = False
 
 
 #: A setup and where its search begins, as a batch's first stage hands them to its second.
@@ -85,7 +78,7 @@ def prepare(
     is_rough: Array | bool = False,
     is_retry: Array | bool = False,
 ) -> Prepared:
-    """The coordinates and the start for this turn."""
+    """The coordinates and the start for this turn. `init` is in natural units, None or all NaN."""
     thinned = None if rough is None else samples.thinned(rough.rows)
 
     def exact_bulks() -> tuple[Sequence[Affine], Array]:
@@ -110,10 +103,18 @@ def prepare(
         tuned = lax.cond(
             is_retry, lambda: model.with_tuning(first.second(samples, bulks)), lambda: tuned
         )
-    setup = Setup(
-        tuned, frame, samples, start, held_out, thinned if rough and rough.searches else None
-    )
-    return setup, setup.first_solution(init, reliable & samples.is_finite())
+    theta, warm = start, jnp.asarray(False)
+    if init is not None:
+        given = tuned.transform(init, frame.inverse())
+        warm = ~(
+            tuned.tuning.pinned | tuned.vanishes(given) | jnp.isnan(ravel_pytree(init)[0]).all()
+        )
+        theta = select(warm, given, start)
+    usable = reliable & samples.is_finite()
+    status = first_of((usable, Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
+    searched = thinned if rough and rough.searches else None
+    setup = Setup(tuned, frame, samples, start, held_out, searched, warm)
+    return setup, Solution.at(theta)._replace(status=status)
 
 
 def solve(
@@ -130,7 +131,7 @@ def finish(
     setup: Setup, sees_scale: Array | bool, solution: Solution, turn: Array | Turn
 ) -> tuple[Fit, Array]:
     """The result, and the turn that must follow."""
-    model, frame, samples, start, held_out, _ = setup
+    model, frame, samples, start, held_out, *_ = setup
     theta, searched, steps = solution
     status, retry = model.tuning.assess(model, Attempt(start, theta, searched, samples, sees_scale))
     following = first_of(

@@ -6,12 +6,11 @@ import pytest
 from helpers import approx
 
 import jaxbreg as jb
-from jaxbreg.batch.one_column import summary
-from jaxbreg.core.standardise import Margins
+from jaxbreg.core.margins import Margins
 
 POWER, DIFFERENCE, RATIO = jb.DensityPower(1), jb.GaussianDifference(), jb.ExpQuadraticRatio()
 SHAPE = 12, 1000
-device_margins = jax.jit(jax.vmap(Margins.of))
+margins = jax.jit(jax.vmap(Margins.of))
 
 DATA = {
     "normal": lambda rng, m: rng.normal(m, 1, SHAPE),
@@ -41,7 +40,7 @@ def assert_same(batch, plain, tolerance=1e-7):
 
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize(("score", "model"), [(POWER, DIFFERENCE), (jb.DensityPower(0.1), RATIO)])
-def test_a_batch_on_summaries_agrees_with_single_fits(score, model, data, rng):
+def test_a_rough_search_agrees_with_exact_single_fits(score, model, data, rng):
     xs, ys = (DATA[data](rng, mean) for mean in (0, 1))
     tolerance = (
         1e-4 if data in ("one law", "mostly zero") else 1e-7
@@ -49,52 +48,35 @@ def test_a_batch_on_summaries_agrees_with_single_fits(score, model, data, rng):
     assert_same(jb.fit_batch(score, model, xs, ys), loop(score, model, xs, ys), tolerance)
 
 
-@pytest.mark.parametrize("damage", [1e-4, 0.05, np.nan])
-def test_a_wrong_summary_cannot_change_the_answer(damage, rng, monkeypatch):
-    xs, ys = (DATA["normal"](rng, mean) for mean in (0, 1))
-    honest = summary.summarise
-
-    def summarise(*arguments):
-        found = honest(*arguments)
-        points, weights = found.rows
-        spoilt = summary.Replicates(points, weights * (1 + damage * np.sin(3 * points)))
-        return found._replace(rows=spoilt)
-
-    monkeypatch.setattr(summary, "summarise", summarise)
-    fits = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
-    slopes = jax.vmap(jax.grad(jb.objective(POWER, DIFFERENCE)))(fits.theta, xs, ys)
-    assert np.abs(list(slopes.values())).max() < 1e-7
-
-
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_summary_has_the_means_of_its_sample(weighted, rng):
-    weights = rng.dirichlet(np.ones(5000), 3) if weighted else None
-    rows = summary.Replicates(rng.standard_t(2, (3, 5000)), weights)
-    (points, shares), lengths, *_ = summary.summarise(rows)
-    assert lengths.max() < 400
-    for fn in np.cos, np.square:
-        expected = np.average(fn(rows.points), 1, weights)
-        assert (shares * fn(points)).sum(1) == approx(expected, abs=1e-8)
-
-
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("n", [2, 7, 1000])
-def test_the_medians_are_exact_on_the_host_and_the_device(data, n, rng):
+def test_medians_are_exact(data, n, rng):
     points = DATA[data](rng, 1)[:, :n]
     points[0].sort()
     counts = rng.poisson(1, points.shape) + (np.arange(n) == 0)
-    for weights in None, counts:
-        repeats = np.ones_like(counts) if weights is None else counts
+    for repeats in np.ones_like(counts), counts:
         rows = [np.sort(row.repeat(times)) for row, times in zip(points, repeats, strict=True)]
-        with np.errstate(all="ignore"):
-            *_, centre, spread = summary.summarise(summary.cleaned(points, weights)[0])
-        ours = device_margins(points[:, None], 1.0 * repeats)
-        assert np.array(ours) == approx([centre, spread], rel=1e-12, abs=1e-300)
-        assert centre[:, 0].tolist() == [row[len(row) // 2] for row in rows]
-        mad = np.array(
-            [np.sort(abs(row - at))[len(row) // 2] for row, at in zip(rows, centre, strict=True)]
+        medians = np.array([row[len(row) // 2] for row in rows])
+        mads = np.array(
+            [np.sort(abs(row - at))[len(row) // 2] for row, at in zip(rows, medians, strict=True)]
         )
-        assert spread[mad > 0, 0] == approx(mad[mad > 0] / 0.6744897502)
+        centre, spread = np.array(margins(points[:, None], 1.0 * repeats))[..., 0]
+        assert centre == approx(medians, rel=1e-12, abs=1e-12 * points.std())
+        assert spread[mads > 0] == approx(mads[mads > 0] / 0.6744897502)
+
+
+def test_row_counts_share_their_programs(rng):
+    compiled = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: compiled.append(event)
+    )
+    for n, m in (1000, 1000), (1025, 300), (9000, 17_000):
+        compiled.clear()
+        xs, ys = rng.normal(0, 1, (5, n)), rng.normal(1, 1, (5, m))
+        fits = jb.fit_batch(POWER, DIFFERENCE, xs, ys)
+        assert n == 1000 or not any("backend_compile" in event for event in compiled)
+        slopes = jax.vmap(jax.grad(jb.objective(POWER, DIFFERENCE)))(fits.theta, xs, ys)
+        assert np.abs(list(slopes.values())).max() < 1e-7
 
 
 def test_a_bad_replicate_harms_no_other(rng):

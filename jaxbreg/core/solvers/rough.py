@@ -42,5 +42,6 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
         solution = Solution(select(dropped, entry.theta, theta), status, entry.steps + steps)
         return solution, state, index + 1
 
-    carry = first, solver.init(problem, first), jnp.where(rough, 0, exact).astype(jnp.int32)
+    index = jnp.where(rough, problem.warm & (Effort.THINNED in problem.efforts), exact)
+    carry = first, solver.init(problem, first), index.astype(jnp.int32)
     return lax.while_loop(lambda at: at[0].unfinished & (at[2] <= last), turn, carry)[0]
