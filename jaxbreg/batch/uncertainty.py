@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxbreg.batch.devices import replicates_that_fit
 from jaxbreg.batch.map_batch import Strategy, map_batch
@@ -142,7 +143,7 @@ def bootstrap(
     if init is not None:
         start = jax.tree.map(lambda leaf: leaf[None], checked_theta(model, init, samples, "init"))
 
-    def fit_each(weights: Sequence[Array], inits: Theta) -> Fit:
+    def fit_each(weights: Sequence[ArrayLike], inits: Theta) -> Fit:
         fits = map_batch(
             lambda pair: refit(*method, rows, *pair), (weights, inits), strategy=strategy
         )
