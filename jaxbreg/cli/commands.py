@@ -45,10 +45,8 @@ def _on_tables(options: argparse.Namespace) -> int | None:
 
 def _study(options: argparse.Namespace) -> None:
     from jaxbreg.cli.study import study
-    from jaxbreg.studies.configs import cluster
 
-    joined = cluster.join(options.coordinator, options.listen, options.processes, options.rank)
-    study(options.config, options.out, options.strategy, joined)
+    study(options.config, options.out, options.strategy, options.scheduler)
 
 
 def _verify(options: argparse.Namespace) -> int:

@@ -154,14 +154,10 @@ def _add_research_commands(commands: "argparse._SubParsersAction[argparse.Argume
         default="auto",
         help="how to batch the fits; by default, to suit JAX's backend",
     )
-    group = command.add_argument_group(
-        "several processes", "Give an address. JAX detects the rest under Slurm, MPI or Kubernetes."
-    )
-    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
-    group.add_argument("--processes", type=int, metavar="N", help="how many there are")
-    group.add_argument("--rank", type=int, metavar="K", help="this one's number, from 0")
-    group.add_argument(
-        "--listen", metavar="HOST:PORT", help="where process 0 listens; --coordinator by default"
+    command.add_argument(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="run on a Dask cluster: its scheduler's address, or the scheduler's file",
     )
 
     command = commands.add_parser("verify", help="check the paper's theorems numerically")

@@ -1,9 +1,7 @@
 """One fit, as a differentiable function of its samples, and the objective that it minimises."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -31,8 +29,6 @@ from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.stages import Setup, prepare, solve, with_retry
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.tiles import Tiles, pad
-
-_interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=lambda *_: None)
 
 
 def fit(
@@ -63,25 +59,12 @@ def fit(
     """
     score, penalty, model, samples = checked_method(score, penalty, model, x, y)
     solver = checked_solver(solver, model, samples, penalty)
-    options = {"solver": solver, "init": init, "penalty": penalty}
-    if (intercepted := _interceptor.get()(score, model, x, y, options)) is not None:
-        return intercepted
     init = None if init is None else checked_theta(model, init, samples, "init")
     method = score, penalty, model, solver
     if not is_eager((method, samples, init)):
         return fit_with_derivatives(*method, samples, init)
     fitted = _fit_padded(*method, pad(samples, coarse=not model.flexible), init)
     return jax.device_put(without_padding(fitted, samples)) if fitted.held_out else fitted
-
-
-@contextlib.contextmanager
-def intercepting(interceptor: Callable[..., Fit | None]) -> Iterator[None]:
-    """Offer each call of `fit` to a batch first, which may answer it or return None."""
-    token = _interceptor.set(interceptor)
-    try:
-        yield
-    finally:
-        _interceptor.reset(token)
 
 
 def without_padding(fit: Fit, samples: Sequence[Sample]) -> Fit:

@@ -1,10 +1,12 @@
-"""The data of one setting, from a user's `draw`."""
+"""The data of one setting, from a `draw` that is the user's or a config's."""
 
 import contextlib
+import copy
 import dataclasses
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +14,53 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbreg.batch.map_batch import Strategy, total_bytes
-from jaxbreg.batch.map_fits import Batch, global_random_state
+from jaxbreg.batch.map_batch import Strategy
 from jaxbreg.batch.memory import raise_if_out_of_memory
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.sample import Sample
-from jaxbreg.studies.plan import DrawnBlock
+from jaxbreg.studies.batched import TURNS, map_trace, next_trace, pure_trace
+from jaxbreg.studies.state import without_random_numbers
+
+
+class DrawnBlock(NamedTuple):
+    """Consecutive replicates of an estimator's arguments, in one form or both.
+
+    Attributes:
+        stacked: the arguments with a leading axis of replicates, if they are arrays of one shape.
+        listed: each replicate's arguments, if they were drawn one by one.
+    """
+
+    stacked: tuple[PyTree, ...] | None
+    listed: Sequence[tuple[object, ...]] | None = None
+
+    def replicate(self, index: int) -> tuple[object, ...]:
+        """A copy, so that an estimator that writes to its arguments does not change another's."""
+        if self.listed is None:
+            return jax.tree.map(lambda part: np.array(np.asarray(part)[index]), self.stacked)
+        return tuple(
+            np.array(argument) if isinstance(argument, jax.Array) else copy.deepcopy(argument)
+            for argument in self.listed[index]
+        )
 
 
 @dataclasses.dataclass
 class Draws:
-    """Replicate i is `fn(fold_in(key, i), **setting)`, drawn in a batch if that traces."""
+    """Replicate i is `fn(fold_in(key, i), **setting)`, drawn in a batch if that traces.
+
+    Attributes:
+        key: the data of a random key, or of an array of them.
+    """
 
     fn: Callable[..., object]
     setting: dict[str, object]
     key: np.ndarray
-    strategy: Strategy
 
-    def draw(self, replicates: range) -> DrawnBlock:
+    def draw(self, replicates: range, strategy: Strategy) -> DrawnBlock:
         if self._traced_bytes is not None:
-            return DrawnBlock(self._batch(replicates))
-        listed = list(map(self._replicate, replicates))
+            indices = [np.arange(replicates.start, replicates.stop, dtype=np.uint32)]
+            return DrawnBlock(map_trace(next_trace(self._arrays, indices), indices, strategy))
+        with TURNS:
+            listed = list(map(self._replicate, replicates))
         return DrawnBlock(_stacked(listed), listed)
 
     def replicate_bytes(self) -> int:
@@ -42,30 +70,31 @@ class Draws:
     def _traced_bytes(self) -> int | None:
         """The size of a replicate, or None if `fn` does not trace."""
         try:
-            return total_bytes(self._batch(range(1)))
+            trace = pure_trace(self._arrays, [np.zeros(1, np.uint32)])
         except Exception as error:  # A plain call will meet a real fault too.
             raise_if_out_of_memory(error)
             return None
+        shapes = jax.tree.leaves(jax.eval_shape(trace, np.uint32(0)))
+        return sum(like.size * like.dtype.itemsize for like in shapes)
 
     @cached_property
     def _plain_bytes(self) -> int:
         """The size of a replicate, which is drawn twice to check that the key decides it."""
-        (first, state), (again, later) = (
-            ([part.tobytes() for part in _as_arrays(self._replicate(0))], global_random_state())
-            for _ in range(2)
-        )
-        if (first, state) != (again, later):
+
+        def contents() -> list[bytes]:
+            return [part.tobytes() for part in _as_arrays(self._replicate(0))]
+
+        with TURNS:
+            first, again = contents(), without_random_numbers(contents)
+        if first != again:
             raise ValueError(
                 "draw gave different data for the same key. Take all its random numbers from the "
                 "key: for NumPy, rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))."
             )
         return sum(map(len, first))
 
-    def _batch(self, replicates: range) -> tuple[object, ...]:
-        def arrays(index: Array) -> PyTree:
-            return jax.tree.map(jnp.asarray, self._replicate(index))
-
-        return Batch((np.array(replicates, np.uint32),), self.strategy).map(arrays)
+    def _arrays(self, index: Array) -> PyTree:
+        return jax.tree.map(jnp.asarray, self._replicate(index))
 
     def _replicate(self, index: int | Array) -> tuple[object, ...]:
         try:
@@ -81,7 +110,8 @@ class Draws:
 
 @jax.jit
 def _key_of(data: Array, index: Array) -> Array:
-    return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), index)
+    keys = jax.random.wrap_key_data(data, impl="threefry2x32")
+    return jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), index).reshape(keys.shape)
 
 
 def _parts(tree: PyTree) -> list[object]:

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxbreg.core.result import Fit
 from jaxbreg.core.status import Status
-from jaxbreg.studies.plan import Plan
+from jaxbreg.studies.plan import Fields, Plan
 from jaxbreg.tables.files.writing import inert
 
 # An outcome's status is a fit's in lower case, OK for any other result, or an exception's text.
@@ -44,6 +44,15 @@ class Outcome(NamedTuple):
         return math.isnan(self.estimate) and math.isnan(self.pvalue)
 
 
+def as_numbers(outcomes: Sequence[Outcome]) -> np.ndarray:
+    """A row for each outcome, less its status, since an error's text may hold an address."""
+    return np.array([(estimate, *rest) for estimate, _, *rest in outcomes])
+
+
+def same_numbers(first: Sequence[Outcome], second: Sequence[Outcome]) -> bool:
+    return np.array_equal(as_numbers(first), as_numbers(second), equal_nan=True)
+
+
 def failure_cause(status: str) -> str:
     """Why a replicate with this status failed."""
     if status.startswith(ERROR_PREFIX):
@@ -57,7 +66,7 @@ def failure_notices(causes: Mapping[str, str]) -> list[str]:
     return [f"{name} failed on every replicate of a setting: {causes[name]}" for name in causes]
 
 
-def outcome_fields(result: object) -> dict[str, ArrayLike]:
+def outcome_fields(result: object) -> Fields:
     """The fields of an `Outcome` in an estimator's result, with any status as its code."""
     if hasattr(result, "pvalue"):
         statistic = getattr(result, "statistic", math.nan)
@@ -77,7 +86,7 @@ def outcome_fields(result: object) -> dict[str, ArrayLike]:
     return {"estimate": _number(result)}
 
 
-def outcomes_from(fields: Mapping[str, ArrayLike]) -> list[Outcome]:
+def outcomes_from(fields: Fields) -> list[Outcome]:
     """An outcome for each replicate along the fields' leading axis."""
     given = {name: np.asarray(values, float).ravel() for name, values in fields.items()}
     finite = np.isfinite(given["estimate" if "estimate" in given else "pvalue"])

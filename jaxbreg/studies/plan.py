@@ -1,45 +1,17 @@
 """What a study runs, whether it was written in Python or as a config."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import jax
-import numpy as np
+from jax.typing import ArrayLike
 
 from jaxbreg.batch.map_batch import Strategy
-from jaxbreg.core.numerics.pytree import PyTree
+from jaxbreg.studies.draws import Draws
 
 MOST_REPLICATES = 10**7
 
-
-class DrawnBlock(NamedTuple):
-    """Consecutive replicates of an estimator's arguments, in one form or both.
-
-    Attributes:
-        stacked: the arguments with a leading axis of replicates, if they are arrays of one shape.
-        listed: each replicate's arguments, if they were drawn one by one.
-    """
-
-    stacked: tuple[PyTree, ...] | None
-    listed: Sequence[tuple[object, ...]] | None = None
-
-    def replicate(self, index: int) -> tuple[object, ...]:
-        """A copy, so that an estimator that writes to its arguments does not change another's."""
-        if self.listed is None:
-            return jax.tree.map(lambda part: np.array(np.asarray(part)[index]), self.stacked)
-        return tuple(
-            np.array(argument) if isinstance(argument, jax.Array) else copy.deepcopy(argument)
-            for argument in self.listed[index]
-        )
-
-
-class DataSource(Protocol):
-    """The data of one setting. A replicate depends on its index, and not on its block."""
-
-    def draw(self, replicates: range) -> DrawnBlock: ...
-
-    def replicate_bytes(self) -> int: ...
+#: Some fields of an `Outcome`, by name, for one replicate or for many.
+Fields = dict[str, ArrayLike]
 
 
 class Cell(NamedTuple):
@@ -47,18 +19,25 @@ class Cell(NamedTuple):
 
     Attributes:
         labels: the text that names the cell in files. The estimator's name comes first.
+        adjust: a last step, so that cells can share a batch of one estimator and still differ.
     """
 
     labels: tuple[str, ...]
     estimator: Callable[..., object]
     truth: float | None
+    adjust: Callable[[Fields], Fields] = dict
 
 
 class Setting(NamedTuple):
     """One point of the grid. All its cells see the same data."""
 
-    source: DataSource
+    source: Draws
     cells: Sequence[Cell]
+
+    @property
+    def estimators(self) -> list[Callable[..., object]]:
+        """The cells' estimators, with each that some share given once."""
+        return list({id(cell.estimator): cell.estimator for cell in self.cells}.values())
 
 
 class Plan(NamedTuple):

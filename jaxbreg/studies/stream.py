@@ -1,14 +1,17 @@
 """Run a whole study: its blocks in turn, their progress, and their way into a folder."""
 
+import contextlib
 import itertools
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 
 from tqdm import tqdm
 
 from jaxbreg.config import InputError
+from jaxbreg.studies.executors import blocks_on
 from jaxbreg.studies.folder import Folder
 from jaxbreg.studies.outcome import Outcome
 from jaxbreg.studies.plan import Plan
@@ -19,47 +22,45 @@ WRITING_SHARE = 0.05  # Within a block, writing takes at most this share of the 
 RECOMPUTE_SECONDS = 1  # Each setting gets this long, after its first replicate.
 RECOMPUTED_TOLERANCE = 1e-5  # Rounding may account for this relative change in a stored number.
 
-RunBlock = Callable[[Block], Iterable[list[list[Outcome]]]]
-
 
 def run_study(
-    runner: Runner, folder: Folder | None, quiet_seconds: float, run: RunBlock | None = None
+    plan: Plan, folder: Folder | None, executor: Executor | None, quiet_seconds: float
 ) -> list[Tally]:
     """Tally every cell, running only the replicates that the folder lacks.
 
     Args:
         quiet_seconds: how long to wait before showing progress.
-        run: what runs each block, if that is not `runner` in this process.
     """
-    run = run or runner.run
+    runner = Runner(plan)
     if folder is None:
         replicates: list[list[Outcome]] = []
-        _run_blocks(runner, run, 0, replicates.extend, quiet_seconds)
-        return tally_cells(runner.plan, replicates)
+        _run_blocks(runner, executor, 0, replicates.extend, quiet_seconds)
+        return tally_cells(plan, replicates)
     with folder.claimed():
         if folder.code_may_change:
             _check_code(folder, runner)
         if not folder.is_whole:
             with folder.growing() as (done, append):
-                _run_blocks(runner, run, done, append, quiet_seconds)
+                _run_blocks(runner, executor, done, append, quiet_seconds)
         return folder.summarise()
 
 
 def _run_blocks(
     runner: Runner,
-    run: RunBlock,
+    executor: Executor | None,
     done: int,
     append: Callable[[list[list[Outcome]]], None],
     delay: float,
 ) -> None:
     """Append each replicate after the first `done`, by the end of its block at the latest."""
+    blocks = runner.blocks(done) if executor is None else blocks_on(executor, runner, done)
     total, initial = runner.plan.outcome_count(), runner.plan.outcome_count(done)
     bar = tqdm(total=total, initial=initial, unit="fit", desc="study", mininterval=0.5, delay=delay)
-    with bar:
-        for block in runner.blocks(done):
+    with bar, contextlib.closing(blocks):
+        for block in blocks:
             unwritten, due = [], 0.0
             try:
-                for replicates in run(block):
+                for replicates in block:
                     unwritten += replicates
                     if (began := time.monotonic()) >= due:
                         # The list is emptied first, so that a failed write is not tried again.

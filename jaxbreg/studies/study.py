@@ -5,6 +5,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import SupportsFloat
 
@@ -16,7 +17,6 @@ from jaxbreg.studies.grid import grid_points, setting_key
 from jaxbreg.studies.outcome import Outcome, failure_notices
 from jaxbreg.studies.plan import MOST_REPLICATES, Cell, Plan, Setting
 from jaxbreg.studies.results import Study
-from jaxbreg.studies.run import Runner
 from jaxbreg.studies.summary import SUMMARY_COLUMNS, Tally, total_failures
 
 QUIET_SECONDS = 2  # A shorter study shows no progress.
@@ -35,11 +35,13 @@ def study(
     *,
     significance: float = 0.05,
     strategy: Strategy = "auto",
+    executor: Executor | None = None,
 ) -> Study:
     """Run each estimator on the same replicates of each setting, and summarise how they did.
 
     Estimators that JAX can trace run in batches, on all cores or devices. Others are called once a
-    replicate, on NumPy arrays. An exception, a NaN or a failed fit is counted as a failure.
+    replicate, on NumPy arrays, and in threads unless they keep state. An exception, a NaN or a
+    failed fit is counted as a failure.
 
     Args:
         draw: `draw(key, **setting)` returns `(x, y)`, or whatever else the estimators take. All
@@ -53,6 +55,7 @@ def study(
         out: a folder for the results as they come. The same call resumes from it.
         significance: a test rejects if its p-value is at most this.
         strategy: as for `map_batch`.
+        executor: runs blocks of replicates elsewhere, such as on a Dask cluster or a process pool.
 
     >>> def draw(key, n):
     ...     x, y = jax.random.normal(key, (2, n))
@@ -69,13 +72,18 @@ def study(
     keys = tuple(points[0])
     _check_functions(draw, estimators)
     _check_options(keys, replicates, seed, significance)
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, not {executor!r}. "
+            "For a Dask client, give client.get_executor()."
+        )
     replicates, seed, settings = int(replicates), int(seed), []
     labels = [[level.label for level in point.values()] for point in points]
     for point, label in zip(points, labels, strict=True):
         values = {key: level.value for key, level in point.items()}
         truths = _truths(truth, list(estimators), values)
         cells = [Cell((name, *label), fn, truths[name]) for name, fn in estimators.items()]
-        settings.append(Setting(Draws(draw, values, setting_key(seed, point), strategy), cells))
+        settings.append(Setting(Draws(draw, values, setting_key(seed, point)), cells))
     plan = Plan(
         settings,
         replicates,
@@ -111,7 +119,7 @@ def study(
             summary=summary,
             code_may_change=True,
         )
-    tallies = run_study(Runner(plan), folder, QUIET_SECONDS)
+    tallies = run_study(plan, folder, executor, QUIET_SECONDS)
     errors = total_failures(tallies)
     for notice in failure_notices(errors):
         warnings.warn(notice, RuntimeWarning, stacklevel=2)

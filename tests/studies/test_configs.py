@@ -34,8 +34,9 @@ def study(text, folder, out="out"):
     return main(["study", str(folder / "study.toml"), "--out", str(folder / out)])
 
 
-def draw(design, n, outliers, replicates, on_devices=False):
-    return design.samples(n, outliers, on_devices).draw(replicates).stacked
+def draw(design, n, outliers, replicates):
+    samples = design.draws(n, outliers).draw(replicates, "auto").stacked
+    return [np.asarray(s.points)[:, np.asarray(s.given_weights[0])] for s in samples]
 
 
 def rows(path):
@@ -238,7 +239,7 @@ estimators = [{ name = "l1_distance" }, { name = "two_sample_test" }, { name = "
 
 
 def test_laws_of_several_columns_with_outliers_in_one_sample():
-    design = Design.parse(Entry(tomllib.loads(WIDE)))
+    design = Design.parse(Entry(tomllib.loads(WIDE.replace("150", "8000"))))
     (x,), (y,) = draw(design, 8000, 20, range(1))
     assert (x.shape, y.shape) == ((8000, 2), (8020, 2))
     assert np.cov(x.T) == approx([[1, 0.5], [0.5, 1]], abs=0.07)
@@ -248,11 +249,14 @@ def test_laws_of_several_columns_with_outliers_in_one_sample():
 
 
 @pytest.mark.slow
-def test_devices_draw_the_same_rows_as_the_host():
-    design = Design.parse(Entry(tomllib.loads(WIDE.replace("150", "[150, 300]"))))
-    padded = draw(design, 150, 20, range(3), on_devices=True)
-    for sample, expected in zip(padded, draw(design, 150, 20, range(3)), strict=True):
-        assert sample.points.shape == (3, 320, 2)
+def test_a_sample_is_the_same_however_it_is_padded_or_batched():
+    alone, padded = (
+        Design.parse(Entry(tomllib.loads(WIDE.replace("150", sizes))))
+        for sizes in ("700", "[700, 9000]")
+    )
+    samples = padded.draws(700, 20).draw(range(3), "gpu").stacked
+    for sample, expected in zip(samples, draw(alone, 700, 20, range(3)), strict=True):
+        assert sample.points.shape == (3, 9020, 2)
         assert np.asarray(sample.points)[sample.given_weights] == approx(np.vstack(expected))
 
 

@@ -3,6 +3,7 @@
 import csv
 import gc
 import shutil
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,9 @@ from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 import jaxbreg as jb
-from jaxbreg.batch import map_fits, memory
+from jaxbreg.batch import memory
+from jaxbreg.studies import run, summary
 from jaxbreg.studies import study as module
-from jaxbreg.studies import summary
 
 SCORE, MODEL = jb.Logistic(), jb.ExpQuadraticRatio()
 
@@ -203,13 +204,10 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
         "own penalty": lambda x, y: jb.fit(SCORE, MODEL, x, y, penalty=x[0] ** 2),
         "slope": lambda x, y: jax.grad(lambda s: jb.fit(SCORE, MODEL, x + s, y).l1)(0.0),
     }
-    batches, samples = [], []
-    monkeypatch.setattr(
-        map_fits, "fit_batch", lambda *a, **k: (jb.fit_batch(*a, **k), batches.append(1))[0]
-    )
-    keep = {"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0}
-    result = jb.study(draw, estimators | keep, {"n": 300, "shift": 1}, 0.766, replicates=3)
-    assert len(batches) == 2  # The first two share theirs, and the last two cannot use one.
+    samples, study = [], partial(jb.study, draw, grid={"n": 300, "shift": 1}, replicates=3)
+    study({"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0})
+    monkeypatch.delattr(run, "_call")
+    result = study(estimators)
     for name, estimator in estimators.items():
         alone = estimator(*samples[2])
         alone = alone[0] if name == "interval" else alone

@@ -1,4 +1,4 @@
-"""Studies that are stopped, resumed, cached, or spread over processes."""
+"""Studies that are stopped, resumed, or cached, and a batch that spans processes."""
 
 import json
 import os
@@ -131,51 +131,6 @@ def test_the_cache_can_be_off_and_is_never_shared(home, tmp_path):
 def address():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return f"127.0.0.1:{free.getsockname()[1]}"
-
-
-def rank(address, index):
-    return "--coordinator", address, "--processes", "2", "--rank", str(index)
-
-
-def slurm(index):
-    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
-    return job | {"SLURM_LOCALID": "0", "SLURM_PROCID": str(index)}
-
-
-def test_two_processes_give_the_results_of_one_and_listen_on_loopback(home, tmp_path, address):
-    def listeners(process):
-        return {link.laddr.ip for link in process.net_connections() if link.status == "LISTEN"}
-
-    first = start(home, tmp_path / "0", *rank(address, 0))
-    while not (listening := listeners(first)):  # it listens only until the others have joined
-        assert first.poll() is None
-        time.sleep(0.05)
-    second = start(home, tmp_path / "1", *rank(address, 1))
-    wait_for_results(first, tmp_path / "0")
-    listening |= listeners(first) | listeners(second)
-    assert [finish(first, "Relative error"), finish(second)] == [0, 0]
-    assert listening == {"127.0.0.1"}
-    assert_whole(home, tmp_path / "0")
-    assert not (tmp_path / "1").exists()
-
-
-def test_slurm_is_detected_and_a_process_with_another_config_stops_both(home, tmp_path, address):
-    (home / "other.toml").write_text("seed = 1" + STUDY)
-    both = [
-        start(home, tmp_path, "--listen", address, config=name, **slurm(i))
-        for i, name in enumerate(["study.toml", "other.toml"])
-    ]
-    assert [finish(process, "not the config that process 0 has") for process in both] == [2, 2]
-
-
-def test_processes_agree_on_a_config_whose_estimators_are_functions(home, tmp_path, address):
-    (home / "robust.toml").write_text(
-        STUDY.replace("1501", "1")
-        .replace('power", alpha = [0.1, 0.2]', 'robust"')
-        .replace(", 60", "")
-    )
-    both = [start(home, tmp_path, *rank(address, i), config="robust.toml") for i in (0, 1)]
-    assert [finish(both[0], "ratio_robust"), finish(both[1])] == [0, 0]
 
 
 SHARDED = """

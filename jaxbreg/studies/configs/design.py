@@ -1,13 +1,15 @@
 """A study as read from its config, and the plan that it stands for."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from jaxbreg.batch.map_batch import Strategy, is_wide
+from jaxbreg.batch.map_batch import Strategy
 from jaxbreg.config import Entry, InputError
-from jaxbreg.studies.configs.estimators import Estimator, parse_estimators
-from jaxbreg.studies.configs.samples import LawSamples, padded_rows
+from jaxbreg.studies.configs.estimators import Estimator, corrected, parse_estimators
+from jaxbreg.studies.configs.samples import draw, padded_rows, setting_keys
+from jaxbreg.studies.draws import Draws
 from jaxbreg.studies.plan import MOST_REPLICATES, Cell, Plan, Setting
 from jaxbreg.theory.laws import Law, NormalLaw, is_resolved, parse_law, true_l1
 
@@ -87,11 +89,8 @@ class Design(NamedTuple):
             columns |= {"lower": "lower", "upper": "upper"}
         if self.has_tests:
             columns |= {"pvalue": "pvalue"}
-        # Model-free estimators take one replicate at a time, on the host.
-        on_devices = is_wide(strategy) and not self.is_model_free
         settings = [
-            Setting(self.samples(n, outliers, on_devices), self._cells(n, outliers))
-            for n, outliers in self.settings
+            Setting(self.draws(*setting), self._cells(*setting)) for setting in self.settings
         ]
         return Plan(
             settings,
@@ -103,10 +102,10 @@ class Design(NamedTuple):
             keeps_outcomes=False,
         )
 
-    def samples(self, n: int, outliers: int, on_devices: bool = False) -> LawSamples:
-        rows = padded_rows(n + outliers, map(sum, self.settings)) if on_devices else None
-        laws = self.p, self.q
-        return LawSamples(self.seed, laws, self.outlier, self.outliers_in, n, outliers, rows)
+    def draws(self, n: int, outliers: int) -> Draws:
+        rows = padded_rows(n + outliers, map(sum, self.settings))
+        fn = partial(draw, (self.p, self.q, self.outlier), self.outliers_in, rows)
+        return Draws(fn, {"n": n, "outliers": outliers}, setting_keys(self.seed, n, outliers))
 
     @property
     def settings(self) -> list[tuple[int, int]]:
@@ -128,12 +127,24 @@ class Design(NamedTuple):
 
     def estimators_for(self, outliers: int) -> list[Estimator]:
         """All the estimators, less any whose correction for no outliers would repeat another."""
-        return [e for e in self.estimators if outliers or not any(map(e.corrects, self.estimators))]
+        return [
+            estimator
+            for estimator in self.estimators
+            if outliers or not (estimator.is_corrected and estimator.uncorrected in self.estimators)
+        ]
 
     def _cells(self, n: int, outliers: int) -> list[Cell]:
-        context = self.estimators, self.coverage, outliers / (n + outliers)
+        functions = {
+            e.uncorrected: e.function(self.estimators, self.coverage) for e in self.estimators
+        }
+        correct = partial(corrected, outliers / (n + outliers))
         return [
-            Cell(estimator.labels(n, outliers), estimator.function(*context), self.truth)
+            Cell(
+                estimator.labels(n, outliers),
+                functions[estimator.uncorrected],
+                self.truth,
+                correct if estimator.is_corrected else dict,
+            )
             for estimator in self.estimators_for(outliers)
         ]
 
@@ -161,7 +172,7 @@ class Design(NamedTuple):
                 config.get(key).fail(f"has {law.columns} columns, and `p` has {self.p.columns}")
         for estimator in self.estimators:
             name, recipe = estimator.name, estimator.recipe
-            if recipe.corrected and self.outliers_in != "both":
+            if estimator.is_corrected and self.outliers_in != "both":
                 config.get("outliers_in").fail(f'must be "both" for {name} to be valid')
             if self.coverage and recipe.level not in (None, self.coverage):
                 config.get("coverage").fail(f"must be {recipe.level} for {name}")

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.config import Entry
-from jaxbreg.core.fit import fit
+from jaxbreg.core.arguments import checked_method, checked_solver
+from jaxbreg.core.fit import fit_values
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import (
@@ -24,8 +27,7 @@ from jaxbreg.core.scores import (
     PseudoSpherical,
     Score,
 )
-from jaxbreg.estimators.l1_distance import l1_distance
-from jaxbreg.estimators.permutation.two_sample_test import two_sample_test
+from jaxbreg.studies.plan import Fields
 from jaxbreg.theory.estimators import corrected_l1, two_step
 from jaxbreg.theory.one_of import OneOf
 from jaxbreg.theory.robust import difference_auto, ratio_robust
@@ -38,7 +40,6 @@ class Recipe(NamedTuple):
         make: a score's class if there is a `model`, and else a public function of two samples.
             Either takes the config's alpha.
         alpha: how to read that alpha, if there is one.
-        corrected: whether the estimator is told the share of outliers, and divides by 1 − ε.
         model_free: whether it chooses its model for each replicate, and so does not trace.
         level: that of its intervals, if it cannot be chosen.
     """
@@ -47,14 +48,26 @@ class Recipe(NamedTuple):
     model: Model | None = None
     alpha: Callable[[Entry], float] | None = None
     default_alpha: int | None = None
-    corrected: bool = False
     model_free: bool = False
     level: float | None = None
     is_test: bool = False
 
 
+# These two import the model-free estimators on first use, which a parametric study is spared.
+def _l1_distance(x: Array, y: Array, **options: Any) -> object:
+    from jaxbreg.estimators.l1_distance import l1_distance
+
+    return l1_distance(x, y, **options)
+
+
+def _two_sample_test(x: Array, y: Array) -> object:
+    from jaxbreg.estimators.permutation.two_sample_test import two_sample_test
+
+    return two_sample_test(x, y)
+
+
 def _distance(**options: Any) -> Recipe:
-    return Recipe(partial(l1_distance, **options), model_free=True, level=0.95)
+    return Recipe(partial(_l1_distance, **options), model_free=True, level=0.95)
 
 
 _DIFFERENCE, _RATIO, _NORMAL = GaussianDifference(), ExpQuadraticRatio(), Gaussian()
@@ -62,7 +75,7 @@ _SCALED_POWER = Recipe(DensityPower, Scaled(_DIFFERENCE), Entry.odd_alpha)
 RECIPES = {
     "difference_power": Recipe(DensityPower, _DIFFERENCE, Entry.odd_alpha),
     "difference_power_scaled": _SCALED_POWER,
-    "difference_power_scaled_corrected": _SCALED_POWER._replace(corrected=True),
+    "difference_power_scaled_corrected": _SCALED_POWER,
     "difference_spherical": Recipe(PseudoSpherical, _DIFFERENCE, Entry.odd_alpha),
     "difference_auto": Recipe(difference_auto, alpha=Entry.odd_alpha, default_alpha=1),
     "ratio_power": Recipe(DensityPower, _RATIO, Entry.alpha),
@@ -76,7 +89,7 @@ RECIPES = {
     "l1_distance_auto": _distance(contamination="auto"),
     "kernel_logistic": _distance(method="logistic"),
     **{method: _distance(method=method) for method in ("ulsif", "rulsif", "kliep", "lsdd")},
-    "two_sample_test": Recipe(two_sample_test, model_free=True, is_test=True),
+    "two_sample_test": Recipe(_two_sample_test, model_free=True, is_test=True),
 }
 
 
@@ -92,15 +105,19 @@ class Estimator(NamedTuple):
         alpha = "" if self.alpha is None else f"{self.alpha:.12g}"
         return self.name, alpha, str(n), str(outliers)
 
-    def corrects(self, other: "Estimator") -> bool:
-        """Whether this estimator is `other` with a correction for outliers."""
-        plain = self.recipe._replace(corrected=False)
-        return self.recipe.corrected and (other.recipe, other.alpha) == (plain, self.alpha)
+    @property
+    def is_corrected(self) -> bool:
+        """Whether it is told the share ε of outliers, and divides another's estimate by 1 − ε."""
+        return self != self.uncorrected
 
-    def function(
-        self, study: Sequence["Estimator"], level: float | None, share: float
-    ) -> Callable[..., object]:
-        """The function of (x, y), for intervals at this level and this share of outliers."""
+    @property
+    def uncorrected(self) -> "Estimator":
+        return self._replace(name=self.name.removesuffix("_corrected"))
+
+    def function(self, study: Sequence["Estimator"], level: float | None) -> Callable[..., object]:
+        """The function of padded samples x and y, with any intervals at this level."""
+        if self.recipe.model_free:
+            return partial(_on_rows, self._with_alpha())
         if (model := self.recipe.model) is None:
             return self._with_alpha()
         score = self._score()
@@ -109,7 +126,7 @@ class Estimator(NamedTuple):
         if model.signed:  # Each α would otherwise compile a solver.
             scores = tuple(dict.fromkeys(e._score() for e in study if e.recipe.model is model))
             score = OneOf(scores, scores.index(score))
-        return partial(_joint, score, model, level, share if self.recipe.corrected else None)
+        return partial(_joint, score, model, level)
 
     def _with_alpha(self) -> Callable[..., object]:
         make = self.recipe.make
@@ -133,26 +150,44 @@ def parse_estimators(entry: Entry) -> list[Estimator]:
     return [Estimator(name, None)]
 
 
-def _joint(
-    score: Score,
-    model: Model,
-    level: float | None,
-    share: float | None,
-    x: Sample | Array,
-    y: Sample | Array,
-) -> object:
-    """One fit to both samples, with the paper's plug-in L1, corrected for any `share`."""
+def corrected(share: float, fields: Fields) -> Fields:
+    """An estimate and its interval, corrected for this share of outliers."""
+    return {
+        name: values if name == "status" else corrected_l1(values, share)
+        for name, values in fields.items()
+    }
 
-    def corrected(l1: Array) -> Array:
-        return l1 if share is None else corrected_l1(l1, share)
 
-    fitted = fit(score, model, x, y)
-    estimate = SimpleNamespace(l1=corrected(fitted.l1_plug_in), status=fitted.status)
+class _PlugIn(NamedTuple):
+    l1: Array
+    status: Array
+
+
+_fit_values = jit(partial(fit_values, padded=False))
+
+
+def _fit(score: Score, model: Model, x: Sample, y: Sample | None = None) -> Fit:
+    """`fit` without its derivatives, which take several times as long to trace as its value."""
+    score, _, model, samples = checked_method(score, None, model, x, y)
+    solver = checked_solver(None, model, samples, None)
+    return _fit_values(score, None, model, solver, samples, None)
+
+
+def _joint(score: Score, model: Model, level: float | None, x: Sample, y: Sample) -> object:
+    """One fit to both samples, with the paper's plug-in L1."""
+    fitted = _fit(score, model, x, y)
+    estimate = _PlugIn(fitted.l1_plug_in, fitted.status)
     if level is None:
         return estimate
-    errors = uncertainty(score, model, fitted, x, y, level=level, plug_in=True)
-    return estimate, [corrected(end) for end in errors.l1_interval]
+    return estimate, uncertainty(score, model, fitted, x, y, level=level, plug_in=True)
 
 
-def _separate(score: Score, x: Sample | Array, y: Sample | Array) -> Fit:
-    return two_step(fit(score, _NORMAL, x), fit(score, _NORMAL, y))
+def _separate(score: Score, x: Sample, y: Sample) -> Fit:
+    # A loop over the two samples compiles one fit, where two calls would compile two.
+    both = jax.tree.map(lambda *parts: jnp.stack(parts), x, y)
+    fits = lax.map(partial(_fit, score, _NORMAL), both)
+    return two_step(fits[0], fits[1])
+
+
+def _on_rows(estimator: Callable[..., object], *samples: Sample) -> object:
+    return estimator(*(sample.points[sample.given_weights] for sample in samples))

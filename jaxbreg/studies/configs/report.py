@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxbreg.plots.axes import tick_numbers
 from jaxbreg.studies.configs.design import LABEL_NAMES, Design
 from jaxbreg.studies.outcome import failure_notices
 from jaxbreg.studies.results import draw_lines, plain_table
@@ -16,6 +17,8 @@ from jaxbreg.theory.laws import NormalLaw
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+LEFT_INCHES, PANEL_INCHES, LEGEND_INCHES, LEGEND_ROW_INCHES = 0.8, 3.4, 3.3, 0.18
 
 
 def summary_rows(design: Design, tallies: Sequence[Tally]) -> list[dict[str, object]]:
@@ -76,7 +79,11 @@ def error_figure(design: Design, tallies: Sequence[Tally]) -> "Figure":
     colours = [colormaps["tab10"](list(dict.fromkeys(names)).index(name) % 10) for name in names]
     dashes = [["-", "--", ":", "-."][names[:i].count(name) % 4] for i, name in enumerate(names)]
 
-    figure = Figure(figsize=(3.6 * len(design.outliers) + 3.4, 4.6), layout="constrained")
+    # Fixed margins halve the time, because matplotlib would draw every label to measure it.
+    width = LEFT_INCHES + PANEL_INCHES * len(design.outliers) + LEGEND_INCHES
+    figure = Figure(figsize=(width, max(4.6, LEGEND_ROW_INCHES * (len(estimators) + 2))))
+    left, right = LEFT_INCHES / width, 1 - LEGEND_INCHES / width
+    figure.subplots_adjust(left, bottom=0.11, right=right, top=0.93, wspace=0.06)
     panels = figure.subplots(1, len(design.outliers), sharey=True, squeeze=False)[0]
     for outliers, ax in zip(design.outliers, panels, strict=True):
         lines = [
@@ -86,10 +93,14 @@ def error_figure(design: Design, tallies: Sequence[Tally]) -> "Figure":
         ax.set_prop_cycle(color=colours, linestyle=dashes)
         handles = draw_lines(ax, lines, "n", design.sizes)
         ax.set(title=f"{outliers} outliers", yscale="log")
+        ax.minorticks_off()
+    tick_numbers(panels[0].yaxis)
     panels[0].set_ylabel(f"mean {'relative' if design.truth else 'absolute'} error of L1")
     labels = [name if alpha is None else f"{name}, α = {alpha:g}" for name, alpha in estimators]
     artists = [handle.lines[0] for handle in handles]
-    figure.legend(artists, labels, loc="outside right center", fontsize=8, handlelength=3)
+    figure.legend(
+        artists, labels, loc="center left", bbox_to_anchor=(right, 0.5), fontsize=8, handlelength=3
+    )
     return figure
 
 

@@ -1,0 +1,187 @@
+"""A study on an executor has the results of one process. Dask listens on loopback alone."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import jaxbreg as jb
+from jaxbreg.cli import scheduler
+from jaxbreg.cli.main import main
+from jaxbreg.studies import executors
+
+CONFIG = """
+replicates = 30
+sizes = [100, 200]
+p = { law = "normal" }
+q = { law = "normal", mean = 1 }
+estimators = [{ name = "separate_kl" }]
+"""
+
+
+def draw(key, shift):
+    x, y = jax.random.normal(key, (2, 20))
+    return x, y + shift
+
+
+def gap(x, y):
+    return y.mean() - x.mean()
+
+
+def fussy(x, y):
+    if x[0] > 0.5:
+        raise ValueError("too large")
+    return gap(x, y)
+
+
+def reseeding(x, y):
+    np.random.seed(int(1000 * abs(x[0])))  # noqa: NPY002
+    return np.mean([np.random.choice(x) for _ in range(20)])  # noqa: NPY002
+
+
+def study(estimators=(), **options):
+    estimators = {"gap": gap, "fussy": fussy, "reseeding": reseeding} | dict(estimators)
+    return jb.study(draw, estimators, {"shift": [0, 1]}, lambda shift: shift, 40, **options)
+
+
+def results(folder):
+    return [(folder / name).read_text() for name in ("replicates.csv", "summary.csv")]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    assert study(out=folder).summary[1]["failed"] > 0
+    return results(folder)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        ThreadPoolExecutor,
+        pytest.param(
+            partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn")),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_pool_gives_the_results_of_one_process(pool, alone, tmp_path):
+    with pool(2) as executor:
+        study(out=tmp_path, executor=executor)
+    assert results(tmp_path) == alone
+
+
+def test_a_study_whose_executor_breaks_resumes(alone, tmp_path):
+    class Breaking(ThreadPoolExecutor):
+        left = 9
+
+        def submit(self, *arguments):
+            self.left -= 1
+            return super().submit(*arguments if self.left > 0 else (os.read, -1, 1))
+
+    with Breaking(2) as executor, pytest.raises(OSError, match="Bad file descriptor"):
+        study(out=tmp_path, executor=executor)
+    assert (tmp_path / "replicates.partial").read_text().count("\n") == 1 + 8 * 3
+    with ThreadPoolExecutor(2) as executor:
+        study(out=tmp_path, executor=executor)
+    assert results(tmp_path) == alone
+
+
+def test_samples_of_many_lengths_are_not_batched_in_a_block_of_one(monkeypatch):
+    def ragged(key):
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        return rng.normal(size=(2, rng.integers(20, 90)))
+
+    run = partial(jb.study, ragged, {"gap": gap}, replicates=12)
+    monkeypatch.delattr("jaxbreg.studies.run.Runner._map")
+    with ThreadPoolExecutor(1) as executor:
+        assert run(executor=executor).summary == run().summary
+
+
+def test_a_block_larger_than_a_workers_memory_is_divided(alone, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxbreg.studies.run.Runner.capacity", lambda *_: 3)
+    with ThreadPoolExecutor(1) as executor:
+        study(out=tmp_path, executor=executor)
+    assert results(tmp_path) == alone
+
+
+def test_what_an_executor_cannot_get_right_is_refused(monkeypatch):
+    rng = np.random.default_rng(0)
+    with pytest.raises(TypeError, match="get_executor"):
+        study(executor=4)
+    with ThreadPoolExecutor(1) as executor:
+        with pytest.raises(ValueError, match="Seed them inside each call"):
+            study({"noisy": lambda x, y: rng.choice(x)}, executor=executor)
+        run_job = executors.run_job
+        monkeypatch.setattr(executors, "run_job", lambda job: run_job(job._replace(version="9")))
+        with pytest.raises(ValueError, match="the study has 9"):
+            study(executor=executor)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    from distributed import LocalCluster
+
+    # Without a dashboard Dask still serves its health checks, so that port is kept private too.
+    private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    file = str(tmp_path_factory.mktemp("dask") / "scheduler.json")
+    options = {"scheduler_kwargs": {"dashboard": False, "scheduler_file": file}}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **private, **options) as cluster:
+        processes = psutil.Process(), *psutil.Process().children()
+        links = [link for process in processes for link in process.net_connections()]
+        assert {link.laddr.ip for link in links if link.status == "LISTEN"} == {"127.0.0.1"}
+        yield cluster
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_dask_loses_nothing_when_a_worker_is_killed(cluster, alone, tmp_path):
+    mark = tmp_path / "killed"
+
+    def fatal(x, y):
+        if y.mean() > 1.2 and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return fussy(x, y)
+
+    with cluster.get_client() as client:
+        study({"fussy": fatal}, out=tmp_path / "out", executor=client.get_executor())
+    assert mark.exists()
+    assert results(tmp_path / "out") == alone
+
+
+def run_config(folder, out, *options):
+    (folder / "study.toml").write_text(CONFIG)
+    return main(["study", str(folder / "study.toml"), "--out", str(folder / out), *options])
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_schedulers_address_or_file(cluster, tmp_path, monkeypatch):
+    assert run_config(tmp_path, "alone") == 0
+    monkeypatch.delattr("jaxbreg.studies.run.Runner.run")  # Only the workers can run a block now.
+    file = cluster.scheduler.scheduler_file
+    for out, given in ("address", cluster.scheduler_address), ("file", file):
+        assert run_config(tmp_path, out, "--scheduler", str(given)) == 0
+        assert results(tmp_path / out) == results(tmp_path / "alone")
+
+
+def test_a_scheduler_that_is_not_there_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 0.3)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        for given in address, f"nonsense://{address}", str(tmp_path / "dask.json"):
+            assert run_config(tmp_path, "out", "--scheduler", given) == 2
+            assert given in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert run_config(tmp_path, "out", "--scheduler", address) == 2
+    assert "pip install distributed" in capsys.readouterr().err
