@@ -163,7 +163,7 @@ class _PlugIn(NamedTuple):
     status: Array
 
 
-_fit_values = jit(partial(fit_values, padded=False))
+_fit_values = jit(fit_values)
 
 
 def _fit(score: Score, model: Model, x: Sample, y: Sample | None = None) -> Fit:
