@@ -140,7 +140,7 @@ def test_an_estimator_with_state_gives_the_results_of_a_loop(make, data):
 
 def test_state_that_shows_only_later_is_reported(data):
     rng, late = np.random.default_rng(0), data[20][0][0]
-    with pytest.warns(RuntimeWarning, match="keep state between calls"):
+    with pytest.warns(RuntimeWarning, match="keep state only after"):
         estimates(lambda x, y: pause() or (rng.normal() if x[0] == late else x[0]))
 
 
