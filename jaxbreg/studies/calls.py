@@ -99,7 +99,7 @@ def _round(
     if has_changed or (differs and not is_random and not is_first_round):
         warnings.warn(
             "An estimator turned out to keep state only after it had run in threads, so results "
-            "may differ from one thread's. Create its random generator or other state in each call.",
+            "may differ from one thread's. Create that state inside each call.",
             RuntimeWarning,
             stacklevel=2,
         )

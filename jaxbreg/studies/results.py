@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.container import ErrorbarContainer
 
+#: A row of a summary: the estimator, the setting, and the measures.
+Row = dict[str, Any]
+
+DASHES = "-", "--", ":", "-."
 _ESCAPES = {mark: "\\" + mark for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -40,13 +44,13 @@ class Study:
         keys: the names of the grid's settings.
     """
 
-    summary: list[dict[str, Any]]
+    summary: list[Row]
     errors: dict[str, str]
     keys: tuple[str, ...]
     _outcomes: list[list[Outcome]] = dataclasses.field(compare=False)
 
     @property
-    def replicates(self) -> list[dict[str, Any]]:
+    def replicates(self) -> list[Row]:
         """A dict for each estimate: its cell, `replicate`, and the columns of replicates.csv."""
         return [
             {key: row[key] for key in ("estimator", *self.keys)}
@@ -75,27 +79,16 @@ class Study:
         defaults = (name for name in ("rmse", "rejected", "mean") if name in self._applicable())
         (measure,) = self._checked((measure or next(defaults, "failed"),))
         keys = [*self.keys, "estimator"]
-        values = {key: list(dict.fromkeys(_text(row[key]) for row in self.summary)) for key in keys}
-        against = against or max(self.keys, key=lambda key: len(values[key]), default="estimator")
+        counts = {key: len(_levels(self.summary, key)) for key in self.keys}
+        against = against or max(counts, key=counts.__getitem__, default="estimator")
         if against not in keys:
             raise ValueError(f"against must be one of {keys}, not {against!r}.")
-        numeric = all(type(row[against]) in (int, float) for row in self.summary)
-        varying = [key for key in self.keys if key != against and len(values[key]) > 1]
-        lines: dict[str, list[tuple[float, float, float]]] = {}
-        places = []
-        for row in self.summary:
-            places.append(row[against] if numeric else values[against].index(_text(row[against])))
-            if row[measure] is not None:
-                name = [] if against == "estimator" else [row["estimator"]]
-                name += [f"{key}={_text(row[key])}" for key in varying]
-                point = places[-1], row[measure], row[measure + "_se"] or 0
-                lines.setdefault(", ".join(name), []).append(point)
-
-        ax, names = ax or new_axes(), None if numeric else values[against]
-        handles = draw_lines(ax, list(lines.values()), against, places, names)
-        ax.set_ylabel(measure)
+        ax = ax or new_axes()
+        measured = {row["estimator"] for row in self.summary if row[measure] is not None}
+        rows = [row for row in self.summary if row["estimator"] in measured]
+        lines = draw_measure(ax, rows, self.keys, measure, against)
         if any(lines):
-            legend(ax, handles, list(lines), longest=60)
+            legend(ax, list(lines.values()), list(lines), longest=60)
         return ax
 
     def _applicable(self) -> list[str]:
@@ -109,7 +102,7 @@ class Study:
         return measures
 
     def _table(self, measures: tuple[str, ...]) -> list[list[str]]:
-        def cell(row: dict[str, Any], name: str) -> str:
+        def cell(row: Row, name: str) -> str:
             if row[name] is None or name == "failed":
                 return "" if row[name] is None else str(row[name])
             is_share = name in ("coverage", "rejected")
@@ -125,29 +118,43 @@ class Study:
         ]
 
 
-def draw_lines(
-    ax: "Axes",
-    lines: Sequence[Sequence[tuple[float, ...]]],
-    against: str,
-    places: Sequence[float],
-    names: Sequence[str] | None = None,
-) -> list["ErrorbarContainer"]:
-    """Lines through points (place, value, standard error), with bars of two standard errors.
+def draw_measure(
+    ax: "Axes", rows: Sequence[Row], keys: Sequence[str], measure: str, against: str
+) -> dict[str, "ErrorbarContainer"]:
+    """Draw a measure with bars of two standard errors, and return each line by its name.
 
-    `places` are those of the whole study. If they have `names`, the points are not joined.
+    Each estimator has a line for each value of the other `keys`. A measure of None is a gap.
     """
-    handles, dashes = [], "" if names else None  # None leaves the choice to the axes.
-    for points in lines:
-        x, y, error = np.reshape(sorted(points), (-1, 3)).T
-        handles.append(ax.errorbar(x, y, 2 * error, capsize=2, marker="o", ms=4, ls=dashes))
-    if names:
+    names = _levels(rows, against)
+    is_numeric = all(type(row[against]) in (int, float) for row in rows)
+    places = [row[against] if is_numeric else names.index(_text(row[against])) for row in rows]
+    varying = [key for key in keys if key != against and len(_levels(rows, key)) > 1]
+    points: dict[str, list[tuple[float, float, float]]] = {}
+    for row, place in zip(rows, places, strict=True):
+        name = [] if against == "estimator" else [row["estimator"]]
+        name += [f"{key}={_text(row[key])}" for key in varying]
+        point = place, row[measure], row[measure + "_se"] or 0
+        points.setdefault(", ".join(name), []).append(point)
+
+    lines = {}
+    for index, (title, line) in enumerate(points.items()):
+        x, y, error = np.array(sorted(line, key=lambda point: point[0]), float).T
+        # The colours repeat after ten lines, and named values have no order to join them in.
+        dashes = DASHES[index // 10 % len(DASHES)] if is_numeric else ""
+        lines[title] = ax.errorbar(x, y, 2 * error, capsize=2, marker="o", ms=4, ls=dashes)
+    if not is_numeric:
         name_ticks(ax.xaxis, names)
     elif 0 < 10 * min(places) <= max(places):
         ax.set_xscale("log")
         tick_numbers(ax.xaxis)
     ax.set_xlabel(label(against), **PLAIN)
+    ax.set_ylabel(measure)
     ax.grid(alpha=0.3)
-    return handles
+    return lines
+
+
+def _levels(rows: Sequence[Row], key: str) -> list[str]:
+    return list(dict.fromkeys(_text(row[key]) for row in rows))
 
 
 def _text(value: object) -> str:

@@ -101,6 +101,10 @@ class Estimator(NamedTuple):
     def recipe(self) -> Recipe:
         return RECIPES[self.name]
 
+    @property
+    def title(self) -> str:
+        return self.name if self.alpha is None else f"{self.name}, α = {self.alpha:.12g}"
+
     def labels(self, n: int, outliers: int) -> tuple[str, ...]:
         alpha = "" if self.alpha is None else f"{self.alpha:.12g}"
         return self.name, alpha, str(n), str(outliers)
