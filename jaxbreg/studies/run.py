@@ -18,7 +18,7 @@ from jaxbreg.studies.batched import TURNS, map_trace, next_trace, pure_trace, us
 from jaxbreg.studies.calls import Replicate, call_in_threads
 from jaxbreg.studies.draws import DrawnBlock
 from jaxbreg.studies.outcome import Outcome, as_numbers, outcome_fields, outcomes_from
-from jaxbreg.studies.plan import Fields, Plan
+from jaxbreg.studies.plan import MOST_REPLICATES, Fields, Plan
 
 T = TypeVar("T")
 
@@ -86,6 +86,15 @@ class Runner:
         most = max(1, min(most, MOST_BLOCK_OUTCOMES // len(cells)))
         return even_share(self.plan.replicates, most)
 
+    def replicates(
+        self, setting: int, indices: range, most: int = MOST_REPLICATES
+    ) -> Iterator[list[Outcome]]:
+        """Each of these replicates, in blocks that fit this machine, and of at `most` so many."""
+        size = min(most, self.capacity(setting))
+        for first in indices[::size]:
+            for part in self.run(Block(setting, first, min(size, indices.stop - first), size)):
+                yield from part
+
     def run(self, block: Block) -> Iterator[list[list[Outcome]]]:
         """The block's replicates in order, each as a list of its cells' outcomes.
 
@@ -128,10 +137,8 @@ class Runner:
 
     def _batched(self, setting: int, data: DrawnBlock) -> list[list[Outcome]]:
         """Each cell's outcomes, or an empty list if its estimator cannot be batched."""
-        cells, estimators = (
-            self.plan.settings[setting].cells,
-            self.plan.settings[setting].estimators,
-        )
+        cells = self.plan.settings[setting].cells
+        estimators = self.plan.settings[setting].estimators
 
         def mapped(trace: Trace | None) -> Fields | None:
             return None if trace is None else _attempt(self._map, trace, data)

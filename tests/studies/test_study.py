@@ -367,6 +367,35 @@ def test_a_mended_failure_and_a_changed_draw_are_noticed(tmp_path):
         jb.study(lambda key: draw(key, shift=0.5), rejects, replicates=40, out=tmp_path / "b")
 
 
+def float32_mean(x, order):
+    """Where a mean is near 0, rounding is a large share of it."""
+    return float(np.cumsum(np.float32(x)[order])[-1] / len(x))
+
+
+@pytest.mark.parametrize(
+    ("order", "change", "resumes"),
+    [
+        (np.s_[::-1], lambda mean, x: mean, True),
+        (np.s_[::-1], lambda mean, x: mean + (x[0] > 1), True),  # Rounding can tip a few results.
+        (np.s_[:], lambda mean, x: mean + (x[0] > 1), False),  # Here none can have been tipped.
+        (np.s_[::-1], lambda mean, x: 1 / 0 if x[0] > 1 else mean, False),
+        (np.s_[::-1], lambda mean, x: 1.001 * mean, False),
+    ],
+)
+def test_a_folder_resumes_where_sums_have_another_order(order, change, resumes, tmp_path):
+    def run(estimator):
+        return jb.study(partial(draw, n=5000), {"mean": estimator}, replicates=40, out=tmp_path)
+
+    before = estimates(run(lambda x, y: float32_mean(x, np.s_[:])))
+    (tmp_path / "replicates.csv").rename(tmp_path / "replicates.partial")
+    again = partial(run, lambda x, y: change(float32_mean(x, order), x))
+    if resumes:
+        assert list(estimates(again())) == list(before)
+    else:
+        with pytest.raises(ValueError, match="other code"):
+            again()
+
+
 def test_settings_that_differ_in_a_number_share_their_programs():
     jb.study(draw, {"gap": gap}, {"shift": 0.5}, replicates=5)
     with compilations() as seen:

@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -18,6 +21,8 @@ from jaxbreg.cli import scheduler
 from jaxbreg.cli.main import main
 from jaxbreg.studies import executors
 
+# Without a dashboard Dask still serves its health checks, so that port is kept private too.
+PRIVATE = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 CONFIG = """
 replicates = 30
 sizes = [100, 200]
@@ -75,7 +80,7 @@ def alone(tmp_path_factory):
 )
 def test_a_pool_gives_the_results_of_one_process(pool, alone, tmp_path):
     with pool(2) as executor:
-        study(out=tmp_path, executor=executor)
+        study({"gap": lambda x, y: gap(x, y)}, out=tmp_path, executor=executor)
     assert results(tmp_path) == alone
 
 
@@ -121,20 +126,33 @@ def test_what_an_executor_cannot_get_right_is_refused(monkeypatch):
         with pytest.raises(ValueError, match="Seed them inside each call"):
             study({"noisy": lambda x, y: rng.choice(x)}, executor=executor)
         run_job = executors.run_job
-        monkeypatch.setattr(executors, "run_job", lambda job: run_job(job._replace(version="9")))
+        monkeypatch.setattr(executors, "run_job", lambda job: run_job(replace(job, version="9")))
         with pytest.raises(ValueError, match="the study has 9"):
             study(executor=executor)
+
+
+def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
+    class Pickling(ThreadPoolExecutor):
+        def submit(self, fn, job):
+            return super().submit(fn, pickle.loads(pickle.dumps(job)))
+
+    lock = threading.Lock()
+    with Pickling(1) as executor:
+        with pytest.raises(TypeError, match="cannot be sent to another process.*lock"):
+            study({"locked": lambda x, y: lock.locked()}, executor=executor)
+        monkeypatch.setitem(sys.modules, "cloudpickle", None)
+        assert study(executor=executor).summary == study().summary
+        with pytest.raises(TypeError, match="pip install cloudpickle"):
+            study({"gap": lambda x, y: gap(x, y)}, executor=executor)
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     from distributed import LocalCluster
 
-    # Without a dashboard Dask still serves its health checks, so that port is kept private too.
-    private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     file = str(tmp_path_factory.mktemp("dask") / "scheduler.json")
     options = {"scheduler_kwargs": {"dashboard": False, "scheduler_file": file}}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **private, **options) as cluster:
+    with LocalCluster(n_workers=2, threads_per_worker=1, **PRIVATE, **options) as cluster:
         processes = psutil.Process(), *psutil.Process().children()
         links = [link for process in processes for link in process.net_connections()]
         assert {link.laddr.ip for link in links if link.status == "LISTEN"} == {"127.0.0.1"}
@@ -171,6 +189,27 @@ def test_the_command_takes_a_schedulers_address_or_file(cluster, tmp_path, monke
     for out, given in ("address", cluster.scheduler_address), ("file", file):
         assert run_config(tmp_path, out, "--scheduler", str(given)) == 0
         assert results(tmp_path / out) == results(tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
+    from distributed import LocalCluster
+
+    with LocalCluster(n_workers=0, **PRIVATE, scheduler_kwargs={"dashboard": False}) as empty:
+        address, next_block = empty.scheduler_address, executors._next_block
+
+        def closing(plan, done, rate):
+            if done == 3:
+                empty.close()
+            return next_block(plan, done, rate)
+
+        monkeypatch.setattr(executors, "_next_block", closing)
+        monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 2)
+        assert run_config(tmp_path, "out", "--scheduler", address) == 2
+    message = capsys.readouterr().err
+    assert f"Waiting for a worker to join {address}" in message
+    assert f"The cluster at {address} lost a block" in message
+    assert run_config(tmp_path, "out") == 0
 
 
 def test_a_scheduler_that_is_not_there_is_named(tmp_path, monkeypatch, capsys):
