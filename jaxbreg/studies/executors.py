@@ -92,7 +92,7 @@ def _next_block(plan: Plan, done: int, bytes_a_second: float) -> tuple[Block, in
     source, cells = plan.settings[setting]
     each = max(source.replicate_bytes(), 1)
     # Sizes are powers of 4, because a device compiles for each.
-    size = 4 ** int(math.log(max(BLOCK_SECONDS * bytes_a_second / each, 1), 4))
+    size = 4 ** round(math.log(max(BLOCK_SECONDS * bytes_a_second / each, 1), 4))
     size = min(size, plan.replicates, MOST_BLOCK_OUTCOMES // len(cells))
     length = min(size, plan.replicates - first)
     return Block(setting, first, length, size), length * each

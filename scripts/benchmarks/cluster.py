@@ -56,8 +56,8 @@ def blocks():
         with mock.patch.object(executors, "BLOCK_SECONDS", 0):  # Each block has one replicate.
             block = seconds_each(1000)
         result = seconds_each(500_000)
-    # A block's length is a power of 4, so it may take only a quarter of the time that is aimed at.
-    shortest = executors.BLOCK_SECONDS / 4
+    # A block's length is a power of 4, so it may take only half the time that is aimed at.
+    shortest = executors.BLOCK_SECONDS / 2
     for rate in FITS_A_SECOND:
         workers = 1 / (block / shortest + rate * result)
         print(f"A client feeds {workers:.0f} workers that each give {rate:,} results a second.")
