@@ -1,5 +1,6 @@
 """Run a study's estimators, a block of replicates at a time."""
 
+import contextlib
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -13,6 +14,7 @@ from jaxbreg.batch.devices import local_devices, replicates_that_fit
 from jaxbreg.batch.map_batch import is_wide
 from jaxbreg.batch.memory import ProgramLimit, raise_if_out_of_memory
 from jaxbreg.core.numerics.arrays import even_share
+from jaxbreg.core.numerics.compiling import for_one_core
 from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.studies.batched import TURNS, map_trace, next_trace, pure_trace, uses_jax
 from jaxbreg.studies.calls import Replicate, call_in_threads
@@ -163,13 +165,14 @@ class Runner:
         first = cache(lambda: self._first_replicates(setting))
         for index, estimator in enumerate(self.plan.settings[setting].estimators):
             fields, trace = partial(_fields, estimator), None
-            if index not in known:
-                # Samples that are drawn one by one may have one shape in some blocks only.
-                example = data if data.listed is None else first()
-                trace = _attempt(self._faithful_trace, fields, example, first)
-                known[index] = trace is not None
-            if known[index] and (trace is None or data.listed is not None):
-                trace = _attempt(next_trace, fields, data.stacked) if data.stacked else None
+            with contextlib.nullcontext() if self._wide else for_one_core():
+                if index not in known:
+                    # Samples that are drawn one by one may have one shape in some blocks only.
+                    example = data if data.listed is None else first()
+                    trace = _attempt(self._faithful_trace, fields, example, first)
+                    known[index] = trace is not None
+                if known[index] and (trace is None or data.listed is not None):
+                    trace = _attempt(next_trace, fields, data.stacked) if data.stacked else None
             yield trace
 
     def _first_replicates(self, setting: int) -> DrawnBlock:
