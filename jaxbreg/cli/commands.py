@@ -18,7 +18,9 @@ def run(options: argparse.Namespace) -> int:
     gc.set_threshold(200_000)
     command = {"compare": _on_tables, "weights": _on_tables, "study": _study, "verify": _verify}
     with private_cache():
-        return command[options.command](options) or 0
+        status = command[options.command](options) or 0
+    gc.freeze()  # Python's last collections, as it exits, would take half a second.
+    return status
 
 
 def _on_tables(options: argparse.Namespace) -> int | None:
