@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -86,16 +85,20 @@ def fit_values(
     solver: Solver,
     samples: Sequence[Sample],
     init: Theta,
+    tiles: Tiles | None = None,
     rough: bool = True,
 ) -> Fit:
-    """`fit` on checked arguments, without derivatives."""
-    tiles, held_out = Tiles.of_samples(samples, padded=True), solver.held_out_rows(samples)
+    """`fit` on checked arguments, without derivatives. The samples may be laid out already."""
+    tiles = Tiles.of_samples(samples, padded=True) if tiles is None else tiles
+    held_out = solver.held_out_rows(samples)
     roughness = Roughness.of(model, solver, samples) if rough else None
 
     def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
-        setup, first = prepare(model, tiles, init, held_out, roughness, turn)
-        is_rough = jnp.asarray(turn == Turn.ROUGH) if roughness else None
-        solution = solve(solver, Problem(score, penalty, *setup), first, is_rough)
+        is_rough, is_retry = turn == Turn.ROUGH, turn == Turn.RETRY
+        setup, first = prepare(model, tiles, init, held_out, roughness, is_rough, is_retry)
+        solution = solve(
+            solver, Problem(score, penalty, *setup), first, is_rough if roughness else None
+        )
         return finish(setup, score.sees_scale, solution, turn)
 
     return in_turns(model, Turn.ROUGH if roughness else Turn.EXACT, attempt)
@@ -110,8 +113,13 @@ def _fit_once(
     samples: Sequence[Sample],
     init: Theta,
 ) -> Fit:
-    work = len(samples[0].points) * model.parameter_count(theta_template(model, samples))
-    return fit_values(score, penalty, model, solver, samples, init, rough=work >= ROUGH_WORK)
+    rough = repays_rough_search(model, samples)
+    return fit_values(score, penalty, model, solver, samples, init, rough=rough)
+
+
+def repays_rough_search(model: Model, samples: Sequence[Sample]) -> bool:
+    count = model.parameter_count(theta_template(model, samples))
+    return len(samples[0].points) * count >= ROUGH_WORK
 
 
 @jit
