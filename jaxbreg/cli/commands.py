@@ -18,7 +18,9 @@ def run(options: argparse.Namespace) -> int:
     gc.set_threshold(200_000)
     command = {"compare": _on_tables, "weights": _on_tables, "study": _study, "verify": _verify}
     with private_cache():
-        return command[options.command](options) or 0
+        status = command[options.command](options) or 0
+    gc.freeze()  # Python's last collections, as it exits, would take half a second.
+    return status
 
 
 def _on_tables(options: argparse.Namespace) -> int | None:
@@ -45,10 +47,8 @@ def _on_tables(options: argparse.Namespace) -> int | None:
 
 def _study(options: argparse.Namespace) -> None:
     from jaxbreg.cli.study import study
-    from jaxbreg.studies.configs import cluster
 
-    joined = cluster.join(options.coordinator, options.listen, options.processes, options.rank)
-    study(options.config, options.out, options.strategy, joined)
+    study(options.config, options.out, options.strategy, options.scheduler)
 
 
 def _verify(options: argparse.Namespace) -> int:

@@ -1,9 +1,7 @@
 """One fit, as a differentiable function of its samples, and the objective that it minimises."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -36,8 +34,6 @@ from jaxbreg.core.tiles import Tiles, pad
 # With fewer rows times parameters, a single fit gains too little to repay compiling a rough search.
 ROUGH_WORK = 2**17
 
-_interceptor: ContextVar[Callable[..., Fit | None]] = ContextVar("fit", default=lambda *_: None)
-
 
 def fit(
     score: Score,
@@ -67,25 +63,12 @@ def fit(
     """
     score, penalty, model, samples = checked_method(score, penalty, model, x, y)
     solver = checked_solver(solver, model, samples, penalty)
-    options = {"solver": solver, "init": init, "penalty": penalty}
-    if (intercepted := _interceptor.get()(score, model, x, y, options)) is not None:
-        return intercepted
     init = None if init is None else checked_theta(model, init, samples, "init")
     method = score, penalty, model, solver
     if not is_eager((method, samples, init)):
         return fit_with_derivatives(*method, samples, init)
     fitted = _fit_once(*method, pad(samples, coarse=not model.flexible), init)
     return jax.device_put(without_padding(fitted, samples)) if fitted.held_out else fitted
-
-
-@contextlib.contextmanager
-def intercepting(interceptor: Callable[..., Fit | None]) -> Iterator[None]:
-    """Offer each call of `fit` to a batch first, which may answer it or return None."""
-    token = _interceptor.set(interceptor)
-    try:
-        yield
-    finally:
-        _interceptor.reset(token)
 
 
 def without_padding(fit: Fit, samples: Sequence[Sample]) -> Fit:

@@ -3,6 +3,7 @@
 import csv
 import gc
 import shutil
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,9 @@ from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 import jaxbreg as jb
-from jaxbreg.batch import map_fits, memory
+from jaxbreg.batch import memory
+from jaxbreg.studies import run, summary
 from jaxbreg.studies import study as module
-from jaxbreg.studies import summary
 
 SCORE, MODEL = jb.Logistic(), jb.ExpQuadraticRatio()
 
@@ -203,13 +204,10 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
         "own penalty": lambda x, y: jb.fit(SCORE, MODEL, x, y, penalty=x[0] ** 2),
         "slope": lambda x, y: jax.grad(lambda s: jb.fit(SCORE, MODEL, x + s, y).l1)(0.0),
     }
-    batches, samples = [], []
-    monkeypatch.setattr(
-        map_fits, "fit_batch", lambda *a, **k: (jb.fit_batch(*a, **k), batches.append(1))[0]
-    )
-    keep = {"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0}
-    result = jb.study(draw, estimators | keep, {"n": 300, "shift": 1}, 0.766, replicates=3)
-    assert len(batches) == 2  # The first two share theirs, and the last two cannot use one.
+    samples, study = [], partial(jb.study, draw, grid={"n": 300, "shift": 1}, replicates=3)
+    study({"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0})
+    monkeypatch.delattr(run, "_call")
+    result = study(estimators)
     for name, estimator in estimators.items():
         alone = estimator(*samples[2])
         alone = alone[0] if name == "interval" else alone
@@ -367,6 +365,35 @@ def test_a_mended_failure_and_a_changed_draw_are_noticed(tmp_path):
     jb.study(draw, rejects, replicates=40, out=tmp_path / "b")
     with pytest.raises(ValueError, match="other code"):
         jb.study(lambda key: draw(key, shift=0.5), rejects, replicates=40, out=tmp_path / "b")
+
+
+def float32_mean(x, order):
+    """Where a mean is near 0, rounding is a large share of it."""
+    return float(np.cumsum(np.float32(x)[order])[-1] / len(x))
+
+
+@pytest.mark.parametrize(
+    ("order", "change", "resumes"),
+    [
+        (np.s_[::-1], lambda mean, x: mean, True),
+        (np.s_[::-1], lambda mean, x: mean + (x[0] > 1), True),  # Rounding can tip a few results.
+        (np.s_[:], lambda mean, x: mean + (x[0] > 1), False),  # Here none can have been tipped.
+        (np.s_[::-1], lambda mean, x: 1 / 0 if x[0] > 1 else mean, False),
+        (np.s_[::-1], lambda mean, x: 1.001 * mean, False),
+    ],
+)
+def test_a_folder_resumes_where_sums_have_another_order(order, change, resumes, tmp_path):
+    def run(estimator):
+        return jb.study(partial(draw, n=5000), {"mean": estimator}, replicates=40, out=tmp_path)
+
+    before = estimates(run(lambda x, y: float32_mean(x, np.s_[:])))
+    (tmp_path / "replicates.csv").rename(tmp_path / "replicates.partial")
+    again = partial(run, lambda x, y: change(float32_mean(x, order), x))
+    if resumes:
+        assert list(estimates(again())) == list(before)
+    else:
+        with pytest.raises(ValueError, match="other code"):
+            again()
 
 
 def test_settings_that_differ_in_a_number_share_their_programs():

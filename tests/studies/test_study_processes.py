@@ -1,16 +1,19 @@
-"""Studies that are stopped, resumed, cached, or spread over processes."""
+"""Studies that are stopped, resumed, or cached, and a batch that spans processes."""
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+import jaxbreg
 from jaxbreg.cli.main import main
 
 STUDY = """
@@ -116,6 +119,18 @@ def test_the_cache_is_private_is_used_and_mends_itself(home, tmp_path):
     assert {p for p in cache.iterdir() if p.stat().st_mtime_ns != before.get(p)} == suspect
 
 
+def test_a_second_run_traces_no_fit_unless_the_code_has_changed(home, tmp_path):
+    untraceable = "from jaxbreg.studies.configs import quick_fit; del quick_fit._fit_values"
+    assert finish(start(home, tmp_path / "same", program=after(untraceable))) == 0
+    assert_whole(home, tmp_path / "same")
+    copy = shutil.copytree(Path(jaxbreg.__file__).parent, tmp_path / "jaxbreg")
+    (copy / "new.py").write_text("# Any change will do.")
+    (home / "short.toml").write_text(STUDY.replace("1501", "1"))
+    changed = after(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {untraceable}")
+    process = start(home, tmp_path / "changed", config="short.toml", program=changed)
+    assert finish(process, "name '_fit_values' is not defined") == 0
+
+
 @posix
 def test_the_cache_can_be_off_and_is_never_shared(home, tmp_path):
     off = start(home, home / "whole", "--no-cache", XDG_CACHE_HOME=str(tmp_path))
@@ -131,51 +146,6 @@ def test_the_cache_can_be_off_and_is_never_shared(home, tmp_path):
 def address():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return f"127.0.0.1:{free.getsockname()[1]}"
-
-
-def rank(address, index):
-    return "--coordinator", address, "--processes", "2", "--rank", str(index)
-
-
-def slurm(index):
-    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
-    return job | {"SLURM_LOCALID": "0", "SLURM_PROCID": str(index)}
-
-
-def test_two_processes_give_the_results_of_one_and_listen_on_loopback(home, tmp_path, address):
-    def listeners(process):
-        return {link.laddr.ip for link in process.net_connections() if link.status == "LISTEN"}
-
-    first = start(home, tmp_path / "0", *rank(address, 0))
-    while not (listening := listeners(first)):  # it listens only until the others have joined
-        assert first.poll() is None
-        time.sleep(0.05)
-    second = start(home, tmp_path / "1", *rank(address, 1))
-    wait_for_results(first, tmp_path / "0")
-    listening |= listeners(first) | listeners(second)
-    assert [finish(first, "Relative error"), finish(second)] == [0, 0]
-    assert listening == {"127.0.0.1"}
-    assert_whole(home, tmp_path / "0")
-    assert not (tmp_path / "1").exists()
-
-
-def test_slurm_is_detected_and_a_process_with_another_config_stops_both(home, tmp_path, address):
-    (home / "other.toml").write_text("seed = 1" + STUDY)
-    both = [
-        start(home, tmp_path, "--listen", address, config=name, **slurm(i))
-        for i, name in enumerate(["study.toml", "other.toml"])
-    ]
-    assert [finish(process, "not the config that process 0 has") for process in both] == [2, 2]
-
-
-def test_processes_agree_on_a_config_whose_estimators_are_functions(home, tmp_path, address):
-    (home / "robust.toml").write_text(
-        STUDY.replace("1501", "1")
-        .replace('power", alpha = [0.1, 0.2]', 'robust"')
-        .replace(", 60", "")
-    )
-    both = [start(home, tmp_path, *rank(address, i), config="robust.toml") for i in (0, 1)]
-    assert [finish(both[0], "ratio_robust"), finish(both[1])] == [0, 0]
 
 
 SHARDED = """

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
+from jaxbreg.batch.map_batch import Strategy
 from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.config import Entry
-from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
@@ -24,8 +25,8 @@ from jaxbreg.core.scores import (
     PseudoSpherical,
     Score,
 )
-from jaxbreg.estimators.l1_distance import l1_distance
-from jaxbreg.estimators.permutation.two_sample_test import two_sample_test
+from jaxbreg.studies.configs.quick_fit import quick_fit
+from jaxbreg.studies.plan import Fields
 from jaxbreg.theory.estimators import corrected_l1, two_step
 from jaxbreg.theory.one_of import OneOf
 from jaxbreg.theory.robust import difference_auto, ratio_robust
@@ -38,7 +39,6 @@ class Recipe(NamedTuple):
         make: a score's class if there is a `model`, and else a public function of two samples.
             Either takes the config's alpha.
         alpha: how to read that alpha, if there is one.
-        corrected: whether the estimator is told the share of outliers, and divides by 1 − ε.
         model_free: whether it chooses its model for each replicate, and so does not trace.
         level: that of its intervals, if it cannot be chosen.
     """
@@ -47,14 +47,26 @@ class Recipe(NamedTuple):
     model: Model | None = None
     alpha: Callable[[Entry], float] | None = None
     default_alpha: int | None = None
-    corrected: bool = False
     model_free: bool = False
     level: float | None = None
     is_test: bool = False
 
 
+# These two import the model-free estimators on first use, which a parametric study is spared.
+def _l1_distance(x: Array, y: Array, **options: Any) -> object:
+    from jaxbreg.estimators.l1_distance import l1_distance
+
+    return l1_distance(x, y, **options)
+
+
+def _two_sample_test(x: Array, y: Array) -> object:
+    from jaxbreg.estimators.permutation.two_sample_test import two_sample_test
+
+    return two_sample_test(x, y)
+
+
 def _distance(**options: Any) -> Recipe:
-    return Recipe(partial(l1_distance, **options), model_free=True, level=0.95)
+    return Recipe(partial(_l1_distance, **options), model_free=True, level=0.95)
 
 
 _DIFFERENCE, _RATIO, _NORMAL = GaussianDifference(), ExpQuadraticRatio(), Gaussian()
@@ -62,7 +74,7 @@ _SCALED_POWER = Recipe(DensityPower, Scaled(_DIFFERENCE), Entry.odd_alpha)
 RECIPES = {
     "difference_power": Recipe(DensityPower, _DIFFERENCE, Entry.odd_alpha),
     "difference_power_scaled": _SCALED_POWER,
-    "difference_power_scaled_corrected": _SCALED_POWER._replace(corrected=True),
+    "difference_power_scaled_corrected": _SCALED_POWER,
     "difference_spherical": Recipe(PseudoSpherical, _DIFFERENCE, Entry.odd_alpha),
     "difference_auto": Recipe(difference_auto, alpha=Entry.odd_alpha, default_alpha=1),
     "ratio_power": Recipe(DensityPower, _RATIO, Entry.alpha),
@@ -76,7 +88,7 @@ RECIPES = {
     "l1_distance_auto": _distance(contamination="auto"),
     "kernel_logistic": _distance(method="logistic"),
     **{method: _distance(method=method) for method in ("ulsif", "rulsif", "kliep", "lsdd")},
-    "two_sample_test": Recipe(two_sample_test, model_free=True, is_test=True),
+    "two_sample_test": Recipe(_two_sample_test, model_free=True, is_test=True),
 }
 
 
@@ -88,28 +100,38 @@ class Estimator(NamedTuple):
     def recipe(self) -> Recipe:
         return RECIPES[self.name]
 
+    @property
+    def title(self) -> str:
+        return self.name if self.alpha is None else f"{self.name}, α = {self.alpha:.12g}"
+
     def labels(self, n: int, outliers: int) -> tuple[str, ...]:
         alpha = "" if self.alpha is None else f"{self.alpha:.12g}"
         return self.name, alpha, str(n), str(outliers)
 
-    def corrects(self, other: "Estimator") -> bool:
-        """Whether this estimator is `other` with a correction for outliers."""
-        plain = self.recipe._replace(corrected=False)
-        return self.recipe.corrected and (other.recipe, other.alpha) == (plain, self.alpha)
+    @property
+    def is_corrected(self) -> bool:
+        """Whether it is told the share ε of outliers, and divides another's estimate by 1 − ε."""
+        return self != self.uncorrected
+
+    @property
+    def uncorrected(self) -> "Estimator":
+        return self._replace(name=self.name.removesuffix("_corrected"))
 
     def function(
-        self, study: Sequence["Estimator"], level: float | None, share: float
+        self, study: Sequence["Estimator"], level: float | None, strategy: Strategy
     ) -> Callable[..., object]:
-        """The function of (x, y), for intervals at this level and this share of outliers."""
+        """The function of padded samples x and y, with any intervals at this level."""
+        if self.recipe.model_free:
+            return partial(_on_rows, self._with_alpha())
         if (model := self.recipe.model) is None:
             return self._with_alpha()
         score = self._score()
         if model is _NORMAL:
-            return partial(_separate, score)
+            return partial(_separate, strategy, score)
         if model.signed:  # Each α would otherwise compile a solver.
             scores = tuple(dict.fromkeys(e._score() for e in study if e.recipe.model is model))
             score = OneOf(scores, scores.index(score))
-        return partial(_joint, score, model, level, share if self.recipe.corrected else None)
+        return partial(_joint, strategy, score, model, level)
 
     def _with_alpha(self) -> Callable[..., object]:
         make = self.recipe.make
@@ -133,26 +155,36 @@ def parse_estimators(entry: Entry) -> list[Estimator]:
     return [Estimator(name, None)]
 
 
+def corrected(share: float, fields: Fields) -> Fields:
+    """An estimate and its interval, corrected for this share of outliers."""
+    return {
+        name: values if name == "status" else corrected_l1(values, share)
+        for name, values in fields.items()
+    }
+
+
+class _PlugIn(NamedTuple):
+    l1: Array
+    status: Array
+
+
 def _joint(
-    score: Score,
-    model: Model,
-    level: float | None,
-    share: float | None,
-    x: Sample | Array,
-    y: Sample | Array,
+    strategy: Strategy, score: Score, model: Model, level: float | None, x: Sample, y: Sample
 ) -> object:
-    """One fit to both samples, with the paper's plug-in L1, corrected for any `share`."""
-
-    def corrected(l1: Array) -> Array:
-        return l1 if share is None else corrected_l1(l1, share)
-
-    fitted = fit(score, model, x, y)
-    estimate = SimpleNamespace(l1=corrected(fitted.l1_plug_in), status=fitted.status)
+    """One fit to both samples, with the paper's plug-in L1."""
+    fitted = quick_fit(strategy, score, model, x, y)
+    estimate = _PlugIn(fitted.l1_plug_in, fitted.status)
     if level is None:
         return estimate
-    errors = uncertainty(score, model, fitted, x, y, level=level, plug_in=True)
-    return estimate, [corrected(end) for end in errors.l1_interval]
+    return estimate, uncertainty(score, model, fitted, x, y, level=level, plug_in=True)
 
 
-def _separate(score: Score, x: Sample | Array, y: Sample | Array) -> Fit:
-    return two_step(fit(score, _NORMAL, x), fit(score, _NORMAL, y))
+def _separate(strategy: Strategy, score: Score, x: Sample, y: Sample) -> Fit:
+    # A loop over the two samples compiles one fit, where two calls would compile two.
+    both = jax.tree.map(lambda *parts: jnp.stack(parts), x, y)
+    fits = lax.map(partial(quick_fit, strategy, score, _NORMAL), both)
+    return two_step(fits[0], fits[1])
+
+
+def _on_rows(estimator: Callable[..., object], *samples: Sample) -> object:
+    return estimator(*(sample.points[sample.given_weights] for sample in samples))
