@@ -20,7 +20,7 @@ from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
-from jaxbreg.core.standardise import bulks_of
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.status import require_minimum
 
 # These are distances from the data, in its standard deviations. Influence that still grows
@@ -81,7 +81,7 @@ def sensitivity(
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty).padded()
     z, radii = _rays(arguments.samples[0].points.shape[1])
-    status, *effects = _along_rays(arguments, z)
+    status, *effects = _along_rays(Linearised.of(arguments), arguments.bulks(), z)
     require_minimum(status)
     points, thetas, l1 = jax.tree.map(lambda part: np.asarray(part, float), effects)
     radii = np.tile(radii, len(points) // len(radii))
@@ -112,12 +112,12 @@ def _rays(d: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @partial(jit, serial=True)
-def _along_rays(arguments: Arguments, z: Array) -> tuple[Array, Array, list[Theta], list[Array]]:
-    linear = Linearised.of(arguments)
-    z = z.astype(linear.rows[0].points.dtype)
-    points = jnp.concatenate([bulk.place(z) for bulk in bulks_of(linear.problem.samples)])
-    effects = [linear.effect(index, points) for index in range(len(linear.rows))]
-    thetas = [jax.vmap(linear.unflatten)(linear.in_natural_units(step)) for step, _ in effects]
+def _along_rays(
+    linear: Linearised, bulks: Sequence[Affine], z: Array
+) -> tuple[Array, Array, list[Theta], list[Array]]:
+    points = jnp.concatenate([bulk.place(z.astype(bulk.centre.dtype)) for bulk in bulks])
+    effects = [linear.effect(index, points) for index in range(len(bulks))]
+    thetas = [linear.in_natural_units(step) for step, _ in effects]
     return linear.status, points, thetas, [l1 * linear.l1_validity for _, l1 in effects]
 
 

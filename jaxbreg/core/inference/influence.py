@@ -11,10 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty, checked_share
-from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
+from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised, RowEffects
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.quadrature import cover_for
+from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, jit
+from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.result import Fit, values_at
@@ -71,18 +73,16 @@ def influence(
     -0.76 188
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    return _influence(arguments.padded(), _checked_outliers(arguments, z_p, z_q), matrix_free)
+    outliers = _checked_outliers(arguments, z_p, z_q)
+    return _influence(Linearised.of(arguments.padded(), matrix_free), outliers)
 
 
-@partial(jit, static_argnums=2, serial=True)
-def _influence(
-    arguments: Arguments, outliers: Sequence[Array | None], matrix_free: bool
-) -> Influence:
-    linear = Linearised.of(arguments, matrix_free)
+@partial(jit, serial=True)
+def _influence(linear: Linearised, outliers: Sequence[Array | None]) -> Influence:
     step, l1 = _joint_effect(linear, outliers)
     undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
     status = first_of((undefined, Status.NON_FINITE), otherwise=linear.status)
-    theta = linear.unflatten(linear.in_natural_units(step)[0])
+    theta = jax.tree.map(lambda changes: changes[0], linear.in_natural_units(step))
     return Influence(theta, l1[0] * linear.l1_validity, linear.condition, status)
 
 
@@ -139,30 +139,38 @@ def row_influence(
     (1000,)
     """
     arguments = Arguments.checked(score, model, fit, x, y, penalty)
-    influences = _row_influence(arguments.padded(), arguments.traced(of), matrix_free)
-    if not is_eager(arguments):
-        return influences
+    influences = _row_influence(
+        Linearised.of(arguments.padded(), matrix_free), arguments.traced(of)
+    )
+    eager = is_eager(arguments)
 
     def unpadded(rows: Influence, sample: Sample) -> Influence:
-        theta, l1 = jax.tree.map(
-            lambda part: jax.device_put(np.asarray(part)[: len(sample.points)]), rows[:2]
+        def cut(part: Array) -> Array:
+            count = len(sample.points)
+            return jax.device_put(np.asarray(part)[:count]) if eager else part[:count]
+
+        return rows._replace(theta=jax.tree.map(cut, rows.theta), l1=cut(rows.l1))
+
+    return RowInfluence(*map(unpadded, influences, arguments.samples))
+
+
+@partial(jit, serial=True)
+def _row_influence(linear: Linearised, of: Trace | None) -> list[Influence]:
+    def at(effects: RowEffects, rows: Array) -> tuple[PyTree, Array]:
+        points, real = rows[:, :-1], (rows[:, -1] != 0).astype(rows.dtype)
+        factors, l1 = effects.at(points)
+        changes = matmul((factors * real[None]).T, effects.mixing.T)
+        return jax.vmap(partial(linear.shaped_as, of))(changes), l1 * real * linear.l1_validity
+
+    samples = linear.minimum.problem.samples.rows()
+    return [
+        Influence(
+            *in_blocks(partial(at, effects), jnp.column_stack(rows)),
+            linear.condition,
+            linear.status,
         )
-        return rows._replace(theta=theta, l1=l1)
-
-    return RowInfluence(*map(unpadded, filter(None, influences), arguments.samples))
-
-
-@partial(jit, static_argnums=2, serial=True)
-def _row_influence(arguments: Arguments, of: Trace | None, matrix_free: bool) -> RowInfluence:
-    linear, reports = Linearised.of(arguments, matrix_free), []
-    for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
-        real = (weights != 0).astype(weights.dtype)
-        if changes is not None:
-            changes = jax.vmap(partial(linear.shaped_as, of))(changes * real[:, None])
-        reports.append(
-            Influence(changes, l1 * real * linear.l1_validity, linear.condition, linear.status)
-        )
-    return RowInfluence(*reports)
+        for effects, rows in zip(linear.row_effects(of), samples, strict=True)
+    ]
 
 
 def bias_bound(
@@ -190,25 +198,23 @@ def bias_bound(
     if model.target.samples == 1:
         raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    return checked_share(contamination) * _bias_rate(
-        arguments.padded(), _checked_outliers(arguments, z_p, z_q)
-    )
+    share, outliers = checked_share(contamination), _checked_outliers(arguments, z_p, z_q)
+    return share * _bias_rate(Linearised.of(arguments.padded()), outliers)
 
 
 @partial(jit, serial=True)
-def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
-    linear = Linearised.of(arguments)
-    _, _, model, frame, samples, *_ = linear.problem
+def _bias_rate(linear: Linearised, outliers: Sequence[Array | None]) -> Array:
+    _, _, model, frame, samples, *_ = linear.minimum.problem
     assert frame is not None
     if model.target.per_volume:
         cover = cover_for(frame).around(samples, bulks_of(samples))
         points, weights = cover.rule()
         weights *= jnp.exp(cover.log_volume)
     else:
-        points, weights = linear.rows[1]
+        points, weights = samples.rows()[1]
 
     def values(step: Array) -> Array:
-        g = values_at(model, frame, model.move(linear.theta, step), points)
+        g = values_at(model, frame, linear.minimum.moved(step), points)
         return model.target.in_natural_units(g, frame).value
 
     step = _joint_effect(linear, outliers).step[0]

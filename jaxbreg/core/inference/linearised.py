@@ -1,11 +1,12 @@
 """A fit to first order in the weights of its samples.
 
-Influence functions, each row's influence and standard errors are all this one derivative.
+Influence functions, each row's influence and standard errors are all this one derivative. Its
+costly part is a program of its own, which they share.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,25 +19,25 @@ from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta
 from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.models.frozen import call_thawed
 from jaxbreg.core.numerics import krylov, linalg
-from jaxbreg.core.numerics.arrays import in_blocks
-from jaxbreg.core.numerics.calculus import Expansion, with_jacobian
-from jaxbreg.core.numerics.compiling import is_eager
+from jaxbreg.core.numerics.calculus import Expansion, expand, expand_columns, with_jacobian
+from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.numerics.linalg import matmul, matvec
-from jaxbreg.core.numerics.pytree import Node, PyTree
+from jaxbreg.core.numerics.pytree import Node, PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit, distances, values_at
-from jaxbreg.core.sample import Rows, Sample, SampleLike
+from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
 from jaxbreg.core.stages import Turn, finish, in_turns, prepare
-from jaxbreg.core.standardise import standardiser
+from jaxbreg.core.standardise import Affine, bulks_of, standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
 from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import Tiles, pad
 
 MINIMUM_SLACK = 1e-5  # a relative fall in the score that shows θ is not its minimum
+GRADIENT_ROWS = 64  # the most rows whose gradients are held at once, in a matrix-free model
 
 
 class Arguments(NamedTuple):
@@ -90,6 +91,14 @@ class Arguments(NamedTuple):
             at = dataclasses.replace(at, held_out=masks)
         return self._replace(at=at, samples=samples)
 
+    def bulks(self) -> Sequence[Affine]:
+        return _bulks(self.samples, is_eager(self))
+
+
+@partial(jit, static_argnums=1, serial=True)
+def _bulks(samples: Sequence[Sample], padded: bool) -> Sequence[Affine]:
+    return bulks_of(Tiles.of_samples(samples, padded))
+
 
 def _kind(model: Node) -> object:
     """The model's class, with those of any models inside it."""
@@ -103,267 +112,280 @@ class Effect(NamedTuple):
     l1: Array  # (n,)
 
 
+class RowEffects(NamedTuple):
+    """The effects of one sample's rows on k numbers and on L1.
+
+    `at` maps points (n, d) to factors (r, n) and the effects on L1. Those on the k numbers are
+    `mixing @ factors`, so their covariance needs only the factors' Gram matrix.
+    """
+
+    mixing: Array  # (k, r)
+    at: Callable[[Array], tuple[Array, Array]]
+
+
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
-class Linearised:
-    """A problem at its minimum θ. Each part of the derivative is computed once, when needed."""
+class Minimum:
+    """A problem at its minimum θ, which is in the problem's frame."""
 
     problem: Problem
-    rows: Sequence[Rows]
-    theta: Theta  # in the problem's frame
-    fit_status: Array
-    matrix_free: bool
-    distance: int  # the index of L1 in `Fit.distances`
+    theta: Theta
+    distance: int = dataclasses.field(metadata={"static": True})  # L1's index in `Fit.distances`
 
-    @classmethod
-    def of(
-        cls, arguments: Arguments, matrix_free: bool = False, plug_in: bool = False
-    ) -> "Linearised":
-        score, model, penalty, at, samples = arguments
-        rows = [Rows.of(sample) for sample in samples]
-        if isinstance(at, Fit):
-            theta, status = at.standard_theta, at.status
-            problem = Problem(score, penalty, at.model, at.frame, Tiles.of(rows), theta)
-        else:
-            setup, _ = prepare(model, Tiles.of(rows))
-            theta = model.transform(at, setup.frame.inverse())
-            status = jnp.asarray(Status.CONVERGED, jnp.int32)
-            if model.tuning.has_nodes:  # they are checked and refined as if a fit had ended at θ
-                solution = Solution.at(theta)._replace(status=status)
-                fit = in_turns(
-                    model,
-                    Turn.EXACT,
-                    lambda turn: finish(
-                        prepare(model, setup.samples, turn=turn)[0], True, solution, turn
-                    ),
-                )
-                setup, status = (
-                    setup._replace(model=model.with_tuning(fit.model.tuning)),
-                    fit.status,
-                )
-            problem = Problem(score, penalty, *setup)
-        problem = problem._replace(model=tabulated(problem.model))
-        matrix_free |= model.parameter_count(theta) > krylov.DENSE_PARAMETERS
-        return cls(problem, rows, theta, status, matrix_free, int(plug_in))
+    @property
+    def origin(self) -> Array:
+        return self.problem.zero_step(self.theta)
 
-    def effect(self, index: int, points: Array) -> Effect:
-        """The effect of adding each of the points (n, d) to one sample. It takes n solves."""
+    def moved(self, step: Array) -> Theta:
+        return self.problem.model.move(self.theta, step)
 
-        def slope(point: Array) -> Array:
-            return jax.grad(lambda step: self._added_loss(index, point[None], step)[0])(
-                self._origin
-            )
+    def natural(self, step: Array) -> Theta:
+        """θ in natural units, after a step."""
+        assert self.problem.frame is not None
+        return self.problem.model.transform(self.moved(step), self.problem.frame)
 
-        step = -self._solve(jax.vmap(slope)(points) - self._mean_slopes[index][None])
-        return Effect(step, matvec(step, self._l1_gradient) + self._direct_l1(index, points))
+    def along(self, fn: Callable[[Array], Array], steps: Array) -> Array:
+        """The rate of change of a function of the step along each of some steps."""
+        return jax.vmap(lambda step: jax.jvp(fn, (self.origin,), (step,))[1])(steps)
 
-    def effects_on(self, of: Callable[[Theta], PyTree] | None) -> list[tuple[PyTree, Array]]:
-        """Each sample's rows' effects on k numbers `of(θ)` and on L1. It takes k + 1 solves.
-
-        The effects on `of(θ)` have shape (rows, k). Without `of` they are those on θ itself, or
-        None if θ is too large.
-        """
-        gradients = self._l1_gradient[None]
-        if (reported := self._reported(of)) is not None:
-            gradients = jnp.vstack(
-                [gradients, self._gradient(lambda t: ravel_pytree(reported(t))[0])]
-            )
-        steps, effects = self._solve(gradients), []
-        for index, (points, _) in enumerate(self.rows):
-            mean_slope = matvec(steps, self._mean_slopes[index])
-
-            def changes(points: Array, index: int = index, mean_slope: Array = mean_slope) -> Array:
-                rates = self._along(lambda step: self._added_loss(index, points, step), steps)
-                return (mean_slope[:, None] - rates).T
-
-            row_effects = in_blocks(changes, points)
-            on_theta = None if reported is None else row_effects[:, 1:] * self._theta_validity
-            effects.append((on_theta, row_effects[:, 0] + self._direct_l1(index, points)))
-        return effects
-
-    def shaped_as(self, of: Callable[[Theta], PyTree] | None, flat: Array) -> PyTree:
-        """k numbers as the pytree that `effects_on` flattened."""
-        reported = self._reported(of)
-        return None if reported is None else ravel_pytree(reported(self.theta))[1](flat)
-
-    def in_natural_units(self, steps: Array) -> Array:
-        """Steps (n, parameters) as changes to the flattened θ; NaN if θ is not determined."""
-        changes = self._along(lambda step: ravel_pytree(self._natural(self._moved(step)))[0], steps)
-        return changes * self._theta_validity
-
-    def unflatten(self, flat: Array) -> Theta:
-        return ravel_pytree(self.theta)[1](flat)
-
-    @cached_property
-    def condition(self) -> Array:
-        """The condition number of the score's Hessian in the standardised θ."""
-        if self.matrix_free:  # the extremes within a subspace, and so a lower bound
-            sizes = jnp.abs(jnp.linalg.eigvalsh(krylov.lanczos(self._times, 0 * self._origin)[1]))
-            return sizes.max() / sizes.min()
-        model = self.problem.model
-        jacobian = with_jacobian(lambda step: ravel_pytree(self._moved(step))[0])(self._origin)[1]
-        back = linalg.invert_lower(
-            jnp.linalg.qr(jacobian.T / model.units(self.theta)[:, None], "r").T
-        )
-        sizes = jnp.abs(jnp.linalg.eigvalsh(matmul(back, self._expansion.hessian, back.T)))
-        singular = model.vanishes(self.theta) | (sizes.min() == 0)
-        return jnp.where(singular, jnp.inf, sizes.max() / sizes.min())
-
-    @cached_property
-    def status(self) -> Array:
-        model, true = self.problem.model, jnp.asarray(True)
-        quadratic = (
-            QuadraticModel.in_subspace(self.problem, self.theta)
-            if self.matrix_free
-            else QuadraticModel.of(self._expansion)
-        )
-        finite = self.problem.samples.is_finite() & jnp.isfinite(ravel_pytree(self.theta)[0]).all()
-        ridge = model.diagnose(self.theta, self.theta, true, true) == Status.RIDGE.value
-        # This rule is looser than the solvers', which a θ rounded to natural units might just miss.
-        allowed = jnp.where(ridge, 10 * default_tolerance(quadratic.value.dtype), MINIMUM_SLACK)
-        at_minimum = quadratic.descend(1.0)[1] <= allowed * jnp.abs(quadratic.value)
-        at_minimum |= model.vanishes(self.theta)
-        failed = ~succeeded(self.fit_status)
-        return first_of(
-            (failed & (finite | (self.fit_status != Status.BAD_INTEGRAL.value)), self.fit_status),
-            (~finite, Status.NON_FINITE),
-            (~at_minimum | ~jnp.isfinite(quadratic.value), Status.NOT_A_MINIMUM),
-            (ridge | ~(self.condition < self._eps**-0.5), Status.RIDGE),
-            otherwise=self.fit_status,
-        )
-
-    @cached_property
-    def l1_validity(self) -> Array:
-        """1 where L1 has a derivative, else NaN. It has none where g is zero, or for a density."""
-        model = self.problem.model
-        smooth = succeeded(self.status) & ~model.vanishes(self.theta) & (len(self.rows) == 2)
-        return jnp.where(smooth, jnp.ones_like(self._origin[0]), jnp.nan)
-
-    @cached_property
-    def _theta_validity(self) -> Array:
-        determined = succeeded(self.status) & (
-            self.condition * linalg.flatness(self._origin.dtype) < 1
-        )
-        return jnp.where(determined, jnp.ones_like(self._origin[0]), jnp.nan)
-
-    def _added_loss(self, index: int, points: Array, step: Array) -> Array:
-        """What unit weight at each point adds to the score, to first order in the step."""
-        factors, slopes = self._factors
-        z = standardiser(self.problem.frame)(points)
-        if (structure := self.problem.structure(self.theta)) is None:
-            g = self.problem.evaluate(self._moved(step), z)
-        else:
-            indices, features = structure.design(z)
-            change = step[None] if structure.change is None else structure.change(step)
-            g = structure.link(indices + jnp.stack([change[a] @ f for a, f in enumerate(features)]))
-        return (factors[index] + slopes[:, index] @ step) * self.problem.terms()[index](g)
-
-    def _direct_l1(self, index: int, points: Array) -> Array | float:
-        """A ratio's L1 averages over the rows, and so moves with them even if θ stays."""
-        model, frame = self.problem.model, self.problem.frame
-        if model.target.per_volume:
-            return 0.0
-
-        def with_means(at: Array) -> Array:
-            """L1, were this sample's means those at each point, and the other's 0."""
-
-            def means(term: ScoreTerm) -> Array:
-                values = term(values_at(model, frame, self.theta, at))
-                return jnp.stack([values if i == index else jnp.zeros_like(values) for i in (0, 1)])
-
-            return model.target.distances(lambda: model.l1(self.theta), means)[self.distance]
-
-        return with_means(points) - with_means(self.rows[index].points) @ self.rows[index].weights
-
-    @cached_property
-    def _mean_slopes(self) -> list[Array]:
-        """The slope of each sample's mean added loss: the effect of the weight taken from it."""
-        (factors, slopes), (means, gradients) = self._factors, self._means
-        mean_slopes = [
-            factors[index] * gradients[index] + slopes[:, index] * means[index]
-            for index in range(len(self.rows))
-        ]
-        if self.problem.penalty is None:
-            # Shrinking all weights alike cannot move a score that is blind to scale. Saying so
-            # exactly keeps rounding error out of an influence that redescends to zero.
-            sees_scale = self.problem.score.sees_scale
-            mean_slopes[-1] = jnp.where(sees_scale, mean_slopes[-1], -sum(mean_slopes[:-1]))
-        return mean_slopes
-
-    @cached_property
-    def _sums(self) -> Expansion:
-        return self.problem.read(self.theta, 1 if self.matrix_free else 2)
-
-    @cached_property
-    def _means(self) -> tuple[Array, Array]:
-        """Each sample's mean term, and its gradient in the step."""
-        means, gradients, _ = self._sums
+    def change(self, step: Array) -> Array:
+        """A step in the coordinates of the derivatives that `Problem.read` gives."""
         structure = self.problem.structure(self.theta)
         if structure is None or structure.change is None:
-            return means, gradients
-        change = structure.change
-        return means, jax.jacrev(lambda step: gradients @ change(step).ravel())(self._origin)
+            return step
+        return structure.change(step).ravel()
 
-    @cached_property
-    def _factors(self) -> tuple[Array, Array]:
-        """The score's derivatives in the samples' means, and their own derivatives in the step."""
-        means, gradients = self._means
-        base, base_gradient = jax.value_and_grad(lambda step: self.problem.base(self._moved(step)))(
-            self._origin
-        )
-        factors = jax.grad(self.problem.combine)
-        by_means, by_base = jax.jacfwd(factors, (0, 1))(means, base)
-        return factors(means, base), (by_means @ gradients + jnp.outer(by_base, base_gradient)).T
+    def in_steps(self, gradients: Array) -> Array:
+        """Rows of gradients in those coordinates, as gradients in the step."""
+        return jax.vmap(jax.vjp(self.change, self.origin)[1])(gradients)[0]
 
-    @cached_property
-    def _expansion(self) -> Expansion:
-        return self.problem.expand(self.theta, sums=self._sums)
+    def terms(self, index: int, points: Array) -> Array:
+        """What `Problem.read` sums for one sample: each point's gradient, with its term below."""
+        problem = self.problem
+        term, z = problem.terms()[index], standardiser(problem.frame)(points)
+        if (structure := problem.structure(self.theta)) is None:
 
-    @cached_property
-    def _inverse_hessian(self) -> Array:
-        return linalg.pseudo_inverse(self._expansion.hessian)
+            def at_point(step: Array, point: Array) -> Array:
+                return term(problem.evaluate(self.moved(step), point[None]))[0]
 
-    @cached_property
-    def _times(self) -> krylov.Product:
+            values, gradients = jax.vmap(jax.value_and_grad(at_point), (None, 0))(self.origin, z)
+            return jnp.vstack([gradients.T, values])
+        indices, features = structure.design(z)
+        values, slopes, _ = expand_columns(lambda at: term(structure.link(at)), indices, 1)
+        return jnp.vstack([*(rows * slopes[a][None] for a, rows in enumerate(features)), values])
+
+    def l1_terms(self, theta: Theta, index: Array | int, points: Array) -> Array:
+        """Each point's part in L1. A ratio's is a sum of the samples' means of these."""
+        model, frame = self.problem.model, self.problem.frame
+        if model.target.per_volume:
+            return jnp.zeros_like(points[:, 0])
+
+        def means(term: ScoreTerm) -> Array:
+            values = term(values_at(model, frame, theta, points))
+            return jnp.stack([jnp.where(i == index, values, 0) for i in (0, 1)])
+
+        return model.target.distances(lambda: model.l1(theta), means)[self.distance]
+
+    def l1_expansion(self) -> Expansion:
+        """Each sample's mean of `l1_terms`, and the gradient of L1 in the step."""
+        _, _, model, frame, samples, *_ = self.problem
+        zeros = jnp.zeros(len(samples), self.origin.dtype)
+        if len(samples) == 1:
+            return Expansion(zeros, self.origin)
+        if model.target.per_volume:
+            l1 = jax.grad(lambda s: distances(model, frame, self.moved(s), None)[self.distance])
+            return Expansion(zeros, l1(self.origin))
+
+        @jax.value_and_grad
+        def mean(step: Array, points: Array, weights: Array, index: Array) -> Array:
+            return self.l1_terms(self.moved(step), index, points) @ weights
+
+        means, gradients = samples.sums(partial(mean, self.origin), jnp.arange(2))
+        return Expansion(means, gradients.sum(0))
+
+    def hessian_product(self) -> krylov.Product:
         loss, origin = self.problem.around(self.theta)
         return jax.linearize(jax.grad(loss), origin)[1]
 
+    def condition(self, hessian: Array | None) -> Array:
+        """The condition number of the score's Hessian in the standardised θ."""
+        if hessian is None:  # the extremes within a subspace, and so a lower bound
+            hessian = krylov.lanczos(self.hessian_product(), self.origin)[1]
+            sizes = jnp.abs(jnp.linalg.eigvalsh(hessian))
+            return sizes.max() / sizes.min()
+        model = self.problem.model
+        jacobian = with_jacobian(lambda step: ravel_pytree(self.moved(step))[0])(self.origin)[1]
+        back = linalg.invert_lower(
+            jnp.linalg.qr(jacobian.T / model.units(self.theta)[:, None], "r").T
+        )
+        sizes = jnp.abs(jnp.linalg.eigvalsh(matmul(back, hessian, back.T)))
+        singular = model.vanishes(self.theta) | (sizes.min() == 0)
+        return jnp.where(singular, jnp.inf, sizes.max() / sizes.min())
+
+    def status(self, quadratic: QuadraticModel, condition: Array, fit_status: Array) -> Array:
+        model, true, dtype = self.problem.model, jnp.asarray(True), quadratic.value.dtype
+        finite = self.problem.samples.is_finite() & jnp.isfinite(ravel_pytree(self.theta)[0]).all()
+        ridge = model.diagnose(self.theta, self.theta, true, true) == Status.RIDGE.value
+        # This rule is looser than the solvers', which a θ rounded to natural units might just miss.
+        allowed = jnp.where(ridge, 10 * default_tolerance(dtype), MINIMUM_SLACK)
+        at_minimum = quadratic.descend(1.0)[1] <= allowed * jnp.abs(quadratic.value)
+        at_minimum |= model.vanishes(self.theta)
+        failed = ~succeeded(fit_status)
+        return first_of(
+            (failed & (finite | (fit_status != Status.BAD_INTEGRAL.value)), fit_status),
+            (~finite, Status.NON_FINITE),
+            (~at_minimum | ~jnp.isfinite(quadratic.value), Status.NOT_A_MINIMUM),
+            (ridge | ~(condition < float(jnp.finfo(dtype).eps) ** -0.5), Status.RIDGE),
+            otherwise=fit_status,
+        )
+
+
+class Linearised(NamedTuple):
+    """The part of the derivative that does not depend on where weight is added."""
+
+    minimum: Minimum
+    inverse_hessian: Array | None  # None if it is matrix-free
+    means: Array  # each sample's mean of `Minimum.terms`
+    factors: Array  # the score's derivative in each sample's mean term
+    factor_gradients: Array  # in the step, (samples, parameters)
+    l1: Expansion
+    condition: Array
+    status: Array
+    # These are 1 where there is a derivative, and otherwise NaN.
+    theta_validity: Array
+    l1_validity: Array
+
+    @staticmethod
+    def of(arguments: Arguments, matrix_free: bool = False, plug_in: bool = False) -> "Linearised":
+        """The derivative, for arguments that have been `padded`."""
+        return _linearised(arguments, is_eager(arguments), matrix_free, plug_in)
+
+    def effect(self, index: int, points: Array) -> Effect:
+        """The effect of adding each of the points (n, d) to one sample. It takes n solves."""
+        minimum, count = self.minimum, len(self.means)
+        terms = jnp.vstack([self.means, minimum.terms(index, points).T])
+        owners = np.r_[:count, len(points) * [index]]
+        slopes = self.factors[owners, None] * minimum.in_steps(terms[:, :-1])
+        slopes += self.factor_gradients[owners] * terms[:, -1:]
+        mean_slope = slopes[index]
+        if minimum.problem.penalty is None and index == count - 1:
+            # Shrinking all weights alike cannot move a score that is blind to scale. Saying so
+            # exactly keeps rounding error out of an influence that redescends to zero.
+            sees_scale = minimum.problem.score.sees_scale
+            mean_slope = jnp.where(sees_scale, mean_slope, -slopes[:index].sum(0))
+        step = self._solve(mean_slope[None] - slopes[count:])
+        return Effect(step, matvec(step, self.l1.gradient) + self._direct_l1(index, points))
+
+    def row_effects(self, of: Callable[[Theta], PyTree] | None) -> list[RowEffects]:
+        """Each sample's effects on the k numbers that `shaped_as` takes. It takes k + 1 solves."""
+        minimum = self.minimum
+        gradients = jax.jacrev(lambda step: ravel_pytree(self._reported(of, step))[0])
+        steps = -self._solve(jnp.vstack([self.l1.gradient, gradients(minimum.origin)]))
+        changes = minimum.along(minimum.change, steps)
+
+        def of_sample(index: int) -> RowEffects:
+            by_term = matvec(steps, self.factor_gradients[index])
+            mixing = jnp.column_stack([self.factors[index] * changes, by_term])
+
+            def centred(points: Array) -> Array:
+                return minimum.terms(index, points) - self.means[index][:, None]
+
+            def at(points: Array) -> tuple[Array, Array]:
+                factors = centred(points)
+                return factors, matvec(factors.T, mixing[0]) + self._direct_l1(index, points)
+
+            def mixed_at(points: Array) -> tuple[Array, Array]:
+                effects = jax.lax.map(
+                    lambda point: matvec(mixing, centred(point[None])[:, 0]),
+                    points,
+                    batch_size=GRADIENT_ROWS,
+                ).T
+                return effects[1:], effects[0] + self._direct_l1(index, points)
+
+            if self.inverse_hessian is None:
+                return RowEffects(linalg.identity(mixing[1:]) * self.theta_validity, mixed_at)
+            return RowEffects(mixing[1:] * self.theta_validity, at)
+
+        return list(map(of_sample, range(len(self.means))))
+
+    def shaped_as(self, of: Callable[[Theta], PyTree] | None, flat: Array) -> PyTree:
+        """k numbers as a pytree like `of(θ)`. Without `of` it is θ, or None if θ is too large."""
+        return ravel_pytree(self._reported(of, self.minimum.origin))[1](flat)
+
+    def in_natural_units(self, steps: Array) -> Theta:
+        """Steps (n, parameters) as n changes to θ; NaN if θ is not determined."""
+        changes = self.minimum.along(self.minimum.natural, steps)
+        return jax.tree.map(lambda change: change * self.theta_validity, changes)
+
+    def _direct_l1(self, index: int, points: Array) -> Array:
+        """A ratio's L1 averages over the rows, and so moves with them even if θ stays."""
+        return self.minimum.l1_terms(self.minimum.theta, index, points) - self.l1.value[index]
+
     def _solve(self, vectors: Array) -> Array:
         """The inverse Hessian times each row."""
-        if self.matrix_free:
-            return jax.lax.map(partial(krylov.solve, self._times), vectors)
-        return matmul(vectors, self._inverse_hessian)
+        if self.inverse_hessian is None:
+            return jax.lax.map(partial(krylov.solve, self.minimum.hessian_product()), vectors)
+        return matmul(vectors, self.inverse_hessian)
 
-    @cached_property
-    def _l1_gradient(self) -> Array:
-        if len(self.rows) == 1:
-            return self._origin
-        _, _, model, frame, samples, *_ = self.problem
-        return self._gradient(lambda theta: distances(model, frame, theta, samples)[self.distance])
-
-    def _gradient(self, fn: Callable[[Theta], Array]) -> Array:
-        """The gradient in the step of a function of θ."""
-        return jax.jacrev(lambda step: fn(self._moved(step)))(self._origin)
-
-    def _along(self, fn: Callable[[Array], Array], steps: Array) -> Array:
-        """The rate of change of a function of the step along each of some steps."""
-        return jax.vmap(lambda step: jax.jvp(fn, (self._origin,), (step,))[1])(steps)
-
-    def _moved(self, step: Array) -> Theta:
-        return self.problem.model.move(self.theta, step)
-
-    def _natural(self, theta: Theta) -> Theta:
-        assert self.problem.frame is not None
-        return self.problem.model.transform(theta, self.problem.frame)
-
-    def _reported(self, of: Callable[[Theta], PyTree] | None) -> Callable[[Theta], PyTree] | None:
+    def _reported(self, of: Callable[[Theta], PyTree] | None, step: Array) -> PyTree:
         if of is not None:
-            return lambda theta: of(self._natural(theta))
-        return self._natural if len(self._origin) <= krylov.DENSE_PARAMETERS else None
+            return of(self.minimum.natural(step))
+        return self.minimum.natural(step) if len(step) <= krylov.DENSE_PARAMETERS else None
 
-    @cached_property
-    def _origin(self) -> Array:
-        return self.problem.zero_step(self.theta)
 
-    @property
-    def _eps(self) -> float:
-        return float(jnp.finfo(self._origin.dtype).eps)
+@partial(jit, static_argnums=(1, 2, 3), serial=True)
+def _linearised(arguments: Arguments, padded: bool, matrix_free: bool, plug_in: bool) -> Linearised:
+    problem, theta, fit_status = _located(arguments, padded)
+    problem = problem._replace(model=tabulated(problem.model))
+    minimum = Minimum(problem, theta, int(plug_in))
+    matrix_free |= len(minimum.origin) > krylov.DENSE_PARAMETERS
+    sums = problem.read(theta, 1 if matrix_free else 2)
+    if matrix_free:
+        hessian, quadratic = None, QuadraticModel.in_subspace(problem, theta)
+    else:
+        expansion = problem.expand(theta, sums=sums)
+        hessian, quadratic = expansion.hessian, QuadraticModel.of(expansion)
+    condition = minimum.condition(hessian)
+    status = minimum.status(quadratic, condition, fit_status)
+
+    base, _ = expand(lambda step: (problem.base(minimum.moved(step)), None), minimum.origin, 1)
+    factors = jax.grad(problem.combine)
+    by_means, by_base = jax.jacfwd(factors, (0, 1))(sums.value, base.value)
+
+    def validity(valid: Array) -> Array:
+        return jnp.where(succeeded(status) & valid, jnp.ones_like(condition), jnp.nan)
+
+    return Linearised(
+        minimum,
+        None if hessian is None else linalg.pseudo_inverse(hessian),
+        jnp.column_stack([sums.gradient, sums.value]),
+        factors(sums.value, base.value),
+        by_means @ minimum.in_steps(sums.gradient) + jnp.outer(by_base, base.gradient),
+        minimum.l1_expansion(),
+        condition,
+        status,
+        validity(condition * linalg.flatness(condition.dtype) < 1),
+        # L1 has no derivative where g is zero, and a density has no L1.
+        validity(~problem.model.vanishes(theta) & (len(problem.samples) == 2)),
+    )
+
+
+def _located(arguments: Arguments, padded: bool) -> tuple[Problem, Theta, Array]:
+    """The problem, θ in its frame, and the status of the fit, or of one that had ended at θ."""
+    score, model, penalty, at, samples = arguments
+    tiles = Tiles.of_samples(samples, padded)
+    if isinstance(at, Fit):
+        theta = at.standard_theta
+        return Problem(score, penalty, at.model, at.frame, tiles, theta), theta, at.status
+    setup, _ = prepare(model, tiles)
+    theta = model.transform(at, setup.frame.inverse())
+    status = jnp.asarray(Status.CONVERGED, jnp.int32)
+    if model.tuning.has_nodes:  # they are checked and refined as after a search
+        solution = Solution.at(theta)._replace(status=status)
+
+        def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
+            return finish(prepare(model, tiles, turn=turn)[0], True, solution, turn)
+
+        fit = in_turns(model, Turn.EXACT, attempt)
+        setup, status = setup._replace(model=model.with_tuning(fit.model.tuning)), fit.status
+    return Problem(score, penalty, *setup), theta, status

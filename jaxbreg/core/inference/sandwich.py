@@ -1,18 +1,18 @@
 """Standard errors and intervals by the two-sample sandwich."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from statistics import NormalDist
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.inference.linearised import Arguments, Linearised
+from jaxbreg.core.inference.linearised import Arguments, Linearised, RowEffects
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics.compiling import jit
-from jaxbreg.core.numerics.linalg import matmul
+from jaxbreg.core.numerics.linalg import gram, matmul
 from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.resampling import variance_weights
 from jaxbreg.core.result import Fit, ratio_sign
@@ -40,38 +40,50 @@ class Uncertainty(NamedTuple):
     status: Array
 
 
-@partial(jit, static_argnums=(3, 4), serial=True)
 def sandwich(
     arguments: Arguments, quantile: float, of: Trace | None, matrix_free: bool, plug_in: bool
 ) -> Uncertainty:
-    """`uncertainty` for one fit, on checked arguments."""
-    fit = arguments.at
-    sizes = [sample.size.astype(fit.frame.centre.dtype) for sample in arguments.samples]
+    """`uncertainty` for one fit, on checked arguments that have been `padded`."""
+    fit, samples = arguments.at, arguments.samples
     if fit.held_out:
-        return _from_held_out(fit, arguments.samples, quantile)
-    linear, moments = Linearised.of(arguments, matrix_free, plug_in), []
-    estimate = fit.l1_plug_in if plug_in else fit.l1
-    for (changes, l1), sample in zip(linear.effects_on(of), arguments.samples, strict=True):
-        shares = variance_weights(sample)
-        spread = None if changes is None else matmul(changes.T * shares[None], changes)
-        moments.append((spread, (shares * l1 * l1).sum()))
-    covariance, variance = jax.tree.map(lambda *parts: sum(parts), *moments)
-    theta_stderr = None
-    if covariance is not None:
-        covariance *= jnp.where(fit.status == Status.RIDGE.value, jnp.nan, 1)
-        theta_stderr = linear.shaped_as(of, jnp.sqrt(jnp.diagonal(covariance)))
+        return _from_held_out(fit, samples, quantile)
+    return _sandwich(Linearised.of(arguments, matrix_free, plug_in), fit, samples, quantile, of)
+
+
+@partial(jit, serial=True)
+def _sandwich(
+    linear: Linearised, fit: Fit, samples: Sequence[Sample], quantile: float, of: Trace | None
+) -> Uncertainty:
+    tiles, effects = linear.minimum.problem.samples, linear.row_effects(of)
+    length = tiles.weights.shape[1]
+    shares = [jnp.pad(variance_weights(s), (0, length - len(s.points))) for s in samples]
+
+    def moments(effects: RowEffects, points: Array, shares: Array) -> tuple[Array, Array]:
+        factors, l1 = effects.at(points)
+        return gram(factors, factors, shares), (l1 * l1) @ shares
+
+    tiles = dataclasses.replace(tiles, weights=jnp.stack(shares))
+    grams, variances = tiles.sums([partial(moments, of_sample) for of_sample in effects])
+    mixings = jnp.stack([of_sample.mixing for of_sample in effects])
+    covariance = matmul(mixings, grams, mixings.mT).sum(0)
+    covariance *= jnp.where(fit.status == Status.RIDGE.value, jnp.nan, 1)
+    theta_stderr = linear.shaped_as(of, jnp.sqrt(jnp.maximum(jnp.diagonal(covariance), 0)))
 
     # Where g is zero L1 has no derivative, and the noise between equal laws stands in.
-    noise = null_noise(sizes)
-    stderr = jnp.where(estimate > jnp.finfo(noise.dtype).eps ** 0.5, jnp.sqrt(variance), noise)
+    estimate = fit.l1_plug_in if linear.minimum.distance else fit.l1
+    noise = null_noise([sample.size.astype(estimate.dtype) for sample in samples])
+    stderr = jnp.sqrt(variances.sum())
+    stderr = jnp.where(estimate > jnp.finfo(noise.dtype).eps ** 0.5, stderr, noise)
     stderr *= jnp.where(succeeded(linear.status) & (estimate >= 0), 1, jnp.nan)
     limits = estimate + quantile * jnp.stack([-stderr, stderr])
     interval = allow_for_noise(
         limits, estimate, noise, fit.model.parameter_count(fit.theta), quantile
     )
+    covariance = None if theta_stderr is None else covariance
     return Uncertainty(covariance, theta_stderr, stderr, interval, linear.status)
 
 
+@partial(jit, serial=True)
 def _from_held_out(fit: Fit, samples: Sequence[Sample], quantile: float) -> Uncertainty:
     """The error of a fit that stopped early, whose L1 is a difference of two held-out means."""
     variance = jnp.zeros_like(fit.l1)
