@@ -66,8 +66,9 @@ def _kde_minimises_tsallis() -> Iterator[Verdict]:
     """A KDE minimises a penalised Tsallis score. The claim is here because `theory` has no KDE.
 
     The score is minimised on two grids, and Richardson's step removes their second-order error.
+    The coarse one is twice as long, so that both have one shape and compile once.
     """
-    grids, bandwidth = (np.linspace(-12, 12, 121), np.linspace(-12, 12, 241)), 0.6
+    grid, bandwidth = np.linspace(-12, 12, 241), 0.6
     data = np.array([-2.2, -1.0, -0.8, -0.8, 0.0, 0.4, 1.6, 3.0])  # Each is a node of both grids.
     sample, _ = checked_one(data, None, None)
 
@@ -80,10 +81,10 @@ def _kde_minimises_tsallis() -> Iterator[Verdict]:
             GridProblem(Tsallis(2), Signed, nodes, sample, order, len(nodes))
             .solve(2 * bandwidth ** (2 * order))
             .at_nodes
-            for nodes in grids
+            for nodes in (2 * grid, grid)
         )
-        minimiser = (4 * fine[::2] - coarse) / 3
-        estimate = kde(data, kernel=kernel, bandwidth=bandwidth)(grids[0])
+        minimiser = (4 * fine[::2] - coarse[np.abs(grid) < 6.01]) / 3
+        estimate = kde(data, kernel=kernel, bandwidth=bandwidth)(grid[::2])
         claim = f"Tsallis score with a penalty on derivative {order} gives the {kernel} KDE"
         yield Verdict(claim, error(estimate, minimiser), 2e-4)
         if order == 1:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.fit import fit
-from jaxbreg.core.inference.influence import influence
+from jaxbreg.core.inference.influence import checked_outliers, influence_at
+from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.result import Fit
@@ -24,6 +24,8 @@ from jaxbreg.core.status import require_minimum
 REFIT_MOVE = 2e-3  # The first refit's contamination moves θ by this share of θ's size.
 MOST_HALVINGS = 22
 REFIT_NOISE = 3e-11  # A difference of refits errs by this much times the condition number.
+
+EXACT = Newton(tolerance=1e-10)
 
 #: The position of an outlier in each sample. None leaves that sample clean.
 OutlierPair = tuple[ArrayLike | None, ...]
@@ -104,30 +106,32 @@ def check_influence(
     if not pairs:
         raise ValueError("z_p and z_q must each be None or list at least one position.")
 
-    def refitted(outliers: OutlierPair, share: float) -> np.ndarray:
-        spoilt = map(contaminated, samples, outliers, itertools.repeat(share))
-        solver = Newton(tolerance=1e-10)
-        return _flat(fit(score, model, *spoilt, init=theta, solver=solver, penalty=penalty).theta)
-
     with jax.enable_x64(True):
-        influences = []
+        arguments = Arguments.checked(score, model, theta, p, q, penalty)
+        score, model, penalty, *_ = arguments  # A user's functions are now traced, once for all.
+        linear = Linearised.of(arguments.padded())
+        require_minimum(linear.status)
+
+        def exact(outliers: Sequence[ArrayLike | None]) -> np.ndarray:
+            return flat(influence_at(linear, checked_outliers(arguments, *outliers)).theta)
+
+        def refitted(outliers: OutlierPair, share: float) -> np.ndarray:
+            spoilt = map(contaminated, samples, outliers, itertools.repeat(share))
+            refit = fit(score, model, *spoilt, init=theta, solver=EXACT, penalty=penalty)
+            return flat(refit.theta)
+
+        influences, size = [], np.abs(flat(theta)).max() or 1
         for outliers in pairs:
-            exact = influence(score, model, theta, p, q, *outliers, penalty=penalty)
-            require_minimum(exact.status)
-            autodiff, conjecture = _flat(exact.theta), _flat(formula(*outliers))
+            autodiff, conjecture = exact(outliers), flat(formula(*outliers))
             if conjecture.shape != autodiff.shape:
                 raise ValueError(f"formula gave {conjecture.size} numbers; θ has {autodiff.size}.")
-            size = np.abs(_flat(theta)).max() or 1
             share = REFIT_MOVE / np.fmax(np.abs(autodiff).max() / size, 1)
             refit = _derivative(partial(refitted, outliers), share, tolerance / 100)
             influences.append((autodiff, conjecture, refit))
-        usual = [
-            influence(score, model, theta, p, q, *rows, penalty=penalty).theta
-            for rows in _usual_rows(samples, pairs[0])
-        ]
-        negligible = 1e-3 * min(max(float(np.linalg.norm(_flat(row))) for row in usual) or 1, 1)
+        usual = max(float(np.linalg.norm(exact(rows))) for rows in _usual_rows(samples, pairs[0]))
+    negligible = 1e-3 * min(usual or 1, 1)
     autodiff, conjecture, refit = np.stack(influences, 1)
-    resolution = max(tolerance, min(REFIT_NOISE * float(exact.condition), 0.01))
+    resolution = max(tolerance, min(REFIT_NOISE * float(linear.condition), 0.01))
     return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance, resolution, negligible)
 
 
@@ -136,7 +140,7 @@ def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float
     steps = step * 2.0 ** np.arange(1, -MOST_HALVINGS, -1)
     central = ((fn(h) - fn(-h)) / (2 * h) for h in steps)
     estimates = ((4 * near - far) / 3 for far, near in itertools.pairwise(central))
-    best, least = np.nan * fn(0), np.inf
+    best, least = None, np.inf
     for earlier, later in itertools.pairwise(estimates):
         change, size = float(np.linalg.norm(later - earlier)), np.linalg.norm(earlier)
         rounding_took_over = change > least and least < 1e-4 * size
@@ -144,24 +148,28 @@ def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float
             best, least = earlier, change
         if rounding_took_over or change <= precision * size:
             break
-    return best
+    return np.nan * later if best is None else best
 
 
 def _usual_rows(samples: Sequence[Sample], like: OutlierPair) -> Iterator[list[ArrayLike | None]]:
     """Two pairs of ordinary rows. The influence there sets the scale of a negligible error."""
     for share in 0.2, 0.9:
-        rows = [s.points[np.argmax(np.cumsum(s.weights) > share)] for s in samples]
-        yield [None if z is None else row for z, row in zip(like, rows, strict=False)]
+        rows = [np.asarray(s.points)[np.argmax(_weights(s).cumsum() > share)] for s in samples]
+        yield [None if z is None else row for z, row in itertools.zip_longest(like, rows)]
 
 
 def contaminated(sample: Sample, outlier: ArrayLike | None, share: float) -> Sample:
     """(1 − share) sample + share δ(outlier). With no outlier, the added row has weight 0."""
-    points, given = np.asarray(sample.points, float), sample.given_weights
-    weights = np.ones(len(points)) if given is None else np.asarray(given, float)
-    weights = weights / weights.sum()
+    points, weights = np.asarray(sample.points, float), _weights(sample)
     point, share = (points[0], 0) if outlier is None else (outlier, share)
     point = np.reshape(point, points[:1].shape)
     return Sample(np.concatenate([points, point]), np.append((1 - share) * weights, share))
+
+
+def _weights(sample: Sample) -> np.ndarray:
+    given = sample.given_weights
+    weights = np.ones(len(sample.points)) if given is None else np.asarray(given, float)
+    return weights / weights.sum()
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray, negligible: float) -> float:
@@ -171,5 +179,6 @@ def relative_error(actual: np.ndarray, expected: np.ndarray, negligible: float) 
     return float((np.linalg.norm(actual - expected, axis=1) / np.maximum(sizes, floor)).max())
 
 
-def _flat(theta: Theta) -> np.ndarray:
-    return np.asarray(ravel_pytree(theta)[0], float)
+def flat(tree: PyTree) -> np.ndarray:
+    """A pytree's numbers as one vector on the host."""
+    return np.concatenate([np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(tree)])

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.scores import Score
 from jaxbreg.core.values import Values
@@ -43,10 +43,10 @@ class OneOf(Score):
         return self._choose(lambda score: jnp.asarray(score.degree, float))
 
     @property
-    def sees_scale(self) -> Array:
+    def sees_scale(self) -> Array | bool:
         # A fit tests this in Python, so it must stay concrete unless the index is traced.
-        with jax.ensure_compile_time_eval():
-            return jnp.asarray([score.sees_scale for score in self.scores])[self.index]
+        answers = [score.sees_scale for score in self.scores]
+        return jnp.asarray(answers)[self.index] if is_traced(self.index) else answers[self.index]
 
     def require_signed(self) -> None:
         for score in self.scores:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
 
 from jaxbreg.config import Entry
@@ -18,13 +17,19 @@ from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.custom import RatioModel
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import DensityPower, Gamma, Hyvarinen, PseudoSpherical, Score
-from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.theory import populations
-from jaxbreg.theory.check_influence import check_influence, contaminated, relative_error
+from jaxbreg.theory.check_influence import (
+    EXACT,
+    check_influence,
+    contaminated,
+    flat,
+    relative_error,
+)
 from jaxbreg.theory.closed_forms import ClosedForm
 from jaxbreg.theory.laws import NormalLaw, is_resolved, parse_law
 from jaxbreg.theory.one_of import OneOf
@@ -36,8 +41,8 @@ MOST_SD = 1e50  # The square of a ratio of two standard deviations must be finit
 CLAIM_TOLERANCE = 1e-7
 
 _DIFFERENCE, _SCALED = GaussianDifference(), Scaled(GaussianDifference())
+_l1 = jit(_DIFFERENCE.l1, serial=True)
 _SCORES = {"density-power": DensityPower, "pseudo-spherical": PseudoSpherical}
-_EXACT = Newton(tolerance=1e-10)
 
 
 class Verdict(NamedTuple):
@@ -77,7 +82,7 @@ class Claims:
         self.z_p, self.z_q = outliers("z_p", [-3, -0.7, 0.4, 5]), outliers("z_q", [-2, 1.1, 2.3, 6])
         self.shares = config.get("contamination", [0.01, 0.1, 0.3]).each(Entry.share, MOST_OUTLIERS)
 
-        self.populations = populations.normal(p.mean, p.sd), populations.normal(q.mean, q.sd)
+        self.populations = _population(p, q), _population(q, p)
         self.truth = {"mu1": p.mean, "mu2": q.mean, "sigma1": p.sd, "sigma2": q.sd}
         self.ratio_truth = {"mu": p.mean, "sigma": p.sd}
         # Theorem 2 needs a ratio model with no free scale.
@@ -129,16 +134,17 @@ class Claims:
         shape = self._fit(PseudoSpherical(alpha), _DIFFERENCE, p, q)
         # The scale A / N follows from the pseudo-spherical score −A / N^(α/(1+α)).
         spherical = objective(self._shared(PseudoSpherical(alpha)), _DIFFERENCE)(shape.theta, p, q)
-        base = _DIFFERENCE.power_integral(shape.theta, 1 + alpha)
-        scale = -spherical * base ** (-1 / (1 + alpha))
+        laws = (NormalLaw(*(float(shape.theta[key + i]) for key in ("mu", "sigma"))) for i in "12")
+        base, _, _ = ClosedForm(*laws, alpha, False, True).integrals
+        scale = -float(spherical) * base ** (-1 / (1 + alpha))
         error = _error(joint.theta, shape.theta | {"scale": scale})
         yield Verdict(f"Theorem 3, two stages, alpha={alpha}", error)
 
     def shrinkage(self, alpha: int) -> Iterator[Verdict]:
-        clean, errors = _DIFFERENCE.l1(self.truth), []
+        clean, errors = float(_l1(self.truth)), []
         for share in self.shares:
             spoilt = self._fit(DensityPower(alpha), _SCALED, *self._with_far_outliers(share))
-            errors.append(spoilt.l1_plug_in / clean / (1 - share) - 1)
+            errors.append(float(spoilt.l1_plug_in) / clean / (1 - share) - 1)
         claim = f"Eq. 16, far outliers shrink L1 by 1 - epsilon, alpha={alpha}"
         yield Verdict(claim, float(np.abs(errors).max()))
 
@@ -189,12 +195,12 @@ class Claims:
         for name, kind in _SCORES.items():
             score = self._shared(kind(alpha))
             before = self._fit(kind(alpha), _DIFFERENCE, *samples)
-            after = fit(score, _DIFFERENCE, *moved, init=mapped(self.truth), solver=_EXACT)
+            after = fit(score, _DIFFERENCE, *moved, init=mapped(self.truth), solver=EXACT)
             loss = objective(score, _DIFFERENCE)
-            factor = float(loss(self.truth, *samples) / loss(mapped(self.truth), *moved))
+            factor = float(loss(self.truth, *samples)) / float(loss(mapped(self.truth), *moved))
             exponent = alpha / (1 + alpha) if kind is PseudoSpherical else alpha
             errors = {
-                "theta": _error(after.theta, mapped(before.theta)),
+                "theta": _error(after.theta, mapped(jax.device_get(before.theta))),
                 "l1": _error(after.l1_plug_in, before.l1_plug_in),
                 "score": abs(abs(slope) ** exponent / factor - 1),
             }
@@ -214,7 +220,7 @@ class Claims:
         def divergence(score: Score) -> float:
             loss = objective(score, Gaussian())
             at_q, at_p = (loss({"mu": n.mean, "sigma": n.sd}, self.populations[0]) for n in (q, p))
-            return float(at_q - at_p)
+            return float(at_q) - float(at_p)
 
         for name, kind in ("Density-power", DensityPower), ("Gamma", Gamma):
             limit = (2 * divergence(kind(alpha)) - divergence(kind(2 * alpha)) / 2) / alpha
@@ -248,7 +254,7 @@ class Claims:
 
     def _fit(self, score: Score, model: Model, p: Sample, q: Sample) -> Fit:
         init = self.truth | ({"scale": 1.0} if model.has_scale else {})
-        return fit(self._shared(score), model, p, q, init=init, solver=_EXACT)
+        return fit(self._shared(score), model, p, q, init=init, solver=EXACT)
 
 
 def _parse_normal(entry: Entry) -> NormalLaw:
@@ -262,11 +268,17 @@ def _parse_normal(entry: Entry) -> NormalLaw:
     return law
 
 
+def _population(law: NormalLaw, other: NormalLaw) -> Sample:
+    """The claims' means are smooth, so fewer nodes do unless the other law is much narrower."""
+    rule = populations.normal(law.mean, law.sd)
+    every = 4 if law.sd < 4 * other.sd else 1
+    return Sample(rule.points[::every], np.asarray(rule.given_weights)[::every])
+
+
 def _remaining(extreme: Sensitivity) -> float:
     """The influence left at infinity, as a share of the largest."""
     return extreme.limit / extreme.gross_error if extreme.bounded else math.inf
 
 
 def _error(actual: PyTree, expected: PyTree) -> float:
-    actual, expected = (ravel_pytree(tree)[0] for tree in (actual, expected))
-    return float(jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected))
+    return float(np.linalg.norm(flat(actual) - flat(expected)) / np.linalg.norm(flat(expected)))

@@ -73,12 +73,13 @@ def influence(
     -0.76 188
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    outliers = _checked_outliers(arguments, z_p, z_q)
-    return _influence(Linearised.of(arguments.padded(), matrix_free), outliers)
+    outliers = checked_outliers(arguments, z_p, z_q)
+    return influence_at(Linearised.of(arguments.padded(), matrix_free), outliers)
 
 
 @partial(jit, serial=True)
-def _influence(linear: Linearised, outliers: Sequence[Array | None]) -> Influence:
+def influence_at(linear: Linearised, outliers: Sequence[Array | None]) -> Influence:
+    """`influence`, from the part that does not depend on the outliers."""
     step, l1 = _joint_effect(linear, outliers)
     undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
     status = first_of((undefined, Status.NON_FINITE), otherwise=linear.status)
@@ -86,7 +87,7 @@ def _influence(linear: Linearised, outliers: Sequence[Array | None]) -> Influenc
     return Influence(theta, l1[0] * linear.l1_validity, linear.condition, status)
 
 
-def _checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
+def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
     """Each sample's outlier as an array of shape (1, d), or None."""
     like = arguments.samples[0].points
     if given[1] is not None and len(arguments.samples) == 1:
@@ -198,7 +199,7 @@ def bias_bound(
     if model.target.samples == 1:
         raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    share, outliers = checked_share(contamination), _checked_outliers(arguments, z_p, z_q)
+    share, outliers = checked_share(contamination), checked_outliers(arguments, z_p, z_q)
     return share * _bias_rate(Linearised.of(arguments.padded()), outliers)
 
 

@@ -19,7 +19,7 @@ from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta
 from jaxbreg.core.models.base import Model, Theta, tabulated
 from jaxbreg.core.models.frozen import call_thawed
 from jaxbreg.core.numerics import krylov, linalg
-from jaxbreg.core.numerics.calculus import Expansion, expand, expand_columns, with_jacobian
+from jaxbreg.core.numerics.calculus import Expansion, expand_columns, with_jacobian
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.numerics.pytree import Node, PyTree, pytree_dataclass
@@ -339,28 +339,26 @@ def _linearised(arguments: Arguments, padded: bool, matrix_free: bool, plug_in: 
     problem = problem._replace(model=tabulated(problem.model))
     minimum = Minimum(problem, theta, int(plug_in))
     matrix_free |= len(minimum.origin) > krylov.DENSE_PARAMETERS
-    sums = problem.read(theta, 1 if matrix_free else 2)
-    if matrix_free:
-        hessian, quadratic = None, QuadraticModel.in_subspace(problem, theta)
-    else:
-        expansion = problem.expand(theta, sums=sums)
-        hessian, quadratic = expansion.hessian, QuadraticModel.of(expansion)
-    condition = minimum.condition(hessian)
+    order = 1 if matrix_free else 2
+    sums = problem.read(theta, order)
+    expansion, by_means = with_jacobian(
+        lambda means: problem.expand(theta, order, sums._replace(value=means))
+    )(sums.value)
+    quadratic = (
+        QuadraticModel.in_subspace(problem, theta) if matrix_free else QuadraticModel.of(expansion)
+    )
+    condition = minimum.condition(expansion.hessian)
     status = minimum.status(quadratic, condition, fit_status)
-
-    base, _ = expand(lambda step: (problem.base(minimum.moved(step)), None), minimum.origin, 1)
-    factors = jax.grad(problem.combine)
-    by_means, by_base = jax.jacfwd(factors, (0, 1))(sums.value, base.value)
 
     def validity(valid: Array) -> Array:
         return jnp.where(succeeded(status) & valid, jnp.ones_like(condition), jnp.nan)
 
     return Linearised(
         minimum,
-        None if hessian is None else linalg.pseudo_inverse(hessian),
+        None if matrix_free else linalg.pseudo_inverse(expansion.hessian),
         jnp.column_stack([sums.gradient, sums.value]),
-        factors(sums.value, base.value),
-        by_means @ minimum.in_steps(sums.gradient) + jnp.outer(by_base, base.gradient),
+        by_means.value,
+        by_means.gradient,
         minimum.l1_expansion(),
         condition,
         status,
