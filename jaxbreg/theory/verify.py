@@ -134,8 +134,9 @@ class Claims:
         shape = self._fit(PseudoSpherical(alpha), _DIFFERENCE, p, q)
         # The scale A / N follows from the pseudo-spherical score −A / N^(α/(1+α)).
         spherical = objective(self._shared(PseudoSpherical(alpha)), _DIFFERENCE)(shape.theta, p, q)
-        laws = (NormalLaw(*(float(shape.theta[key + i]) for key in ("mu", "sigma"))) for i in "12")
-        base, _, _ = ClosedForm(*laws, alpha, False, True).integrals
+        theta = jax.tree.map(float, shape.theta)
+        first, second = (NormalLaw(theta[f"mu{i}"], theta[f"sigma{i}"]) for i in (1, 2))
+        base, _, _ = ClosedForm(first, second, alpha, False, True).integrals
         scale = -float(spherical) * base ** (-1 / (1 + alpha))
         error = _error(joint.theta, shape.theta | {"scale": scale})
         yield Verdict(f"Theorem 3, two stages, alpha={alpha}", error)

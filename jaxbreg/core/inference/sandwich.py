@@ -79,8 +79,8 @@ def _sandwich(
     interval = allow_for_noise(
         limits, estimate, noise, fit.model.parameter_count(fit.theta), quantile
     )
-    covariance = None if theta_stderr is None else covariance
-    return Uncertainty(covariance, theta_stderr, stderr, interval, linear.status)
+    reported = None if theta_stderr is None else covariance
+    return Uncertainty(reported, theta_stderr, stderr, interval, linear.status)
 
 
 @partial(jit, serial=True)
