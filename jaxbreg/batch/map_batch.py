@@ -16,6 +16,7 @@ from jax.tree_util import Partial
 
 from jaxbreg.batch.cores import Cores
 from jaxbreg.batch.devices import Devices, local_devices
+from jaxbreg.batch.lapack import one_matrix_at_a_time
 from jaxbreg.core.arguments import checked_samples
 from jaxbreg.core.numerics.compiling import (
     in_full_precision,
@@ -169,6 +170,8 @@ def total_bytes(tree: object) -> int:
 
 
 def _map_chunk(fn: Trace, workers: Workers, active: Array, chunk: PyTree) -> PyTree:
+    if isinstance(workers, Cores):
+        fn = one_matrix_at_a_time(fn)
     return workers.each(lambda *leaves: _without_keys(fn(*_with_keys(leaves))), active, *chunk)
 
 

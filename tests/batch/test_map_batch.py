@@ -1,5 +1,8 @@
 """`map_batch` gives what a loop gives."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,3 +105,34 @@ def test_debug_nans_sees_the_results_and_not_the_unused_slots(strategy):
         assert jb.map_batch(lambda x: x / x, np.ones(5), strategy=strategy) == approx(np.ones(5))
         with pytest.raises(FloatingPointError, match="in replicate 2"):
             jb.map_batch(lambda x: x / x, np.arange(5.0) - 2, strategy=strategy)
+
+
+INDEPENDENT_FACTORISATIONS = """
+import jax.numpy as jnp, numpy as np, jaxbreg as jb
+
+def largest(a, xp):
+    return xp.linalg.eigh(a @ a.mT)[0][..., -1] + xp.linalg.eigh(a.mT @ a + 1)[0][..., -1]
+
+a = np.random.default_rng(0).normal(size=(16, 4, 200, 200)).astype(np.float32)
+np.testing.assert_allclose(jb.map_batch(lambda a: largest(a, jnp), a), largest(a, np), rtol=1e-4)
+"""
+
+
+def test_independent_batches_of_matrices_do_not_hang():
+    """A hang cannot be interrupted, so it would be another process's."""
+    subprocess.run([sys.executable, "-c", INDEPENDENT_FACTORISATIONS], check=True, timeout=300)
+
+
+def test_batches_of_matrices_are_factored_inside_branches_and_loops():
+    a = np.random.default_rng(0).normal(size=(5, 2, 3, 6, 6)) + 6 * np.eye(6)
+
+    def inverted_twice(a):
+        return jax.lax.fori_loop(0, 2, lambda _, a: jnp.linalg.inv(a), a)
+
+    def factors(a):
+        a = jax.lax.cond(a.sum() > 0, inverted_twice, jnp.zeros_like, a)
+        return jnp.linalg.cholesky(a @ a.mT), jnp.linalg.svdvals(a), jnp.abs(jnp.linalg.qr(a)[0])
+
+    expected = np.linalg.cholesky(a @ a.mT), np.linalg.svdvals(a), np.abs(np.linalg.qr(a)[0])
+    for actual, truth in zip(jb.map_batch(factors, a), expected, strict=True):
+        np.testing.assert_allclose(actual, truth, atol=1e-4)
