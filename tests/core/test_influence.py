@@ -86,6 +86,16 @@ def test_each_rows_influence_predicts_reweighting_it(score, model, pair):
     assert rows.x.l1.mean() == approx(0, abs=1e-10)
 
 
+def test_long_samples_of_unequal_lengths_keep_each_row_in_place(rng):
+    """The ratio of two groups' shares has the logarithm of a ratio of means for its estimate."""
+    x, y = rng.random(20_000) < 0.6, rng.random(9000) < 0.3
+    method = jb.Logistic(), jb.RatioModel(lambda t, z: z * t[0] + (1 - z) * t[1], np.zeros(2))
+    samples = 1.0 * x, 1.0 * y
+    rows = jb.row_influence(*method, jb.fit(*method, *samples), *samples)
+    np.testing.assert_allclose(rows.x.theta[:, 0], x / x.mean() - 1, atol=1e-5)
+    np.testing.assert_allclose(rows.y.theta[:, 0], 1 - y / y.mean(), atol=1e-5)
+
+
 def test_a_planted_row_stands_out_and_padding_does_not(pair):
     score, x, y = jb.DensityPower(0.1), pair[0], pair[1].copy()
     y[7], y[8] = -4.5, np.nan

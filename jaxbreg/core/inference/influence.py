@@ -1,7 +1,10 @@
 """How far one outlier moves a fit, how far each observed row does, and the paper's bias bound."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -14,13 +17,13 @@ from jaxbreg.core.arguments import Penalty, checked_share
 from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised, RowEffects
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.quadrature import cover_for
-from jaxbreg.core.numerics.arrays import in_blocks
+from jaxbreg.core.numerics.arrays import MAX_WIDTH, aligned_empty, even_share, in_blocks
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, jit
 from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.sample import Sample, SampleLike
+from jaxbreg.core.sample import SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
@@ -140,38 +143,56 @@ def row_influence(
     (1000,)
     """
     arguments = Arguments.checked(score, model, fit, x, y, penalty)
-    influences = _row_influence(
-        Linearised.of(arguments.padded(), matrix_free), arguments.traced(of)
+    linear, trace = Linearised.of(arguments.padded(), matrix_free), arguments.traced(of)
+    counts = [len(sample.points) for sample in arguments.samples]
+    length = linear.minimum.problem.samples.weights.shape[1]
+    if is_eager((linear, trace)):
+        # Each block repeats the solves, which are cheap only with the Hessian's inverse at hand.
+        width = length if linear.inverse_hessian is None else even_share(length, MAX_WIDTH)
+        blocks = (_of_rows(linear, trace, i, width) for i in range(math.ceil(max(counts) / width)))
+        effects = _joined(blocks, width, counts)
+    else:
+        whole = zip(_of_rows(linear, trace, 0, length), counts, strict=True)
+        effects = [jax.tree.map(itemgetter(slice(count)), rows) for rows, count in whole]
+    return RowInfluence(
+        *(Influence(theta, l1, linear.condition, linear.status) for theta, l1 in effects)
     )
-    eager = is_eager(arguments)
-
-    def unpadded(rows: Influence, sample: Sample) -> Influence:
-        def cut(part: Array) -> Array:
-            count = len(sample.points)
-            return jax.device_put(np.asarray(part)[:count]) if eager else part[:count]
-
-        return rows._replace(theta=jax.tree.map(cut, rows.theta), l1=cut(rows.l1))
-
-    return RowInfluence(*map(unpadded, influences, arguments.samples))
 
 
-@partial(jit, serial=True)
-def _row_influence(linear: Linearised, of: Trace | None) -> list[Influence]:
+@partial(jit, static_argnums=3, serial=True)
+def _of_rows(linear: Linearised, of: Trace | None, index: int, width: int) -> list[PyTree]:
+    """For each sample, the effects on `of(θ)` and on L1 of one block of `width` rows."""
+
     def at(effects: RowEffects, rows: Array) -> tuple[PyTree, Array]:
         points, real = rows[:, :-1], (rows[:, -1] != 0).astype(rows.dtype)
         factors, l1 = effects.at(points)
         changes = matmul((factors * real[None]).T, effects.mixing.T)
         return jax.vmap(partial(linear.shaped_as, of))(changes), l1 * real * linear.l1_validity
 
-    samples = linear.minimum.problem.samples.rows()
+    tiles = dataclasses.replace(linear.minimum.problem.samples, width=width)
     return [
-        Influence(
-            *in_blocks(partial(at, effects), jnp.column_stack(rows)),
-            linear.condition,
-            linear.status,
-        )
-        for effects, rows in zip(linear.row_effects(of), samples, strict=True)
+        in_blocks(partial(at, effects), jnp.column_stack(tiles.tile(sample, index)))
+        for sample, effects in enumerate(linear.row_effects(of))
     ]
+
+
+def _joined(blocks: Iterable[list[PyTree]], width: int, counts: Sequence[int]) -> list[PyTree]:
+    """So many rows of each sample. NumPy's large arrays fill several times faster than XLA's."""
+    joined: list[PyTree] = []
+
+    def allocate(count: int, part: Array) -> np.ndarray:
+        return aligned_empty((count, *part.shape[1:]), part.dtype)
+
+    def fill(first: int, whole: np.ndarray, part: Array) -> None:
+        rows = whole[first : first + width]
+        rows[:] = np.asarray(part)[: len(rows)]
+
+    for index, block in enumerate(blocks):
+        if not joined:
+            sized = zip(counts, block, strict=True)
+            joined = [jax.tree.map(partial(allocate, count), rows) for count, rows in sized]
+        jax.tree.map(partial(fill, index * width), joined, block)
+    return jax.device_put(joined)
 
 
 def bias_bound(
