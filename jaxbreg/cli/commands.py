@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import gc
 
 import jax
 
@@ -13,9 +12,6 @@ from jaxbreg.config import InputError
 def run(options: argparse.Namespace) -> int:
     if options.no_cache:
         jax.config.update("jax_enable_compilation_cache", False)
-    # JAX's objects live for ever, and scanning them again and again slows tracing by a third.
-    gc.freeze()
-    gc.set_threshold(200_000)
     command = {"compare": _on_tables, "weights": _on_tables, "study": _study, "verify": _verify}
     with private_cache():
         return command[options.command](options) or 0

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import gc
 import io
 import os
 import sys
@@ -36,9 +37,12 @@ def _run(options: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A console may lack some letters.
     # The commands keep every core busy themselves, and BLAS's own threads would only wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # JAX's objects live for ever. Scanning them again and again slows importing and tracing.
+    gc.set_threshold(200_000)
     try:
         from jaxbreg.cli.commands import run
 
+        gc.freeze()
         return run(options)
     except BrokenPipeError:
         raise

@@ -160,7 +160,7 @@ def row_influence(
 
 
 @partial(jit, static_argnums=3, serial=True)
-def _of_rows(linear: Linearised, of: Trace | None, index: int, width: int) -> list[PyTree]:
+def _of_rows(linear: Linearised, of: Trace | None, index: Array, width: int) -> list[PyTree]:
     """For each sample, the effects on `of(θ)` and on L1 of one block of `width` rows."""
 
     def at(effects: RowEffects, rows: Array) -> tuple[PyTree, Array]:
