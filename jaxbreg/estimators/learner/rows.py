@@ -20,7 +20,7 @@ from jaxbreg.estimators.learner.view import Coordinates, View, view_of
 from jaxbreg.estimators.padded import padded
 
 WIDE = 128  # From this many columns, rows are padded less and read in shorter tiles.
-HEAD_TILES = 2  # The costliest searches read only this many tiles of each sample.
+HEAD_ROWS, WIDE_HEAD_ROWS = 2048, 512  # The costliest searches read only so many of each sample.
 
 
 def single(array: ArrayLike) -> np.ndarray:
@@ -34,11 +34,11 @@ def sums_by_cell(cells: np.ndarray, values: Iterable[np.ndarray], size: int) -> 
 
 
 class TiledPool:
-    """Each sample's rows in a random order, so that its first tiles are a fair sample of it.
+    """Each sample's rows in a random order, so that its first rows are a fair sample of it.
 
     Attributes:
         tiles: its points (2, 2, n) are the rows' counts of x and of y, and its weights their sums.
-        head: the first tiles of each sample, with the weights that make them stand for all of it.
+        head: the first rows of each sample, with the weights that make them stand for all of it.
         view: the rows' coordinates, laid out like the tiles.
         odds: what the index adds to the log-ratio.
         dependence: for each axis, how many times the score overstates its evidence.
@@ -82,9 +82,11 @@ class TiledPool:
         counts = self.laid_out(single(self.pool.counts)) * is_real[:, None]
         used = (-(-sizes // width)).astype(np.int32)
         self.tiles: Tiles = jax.device_put(Tiles(counts, counts.sum(1), used, width))
-        shares = counts[..., : HEAD_TILES * width].sum((1, 2)) / counts.sum((1, 2))
-        weights = jax.device_put(is_real / shares[:, None])
-        self.head = Tiles(self.tiles.points, weights, np.minimum(used, HEAD_TILES), width)
+        # The width of a tile depends on the device, so it must not choose any rows.
+        head = WIDE_HEAD_ROWS if is_wide else HEAD_ROWS
+        shares = counts[..., :head].sum((1, 2)) / counts.sum((1, 2))
+        weights = jax.device_put((is_real & (np.arange(length) < head)) / shares[:, None])
+        self.head = Tiles(self.tiles.points, weights, np.minimum(used, -(-head // width)), width)
         #: A row of a weighted sample is the evidence of this many times its counts.
         self.evidence_shares = jax.device_put(
             self.laid_out(single(1 / (self.pool.counts.sum(0) * self.pool.observation_share)))

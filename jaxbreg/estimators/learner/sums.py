@@ -77,14 +77,28 @@ def over_tiles(
     return lax.fori_loop(start, of_x + of_y, add_tile, (sums, values))
 
 
+def no_sums(size: int) -> Array:
+    """Two zeros for each cell, for `scatter` to add to."""
+    # A GPU adds complex numbers in a loop of retries, but an old XLA's CPU adds them faster.
+    if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11):
+        return jnp.zeros(size, jnp.complex64)
+    return jnp.zeros((size, 2), jnp.float32)
+
+
 def scatter(cells: Array, first: Array, second: Array, into: Array) -> Array:
-    """Add two numbers for each row to its cells (..., n). As one complex number, in one pass."""
-    both = jnp.broadcast_to(lax.complex(first, second), cells.shape)
+    """Add two numbers for each row to its cells (..., n), in one pass."""
+    both = lax.complex(first, second) if into.ndim == 1 else jnp.stack([first, second], -1)
+    both = jnp.broadcast_to(both, cells.shape + into.shape[1:])
     return into.at[cells].add(both, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def both_sums(scattered: Array) -> Array:
+    """What `scatter` has added, with the shape (2, cells)."""
+    return jnp.stack([scattered.real, scattered.imag]) if scattered.ndim == 1 else scattered.T
 
 
 def histograms(cells: Array, size: int, first: Array, second: Array) -> Array:
     """The sums (2, axes, size) of two numbers for each row, by its cell (axes, n) on each axis."""
     starts = size * jnp.arange(len(cells), dtype=cells.dtype)[:, None]
-    both = scatter(starts + cells, first, second, jnp.zeros(len(cells) * size, jnp.complex64))
-    return jnp.stack([both.real, both.imag]).reshape(2, len(cells), size)
+    scattered = scatter(starts + cells, first, second, no_sums(len(cells) * size))
+    return both_sums(scattered).reshape(2, len(cells), size)

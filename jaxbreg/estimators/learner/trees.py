@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxbreg.core.numerics.compiling import jit, stored
 from jaxbreg.estimators.features import take
-from jaxbreg.estimators.learner.sums import expand_rows, row_scores, scatter
+from jaxbreg.estimators.learner.sums import both_sums, expand_rows, no_sums, row_scores, scatter
 from jaxbreg.estimators.learner.view import View, lookup
 
 BINS, DEPTH = 32, 5
@@ -89,9 +89,9 @@ def _grow(fold: Fold, index: Array, axes: Array) -> Tree:
 
     def derivatives(i: Array, both: Array) -> Array:
         _, (_, slope, curvature) = expand_rows(index[i], fold.counts[i])
-        return both.at[i].set(lax.complex(slope, curvature))
+        return both.at[i].set(jnp.stack([slope, curvature]))
 
-    both = lax.fori_loop(0, fold.ends[0], derivatives, jnp.zeros(index.shape, jnp.complex64))
+    both = lax.fori_loop(0, fold.ends[0], derivatives, jnp.zeros_like(fold.counts))
     starts = BINS * jnp.arange(len(axes), dtype=jnp.int32)[:, None]
     width = LEAVES // 2
 
@@ -104,12 +104,11 @@ def _grow(fold: Fold, index: Array, axes: Array) -> Tree:
             bins = fold.bins[i]
             children = stored(tree.descend(bins, nodes[i]))
             cells = ((children - first) * len(axes) * BINS)[None] + starts + take(bins, axes)
-            return nodes.at[i].set(children), scatter(cells, both[i].real, both[i].imag, sums)
+            return nodes.at[i].set(children), scatter(cells, both[i, 0], both[i, 1], sums)
 
-        zeros = jnp.zeros(width * len(axes) * BINS, jnp.complex64)
+        zeros = no_sums(width * len(axes) * BINS)
         nodes, sums = lax.fori_loop(0, fold.ends[0], add_tile, (nodes, zeros))
-        sums = sums.reshape(width, len(axes), BINS)
-        chosen, right, values = _split(sums.real, sums.imag)
+        chosen, right, values = _split(*both_sums(sums).reshape(2, width, len(axes), BINS))
         tree = Tree(
             lax.dynamic_update_slice_in_dim(tree.axes, take(axes, chosen), first, 0),
             lax.dynamic_update_slice_in_dim(tree.right, right, first, 0),
