@@ -3,6 +3,27 @@
 import numpy as np
 
 PRIOR_ROWS = 5  # These are added to each bin, so that a rare one cannot dominate its pair.
+ROWS_AT_ONCE = 2048  # The indicators of this many rows' bins stay in a core's cache.
+
+
+def pair_sums(codes: np.ndarray, bins: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The total weight of the rows in each pair of bins, as a symmetric matrix.
+
+    Args:
+        codes: shape (d, n), each row's bin in each column.
+        bins: shape (d,), how many bins of each column the matrix has, in turn.
+        weights: shape (n,), of either sign.
+    """
+    levels = np.concatenate([np.arange(count, dtype=codes.dtype) for count in bins])
+    sums = np.zeros((len(levels), len(levels)), np.float32)
+    for sign in 1, -1:  # A matrix times its own transpose takes half the time of other products.
+        signed = np.flatnonzero(sign * weights > 0)
+        for first in range(0, len(signed), ROWS_AT_ONCE):
+            rows = signed[first : first + ROWS_AT_ONCE]
+            indicators = np.repeat(codes.take(rows, 1), bins, axis=0) == levels[:, None]
+            roots = indicators * np.sqrt(sign * weights[rows], dtype=np.float32)
+            sums += sign * (roots @ roots.T)
+    return sums
 
 
 def associations(codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -20,15 +41,12 @@ def associations(codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
     tops = codes.max(1).astype(int)
     bins = tops + (tops != 1)
     starts = bins.cumsum() - bins
-    levels = np.concatenate([np.arange(count, dtype=codes.dtype) for count in bins])
-    indicators = np.repeat(codes, bins, axis=0) == levels[:, None]
-    covariance, variances = np.zeros((len(levels),) * 2, np.float32), []
-    for sign in np.unique(np.sign(weights)).tolist():
-        rows = sign * weights > 0
-        part, shares = indicators[:, rows], np.abs(weights[rows]).astype(np.float32)
-        centred = (part - (part @ shares)[:, None]) * np.sqrt(shares)
-        covariance += sign * (centred @ centred.T)
-        variances.append(np.vecdot(centred, centred))
+    covariance, variances = np.zeros((bins.sum(), bins.sum()), np.float32), []
+    for sign in np.unique(np.sign(weights[weights != 0])).tolist():
+        joint = pair_sums(codes, bins, np.maximum(sign * weights, 0))
+        shares = np.diag(joint)
+        covariance += sign * (joint - np.outer(shares, shares))
+        variances.append(shares * (1 - shares))
     precisions = 1 / (np.mean(variances, 0) + PRIOR_ROWS / len(weights))
     squares = np.square(covariance, out=covariance) * precisions * precisions[:, None]
     totals = np.add.reduceat(np.add.reduceat(squares, starts, 0), starts, 1) / (weights @ weights)

@@ -5,7 +5,7 @@ import pytest
 from helpers import approx
 from scipy import stats
 
-from jaxbreg.data.pairs import associations
+from jaxbreg.data.pairs import associations, pair_sums
 from jaxbreg.data.ranks import Ranking, equal_bins, normal_quantiles, quantiles, standardised_ranks
 from jaxbreg.data.rows import deal
 
@@ -41,6 +41,14 @@ def test_bins_hold_equally_many_rows(count, rng):
 def test_each_fold_has_its_share_of_each_stratum(rng):
     strata = rng.permutation(np.repeat([0, 1], [8, 400]))
     assert np.bincount(2 * deal(strata, 4, rng) + strata).tolist() == 4 * [2, 100]
+
+
+def test_pair_sums_are_weighted_cross_tabulations(rng):
+    codes, weights = rng.integers([[3], [5]], size=(2, 9000)), rng.normal(size=9000)
+    table = np.zeros((3, 5))
+    np.add.at(table, tuple(codes), weights)
+    expected = np.block([[np.diag(table.sum(1)), table], [table.T, np.diag(table.sum(0))]])
+    np.testing.assert_allclose(pair_sums(codes, np.array([3, 5]), weights), expected, atol=0.01)
 
 
 def test_the_association_of_two_flags_is_pearsons_chi_squared(rng):

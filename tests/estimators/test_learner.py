@@ -26,6 +26,18 @@ def corner(rng, n=3000):
     return x, y
 
 
+@pytest.mark.slow
+def test_one_seed_gives_one_answer_with_a_gpus_tiles_and_scatters(rng, monkeypatch):
+    x, y = rng.normal(size=(2, 5000, 6))
+    y[:, 0] = np.abs(y[:, 0]) * np.sign(y[:, 1] * y[:, 2] + x[:, 3] / 2)
+    y += 0.3 * np.sin(y.sum(1, keepdims=True))
+    on_cpu = jb.l1_distance(x, y)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    on_gpu = jb.l1_distance(x, y)
+    assert on_gpu.method == on_cpu.method
+    assert on_gpu.value == approx(on_cpu.value, abs=1e-3)
+
+
 def subjects(rng, shift=0.0):
     """50 subjects a sample, with 20 similar visits each."""
     x, y = np.repeat(rng.normal(size=(2, 50, 3)), 20, 1) * 0.96 + rng.normal(0, 0.28, (2, 1000, 3))

@@ -1,26 +1,17 @@
 """The pairs and triples of axes in which a fit's residuals have most structure."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxbreg.core.numerics.compiling import jit
-from jaxbreg.core.numerics.linalg import gram
-from jaxbreg.core.tiles import Tiles
-from jaxbreg.estimators.features import take
+from jaxbreg.data.pairs import pair_sums
 from jaxbreg.estimators.learner.axes import Axis
-from jaxbreg.estimators.learner.rows import TiledPool
-from jaxbreg.estimators.learner.sums import Residuals, histograms, over_tiles
-from jaxbreg.estimators.learner.view import View, lookup
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.learner.rows import TiledPool, single
+from jaxbreg.estimators.learner.sums import Residuals
 
 PAIR_BINS = 8
-PADDED_AXES = 12, 24, 48, 88, 136  # The last is also the most axes that are searched.
+MOST_AXES = 136  # The time for triples grows as the cube of their number.
 #: A table's smooth part is that in these five low harmonics of its bins.
 HARMONICS = np.cos(np.outer(np.arange(1, 6), np.arange(PAIR_BINS) + 0.5) * np.pi / PAIR_BINS)
 
@@ -37,72 +28,40 @@ class Interaction(NamedTuple):
 
 def interactions(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> list[Interaction]:
     """The pair with most smooth structure, that with most of any kind, and the best triple."""
-    axes = axes[: PADDED_AXES[-1]]
-    count = len(axes)
-    slots = np.array([axis.slot for axis in axes], np.int32)
-    slots = padded(slots, next(length for length in PADDED_AXES if length >= count))
-    bins = rows.bins(PAIR_BINS, axes)
-    tables, (products, variance) = jax.device_get(
-        _sums(rows.tiles, rows.head, rows.view, residuals, bins, slots, np.int32(count))
-    )
+    axes = axes[:MOST_AXES]
+    gains = *_pair_gains(rows, axes, residuals), _triple_gains(rows, axes, residuals)
+    return [
+        Interaction([axes[i] for i in np.unravel_index(gain.argmax(), gain.shape)], gain.max())
+        for gain in gains
+    ]
 
-    slopes, curvatures = tables[: count // 2, :, :count].swapaxes(0, 1)
+
+def _pair_gains(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> np.ndarray:
+    """The gains (2, d, d) of the smooth part of each pair's table, and of all of it."""
+    table = rows.bins(PAIR_BINS, axes).astype(np.uint8)
+    cells = rows.joined(rows.view.cells)
+    codes = np.array([table[axis.slot].take(cells[axis.slot]) for axis in axes])
+    bins, d = codes.max(1).astype(int) + 1, len(axes)
+    slopes, curvatures = (pair_sums(codes, bins, rows.joined(part)) for part in residuals[1:])
     scaled = slopes / np.sqrt(curvatures + 1)
-    rough = (scaled**2 - curvatures / (curvatures + 1)).sum(2) / 2
-    waves = HARMONICS @ scaled.reshape(*rough.shape, PAIR_BINS, PAIR_BINS) @ HARMONICS.T
-    smooth = np.maximum((2 * waves / PAIR_BINS) ** 2 - 1, 0).sum((2, 3)) / 2
 
-    def best_pair(gains: np.ndarray) -> Interaction:
-        shift, first = np.unravel_index(gains.argmax(), gains.shape)
-        return Interaction([axes[first], axes[(first + shift + 1) % count]], gains.max())
-
-    i, j, k = np.indices(3 * (count,), sparse=True)
-    gains = np.where((i < j) & (j < k), products[:count, :count, :count] ** 2, 0) / (
-        2 * variance + 2
-    )
-    triple = [axes[place] for place in np.unravel_index(gains.argmax(), gains.shape)]
-    return [best_pair(smooth), best_pair(rough), Interaction(triple, gains.max())]
+    tables = np.zeros((2, d * PAIR_BINS, d * PAIR_BINS))
+    occur = np.flatnonzero(np.arange(PAIR_BINS) < bins[:, None])
+    tables[:, occur[:, None], occur] = scaled, scaled**2 - curvatures / (curvatures + 1)
+    scaled, excess = tables.reshape(2, d, PAIR_BINS, d, PAIR_BINS).swapaxes(2, 3)
+    waves = 2 * HARMONICS @ scaled @ HARMONICS.T / PAIR_BINS
+    gains = np.array([np.maximum(waves**2 - 1, 0).sum((2, 3)), excess.sum((2, 3))]) / 2
+    return np.where(np.tri(d, dtype=bool), -np.inf, gains)
 
 
-@partial(jit, serial=True)
-def _sums(
-    tiles: Tiles,
-    head: Tiles,
-    view: View,
-    residuals: Residuals,
-    bins: Array,
-    slots: Array,
-    count: Array,
-) -> tuple[Array, tuple[Array, Array]]:
-    """Sums over the pairs and the triples of the first `count` of the axes in `slots` (P,)."""
-    size = len(slots)
-
-    def pairs(cells: Array, residuals: Residuals) -> tuple[Array, None]:
-        """Slopes and curvatures in joint bins. Entry (s, :, i) pairs axis i with axis i + s + 1."""
-        binned = take(lookup(bins, cells), slots)
-
-        def add(shift: Array, tables: Array) -> Array:
-            joint = PAIR_BINS * binned + take(binned, (jnp.arange(size) + shift + 1) % count)
-            table = histograms(joint, PAIR_BINS**2, residuals.slope, residuals.curvature)
-            return tables.at[shift].set(table)
-
-        zeros = jnp.zeros((size // 2, 2, size, PAIR_BINS**2), jnp.float32)
-        return lax.fori_loop(0, count // 2, add, zeros), None
-
-    def triples(places: Array, slopes: Array, weights: Array) -> tuple[tuple[Array, Array], None]:
-        """The slope for the product of three axes' signs, which shows parity, and its variance."""
-        signs, slopes = (
-            jnp.where(take(places, slots) > 0, 1, -1).astype(places.dtype),
-            slopes * weights,
-        )
-
-        def add(i: Array, products: Array) -> Array:
-            return products.at[i].set(gram(signs, signs, signs[i] * slopes))
-
-        products = lax.fori_loop(0, count, add, jnp.zeros(3 * (size,), places.dtype))
-        return (products, slopes @ slopes), None
-
-    return (
-        over_tiles(pairs, tiles, view.cells, residuals)[0],
-        over_tiles(triples, head, view.places, residuals.slope, head.weights)[0],
-    )
+def _triple_gains(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> np.ndarray:
+    """The gain (d, d, d) of the product of three axes' signs, which shows parity."""
+    weights, d = np.asarray(rows.head.weights), len(axes)
+    samples, positions = weights.nonzero()
+    slopes = single(np.asarray(residuals.slope)[samples, positions] * weights[samples, positions])
+    places = np.asarray(rows.view.places)[samples, [[axis.slot] for axis in axes], positions]
+    signs, products = single(np.where(places > 0, 1, -1)), np.zeros((d, d, d))
+    for i in range(d - 2):
+        later = signs[i + 1 :]
+        products[i, i + 1 :, i + 1 :] = np.triu(later * (signs[i] * slopes) @ later.T, 1)
+    return products**2 / (2 * (slopes @ slopes) + 2)
