@@ -4,7 +4,7 @@ import datetime
 import itertools
 import numbers
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, SupportsFloat
@@ -81,9 +81,10 @@ class Column(NamedTuple):
 
     @classmethod
     def of_text(cls, cells: Iterable[str | None]) -> "Column":
-        places: dict[str, int] = {}
-        codes = [-1 if cell is None else places.setdefault(cell, len(places)) for cell in cells]
-        return cls("text", np.broadcast_to(np.nan, len(codes)), np.array(codes, int), list(places))
+        places: dict[str | None, int] = defaultdict(itertools.count().__next__, {None: -1})
+        codes = np.fromiter(map(places.__getitem__, cells), int)
+        levels = [cell for cell in places if cell is not None]
+        return cls("text", np.broadcast_to(np.nan, len(codes)), codes, levels)
 
     @property
     def present(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxbreg.data.frames.amounts import AMOUNT, FIGURES
 from jaxbreg.data.frames.cells import MISSING, Cells, Format, Locale
 from jaxbreg.data.frames.table import LONG, CellError, Column, Table, from_frame, parsed_number
 from jaxbreg.tables.files.formats import StoredNumber, read_stored
-from jaxbreg.tables.files.layout import NoRowsError
+from jaxbreg.tables.files.layout import LOOKED_AT, NoRowsError
 from jaxbreg.tables.files.opening import STANDARD_INPUT, name_of
 from jaxbreg.tables.files.source import Reading, Source, listed, name_key
 
@@ -83,19 +83,30 @@ def _plain_numbers(cells: Sequence[str], absent: Collection[str]) -> np.ndarray 
     """Numbers as a program writes them, with no doubt about their points. Most columns are."""
     words = cells
     if NOT_PLAIN.search(joined := "".join(cells)) or any(map(AMOUNT.fullmatch, absent)):
-        words = ["" if cell.casefold() in absent else cell for cell in cells]
-        if NOT_PLAIN.search(joined := "".join(words).casefold().replace("inf", "")):
+        if _is_text(_blanked(cells[:LOOKED_AT], absent)):
+            return None  # A column of text shows itself at once.
+        words = _blanked(cells, absent)
+        if _is_text(words):
             return None
+        joined = "".join(words)
     has_points = "." in joined and _has_written_points(cells)
     if has_points and all(FIGURES[","].fullmatch(word.lstrip("+-")) for word in words):
         return None
     try:
-        numbers = np.array([word or "nan" for word in words], float)
+        numbers = np.array([float(word) if word else np.nan for word in words])
     except ValueError:
         return None
     if (np.abs(numbers) >= LONG).any():
         return np.array([parsed_number(word or "nan") for word in words], object)
     return numbers
+
+
+def _blanked(cells: Sequence[str], absent: Collection[str]) -> list[str]:
+    return ["" if cell.casefold() in absent else cell for cell in cells]
+
+
+def _is_text(words: Sequence[str]) -> bool:
+    return bool(NOT_PLAIN.search("".join(words).casefold().replace("inf", "")))
 
 
 def _has_written_points(cells: Sequence[str]) -> bool:
