@@ -1,7 +1,10 @@
 """How far one outlier moves a fit, how far each observed row does, and the paper's bias bound."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -11,14 +14,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty, checked_share
-from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised
+from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised, RowEffects
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.quadrature import cover_for
+from jaxbreg.core.numerics.arrays import MAX_WIDTH, aligned_empty, even_share, in_blocks
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, jit
+from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.sample import Sample, SampleLike
+from jaxbreg.core.sample import SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
@@ -71,22 +76,21 @@ def influence(
     -0.76 188
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    return _influence(arguments.padded(), _checked_outliers(arguments, z_p, z_q), matrix_free)
+    outliers = checked_outliers(arguments, z_p, z_q)
+    return influence_at(Linearised.of(arguments.padded(), matrix_free), outliers)
 
 
-@partial(jit, static_argnums=2, serial=True)
-def _influence(
-    arguments: Arguments, outliers: Sequence[Array | None], matrix_free: bool
-) -> Influence:
-    linear = Linearised.of(arguments, matrix_free)
+@partial(jit, serial=True)
+def influence_at(linear: Linearised, outliers: Sequence[Array | None]) -> Influence:
+    """`influence`, from the part that does not depend on the outliers."""
     step, l1 = _joint_effect(linear, outliers)
     undefined = jnp.isnan(jnp.concatenate([z for z in outliers if z is not None])).any()
     status = first_of((undefined, Status.NON_FINITE), otherwise=linear.status)
-    theta = linear.unflatten(linear.in_natural_units(step)[0])
+    theta = jax.tree.map(lambda changes: changes[0], linear.in_natural_units(step))
     return Influence(theta, l1[0] * linear.l1_validity, linear.condition, status)
 
 
-def _checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
+def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
     """Each sample's outlier as an array of shape (1, d), or None."""
     like = arguments.samples[0].points
     if given[1] is not None and len(arguments.samples) == 1:
@@ -139,30 +143,56 @@ def row_influence(
     (1000,)
     """
     arguments = Arguments.checked(score, model, fit, x, y, penalty)
-    influences = _row_influence(arguments.padded(), arguments.traced(of), matrix_free)
-    if not is_eager(arguments):
-        return influences
+    linear, trace = Linearised.of(arguments.padded(), matrix_free), arguments.traced(of)
+    counts = [len(sample.points) for sample in arguments.samples]
+    length = linear.minimum.problem.samples.weights.shape[1]
+    if is_eager((linear, trace)):
+        # Each block repeats the solves, which are cheap only with the Hessian's inverse at hand.
+        width = length if linear.inverse_hessian is None else even_share(length, MAX_WIDTH)
+        blocks = (_of_rows(linear, trace, i, width) for i in range(math.ceil(max(counts) / width)))
+        effects = _joined(blocks, width, counts)
+    else:
+        whole = zip(_of_rows(linear, trace, 0, length), counts, strict=True)
+        effects = [jax.tree.map(itemgetter(slice(count)), rows) for rows, count in whole]
+    return RowInfluence(
+        *(Influence(theta, l1, linear.condition, linear.status) for theta, l1 in effects)
+    )
 
-    def unpadded(rows: Influence, sample: Sample) -> Influence:
-        theta, l1 = jax.tree.map(
-            lambda part: jax.device_put(np.asarray(part)[: len(sample.points)]), rows[:2]
-        )
-        return rows._replace(theta=theta, l1=l1)
 
-    return RowInfluence(*map(unpadded, filter(None, influences), arguments.samples))
+@partial(jit, static_argnums=3, serial=True)
+def _of_rows(linear: Linearised, of: Trace | None, index: Array, width: int) -> list[PyTree]:
+    """For each sample, the effects on `of(θ)` and on L1 of one block of `width` rows."""
+
+    def at(effects: RowEffects, rows: Array) -> tuple[PyTree, Array]:
+        points, real = rows[:, :-1], (rows[:, -1] != 0).astype(rows.dtype)
+        factors, l1 = effects.at(points)
+        changes = matmul((factors * real[None]).T, effects.mixing.T)
+        return jax.vmap(partial(linear.shaped_as, of))(changes), l1 * real * linear.l1_validity
+
+    tiles = dataclasses.replace(linear.minimum.problem.samples, width=width)
+    return [
+        in_blocks(partial(at, effects), jnp.column_stack(tiles.tile(sample, index)))
+        for sample, effects in enumerate(linear.row_effects(of))
+    ]
 
 
-@partial(jit, static_argnums=2, serial=True)
-def _row_influence(arguments: Arguments, of: Trace | None, matrix_free: bool) -> RowInfluence:
-    linear, reports = Linearised.of(arguments, matrix_free), []
-    for (changes, l1), (_, weights) in zip(linear.effects_on(of), linear.rows, strict=True):
-        real = (weights != 0).astype(weights.dtype)
-        if changes is not None:
-            changes = jax.vmap(partial(linear.shaped_as, of))(changes * real[:, None])
-        reports.append(
-            Influence(changes, l1 * real * linear.l1_validity, linear.condition, linear.status)
-        )
-    return RowInfluence(*reports)
+def _joined(blocks: Iterable[list[PyTree]], width: int, counts: Sequence[int]) -> list[PyTree]:
+    """So many rows of each sample. NumPy's large arrays fill several times faster than XLA's."""
+    joined: list[PyTree] = []
+
+    def allocate(count: int, part: Array) -> np.ndarray:
+        return aligned_empty((count, *part.shape[1:]), part.dtype)
+
+    def fill(first: int, whole: np.ndarray, part: Array) -> None:
+        rows = whole[first : first + width]
+        rows[:] = np.asarray(part)[: len(rows)]
+
+    for index, block in enumerate(blocks):
+        if not joined:
+            sized = zip(counts, block, strict=True)
+            joined = [jax.tree.map(partial(allocate, count), rows) for count, rows in sized]
+        jax.tree.map(partial(fill, index * width), joined, block)
+    return jax.device_put(joined)
 
 
 def bias_bound(
@@ -190,25 +220,23 @@ def bias_bound(
     if model.target.samples == 1:
         raise ValueError(f"{model} is a model of one density, and so has no L1 to bound.")
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    return checked_share(contamination) * _bias_rate(
-        arguments.padded(), _checked_outliers(arguments, z_p, z_q)
-    )
+    share, outliers = checked_share(contamination), checked_outliers(arguments, z_p, z_q)
+    return share * _bias_rate(Linearised.of(arguments.padded()), outliers)
 
 
 @partial(jit, serial=True)
-def _bias_rate(arguments: Arguments, outliers: Sequence[Array | None]) -> Array:
-    linear = Linearised.of(arguments)
-    _, _, model, frame, samples, *_ = linear.problem
+def _bias_rate(linear: Linearised, outliers: Sequence[Array | None]) -> Array:
+    _, _, model, frame, samples, *_ = linear.minimum.problem
     assert frame is not None
     if model.target.per_volume:
         cover = cover_for(frame).around(samples, bulks_of(samples))
         points, weights = cover.rule()
         weights *= jnp.exp(cover.log_volume)
     else:
-        points, weights = linear.rows[1]
+        points, weights = samples.rows()[1]
 
     def values(step: Array) -> Array:
-        g = values_at(model, frame, model.move(linear.theta, step), points)
+        g = values_at(model, frame, linear.minimum.moved(step), points)
         return model.target.in_natural_units(g, frame).value
 
     step = _joint_effect(linear, outliers).step[0]
