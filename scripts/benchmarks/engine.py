@@ -70,8 +70,8 @@ def batch(replicates=200):
                 f"{ratios[-1]:7.1f}{np.sum(~fits.converged):8}"
                 f"{np.nanmedian(np.abs(fits.l1 - np.array(their_l1))):8.0e}"
             )
-    yield Target("times faster, geometric mean", geometric_mean(ratios), least=18)
-    yield Target("times faster, least", min(ratios), least=5)
+    yield Target("times faster, geometric mean", geometric_mean(ratios), least=30)
+    yield Target("times faster, least", min(ratios), least=15)
 
 
 def measure_task(name):
@@ -92,9 +92,9 @@ def peers():
             f"{first:11.1f}{their_first:8.1f}{gap:8.0e}"
         )
     ratios, compiling, gaps = np.transpose(figures)
-    yield Target("times faster, geometric mean", geometric_mean(ratios), least=8)
-    yield Target("times faster, least", ratios.min(), least=2)
-    yield Target("seconds of compiling beyond the peer's", compiling.max(), most=2.5)
+    yield Target("times faster, geometric mean", geometric_mean(ratios), least=10)
+    yield Target("times faster, least", ratios.min(), least=3.5)
+    yield Target("seconds of compiling beyond the peer's", compiling.max(), most=1.9)
     yield Target("gap between the answers", gaps.max(), most=1e-4)
 
 

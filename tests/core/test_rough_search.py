@@ -1,0 +1,131 @@
+"""A search that begins on a few rows and in float32 ends where an exact one does."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import approx
+
+import jaxbreg as jb
+from jaxbreg.core.arguments import checked_method
+from jaxbreg.core.fit import fit_values
+from jaxbreg.core.numerics.compiling import for_one_core, jit
+from jaxbreg.core.numerics.precision import in_float32
+from jaxbreg.core.numerics.special import softplus, vectorised
+from jaxbreg.core.numerics.sums import weighted_sums
+from jaxbreg.core.thinning import one_of_each_equal_group, one_of_each_group
+
+RATIO, ROWS = jb.ExpQuadraticRatio(), 12_000  # enough for a search on thinned rows in two columns
+_fit = jit(fit_values, static_argnums=7, serial=True)
+
+
+def exact_fit(score, model, *samples):
+    score, _, model, samples = checked_method(score, None, model, *samples)
+    return _fit(score, None, model, jb.Newton(), samples, None, None, False)
+
+
+def with_cluster(x, share, place):
+    count = int(share * len(x))
+    return np.r_[place + 0.1 * x[:count], x[count:]]
+
+
+CHANGES = {
+    "none": lambda x: x,
+    "sorted": lambda x: x[np.argsort(x[:, 0])],
+    "periodic": lambda x: x + np.tile([[0.5], [-0.5]], (ROWS // 2, 1)),
+    "far from zero": lambda x: x + 1e7,
+    "collinear": lambda x: x @ [[1, 1], [0, 1e-5]],
+    "a rare far cluster": partial(with_cluster, share=0.001, place=12.0),
+    "nearly half far off": partial(with_cluster, share=0.48, place=30.0),
+    "skewed": np.exp,
+    "binary": lambda x: 1.0 * (x > 0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("score", "model"),
+    [
+        (jb.Logistic(), RATIO),
+        pytest.param(jb.DensityPower(0.1), RATIO, marks=pytest.mark.slow),
+        pytest.param(jb.DensityPower(1), jb.GaussianDifference(), marks=pytest.mark.slow),
+    ],
+)
+def test_a_batch_ends_where_an_exact_search_does(score, model, change, rng):
+    xs, ys = (
+        np.stack([CHANGES[change](rng.normal(mean, sd, (ROWS, 2))) for _ in range(3)])
+        for mean, sd in ((0.5, 0.9), (0, 1))
+    )
+    fits = jb.fit_batch(score, model, xs, ys)
+    for index, pair in enumerate(zip(xs, ys, strict=True)):
+        exact = exact_fit(score, model, *pair)
+        assert fits.status[index] == exact.status
+        assert fits.l1[index] == approx(exact.l1, abs=1e-6, nan_ok=True)
+
+
+def test_a_row_that_thinning_skips_still_counts(rng):
+    xs, ys = rng.normal([[[[0.5]]], [[[0]]]], 1, (2, 3, ROWS, 2))
+    xs[0, 777, 1], ys[1, -1, 0] = np.nan, np.inf
+    fits = jb.fit_batch(jb.Logistic(), RATIO, xs, ys)
+    assert fits.status.tolist() == [jb.Status.NON_FINITE] * 2 + [jb.Status.CONVERGED]
+
+
+@pytest.mark.slow
+def test_a_few_heavy_rows_decide_the_start(rng):
+    """Nine rows in ten lie elsewhere, and have almost none of the weight."""
+    heavy = rng.random((4, 5000)) < 0.1
+    xs = rng.normal(size=heavy.shape) + np.where(heavy, 0, 50)
+    weighted = jb.Sample(xs, np.where(heavy, 1, 1e-3))
+    fits = jb.fit_batch(jb.Gamma(0.5), jb.Gaussian(), weighted)
+    assert np.abs(fits.theta["mu"]).max() < 0.3  # six standard errors
+
+
+def test_thinned_rows_stand_for_all(rng):
+    weights = rng.dirichlet(np.full(5000, 0.3)) * (rng.random(5000) < 0.8)
+    values = np.argsort(np.argsort(weights)) / 5000
+    chosen, shares = one_of_each_group(256, jnp.asarray(weights))
+    assert (weights[chosen] > 0).all()
+    # The values' weighted standard deviation is 0.15, which makes a standard error of 0.012.
+    assert shares @ values[chosen] == approx(np.average(values, weights=weights), abs=0.05)
+
+
+@pytest.mark.parametrize("rows", [100, 257, 3100])
+def test_equal_weights_thin_alike_with_and_without_padding(rows):
+    chosen, sizes = one_of_each_equal_group(256, jnp.asarray(rows, jnp.int32))
+    padded, shares = one_of_each_group(256, jnp.where(jnp.arange(4096) < rows, 1.0, 0))
+    assert chosen[sizes > 0].tolist() == padded[sizes > 0].tolist()
+    assert sizes / rows == approx(shares)
+
+
+def test_a_function_with_its_own_constants_runs_in_float32(rng):
+    table, x = rng.normal(size=100), jnp.asarray(rng.normal(size=100))
+
+    def fn(x):
+        return jax.lax.cond(x[0] < 10, softplus, jnp.sin, x * table) + jnp.sort(x)
+
+    rough, exact = in_float32(fn, x), fn(x)
+    assert rough.dtype == np.float64
+    assert (rough == rough.astype(np.float32)).all()
+    assert rough == approx(exact, abs=1e-5)
+
+
+def test_a_users_exponential_keeps_its_values_and_derivatives():
+    x = jnp.r_[jnp.linspace(-700, 700, 997), -jnp.inf, jnp.inf, jnp.nan]
+
+    def fn(theta, x):
+        return jax.jit(jnp.exp)(theta * x)
+
+    np.testing.assert_allclose(vectorised(fn, 1.0, x), np.exp(x), rtol=1e-14)
+    slopes = jax.jacfwd(partial(vectorised, fn))(1.0, x[:997])
+    np.testing.assert_allclose(slopes, x[:997] * np.exp(x[:997]), rtol=1e-14)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (40,)])
+def test_sums_in_one_pass_match_a_product(shape, rng):
+    values, weights = rng.normal(size=(*shape, 1000)), rng.random(1000)
+    with for_one_core():
+        sums, slopes = jax.jvp(partial(weighted_sums, values), (weights,), (weights**2,))
+    assert sums == approx(values @ weights)
+    assert slopes == approx(values @ weights**2)
