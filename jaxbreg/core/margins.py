@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.numerics.pytree import select, unstack
-from jaxbreg.core.numerics.sums import weighted_sums
+from jaxbreg.core.numerics.sums import row_sums, weighted_sums
 from jaxbreg.core.tiles import Tiles
 
 # A normal's standard deviation, in median and in mean absolute deviations.
@@ -31,18 +31,22 @@ class Margins(NamedTuple):
 
     @classmethod
     def of(cls, columns: Array, weights: Array) -> "Margins":
-        """The margins of columns of shape (d, n)."""
-        return unstack(cls.of_tiles(Tiles(columns[None], weights[None], None, len(weights))))[0]
+        """The margins of columns of shape (d, n). A single column's are exact."""
+        slack = 1.5 * jnp.where(weights > 0, weights, jnp.inf).min() / jnp.maximum(weights, 0).sum()
+        rows = Tiles(columns[None], weights[None], None, len(weights))
+        return unstack(cls.of_tiles(rows, slack if len(columns) == 1 else None))[0]
 
     @classmethod
-    def of_tiles(cls, samples: Tiles, slack: Array | float | None = None) -> "Margins":
+    def of_tiles(cls, samples: Tiles, slack: Array | None = None) -> "Margins":
         """The margins of each sample, stacked. A median may be off by this share of the weight."""
-        totals = samples.sums(lambda _, weights: weighted_sums(weights > 0, weights))[:, None]
-        d = samples.points.shape[1]
-        if slack is None:
-            rarest = samples.sums(lambda _, w: jnp.where(w > 0, 1 / w, 0).max(), join=jnp.maximum)
-            # One column's median is exact. Several may be rough, as they are reweighted more.
-            slack = jnp.maximum(1.5 / (totals * rarest[:, None]), MEDIAN_SLACK * (d > 1))
+
+        def sizes(_: Array, weights: Array) -> Array:
+            real = (weights > 0).astype(weights.dtype)
+            return row_sums([weights, real], real)
+
+        (totals, counts), d = samples.sums(sizes).T[..., None], samples.points.shape[1]
+        # One column's median is found to the row. Several are rough, and are reweighted more.
+        slack = jnp.maximum(1.5 / counts, MEDIAN_SLACK * (d > 1)) if slack is None else slack
 
         def median(centre: Array, of_deviations: Array) -> tuple[Array, tuple[Array, Array]]:
             def means(fn: Callable[..., Array], *arguments: Array) -> Array:
@@ -60,23 +64,6 @@ class Margins(NamedTuple):
         first = jnp.zeros((len(samples), d), totals.dtype)
         (centre, mad), (_, mean) = lax.scan(median, first, np.arange(2) == 1)[1]
         return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
-
-
-def rough_margins(thinned: Tiles) -> tuple[Margins, Array]:
-    """The margins of a few hundred rows, and whether all the rows would give much the same.
-
-    They may not if a column's median or its MAD lies at a tie or at the edge of a gap, as it does
-    when nearly half of the rows are outliers.
-    """
-    median, spread = margins = Margins.of_tiles(thinned, 2 * thinned.width**-0.5)
-
-    def shares(points: Array, weights: Array, median: Array, mad: Array) -> Array:
-        gaps = jnp.abs(points.T - median[:, None])
-        return jnp.stack([weighted_sums(gaps < k * mad[:, None], weights) for k in (0.5, 2)])
-
-    inner, outer = thinned.sums(shares, median, spread / SD_PER_MAD).swapaxes(0, 1)
-    # A normal has 0.26 and 0.82 of its weight there, and a Cauchy law 0.30 and 0.70.
-    return margins, ((inner > 0.1) & (inner < 0.4) & (outer > 0.6)).all()
 
 
 def _median(means: Means, mean: Array, slack: Array | float) -> Array:
@@ -103,7 +90,8 @@ def _median(means: Means, mean: Array, slack: Array | float) -> Array:
         useful = (passes < INTERPOLATIONS) & (low < between) & (between < high)
         pivot = jnp.where(useful, between, lax.bitcast_convert_type(middle, mean.dtype))
         below = means(jnp.less, pivot)
-        moved = jnp.stack([below <= HALF_WEIGHT, below > HALF_WEIGHT]) & is_wide(state)[None]
+        beyond = below > HALF_WEIGHT  # one end always moves, even for NaN, so the search ends
+        moved = jnp.stack([~beyond, beyond]) & is_wide(state)[None]
         ends, shares = select(moved, (pivot[None], below[None]), state[:2])
         return ends, shares, passes + 1
 

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.arguments import theta_template
-from jaxbreg.core.margins import rough_margins
 from jaxbreg.core.models.base import Attempt, Model, Theta, tabulated
 from jaxbreg.core.numerics.krylov import DENSE_PARAMETERS
 from jaxbreg.core.numerics.pytree import select
@@ -53,7 +52,7 @@ Prepared = tuple[Setup, Solution]
 
 
 class Roughness(NamedTuple):
-    """How many rows a rough turn takes its start from, and whether it searches on them too."""
+    """How many rows a rough turn may take its frame from, and whether it searches on them too."""
 
     rows: int
     searches: bool
@@ -66,7 +65,7 @@ class Roughness(NamedTuple):
         longest = max(sample.points.shape[-2] for sample in samples)
         if solver.stops_early or model.flexible or count > DENSE_PARAMETERS or longest <= rows:
             return None
-        return cls(rows, longest * count >= THINNED_WORK and not model.starts_near)
+        return cls(rows, longest * count >= THINNED_WORK and model.has_fixed_start)
 
 
 def prepare(
@@ -81,20 +80,11 @@ def prepare(
     """The coordinates and the start for this turn. `init` is in natural units, None or all NaN."""
     thinned = None if rough is None else samples.thinned(rough.rows)
 
-    def exact_bulks() -> tuple[Sequence[Affine], Array]:
-        return bulks_of(samples), jnp.asarray(True)
-
-    def rough_bulks() -> tuple[Sequence[Affine], Array]:
-        assert thinned is not None
-        margins, reliable = rough_margins(thinned)
-        # Where the bulks are the start, a pass over all the rows saves a step.
-        return bulks_of(samples if model.starts_near else thinned, margins), reliable
-
-    # Quadrature nodes lie on the bulks, and so would carry the luck of thinning into the result.
-    if thinned is None or model.tuning.has_nodes:
-        bulks, reliable = exact_bulks()
+    # The luck of thinning must not reach a start or a quadrature, and so the result.
+    if thinned is None or model.tuning.has_nodes or not model.has_fixed_start:
+        bulks = bulks_of(samples)
     else:
-        bulks, reliable = lax.cond(is_rough, rough_bulks, exact_bulks)
+        bulks = lax.cond(is_rough, lambda: bulks_of(thinned), lambda: bulks_of(samples))
     frame = model.frame(bulks)
     start = model.start([bulk.seen_from(frame) for bulk in bulks])
     first = model.tuning.first(model, bulks)
@@ -110,8 +100,7 @@ def prepare(
             tuned.tuning.pinned | tuned.vanishes(given) | jnp.isnan(ravel_pytree(init)[0]).all()
         )
         theta = select(warm, given, start)
-    usable = reliable & samples.is_finite()
-    status = first_of((usable, Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
+    status = first_of((samples.is_finite(), Status.OUT_OF_STEPS), otherwise=Status.NON_FINITE)
     searched = thinned if rough and rough.searches else None
     setup = Setup(tuned, frame, samples, start, held_out, searched, warm)
     return setup, Solution.at(theta)._replace(status=status)

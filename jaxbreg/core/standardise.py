@@ -86,11 +86,11 @@ def standardiser(frame: Affine | None) -> Callable[[Array], Array]:
     )
 
 
-def bulks_of(samples: Tiles, margins: Margins | None = None) -> Sequence[Affine]:
+def bulks_of(samples: Tiles) -> Sequence[Affine]:
     """A normal for the bulk of each sample: its margins, refined by reweighted moments."""
     # No minimum depends on where its search began, so neither do its derivatives.
     samples = lax.stop_gradient(samples)
-    median, spread = Margins.of_tiles(samples) if margins is None else margins
+    median, spread = Margins.of_tiles(samples)
     (count, d), eps = median.shape, float(jnp.finfo(median.dtype).eps)
     enough_rows = (
         d == 1 or samples.sums(lambda _, w: weighted_sums(w != 0, jnp.ones_like(w))) > 2 * d

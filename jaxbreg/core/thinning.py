@@ -58,7 +58,7 @@ def one_of_each_group(groups: int, weights: Array) -> tuple[Array, Array]:
 
     def count(carry: tuple[Array, Array], sizes: Array) -> tuple[tuple[Array, Array], None]:
         below, ranks = carry
-        return (below + sizes, ranks + (below + sizes < places)), None
+        return (below + sizes, jnp.where(below + sizes < places, ranks + 1, ranks)), None
 
     zeros = jnp.zeros_like(totals), jnp.zeros(groups, jnp.int32)
     ranks = lax.scan(count, zeros, sizes, unroll=8)[0][1]

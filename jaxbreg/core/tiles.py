@@ -23,7 +23,6 @@ COARSE_LENGTHS = 2048, 8192, 32768
 
 #: Maps a tile's points (n, d), its weights (n,) and any further arguments to a pytree of sums.
 TileFunction = Callable[..., PyTree]
-Join = Callable[[Array, Array], Array]
 
 
 @pytree_dataclass
@@ -82,13 +81,10 @@ class Tiles:
         weights = lax.dynamic_slice(self.weights, (sample, first), (1, self.width))
         return points[0].T, weights[0]
 
-    def sums(
-        self, fn: TileFunction | Sequence[TileFunction], *arguments: PyTree, join: Join = jnp.add
-    ) -> PyTree:
+    def sums(self, fn: TileFunction | Sequence[TileFunction], *arguments: PyTree) -> PyTree:
         """The total of `fn` over each sample's tiles, stacked along a leading axis.
 
         There may be a function for each sample. The `arguments` have a leading axis of samples.
-        With `join=jnp.maximum` it is the greatest, if that is not negative.
         """
 
         def at_tile(fn: TileFunction, sample: Array | int, index: Array) -> PyTree:
@@ -97,17 +93,15 @@ class Tiles:
 
         fns = list(fn) if isinstance(fn, Sequence) else len(self) * [fn]
         if fns[0] == fns[-1] and self.counts is not None:
-            return self._in_one_loop(partial(at_tile, fns[0]), self.counts, join)
+            return self._in_one_loop(partial(at_tile, fns[0]), self.counts)
         return stack(
             [
-                _total(partial(at_tile, fn, sample), self.count(sample), join)
+                _total(partial(at_tile, fn, sample), self.count(sample))
                 for sample, fn in enumerate(fns)
             ]
         )
 
-    def _in_one_loop(
-        self, fn: Callable[[Array, Array], PyTree], counts: Array, join: Join
-    ) -> PyTree:
+    def _in_one_loop(self, fn: Callable[[Array, Array], PyTree], counts: Array) -> PyTree:
         """Both samples' sums by one loop over one array, which compiles and launches the least."""
         first, at_tile = jnp.zeros((), jnp.int32), jax.jit(fn)
         flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, at_tile.eval_shape(first, first)))
@@ -115,7 +109,7 @@ class Tiles:
         def add(index: Array, sums: Array) -> Array:
             sample = (index >= counts[0]).astype(index.dtype)
             new = ravel_pytree(at_tile(sample, index - sample * counts[0]))[0]
-            return join(sums, jnp.where(np.arange(len(self))[:, None] == sample, new[None], 0))
+            return sums + jnp.where(np.arange(len(self))[:, None] == sample, new[None], 0)
 
         zeros = jnp.zeros((len(self), len(flat)), flat.dtype)
         return jax.vmap(unravel)(lax.fori_loop(first, counts.sum(dtype=first.dtype), add, zeros))
@@ -156,7 +150,7 @@ class Tiles:
         return jnp.isfinite(self.means(lambda points: points.T)).all()
 
 
-def _total(at_tile: Callable[[Array], PyTree], count: Array | int, join: Join) -> PyTree:
+def _total(at_tile: Callable[[Array], PyTree], count: Array | int) -> PyTree:
     first = jnp.zeros((), jnp.uint32)
     if isinstance(count, int) and count == 1:
         return at_tile(first)
@@ -165,7 +159,7 @@ def _total(at_tile: Callable[[Array], PyTree], count: Array | int, join: Join) -
     zeros = jax.tree.map(jnp.zeros_like, jitted.eval_shape(first))
 
     def add(index: Array, sums: PyTree) -> PyTree:
-        return jax.tree.map(join, sums, jitted(index.astype(first.dtype)))
+        return jax.tree.map(jnp.add, sums, jitted(index.astype(first.dtype)))
 
     return lax.fori_loop(0 * count, count, add, zeros)
 

@@ -198,8 +198,8 @@ def table():
         cold.append(run_config(config, "--no-cache"))
     first, second = (np.mean([run.seconds for run in runs]) for runs in (cold, cached))
     print(f"Table 1: SciPy {theirs:.0f} s, no cache {first:.1f} s, second run {second:.1f} s")
-    yield Target("times faster, no cache", theirs / first, least=6)
-    yield Target("times faster, second run", theirs / second, least=10)
+    yield Target("times faster, no cache", theirs / first, least=10)
+    yield Target("times faster, second run", theirs / second, least=15)
     yield Target("gigabytes", np.mean([run.gigabytes for run in cold]), most=2)
 
 

@@ -13,6 +13,7 @@ from jaxbreg.core.arguments import bind, checked_penalty
 from jaxbreg.core.numerics import special
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.stages import prepare
+from jaxbreg.core.tiles import Tiles
 
 CENTRES = np.array([[0.0, 0], [1, 0], [0, 1]])
 RATIO = jb.Logistic(), jb.ExpQuadraticRatio()
@@ -36,7 +37,7 @@ def test_the_hessian_is_that_of_the_loss(score, model, d, rng):
 
     @jax.jit
     def both(samples):
-        setup, _ = prepare(model, None, samples, padded=False)
+        setup, _ = prepare(model, Tiles.of_samples(samples))
         problem = Problem(score, checked_penalty(0.1), *setup)
         step = np.cos(np.arange(model.parameter_count(setup.start))) / 5
         theta = setup.model.move(setup.start, step)

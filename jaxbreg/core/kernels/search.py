@@ -191,7 +191,7 @@ def _solve(problem: KernelProblem, choice: Choice, start: Array) -> Solution:
         )
 
     def step(state: NewtonState) -> NewtonState:
-        # `Newton.step` would round the Gram matrix to float32 before the change of basis.
+        # A Cholesky factor is quicker than the eigenvectors that `Newton.step` may take.
         there = QuadraticModel.of(fixed.expand(state.trial), by_cholesky=True)
         return solver.update(fixed, state, there)
 

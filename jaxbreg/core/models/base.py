@@ -108,6 +108,8 @@ class Model(Node, abc.ABC):
         # A parent's structure would describe the parent's g and steps.
         if "structure" not in vars(cls) and {"evaluate", "move", "units"} & set(vars(cls)):
             cls.structure = Model.structure  # type: ignore[method-assign]
+        if "start" in vars(cls) and "has_fixed_start" not in vars(cls):
+            cls.has_fixed_start = False  # type: ignore[assignment]
 
     @property
     @abc.abstractmethod
@@ -148,8 +150,8 @@ class Model(Node, abc.ABC):
         return False
 
     @property
-    def starts_near(self) -> bool:
-        """Whether its start is already a fit to the bulks, which a few rows cannot improve on."""
+    def has_fixed_start(self) -> bool:
+        """Whether it starts at the same g on any data, so that a few rows can lead the way."""
         return False
 
     @property

@@ -108,6 +108,8 @@ class _Custom(Model):
     name: str = dataclasses.field(default="", metadata=_STATIC, kw_only=True)
     tuning: _CustomTuning = dataclasses.field(default=_CustomTuning(), kw_only=True)
 
+    has_fixed_start = True
+
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"The first argument must be a function of (theta, point): {self.fn!r}")

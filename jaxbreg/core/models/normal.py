@@ -38,7 +38,6 @@ class _Normals(Model):
     """
 
     suffixes: tuple[str, ...]
-    starts_near = True
 
     def link(self, log_densities: Array) -> Values:
         raise NotImplementedError

@@ -27,6 +27,7 @@ class ExpQuadraticRatio(Model):
 
     target = Target.RATIO
     has_scale = True
+    has_fixed_start = True
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         t0, t1, t2 = _unpack(theta)

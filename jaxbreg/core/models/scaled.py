@@ -106,8 +106,8 @@ class Scaled(Model):
         return self.model.flexible
 
     @property
-    def starts_near(self) -> bool:
-        return self.model.starts_near
+    def has_fixed_start(self) -> bool:
+        return self.model.has_fixed_start
 
     @property
     def tuning(self) -> Tuning:

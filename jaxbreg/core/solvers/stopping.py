@@ -15,7 +15,7 @@ from jaxbreg.core.problem import Effort, Problem
 from jaxbreg.core.status import Status, first_of
 
 EIGEN_PARAMETERS = 40  # beyond this, eigenvectors cost as much as a pass over the rows
-# Past this condition number, which minimum a search finds can depend on the luck of thinning.
+# Past this condition number, which minimum a search finds can depend on its rounding.
 ROUGH_CONDITION = 1e3
 # The steps at which the two rough efforts end. The first is the noise in a few hundred rows. After
 # the second the Hessian changes so little that each step on gradients alone gains two digits.
