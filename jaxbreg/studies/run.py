@@ -1,6 +1,5 @@
 """Run a study's estimators, a block of replicates at a time."""
 
-import contextlib
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -165,7 +164,7 @@ class Runner:
         first = cache(lambda: self._first_replicates(setting))
         for index, estimator in enumerate(self.plan.settings[setting].estimators):
             fields, trace = partial(_fields, estimator), None
-            with contextlib.nullcontext() if self._wide else for_one_core():
+            with for_one_core(not self._wide):
                 if index not in known:
                     # Samples that are drawn one by one may have one shape in some blocks only.
                     example = data if data.listed is None else first()

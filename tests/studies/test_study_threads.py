@@ -138,6 +138,17 @@ def test_an_estimator_with_state_gives_the_results_of_a_loop(make, data):
     assert estimates(fresh()) == expected
 
 
+def test_an_estimator_that_holds_a_lock_stays_on_one_thread():
+    lock = threading.Lock()
+
+    def on_main_thread(x, y):
+        with lock:
+            pause()
+            return threading.current_thread() is threading.main_thread()
+
+    assert estimates(on_main_thread) == REPLICATES * [1]
+
+
 def test_state_that_shows_only_later_is_reported(data):
     rng, late = np.random.default_rng(0), data[20][0][0]
     with pytest.warns(RuntimeWarning, match="keep state only after"):
