@@ -1,6 +1,7 @@
 """The Dask cluster that `jaxbreg study --scheduler` names. Its user starts and secures it."""
 
 import contextlib
+import gc
 import json
 import sys
 import time
@@ -22,7 +23,10 @@ def dask_executor(scheduler: str) -> Iterator[Executor]:
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot reach a Dask scheduler at {address}: {error}") from None
+        client, reason = None, str(error)
+    if client is None:
+        gc.collect()  # A half-started client that is left until exit stalls there for a minute.
+        raise InputError(f"Cannot reach a Dask scheduler at {address}: {reason}")
     with client:
         if not client.nthreads():
             print(f"Waiting for a worker to join {address}.", file=sys.stderr)
@@ -35,7 +39,7 @@ def dask_executor(scheduler: str) -> Iterator[Executor]:
 
 
 def _is_address(text: str) -> bool:
-    return "://" in text or text.rpartition(":")[2].isdecimal() and ":" in text
+    return "://" in text or (":" in text and text.rpartition(":")[2].isdecimal())
 
 
 def _address_in(file: Path) -> str:
