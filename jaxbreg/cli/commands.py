@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import gc
 
 import jax
 
@@ -13,14 +12,9 @@ from jaxbreg.config import InputError
 def run(options: argparse.Namespace) -> int:
     if options.no_cache:
         jax.config.update("jax_enable_compilation_cache", False)
-    # JAX's objects live for ever, and scanning them again and again slows tracing by a third.
-    gc.freeze()
-    gc.set_threshold(200_000)
     command = {"compare": _on_tables, "weights": _on_tables, "study": _study, "verify": _verify}
     with private_cache():
-        status = command[options.command](options) or 0
-    gc.freeze()  # Python's last collections, as it exits, would take half a second.
-    return status
+        return command[options.command](options) or 0
 
 
 def _on_tables(options: argparse.Namespace) -> int | None:
