@@ -88,6 +88,7 @@ class Devices:
             return jax.device_put((np.arange(size) < len(chosen), chunk), self.sharding)
 
         with jax.set_mesh(None):
+            arguments = jax.tree.map(_with_auto_axes, arguments)
             stages = jax.device_put(stages, self.sharding.update(spec=PartitionSpec()))
             like = jax.tree.map(
                 lambda part: jax.ShapeDtypeStruct((size, *part.shape[1:]), part.dtype), arguments
@@ -105,6 +106,15 @@ class Devices:
                 replicates_at(jax.device_get(pipeline(*inputs(chosen))), np.arange(len(chosen)))
                 for chosen in chunks
             ]
+
+
+def _with_auto_axes(part: Array | np.ndarray) -> Array | np.ndarray:
+    """The array where it lies, but without Explicit axes, along which JAX refuses to gather."""
+    sharding = getattr(part, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+        return part
+    mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)  # type: ignore[arg-type]
+    return jax.device_put(part, NamedSharding(mesh, sharding.spec))
 
 
 def _scratch_bytes(pipeline: Pipeline) -> int:

@@ -2,18 +2,15 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
-import jaxbreg
 from jaxbreg.cli.main import main
 
 STUDY = """
@@ -117,18 +114,6 @@ def test_the_cache_is_private_is_used_and_mends_itself(home, tmp_path):
     assert_whole(home, tmp_path / "out")
     assert all(path.stat().st_size > 4096 for path in (emptied, cut))
     assert {p for p in cache.iterdir() if p.stat().st_mtime_ns != before.get(p)} == suspect
-
-
-def test_a_second_run_traces_no_fit_unless_the_code_has_changed(home, tmp_path):
-    untraceable = "from jaxbreg.studies.configs import quick_fit; del quick_fit._fit_values"
-    assert finish(start(home, tmp_path / "same", program=after(untraceable))) == 0
-    assert_whole(home, tmp_path / "same")
-    copy = shutil.copytree(Path(jaxbreg.__file__).parent, tmp_path / "jaxbreg")
-    (copy / "new.py").write_text("# Any change will do.")
-    (home / "short.toml").write_text(STUDY.replace("1501", "1"))
-    changed = after(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {untraceable}")
-    process = start(home, tmp_path / "changed", config="short.toml", program=changed)
-    assert finish(process, "name '_fit_values' is not defined") == 0
 
 
 @posix

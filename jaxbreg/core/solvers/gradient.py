@@ -113,7 +113,7 @@ class BFGS(_GradientSolver):
 
     def _after_check(self, state: _BFGSState, quadratic: QuadraticModel) -> _BFGSState:
         """Restart from the Hessian that the check has just formed, made positive definite."""
-        value, gradient, axes, slopes, curvatures, *_ = quadratic
+        value, gradient, axes, slopes, curvatures, _ = quadratic
         radius = jnp.maximum(state.radius, FIRST_RADIUS / 100)
         floor = jnp.maximum(
             jnp.abs(slopes) / radius, quadratic.noise / jnp.finfo(value.dtype).eps ** 0.5

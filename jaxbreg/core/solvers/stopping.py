@@ -15,8 +15,8 @@ from jaxbreg.core.problem import Effort, Problem
 from jaxbreg.core.status import Status, first_of
 
 EIGEN_PARAMETERS = 40  # beyond this, eigenvectors cost as much as a pass over the rows
-# Past this condition number, which minimum a search finds can depend on its rounding.
-ROUGH_CONDITION = 1e3
+# The largest condition numbers at which a float32 Hessian may steer, and vouch for a minimum.
+PASSING_CONDITION, FINAL_CONDITION = 1e5, 1e4
 # The steps at which the two rough efforts end. The first is the noise in a few hundred rows. After
 # the second the Hessian changes so little that each step on gradients alone gains two digits.
 THINNED_STEP, SHORT_STEP = 0.2, 0.01
@@ -31,7 +31,6 @@ class QuadraticModel(NamedTuple):
     slopes: Array
     curvatures: Array
     scale: Array  # a typical change of the loss over a unit step
-    in_valley: Array  # whether it and the model before it are both ill-conditioned
 
     @classmethod
     def of(cls, expansion: Expansion, by_cholesky: Array | bool = False) -> "QuadraticModel":
@@ -51,14 +50,12 @@ class QuadraticModel(NamedTuple):
         )
         axes = units[:, None] * vectors
         value = jnp.where(finite | (value == -jnp.inf), value, jnp.nan)
-        return cls(
-            value, gradient, axes, matvec(axes.T, gradient), curvatures, scale, jnp.asarray(False)
-        )
+        return cls(value, gradient, axes, matvec(axes.T, gradient), curvatures, scale)
 
     @classmethod
     def blank(cls, zero_step: Array) -> "QuadraticModel":
         zero, few = zero_step[0], zero_step[: krylov.subspace_size(len(zero_step))]
-        return cls(zero, zero_step, jnp.outer(zero_step, few), few, few + 1, zero, zero != 0)
+        return cls(zero, zero_step, jnp.outer(zero_step, few), few, few, zero)
 
     @classmethod
     def at(cls, problem: Problem, theta: Theta, last: "QuadraticModel") -> "QuadraticModel":
@@ -73,12 +70,11 @@ class QuadraticModel(NamedTuple):
             by_cholesky |= problem.effort != Effort.EXACT
 
         expansion = problem.expand(theta)
-
-        def fresh() -> QuadraticModel:
-            new = cls.of(expansion, by_cholesky)
-            return new._replace(in_valley=new.ill_conditioned & last.ill_conditioned)
-
-        return lax.cond(problem.effort == Effort.CHECK, lambda: last.moved(*expansion[:2]), fresh)
+        return lax.cond(
+            problem.effort == Effort.CHECK,
+            lambda: last.moved(*expansion[:2]),
+            lambda: cls.of(expansion, by_cholesky),
+        )
 
     @classmethod
     def in_subspace(cls, problem: Problem, theta: Theta) -> "QuadraticModel":
@@ -98,11 +94,6 @@ class QuadraticModel(NamedTuple):
     def noise(self) -> Array:
         """Slopes and curvatures below this are rounding error."""
         return 8 * jnp.finfo(self.value.dtype).eps * (self.scale + self.curvatures.max())
-
-    @property
-    def ill_conditioned(self) -> Array:
-        sizes = jnp.abs(self.curvatures)
-        return sizes.min() * ROUGH_CONDITION <= sizes.max()
 
     def descend(self, radius: Array | float) -> tuple[Array, Array]:
         """The best move along each axis within `radius`, and the total gain predicted."""
@@ -169,7 +160,7 @@ def judge(
     given: float | None,
 ) -> Array:
     """The status of θ, from the quadratic models there and at the start of the search."""
-    value, gradient, _, slopes, curvatures, scale, _ = quadratic
+    value, gradient, _, slopes, curvatures, scale = quadratic
     eps, noise = float(jnp.finfo(value.dtype).eps), quadratic.noise
     tolerance = step_tolerance(problem, given)
     moves, gain = quadratic.descend(1.0)
@@ -210,9 +201,9 @@ def _too_rough(
     """Whether float32 cannot resolve the Hessian, or has left θ too far off to reuse it."""
     if problem.effort is None:
         return False
-    # A single ill-conditioned step is only a curvature that changes sign on the way.
-    blurred = quadratic.in_valley | (quadratic.ill_conditioned & stationary)
-    blurred &= problem.effort < Effort.CHECK
+    sizes = jnp.abs(quadratic.curvatures)
+    limit = jnp.where(stationary, FINAL_CONDITION, PASSING_CONDITION).astype(sizes.dtype)
+    blurred = (problem.effort < Effort.CHECK) & (sizes.min() * limit <= sizes.max())
     return blurred | ((problem.effort == Effort.CHECK) & (jnp.abs(moves).max() > SHORT_STEP))
 
 

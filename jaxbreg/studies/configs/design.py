@@ -136,8 +136,7 @@ class Design(NamedTuple):
 
     def _cells(self, n: int, outliers: int, strategy: Strategy) -> list[Cell]:
         functions = {
-            e.uncorrected: e.function(self.estimators, self.coverage, strategy)
-            for e in self.estimators
+            e.uncorrected: e.function(self.estimators, self.coverage) for e in self.estimators
         }
         correct = partial(corrected, outliers / (n + outliers))
         return [

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.batch.map_batch import Strategy
 from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.config import Entry
+from jaxbreg.core.arguments import checked_method, checked_solver
+from jaxbreg.core.fit import fit_values
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import (
@@ -25,7 +27,6 @@ from jaxbreg.core.scores import (
     PseudoSpherical,
     Score,
 )
-from jaxbreg.studies.configs.quick_fit import quick_fit
 from jaxbreg.studies.plan import Fields
 from jaxbreg.theory.estimators import corrected_l1, two_step
 from jaxbreg.theory.one_of import OneOf
@@ -117,9 +118,7 @@ class Estimator(NamedTuple):
     def uncorrected(self) -> "Estimator":
         return self._replace(name=self.name.removesuffix("_corrected"))
 
-    def function(
-        self, study: Sequence["Estimator"], level: float | None, strategy: Strategy
-    ) -> Callable[..., object]:
+    def function(self, study: Sequence["Estimator"], level: float | None) -> Callable[..., object]:
         """The function of padded samples x and y, with any intervals at this level."""
         if self.recipe.model_free:
             return partial(_on_rows, self._with_alpha())
@@ -127,11 +126,11 @@ class Estimator(NamedTuple):
             return self._with_alpha()
         score = self._score()
         if model is _NORMAL:
-            return partial(_separate, strategy, score)
+            return partial(_separate, score)
         if model.signed:  # Each α would otherwise compile a solver.
             scores = tuple(dict.fromkeys(e._score() for e in study if e.recipe.model is model))
             score = OneOf(scores, scores.index(score))
-        return partial(_joint, strategy, score, model, level)
+        return partial(_joint, score, model, level)
 
     def _with_alpha(self) -> Callable[..., object]:
         make = self.recipe.make
@@ -168,21 +167,30 @@ class _PlugIn(NamedTuple):
     status: Array
 
 
-def _joint(
-    strategy: Strategy, score: Score, model: Model, level: float | None, x: Sample, y: Sample
-) -> object:
+_fit_values = jit(fit_values)
+
+
+def _fit(score: Score, model: Model, x: Sample, y: Sample | None = None) -> Fit:
+    """`fit` without its derivatives, which take several times as long to trace as its value."""
+    score, _, model, samples = checked_method(score, None, model, x, y)
+    return _fit_values(
+        score, None, model, checked_solver(None, model, samples, None), samples, None
+    )
+
+
+def _joint(score: Score, model: Model, level: float | None, x: Sample, y: Sample) -> object:
     """One fit to both samples, with the paper's plug-in L1."""
-    fitted = quick_fit(strategy, score, model, x, y)
+    fitted = _fit(score, model, x, y)
     estimate = _PlugIn(fitted.l1_plug_in, fitted.status)
     if level is None:
         return estimate
     return estimate, uncertainty(score, model, fitted, x, y, level=level, plug_in=True)
 
 
-def _separate(strategy: Strategy, score: Score, x: Sample, y: Sample) -> Fit:
+def _separate(score: Score, x: Sample, y: Sample) -> Fit:
     # A loop over the two samples compiles one fit, where two calls would compile two.
     both = jax.tree.map(lambda *parts: jnp.stack(parts), x, y)
-    fits = lax.map(partial(quick_fit, strategy, score, _NORMAL), both)
+    fits = lax.map(partial(_fit, score, _NORMAL), both)
     return two_step(fits[0], fits[1])
 
 
