@@ -113,7 +113,7 @@ def _with_auto_axes(part: Array | np.ndarray) -> Array | np.ndarray:
     sharding = getattr(part, "sharding", None)
     if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
         return part
-    mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)  # type: ignore[arg-type]
+    mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
     return jax.device_put(part, NamedSharding(mesh, sharding.spec))
 
 

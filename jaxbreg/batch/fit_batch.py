@@ -40,7 +40,16 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
-from jaxbreg.core.stages import Prepared, Roughness, Setup, Turn, finish, prepare, solve
+from jaxbreg.core.stages import (
+    Prepared,
+    Roughness,
+    Setup,
+    Turn,
+    finish,
+    frames_roughly,
+    prepare,
+    solve,
+)
 from jaxbreg.core.tiles import Tiles, pad, padded_length
 
 #: Checked samples and a first θ or None, each with a leading axis of replicates.
@@ -135,19 +144,12 @@ def _attempt(
         rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
         replicate_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
         workers = _PaddedCores.for_replicates(count, replicate_bytes)
-    # Only the middle stage depends on the score. Turns share programs, but for laying new nodes.
-    is_rough, is_retry = np.bool_(turn == Turn.ROUGH), np.bool_(turn == Turn.RETRY)
-    holding_out = solver if solver.stops_early else None
+    # Only the middle stage depends on the score, and only the first may compile anew for a turn.
+    is_rough, holding_out = turn == Turn.ROUGH, solver if solver.stops_early else None
+    settings = Frozen((rough, is_rough and frames_roughly(model), turn == Turn.RETRY))
     stages = [
-        Partial(
-            _prepare,
-            model,
-            holding_out,
-            Frozen(rough),
-            is_rough,
-            is_retry if is_retry or not model.tuning.has_nodes else None,
-        ),
-        Partial(_solve, score, penalty, solver, is_rough if rough else None),
+        Partial(_prepare, model, holding_out, settings),
+        Partial(_solve, score, penalty, solver, np.bool_(is_rough) if rough else None),
         Partial(_finish, score.sees_scale, np.int32(turn)),
     ]
     return run_stages(workers, stages, inputs, indices)
@@ -167,14 +169,12 @@ class _PaddedCores(Cores):
 def _prepare(
     model: Model,
     solver: Solver | None,
-    rough: Frozen,
-    is_rough: Array,
-    is_retry: Array | None,
+    settings: Frozen,
     workers: Workers,
     active: Array,
     chunk: Chunk,
 ) -> Prepared:
-    (rows, inits), turn = chunk, (rough.value, is_rough, False if is_retry is None else is_retry)
+    (rows, inits), turn = chunk, settings.value
 
     def of_samples(samples: Sequence[Sample], init: Theta) -> Prepared:
         tiles = Tiles.of_samples(samples, isinstance(workers, Cores))

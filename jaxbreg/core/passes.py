@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Structure
+from jaxbreg.core.models.quadratic import symmetric
 from jaxbreg.core.numerics.calculus import (
     FEW_VARIABLES,
     Expansion,
@@ -84,14 +85,24 @@ def _summed(
     curvature: Callable[[int, int], Array] | None,
     weights: Array,
 ) -> Expansion:
-    """The weighted sums of each row's value, slopes and, if there is one, symmetric curvature."""
+    """The weighted sums of each row's value, slopes and any curvature, as a lower triangle."""
     count = len(slopes)
     lower = (
         [] if curvature is None else [curvature(i, j) for i in range(count) for j in range(i + 1)]
     )
     sums = row_sums([values, *slopes, *lower], weights)
-    place = np.zeros((count, count), np.int32)
-    place[np.tril_indices(count)] = np.arange(len(lower) or 1) + 1 + count
-    return Expansion(
-        sums[0], sums[1 : 1 + count], sums[np.maximum(place, place.T)] if lower else None
-    )
+    return Expansion(sums[0], sums[1 : 1 + count], sums[1 + count :] if lower else None)
+
+
+def unpacked(sums: Expansion, order: int) -> Expansion:
+    """The samples' stacked sums, with whole Hessians for order 2. One that was not read is 0."""
+    samples, count = sums.gradient.shape
+    if order == 1:
+        return sums
+    if sums.hessian is None:
+        return sums._replace(hessian=jnp.zeros((samples, count, count), sums.value.dtype))
+    if sums.hessian.ndim == 2:
+        return sums._replace(
+            hessian=jax.vmap(lambda lower: symmetric(lower, count, 1))(sums.hessian)
+        )
+    return sums

@@ -20,7 +20,7 @@ from jaxbreg.core.numerics.calculus import (
 )
 from jaxbreg.core.numerics.linalg import identity, invert_lower, matmul, matvec
 from jaxbreg.core.numerics.precision import in_float32
-from jaxbreg.core.passes import by_autodiff, by_features
+from jaxbreg.core.passes import by_autodiff, by_features, unpacked
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.targets import ScoreTerm
@@ -182,14 +182,7 @@ class Problem(NamedTuple):
             assert rows is not None
             bound = functools.cache(lambda term: partial(tile, term))  # a shared term compiles once
             fns = [bound(term if structure is None else terms[0]) for term in terms]
-            sums = rows.sums(fns, np.arange(len(rows), dtype=np.int32))
-            if order == 2 and effort == Effort.CHECK:
-                return sums._replace(
-                    hessian=jnp.zeros_like(
-                        sums.gradient, shape=(*sums.gradient.shape, sums.gradient.shape[1])
-                    )
-                )
-            return sums
+            return unpacked(rows.sums(fns, np.arange(len(rows), dtype=np.int32)), order)
 
         if self.effort is None:
             return total(Effort.EXACT)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,10 @@ from jaxbreg.core.standardise import Affine, bulks_of
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.tiles import Tiles
 
+T = TypeVar("T")
+
 THINNED_ROWS, ROWS_A_PARAMETER = 256, 6  # a rough search begins on at least this many
-THINNED_WORK = 2**16  # with fewer rows times parameters, a step costs no less on thinned rows
+THINNED_WORK = 2**14  # with fewer rows times parameters, a step costs no less on thinned rows
 
 
 class Turn(enum.IntEnum):
@@ -68,6 +70,11 @@ class Roughness(NamedTuple):
         return cls(rows, longest * count >= THINNED_WORK and model.has_fixed_start)
 
 
+def frames_roughly(model: Model) -> bool:
+    """Whether thinned rows may give the bulks. Their luck must not reach a start or any nodes."""
+    return model.has_fixed_start and not model.tuning.has_nodes
+
+
 def prepare(
     model: Model,
     samples: Tiles,
@@ -80,19 +87,18 @@ def prepare(
     """The coordinates and the start for this turn. `init` is in natural units, None or all NaN."""
     thinned = None if rough is None else samples.thinned(rough.rows)
 
-    # The luck of thinning must not reach a start or a quadrature, and so the result.
-    if thinned is None or model.tuning.has_nodes or not model.has_fixed_start:
+    if thinned is None or not frames_roughly(model):
         bulks = bulks_of(samples)
     else:
-        bulks = lax.cond(is_rough, lambda: bulks_of(thinned), lambda: bulks_of(samples))
+        bulks = _if(is_rough, lambda: bulks_of(thinned), lambda: bulks_of(samples))
     frame = model.frame(bulks)
     start = model.start([bulk.seen_from(frame) for bulk in bulks])
     first = model.tuning.first(model, bulks)
-    tuned = model.with_tuning(first)
-    if first.retries and is_retry is not False:
-        tuned = lax.cond(
-            is_retry, lambda: model.with_tuning(first.second(samples, bulks)), lambda: tuned
-        )
+    tuned = _if(
+        first.retries and is_retry,
+        lambda: model.with_tuning(first.second(samples, bulks)),
+        lambda: model.with_tuning(first),
+    )
     theta, warm = start, jnp.asarray(False)
     if init is not None:
         given = tuned.transform(init, frame.inverse())
@@ -148,3 +154,10 @@ def in_turns(
     turn = jnp.asarray(first, jnp.int32)
     blank = jax.tree.map(jnp.zeros_like, jitted.eval_shape(turn)[0])
     return lax.fori_loop(turn, turn - first + last + 1, take_turn, (blank, turn))[0]
+
+
+def _if(condition: Array | bool, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """`lax.cond`, which does not trace a branch that is known not to run."""
+    if isinstance(condition, bool):
+        return then() if condition else otherwise()
+    return lax.cond(condition, then, otherwise)

@@ -90,8 +90,7 @@ class Design(NamedTuple):
         if self.has_tests:
             columns |= {"pvalue": "pvalue"}
         settings = [
-            Setting(self.draws(*setting), self._cells(*setting, strategy))
-            for setting in self.settings
+            Setting(self.draws(*setting), self._cells(*setting)) for setting in self.settings
         ]
         return Plan(
             settings,
@@ -134,7 +133,7 @@ class Design(NamedTuple):
             if outliers or not (estimator.is_corrected and estimator.uncorrected in self.estimators)
         ]
 
-    def _cells(self, n: int, outliers: int, strategy: Strategy) -> list[Cell]:
+    def _cells(self, n: int, outliers: int) -> list[Cell]:
         functions = {
             e.uncorrected: e.function(self.estimators, self.coverage) for e in self.estimators
         }
