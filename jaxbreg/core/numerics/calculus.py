@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.numerics.linalg import matvec
@@ -63,7 +64,8 @@ def with_jacobian(fn: Callable[[Array], T]) -> Callable[[Array], tuple[T, T]]:
     """`fn`'s output and its forward-mode derivatives, stacked on a new first axis."""
 
     def both(at: Array) -> tuple[T, T]:
-        basis = jnp.eye(len(at), dtype=at.dtype)
+        # As a constant, a small basis costs no kernel in each turn of a loop.
+        basis = (np if len(at) <= FEW_VARIABLES else jnp).eye(len(at), dtype=at.dtype)
         return jax.vmap(lambda way: jax.jvp(fn, (at,), (way,)), out_axes=(None, 0))(basis)
 
     return both
