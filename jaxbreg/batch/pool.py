@@ -77,10 +77,11 @@ class PooledCores(Cores):
     def laid_out(self, replicates: tuple[Sequence[Sample], Theta]) -> Iterator[PyTree]:
         samples, init = replicates
         (count, _, d), dtype = samples[0].points.shape, samples[0].points.dtype
-        # Fresh memory costs a page fault for every few hundred rows, so a thread keeps its pool.
+        # Fresh memory costs a page fault every few hundred rows, so a thread keeps a small pool.
         shape, pool = (len(samples), d, self.rows), getattr(_thread, "pool", None)
         if pool is None or (pool.shape, pool.dtype) != (shape, dtype):
-            pool = _thread.pool = aligned_empty(shape, dtype)
+            pool = aligned_empty(shape, dtype)
+            _thread.pool = pool if pool.nbytes <= 2 * CHUNK_BYTES else None
         for columns, sample in zip(pool, samples, strict=True):
             slots = columns[:, : count * self.stride].reshape(d, count, self.stride)
             given = sample.points.transpose(2, 0, 1)

@@ -22,26 +22,27 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
     last = jnp.where(rough, exact - (Effort.CHECK in problem.efforts), exact)
     most = jnp.where(rough, solver.max_steps // STEP_SHARE, solver.max_steps)
 
-    def turn(carry: tuple[Solution, PyTree, Array]) -> tuple[Solution, PyTree, Array]:
-        entry, state, index = carry
-        at_effort = problem._replace(effort=efforts[index])
+    def turn(index: Array, carry: tuple[Solution, PyTree]) -> tuple[Solution, PyTree]:
+        (entry, state), at_effort = carry, problem._replace(effort=efforts[index])
+        on_few_rows = efforts[index] == Effort.THINNED
+        limit = jnp.where(on_few_rows & problem.warm, -1, most)
         state = lax.while_loop(
-            lambda state: state.solution.unfinished & (state.solution.steps < most),
+            lambda state: state.solution.unfinished & (state.solution.steps < limit),
             partial(solver.step, at_effort),
             solver.resume(at_effort, entry._replace(steps=0 * entry.steps), state),
         )
         theta, status, steps = solver.result(at_effort, state)
         converged = status == Status.CONVERGED.value
         # A few rows may have no minimum where all the rows have one, so their failure is dropped.
-        dropped = ~converged & (efforts[index] == Effort.THINNED)
+        dropped = on_few_rows & ~converged
         status = first_of(
             (index == last, status),
             (converged | dropped, Status.OUT_OF_STEPS),
             otherwise=Status.DIVERGED,
         )
-        solution = Solution(select(dropped, entry.theta, theta), status, entry.steps + steps)
-        return solution, state, index + 1
+        theta, steps = select(dropped, entry.theta, theta), entry.steps + jnp.maximum(steps, 0)
+        return select(entry.unfinished, Solution(theta, status, steps), entry), state
 
-    index = jnp.where(rough, problem.warm & (Effort.THINNED in problem.efforts), exact)
-    carry = first, solver.init(problem, first), index.astype(jnp.int32)
-    return lax.while_loop(lambda at: at[0].unfinished & (at[2] <= last), turn, carry)[0]
+    # Under `vmap` the replicates share the index, so that each step reads the rows at one effort.
+    carry = first, solver.init(problem, first)
+    return lax.fori_loop(jnp.where(rough, 0, exact), last + 1, turn, carry)[0]
