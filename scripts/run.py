@@ -10,6 +10,7 @@ The other tasks are benchmarks. Each lists its parts and options with --help.
 
 benchmark    the engine's speed against its peers
 cluster      the cost of a study's threads, and of its blocks on Dask
+numerics     what each compiler option and hand-written function gains
 gpu          the GPU strategy's tests and speed
 estimators   the model-free estimators' accuracy and speed against peers
 tables       the default model on real tables, against LightGBM
@@ -45,7 +46,7 @@ TASKS = {
     "findings": ("drift,examples", ["-m scripts.benchmarks.findings"]),
     **{
         name: ("benchmark", [f"-m scripts.benchmarks.{name}"])
-        for name in ("estimators", "tables", "published", "kernels", "changes")
+        for name in ("estimators", "tables", "published", "kernels", "changes", "numerics")
     },
     **{
         name: ("benchmark", [f"-m scripts.benchmarks.commands {name}"])
