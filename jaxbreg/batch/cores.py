@@ -1,6 +1,7 @@
 """The CPU strategy: each core takes a chunk of replicates, and fits them one by one."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import os
@@ -158,9 +159,11 @@ def map_in_threads(fn: Callable[[T], Result], items: Sequence[T], spare: int = 0
     """`fn` of each item, on every core, with the caller's choice of precision and device."""
     x64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
 
+    context = contextvars.copy_context()  # which holds NumPy's handling of errors
+
     def run(item: T) -> Result:
         with jax.enable_x64(x64), jax.default_device(device):
-            return fn(item)
+            return context.copy().run(fn, item)
 
     with ThreadPoolExecutor(cores() + spare) as pool:
         return list(pool.map(run, items))

@@ -19,7 +19,7 @@ from jaxbreg.batch.devices import Devices, local_devices
 from jaxbreg.batch.lapack import one_matrix_at_a_time
 from jaxbreg.core.arguments import checked_samples
 from jaxbreg.core.numerics.compiling import (
-    for_one_core,
+    for_a_batch,
     in_full_precision,
     is_eager,
     is_traced,
@@ -65,7 +65,7 @@ def map_batch(fn: Callable[..., PyTree], *arguments: PyTree, strategy: Strategy 
     arguments = tuple(map(_stacked, arguments))
     count, leaves = _replicate_count(arguments), jax.tree.leaves(arguments)
     require_narrow_integers((fn, leaves))
-    with for_one_core(is_eager(leaves) and not is_wide(strategy)):
+    with for_a_batch(is_eager(leaves) and not is_wide(strategy)):
         trace = trace_of_one(fn, arguments)
     flat, shared_bytes = trace.on_leaves(), total_bytes(trace.constants)
     replicate_bytes = total_bytes(leaves) // count

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.arguments import theta_template
-from jaxbreg.core.fit import fit_values, repays_rough_search
+from jaxbreg.core.fit import fit_values
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.problem import PenaltyFunction
@@ -34,9 +34,9 @@ class SharedRows(NamedTuple):
 
     def weighted(self, weights: Sequence[Array]) -> Tiles:
         """The tiles under new weights (n,) for each sample, in any units."""
-        length = self.tiles.weights.shape[1]
-        padded = [jnp.pad(part / part.sum(), (0, length - len(part))) for part in weights]
-        return dataclasses.replace(self.tiles, weights=jnp.stack(padded))
+        return dataclasses.replace(self.tiles, weights=jnp.ones_like(self.tiles.weights)).only(
+            weights
+        )
 
 
 @jit
@@ -56,8 +56,7 @@ def refit(
 ) -> Fit:
     """The fit under these weights, without derivatives."""
     samples = [Sample(s.points, part) for s, part in zip(rows.samples, weights, strict=True)]
-    rough = repays_rough_search(model, samples)
-    return fit_values(score, penalty, model, solver, samples, init, rows.weighted(weights), rough)
+    return fit_values(score, penalty, model, solver, samples, init, rows.weighted(weights))
 
 
 def cold_start(model: Model, samples: Sequence[Sample], count: int) -> Theta:
@@ -69,6 +68,7 @@ def cold_start(model: Model, samples: Sequence[Sample], count: int) -> Theta:
 def warm_start(fits: Fit, cold: Theta, repeats: int) -> Theta:
     """Each fit's θ if it is a plain minimum, and otherwise its `cold` start, repeated."""
     plain = (np.asarray(fits.status) == Status.CONVERGED) & ~np.asarray(fits.pinned)
+    plain &= not fits.model.flexible  # its minimum remembers the rows that a refit leaves out
 
     def chosen(theta: Array, cold: np.ndarray) -> np.ndarray:
         return np.where(plain, np.asarray(theta).T, cold.T).T.repeat(repeats, 0)

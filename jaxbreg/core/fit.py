@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from jaxbreg.core.arguments import (
 )
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.numerics.compiling import is_eager, jit
+from jaxbreg.core.numerics.compiling import IN_BATCH, is_eager, jit
 from jaxbreg.core.numerics.tracing import Opened, filled
 from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit
@@ -86,12 +85,13 @@ def fit_values(
     samples: Sequence[Sample],
     init: Theta,
     tiles: Tiles | None = None,
-    rough: bool = True,
 ) -> Fit:
     """`fit` on checked arguments, without derivatives. The samples may be laid out already."""
     tiles = Tiles.of_samples(samples, padded=True) if tiles is None else tiles
     held_out = solver.held_out_rows(samples)
-    roughness = Roughness.of(model, solver, samples) if rough else None
+    work = len(samples[0].points) * model.parameter_count(theta_template(model, samples))
+    repaid = IN_BATCH.value or work >= ROUGH_WORK
+    roughness = Roughness.of(model, solver, samples) if repaid else None
 
     def attempt(turn: Array | Turn) -> tuple[Fit, Array]:
         is_rough, is_retry = turn == Turn.ROUGH, turn == Turn.RETRY
@@ -104,22 +104,7 @@ def fit_values(
     return in_turns(model, Turn.ROUGH if roughness else Turn.EXACT, attempt)
 
 
-@partial(jit, serial=True)
-def _fit_once(
-    score: Score,
-    penalty: PenaltyFunction | None,
-    model: Model,
-    solver: Solver,
-    samples: Sequence[Sample],
-    init: Theta,
-) -> Fit:
-    rough = repays_rough_search(model, samples)
-    return fit_values(score, penalty, model, solver, samples, init, rough=rough)
-
-
-def repays_rough_search(model: Model, samples: Sequence[Sample]) -> bool:
-    count = model.parameter_count(theta_template(model, samples))
-    return len(samples[0].points) * count >= ROUGH_WORK
+_fit_once = jit(fit_values, serial=True)
 
 
 @jit

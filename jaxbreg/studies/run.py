@@ -13,7 +13,7 @@ from jaxbreg.batch.devices import local_devices, replicates_that_fit
 from jaxbreg.batch.map_batch import is_wide
 from jaxbreg.batch.memory import ProgramLimit, raise_if_out_of_memory
 from jaxbreg.core.numerics.arrays import even_share
-from jaxbreg.core.numerics.compiling import for_one_core
+from jaxbreg.core.numerics.compiling import for_a_batch
 from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.studies.batched import TURNS, map_trace, next_trace, pure_trace, uses_jax
 from jaxbreg.studies.calls import Replicate, call_in_threads
@@ -164,7 +164,7 @@ class Runner:
         first = cache(lambda: self._first_replicates(setting))
         for index, estimator in enumerate(self.plan.settings[setting].estimators):
             fields, trace = partial(_fields, estimator), None
-            with for_one_core(not self._wide):
+            with for_a_batch(not self._wide):
                 if index not in known:
                     # Samples that are drawn one by one may have one shape in some blocks only.
                     example = data if data.listed is None else first()

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxbreg as jb
 from jaxbreg.batch.programs import Pipeline, forget_programs
-from jaxbreg.core.numerics import compiling, linalg, special
+from jaxbreg.core.numerics import compiling, linalg
 from scripts.benchmarks.harness import main, timed
 
 ROUNDS, REPLICATES = 21, 16
@@ -42,31 +42,17 @@ def plain_gram(left, right, weights):
     return (left * weights[None]) @ right.T
 
 
-def plain_inverse(factor):
-    return jax.scipy.linalg.solve_triangular(factor, linalg.identity(factor), lower=True)
-
-
 def plain_lifted_rows(matrix, rows):
     return jnp.pad(matrix, [(1, 0), (0, 0)], constant_values=1)[rows]
 
 
 def ablations():
-    """For each, the method, rows and columns at which it matters most, and the patches that take it away."""
+    """For each, the method, rows and columns where it matters, and the patches that remove it."""
     short, long = (DIFFERENCE, 1000, 1), (DIFFERENCE, 20_000, 1)
-    ratio, wide = (RATIO, 20_000, 3), (DIFFERENCE, 2000, 6)
+    ratio = RATIO, 20_000, 3
     for option in compiling.SERIAL:
         yield option, ratio, without_option(option)
-    divisions = (
-        (special.reciprocal, jnp.reciprocal),
-        (special.log, jnp.log),
-        (special.log1p, jnp.log1p),
-    )
-    factors = (linalg._cholesky, jnp.linalg.cholesky), (linalg._invert_lower, plain_inverse)
     for name, task, pairs in [
-        ("exp", long, [(special._exp, jnp.exp)]),
-        ("log1p_to_one", (RATIO, 20_000, 1), [(special._log1p_to_one, jnp.log1p)]),
-        ("reciprocal, log, log1p", short, divisions),
-        ("cholesky, invert_lower", wide, factors),
         ("matvec", short, [(linalg.matvec, jnp.matmul)]),
         ("transform_columns", ratio, [(linalg.transform_columns, jnp.matmul)]),
         ("column_sums", ratio, [(linalg.column_sums, lambda matrix: matrix.sum(0))]),

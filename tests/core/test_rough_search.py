@@ -10,20 +10,31 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.core.arguments import checked_method
-from jaxbreg.core.fit import fit_values
 from jaxbreg.core.numerics.compiling import for_one_core, jit
 from jaxbreg.core.numerics.precision import in_float32
-from jaxbreg.core.numerics.special import softplus, vectorised
+from jaxbreg.core.numerics.special import softplus
 from jaxbreg.core.numerics.sums import weighted_sums
+from jaxbreg.core.problem import Problem
+from jaxbreg.core.stages import Turn, finish, in_turns, prepare, solve
 from jaxbreg.core.thinning import one_of_each_equal_group, one_of_each_group
+from jaxbreg.core.tiles import Tiles
 
 RATIO, ROWS = jb.ExpQuadraticRatio(), 12_000  # enough for a search on thinned rows in two columns
-_fit = jit(fit_values, static_argnums=7, serial=True)
 
 
-def exact_fit(score, model, *samples):
-    score, _, model, samples = checked_method(score, None, model, *samples)
-    return _fit(score, None, model, jb.Newton(), samples, None, None, False)
+@partial(jit, serial=True)
+def _exact_fit(score, model, samples):
+    def attempt(turn):
+        setup, first = prepare(model, Tiles.of_samples(samples, True), is_retry=turn == Turn.RETRY)
+        solution = solve(jb.Newton(), Problem(score, None, *setup), first, None)
+        return finish(setup, score.sees_scale, solution, turn)
+
+    return in_turns(model, Turn.EXACT, attempt)
+
+
+def exact_fit(score, model, x, y=None):
+    score, _, model, samples = checked_method(score, None, model, x, y)
+    return _exact_fit(score, model, samples)
 
 
 def with_cluster(x, share, place):
@@ -111,15 +122,28 @@ def test_a_function_with_its_own_constants_runs_in_float32(rng):
     assert rough == approx(exact, abs=1e-5)
 
 
-def test_a_users_exponential_keeps_its_values_and_derivatives():
-    x = jnp.r_[jnp.linspace(-700, 700, 997), -jnp.inf, jnp.inf, jnp.nan]
+@pytest.mark.slow
+def test_row_order_does_not_choose_between_two_modes(rng):
+    x = np.r_[rng.normal(-3, 1, 10_400), rng.normal(3, 1, 9600)]
+    model = jb.DensityModel(lambda mu, x: jax.scipy.stats.norm.logpdf(x - mu), 0.0)
+    shuffled = np.stack([rng.permutation(x) for _ in range(20)])
+    fits = jb.fit_batch(jb.DensityPower(0.9), model, shuffled)
+    assert fits.theta == approx(20 * [exact_fit(jb.DensityPower(0.9), model, x).theta], abs=1e-5)
 
-    def fn(theta, x):
-        return jax.jit(jnp.exp)(theta * x)
 
-    np.testing.assert_allclose(vectorised(fn, 1.0, x), np.exp(x), rtol=1e-14)
-    slopes = jax.jacfwd(partial(vectorised, fn))(1.0, x[:997])
-    np.testing.assert_allclose(slopes, x[:997] * np.exp(x[:997]), rtol=1e-14)
+def test_a_search_of_one_parameter_leaves_a_concave_start(rng):
+    x = np.r_[rng.normal(-2, 1, 600), rng.normal(2, 1, 400)]
+    model = jb.RatioModel(lambda t, x: 2 * jnp.exp(-((x - t) ** 2)), 0.0)
+    fit = jb.fit(jb.Logistic(), model, x, rng.normal(0, 2.5, 1000))
+    assert fit.converged and abs(fit.theta) > 1
+
+
+@pytest.mark.slow
+def test_refits_ignore_an_outlier_that_they_leave_out(rng):
+    x, y = rng.normal(0, [[1.1], [1]], (2, 500))
+    y[0] = 300
+    assert jb.bootstrap(jb.KullbackLeibler(), RATIO, x, y, replicates=40).failed == 0
+    assert np.isfinite(jb.sweep(jb.DensityPower(), RATIO, x, y, alpha=[0.1, 0.5]).held_out).all()
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 3), (40,)])

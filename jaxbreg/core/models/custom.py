@@ -20,7 +20,6 @@ from jaxbreg.core.models.scaled import unscaled
 from jaxbreg.core.models.spheres import TURNS, Spheres
 from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.pytree import Frozen, pytree_dataclass
-from jaxbreg.core.numerics.special import vectorised
 from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine
@@ -144,7 +143,7 @@ class _Custom(Model):
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, bulks[0].centre.dtype), self.init)
 
     def _call(self, theta: Theta, points: Array) -> Array:
-        at_points = partial(vectorised, jax.vmap(self._function, (None, 0)), theta)
+        at_points = jax.vmap(partial(self._function, theta))
         values = in_blocks(at_points, points.reshape(-1, *self.point_shape))
         if values.size != len(points):
             raise ValueError(f"{self} must return one number a point, not {values.shape[1:]}.")

@@ -133,8 +133,8 @@ def _near_on_a_line(mean: Array, excess: Array, k: int) -> Array:
     z = lax.stop_gradient(m) / 2 + width * spacing / k**0.5 * jnp.arange(
         -reach, reach, dtype=m.dtype
     )
-    shrink = special.reciprocal(1 + e) / 2
-    log_ratio = (e * shrink * z + 2 * m * shrink) * z - (m * m * shrink + special.log1p(e) / 2)
+    shrink = 0.5 / (1 + e)
+    log_ratio = (e * shrink * z + 2 * m * shrink) * z - (m * m * shrink + jnp.log1p(e) / 2)
     limit = 0.8 * math.log(jnp.finfo(m.dtype).max)
     terms = (jnp.exp(-z * z / 2) * jnp.expm1(jnp.where(log_ratio < limit, log_ratio, limit))) ** k
     return terms.sum() * (width * spacing / math.sqrt(2 * math.pi))

@@ -20,6 +20,8 @@ from jaxbreg.core.numerics.tracing import Opened, Trace, filled
 T = TypeVar("T")
 
 MAX_PROGRAMS = 128  # kept in memory, for each function
+#: Whether the program being traced will run on many replicates, and so repays more compiling.
+IN_BATCH = jax.make_user_context(default_value=False)
 
 # YNNPACK's fused reductions give wrong sums on the CPU in jax 0.10.2 (jax-ml/jax#39103), and can
 # crash in 0.11.0. Its plain matrix products are sound. This can go once both are unsupported.
@@ -184,6 +186,13 @@ def compiler_options(serial: bool) -> dict[str, Any]:
 def for_one_core(serial: bool = True) -> contextlib.AbstractContextManager[None]:
     """The context in which to trace a program that will be compiled with the SERIAL options."""
     return LOOP_EMITTER("xla_cpu_use_fusion_emitters" in compiler_options(serial))
+
+
+@contextlib.contextmanager
+def for_a_batch(serial: bool) -> Iterator[None]:
+    """The context in which to trace the function of one replicate."""
+    with for_one_core(serial), IN_BATCH(True):
+        yield
 
 
 def _accepted(options: dict[str, Any]) -> bool:

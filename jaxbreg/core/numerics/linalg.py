@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxbreg.core.numerics.pytree import unstack
-from jaxbreg.core.numerics.special import log, log1p, reciprocal
 from jaxbreg.core.numerics.sums import weighted_sums
 
 FUSED_ENTRIES = 64  # the largest matrix whose product with a vector is written out
@@ -71,10 +70,11 @@ def cholesky(matrix: Array) -> Array:
 
 
 def invert_lower(factor: Array) -> Array:
-    return reciprocal(factor) if len(factor) == 1 else _invert_lower(factor)
+    return 1 / factor if len(factor) == 1 else _invert_lower(factor)
 
 
-# JAX's own derivatives of these two call LAPACK for every tangent. These reuse one inverse.
+# JAX's own derivatives of these two call LAPACK on a batch of tangents, which can hang a CPU's
+# threads before jax 0.12. These reuse one inverse.
 
 
 @jax.custom_jvp
@@ -104,7 +104,7 @@ def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
 
 
 def log_det_lower(factor: Array) -> Array:
-    return log(factor if len(factor) == 1 else jnp.diagonal(factor)).sum()
+    return jnp.log(factor if len(factor) == 1 else jnp.diagonal(factor)).sum()
 
 
 def is_positive_definite(matrix: Array) -> Array:
@@ -118,7 +118,7 @@ def invert_identity_plus(offset: Array) -> tuple[Array, Array]:
     the branch of the logarithm. LAPACK gives neither.
     """
     if len(offset) == 1:
-        return reciprocal(1 + offset), log1p(offset)[0, 0]
+        return 1 / (1 + offset), jnp.log1p(offset)[0, 0]
     return _sweep(offset)
 
 

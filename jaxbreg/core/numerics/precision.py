@@ -13,8 +13,6 @@ from jax.core import Atom
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxbreg.core.numerics.program import alone
-from jaxbreg.core.numerics.special import STANDS_FOR
-from jaxbreg.core.numerics.sums import row_sums
 
 T = TypeVar("T")
 
@@ -58,10 +56,12 @@ def _run(closed: ClosedJaxpr, *inputs: Array) -> list[Array]:
 
 def _apply(closed: ClosedJaxpr, equation: JaxprEqn, inputs: Sequence[Array]) -> Sequence[Array]:
     primitive, options = equation.primitive, equation.params
-    if primitive.name == "jit" and options["name"] == "row_sums":
-        return [row_sums(inputs[:-1], inputs[-1])]
-    if primitive.name == "jit" and options["name"] in STANDS_FOR:
-        return [STANDS_FOR[options["name"]](*inputs)]
+    if primitive.name == "reduce":  # its combining function has types of its own
+        combine, count = options["jaxpr"], len(inputs) // 2
+        operands, zeros = list(inputs[:count]), list(inputs[count:])
+        return lax.reduce(
+            operands, zeros, lambda a, b: _run(combine, *a, *b), options["dimensions"]
+        )
     if primitive.name in _CALLS:
         return _run(options[_CALLS[primitive.name]], *inputs)
     if primitive.name == "cond":

@@ -27,7 +27,6 @@ def weighted_sums(values: Array, weights: Array) -> Array:
 
 
 @jax.custom_jvp
-@jax.jit
 def row_sums(terms: Sequence[Array], weights: Array) -> Array:
     """The weighted sum of each term. The terms and the weights have shape (n,)."""
     if not LOOP_EMITTER.value:

@@ -181,7 +181,7 @@ def judge(
     determines_g = unread if is_local else problem.score.sees_scale
     redundant = initial.flat & determines_g & (curvatures.max() > noise)
     # A local score grows as a power of the error, so it may fall by any factor from a poor start.
-    faded = (scale + curvatures.max() <= eps * initial.scale) & (not is_local)
+    faded = (scale + jnp.abs(curvatures).max() <= eps * initial.scale) & (not is_local)
     return first_of(
         (
             ~(jnp.abs(value) < jnp.inf) | _too_rough(problem, quadratic, moves, stationary),
@@ -198,12 +198,14 @@ def judge(
 def _too_rough(
     problem: Problem, quadratic: QuadraticModel, moves: Array, stationary: Array
 ) -> Array | bool:
-    """Whether float32 cannot resolve the Hessian, or has left θ too far off to reuse it."""
+    """Whether this effort cannot be trusted here, or the last left θ too far off for a check."""
     if problem.effort is None:
         return False
     sizes = jnp.abs(quadratic.curvatures)
     limit = jnp.where(stationary, FINAL_CONDITION, PASSING_CONDITION).astype(sizes.dtype)
     blurred = (problem.effort < Effort.CHECK) & (sizes.min() * limit <= sizes.max())
+    # Where the loss is concave, the luck of a few rows could choose between two minima.
+    blurred |= (problem.effort == Effort.THINNED) & (quadratic.curvatures.min() < 0)
     return blurred | ((problem.effort == Effort.CHECK) & (jnp.abs(moves).max() > SHORT_STEP))
 
 
