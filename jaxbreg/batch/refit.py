@@ -34,9 +34,8 @@ class SharedRows(NamedTuple):
 
     def weighted(self, weights: Sequence[Array]) -> Tiles:
         """The tiles under new weights (n,) for each sample, in any units."""
-        return dataclasses.replace(self.tiles, weights=jnp.ones_like(self.tiles.weights)).only(
-            weights
-        )
+        unweighted = dataclasses.replace(self.tiles, weights=jnp.ones_like(self.tiles.weights))
+        return unweighted.only(weights)
 
 
 @jit
