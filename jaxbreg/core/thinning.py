@@ -54,7 +54,7 @@ def one_of_each_group(groups: int, weights: Array) -> tuple[Array, Array]:
     dealt = jnp.pad(weights, (0, -len(weights) % groups)).reshape(-1, groups)
     sizes = jnp.abs(dealt)
     totals = jnp.ones_like(sizes[:, 0]) @ sizes
-    places = totals * random_stream().random(groups, np.float32)
+    places = totals * random_stream().random(groups, np.float32).astype(totals.dtype)
 
     def count(carry: tuple[Array, Array], sizes: Array) -> tuple[tuple[Array, Array], None]:
         below, ranks = carry
@@ -71,7 +71,9 @@ def one_of_each_equal_group(groups: int, rows: Array) -> tuple[Array, Array]:
     """The same indices for so many equally weighted rows, and the size of each group."""
     places = np.arange(groups, dtype=np.int32)
     sizes = (rows - places + groups - 1) // groups
-    ranks = (sizes * random_stream().random(groups, np.float32)).astype(jnp.int32)
+    ranks = (sizes.astype(jnp.float32) * random_stream().random(groups, np.float32)).astype(
+        jnp.int32
+    )
     return jnp.minimum(ranks * groups + places, rows - 1), sizes
 
 

@@ -106,10 +106,12 @@ class Tiles:
         first, at_tile = jnp.zeros((), jnp.int32), jax.jit(fn)
         flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, at_tile.eval_shape(first, first)))
 
+        places = np.arange(len(self), dtype=np.int32)[:, None]
+
         def add(index: Array, sums: Array) -> Array:
             sample = (index >= counts[0]).astype(index.dtype)
             new = ravel_pytree(at_tile(sample, index - sample * counts[0]))[0]
-            return sums + jnp.where(np.arange(len(self))[:, None] == sample, new[None], 0)
+            return sums + jnp.where(places == sample, new[None], 0)
 
         zeros = jnp.zeros((len(self), len(flat)), flat.dtype)
         return jax.vmap(unravel)(lax.fori_loop(first, counts.sum(dtype=first.dtype), add, zeros))

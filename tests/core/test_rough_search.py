@@ -153,3 +153,12 @@ def test_sums_in_one_pass_match_a_product(shape, rng):
         sums, slopes = jax.jvp(partial(weighted_sums, values), (weights,), (weights**2,))
     assert sums == approx(values @ weights)
     assert slopes == approx(values @ weights**2)
+
+
+@pytest.mark.slow
+def test_a_rough_search_promotes_no_types(rng):
+    xs, ys = rng.normal([[[[0.5]]], [[[0]]]], 1, (2, 2, ROWS, 2))
+    with jax.numpy_dtype_promotion("strict"):
+        batch = jb.fit_batch(jb.Logistic(), RATIO, xs, ys)
+        mapped = jb.map_batch(partial(jb.fit, jb.Logistic(), RATIO), xs, ys)
+    assert batch.l1 == approx(mapped.l1)
