@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.tree_util import Partial, PyTreeDef
 
 from jaxbreg.batch.blas import one_blas_thread
-from jaxbreg.batch.programs import Pipeline
+from jaxbreg.batch.programs import Pipeline, Shapes
 from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.compiling import for_a_batch
 from jaxbreg.core.numerics.pytree import PyTree
@@ -106,17 +106,17 @@ class Cores:
             self, structure, tuple((a.shape[1:], shape_of(a).dtype) for a in leaves)
         )
         with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
-            pipeline = Pipeline.compile(self, stages, (np.zeros(self.size, bool), like))
+            pipeline = Pipeline.compile(self, stages, like)
             with one_blas_thread():
                 return map_in_threads(run_chunk, chunks)
 
 
 @functools.lru_cache(64)
-def _chunk_shapes(workers: Cores, structure: PyTreeDef, shapes: Sequence[tuple]) -> PyTree:
-    """The shapes of a chunk, found by laying out one replicate, which can be slow."""
+def _chunk_shapes(workers: Cores, structure: PyTreeDef, shapes: Sequence[tuple]) -> Shapes:
+    """The shapes of a chunk's mask and data, found by laying out one replicate, which can be slow."""
     ones = jax.tree.unflatten(structure, [np.ones((1, *shape), dtype) for shape, dtype in shapes])
     with workers.laid_out(ones) as chunk:
-        return workers.shapes_of(chunk)
+        return Shapes.of(workers.shapes_of((np.zeros(workers.size, bool), chunk)))
 
 
 def shape_of(

@@ -2,21 +2,16 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr
-from jax.stages import Compiled, Wrapped
-from jax.tree_util import Partial
+from jax import Array
+from jax.stages import Compiled
+from jax.tree_util import Partial, PyTreeDef
 
-from jaxbreg.core.numerics.compiling import (
-    MAX_PROGRAMS,
-    Signature,
-    compiler_options,
-    expecting_nans,
-)
+from jaxbreg.core.numerics.compiling import MAX_PROGRAMS, compiler_options, expecting_nans
 from jaxbreg.core.numerics.pytree import PyTree
 
 if TYPE_CHECKING:
@@ -25,46 +20,74 @@ if TYPE_CHECKING:
 _compiler = ThreadPoolExecutor(4)
 # Tracing holds the GIL. Callers that take turns at it start their compilations sooner.
 _tracing = threading.RLock()
+# JAX traces this again whenever a setting that affects traces has changed, so its jaxpr names them.
+_settings = jax.jit(lambda: ())
+
+
+class Shapes(NamedTuple):
+    """A pytree's structure, and the shapes, dtypes and shardings of its leaves."""
+
+    structure: PyTreeDef
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Shapes":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(leaves))
 
 
 class Pipeline(NamedTuple):
-    """Compiled stages. Each is called on the workers, the inputs and every earlier output."""
+    """Compiled stages. Each is called on its own arrays, the inputs and every earlier output."""
 
     workers: "Workers"
-    stages: Sequence[Partial]
+    constants: Sequence[list[Array]]
     programs: Sequence[Compiled]
+    results: PyTreeDef
 
     @classmethod
-    def compile(
-        cls, workers: "Workers", stages: Sequence[Partial], inputs: Sequence[PyTree]
-    ) -> "Pipeline":
+    def compile(cls, workers: "Workers", stages: Sequence[Partial], inputs: Shapes) -> "Pipeline":
         """The stages, traced on this thread and so under its JAX settings, and then compiled."""
-        arguments, started = list(workers.shapes_of(inputs)), []
-        for stage in stages:
+        settings, arguments, started = _settings.trace().jaxpr, [inputs], []
+        flat = list(map(jax.tree.flatten, stages))
+        for constants, structure in flat:
+            stage = Shapes(structure, tuple(map(_like, constants)))
             with _tracing:
-                apply, programs = _kept(Signature.of((workers, stage, arguments))[0])
-                traced = apply.trace(workers, stage, *arguments)
-                if traced.jaxpr not in programs:
-                    lowered = traced.lower()
-                    programs[traced.jaxpr] = _compiler.submit(
-                        lowered.compile, compiler_options(True)
-                    )
-                started.append(programs[traced.jaxpr])
-            arguments.append(workers.shapes_of(traced.out_info))
-        return cls(workers, stages, [program.result() for program in started])
+                program, outputs = _started(settings, workers, stage, *arguments)
+            started.append(program)
+            arguments.append(outputs)
+        programs = [program.result() for program in started]
+        return cls(workers, [constants for constants, _ in flat], programs, outputs.structure)
 
     @expecting_nans()  # a chunk's unused slots hold any numbers
-    def __call__(self, *arguments: PyTree) -> PyTree:
-        for stage, program in zip(self.stages, self.programs, strict=True):
-            arguments += (program(self.workers, stage, *arguments),)
-        return arguments[-1]
+    def __call__(self, *inputs: PyTree) -> PyTree:
+        arguments = [jax.tree.leaves(inputs)]
+        for constants, program in zip(self.constants, self.programs, strict=True):
+            arguments.append(program(constants, *arguments))
+        return jax.tree.unflatten(self.results, arguments[-1])
 
 
 @functools.lru_cache(MAX_PROGRAMS)
-def _kept(signature: Signature) -> tuple[Wrapped, dict[ClosedJaxpr, Future[Compiled]]]:
-    """A function to trace, and its programs by jaxpr. JAX gives equal calls the same jaxpr."""
-    return jax.jit(lambda workers, stage, *arguments: workers.apply(stage, *arguments)), {}
+def _started(
+    settings: Hashable, workers: "Workers", *arguments: Shapes
+) -> tuple[Future[Compiled], Shapes]:
+    """A stage's program on lists of leaves, which are quick to pass, and its output's shapes."""
+    structures = []
+
+    def on_leaves(*leaves: list[Array]) -> list[Array]:
+        stage, inputs, *earlier = map(jax.tree.unflatten, [a.structure for a in arguments], leaves)
+        results, structure = jax.tree.flatten(workers.apply(stage, *inputs, *earlier))
+        structures.append(structure)
+        return results
+
+    traced = jax.jit(on_leaves).trace(*(list(argument.leaves) for argument in arguments))
+    program = _compiler.submit(traced.lower().compile, compiler_options(True))
+    return program, Shapes(structures[0], tuple(workers.shapes_of(traced.out_info)))
+
+
+def _like(leaf: Array) -> jax.ShapeDtypeStruct:
+    kind, sharding = jax.typeof(leaf), getattr(leaf, "sharding", None)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type, sharding=sharding)
 
 
 def forget_programs() -> None:
-    _kept.cache_clear()
+    _started.cache_clear()

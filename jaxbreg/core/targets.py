@@ -125,7 +125,7 @@ def _l1_terms(r: Values) -> Array:
     """|r − 1| / (r + 1), whose means under p and q add up to L1, and the paper's |1 − r|."""
     if isinstance(r, Positive):  # the cap keeps the unused mean of |1 − r| under p finite
         r = Positive(jnp.minimum(r.log, 0.6 * jnp.finfo(r.log.dtype).maxexp))
-    return jnp.abs(jnp.stack([1 - 2 / (1 + jnp.maximum(r.value, 0)), 1 - r.value]))
+    return jnp.stack([jnp.abs(1 - 2 / (1 + jnp.maximum(r.value, 0))), jnp.abs(1 - r.value)])
 
 
 Target.RATIO, Target.DIFFERENCE, Target.DENSITY = _Ratio(), _Difference(), _Density()

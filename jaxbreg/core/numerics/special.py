@@ -1,5 +1,8 @@
 """Elementary functions whose derivatives stay finite and exact far out in the tails."""
 
+import math
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -20,7 +23,14 @@ def sigmoid(x: Array) -> Array:
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     small = exp(-jnp.abs(x))
-    return jnp.where(x < 0, 0, x) + jnp.log1p(small)
+    return jnp.where(x < 0, 0, x) + _log1p(small)
+
+
+def _log1p(small: Array) -> Array:
+    """log(1 + small) up to 1, by the series of atanh. A CPU's XLA does not vectorise its own."""
+    s = small / (2 + small)
+    terms = math.ceil(jnp.finfo(small.dtype).nmant / math.log2(9))
+    return 2 * s * reduce(lambda sum, k: sum * (s * s) + 1 / (2 * k + 1), range(terms)[::-1], 0 * s)
 
 
 @jax.custom_jvp
