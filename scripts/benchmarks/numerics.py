@@ -58,7 +58,7 @@ def ablations():
         ("column_sums", ratio, [(linalg.column_sums, lambda matrix: matrix.sum(0))]),
         ("lifted_rows", ratio, [(linalg.lifted_rows, plain_lifted_rows)]),
         ("gram", long, [(linalg.gram, plain_gram)]),
-        ("row_sums", long, [(compiling.for_one_core, lambda *_: contextlib.nullcontext())]),
+        ("row_sums", long, [(compiling.for_our_options, lambda *_: contextlib.nullcontext())]),
     ]:
         yield name, task, replaced(*pairs)
 

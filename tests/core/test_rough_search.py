@@ -10,7 +10,7 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.core.arguments import checked_method
-from jaxbreg.core.numerics.compiling import for_one_core, jit
+from jaxbreg.core.numerics.compiling import for_our_options, jit
 from jaxbreg.core.numerics.precision import in_float32
 from jaxbreg.core.numerics.special import softplus
 from jaxbreg.core.numerics.sums import weighted_sums
@@ -149,7 +149,7 @@ def test_refits_ignore_an_outlier_that_they_leave_out(rng):
 @pytest.mark.parametrize("shape", [(), (3,), (2, 3), (40,)])
 def test_sums_in_one_pass_match_a_product(shape, rng):
     values, weights = rng.normal(size=(*shape, 1000)), rng.random(1000)
-    with for_one_core():
+    with for_our_options():
         sums, slopes = jax.jvp(partial(weighted_sums, values), (weights,), (weights**2,))
     assert sums == approx(values @ weights)
     assert slopes == approx(values @ weights**2)

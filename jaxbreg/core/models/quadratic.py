@@ -5,7 +5,6 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.linalg import lifted_rows
-from jaxbreg.core.numerics.sums import LOOP_EMITTER
 
 
 def features(columns: Array) -> Array:
@@ -14,7 +13,7 @@ def features(columns: Array) -> Array:
     limit = float(jnp.finfo(columns.dtype).max) ** (1 / 4.2)  # keeps fourth powers finite
     z = jnp.clip(columns, -limit, limit)
     left, right = np.tril_indices(d)
-    if d <= 2 and LOOP_EMITTER.value:
+    if d <= 4:
         rows = list(z)
         products = (rows[i] * rows[j] for i, j in zip(left, right, strict=True))
         return jnp.stack([jnp.ones_like(rows[0]), *rows, *products])

@@ -13,7 +13,13 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import AbstractMesh
 from jax.tree_util import PyTreeDef
 
-from jaxbreg.core.numerics.device import WIDE_BATCH, on_gpu, platform_in_use
+from jaxbreg.core.numerics.device import (
+    FOR_A_CPU,
+    WIDE_BATCH,
+    exact_precision,
+    on_gpu,
+    platform_in_use,
+)
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.sums import LOOP_EMITTER
 from jaxbreg.core.numerics.tracing import Opened, Trace, filled
@@ -30,9 +36,9 @@ SAFE = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_
 
 # These suit a CPU's loops of small kernels, which lose more by moving between cores than they gain.
 SERIAL = {
-    # Only optional passes may go here: XLA aborts the process on what a needed one would have
-    # removed. The first spreads a kernel over cores, and the second is slow and gains nothing.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion",
+    # This pass spreads a kernel over cores. Only optional passes may go here: XLA aborts the
+    # process on what a needed one would have removed.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_prefer_vector_width": 512,
     # These shorten compiling. The last, which halves it, went in jax 0.11.
@@ -93,14 +99,14 @@ class Jitted(Generic[T]):
         """Maps a top-level call's platform, or else None, to the jitted function of the leaves."""
         settings = dict(zip(self._static, static, strict=True))
 
+        @in_full_precision
         def call(*arguments: PyTree) -> T:
             return self._fn(*(settings.get(i, tree) for i, tree in enumerate(arguments)))
 
         @functools.cache
         def jitted(platform: str | None) -> Callable[..., T]:
-            @in_full_precision
             def body(*leaves: Array) -> T:
-                with for_one_core(self._serial) if platform else contextlib.nullcontext():
+                with for_our_options(self._serial) if platform else contextlib.nullcontext():
                     return jax.tree.unflatten(signature.structure, leaves).apply(call)
 
             body.__name__ = getattr(self._fn, "func", self._fn).__name__
@@ -159,11 +165,11 @@ def _resharded(fn: Callable[..., T], auto: bool, leaves: Sequence[Array]) -> T:
 
 
 def in_full_precision(fn: Callable[..., T]) -> Callable[..., T]:
-    """`fn` with exact matrix products. By default a GPU rounds their float32 inputs to TF32."""
+    """`fn` with exact matrix products."""
 
     @functools.wraps(fn)
     def call(*arguments: object, **options: object) -> T:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision(exact_precision()):
             return fn(*arguments, **options)
 
     return call
@@ -189,16 +195,19 @@ def accepted_options(serial: bool) -> dict[str, Any]:
     return {name: value for name, value in wanted.items() if _accepted({name: value})}
 
 
-def for_one_core(serial: bool = True) -> contextlib.AbstractContextManager[None]:
-    """The context in which to trace a program that will be compiled with the SERIAL options."""
-    return LOOP_EMITTER("xla_cpu_use_fusion_emitters" in compiler_options(serial and not on_gpu()))
+@contextlib.contextmanager
+def for_our_options(serial: bool = True) -> Iterator[None]:
+    """The context in which to trace a program that we compile, with the SERIAL options or not."""
+    by_loops = "xla_cpu_use_fusion_emitters" in compiler_options(serial and not on_gpu())
+    with LOOP_EMITTER(by_loops), FOR_A_CPU(jax.default_backend() == "cpu" and not on_gpu()):
+        yield
 
 
 @contextlib.contextmanager
 def for_a_batch(wide: bool) -> Iterator[None]:
     """The context in which to trace one replicate's function, for the GPU strategy or the CPU's."""
     device = jax.default_device.value if wide else jax.local_devices(backend="cpu")[0]
-    with jax.default_device(device), WIDE_BATCH(wide), for_one_core(not wide), IN_BATCH(True):
+    with jax.default_device(device), WIDE_BATCH(wide), for_our_options(not wide), IN_BATCH(True):
         yield
 
 

@@ -4,6 +4,16 @@ import jax
 
 #: Whether the program is a replicate of the GPU strategy, which may run on devices of any kind.
 WIDE_BATCH = jax.make_user_context(default_value=False)
+#: Whether the program is sure to run on a CPU, which is unknown under a caller's own transform.
+FOR_A_CPU = jax.make_user_context(default_value=False)
+
+
+def exact_precision() -> str:
+    """The precision for matrix products that are not rounded to TF32, as a GPU's are by default.
+
+    A CPU's default is exact, and since jax 0.11 it does not vectorise a product of any other.
+    """
+    return "default" if FOR_A_CPU.value else "highest"
 
 
 def platform_in_use() -> str:

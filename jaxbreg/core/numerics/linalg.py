@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxbreg.core.numerics.device import on_gpu
+from jaxbreg.core.numerics.device import exact_precision, on_gpu
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.sums import weighted_sums
 
@@ -30,7 +30,7 @@ def matmul(*matrices: Array) -> Array:
             return transform_columns(a, b)
         if a.ndim == b.ndim == 2 and max(a.size, b.size) <= 9:
             return (a[:, :, None] * b[None]).sum(1)
-        return jnp.matmul(a, b, precision="highest")
+        return jnp.matmul(a, b, precision=exact_precision())
 
     return reduce(product, matrices)
 
@@ -43,7 +43,7 @@ def matvec(matrix: Array, vector: Array) -> Array:
     if _written_out(len(vector)):
         return transform_columns(matrix, vector[:, None])[:, 0]
     if matrix.size > FUSED_ENTRIES:
-        return jnp.matmul(matrix, vector, precision="highest")
+        return jnp.matmul(matrix, vector, precision=exact_precision())
     return (matrix * vector[None, :]).sum(1)
 
 
