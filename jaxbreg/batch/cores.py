@@ -113,7 +113,7 @@ class Cores:
 
 @functools.lru_cache(64)
 def _chunk_shapes(workers: Cores, structure: PyTreeDef, shapes: Sequence[tuple]) -> Shapes:
-    """The shapes of a chunk's mask and data, found by laying out one replicate, which can be slow."""
+    """The shapes of a chunk's mask and data. They come from laying one out, which can be slow."""
     ones = jax.tree.unflatten(structure, [np.ones((1, *shape), dtype) for shape, dtype in shapes])
     with workers.laid_out(ones) as chunk:
         return Shapes.of(workers.shapes_of((np.zeros(workers.size, bool), chunk)))

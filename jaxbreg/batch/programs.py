@@ -85,8 +85,8 @@ def _started(
 
 
 def _like(leaf: Array) -> jax.ShapeDtypeStruct:
-    kind, sharding = jax.typeof(leaf), getattr(leaf, "sharding", None)
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type, sharding=sharding)
+    kind = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
 def forget_programs() -> None:

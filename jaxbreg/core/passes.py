@@ -18,20 +18,33 @@ from jaxbreg.core.numerics.calculus import (
 )
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.numerics.pytree import unstack
-from jaxbreg.core.numerics.sums import most_sums, row_sums
+from jaxbreg.core.numerics.sums import fused_sums, most_sums, row_sums
 from jaxbreg.core.targets import ScoreTerm
+
+#: A tile's sums, from the order of derivatives, its points and weights, and its sample's index.
+Pass = Callable[[int, Array, Array, Array], Expansion]
 
 
 def by_autodiff(
-    terms: Callable[[Array], Array], origin: Array, order: int, weights: Array
+    terms: Callable[[Array, Array], Array],
+    origin: Array,
+    order: int,
+    points: Array,
+    weights: Array,
+    sample: Array,
 ) -> Expansion:
-    """The derivatives in the step, of which `terms` gives each row's term."""
+    """The derivatives in the step. `terms` maps the points and a step to each row's term."""
     if len(origin) > FEW_VARIABLES:
-        return expand(lambda step: (terms(step) @ weights, None), origin, order)[0]
-    (values, first, second), _ = expand(lambda step: (terms(step), None), origin, order)
+        return expand(lambda step: (terms(points, step) @ weights, None), origin, order)[0]
+    (values, first, second), _ = expand(lambda step: (terms(points, step), None), origin, order)
     return _summed(
         values, unstack(first), None if order == 1 else lambda i, j: second[i, j], weights
     )
+
+
+def fused(fn: Pass, order: int, points: Array, weights: Array, sample: Array) -> Expansion:
+    """The same pass by `fused_sums`."""
+    return fused_sums(lambda *rows: fn(order, *rows, sample), points, weights)
 
 
 def by_features(

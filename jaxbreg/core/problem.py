@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,19 +13,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Model, Structure, Theta
-from jaxbreg.core.numerics.calculus import (
-    Expansion,
-    expand,
-    with_jacobian,
-)
+from jaxbreg.core.numerics.calculus import Expansion, expand, with_jacobian
 from jaxbreg.core.numerics.linalg import identity, invert_lower, matmul, matvec
 from jaxbreg.core.numerics.precision import in_float32
-from jaxbreg.core.passes import by_autodiff, by_features, unpacked
+from jaxbreg.core.numerics.pytree import unstack
+from jaxbreg.core.passes import Pass, by_autodiff, by_features, fused, unpacked
+from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.targets import ScoreTerm, Target
-from jaxbreg.core.tiles import TileFunction, Tiles
-from jaxbreg.core.values import Exponent, Integral, Local, Positive, RowTerms, Signed
+from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.values import Exponent, Integral, Local, Positive, RowTerms, Signed, Values
 
 UNDERFLOW_COLUMNS = 3  # in more, a density can be so small that a user's score of it underflows
 
@@ -132,16 +130,13 @@ class Problem(NamedTuple):
             (None, None) if structure is None else (structure.change, structure.square_integral)
         )
 
+        on_nodes = self._base_on_nodes(theta, order)
+
         def base_at(step: Array) -> Array:
+            if on_nodes is not None:
+                return on_nodes.at(step)
             moved = self.model.move(theta, step)
             return self.base(moved, None if square is None else lambda: square(step))
-
-        # A user's model is integrated by a sum over nodes, which can be as rough as that over rows.
-        if structure is None and self.effort is not None:
-            exact = base_at
-            expanded = jax.jit(partial(expand, lambda step: (exact(step), None), order=order))
-            precisions = partial(in_float32, expanded), expanded
-            base_at = lax.cond(self.effort < Effort.CHECK, *precisions, origin)[0].at
 
         def loss(step: Array) -> tuple[Array, Array]:
             """The loss with the means taken to first order. Their curvature is added below."""
@@ -164,38 +159,54 @@ class Problem(NamedTuple):
 
         The derivatives are in the coefficients of the model's features, if it has any.
         """
-        structure, standardise, terms = (
-            self.structure(theta),
-            standardiser(self.frame),
-            self.terms(),
-        )
+        structure, terms = self.structure(theta), self.terms()
+        if structure is None:
+            passes = functools.cache(partial(self._by_autodiff, theta))  # shared by equal terms
+            return self._sums(list(map(passes, terms)), order)
+        return self._sums(len(terms) * [partial(by_features, structure, terms)], order)
 
-        def unstructured(
-            term: ScoreTerm, order: int, z: Array, weights: Array, _: Array
-        ) -> Expansion:
-            def at(step: Array) -> Array:
-                return term(self.evaluate(self.model.move(theta, step), z))
+    def _base_on_nodes(self, theta: Theta, order: int) -> Expansion | None:
+        """The expansion of `base`, if the model's nodes can be read as a sample's rows are."""
+        if not self._has_base or (rule := self.model.rule(theta)) is None:
+            return None
+        volume = jnp.asarray(self.model.tuning.log_volume, rule[1].dtype)
 
-            return by_autodiff(at, self.zero_step(theta), order, weights)
+        def term(g: Values) -> Array:
+            """The integral over one node. Its powers are taken of a mass, against underflow."""
+            mass = g.times_exp(volume)
+            integral = Integral(lambda term: term(mass), mass.power).times_exp(-volume, volume)
+            return self.score.base(self._in_units(integral))
 
-        @functools.cache
-        def of_term(term: ScoreTerm, order: int) -> TileFunction:
-            # With `jit`, both precisions share one trace.
-            if structure is None:
-                return jax.jit(partial(unstructured, term, order))
-            return jax.jit(partial(by_features, structure, terms, order))
+        padded, count = self.samples.counts is not None, self.model.parameter_count(theta)
+        nodes = Tiles.of([Rows(*rule)], padded, count)
+        on_nodes = self._replace(frame=None, samples=nodes, thinned=None)
+        return unstack(on_nodes._sums([self._by_autodiff(theta, term)], order))[0]
+
+    def _by_autodiff(self, theta: Theta, term: ScoreTerm) -> Pass:
+        def terms(z: Array, step: Array) -> Array:
+            return term(self.evaluate(self.model.move(theta, step), z))
+
+        plain = partial(by_autodiff, terms, self.zero_step(theta))
+        # Only a rough search repays the tracing, and it is never differentiated.
+        return plain if self.effort is None else partial(fused, plain)
+
+    def _sums(self, passes: Sequence[Pass], order: int) -> Expansion:
+        """Each sample's total of its pass, at the problem's effort."""
+        standardise = standardiser(self.frame)
+        # With `jit`, both precisions share one trace.
+        jitted = functools.cache(lambda fn, order: jax.jit(partial(fn, order)))
 
         def total(effort: Effort) -> Expansion:
-            def tile(term: ScoreTerm, points: Array, *rest: Array) -> Expansion:
-                fn = of_term(term, 1 if effort == Effort.CHECK else order)
+            def tile(fn: Pass, points: Array, *rest: Array) -> Expansion:
+                run = jitted(fn, 1 if effort == Effort.CHECK else order)
                 z = standardise(points)  # before rounding, which would lose data far from 0
-                return in_float32(fn, z, *rest) if effort < Effort.CHECK else fn(z, *rest)
+                return in_float32(run, z, *rest) if effort < Effort.CHECK else run(z, *rest)
 
             rows = self.thinned if effort == Effort.THINNED else self.samples
             assert rows is not None
-            bound = functools.cache(lambda term: partial(tile, term))  # a shared term compiles once
-            fns = [bound(term if structure is None else terms[0]) for term in terms]
-            return unpacked(rows.sums(fns, np.arange(len(rows), dtype=np.int32)), order)
+            bound = functools.cache(lambda fn: partial(tile, fn))  # a shared pass compiles once
+            sums = rows.sums(list(map(bound, passes)), np.arange(len(rows), dtype=np.int32))
+            return unpacked(sums, order)
 
         if self.effort is None:
             return total(Effort.EXACT)
@@ -212,9 +223,13 @@ class Problem(NamedTuple):
         bound = functools.cache(lambda term: partial(tile, term))  # a shared term compiles once
         return self.samples.sums(list(map(bound, self.terms())))
 
+    @property
+    def _has_base(self) -> bool:
+        return self.model.target.per_volume and not self.score.is_local
+
     def base(self, theta: Theta, square: Callable[[], Array] | None = None) -> Array:
         """The integral of the score's base term over space, if the target needs it."""
-        if not self.model.target.per_volume or self.score.is_local:
+        if not self._has_base:
             return jnp.zeros((), self.samples.points.dtype)
 
         def power_integral(k: Exponent) -> Array:

@@ -172,7 +172,7 @@ class _OverSpace(Integrated):
         return total * jnp.exp((1 - jnp.asarray(exponent, total.dtype)) * log_volume)
 
     def l1(self, theta: Theta) -> Array:
-        return self._absolute_total(self._masses(theta, *self._rule(theta)))
+        return self._absolute_total(self._masses(theta, *self.rule(theta)))
 
     def check(self, theta: Theta, samples: Tiles) -> tuple[Array, Array]:
         edge, undefined = self._probe(theta)
@@ -231,7 +231,7 @@ class _OverSpace(Integrated):
         def total(rule: Rule) -> Array:
             return fn(self.evaluate(theta, rule[0])) @ rule[1]
 
-        rule = self._rule(theta)
+        rule = self.rule(theta)
         if not isinstance(self.tuning.cover, Spheres):
             return total(rule)
         # The sum is taken in parts, or a Hessian would hold nodes × columns × parameters numbers.
@@ -251,7 +251,7 @@ class _OverSpace(Integrated):
         is_grid = self.tuning.cover is not None and not self.support.is_discrete
         return is_grid and math.prod(self.point_shape) == 1
 
-    def _rule(self, theta: Theta) -> Rule:
+    def rule(self, theta: Theta) -> Rule:
         if self.quadrature is not None:
             return self._usable(theta, *self._given_rule(self.point_shape, theta))
         if (rule := self.tuning.tabulated().rule) is None:

@@ -58,7 +58,7 @@ class Scalars:
 
     def __init__(self) -> None:
         #: Each input's array, and its place there.
-        self.inputs: dict[int, tuple[Array, tuple[int, ...]]] = {}
+        self._inputs: dict[int, tuple[Array, tuple[int, ...]]] = {}
         self._items: list[_Step | np.generic | None] = []
         self._numbers: dict[Hashable, int] = {}
 
@@ -67,7 +67,7 @@ class Scalars:
         numbers = self._sized(shape)
         for place in np.ndindex(shape):
             numbers[place] = len(self._items)
-            self.inputs[len(self._items)] = array, place
+            self._inputs[len(self._items)] = array, place
             self._items.append(None)
         return numbers
 
@@ -90,7 +90,7 @@ class Scalars:
             values.update(zip(equation.outvars, map(np.asarray, results), strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def needed_for(self, outputs: Sequence[int]) -> list[int]:
+    def _needed_for(self, outputs: Sequence[int]) -> list[int]:
         """The items that lead to these, in order."""
         needed = set(outputs)
         for number in range(max(outputs), -1, -1):
@@ -98,11 +98,20 @@ class Scalars:
                 needed.update(item.operands)
         return sorted(needed)
 
+    def inputs_of(self, outputs: Sequence[int]) -> dict[int, Array]:
+        """The inputs that lead to these. One that differs from row to row has shape (n,)."""
+        needed = ((i, *self._inputs[i]) for i in self._needed_for(outputs) if i in self._inputs)
+        return {number: array[place] for number, array, place in needed}
+
     def evaluate(self, outputs: Sequence[int], inputs: dict[int, Array]) -> list[Array]:
         values: dict[int, Any] = dict(inputs)
-        for number in self.needed_for(outputs):
+        for number in self._needed_for(outputs):
             if isinstance(item := self._items[number], _Step):
-                operands = (values[operand] for operand in item.operands)
+                operands = [values[operand] for operand in item.operands]
+                shape = max(map(np.shape, operands))
+                operands = [
+                    a if np.shape(a) == shape else lax.broadcast(a, shape) for a in operands
+                ]
                 values[number] = item.primitive.bind(*operands, **dict(item.options))
             elif item is not None:
                 values[number] = item

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.device import on_gpu
-from jaxbreg.core.numerics.pytree import PyTree
+from jaxbreg.core.numerics.pytree import PyTree, unstack
 from jaxbreg.core.numerics.scalars import Scalars
 
 #: Whether the program being traced will be compiled by XLA's loop emitter. That alone vectorises a
@@ -52,14 +52,15 @@ def _row_sums_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def fused_sums(fn: Callable[[Array, Array], PyTree], points: Array, weights: Array) -> PyTree:
-    """`fn(points, weights)`, a pytree of sums over rows, by GPU kernels that store no row's terms.
+    """`fn(points, weights)`, a pytree of sums over rows, by kernels that store few terms of a row.
 
-    XLA prices a term that many sums share once for each of them, and so would rather store it.
-    It cannot split a reduction's combining function, so here each row's terms are computed there.
-    A function that is too large for that, or is not plain arithmetic, is called as it is.
+    One row's arithmetic is written out number by number, which drops the zeros that fill most
+    derivatives. A function that is too large for that, or is not arithmetic, is called as it is.
+    Custom derivatives are dropped, so `fn` should have taken any derivatives already.
     """
     one_row = (jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype) for a in (points, weights))
-    closed, like = jax.make_jaxpr(fn, return_shape=True)(*one_row)
+    with LOOP_EMITTER(False):
+        closed, like = jax.make_jaxpr(fn, return_shape=True)(*one_row)
     likes, structure = jax.tree.flatten(like)
     if sum(a.size for a in likes) > FUSED_SUMS:
         return fn(points, weights)
@@ -70,15 +71,20 @@ def fused_sums(fn: Callable[[Array, Array], PyTree], points: Array, weights: Arr
     except NotImplementedError:
         return fn(points, weights)
     terms = sorted({number for part in numbers for number in part.ravel().tolist()})
-    inputs = [scalars.inputs[i][0] for i in scalars.needed_for(terms) if i in scalars.inputs]
+    inputs = scalars.inputs_of(terms)
     if len(inputs) > SUMS_A_KERNEL:
         return fn(points, weights)
-    floats = (a.dtype for a in (*inputs, *likes) if jnp.issubdtype(a.dtype, jnp.floating))
-    widest = max(floats, key=lambda dtype: dtype.itemsize, default=weights.dtype)
-    share, sums = even_share(len(terms), SUMS_A_KERNEL), dict[int, Array]()
-    for first in range(0, len(terms), share):
-        some = terms[first : first + share]
-        sums.update(zip(some, _reduced(scalars, some, len(weights), widest), strict=True))
+    floats = (a for a in (*inputs.values(), *likes) if jnp.issubdtype(a.dtype, jnp.floating))
+    widest = max((a.dtype for a in floats), key=lambda dtype: dtype.itemsize, default=weights.dtype)
+    if on_gpu():
+        share = even_share(len(terms), SUMS_A_KERNEL)
+        groups = (terms[first : first + share] for first in range(0, len(terms), share))
+        totals = [sum for some in groups for sum in _reduced(scalars, some, len(weights), widest)]
+    else:
+        values = scalars.evaluate(terms, inputs)
+        rows = [jnp.broadcast_to(value, weights.shape).astype(widest) for value in values]
+        totals = unstack(row_sums(rows, jnp.ones(len(weights), widest)))
+    sums = dict(zip(terms, totals, strict=True))
     results = (
         jnp.stack([sums[number] for number in part.flat]).reshape(a.shape).astype(a.dtype)
         for part, a in zip(numbers, likes, strict=True)
@@ -87,15 +93,16 @@ def fused_sums(fn: Callable[[Array, Array], PyTree], points: Array, weights: Arr
 
 
 def _reduced(scalars: Scalars, terms: list[int], rows: int, dtype: np.dtype) -> list[Array]:
-    """The sums of these terms over so many rows.
+    """The sums of these terms over so many rows, by one GPU kernel.
 
+    XLA prices a term that many sums share once for each of them, and so would rather store it.
+    It cannot split a reduction's combining function, so each row's terms are computed there.
     The reduction combines lists of two kinds. A row's holds the terms' inputs, and ends in True.
     Any other holds sums in the same places, and ends in False.
     """
-    needed = [number for number in scalars.needed_for(terms) if number in scalars.inputs]
-    given = {number: array[place] for number in needed for array, place in [scalars.inputs[number]]}
-    floats = [number for number in needed if jnp.issubdtype(given[number].dtype, jnp.floating)]
-    others, spare = sorted(set(needed) - set(floats)), max(len(terms) - len(floats), 0)
+    given = scalars.inputs_of(terms)
+    floats = [number for number in given if jnp.issubdtype(given[number].dtype, jnp.floating)]
+    others, spare = sorted(set(given) - set(floats)), max(len(terms) - len(floats), 0)
     # XLA wants one precision in a reduction.
     parts = [given[number].astype(dtype) for number in floats]
     parts += [*spare * [jnp.zeros((), dtype)], *(given[i] for i in others), jnp.asarray(True)]
