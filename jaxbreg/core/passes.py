@@ -44,7 +44,7 @@ def by_autodiff(
 
 def fused(fn: Pass, order: int, points: Array, weights: Array, sample: Array) -> Expansion:
     """The same pass by `fused_sums`."""
-    return fused_sums(lambda *rows: fn(order, *rows, sample), points, weights)
+    return fused_sums(lambda points, weights: fn(order, points, weights, sample), points, weights)
 
 
 def by_features(

@@ -98,7 +98,7 @@ def on_h100s(count=1, runs=False):
         (program,), size = pipeline.programs, pipeline.workers.size
         if program not in figures:
             figures[program] = Figures.of(program, size, widths.get(size))
-        shapes = program.out_info
+        shapes = jax.tree.unflatten(pipeline.results, program.out_info)
         return [jax.tree.map(lambda a: np.zeros((len(indices), *a.shape[1:]), a.dtype), shapes)]
 
     def counted(replicates, total_bytes):
