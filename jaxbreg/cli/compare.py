@@ -1,24 +1,29 @@
 """`jaxbreg compare`: one reference against one sample, or against many."""
 
 import argparse
+import dataclasses
 import json
 from collections.abc import Callable, Sequence
 
 from tqdm import tqdm
 
 from jaxbreg.atomic import replacing
-from jaxbreg.cli.printing import note, print_lines
-from jaxbreg.cli.report import Report
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.config import InputError
 from jaxbreg.estimators.permutation.two_sample_test import is_least
 from jaxbreg.extras import require
-from jaxbreg.tables.compare import compare
-from jaxbreg.tables.compare_many import NAMES, SampleDistance, compare_many
-from jaxbreg.tables.files.samples import check_pair, chosen_columns, read_samples
-from jaxbreg.tables.files.source import Reading, Source, listed
+from jaxbreg.tables.compare import Comparison, compare_pair
+from jaxbreg.tables.compare_many import SampleDistance, compare_many
+from jaxbreg.tables.files.samples import chosen_columns, read_samples
+from jaxbreg.tables.files.source import Reading, Source
 from jaxbreg.tables.files.writing import check_output
-from jaxbreg.tables.findings.finding import LEVEL
+from jaxbreg.tables.findings.finding import LEVEL, listed
 from jaxbreg.tables.pairs import Pair, left_out_of_comparison
+from jaxbreg.tables.report import pages
+from jaxbreg.tables.report.markup import Content, as_html, as_text, tag
+
+Json = dict[str, object]
+Progress = Callable[[int, int], None]
 
 
 def run_compare(options: argparse.Namespace, reading: Reading) -> int:
@@ -34,8 +39,7 @@ def run_compare(options: argparse.Namespace, reading: Reading) -> int:
         check_output(options.plot, paths, (".png", ".svg", ".pdf"))
     if options.report:
         check_output(options.report, paths, (".html", ".htm"))
-    reference, *others = sources = read_samples(paths, reading)
-    columns = chosen_columns(sources, reading)
+    sources = read_samples(paths, reading)
 
     # Without a terminal, the bar still shows once the work has taken a while.
     style = "{l_bar}{bar}| {elapsed}"
@@ -45,86 +49,169 @@ def run_compare(options: argparse.Namespace, reading: Reading) -> int:
             bar.total = steps
             bar.update(done - bar.n)
 
-        report = _compared(reference, others, columns, reading, options, progress)
-    if report.left_out:
-        note(f"{left_out_of_comparison(report.left_out)}. Use --columns to choose.")
+        compared = _two if len(sources) == 2 else _many
+        rows, pair, summary, report = compared(sources, options, reading, progress)
     if options.json:
-        print(json.dumps(report.as_json(), indent=2, allow_nan=False))
+        print(json.dumps(summary, indent=2, allow_nan=False))
     else:
-        print_lines(report.lines())
+        print(as_text(report(False)))
     if options.plot:
         from jaxbreg.cli.figure import write_figure
 
-        write_figure(report, options.fail_above, options.plot)
+        write_figure(sources, pair or rows, options.fail_above, options.plot)
     if options.report:
-
-        def pair_of(other: Source) -> Pair:
-            return Pair.of({"A": reference.sample, "B": other.sample}, columns, None, NAMES)
-
         with replacing(options.report) as file:
-            file.write(report.page(pair_of).encode())
-    return _exit_status(report, options.fail_above)
+            file.write(as_html(report(True)).encode())
+    return _exit_status(sources, rows, options.fail_above, reading)
 
 
-def _compared(
-    reference: Source,
-    others: list[Source],
-    columns: Sequence[str] | None,
-    reading: Reading,
-    options: argparse.Namespace,
-    progress: Callable[[int, int], None],
-) -> Report:
-    reasons = {other.label: f"It {other.shortfall}." for other in others if other.shortfall}
-    fit = [other for other in others if not other.shortfall]
-    groups = [source.groups for source in (reference, *fit)]
-    settings = {
-        "columns": columns,
-        "groups": groups if any(codes is not None for codes in groups) else None,
-        "permutations": options.permutations,
-        "seed": options.seed,
-        "progress": progress,
+#: A row for each sample, a lone one's comparison, the JSON, and the report in full or in brief.
+Result = tuple[list[SampleDistance], Comparison | None, Json, Callable[[bool], Content]]
+
+
+@one_blas_thread()
+def _two(
+    sources: list[Source], options: argparse.Namespace, reading: Reading, progress: Progress
+) -> Result:
+    samples, columns = {s.name: s.sample for s in sources}, chosen_columns(sources, reading)
+    pair = Pair.of(samples, columns, _groups(sources), ("A", "B"))
+    found = compare_pair(pair, options.permutations, options.seed, progress)
+    distance = dataclasses.replace(found.distance, note=_reworded(found.distance.note, "A", "B"))
+    left_out = _left_out(sources, found.left_out, reading)
+    found = dataclasses.replace(found, distance=distance, left_out=left_out)
+    row, leading = SampleDistance.of(sources[1].label, found), found.columns[: pages.SHOWN_CELLS]
+
+    def atypical(side: int, source: Source) -> list[Json]:
+        return [
+            {"row": int(source.rows[row]), "ratio": ratio}
+            | {"values": {column.name: source.table[column.name].cell(row) for column in leading}}
+            for row, ratio in pages.least_typical(found, side).items()
+        ]
+
+    def report(in_full: bool) -> Content:
+        described, numbers = list(map(_described, sources)), [source.rows for source in sources]
+        return pages.pair_report(found, described, numbers, None if in_full else 0)
+
+    summary = _figures(row) | {
+        "columns": [column._asdict() for column in found.columns],
+        "left_out": left_out,
+        "method": distance.method,
+        "samples": [_size(s) | {"atypical": atypical(side, s)} for side, s in enumerate(sources)],
     }
-    if len(others) == 1:
-        check_pair(reference, others[0], reading)
-        pair = compare(reference.sample, others[0].sample, names=("A", "B"), **settings)
-        distance, test = pair.distance, pair.test
-        row = SampleDistance(
-            others[0].label,
-            distance.value,
-            distance.interval,
-            test.pvalue,
-            pair.findings,
-            distance.note,
-            test,
-        )
-        return Report(reference, [(others[0], row)], [*reference.left_out, *pair.left_out], pair)
+    return [row], found, summary, report
 
-    if not fit:
-        raise InputError(f"Nothing can be compared. {others[0].name}: {reasons[others[0].label]}")
-    rows = {label: SampleDistance(label, note=reason) for label, reason in reasons.items()}
-    samples = {other.label: other.sample for other in fit}
-    rows |= {row.name: row for row in compare_many(reference.sample, samples, **settings)}
-    names = dict.fromkeys(name for row in rows.values() if row.test for name in row.test.left_out)
-    return Report(
-        reference, [(other, rows[other.label]) for other in others], [*reference.left_out, *names]
+
+def _many(
+    sources: list[Source], options: argparse.Namespace, reading: Reading, progress: Progress
+) -> Result:
+    reference, *others = sources
+    if not (fit := {other.label: other for other in others if not other.shortfall}):
+        raise InputError(f"Nothing can be compared. {others[0].name} {others[0].shortfall}.")
+    sections: dict[str, Content] = {}
+
+    def draw(label: str, found: Comparison) -> None:
+        """A sample's part of the page is drawn at once, so that its tables need not be kept."""
+        if options.report and found.test.pvalue <= LEVEL:
+            numbers = reference.rows, fit[label].rows
+            sections[label] = tag("div", pages.particulars(found, numbers, pages.OPEN_FINDINGS))
+
+    compared = compare_many(
+        reference.sample,
+        {label: other.sample for label, other in fit.items()},
+        columns=chosen_columns(sources, reading),
+        groups=_groups([reference, *fit.values()]),
+        permutations=options.permutations,
+        seed=options.seed,
+        progress=progress,
+        each=draw,
     )
+    names = "the reference", "the group" if reference.by else "the file"
+    by_label = {row.name: row._replace(note=_reworded(row.note, *names)) for row in compared}
+    rows = [
+        by_label.get(s.label) or SampleDistance(s.label, note=f"It {s.shortfall}.") for s in others
+    ]
+    left_out = _left_out(sources, [n for r in rows if r.test for n in r.test.left_out], reading)
+
+    def report(in_full: bool) -> Content:
+        shown = {r.name: sections[r.name] for r in rows if in_full and r.pvalue <= LEVEL}
+        sizes = [len(other.rows) for other in others]
+        return pages.many_report(_described(reference), rows, sizes, left_out, shown)
+
+    summary: Json = {
+        "by": reference.by,
+        "reference": _size(reference) | {"name": reference.label},
+        "groups": [
+            _size(other)
+            | _figures(row)
+            | {"name": row.name, "unadjusted_pvalue": row.test and row.test.pvalue}
+            | {"column": row.column}
+            for other, row in zip(others, rows, strict=True)
+        ],
+        "left_out": left_out,
+    }
+    return rows, None, summary, report
 
 
-def _exit_status(report: Report, limit: float | None) -> int:
+def _groups(sources: Sequence[Source]) -> object:
+    groups = [source.groups for source in sources]
+    return groups if any(codes is not None for codes in groups) else None
+
+
+def _left_out(sources: Sequence[Source], columns: Sequence[str], reading: Reading) -> list[str]:
+    if left_out := list(dict.fromkeys([*sources[0].left_out, *columns])):
+        reading.note(f"{left_out_of_comparison(left_out)}. Use --columns to choose.")
+    return left_out
+
+
+def _reworded(note: str, x: str, y: str) -> str:
+    """An estimator's note, with the command's names for the samples and for `groups=`."""
+    note = note.replace("rows of x ", f"rows of {x} ").replace(" of y are ", f" of {y} are ")
+    return note.replace("with groups=.", "with --groups COLUMN.")
+
+
+def _figures(row: SampleDistance) -> Json:
+    """The figures are null for a sample that was not compared."""
+    return {
+        "l1": row.test and row.l1,
+        "interval": row.test and row.interval,
+        "pvalue": row.test and row.pvalue,
+        "permutations": row.test and row.test.permutations,
+        "findings": list(map(dataclasses.asdict, row.findings)),
+        "note": row.note,
+    }
+
+
+def _size(source: Source) -> Json:
+    size: Json = {"name": source.name, "rows": len(source.rows)}
+    if source.weights is not None:
+        size |= {"weights": "counts" if source.are_counts else "sampling", "size": source.size}
+    return size
+
+
+def _described(source: Source) -> str:
+    text = f"{source.name}, {len(source.rows):,} rows"
+    if source.are_counts:
+        return f"{text}, {source.size:,.0f} observations"
+    return text if source.weights is None else f"{text}, effective size {source.size:,.0f}"
+
+
+def _exit_status(
+    sources: list[Source], rows: list[SampleDistance], limit: float | None, reading: Reading
+) -> int:
     def is_above(row: SampleDistance) -> bool:
         if limit is None or row.test is None or row.interval[0] <= limit:
             return False
         # One of many intervals misses by chance, so the adjusted test must reject too, if it can.
         rejects = row.pvalue <= LEVEL or is_least(row.test.pvalue, row.test.permutations)
-        return rejects or report.pair is not None
+        return rejects or len(rows) == 1
 
-    if above := [source.name for source, row in report.rows if is_above(row)]:
-        which = "" if report.pair else f" for {listed(above)}"
-        note(f"the distance is significantly above {limit:g}{which}")
-    unlike = [source.name for source, row in report.rows if row.absent and limit is not None]
-    if unlike:
-        note(f"the columns of {listed(unlike)} are not those of {report.reference.name}")
+    samples = list(zip(sources[1:], rows, strict=True))
+    if above := [source.name for source, row in samples if is_above(row)]:
+        which = "" if len(rows) == 1 else f" for {listed(above)}"
+        reading.note(f"the distance is significantly above {limit:g}{which}")
+    if unlike := [source.name for source, row in samples if row.absent and limit is not None]:
+        reading.note(f"the columns of {listed(unlike)} are not those of {sources[0].name}")
     # A small group is nobody's mistake. An empty or unfit file must not pass a check unseen.
-    if failed := [s.name for s, row in report.rows if not row.test and not (s.shortfall and s.by)]:
+    if failed := [s.name for s, row in samples if not row.test and not (s.shortfall and s.by)]:
         raise InputError(f"{listed(failed)} could not be compared.")
     return int(bool(above or unlike))

@@ -130,7 +130,7 @@ def _add_table_commands(commands: "argparse._SubParsersAction[argparse.ArgumentP
         )
         group = command.add_argument_group("columns", "NAMES are separated by commas.")
         for option, text in [
-            ("--columns", "use these alone, even identifiers and batches' dates"),
+            ("--columns", "use these alone, even identifiers and batches' times"),
             ("--ignore", "leave these out"),
             ("--categories", "read these as categories"),
         ]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbreg.extras import require
 from jaxbreg.plots.labels import label as label
-from jaxbreg.tables.histograms.bins import Scale
+from jaxbreg.tables.histograms import HistogramBins
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -82,20 +82,20 @@ def tick_numbers(axis: "XAxis | YAxis") -> None:
     from matplotlib import ticker
 
     ends, suffixed = np.array(axis.get_view_interval()), ticker.EngFormatter(sep="")
-    scale = Scale(axis.get_scale(), getattr(axis.get_transform(), "linear_width", 1))
+    bins = HistogramBins(axis.get_scale(), getattr(axis.get_transform(), "linear_width", 1))
 
     def short(value: float, _: int) -> str:
         is_large = SUFFIXED[0] <= abs(value) < SUFFIXED[1]
         return suffixed(value) if is_large else suffixed.fix_minus(f"{value:g}")
 
     axis.set_minor_formatter(ticker.NullFormatter())
-    if scale.name == "asinh":
+    if bins.scale == "asinh":
         axis.set_minor_locator(ticker.NullLocator())
-    if scale.name != "linear" and (decades := np.ptp(scale(ends))) > 0.5:
+    if bins.scale != "linear" and (decades := np.ptp(bins.places(ends))) > 0.5:
         spacing = decades / np.clip(axis.get_tick_space(), 4, 8)
         if axis is axis.axes.xaxis and (ends.min() < -100 or 0 < ends.min() < 0.005):
             spacing *= 1.5  # matplotlib reckons with shorter labels than 1e−06 or −100k.
-        _set_ticks(axis, _powers(scale, ends, spacing), ticker.FuncFormatter(short))
+        _set_ticks(axis, _powers(bins, ends, spacing), ticker.FuncFormatter(short))
         return
     # Steps of 2.5, or more digits, would make the labels too long for their room.
     locator, plain = ticker.MaxNLocator("auto", steps=[1, 2, 5, 10]), ticker.ScalarFormatter()
@@ -104,17 +104,17 @@ def tick_numbers(axis: "XAxis | YAxis") -> None:
     _set_ticks(axis, locator, suffixed if is_large else plain)
 
 
-def _powers(scale: Scale, ends: np.ndarray, spacing: float) -> "Locator":
+def _powers(bins: HistogramBins, ends: np.ndarray, spacing: float) -> "Locator":
     """Round ticks on a log or asinh scale, which are about `spacing` decades apart or more."""
     from matplotlib import ticker
 
     base = 10.0 ** math.ceil(spacing)
     subs = (1, 2, 5) if 10**spacing < 2 else (1, 3) if 10**spacing < 3 else (1,)
-    if scale.name == "log":
+    if bins.scale == "log":
         return ticker.LogLocator(base, subs, numticks=99)
-    locator = ticker.SymmetricalLogLocator(subs=subs, linthresh=scale.width, base=base)
+    locator = ticker.SymmetricalLogLocator(subs=subs, linthresh=bins.linear_width, base=base)
     ticks = np.array(locator.tick_values(*ends))
-    return ticker.FixedLocator([0, *ticks[np.abs(scale(ticks)) > 0.75 * spacing]])
+    return ticker.FixedLocator([0, *ticks[np.abs(bins.places(ticks)) > 0.75 * spacing]])
 
 
 def tick_dates(axis: "XAxis") -> None:

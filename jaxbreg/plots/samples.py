@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.thinning import random_stream
+from jaxbreg.data.frames.table import DAY
 from jaxbreg.data.inputs import checked_pair, whole_number
 from jaxbreg.data.rows import as_samples
 from jaxbreg.estimators.density.kde import kde
@@ -13,8 +14,7 @@ from jaxbreg.estimators.density_difference import density_difference
 from jaxbreg.estimators.density_ratio import density_ratio
 from jaxbreg.extras import require
 from jaxbreg.plots.axes import MARGIN, legend, name_ticks, new_axes, tick_dates, tick_numbers, write
-from jaxbreg.tables.histograms.bins import HistogramBins
-from jaxbreg.tables.histograms.column import PlottedColumn
+from jaxbreg.tables.histograms import HistogramBins, PlottedColumn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,9 @@ BAR, GAP = 0.075, 0.05
 #: The axes of shares and of ratios reach at least this far, so that a small change looks small.
 LEAST_SHARE, LEAST_RATIOS = 0.05, (0.55, 1.8)
 BLUR = 0.4  # A difference is fitted to values that are blurred by this share of a bin.
-CALENDAR = np.array(["0001-01-02", "9999-12-31"], "M8[D]")  # matplotlib draws no other dates.
+CALENDAR = np.array(["0001-01-02", "9999-12-31"], "M8[s]").astype(float)  # matplotlib's limits
+GRID = np.linspace(0, 1, 400)  # A curve is drawn at these shares of the axis.
+FEW_VALUES = 100  # A ratio is drawn only at the values that rounding allows, if there are so few.
 
 
 def plot_samples(
@@ -58,8 +60,9 @@ def plot_samples(
                 places, shown.bar_shares[side], 0.4, color=colour, alpha=alpha
             )[0]
         if bins := shown.bins:
-            heights = shown.densities(bins)[side]
-            handle = ax.stairs(heights, bins.edges, fill=True, color=colour, alpha=alpha)
+            heights = shown.bin_shares(bins)[side] / bins.widths * _unit(shown)
+            edges = _on_axis(shown, bins.edges)
+            handle = ax.stairs(heights, edges, fill=True, color=colour, alpha=alpha)
         handles.append(handle)
     if panel and shown.bins:
         panel.set_ylim(0, max(panel.get_ylim()[1], LEAST_SHARE))
@@ -89,7 +92,7 @@ def plot_difference(
         gaps = np.subtract(*shown.bar_shares)
         panel.bar(range(len(gaps)), gaps, 0.6, color=np.where(gaps > 0, "C0", "C1"), alpha=alpha)
     if bins := shown.bins:
-        grid, gaps = bins.grid, _difference(shown, bins)
+        grid, gaps = _on_axis(shown, bins.along(GRID)), _difference(shown, bins) * _unit(shown)
         for sign, colour in (1, "C0"), (-1, "C1"):
             ax.fill_between(
                 grid, 0, sign * np.maximum(sign * gaps, 0), color=colour, alpha=alpha, lw=0
@@ -123,7 +126,7 @@ def plot_ratio(
     'log'
     """
     shown, ax = _chosen(x, y, column), ax or new_axes()
-    ratio = density_ratio(*as_samples(*map(shown.rounded, shown.samples)))
+    ratio = density_ratio(*as_samples(*shown.samples))
     limits, drawn = _resolved(shown), [np.array(LEAST_RATIOS)]
     if panel := _panel(shown, ax):
         # Each of a bar's rows is divided between p and q in its fitted ratio.
@@ -132,12 +135,14 @@ def plot_ratio(
         panel.plot(_within(drawn[-1], limits), "ko")
         _mark_beyond(panel, np.arange(len(bars)), drawn[-1], limits)
     if bins := shown.bins:
-        grid, apart = bins.values, shown.rows[~shown.binned & ~shown.rows[:, 1:].any(1), 0]
-        grid = grid[~np.isin(grid, apart)]
+        grid = bins.along(GRID)
+        if np.ptp(bins.edges) <= FEW_VALUES * bins.step:
+            grid = np.arange(bins.edges[0] + bins.step / 2, bins.edges[-1], bins.step)
+        grid = grid[~np.isin(grid, shown.rows[~shown.binned & ~shown.rows[:, 1:].any(1), 0])]
         places = np.searchsorted(bins.edges[1:-1], grid, "right")
         fitted = ratio(np.pad(grid[:, None], [(0, 0), (0, shown.rows.shape[1] - 1)]))
-        drawn.append(np.where(np.any(shown.densities(bins), 0)[places], fitted, np.nan))
-        curve = _within(drawn[-1], limits)
+        drawn.append(np.where(shown.bin_shares(bins).sum(0)[places], fitted, np.nan))
+        grid, curve = _on_axis(shown, grid), _within(drawn[-1], limits)
         gaps = np.pad(np.isnan(curve), 1, constant_values=True)
         ax.plot(grid, curve, "k.-", markevery=gaps[:-2] & gaps[2:])  # A lone point needs a marker.
         _, firsts, counts = np.unique(places, return_index=True, return_counts=True)
@@ -162,15 +167,25 @@ def _chosen(x: object, y: object, column: str | int | None) -> PlottedColumn:
     if (column is None and len(encoding.fields) > 1) or not 0 <= place < len(encoding.fields):
         raise ValueError(f"Choose a column to plot, from {[*encoding.places]}.")
     field = encoding.fields[place]
-    epoch = require("matplotlib.dates", "Plotting").date2num(np.datetime64(0, "s"))
-    return PlottedColumn.of(field, [s.columns(encoding.places[field.name]) for s in both], epoch)
+    return PlottedColumn(field, [s.columns(encoding.places[field.name]) for s in both])
+
+
+def _unit(shown: PlottedColumn) -> int:
+    """The length of a unit of the axis. matplotlib measures dates in days."""
+    return DAY if shown.field.kind == "date" else 1
+
+
+def _on_axis(shown: PlottedColumn, values: np.ndarray) -> np.ndarray:
+    if shown.field.kind != "date":
+        return values
+    return values / DAY + require("matplotlib.dates", "Plotting").date2num(np.datetime64(0, "s"))
 
 
 def _resolved(shown: PlottedColumn) -> tuple[float, float]:
     """The ratios between one sample's fullest bin or bar and a single row of the other."""
     shares = [shown.bar_shares] if shown.bars else []
     if bins := shown.bins:
-        shares.append(np.array(shown.densities(bins)) * bins.widths)
+        shares.append(shown.bin_shares(bins))
     (p, q), (x, y) = np.hstack(shares).max(1), shown.samples
     return 1 / max(q * x.size, 1 / LEAST_RATIOS[0]), max(p * y.size, LEAST_RATIOS[1])
 
@@ -197,13 +212,15 @@ def _order(ax: "Axes", names: tuple[str, str], sign: str) -> str:
 
 def _difference(shown: PlottedColumn, bins: HistogramBins) -> np.ndarray:
     """a p − b q on the grid, per unit of the scale, if a and b of the samples are in the bins."""
-    at, masses = bins.scale(bins.grid), shown.shares[:, shown.binned].sum(1)
+    at, masses = bins.places(bins.along(GRID)), shown.shares[:, shown.binned].sum(1)
     parts = {}
     for side, sample in enumerate(sample.expanded() for sample in shown.samples):
         if (kept := shown.is_binned(sample)).sum() > 1:
-            part, rng = shown.rounded(sample).columns([0]).only(kept), random_stream()
+            part, rng = sample.columns([0]).only(kept), random_stream()
             # Rounded values are spread over their steps, as in the histogram.
-            places = bins.scale(part.points + bins.step * rng.uniform(-0.5, 0.5, part.points.shape))
+            places = bins.places(
+                part.points + bins.step * rng.uniform(-0.5, 0.5, part.points.shape)
+            )
             # Beside a spike or a jump, the fit would overshoot to the wrong sign.
             places += rng.normal(0, BLUR * bins.widths.mean(), places.shape)
             (parts[side],) = as_samples(part._replace(points=places))
@@ -247,17 +264,18 @@ def _finish(
         tick_numbers(panel.yaxis)
     if not (bins := shown.bins):
         return ax
-    scale = bins.scale
-    ax.set_xscale(scale.name, **{"linear_width": scale.width} if scale.name == "asinh" else {})
-    ends = scale.inverse(scale(bins.edges[[0, -1]]) + bins.widths.sum() * np.array([-0.02, 0.02]))
+    ax.set_xscale(
+        bins.scale, **{"linear_width": bins.linear_width} if bins.scale == "asinh" else {}
+    )
+    ends = bins.along(np.array([-0.02, 1.02]))
     if shown.field.kind == "date":
-        ax.set_xlim(*np.clip(ends, *require("matplotlib.dates", "Plotting").date2num(CALENDAR)))
+        ax.set_xlim(*_on_axis(shown, ends.clip(*CALENDAR)))
         tick_dates(ax.xaxis)
         unit = " per day"
     else:
         ax.set_xlim(*ends)
         tick_numbers(ax.xaxis)
-        unit = {"linear": "", "log": " per decade", "asinh": " on the asinh scale"}[scale.name]
+        unit = {"linear": "", "log": " per decade", "asinh": " on the asinh scale"}[bins.scale]
     write(ax.yaxis.label, ax, height.format("density" + unit), note=order)
     tick_numbers(ax.yaxis)
     return ax

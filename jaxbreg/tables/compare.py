@@ -21,6 +21,7 @@ from jaxbreg.estimators.divergence import Distance
 from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.learner.learn import learn
+from jaxbreg.estimators.learner.terms import TermSum
 from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, run_test
 from jaxbreg.estimators.phi import L1
 from jaxbreg.tables.findings.finding import LEVEL, Finding
@@ -31,6 +32,8 @@ MANY_ROWS = 40_000  # Past this, fewer permutations and counted columns keep the
 # A long column is counted into `CELLS` bins, and `OWN_CELLS` repeated values get a bin each.
 CELLS, OWN_CELLS = 300, 2000
 CLEAR_REJECTION = 0.005  # A p-value this small overrules a model that found no difference.
+
+Fitted = tuple[TermSum, Evaluation]
 
 
 class ColumnDistance(NamedTuple):
@@ -59,7 +62,7 @@ class Comparison:
         log_ratios: log(p / q) at each row of x, and at each row of y. The rows of x that are
             least like y have the largest, and those of y that are least like x the smallest.
             A row of weight 0 has NaN.
-        left_out: identifiers, free text, and dates that only say which table a row is in.
+        left_out: identifiers, free text, and times that only say which table a row is in.
         pair: the encoded tables, which `to_html` draws.
     """
 
@@ -73,9 +76,10 @@ class Comparison:
 
     def to_html(self) -> str:
         """The report that a notebook shows: one page, with no script and nothing to fetch."""
-        from jaxbreg.tables.report.pages import pair_page
+        from jaxbreg.tables.report.markup import as_html
+        from jaxbreg.tables.report.pages import pair_report
 
-        return pair_page(self)
+        return as_html(pair_report(self))
 
     def _repr_html_(self) -> str:
         return self.to_html()
@@ -105,7 +109,7 @@ def compare(
     """How two tables or arrays differ: the findings, and each column's and the whole's distance.
 
     Args:
-        columns: those to compare. By default they are all but identifiers, free text, and dates
+        columns: those to compare. By default they are all but identifiers, free text, and times
             that only say which table a row is in. One that a table lacks is the first finding.
         groups, seed: as for `l1_distance`.
         permutations: 999 by default, or 199 for over 40,000 rows.
@@ -117,21 +121,18 @@ def compare(
     ('column 1', 0.01)
     """
     pair = Pair.of({"x": x, "y": y}, columns, groups, names)
-    inputs = pair.inputs
-    (first, second), encoding = inputs.samples, inputs.encoding
-    if permutations is None:
-        permutations = 199 if len(first.points) + len(second.points) > MANY_ROWS else 999
+    return compare_pair(pair, permutations, seed, progress)
 
-    merged = merge_copies(first, second)
-    both, one_column = Pool(*merged), partial(column_estimate, inputs.samples, merged, seed)
-    jobs: list[Callable[[], Any]] = [
-        partial(run_test, first, second, encoding, permutations, generator(seed)),
-        partial(learn, both, generator(seed)),
-        partial(find, both, encoding, generator(seed), names),
-        partial(gaps_by_column, both, encoding),
-        *(partial(one_column, places) for places in encoding.places.values()),
-    ]
-    done = itertools.count(1)
+
+def compare_pair(
+    pair: Pair, permutations: int | None, seed: int, progress: Callable[[int, int], object]
+) -> Comparison:
+    steps = Steps(pair, seed)
+    if permutations is None:
+        permutations = 199 if sum(len(s.points) for s in pair.inputs.samples) > MANY_ROWS else 999
+    names, done = pair.inputs.encoding.places, itertools.count(1)
+    jobs: list[Callable[[], Any]] = [partial(steps.test, permutations), steps.fit, steps.findings]
+    jobs += [partial(steps.column, name) for name in names]
 
     def run(job: Callable[[], Any]) -> Any:
         result = job()
@@ -139,56 +140,84 @@ def compare(
         return result
 
     progress(0, len(jobs))
-    test, (ratio, evaluation), findings, gaps, *estimates = map_in_threads(run, jobs)
-    by_name = dict(zip(encoding.places, estimates, strict=True))
-    value, low, high, note = overall_estimate(evaluation, test, findings, by_name.__getitem__)
-    note = f"{note} {grid_note(value, both, encoding, generator(seed))}".strip()
-    method, left_out = ratio.describe(encoding.names), encoding.left_out
-    distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
-    # Among many columns chance sets some apart, and no column can differ more than the whole.
-    distances = [
-        ColumnDistance(
-            name,
-            min(alone.value, value),
-            (min(alone.low, value), alone.high),
-            test.columns[name],
-            *gaps.get(name, ())[:2],
+    test, fit, findings, *estimates = map_in_threads(run, jobs)
+    return steps.comparison(test, fit, findings, dict(zip(names, estimates, strict=True)))
+
+
+class Steps:
+    """The parts of a comparison. They are independent, so any thread may run each."""
+
+    def __init__(self, pair: Pair, seed: int) -> None:
+        self.pair, self.seed, self.encoding = pair, seed, pair.inputs.encoding
+        self.pool = Pool(*merge_copies(*pair.inputs.samples))
+
+    def test(self, permutations: int) -> TwoSampleTest:
+        x, y = self.pair.inputs.samples
+        return run_test(x, y, self.encoding, permutations, generator(self.seed))
+
+    def fit(self) -> Fitted:
+        return learn(self.pool, generator(self.seed))
+
+    def findings(self) -> list[Finding]:
+        return find(self.pool, self.encoding, generator(self.seed), self.pair.names)
+
+    def column(self, name: str) -> readout.Estimate:
+        pool = Pool(*(sample.columns(self.encoding.places[name]) for sample in self.pool.samples))
+        # Bins hold counts, in which a heavy or a shared row would pass for several observations.
+        binnable = all(s.equally_weighted or s.are_counts for s in self.pair.inputs.samples)
+        binnable &= pool.groups is None and pool.origins is None
+        _, evaluation = learn(_binned(pool) if binnable else pool, generator(self.seed))
+        return readout.from_ratio(L1, evaluation)
+
+    def comparison(
+        self,
+        test: TwoSampleTest,
+        fit: Fitted,
+        findings: list[Finding],
+        by_column: dict[str, readout.Estimate],
+    ) -> Comparison:
+        """`by_column` must hold every column that the test finds changed."""
+        (ratio, evaluation), pair, encoding = fit, self.pair, self.encoding
+        value, low, high, note = _overall(evaluation, test, findings, by_column)
+        note = f"{note} {grid_note(value, self.pool, encoding, generator(self.seed))}".strip()
+        method, left_out = ratio.describe(encoding.names), encoding.left_out
+        distance = Distance(value, (low, high), "L1 distance", method, (0, 0), note, left_out)
+        gaps = gaps_by_column(self.pool, encoding) if by_column else {}
+        # Among many columns chance sets some apart, and no column can differ more than the whole.
+        columns = [
+            ColumnDistance(
+                name,
+                min(alone.value, value),
+                (min(alone.low, value), alone.high),
+                test.columns[name],
+                *gaps.get(name, ())[:2],
+            )
+            for name, alone in by_column.items()
+        ]
+        columns.sort(key=lambda column: (-column.l1, column.pvalue))
+        of_x, of_y = (
+            pair.inputs.by_given_row(side, evaluate(ratio, sample.points), np.nan)
+            for side, sample in enumerate(pair.inputs.samples)
         )
-        for name, alone in by_name.items()
-    ]
-    distances.sort(key=lambda column: (-column.l1, column.pvalue))
-    of_x, of_y = (
-        inputs.by_given_row(side, evaluate(ratio, sample.points), np.nan)
-        for side, sample in enumerate(inputs.samples)
-    )
-    return Comparison(
-        distance, test, distances, (of_x, of_y), left_out, pair.absent + findings, pair
-    )
+        findings = pair.absent + findings
+        return Comparison(distance, test, columns, (of_x, of_y), left_out, findings, pair)
 
 
-def column_estimate(
-    given: list[Data], merged: Sequence[Data], seed: int, places: list[int]
-) -> readout.Estimate:
-    """L1 of a field's encoded columns, from the samples as given and with their copies merged."""
-    pool = Pool(*(sample.columns(places) for sample in merged))
-    # Bins hold counts, in which a heavy or a shared row would pass for several observations.
-    binnable = all(sample.equally_weighted or sample.are_counts for sample in given)
-    binnable &= pool.groups is None and pool.origins is None
-    _, evaluation = learn(_binned(pool) if binnable else pool, generator(seed))
-    return readout.from_ratio(L1, evaluation)
+def changed_columns(test: TwoSampleTest) -> list[str]:
+    return [name for name, pvalue in test.columns.items() if max(pvalue, test.pvalue) <= LEVEL]
 
 
-def overall_estimate(
+def _overall(
     evaluation: Evaluation,
     test: TwoSampleTest,
     findings: list[Finding],
-    of_column: Callable[[str], readout.Estimate],
+    by_column: dict[str, readout.Estimate],
 ) -> readout.Estimate:
     """L1 of all the columns together, which is at least that of any that the test finds changed."""
     value, low, high, note = readout.from_ratio(L1, evaluation)
     high = max([high, *(min(2 * finding.size, 2.0) for finding in findings)])
-    for name, pvalue in test.columns.items():
-        if max(pvalue, test.pvalue) <= LEVEL and (alone := of_column(name)).value > value:
+    for name in changed_columns(test):
+        if (alone := by_column[name]).value > value:
             value, low, high = alone.value, max(low, alone.low), max(high, alone.high)
             if evaluation.rejected is not None:
                 note = f"The value is that of {name} alone, which the model of all columns misses."

@@ -9,25 +9,18 @@ import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.cores import map_in_threads
-from jaxbreg.data.copies import merge_copies
-from jaxbreg.data.gaps import grid_note
-from jaxbreg.data.inputs import generator, whole_number
-from jaxbreg.data.pool import Pool
+from jaxbreg.data.inputs import whole_number
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.permutation.two_sample_test import (
     MOST_PERMUTATIONS,
     TwoSampleTest,
-    run_test,
 )
 from jaxbreg.estimators.phi import L1
-from jaxbreg.tables.compare import column_estimate, overall_estimate
+from jaxbreg.tables.compare import Comparison, Steps, changed_columns
 from jaxbreg.tables.findings.finding import LEVEL, Finding
-from jaxbreg.tables.findings.search import find
 from jaxbreg.tables.pairs import Pair
 
 MOST_SAMPLES = 500
-NAMES = "the reference", "this one"
 # A test may stop after a stage in which over `EXCEEDANCES` labellings do as well as the true one.
 FIRST_PERMUTATIONS, LATER_PERMUTATIONS, EXCEEDANCES = 199, 999, 10
 PERMUTATIONS_EACH = 100  # With this many for each sample, an adjusted p-value can reach 0.01.
@@ -54,6 +47,13 @@ class SampleDistance(NamedTuple):
     note: str = ""
     test: TwoSampleTest | None = None
 
+    @classmethod
+    def of(cls, name: Any, comparison: Comparison) -> "SampleDistance":
+        distance, test, findings = comparison.distance, comparison.test, comparison.findings
+        return cls(
+            name, distance.value, distance.interval, test.pvalue, findings, distance.note, test
+        )
+
     @property
     def column(self) -> str | None:
         """The leading column or columns: those of the first finding."""
@@ -75,6 +75,7 @@ def compare_many(
     permutations: int | None = None,
     seed: int = 0,
     progress: Callable[[int, int], object] = lambda done, steps: None,
+    each: Callable[[Any, Comparison], object] = lambda name, comparison: None,
 ) -> list[SampleDistance]:
     """The L1 distance and the test between a reference and each of up to 500 samples.
 
@@ -89,6 +90,8 @@ def compare_many(
         permutations: by default 100 for each sample, and at least 999. A test stops sooner once
             its p-value is plainly not that small.
         columns, seed, progress: as for `compare`.
+        each: called, on any thread, with each sample's name and its `Comparison`. That has only
+            the columns that differ, and its p-value is not adjusted.
 
     >>> rows = jb.compare_many(x, {"same": x[::-1], "moved": y})
     >>> [(row.name, row.pvalue < 0.05, row.column) for row in rows]
@@ -107,11 +110,12 @@ def compare_many(
         name, sample = named[place]
         given = {"the reference": reference, f"sample {name!r}": sample}
         try:
-            pair = Pair.of(given, columns, labels[place], NAMES)
+            pair = Pair.of(given, columns, labels[place], ("the reference", "this one"))
         except ValueError as error:
             row = SampleDistance(name, note=str(error))
         else:
-            row = _compared(name, pair, permutations, seed)
+            each(name, comparison := _compared(Steps(pair, seed), permutations))
+            row = SampleDistance.of(name, comparison)
         progress(next(done), len(named))
         return row
 
@@ -144,29 +148,16 @@ def _labels(groups: object, count: int) -> Sequence[object]:
     return [None if first is None and labels is None else (first, labels) for labels in others]
 
 
-def _compared(name: Any, pair: Pair, permutations: int, seed: int) -> SampleDistance:
-    (x, y), encoding = pair.inputs.samples, pair.inputs.encoding
-    merged = merge_copies(x, y)
-    pool = Pool(*merged)
-    _, evaluation = learn(pool, generator(seed))
-    # As in Besag and Clifford's sequential test, stopping at a large p-value keeps the level.
-    for count in _stages(permutations, readout.from_ratio(L1, evaluation).low > 0):
-        test = run_test(x, y, encoding, count, generator(seed))
-        if round(test.pvalue * (count + 1)) > EXCEEDANCES:
-            break
-    findings = find(pool, encoding, generator(seed), pair.names)
-
-    def of_column(column: str) -> readout.Estimate:
-        return column_estimate([x, y], merged, seed, encoding.places[column])
-
-    value, low, high, note = overall_estimate(evaluation, test, findings, of_column)
-    note = f"{note} {grid_note(value, pool, encoding, generator(seed))}".strip()
-    return SampleDistance(name, value, (low, high), test.pvalue, pair.absent + findings, note, test)
-
-
-def _stages(permutations: int, likely_differ: bool) -> list[int]:
-    """The numbers of permutations to try in turn."""
+def _compared(steps: Steps, permutations: int) -> Comparison:
+    """As in Besag and Clifford's sequential test, stopping at a large p-value keeps the level."""
+    _, evaluation = fit = steps.fit()
+    likely_differ = readout.from_ratio(L1, evaluation).low > 0
     stages = [] if likely_differ or permutations <= FIRST_PERMUTATIONS else [FIRST_PERMUTATIONS]
     if (tenth := (permutations + 1) // 10 - 1) >= LATER_PERMUTATIONS:
         stages.append(tenth)
-    return [*stages, permutations]
+    for count in *stages, permutations:
+        test = steps.test(count)
+        if round(test.pvalue * (count + 1)) > EXCEEDANCES:
+            break
+    by_column = {name: steps.column(name) for name in changed_columns(test)}
+    return steps.comparison(test, fit, steps.findings(), by_column)

@@ -10,7 +10,8 @@ from helpers import approx
 
 import jaxbreg as jb
 from jaxbreg.cli.main import main
-from jaxbreg.tables.files.samples import check_pair, read_samples
+from jaxbreg.data.inputs import checked_pair
+from jaxbreg.tables.files.samples import read_samples
 from jaxbreg.tables.files.source import Reading
 
 N = 500
@@ -44,6 +45,11 @@ def read(frames, **options):
     return read_samples(paths, Reading(**options))
 
 
+def left_out(frames, **options):
+    a, b = read(frames, **options)
+    return [*a.left_out, *checked_pair(a.sample, b.sample, None)[2].left_out]
+
+
 @pytest.mark.parametrize("command", ["compare", "weights --out out.csv"])
 @pytest.mark.parametrize("name", ["n", "count", "wt"])
 def test_whole_weights_get_a_question_under_any_name(name, command, capsys):
@@ -75,16 +81,12 @@ def test_a_row_for_each_age_is_no_numbering_of_the_rows(weights_are, rng):
     age = np.arange(100)
     for others in {}, {"band": age // 10}, {"born": 2024 - age}, {"rate": rng.random(100)}:
         frame = pd.DataFrame({"age": age, "n": 101 - age} | others)
-        assert (
-            check_pair(*read([frame, frame], weights="n", weights_are=weights_are), Reading()) == []
-        )
+        assert left_out([frame, frame], weights="n", weights_are=weights_are) == []
 
 
 def test_a_numbered_table_of_counts_loses_only_its_numbers():
     frame = pd.DataFrame({"row": range(1, 51), "age": range(20, 120, 2), "n": 7})
-    assert check_pair(*read([frame, frame], weights="n", weights_are="counts"), Reading()) == [
-        "row"
-    ]
+    assert left_out([frame, frame], weights="n", weights_are="counts") == ["row"]
 
 
 @pytest.mark.slow

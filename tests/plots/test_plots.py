@@ -202,7 +202,7 @@ def test_point_masses_missing_cells_and_far_rows_get_bars(rng):
     heights = rng.normal(170, 8, 2000)
     ax = jb.plot_samples(heights, np.r_[heights[100:], heights[:100] / 100], ax=Figure().subplots())
     ((name, shares),) = side_bars(ax).items()
-    assert name.startswith("<1")
+    assert name.startswith("≤1")
     assert shares == approx([0, 0.05], abs=0.003)
 
 

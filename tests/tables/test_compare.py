@@ -2,6 +2,7 @@
 
 import html.parser
 import re
+from xml.etree.ElementTree import tostring
 
 import numpy as np
 import pandas as pd
@@ -147,7 +148,9 @@ def test_the_page_stands_alone_and_users_text_stays_text(rng):
 )
 def test_a_histograms_ticks_lie_apart_on_its_axis(rng, column):
     x, y = (pd.DataFrame({"v": column(rng.normal(mean, 1, N))}) for mean in (0, 1))
-    chart = figure(jb.Finding("moved", ("v",), "", 0, (0, 0), 0, {}), paired(x, y))
+    chart = tostring(
+        figure(jb.Finding("moved", ("v",), "", 0, (0, 0), 0, {}), paired(x, y)), "unicode"
+    )
     lefts, labels = zip(*re.findall(r'left:([-\d.]+)%">(.*?)<', chart), strict=True)
     lefts = np.array(lefts, float)
     assert len(set(labels)) == len(labels) >= 2 and "nan" not in chart
@@ -157,5 +160,7 @@ def test_a_histograms_ticks_lie_apart_on_its_axis(rng, column):
 def test_a_relations_grid_has_the_differences_of_the_shares():
     x = pd.DataFrame({"a": [*"pq"] * 50, "b": [0, 1] * 50})
     y = x.assign(b=[0, 0, 1, 1] * 25)
-    chart = figure(jb.Finding("relation", ("a", "b"), "", 0, (0, 0), 0, {}), paired(x, y))
+    chart = tostring(
+        figure(jb.Finding("relation", ("a", "b"), "", 0, (0, 0), 0, {}), paired(x, y)), "unicode"
+    )
     assert Page(chart).texts[3:-1] == ["0", "1", "p", "-25.0", "+25.0", "q", "+25.0", "-25.0"]

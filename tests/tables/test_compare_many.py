@@ -91,7 +91,7 @@ def test_a_file_that_does_not_fit_gets_a_row_and_fails_the_command(months, run):
     assert (short["findings"][0]["kind"], short["column"]) == ("absent", "price")
     assert "'dear'" in words["note"]
     assert (moved["pvalue"], empty["rows"]) == (0.002, 0)
-    assert "empty.csv, words.csv could not be compared" in notes
+    assert "empty.csv and words.csv could not be compared" in notes
     run("9.csv 10.csv empty.csv --fail-above 1", 2)
     run("9.csv 10.csv short.csv --fail-above 1", 1)
 

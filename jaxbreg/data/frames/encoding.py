@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class Field:
             return self.with_origin(value)
         if self.kind == "date":
             return moment_label(round(value * 1e6) * 1000)
-        return float(label_of(value)) + 0.0
+        return float(label_of(value) if self.single else value) + 0.0
 
     def label(self, value: float) -> str:
         """An encoded value as text."""
@@ -93,7 +93,24 @@ class Field:
             return "true" if value else "false"
         if self.style == "clock":
             return clock_label(self.origin + value)
-        return str(self.exact(value)).removesuffix(".0")
+        plain = self.kind != "date" and not self.origin
+        return str(float(label_of(value)) + 0.0 if plain else self.exact(value)).removesuffix(".0")
+
+    def roundest(self, low: float, high: float) -> float:
+        """The roundest number or time, from `low` up to but not including `high`."""
+        low, middle = float(low), float(low / 2 + high / 2)
+        if self.is_time and abs(middle) < 1e15:
+            starts = "YMDhms" if self.kind == "date" and not self.origin else "Dhms"
+            times = np.array([low, middle, high]).astype("M8[s]")
+            rounded = (times.astype(f"M8[{unit}]").astype("M8[s]").astype(float) for unit in starts)
+            candidates = itertools.chain(*map(np.ndarray.tolist, rounded))
+        else:
+            candidates = itertools.chain([0.0])
+        digits = (float(f"{value:.{k}g}") for k in range(1, 15) for value in (middle, low))
+        values: Iterable[float] = itertools.chain(candidates, digits)
+        if self.single:
+            values = (float(np.float32(value)) for value in values)
+        return next((value for value in values if low <= value < high), low)
 
     def cell(self, row: np.ndarray) -> str:
         """A row of its encoded columns as text."""

@@ -15,7 +15,8 @@ from jaxbreg.data.frames.table import LONG, CellError, Column, Table, from_frame
 from jaxbreg.tables.files.formats import flat_columns, read_stored
 from jaxbreg.tables.files.layout import NoRowsError, check_sums
 from jaxbreg.tables.files.opening import STANDARD_INPUT, name_of
-from jaxbreg.tables.files.source import Reading, Source, TypedCell, listed, name_key
+from jaxbreg.tables.files.source import Reading, Source, TypedCell, name_key
+from jaxbreg.tables.findings.finding import listed
 
 
 def read_together(paths: Sequence[Path], reading: Reading) -> list[Source]:

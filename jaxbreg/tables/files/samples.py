@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxbreg.config import InputError
 from jaxbreg.data.frames.identifiers import row_numbers
-from jaxbreg.data.frames.table import CellError, Column, Table
-from jaxbreg.data.inputs import encoded
+from jaxbreg.data.frames.table import CellError, Column
 from jaxbreg.tables.compare_many import MOST_SAMPLES
 from jaxbreg.tables.files.ordering import in_natural_order
 from jaxbreg.tables.files.reading import read_together
-from jaxbreg.tables.files.source import Reading, Source, listed, meant
+from jaxbreg.tables.files.source import Reading, Source, meant
+from jaxbreg.tables.findings.finding import listed
 
 # pandas and R write these row labels, often to only one of the files.
 ROW_LABELS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
@@ -43,46 +43,21 @@ def read_samples(paths: Sequence[Path], reading: Reading) -> list[Source]:
     if not reading.columns:
         sources = _without_row_labels(sources, [by[1]] if by else [])
     _fill_omitted_keys(sources)
-    if not sources[0].table:
-        raise InputError(f"{sources[0].name} has no column left to compare.")
+    for source in sources[: 1 if len(sources) > 2 else 2]:
+        if not source.table:
+            raise InputError(f"{source.name} has no column left to compare.")
     sources = _split(sources[0], *by, reading) if by else _named_apart(sources)
     _note_roles(sources, reading)
-    if shortfall := sources[0].shortfall:
-        advice = " Choose another --reference." if by and len(sources) > 2 else ""
-        raise InputError(f"{sources[0].name} {shortfall}.{advice}")
+    for source in sources[: 1 if len(sources) > 2 else 2]:  # One of many only gets a remark.
+        if source.shortfall:
+            advice = " Choose another --reference." if by and len(sources) > 2 else ""
+            raise InputError(f"{source.name} {source.shortfall}.{advice}")
     return sources
 
 
 def chosen_columns(sources: Sequence[Source], reading: Reading) -> list[str] | None:
     """The estimators' `columns`, under the reference's names for them."""
     return _every_column(sources) if reading.columns else None
-
-
-def check_pair(first: Source, second: Source, reading: Reading) -> list[str]:
-    """Refuse two samples whose shared columns do not fit. It returns those that are left out."""
-    if second.shortfall:
-        raise InputError(f"{second.name} {second.shortfall}.")
-    if not (shared := [name for name in first.table if name in second.table]):
-        raise InputError(
-            f"{first.name} and {second.name} share no column. The first has "
-            f"{listed(list(first.table))}, and the second {listed(list(second.table)) or 'none'}."
-        )
-    # The estimators do this again, but their errors would not name the file.
-    samples = {
-        s.name: dataclasses.replace(s, table=Table({name: s.table[name] for name in shared})).sample
-        for s in (first, second)
-    }
-    _, encoding = encoded(samples, shared if reading.columns else None)
-    assert encoding is not None
-    return [*first.left_out, *encoding.left_out]
-
-
-def check_same_columns(first: Source, second: Source) -> None:
-    for source, model in (first, second), (second, first):
-        if lacking := [repr(name) for name in model.table if name not in source.table]:
-            raise InputError(
-                f"{source.name} has no column {listed(lacking)}. Use --ignore or --columns."
-            )
 
 
 def _every_column(sources: Sequence[Source]) -> list[str]:

@@ -18,8 +18,6 @@ from jaxbreg.data.rows import effective_size
 if TYPE_CHECKING:
     import pyarrow
 
-LISTED = 8  # A message lists so many names.
-
 #: A file's columns as they were stored, under their names as those were written.
 Stored: TypeAlias = "dict[str, Sequence[str]] | pyarrow.Table"
 
@@ -174,8 +172,3 @@ def meant(asked: Collection[str], names: Sequence[str]) -> list[str]:
 def name_key(name: str) -> str:
     """What two spellings of one column's name share."""
     return re.sub(r"[\s_.]+", " ", tidied(name)).strip().casefold()
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - LISTED:,} more" if len(names) > LISTED else ""
-    return ", ".join(names[:LISTED]) + more

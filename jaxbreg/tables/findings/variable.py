@@ -107,21 +107,8 @@ class Variable:
         # An edge may be anywhere from its first value up to the value after its last.
         places = places[:, places[0] < len(values) - 1]
         limits = values[places[0]], values[np.minimum(places[1] + 1, len(values) - 1)]
-        edges = np.unique([self._roundest(*pair) for pair in np.transpose(limits).tolist()])
+        edges = np.unique([self.field.roundest(*pair) for pair in np.transpose(limits).tolist()])
         return edges[np.unique(np.searchsorted(values, edges, "right"), return_index=True)[1]]
-
-    def _roundest(self, low: float, high: float) -> float:
-        """The number with the fewest digits, from `low` up to but not including `high`."""
-        middle = low / 2 + high / 2
-        if self.field.is_time:
-            seconds = (86_400, 3600, 600, 60, 1)
-            candidates = (value // step * step for step in seconds for value in (low, middle))
-        else:
-            digits = range(1, 15)
-            candidates = (float(f"{value:.{k}g}") for k in digits for value in (low, 0, middle))
-        if self.field.single:
-            candidates = (float(np.float32(value)) for value in candidates)
-        return next((value for value in candidates if low <= value < high), low)
 
     def binned(self) -> "Bins":
         counts = self.cells.counts[: len(self.values)]

@@ -1,1 +1,1 @@
-"""A comparison as one page of HTML. It imports the rest of `tables`, and needs no matplotlib."""
+"""A comparison as text or as one page of HTML. It imports the rest of `tables`."""

@@ -1,33 +1,29 @@
 """A finding's plot. Its words are HTML, so that they wrap and stay legible at any width."""
 
-import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from jaxbreg.core.thinning import random_stream
-from jaxbreg.data.frames.encoding import Field
-from jaxbreg.data.frames.table import DAY
 from jaxbreg.data.pool import FITTED_ROWS, Pool
 from jaxbreg.tables.findings.finding import Finding, percent, shortened
 from jaxbreg.tables.findings.relations import coarsened, crossed
 from jaxbreg.tables.findings.variable import Bins, Variable
-from jaxbreg.tables.histograms.bins import HistogramBins
-from jaxbreg.tables.histograms.column import PlottedColumn
+from jaxbreg.tables.histograms import MOST_BARS, HistogramBins, PlottedColumn
 from jaxbreg.tables.pairs import Pair
-from jaxbreg.tables.report.markup import Content, Markup, table, tag
+from jaxbreg.tables.report.markup import Content, table, tag
 
-MOST_BARS, MOST_TICKS, GRID_CELLS = 12, 5, 5
-ROUND_TIMES = 1e-3, 1, 60, 3600, DAY, 10, 600, 36_000, 10 * DAY, 100 * DAY  # in seconds
+GRID_CELLS = 5
+#: A histogram has a tick at the roundest value in each of these parts of its axis.
+TICKS = np.array([[0, 0.15], [0.28, 0.43], [0.57, 0.72], [0.85, 1]])
 SIDES = "x", "y"  # These are the style sheet's classes for the two tables' colours.
 SCALES = {"linear": "", "log": ", on a log scale", "asinh": ", on a signed log scale"}
 
 
-def figure(finding: Finding, pair: Pair) -> Markup:
+def figure(finding: Finding, pair: Pair) -> Element:
     details: dict[str, Any] = finding.details
-    fields = {field.name: field for field in pair.inputs.encoding.fields}
     chart: Content
     if finding.kind == "absent":
         caption, chart = "Rows that have the column", _bars({"": finding.shares})
@@ -39,17 +35,17 @@ def figure(finding: Finding, pair: Pair) -> Markup:
         together = {"all of these": finding.shares} if len(finding.columns) > 1 else {}
         caption, chart = "Rows that meet each condition", _bars(details["shares"] | together)
     elif finding.kind == "relation":
-        caption, chart = _grid([fields[name] for name in finding.columns], pair)
+        caption, chart = _grid(finding.columns, pair)
     else:
-        caption, chart = _column(fields[finding.columns[0]], pair, finding)
+        caption, chart = _column(finding, pair)
     return tag("figure", tag("figcaption", tag("b", caption), keys(pair.names)), chart)
 
 
-def keys(names: Iterable[str]) -> list[Markup]:
+def keys(names: Iterable[str]) -> list[Element]:
     return [tag(f"span.key.{side}", name) for side, name in zip(SIDES, names, strict=True)]
 
 
-def gauge(l1: float, interval: tuple[float, float], differs: bool) -> Markup:
+def gauge(l1: float, interval: tuple[float, float], differs: bool) -> Element:
     """A distance and its interval, on a scale from 0 to 2."""
     low, high = interval
     bar = tag("i", style=f"width:{l1 / 2:.1%}")
@@ -57,12 +53,12 @@ def gauge(l1: float, interval: tuple[float, float], differs: bool) -> Markup:
     return tag("div.gauge.differs" if differs else "div.gauge", bar, line)
 
 
-def _bars(shares: Mapping[str, Sequence[float]], least: float = 1e-12) -> Markup:
+def _bars(shares: Mapping[str, Sequence[float]], least: float = 1e-12) -> Element:
     """A bar for each table beside each name. The longest stands for a share of `least` or more."""
     shown = list(shares.items())[:MOST_BARS]
     longest = max(least, *(max(both) for _, both in shown))
 
-    def bar(side: str, share: float) -> Markup:
+    def bar(side: str, share: float) -> Element:
         return tag(
             f"div.bar.{side}", tag("i", style=f"--share:{share / longest:.3f}"), percent(share)
         )
@@ -74,15 +70,16 @@ def _bars(shares: Mapping[str, Sequence[float]], least: float = 1e-12) -> Markup
     return tag("div", tag("div.bars", rows), more)
 
 
-def _column(field: Field, pair: Pair, finding: Finding) -> tuple[str, Content]:
+def _column(finding: Finding, pair: Pair) -> tuple[str, Content]:
     """A histogram or bars, among which the finding's categories or point mass come first."""
     details: dict[str, Any] = finding.details
+    field = pair.field(finding.columns[0])
     places = pair.inputs.encoding.places[field.name]
     samples, remark = [sample.columns(places) for sample in pair.inputs.samples], ""
     if field.kind != "text" and max(len(sample.points) for sample in samples) > FITTED_ROWS:
         samples = [sample.thinned(FITTED_ROWS, random_stream())[1] for sample in samples]
         remark = f", from up to {FITTED_ROWS:,} rows of each"
-    shown = PlottedColumn.of(field, samples)
+    shown = PlottedColumn(field, samples)
     codes = [field.codes[word] for word in details.get("categories", [])[: MOST_BARS // 2]]
     first = shown.bars_of(int(np.argmax(shown.rows[:, -1] == code)) for code in codes)
     shares = {shortened(name): shown.shares @ rows for name, rows in first + shown.bars}
@@ -93,97 +90,48 @@ def _column(field: Field, pair: Pair, finding: Finding) -> tuple[str, Content]:
         return shown.field.name + remark, _bars(shares)
     if "value" in details and not (field.is_time or field.origin):
         shares = {field.label(details["value"]): np.array(finding.shares)} | shares
-    caption = shown.field.name + SCALES[shown.bins.scale.name] + remark
+    caption = shown.field.name + SCALES[shown.bins.scale] + remark
     return caption, [_histogram(shown, shown.bins), _bars(shares, 0.25) if shares else ""]
 
 
-def _histogram(shown: PlottedColumn, bins: HistogramBins) -> Markup:
-    places, heights = bins.scale(bins.edges), np.array(shown.densities(bins))
+def _histogram(shown: PlottedColumn, bins: HistogramBins) -> Element:
+    places, heights = bins.places(bins.edges), shown.bin_shares(bins) / bins.widths
 
     def across(values: np.ndarray) -> np.ndarray:
-        return 100 * (bins.scale(values) - places[0]) / np.ptp(places)
+        return 100 * (bins.places(values) - places[0]) / np.ptp(places)
 
-    paths = []
+    svg = tag("svg", viewBox="0 0 100 100", preserveAspectRatio="none", role="img")
+    svg.append(tag("title", f"Histograms of {shown.field.name}"))
     for side, depths in zip(SIDES, 100 - 98 * heights / heights.max(), strict=True):
         steps = "".join(map("V{:.1f}H{:.1f}".format, depths, across(bins.edges)[1:]))
-        paths.append(tag(f"path.{side}", d=f"M0 100{steps}V100"))
-    label = f"Histograms of {shown.field.name}"
-    svg = tag(
-        "svg",
-        paths,
-        viewBox="0 0 100 100",
-        preserveAspectRatio="none",
-        role="img",
-        aria_label=label,
-    )
-    ticks = _time_ticks(shown.field, bins) or _number_ticks(shown.field, bins)
-    lefts = across(np.array(list(ticks)))
-    marks = (
-        tag("span", t, style=f"left:{x:.1f}%") for x, t in zip(lefts, ticks.values(), strict=True)
-    )
-    return tag("div.histogram", svg, tag("div.ticks", marks))
-
-
-def _number_ticks(field: Field, bins: HistogramBins) -> dict[float, str]:
-    """Round numbers, which are multiples of a step or, on a bent scale, mostly powers of ten."""
-    low, high = bins.edges[[0, -1]]
-    room = max((high - low) / MOST_TICKS, bins.step)
-    power = 10 ** np.floor(np.log10(room))
-    step = next(k * power for k in (1, 2, 5, 10) if k * power >= room)
-    ticks = np.arange(np.ceil(low / step), high / step) * step + 0.0
-    if bins.scale.name != "linear":
-        powers = 10 ** (np.floor(np.log10(max(-low, high))) - np.arange(16))
-        room, ticks = bins.widths.sum() / (MOST_TICKS + 1), np.empty(0)
-        powers = np.array(ROUND_TIMES) if field.is_time else powers
-        for value in np.r_[0, np.outer([1, -1, 3, -3, 2, 5], powers).ravel()]:
-            if low < value < high and (abs(bins.scale(ticks) - bins.scale(value)) > room).all():
-                ticks = np.append(ticks, value)
-    labels = [re.sub(r",000,000$", "M", f"{tick:,.12g}") for tick in ticks]
-    if field.is_time:
-        labels = [
-            field.label(tick * (DAY if field.kind == "date" else 1)) for tick in ticks.tolist()
-        ]
+        svg.append(tag(f"path.{side}", d=f"M0 100{steps}V100"))
+    ticks = np.array([shown.field.roundest(*ends) for ends in bins.along(TICKS)])
+    labels = [shown.field.label(tick).replace("T", " ") for tick in ticks.tolist()]
+    marks = [
+        tag("span", t, style=f"left:{x:.1f}%") for x, t in zip(across(ticks), labels, strict=True)
+    ]
     # Only the outer two of long labels fit on a narrow screen.
-    stride = len(ticks) - 1 if max(map(len, labels), default=0) > 7 else 1
-    return dict(sorted(zip(ticks, labels, strict=True))[:: max(stride, 1)])
+    return tag(
+        "div.histogram", svg, tag("div.ticks", marks[:: 3 if max(map(len, labels)) > 6 else 1])
+    )
 
 
-def _time_ticks(field: Field, bins: HistogramBins) -> dict[float, str]:
-    """Whole years, months and so on, in the largest unit that gives two ticks or more."""
-    if not field.is_time or bins.scale.name != "linear":
-        return {}
-    is_date = field.kind == "date"
-    seconds = DAY if is_date else 1
-    ends = (bins.edges[[0, -1]] * seconds).clip(-1e15, 1e15).astype("M8[s]")
-    for unit in "YMDhms" if is_date else "Dhms":
-        low, high = ends.astype(f"M8[{unit}]").astype(np.int64).tolist()
-        if high - low >= 2:
-            stride = math.ceil((high - low) / (4 if unit in "YM" else 3))
-            times = np.arange(low + 1, high + 1, stride).astype(f"M8[{unit}]")
-            values = times.astype("M8[s]").astype(float) / seconds
-            if not is_date:
-                return {value: field.label(value) for value in values.tolist()}
-            texts = map(str, times.astype("M8[m]") if unit == "h" else times)
-            return dict(zip(values, (text.split("T")[-1] for text in texts), strict=True))
-    return {}
-
-
-def _grid(fields: list[Field], pair: Pair) -> tuple[str, Content]:
+def _grid(columns: Sequence[str], pair: Pair) -> tuple[str, Content]:
     """The difference of the tables' shares in each combination of two columns' wide bins."""
     pool, places = Pool(*pair.inputs.samples), pair.inputs.encoding.places
-    down, along = (Variable(f, places[f.name], pool, pair.names).binned() for f in fields)
+    down, along = (Variable(pair.field(c), places[c], pool, pair.names).binned() for c in columns)
     of_down, of_along = (
         c.coarse(GRID_CELLS, 1 if c.ordered > 1 else GRID_CELLS) for c in (down, along)
     )
     of_x, of_y = coarsened(crossed(down, along, pool), of_down, of_along).mass
     moves = (of_y - of_x).reshape(of_down.max() + 1, -1)
 
-    def cell(move: float) -> Markup:
+    def cell(move: float) -> Element:
         depth = 0.7 * abs(move) / max(np.abs(moves).max(), 1e-12)
         text = f"{100 * move:+.1f}" if abs(move) >= 5e-4 else "0"
         return tag(f"div.{SIDES[int(move > 0)]}", text, style=f"--depth:{depth:.0%}")
 
-    rows = (
+    rows: Iterable[list[Content]] = (
         [name, *map(cell, row)] for name, row in zip(_labels(down, of_down), moves, strict=True)
     )
     x, y = pair.names

@@ -1,111 +1,147 @@
-"""The pages: of two tables, and of one reference against many."""
+"""What the reports say: of two tables, and of one reference against many."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from jaxbreg.estimators.permutation.two_sample_test import is_least
 from jaxbreg.tables.compare import ColumnDistance, Comparison
 from jaxbreg.tables.compare_many import SampleDistance
-from jaxbreg.tables.findings.finding import LEVEL, Finding, shortened
-from jaxbreg.tables.pairs import Pair, left_out_of_comparison
-from jaxbreg.tables.report import wording
+from jaxbreg.tables.findings.finding import LEVEL, duration, shortened
+from jaxbreg.tables.pairs import left_out_of_comparison
 from jaxbreg.tables.report.charts import figure, gauge, keys
-from jaxbreg.tables.report.markup import Content, Markup, document, table, tag
+from jaxbreg.tables.report.markup import Content, table, tag
 
-OPEN_FINDINGS, OPEN_COLUMNS = 10, 20  # The others are folded away.
-SHOWN_CELLS = 5
-OPEN_OF_EACH, PLOTTED_FINDINGS = 3, 10  # These limits, for each of many samples, keep a page small.
+OPEN_FINDINGS, OPEN_COLUMNS = 10, 30  # The others are folded away.
+SHOWN_ROWS, SHOWN_CELLS = 5, 4
+LEAST_LOG_RATIO = math.log(1.5)  # A row is atypical if it is so much likelier in its own sample.
+DISJOINT = 1.9  # A column with a larger L1 hides every other difference.
 DISTANCE_HEADS = "L1", "from 0 to 2", "95% interval", "adjusted p"
+LEGEND = (
+    "L1 is twice the share of probability that differs. KS is the largest gap between the "
+    "distribution functions. Wasserstein is how far the values must move on average, in the "
+    "column's own units."
+)
 
 
-def pair_page(
+def pair_report(
     comparison: Comparison,
     sources: Sequence[str] | None = None,
     row_numbers: Sequence[np.ndarray] | None = None,
-) -> str:
-    """`sources` says what the two tables are. Without `row_numbers`, rows count from 0."""
-    distance, pair, findings = comparison.distance, comparison.pair, comparison.findings
+    plotted: int | None = None,
+) -> Iterator[Content]:
+    """`sources` says what the two tables are. The other arguments are those of `particulars`."""
+    distance, (x, y) = comparison.distance, comparison.pair.names
     sources = sources or [f"{len(logs):,} rows" for logs in comparison.log_ratios]
     differ = comparison.test.pvalue <= LEVEL
-    title = (
-        "{} and {} differ" if differ or findings else "No difference was found between {} and {}"
-    )
-    first, *others = wording.verdict(comparison)
-    return document(
-        title.format(*pair.names),
-        tag("h1", title.format(*pair.names)),
-        (tag("p", key) for key in keys(map("{}: {}".format, pair.names, sources))),
-        tag(
-            "div.verdict",
-            tag("p", tag("strong", first)),
-            gauge(distance.value, distance.interval, differ),
-            (tag("p", line) for line in others),
-        ),
-        _notes(distance.note, comparison.left_out),
-        tag("h2", "Findings, the largest first") if findings else "",
-        _folded(list(_findings(findings, pair, len(findings))), OPEN_FINDINGS, "findings"),
-        _columns(comparison),
-        (_least_typical(comparison, side, row_numbers) for side in (0, 1)),
-    )
+    if differ or comparison.findings:
+        yield tag("h1", f"{x} and {y} differ")
+    else:
+        yield tag("h1", f"No difference was found between {x} and {y}")
+    yield (tag("p", key) for key in keys(map("{}: {}".format, (x, y), sources)))
+    first, *others = _verdict(comparison)
+    scale = gauge(distance.value, distance.interval, differ)
+    yield tag("div.verdict", tag("p", tag("strong", first)), scale, (tag("p", t) for t in others))
+    yield _notes(distance.note, left_out_of_comparison(comparison.left_out).replace("l", "L", 1))
+    yield particulars(comparison, row_numbers, plotted)
 
 
-def many_page(
+def particulars(
+    comparison: Comparison, row_numbers: Sequence[np.ndarray] | None, plotted: int | None
+) -> Iterator[Content]:
+    """The findings, of which so many or all are `plotted`, the columns and the least typical rows.
+
+    Without `row_numbers`, rows count from 0.
+    """
+    pair, findings, columns = comparison.pair, comparison.findings, comparison.columns
+    if findings:
+        figures = [figure(finding, pair) for finding in findings[:plotted]]
+        items = [
+            tag("div.finding", tag("p", tag("b", f"{k + 1}. "), finding.text), figures[k : k + 1])
+            for k, finding in enumerate(findings)
+        ]
+        yield tag("h2", "Findings, the largest first"), _folded(items, OPEN_FINDINGS, list)
+    if columns:
+        heads = ["column", *DISTANCE_HEADS, "KS", "Wasserstein"]
+        rows = [[c.name, *_distance_cells(c), *_gaps(c, comparison)] for c in columns]
+        yield tag("h2", "Columns, the farthest first"), tag("aside.small", LEGEND)
+        yield _folded(rows, OPEN_COLUMNS, lambda some: table("columns", heads, some))
+    if len(pair.inputs.encoding.fields) > 1 and columns and columns[0].l1 > DISJOINT:
+        yield _notes(f"{columns[0].name} alone tells them apart. To see past it, leave it out.")
+    for side in 0, 1:
+        yield _least_typical(comparison, side, row_numbers)
+
+
+def many_report(
     reference: str,
     rows: Sequence[SampleDistance],
-    sources: Sequence[str],
+    sizes: Sequence[int],
     left_out: Sequence[str],
-    pair_of: Callable[[int], Pair],
-) -> str:
-    """`sources` says what each sample is, and `pair_of` encodes one again for its plots."""
-    title, *others = wording.verdict_on_many(rows)
+    sections: Mapping[str, Content],
+) -> Iterator[Content]:
+    """`sections` has the `particulars` of samples, by their names."""
+    tests = [row.test for row in rows if row.test]
+    count = f"{sum(row.pvalue <= LEVEL for row in rows)} of {len(tests)}"
+    yield tag("h1", f"Different from the reference at the {LEVEL:.0%} level: {count}")
+    yield tag("p", f"Reference: {reference}")
+    most = max(test.permutations for test in tests)
+    if any(is_least(test.pvalue, most) for test in tests):
+        least = min(len(tests) / (most + 1), 1)
+        yield tag("p", f"The least possible adjusted p is {least:.3g}, with {most:,} permutations.")
+    yield _notes(left_out_of_comparison(left_out).replace("l", "L", 1))
 
     def cells(k: int, row: SampleDistance) -> list[Content]:
-        name = tag("a", row.name, href=f"#sample-{k}") if row.findings or row.note else row.name
+        name = tag("a", row.name, href=f"#sample-{k}") if row.name in sections else row.name
         if not row.test:
-            return [name, "", "", "", "", "Not compared"]
-        return [name, *_distance_cells(row), shortened(row.column or "")]
+            return [name, f"{sizes[k]:,}", "", "", "", "", "Not compared"]
+        leading = row.column or ("(no single one)" if row.pvalue <= LEVEL else "")
+        return [name, f"{sizes[k]:,}", *_distance_cells(row), shortened(leading)]
 
-    def section(k: int, row: SampleDistance) -> Content:
-        pvalues = row.test.columns if row.test and row.pvalue <= LEVEL else {}
-        differing = [
-            name for name in sorted(pvalues, key=pvalues.__getitem__) if pvalues[name] <= LEVEL
-        ]
-        findings = (
-            list(_findings(row.findings, pair_of(k), PLOTTED_FINDINGS)) if row.findings else []
-        )
-        return [
-            tag("h2", sources[k], id=f"sample-{k}"),
-            tag("p.small", f"Columns that differ: {', '.join(differing)}.") if differing else "",
-            _notes(row.note, []),
-            _folded(findings, OPEN_OF_EACH, "findings"),
-        ]
-
-    heads = ["sample", *DISTANCE_HEADS, "leading column"]
-    return document(
-        title,
-        tag("h1", title.removesuffix(".")),
-        tag("p", f"Reference: {reference}"),
-        (tag("p.small", line) for line in others),
-        _notes("", left_out),
-        table("samples", heads, (cells(k, row) for k, row in enumerate(rows))),
-        (section(k, row) for k, row in enumerate(rows) if row.findings or row.note),
-    )
+    heads = ["sample", "rows", *DISTANCE_HEADS, "leading column"]
+    yield tag("h2", "Samples"), table("samples", heads, map(cells, range(len(rows)), rows))
+    for note in dict.fromkeys(row.note for row in rows if row.note):
+        yield _notes(f"{', '.join(row.name for row in rows if row.note == note)}: {note}")
+    if explained := [row for row in rows if row.findings]:
+        yield tag("h2", "The largest finding of each")
+        yield (tag("p", f"{row.name}: {row.findings[0]}") for row in explained)
+    for k, row in enumerate(rows):
+        if row.name in sections:
+            yield tag("section", tag("h1", row.name), sections[row.name], id=f"sample-{k}")
 
 
-def _notes(note: str, left_out: Sequence[str]) -> list[Markup]:
-    remark = left_out_of_comparison(left_out)
-    return [tag("p.note", text) for text in (note, remark[:1].upper() + remark[1:]) if text]
+def least_typical(comparison: Comparison, side: int) -> dict[int, float]:
+    """The rows of one table that are least like the other, and how many times likelier in it."""
+    logs = (1 - 2 * side) * comparison.log_ratios[side]
+    rows = np.argsort(-logs.round(9), kind="stable")[:SHOWN_ROWS].tolist()
+    return {row: math.exp(min(logs[row], 50)) for row in rows if logs[row] > LEAST_LOG_RATIO}
 
 
-def _findings(findings: Sequence[Finding], pair: Pair, plotted: int) -> Iterator[Markup]:
-    for number, finding in enumerate(findings, 1):
-        words = tag("div", tag("p.small", f"{number}. {finding.kind}"), tag("p", finding.text))
-        yield tag("div.finding", words, figure(finding, pair) if number <= plotted else "")
+def _verdict(comparison: Comparison) -> Iterator[str]:
+    distance, test = comparison.distance, comparison.test
+    l1, (low, high) = distance.value, distance.interval
+    yield f"L1 distance {l1:.3f} of at most 2, 95% interval {low:.3f} to {high:.3f}"
+    most = f"{high / 2:.1%}"
+    if l1 > 0:
+        yield f"About {l1 / 2:.1%} of the probability differs ({low / 2:.1%} to {most})."
+    elif comparison.findings != comparison.pair.absent:
+        yield f"Only the findings show a difference, of up to {most} of the probability."
+    else:
+        yield f"No difference was measured. Up to {most} of the probability might differ."
+    least = ", the least possible" if is_least(test.pvalue, test.permutations) else ""
+    yield f"p = {test.pvalue:.3g}{least} with {test.permutations:,} permutations"
+    if comparison.pair.absent:
+        yield "These figures are for the columns that both tables have."
 
 
-def _folded(parts: Sequence[Content], shown: int, what: str) -> Content:
-    more = tag("details", tag("summary", f"More {what} ({len(parts) - shown:,})"), parts[shown:])
-    return [parts[:shown], more if len(parts) > shown else ""]
+def _notes(*texts: str) -> Content:
+    return [tag("p.note", text) for text in texts if text]
+
+
+def _folded(items: list, shown: int, laid_out: Callable[[list], Content]) -> Iterator[Content]:
+    yield laid_out(items[:shown])
+    if rest := items[shown:]:
+        yield tag("details", tag("summary", f"and {len(rest):,} more"), laid_out(rest))
 
 
 def _distance_cells(row: ColumnDistance | SampleDistance) -> list[Content]:
@@ -118,42 +154,29 @@ def _distance_cells(row: ColumnDistance | SampleDistance) -> list[Content]:
     ]
 
 
-def _columns(comparison: Comparison) -> Content:
-    heads = ["column", *DISTANCE_HEADS, *wording.GAP_HEADS]
-    rows = [
-        [column.name, *_distance_cells(column), *wording.gaps(column, comparison.pair)]
-        for column in comparison.columns
-    ]
-    summary = tag("summary", f"More columns ({len(rows) - OPEN_COLUMNS:,})")
-    more = tag("details", summary, table("columns", heads, rows[OPEN_COLUMNS:]))
-    return [
-        tag("h2", "Columns, the farthest first"),
-        tag(
-            "p.small",
-            "L1 is twice the share of probability that differs. KS is the largest gap between the "
-            "distribution functions. Wasserstein is how far the values must move on average, in "
-            "the column's own units.",
-        ),
-        table("columns", heads, rows[:OPEN_COLUMNS]),
-        more if rows[OPEN_COLUMNS:] else "",
-    ]
+def _gaps(column: ColumnDistance, comparison: Comparison) -> list[str]:
+    """KS and Wasserstein. The distance between dates or times has its unit."""
+    if column.wasserstein is None:
+        return ["", ""]
+    is_time = comparison.pair.field(column.name).is_time
+    amount, unit = duration(column.wasserstein) if is_time else (column.wasserstein, "")
+    return [f"{column.ks:.3f}", f"{float(f'{amount:.3g}'):,.12g}{unit}"]
 
 
 def _least_typical(
     comparison: Comparison, side: int, numbers: Sequence[np.ndarray] | None
 ) -> Content:
-    if not (ratios := wording.least_typical(comparison, side)):
-        return ""
-    inputs, names = comparison.pair.inputs, comparison.pair.names
-    fields, places = {f.name: f for f in inputs.encoding.fields}, inputs.encoding.places
-    leading = [column.name for column in comparison.columns[:SHOWN_CELLS]]
-    rows = []
-    for row, ratio in ratios.items():
+    pair, inputs, rows = comparison.pair, comparison.pair.inputs, []
+    named = [column.name for column in comparison.columns]
+    named += [name for finding in comparison.findings for name in finding.columns]
+    leading = [name for name in dict.fromkeys(named) if name in inputs.encoding.places]
+    leading, places = leading[:SHOWN_CELLS], inputs.encoding.places
+    for row, ratio in least_typical(comparison, side).items():
         point = inputs.samples[side].points[np.count_nonzero(inputs.counted[side][:row])]
-        cells = (shortened(fields[name].cell(point[places[name]])) for name in leading)
-        rows.append([str(numbers[side][row] if numbers else row), wording.times(ratio), *cells])
-    heads = ["row" if numbers else "row (from 0)", f"times as likely in {names[side]}", *leading]
-    return [
-        tag("h2", f"Rows of {names[side]} that are least like {names[1 - side]}"),
-        table("rows", heads, rows),
-    ]
+        cells = (shortened(pair.field(name).cell(point[places[name]])) for name in leading)
+        times = f"{ratio:.3g}" if ratio < 999 else "over 1,000"
+        rows.append([str(numbers[side][row] if numbers else row), times, *cells])
+    this, other = pair.names[side], pair.names[1 - side]
+    heads = ["row" if numbers else "row (from 0)", f"times as likely in {this}", *leading]
+    title = tag("h2", f"Rows of {this} that are least like {other}")
+    return [title, table("rows", heads, rows)] if rows else ""

@@ -1,1 +1,0 @@
-"""How a column is divided into bins and bars, for plots and reports. It imports `data`."""
