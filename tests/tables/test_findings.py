@@ -188,7 +188,7 @@ def test_times_booleans_and_small_shares_read_as_written(rng):
         for k in (0, 7)
     )
     text = " ".join(map(str, findings(x, y)))
-    assert "range of x, 0:10:00 to 0:20:00" in text and "plus about 7 minutes" in text
+    assert "median is 0:22:00 in y and 0:15:00 in x" in text and "plus about 7 minutes" in text
     assert "late is true in 0.27% of y, against 0.10% of x" in text
 
 

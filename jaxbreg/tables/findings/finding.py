@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,13 +62,8 @@ class Detection(NamedTuple):
         finding = Finding(kind, tuple(columns), text, change.size, change.shares, pvalue, details)
         return cls(finding, change.cells[change.of_row], change._replace(of_row=np.empty(0)))
 
-    def resized(self, size: float) -> "Detection":
-        return self._replace(finding=dataclasses.replace(self.finding, size=size))
-
-    def extended(self, sentence: str, **details: object) -> "Detection":
-        """The same finding, with one more sentence and any more details."""
-        text, details = f"{self.finding.text} {sentence}", self.finding.details | details
-        return self._replace(finding=dataclasses.replace(self.finding, text=text, details=details))
+    def changed(self, **fields: Any) -> "Detection":
+        return self._replace(finding=dataclasses.replace(self.finding, **fields))
 
 
 def percent(share: float, more_digits: int = 0) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.pool import Pool
 from jaxbreg.tables.findings.categories import missing_together, of_missing, of_words
-from jaxbreg.tables.findings.finding import LEVEL, Detection, Finding
+from jaxbreg.tables.findings.finding import LEVEL, Detection, Finding, listed
 from jaxbreg.tables.findings.relations import of_relations
 from jaxbreg.tables.findings.segments import located, of_segment
 from jaxbreg.tables.findings.values import of_numbers
@@ -28,17 +28,24 @@ OVER_VAGUE, OVER_EXACT = 1, 4
 def find(
     pool: Pool, encoding: Encoding, rng: np.random.Generator, names: Sequence[str] = ("x", "y")
 ) -> list[Finding]:
-    detections, columns, sizes = [], [], []
+    missing, columns, sizes = [], [], []
+    copies: dict[int, tuple[list[Detection], list[str]]] = {}
     for field, places in zip(encoding.fields, encoding.places.values(), strict=True):
         column = Variable(field, places, pool, names)
         of_column = _of_column(column, COLUMNS_PART * LEVEL / len(encoding.fields))
-        detections += of_column
         size = max((detection.finding.size for detection in of_column), default=0)
+        missing += [other for other in of_column if other.finding.kind == "missing"]
+        of_column = [other for other in of_column if other.finding.kind != "missing"]
+        # Any two columns that are constant in each table would pass for copies.
+        is_label = size >= SEPARATING and np.count_nonzero(column.cells.counts) == 2
+        if (key := places[0] if is_label else column.fingerprint()) in copies:
+            copies[key][1].append(field.name)
+            continue
+        copies[key] = of_column, []
         if size < SEPARATING and np.count_nonzero((bins := column.binned()).counts) > 1:
             columns.append(bins)
             sizes.append(size)
-    missing = [detection for detection in detections if detection.finding.kind == "missing"]
-    detections = [detection for detection in detections if detection.finding.kind != "missing"]
+    detections = [_with_copies(one, others) for found, others in copies.values() for one in found]
     detections += missing_together(missing, pool, names)
     detections += of_relations(columns, sizes, pool, RELATIONS_PART * LEVEL, names, rng)
     changed = {name for detection in detections for name in detection.finding.columns}
@@ -66,6 +73,14 @@ def _of_column(column: Variable, level: float) -> list[Detection]:
     return detections
 
 
+def _with_copies(detection: Detection, others: list[str]) -> Detection:
+    if not others:
+        return detection
+    finding, verb = detection.finding, "matches" if len(others) == 1 else "match"
+    text = f"{finding.text} {listed(others)} {verb} {finding.columns[0]} row for row."
+    return detection.changed(text=text, columns=(*finding.columns, *others))
+
+
 def _with_segment(
     others: list[Detection], segment: Detection, reweighting: float, pool: Pool
 ) -> list[Detection]:
@@ -83,7 +98,7 @@ def _with_segment(
     size = max(detection.finding.size for detection in (segment, *related))
     # A relation between its columns would say the same again.
     others = [o for o in others if o.finding.kind != "relation" or set(o.finding.columns) - columns]
-    return [segment.resized(size), *others]
+    return [segment.changed(size=size), *others]
 
 
 def _have_same_rows(first: Detection, second: Detection, pool: Pool) -> bool:

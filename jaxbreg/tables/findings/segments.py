@@ -103,7 +103,8 @@ def located(
         f"In {names[side]}, {where['rule']} in {percent(there)} of these rows, "
         f"against {percent(elsewhere)} of the others."
     )
-    return fault.extended(text, where=where)
+    details = fault.finding.details | {"where": where}
+    return fault.changed(text=f"{fault.finding.text} {text}", details=details)
 
 
 def _numbered(pool: Pool) -> Pool:

@@ -1,7 +1,6 @@
 """Findings about a column's numbers or dates: first the tests, and then their sentences."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +12,11 @@ from jaxbreg.tables.findings.variable import Condition, Variable, between, rule_
 
 # These parts of the level add up to 1. The second line's are for the tests of `_shift`.
 POINT_PART, OUTSIDE_PART, ROUNDED_PART = 0.1, 0.1, 0.02
-CUT_PART, CENTRE_PART, WINDOW_PART, LOCATION_PART, SCALE_PART = 0.25, 0.2, 0.08, 0.17, 0.08
-MOST_POINTS = 3  # Each point mass costs another round of tests.
+CUT_PART, RANGE_PART, LOCATION_PART, SCALE_PART = 0.25, 0.28, 0.17, 0.08
+MOST_SET_ASIDE = 4  # Each costs another round of tests.
 # One fault makes several tests significant. A simpler description is chosen if it has this share
-# of its rival's significance, and a less likely one only if it leads by this much.
-NEARLY, CLEAR_LEAD = 0.8, 4
-# A value that is 10 times as common as in the other table stands out if it is 4 times as common as
-# its neighbours, or 1.5 of that table's ranges from the middle of it.
-OVER_OTHER_TABLE, OVER_NEIGHBOURS, RANGES_AWAY = 10, 4, 1.5
-LOW_RANK, HIGH_RANK = 0.4, 0.6  # A central range starts below the first and ends above the second.
+# of its rival's significance.
+NEARLY = 0.8
 TAIL_SIGNIFICANCE = 6  # A change of spread needs this in each tail, since one tail is a shift.
 SAME_OFFSET = 0.2  # The deciles moved alike if their moves differ by under this share of one.
 MUCH_ROUNDING = 0.3  # A fault in a tenth of the rows cannot change the roundness of so many.
@@ -31,83 +26,78 @@ NUMBER_WORDS = ("low", "high"), ("down", "up")
 TIME_WORDS = ("early", "late"), ("earlier", "later")
 
 
-class Shift(NamedTuple):
-    """The range of values whose share differs most."""
-
-    change: Change  # It has the best test of all, which may be that of a rank score.
-    range_significance: float = 0  # This is from the best test of a range.
-    is_central: bool = False  # Whether the range is what lies between the two tails.
-    where: Condition = ("", {})
-
-
 def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
-    """Each point mass is set aside and the other values are tested again, so that it hides none.
+    """Point masses and values outside the other table's range, and then one change in the rest.
 
-    The sentences are still about all the numbers, so a change that they do not show is not told.
+    Each of the former is set aside and the rest is tested again, so that it hides nothing. The
+    sentences are still about all the numbers, so a change that they do not show is not told.
     """
     cells = column.numbers
-    for set_aside in range(MOST_POINTS + 1):
+    for set_aside in range(MOST_SET_ASIDE + 1):
         if np.count_nonzero(cells.counts) < 2 or not cells.sizes.all():
             return
-        point, shift = _point(cells, level), _shift(column, cells, level)
-        outside = _outside(column, cells, level)
-        rounding, step = _rounding(column, cells, level)
-        evidence = strongest([point, shift.change, outside, rounding])
+        point, outside = _point(cells, level), _outside(column, cells, level)
+        (shift, where), (rounding, step) = (
+            _shift(column, cells, level),
+            _rounding(column, cells, level),
+        )
+        evidence = strongest([point, shift, outside, rounding])
         if evidence.margin <= 0:
             return
         histograms = column.values, cells.shares[:, column.is_number], cells.sizes
-        linear = conversion(*histograms)
+        linear, has_zero = conversion(*histograms), not (column.is_date or column.field.origin)
         # A part that is all one value is a point mass, whatever factor would also make it.
-        is_several = linear and point.size < NEARLY * linear.share
-        if linear and is_several and (rescaled := _say_rescaled(column, linear, shift, evidence)):
-            yield rescaled
+        is_several = linear and np.ptp(point.shares) < NEARLY * linear.share
+        if (
+            linear
+            and linear.factor != 1
+            and has_zero
+            and is_several
+            and column.numbers.restated(shift)
+        ):
+            yield _say_rescaled(column, linear, shift.with_test_of(evidence), where)
             return
 
         # Where most repeated values are new, they moved, unless rounding has left fewer of them.
         gaps, distinct = Gaps.between(*histograms), np.count_nonzero(cells.mass, axis=1)
         are_new = gaps.unmatched.min() > 0.5
-        may_be_rounded = not are_new or distinct[rounding.side] < NEARLY * distinct.max()
-        has_moved = strongest([shift.change, outside]).margin > 0
-        rival = max(shift.range_significance, outside.significance)
-        # Any change to some values spoils their roundness, so that is seldom the fault itself.
-        is_alone = not has_moved and point.margin <= 0
-        leads = rounding.significance > max(rival, point.significance) + CLEAR_LEAD
-        if may_be_rounded and leads and (is_alone or rounding.size > MUCH_ROUNDING):
+        has_moved = strongest([shift, outside]).margin > 0
+        rival = max(shift.significance, outside.significance)
+        if (
+            (not are_new or distinct[rounding.side] < NEARLY * distinct.max())
+            and NEARLY * rounding.significance > max(rival, point.significance)
+            # Any change to some values spoils their roundness, so that is seldom the fault itself.
+            and (rounding.size > MUCH_ROUNDING or not (set_aside or has_moved or point.margin > 0))
+        ):
             yield from _say_rounded(column, rounding, step)
             if np.abs(np.diff(column.quantiles(0.1, 0.5, 0.9), axis=0)).max() > step:
-                yield from _say_shifted(column, shift)
+                yield from _say_shifted(column, shift, where)
             return
 
         # A shift makes new values, which are then not point masses.
         is_shifted = has_moved and linear and linear.factor == 1 and distinct.sum() > 4
-        is_point = point.margin > 0 and set_aside < MOST_POINTS and not is_shifted
-        if not (is_point and _stands_out(column, cells, point)):
-            # A slight move of each value opens gaps as large as the values' own shares.
-            if are_new and gaps.on_different_grids and gaps.ks < 2 * cells.shares.max():
-                yield _say_other_grid(column, evidence)
-                return
-            if not is_point or (are_new and has_moved) or point.significance < NEARLY * rival:
-                yield from _moves(column, cells, level, shift, outside)
-                return
-        yield from _say_point_mass(column, point)
-        cells = cells.only(~point.cells)
-
-
-def _moves(
-    column: Variable, cells: Partition, level: float, shift: Shift, outside: Change
-) -> Iterator[Detection]:
-    """The values that left the range, and any shift among the others."""
-    if outside.margin > 0:
-        beyond = _say_outside(column, outside)
-        # These values may be only one of two tails that grew, which a spread then describes.
-        is_one_tail = shift.is_central and outside.size < NEARLY * shift.change.size
-        if outside.significance > NEARLY * shift.change.significance and not is_one_tail:
-            if (beyond := _with_offset(column, beyond)).finding.details.get("offset"):
-                yield beyond
-                return
-            shift = _shift(column, cells.only(~outside.cells), level)
-        yield beyond
-    yield from _say_shifted(column, shift)
+        is_point = point.margin > 0 and not is_shifted
+        stands_out = is_point and _stands_out(column, cells, point)
+        # A slight move of each value opens gaps as large as the values' own shares.
+        if (
+            not stands_out
+            and are_new
+            and gaps.on_different_grids
+            and gaps.ks < 2 * cells.shares.max()
+        ):
+            yield _say_other_grid(column, evidence)
+            return
+        if stands_out or (
+            is_point and point.significance >= NEARLY * rival and not (are_new and has_moved)
+        ):
+            yield from _say_point_mass(column, point)
+            cells = cells.only(~point.cells)
+        elif outside.margin > 0 and not _is_part_of(outside, shift, column, cells, level):
+            yield _say_outside(column, outside)
+            cells = cells.only(~outside.cells)
+        else:
+            yield from _say_shifted(column, shift, where)
+            return
 
 
 def _point(cells: Partition, level: float) -> Change:
@@ -125,15 +115,20 @@ def _point(cells: Partition, level: float) -> Change:
 
 
 def _stands_out(column: Variable, cells: Partition, point: Change) -> bool:
-    """Whether a value is new, and either far from the others or much commoner than they are."""
+    """Whether a value is ten times as common as in the other table, and is a peak or far out."""
     share, cell = point.shares[point.side], int(point.cells.argmax())
     others = np.flatnonzero(cells.shares[point.side] * ~point.cells)
     place = int(np.searchsorted(others, cell))
     neighbours = cells.shares[point.side, others[max(place - 3, 0) : place + 3]]
-    low, high = column.values[column.limits[1 - point.side]] / 4  # Quarters cannot overflow.
-    is_far = abs(column.values[cell] / 4 - (low + high) / 2) > RANGES_AWAY * (high - low)
-    is_peak = not len(neighbours) or share > OVER_NEIGHBOURS * np.median(neighbours)
-    return share > OVER_OTHER_TABLE * point.shares[1 - point.side] and (is_far or is_peak)
+    is_peak = not len(neighbours) or share > 4 * np.median(neighbours)
+    return share > 10 * point.shares[1 - point.side] and (is_peak or _is_far(column, point))
+
+
+def _is_far(column: Variable, change: Change) -> bool:
+    """Whether most of its values are further from the other table's range than that is wide."""
+    low, high = column.values[column.limits[1 - change.side]] / 4  # Quarters cannot overflow.
+    values = column.values[change.cells[column.is_number]] / 4
+    return bool(np.median(np.maximum(values - high, low - values)) > high - low)
 
 
 def _outside(column: Variable, cells: Partition, level: float) -> Change:
@@ -147,6 +142,20 @@ def _outside(column: Variable, cells: Partition, level: float) -> Change:
         changes.append(cells.test(outside, OUTSIDE_PART * level / ways))
     of_y, of_x = changes
     return of_x if NEARLY * of_x.margin > max(of_y.margin, 0) else of_y
+
+
+def _is_part_of(
+    outside: Change, shift: Change, column: Variable, cells: Partition, level: float
+) -> bool:
+    """Whether the values outside a range are only the far end of a change in the others."""
+    if shift.margin <= 0 or not column.numbers.restated(shift):
+        return False
+    if outside.size > 0.5:
+        return True
+    gained = shift.cells if shift.side == outside.side else ~shift.cells
+    if _is_far(column, outside) or cells.measure(outside.cells & gained).size < outside.size / 2:
+        return False
+    return _shift(column, cells.only(~outside.cells), level)[0].margin > 0
 
 
 def _rounding(column: Variable, cells: Partition, level: float) -> tuple[Change, float]:
@@ -165,88 +174,64 @@ def _rounding(column: Variable, cells: Partition, level: float) -> tuple[Change,
     return max(reversed(tests), key=lambda test: test[0].margin)
 
 
-def _shift(column: Variable, cells: Partition, level: float) -> Shift:
-    """Tests ranges of bins and scores of the ranks, and picks the range that describes them."""
+def _shift(column: Variable, cells: Partition, level: float) -> tuple[Change, Condition]:
+    """The range of values that describes a change, with the best test of ranges or of ranks."""
     k = len(column.values)
     edges = column.edges(cells.counts[:k])
     if not len(edges) or not cells.sizes.all():
-        return Shift(cells.test(np.zeros(len(column.places), bool), level))
+        return cells.test(np.zeros(len(column.places), bool), level), ("", {})
     bins = np.pad(np.searchsorted(edges, column.values), (0, len(column.places) - k))
     below, all_below = (
         np.pad([np.bincount(bins, side).cumsum() for side in part.shares], [(0, 0), (1, 0)])
         for part in (cells, column.numbers)
     )
-    ranks = cells.sizes @ below / cells.sizes.sum()
+    ranks, end = cells.sizes @ below / cells.sizes.sum(), len(edges) + 1
+    firsts, stops = np.array(np.triu_indices(end, 1)) + 1
+    shares, of_all = (sums[:, stops] - sums[:, firsts] for sums in (below, all_below))
+    moves, is_cut = shares[1] - shares[0], stops == end
+    # The sentence gives the shares of all the numbers, so those must show the change too.
+    strengths = g_test(shares, cells.sizes) * ((of_all[1] - of_all[0]) * moves > moves**2 / 2)
 
     def inside(first: int, stop: int) -> np.ndarray:
         return (first <= bins) & (bins < stop) & column.is_number
 
-    def best_range(ranges: np.ndarray, part: float) -> tuple[Change, int, int]:
-        shares, of_all = (np.diff(sums[:, ranges])[..., 0] for sums in (below, all_below))
-        # The sentence gives the shares of all the numbers, so those must show the change too.
-        move = shares[1] - shares[0]
-        shows = (of_all[1] - of_all[0]) * move > np.square(move) / 2
-        first, stop = ranges[np.argmax(g_test(shares, cells.sizes) * shows)].tolist()
-        return cells.test(inside(first, stop), part * level / len(ranges)), first, stop
-
-    inner, end = np.arange(1, len(edges) + 1), len(edges) + 1
-    lower, upper = np.meshgrid(inner[ranks[inner] < LOW_RANK], inner[ranks[inner] > HIGH_RANK])
-    windows = np.vstack([np.c_[inner[:-width], inner[width:]] for width in (1, 2, 4)])
-    cut = best_range(np.c_[inner, np.full_like(inner, end)], CUT_PART)
-    centre = best_range(np.c_[lower.ravel(), upper.ravel()], CENTRE_PART) if lower.size else None
-    window = best_range(windows, WINDOW_PART) if windows.size else None
-    ranges = [test for test in (cut, centre, window) if test]
     # Wilcoxon's and Mood's scores find a small change in all the values sooner than a range does.
     middles = ((ranks[:-1] + ranks[1:]) / 2)[bins]
-    location = cells.test(middles, LOCATION_PART * level)
-    scale = cells.test(np.square(2 * middles - 1), SCALE_PART * level)
-    best = strongest([location, scale, *(change for change, _, _ in ranges)])
-    change, first, stop = cut if best is location else max(ranges, key=lambda test: test[0].margin)
+    tests = [
+        cells.test(middles, LOCATION_PART * level),
+        cells.test(np.square(2 * middles - 1), SCALE_PART * level),
+    ]
+    for family, part in (is_cut, CUT_PART), (~is_cut, RANGE_PART):
+        j = np.argmax(strengths * family)
+        tests.append(cells.test(inside(firsts[j], stops[j]), part * level / max(family.sum(), 1)))
+    best = strongest(tests)
 
-    central = _between_tails(below, ranks, cells.sizes)
-    if not central and best is scale and centre:
-        central = centre[1:]
-    if central:
-        first, stop = central
-    elif stop == end or cut[0].significance > NEARLY * change.significance:
-        change, first, stop = cut
-        # The text names the side of the cut that y has more of, unless that is most rows.
-        if ranks[first] < (0.3 if change.side else 0.7):
+    # If one table has clearly more in both tails, the range lies between their best cuts.
+    signed = np.sign(below[1] - below[0]) * g_test(below, cells.sizes)
+    first, stop = (int(np.abs(signed * half).argmax()) for half in (ranks < 0.4, ranks > 0.6))
+    if signed[first] * signed[stop] > 0 or np.abs(signed[[first, stop]]).min() < TAIL_SIGNIFICANCE:
+        is_simple = best is tests[0] or max(strengths * is_cut) >= NEARLY * strengths.max()
+        strengths *= is_cut == is_simple
+        # The most significant range is often a thin tail, which would understate the change.
+        j = np.argmax(np.abs(moves) * (strengths > strengths.max() / 2))
+        first, stop = int(firsts[j]), int(stops[j])
+        # The text names the side of a cut that y has more of, unless that is most rows.
+        if stop == end and ranks[first] < (0.3 if moves[j] > 0 else 0.7):
             first, stop = 0, first
-    return Shift(
-        cells.measure(inside(first, stop)).with_test_of(best),
-        max(test.significance for test, _, _ in ranges),
-        bool(central) or (first > 0 and stop < end and ranks[stop] - ranks[first] > HIGH_RANK),
-        between(list(map(column.labelled, edges)), first, stop),
-    )
+    where = between(list(map(column.labelled, edges)), first, stop)
+    return cells.measure(inside(first, stop)).with_test_of(best), where
 
 
-def _between_tails(
-    below: np.ndarray, ranks: np.ndarray, sizes: np.ndarray
-) -> tuple[int, int] | None:
-    """The best cut of each tail, if one table has clearly more in both."""
-    signed = np.sign(below[1] - below[0]) * g_test(below, sizes)
-    low, high = (np.abs(signed * tail).argmax() for tail in (ranks < LOW_RANK, ranks > HIGH_RANK))
-    if signed[low] * signed[high] < 0 and np.abs(signed[[low, high]]).min() > TAIL_SIGNIFICANCE:
-        return int(low), int(high)
-    return None
-
-
-def _say_shifted(column: Variable, shift: Shift) -> Iterator[Detection]:
+def _say_shifted(column: Variable, shift: Change, where: Condition) -> Iterator[Detection]:
     """The verb is the strongest that the medians and the deciles bear out."""
-    if shift.change.margin <= 0 or not (change := column.numbers.restated(shift.change)):
+    if shift.margin <= 0 or not (change := column.numbers.restated(shift)):
         return
-    (x, y), (where, limits) = column.names, shift.where
+    (x, y), (words, limits) = column.names, where
     (summary, medians), quantiles = _medians(column), column.quantiles(0.1, 0.5, 0.9)
     spans, deciles = _spans(column, quantiles[:, ::2])
-    details = {"medians": medians, "deciles": deciles, **rule_details({column.name: shift.where})}
-    kind, verb = "moved", "changed shape"
-    if shift.is_central:
-        kind, widths = "spread", np.ptp(quantiles / 2, 1)
-        if widths[change.side] < widths[1 - change.side] and spans[0] != spans[1]:
-            verb = f"is {('more', 'less')[change.side]} spread out in {y}"
-            summary = f"Its middle 80% runs from {spans[1]} in {y}, and from {spans[0]} in {x}."
-    elif len(limits) == 1:
+    details = {"medians": medians, "deciles": deciles, **rule_details({column.name: where})}
+    kind, verb, widths = "moved", "changed shape", np.ptp(quantiles / 2, 1)
+    if len(limits) == 1:
         # The values rose if y has more of the upper side of the cut, or less of the lower.
         is_upper = int("above" in limits)
         rose = int(is_upper == change.side)
@@ -255,19 +240,20 @@ def _say_shifted(column: Variable, shift: Shift) -> Iterator[Detection]:
         lower, higher = quantiles[[1 - rose, rose], 1]
         if lower < higher and column.shown(lower) != column.shown(higher):
             verb = f"moved {ways[rose]}"
-    text = f"{column.name} {verb}: it is {where} in {column.against(change, column.numbers)}"
-    yield _with_offset(column, column.detection(kind, f"{text} {summary}", change, **details))
-
-
-def _with_offset(column: Variable, detection: Detection) -> Detection:
-    """The finding, with the move of the median if every decile moved by nearly as much."""
+    elif change.cells[np.searchsorted(column.values, quantiles[change.side, 1])]:
+        kind = "spread"
+        if widths[change.side] < widths[1 - change.side] and spans[0] != spans[1]:
+            verb = f"is {('more', 'less')[change.side]} spread out in {y}"
+            summary = f"Its middle 80% runs from {spans[1]} in {y}, and from {spans[0]} in {x}."
     (halves,) = np.diff(column.quantiles(*np.arange(1, 10) / 10) / 2, axis=0)
-    if np.ptp(halves) >= SAME_OFFSET * abs(halves[4]):
-        return detection
-    offset, (x, y) = 2 * float(halves[4]), column.names
-    amount, unit = duration(abs(offset)) if column.field.is_time else (abs(offset), "")
-    how = f"{'plus' if offset > 0 else 'minus'} about {float(f'{amount:.3g}'):.12g}{unit}"
-    return detection.extended(f"Its deciles in {y} are those in {x} {how}.", offset=offset)
+    if np.ptp(halves) < SAME_OFFSET * abs(halves[4]):
+        offset = 2 * float(halves[4])
+        amount, unit = duration(abs(offset)) if column.field.is_time else (abs(offset), "")
+        how = f"{'plus' if offset > 0 else 'minus'} about {float(f'{amount:.3g}'):.12g}{unit}"
+        summary += f" Its deciles in {y} are those in {x} {how}."
+        details["offset"] = offset
+    text = f"{column.name} {verb}: it is {words} in {column.against(change, column.numbers)}"
+    yield column.detection(kind, f"{text} {summary}", change, **details)
 
 
 def _say_other_grid(column: Variable, evidence: Change) -> Detection:
@@ -281,12 +267,10 @@ def _say_other_grid(column: Variable, evidence: Change) -> Detection:
 
 
 def _say_rescaled(
-    column: Variable, linear: Conversion, shift: Shift, evidence: Change
-) -> Detection | None:
-    (side, factor, offset, share, distance, _), where = linear, shift.where
-    has_zero = not (column.is_date or column.field.origin)
-    if factor == 1 or not has_zero or not (change := column.numbers.restated(shift.change)):
-        return None
+    column: Variable, linear: Conversion, shift: Change, where: Condition
+) -> Detection:
+    _, side, factor, offset, share, distance = linear
+    change = column.numbers.measure(shift.cells).with_test_of(shift)
     ratio = max(factor, 1 / factor)
     how = "times " if factor > 1 else "divided by "
     how += f"{ratio:,.0f}" if 999 < ratio < 1e15 else f"{ratio:.3g}"
@@ -300,8 +284,9 @@ def _say_rescaled(
     )
     size = max(share * distance * float(column.numbers.mass.sum(1).min()), change.size)
     details = {"factor": factor, "offset": offset, **rule_details({column.name: where})}
-    change = change._replace(size=size).with_test_of(evidence)
-    return column.detection("rescaled", text, change, medians=medians, **details)
+    return column.detection(
+        "rescaled", text, change._replace(size=size), medians=medians, **details
+    )
 
 
 def _say_rounded(column: Variable, tested: Change, step: float) -> Iterator[Detection]:

@@ -55,6 +55,13 @@ class Variable:
         """The cells of each table's least and greatest value, shape (2, 2)."""
         return np.array([np.flatnonzero(m * self.is_number)[[0, -1]] for m in self.cells.mass])
 
+    def fingerprint(self) -> int:
+        """A number that its copies share: under other names, or in other units for numbers."""
+        if len(self.values) > 2:
+            return hash(self.cells.of_row.tobytes())
+        _, first, cell = np.unique(self.cells.of_row, return_index=True, return_inverse=True)
+        return hash(first[cell].tobytes())
+
     def outside(self, side: int) -> np.ndarray:
         """A mask of the numbers outside one table's range."""
         low, high = self.limits[side]
