@@ -1,6 +1,8 @@
 """Each finding's numbers and verbs, checked against its two data frames with pandas alone."""
 
+import dataclasses
 import itertools
+import json
 import re
 
 import numpy as np
@@ -10,12 +12,14 @@ from numpy.testing import assert_allclose
 from scripts.problems.planted_faults import selected
 
 NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?%?")
+DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d(?:T[\d:]+(?:\.\d+)?)?")
 CAUSES = re.compile(r"accounts? for|because|due to|explain|caused|as by")
 
 
 def check_findings(findings, x, y):
-    """For tables of numbers and words, which the findings call x and y."""
-    for finding in findings:
+    """For tables of numbers, words and ISO dates, which the findings call x and y."""
+    x, y = (table.apply(_in_seconds) for table in (x, y))
+    for finding in map(_with_seconds, findings):
         true = [*_recomputed(finding, (x, y)), *_of_place(finding, (x, y))]
         text = _without_users_text(finding, x, y)
         assert not CAUSES.search(text), finding.text
@@ -25,6 +29,21 @@ def check_findings(findings, x, y):
         if set(first.columns) == set(second.columns) and "value" not in first.details:
             rules = [finding.details.get("rule", finding.text) for finding in (first, second)]
             assert rules[0] != rules[1], (first.text, second.text)
+
+
+def _in_seconds(column):
+    if column.dtype.kind in "biuf" or not column.dropna().astype(str).str.match(DATE).all():
+        return column
+    return (pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+
+
+def _with_seconds(finding):
+    def seconds(match):
+        return str(pd.Timestamp(match[0].strip('"')).timestamp()).removesuffix(".0")
+
+    details = DATE.sub(seconds, re.sub(f'"{DATE.pattern}"', seconds, json.dumps(finding.details)))
+    text = DATE.sub(seconds, finding.text)
+    return dataclasses.replace(finding, text=text, details=json.loads(details))
 
 
 def _recomputed(finding, tables):
@@ -43,6 +62,10 @@ def _recomputed(finding, tables):
         yield from (len(items), len(items) - 3)
     yield from (details[key] for key in ("value", "step") if key in details)
     columns = [table[finding.columns[0]] for table in tables]
+    if "one to one" in text:
+        both = pd.concat(tables)[list(finding.columns)]
+        assert (both.nunique(dropna=False) == len(both.drop_duplicates())).all(), text
+        yield len(finding.columns) - 4
     if other := re.search(r"\. ['\"](.*)['\"] is [\d.]+%", text):
         yield from ((column.dropna().astype(str) == other[1]).mean() for column in columns)
     if "ranges" in details:
@@ -69,7 +92,7 @@ def _rows(finding, tables, only_filled):
         elif "categories" in details:
             yield column.notna() & column.astype(str).isin(details["categories"])
         elif "value" in details:
-            yield np.isclose(column.astype(float), details["value"], 1e-7, 0)
+            yield column == details["value"]
         elif "step" in details:
             yield np.isclose(column / details["step"], (column / details["step"]).round(), 1e-14, 0)
         elif finding.kind == "range":
@@ -107,7 +130,7 @@ def _of_quantiles(finding, x, y):
         yield from (factor, 1 / factor, abs(offset))
     elif "offset" in details:
         assert_allclose(deciles[1] - deciles[0], details["offset"], 0.25, err_msg=text)
-        yield abs(medians[1] - medians[0])
+        yield from abs(medians[1] - medians[0]) / np.array([1, 60, 3600, 86_400])
 
 
 def _of_place(finding, tables):

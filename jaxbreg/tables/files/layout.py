@@ -14,7 +14,8 @@ from jaxbreg.data.frames.dates import CLOCK, DATE
 from jaxbreg.tables.files.source import Reading, Source
 
 TOTAL = re.compile(
-    r"(\w+ )?(?P<sub>sub-?)?totals?:?|(sum|summe|gesamt|average|mean|median):?", re.IGNORECASE
+    r"(\w+ )?(?P<sub>sub-?)?totals?( ?\(.*\))?:?|(sum|summe|gesamt|average|avg|mean|median):?",
+    re.IGNORECASE,
 )
 UNIT = re.compile(
     r"[(\[].+[)\]]|[%$€£¥₹]|°[CF]?|USD|EUR|GBP|CHF|(?!n/)[^\W\d]{1,4}/[^\W\d]{1,3}\^?\d?"
@@ -67,24 +68,55 @@ def under_header(
     return Source.of(name, [key for key, _ in kept], dict(kept), len(rows), lines)
 
 
+def check_totals(source: Source) -> None:
+    """Refuse a row at either end whose first cell is a label such as Total."""
+    stored, count = source.stored, len(source.rows)
+    assert stored is not None
+    columns = stored.values() if isinstance(stored, dict) else stored.columns
+    for row in *range(count)[:1], *range(1, count)[-MARGIN:]:
+        label, cells = next(((str(c[row]), c) for c in columns if _is_given(str(c[row]))), ("", ()))
+        total = TOTAL.fullmatch(label.strip())
+        # A label that recurs may be a category, so then only its numbers can tell.
+        if total and (total["sub"] or [*map(str, cells)].count(label) == 1):
+            raise InputError(
+                f"{source.locate(None, row)}: {label!r} looks like a row of totals. Remove it."
+            )
+
+
 def check_sums(source: Source) -> None:
-    """Refuse a number at either end of a column that adds up the rest, whatever its label."""
+    """Refuse numbers that add up the rows above or below them, whatever their labels."""
     for name, column in source.table.items():
         values = np.nan_to_num(column.values, posinf=0, neginf=0)
-        for row in _ends(len(values)):
-            total, rest = values[row], values[:row] if row else values[1:]
-            # A few numbers may add up by chance, and numbers that double always do.
-            is_sum = abs(total - rest.sum()) < 1e-4 * abs(total) and np.count_nonzero(rest) >= 10
-            if is_sum and abs(total) > 2 * abs(rest).max():
+        for rows in np.arange(len(values)), np.arange(len(values))[::-1]:
+            if (place := _first_sum(values[rows])) is not None:
                 raise InputError(
-                    f"{source.locate(name, row)}: it is the sum of the other rows. Remove that "
-                    "row, or leave the column out with --ignore."
+                    f"{source.locate(name, rows[place])}: it is the sum of the other rows, or of "
+                    "a group. Remove such rows, or leave the column out with --ignore."
                 )
 
 
-def _ends(rows: int) -> list[int]:
-    """The places at which a table may have totals."""
-    return [*range(rows)[:1], *range(1, rows)[-MARGIN:]]
+def _first_sum(values: np.ndarray) -> int | None:
+    """The first of a chain of values that each add up the rows since the last.
+
+    A few numbers may add up by chance, and those that double or repeat in a cycle always do. So
+    only sums over twice their largest term count. They must have ten terms in all, and reach the
+    end or have three values.
+    """
+    rest, added, sums = values, 0, dict[float, int]()
+    for _ in range(LOOKED_AT):
+        terms = np.cumsum(rest != 0) - 1
+        fits = np.abs(2 * rest - np.cumsum(rest)) < 1e-4 * np.abs(rest)
+        if not len(places := np.flatnonzero(fits & (terms > 0))):
+            break
+        # Where the first rows add up by chance, the last total of a table still does.
+        ends = places[places >= len(rest) - MARGIN]
+        place = int(ends[0] if len(ends) else places[0])
+        if abs(rest[place]) > 2 * np.abs(rest[:place]).max():
+            sums.setdefault(rest[place], len(values) - len(rest) + place)
+            if (added := added + terms[place]) >= 10 and (len(ends) or len(sums) >= 3):
+                return min(sums.values())
+        rest = rest[place + 1 :]
+    return None
 
 
 def is_figure(cell: str) -> bool:
@@ -185,6 +217,7 @@ def _whole_header(
     """The header's first place, the place after its last, and the names that its rows make.
 
     A row heads the next if its cells are merged, or if it repeats a name, as pandas writes it.
+    pandas also gives the names of its index a row of their own, in which all else is empty.
     """
     first, end = place, place + 1
     while first and lines[first] - 1 in merged:
@@ -195,9 +228,15 @@ def _whole_header(
         if end + 1 >= len(rows) or any(is_figure(c) and not _is_year(c) for c in rows[end]):
             return first, end, names
         repeats = any(left == right and _is_name(left) for left, right in itertools.pairwise(names))
-        if not (lines[end - 1] in merged or (repeats and any(map(is_figure, rows[end + 1])))):
-            return first, end, names
+        below = itertools.chain(*rows[end + 1 : end + 3])
+        if not (lines[end - 1] in merged or (repeats and any(map(is_figure, below)))):
+            break
         end += 1
+    index = list(itertools.takewhile(bool, rows[end]))
+    is_index = end > first + 1 and _filled(rows[end]) == len(index) < len(names)
+    if is_index and all(row[:1] != index[:1] for row in rows[end + 1 :]):
+        return first, end + 1, index + names[len(index) :]
+    return first, end, names
 
 
 def _is_year(cell: str) -> bool:
@@ -294,12 +333,4 @@ def _check_rows(lines: list[int], rows: list[Row], names: Row, name: str) -> Non
             raise InputError(
                 f"{name}, line {line}: it has {len(row)} cells, but the header has {width}. "
                 "Correct it, or use --delimiter or --skip."
-            )
-    for place in _ends(len(rows)):
-        label = next(filter(str.strip, rows[place]), "")
-        total = TOTAL.fullmatch(label.strip())
-        # A label that recurs is a category, as "Total" is beside "Men" and "Women".
-        if total and (total["sub"] or sum(label in row for row in rows) == 1):
-            raise InputError(
-                f"{name}, line {lines[place]}: {label!r} looks like a row of totals. Remove it."
             )

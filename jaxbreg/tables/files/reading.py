@@ -13,7 +13,7 @@ from jaxbreg.data.frames.amounts import FIGURES
 from jaxbreg.data.frames.cells import MISSING, Cells, Format, Locale
 from jaxbreg.data.frames.table import LONG, CellError, Column, Table, from_frame, parsed_number
 from jaxbreg.tables.files.formats import flat_columns, read_stored
-from jaxbreg.tables.files.layout import NoRowsError, check_sums
+from jaxbreg.tables.files.layout import NoRowsError, check_sums, check_totals
 from jaxbreg.tables.files.opening import STANDARD_INPUT, name_of
 from jaxbreg.tables.files.source import Reading, Source, TypedCell, name_key
 from jaxbreg.tables.findings.finding import listed
@@ -32,6 +32,7 @@ def read_together(paths: Sequence[Path], reading: Reading) -> list[Source]:
         name = f"{name_of(path)} [{sheet[0]}]" if len(sheets) > 1 else name_of(path)
         try:
             source = read_stored(path, dataclasses.replace(reading, sheets=sheet), name)
+            check_totals(source)
             source = _with_table(source, reading, absent)
         except NoRowsError:
             if not sources or len(paths) < 3:

@@ -145,9 +145,9 @@ class Source:
             return "needs at least 2 values of --groups, and has 1"
         return ""
 
-    def locate(self, column: str, row: int) -> str:
+    def locate(self, column: str | None, row: int) -> str:
         place = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
-        return f"{self.name}, {place}, column {column!r}"
+        return f"{self.name}, {place}" + ("" if column is None else f", column {column!r}")
 
     def part(self, rows: np.ndarray, by: str, label: str) -> "Source":
         weights, groups = (None if v is None else v[rows] for v in (self.weights, self.groups))

@@ -82,8 +82,8 @@ def _fits(
     # No factor changes a zero, so the typical sizes are among the other values.
     order = np.argsort(np.abs(values))
     below = (shares * (values != 0))[:, order].cumsum(1)
-    typical = np.abs(values[order[(below < below[:, -1:] / 2).sum(1)]])
-    median, mode = values[[ranks[1 - side].searchsorted(0.5), shares[1 - side].argmax()]]
+    typical = np.abs(values[order[[row.searchsorted(row[-1] / 2) for row in below]]])
+    median, mode = values[ranks[1 - side].searchsorted(0.5)], values[shares[1 - side].argmax()]
     # Each quantile is a guess at where the other table's typical value has gone.
     guesses = values[ranks[side].searchsorted(np.r_[np.arange(1, 400) / 400, tail, 1 - tail])]
     ratios = {float(f"{ratio:.3g}") for ratio in np.abs(guesses) / typical[1 - side]}
@@ -108,8 +108,8 @@ def _fits(
 
     # The rivals are a stretch about the median, a point mass, and more of some range.
     stretches, bins = np.geomspace(0.2, 5, 40), np.arange(len(source))
-    first, stop = np.array(np.triu_indices(len(bins) // 4 + 2, 1))[..., None] * 4
-    ranges = source * ((first <= bins) & (bins < stop))
+    first, stop = np.triu_indices(len(bins) // 4 + 2, 1)
+    ranges = source * ((first[:, None] <= bins // 4) & (bins // 4 < stop[:, None]))
     ranges = ranges[ranges.any(1) & (ranges.sum(1) < 0.5)]
     rivals = [mapped(stretches, median * (1 - stretches)), np.eye(len(bins))]
     rival = fit(np.vstack([*rivals, ranges / ranges.sum(1, keepdims=True)]))[1].sum(1).min() / noise
@@ -126,7 +126,7 @@ def _fits(
 def _edges(values: np.ndarray, shares: np.ndarray, tail: np.ndarray, noise: float) -> np.ndarray:
     """The edges of bins with equal shares, and of narrower ones at these ranks in each tail."""
     bins = int(np.clip(4 / noise / ROWS_PER_BIN, 8, MOST_BINS))
-    cuts = shares.cumsum().searchsorted(np.r_[np.arange(1, bins) / bins, tail, 1 - tail])
+    cuts = np.searchsorted(shares.cumsum(), [*np.arange(1, bins) / bins, *tail, *1 - tail])
     # These are the last values of the bins. A value that fills a bin gets one to itself.
     last = np.unique(np.r_[cuts, cuts[shares[cuts] > 1 / bins] - 1])
     last = last[(last >= 0) & (last < len(values) - 1)]

@@ -9,7 +9,7 @@ from jaxbreg.data.pool import Pool
 from jaxbreg.tables.findings.categories import missing_together, of_missing, of_words
 from jaxbreg.tables.findings.finding import LEVEL, Detection, Finding, listed
 from jaxbreg.tables.findings.relations import of_relations
-from jaxbreg.tables.findings.segments import located, of_segment
+from jaxbreg.tables.findings.segments import located, with_segment
 from jaxbreg.tables.findings.values import of_numbers
 from jaxbreg.tables.findings.variable import Variable
 
@@ -17,12 +17,8 @@ from jaxbreg.tables.findings.variable import Variable
 COLUMNS_PART, RELATIONS_PART, SEGMENT_PART = 0.6, 0.3, 0.1
 MISSING_WEIGHT = 0.25  # Missing cells are one test, so they get less than words or numbers do.
 SEPARATING = 0.9  # A column with a finding this large, such as the date, would hide all else.
-SAME_ROWS = 0.8  # Two findings are about the same rows if their Jaccard index is above this.
 MOST_LOCATED = 3  # Only so many findings are located, which takes time.
-VAGUE_KINDS = "moved", "spread", "relation", "share"  # These do not say which rows changed.
 LOCATED_KINDS = "missing", "appeared", "point mass", "range", "rescaled"
-# A segment needs these log likelihood ratios to come before a vague finding, and an exact one.
-OVER_VAGUE, OVER_EXACT = 1, 4
 
 
 def find(
@@ -48,9 +44,7 @@ def find(
     detections = [_with_copies(one, others) for found, others in copies.values() for one in found]
     detections += missing_together(missing, pool, names)
     detections += of_relations(columns, sizes, pool, RELATIONS_PART * LEVEL, names, rng)
-    changed = {name for detection in detections for name in detection.finding.columns}
-    if segment := of_segment(columns, changed, pool, SEGMENT_PART * LEVEL, names, rng):
-        detections = _with_segment(detections, *segment, pool)
+    detections = with_segment(detections, columns, pool, SEGMENT_PART * LEVEL, names, rng)
     detections.sort(key=lambda detection: -detection.finding.size)
     for k, detection in enumerate(detections[:MOST_LOCATED]):
         if detection.finding.kind in LOCATED_KINDS:
@@ -76,33 +70,6 @@ def _of_column(column: Variable, level: float) -> list[Detection]:
 def _with_copies(detection: Detection, others: list[str]) -> Detection:
     if not others:
         return detection
-    finding, verb = detection.finding, "matches" if len(others) == 1 else "match"
-    text = f"{finding.text} {listed(others)} {verb} {finding.columns[0]} row for row."
+    finding, verb = detection.finding, "corresponds" if len(others) == 1 else "correspond"
+    text = f"{finding.text} {listed(others)} {verb} one to one with {finding.columns[0]}."
     return detection.changed(text=text, columns=(*finding.columns, *others))
-
-
-def _with_segment(
-    others: list[Detection], segment: Detection, reweighting: float, pool: Pool
-) -> list[Detection]:
-    """A segment is told only if it says more than the findings on its columns, and then first."""
-    columns = set(segment.finding.columns)
-    related = [other for other in others if columns & set(other.finding.columns)]
-    if not related:
-        return [*others, segment]
-    rival = max(related, key=lambda other: other.change.significance)
-    least = OVER_VAGUE if rival.finding.kind in VAGUE_KINDS else OVER_EXACT
-    is_sharper = segment.change.significance > rival.change.significance
-    says_more = reweighting > least or (is_sharper and rival.finding.kind == "relation")
-    if not says_more or any(_have_same_rows(segment, other, pool) for other in related):
-        return others
-    size = max(detection.finding.size for detection in (segment, *related))
-    # A relation between its columns would say the same again.
-    others = [o for o in others if o.finding.kind != "relation" or set(o.finding.columns) - columns]
-    return [segment.changed(size=size), *others]
-
-
-def _have_same_rows(first: Detection, second: Detection, pool: Pool) -> bool:
-    return any(
-        pool.mixture @ (rows & second.rows) > SAME_ROWS * (pool.mixture @ (rows | second.rows))
-        for rows in (first.rows, ~first.rows)
-    )

@@ -6,15 +6,14 @@ the shares of all the rows.
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.pool import Pool
 from jaxbreg.tables.findings.finding import LEVEL, Detection, against, percent
-from jaxbreg.tables.findings.shares import Change, shares_of, unit_variance
+from jaxbreg.tables.findings.shares import shares_of
 from jaxbreg.tables.findings.variable import Bins, Condition, rule_details
 
 MOST_CONDITIONS, BEAM_WIDTH = 3, 10  # A longer rule is hard to read, and a wider beam is slower.
@@ -28,52 +27,55 @@ CONDITION_COST, CONDITION_DISCOUNT = 0.35, 0.96
 # A rule locates a finding if it holds for most of its rows, and for at most this multiple of that
 # share among the other rows. It is not in the overall level, so its own is strict.
 LOCATED_SHARE, ELSEWHERE, LOCATED_LEVEL = 0.7, 0.6, 0.001
-PREDICTORS = 16  # Only so many columns predict a segment, since weaker ones add mostly noise.
-SEPARATE_LEAD = 3  # By so much χ², separate changes must fit better than the segment to replace it.
 
 #: A rule's conditions, as ascending indices into all the candidates.
 Indices = tuple[int, ...]
 
 
 class Rule(NamedTuple):
-    holds: dict[int, np.ndarray]  # These are the rows that meet each condition, by column.
     conditions: dict[str, Condition]
-    rows: np.ndarray  # These meet all the conditions.
-    held_out: Change  # This has the one-sided test.
+    holds: np.ndarray  # Each row of this mask has the rows that meet one condition.
+    rows: np.ndarray  # These meet them all.
+    significance: float  # This is of the one-sided test on the held-out rows.
     cost: float  # This is for the conditions after the first.
 
 
-def of_segment(
+def with_segment(
+    others: list[Detection],
     columns: list[Bins],
-    changed: Collection[str],
     pool: Pool,
     level: float,
     names: Sequence[str],
     rng: np.random.Generator,
-) -> tuple[Detection, float] | None:
-    """The segment that differs most, and its `_reweighting_evidence`."""
+) -> list[Detection]:
+    """The segment that differs most comes first, if it says more than its columns' findings."""
     if (rule := _best_rule(columns, _numbered(pool), rng)) is None:
-        return None
-    if any(name in changed for name in rule.conditions):  # The tables are known to differ.
-        level = LEVEL
-    change, details = shares_of(rule.rows, pool), rule_details(rule.conditions)
-    tested = change.with_test_of(rule.held_out._replace(threshold=-math.log(level)))
-    if tested.margin <= 0:
-        return None
+        return others
+    related = [other for other in others if rule.conditions.keys() & other.finding.columns]
+    # Where a column has a finding, the tables are known to differ.
+    threshold, change = -math.log(LEVEL if related else level), shares_of(rule.rows, pool)
+    if rule.significance <= threshold:
+        return others
+    if related:
+        rival = max(related, key=lambda other: other.change.significance)
+        if change.significance - rule.cost / 2 <= rival.change.significance:
+            return others
+        if rival.finding.kind != "relation" and _reweighting_evidence(rule, pool) < 1:
+            return others
+    details = rule_details(rule.conditions)
+    details["shares"] = {
+        f"{name} is {words}": list(shares_of(rows, pool).shares)
+        for (name, (words, _)), rows in zip(rule.conditions.items(), rule.holds, strict=True)
+    }
     text = f"Rows where {details['rule']} are {against(change.shares, names)}."
-    parts = (f"{name} is {words}" for name, (words, _) in rule.conditions.items())
-    each = (list(shares_of(rows, pool).shares) for rows in rule.holds.values())
-    details["shares"] = dict(zip(parts, each, strict=True))
-    # The other findings' tests are on all rows, so this one is compared with them by such a test.
-    change = change._replace(significance=change.significance - rule.cost / 2)
-    segment = Detection.of("segment", list(rule.conditions), text, tested, **details)
-    segment = segment._replace(change=change)
-    if len(rule.holds) == 1:
-        return segment, 0.0
-    kept, part = _thinned(pool, len(columns), rng)
-    columns = [column._replace(of_row=column.of_row[kept]) for column in columns]
-    holds = {j: rows[kept] for j, rows in rule.holds.items()}
-    return segment, _reweighting_evidence(columns, holds, part)
+    size = max([change.size, *(other.finding.size for other in related)])
+    change = change._replace(size=size, significance=rule.significance, threshold=threshold)
+    # A relation between its columns would say the same again.
+    return [Detection.of("segment", list(rule.conditions), text, change, **details)] + [
+        other
+        for other in others
+        if other.finding.kind != "relation" or other.finding.columns - rule.conditions.keys()
+    ]
 
 
 def located(
@@ -93,7 +95,7 @@ def located(
     others = [column for column in columns if column.name not in fault.finding.columns]
     parts = Pool(table.only(~inside), table.only(inside))
     rule = _best_rule(others, parts, rng)
-    if rule is None or rule.held_out.significance < -math.log(LOCATED_LEVEL):
+    if rule is None or rule.significance < -math.log(LOCATED_LEVEL):
         return fault
     elsewhere, there = shares_of(rule.rows[parts.points[:, 0]], parts).shares
     if there < LOCATED_SHARE or elsewhere > ELSEWHERE * there:
@@ -114,40 +116,24 @@ def _numbered(pool: Pool) -> Pool:
     return Pool(x._replace(points=of_x), y._replace(points=of_y))
 
 
-def _thinned(pool: Pool, columns: int, rng: np.random.Generator) -> tuple[np.ndarray, Pool]:
-    return pool.thinned(rng, int(np.clip(SEARCHED_CELLS // columns, *SEARCHED_ROWS)))
-
-
 def _best_rule(columns: list[Bins], pool: Pool, rng: np.random.Generator) -> Rule | None:
     """The best rule for `_numbered` rows, unless they are too few or held-out ones disagree."""
     split, folds = pool.in_folds(RULE_FOLDS, rng)
     if not columns or any(side.all() or not side.any() for side in split.by_sample(folds == 0)):
         return None
-    training, held_out = split.only(folds > 0), split.only(folds == 0)
-    search = _BeamSearch(columns, _thinned(training, len(columns), rng)[1])
-    rule = search.pruned(search.best(), training)
-    holds = {int(search.column[k]): search.holds(k) for k in rule}
-    rows = np.all([*holds.values()], 0)
-    change = shares_of(rows[held_out.points[:, 0]], held_out)
-    if change.side != search.side(rule):
+    most = int(np.clip(SEARCHED_CELLS // len(columns), *SEARCHED_ROWS))
+    training, held_out = split.only(folds > 0).thinned(rng, most)[1], split.only(folds == 0)
+    search = _BeamSearch(columns, training)
+    rule = search.best()
+    holds = np.array([search.holds(k) for k in rule])
+    rows = np.logical_and.reduce(holds)
+    chosen, tested = (shares_of(rows[p.points[:, 0]], p) for p in (training, held_out))
+    if chosen.side != tested.side:
         return None
     used = [(columns[search.column[k]], search.conditions[k]) for k in rule]
-    return Rule(
-        holds,
-        {column.name: column.described(condition) for column, condition in used},
-        rows,
-        change._replace(significance=change.significance + math.log(2)),
-        search.costs[list(rule[1:])].sum(),
-    )
-
-
-def _gain(shares: np.ndarray, pool: Pool, conditions: int) -> np.ndarray:
-    """About half of the χ² statistic of shares (2, ...), discounted for further conditions."""
-    mean = np.average(shares, 0, pool.sizes)
-    variance = (mean * (1 - mean) + VARIANCE_FLOOR) * unit_variance(pool)
-    gain = np.square(shares[1] - shares[0]) / variance / 2
-    # A condition and its opposite gain alike, and the one with fewer rows says more.
-    return gain * CONDITION_DISCOUNT ** (conditions - 1) - mean
+    conditions = {column.name: column.described(condition) for column, condition in used}
+    cost = search.costs[list(rule[1:])].sum()
+    return Rule(conditions, holds, rows, tested.significance + math.log(2), cost)
 
 
 class _BeamSearch:
@@ -172,9 +158,6 @@ class _BeamSearch:
         column = self.columns[self.column[condition]]
         return column.masks(self.conditions[condition])[column.of_row[rows]]
 
-    def side(self, rule: Indices) -> int:
-        return int((self.pool.q - self.pool.p) @ self._meets(rule, self.pool) > 0)
-
     def best(self) -> Indices:
         scores: dict[Indices, float] = {}
         beam: list[Indices] = [()]
@@ -191,34 +174,21 @@ class _BeamSearch:
                 scores |= {longer: score for score, _, longer in self._extensions(shorter)}
         return max(scores, key=scores.__getitem__)
 
-    def pruned(self, rule: Indices, pool: Pool) -> Indices:
-        """The rule's best subset on all the training rows, of which the search saw only some."""
-        holds = {k: self.holds(k, pool.points[:, 0]) for k in rule}
-
-        def score(subset: Indices) -> float:
-            inside = np.all([holds[k] for k in subset], 0)
-            gain = _gain(np.array([pool.p @ inside, pool.q @ inside]), pool, len(subset))
-            return gain - self.costs[list(subset)].sum()
-
-        subsets = (itertools.combinations(rule, k + 1) for k in range(len(rule)))
-        return max(itertools.chain(*subsets), key=score)
-
-    def _meets(self, rule: Indices, pool: Pool) -> np.ndarray:
-        inside = np.ones(len(pool.points), bool)
-        for k in rule:
-            inside &= self.holds(k, pool.points[:, 0])
-        return inside
-
     def _extensions(self, rule: Indices) -> Iterator[tuple[float, int, Indices]]:
         """For each side and promising column, the score, side and rule of its best condition."""
-        inside, shares = self._meets(rule, self.pool), np.empty((2, len(self.conditions)))
+        inside = np.all([self.holds(k, self.pool.points[:, 0]) for k in rule], 0)
+        shares, sizes = np.empty((2, len(self.conditions))), self.pool.sizes
         for side, weights in enumerate((self.pool.p, self.pool.q)):
             rows = inside & (weights > 0)
             bins = (self.codes[rows] + self.first_bins[:-1]).ravel()
             mass = np.bincount(bins, weights[rows].repeat(len(self.columns)), self.first_bins[-1])
             a, b, c, d = np.append(0, mass.cumsum())[self.ranges]
             shares[side] = b - a + d - c
-        scores = _gain(shares, self.pool, len(rule) + 1) - self.costs - self.costs[list(rule)].sum()
+        mean = np.average(shares, 0, sizes)
+        variance = (mean * (1 - mean) + VARIANCE_FLOOR) * (1 / sizes[0] + 1 / sizes[1])
+        gains = np.square(shares[1] - shares[0]) / variance / 2 * CONDITION_DISCOUNT ** len(rule)
+        # A condition and its opposite gain alike, and the one with fewer rows says more.
+        scores = gains - mean - self.costs - self.costs[list(rule)].sum()
         scores[np.isin(self.column, self.column[list(rule)])] = -np.inf
         for side in (0, 1):
             of_side = np.where((shares[1] > shares[0]) == side, scores, -np.inf)
@@ -229,49 +199,24 @@ class _BeamSearch:
                 yield float(tops[j]), side, tuple(sorted([*rule, k]))
 
 
-def _reweighting_evidence(columns: list[Bins], holds: dict[int, np.ndarray], pool: Pool) -> float:
+def _reweighting_evidence(rule: Rule, pool: Pool) -> float:
     """The log likelihood ratio that a segment gained or lost whole rows, against an edit in it.
 
-    Whole rows carry their other columns with them, and an edit of one column does not. So each of
-    the rule's columns is hidden in turn, and the segment is regressed on the rest. Only under the
-    first account do the fitted values change as the segment did. The least ratio counts.
+    An edit of one column leaves the share of rows that meet the other conditions as it was, and
+    whole rows change that share too. Each column is tried, and the least ratio counts.
     """
-    rows, weights, change = np.all([*holds.values()], 0), pool.mixture, pool.q - pool.p
-    share = weights @ rows
-    # Separate changes in its columns make a segment differ too. The separate conditions then fit
-    # better, or the segment is the majority of rows that none of the changes touched.
-    are_separate = (
-        _chi_squared([*holds.values()], pool) > _chi_squared([rows], pool) + SEPARATE_LEAD
-    )
-    if are_separate or share > 0.5:
+    holds, rows, weights, moves = rule.holds, rule.rows, pool.mixture, pool.q - pool.p
+    share, noise = weights @ rows, sum(1 / size for size in pool.sizes)
+    if len(holds) == 1 or not 0 < share <= 0.5:
         return 0.0
-    half = pool.folds(2, random_stream())
-    means = np.array([_bin_means(column, rows - share, weights, half) for column in columns])
-    closest = np.argsort(-np.square(means) @ weights, kind="stable")[:PREDICTORS]
+    # Separate changes in its columns make a segment differ too, but then they fit better.
+    separately = moves @ holds.T @ np.linalg.pinv(np.cov(holds, aweights=weights)) @ holds @ moves
+    if separately > (moves @ rows) ** 2 / (share * (1 - share)) + 3 * noise:
+        return 0.0
     ratios = []
-    for hidden in holds:
-        shorter = np.all([met for j, met in holds.items() if j != hidden], 0)
-        features = np.vstack([means[closest[closest != hidden]], shorter - weights @ shorter])
-        weighted = features * weights
-        fitted = np.linalg.lstsq(weighted @ features.T, weighted @ rows, 1e-8)[0] @ features
-        variance = weights @ np.square(fitted)
-        expected = change @ rows * variance / max(share * (1 - share), 1e-9)
-        noise = variance * unit_variance(pool) + 1e-300
-        ratios.append((change @ fitted - expected / 2) * expected / noise)
+    for hidden in range(len(holds)):
+        rest = np.delete(holds, hidden, 0).all(0)
+        expected = moves @ rows * (1 - weights @ rest) / (1 - share)
+        variance = (weights @ rest) * (weights @ ~rest) * noise + 1e-300
+        ratios.append((moves @ rest - expected / 2) * expected / variance)
     return min(ratios)
-
-
-def _chi_squared(masks: list[np.ndarray], pool: Pool) -> float:
-    """Hotelling's statistic for the shares of these masks of the rows."""
-    changes = np.array(masks) @ (pool.q - pool.p)
-    covariance = np.atleast_2d(np.cov(masks, aweights=pool.mixture, ddof=0))
-    return float(changes @ np.linalg.pinv(covariance) @ changes / unit_variance(pool))
-
-
-def _bin_means(
-    column: Bins, target: np.ndarray, weights: np.ndarray, half: np.ndarray
-) -> np.ndarray:
-    """The target's mean in each row's bin, from the other half of the rows, so that none leaks."""
-    halves = 2 * column.coarse(8, 8)[column.of_row] + half
-    sums, mass = (np.bincount(halves, w, halves.max() + 2) for w in (weights * target, weights))
-    return (sums / (mass + weights.mean()))[halves ^ 1]

@@ -143,11 +143,6 @@ def shares_of(rows: np.ndarray, pool: Pool) -> Change:
     return Partition.of(pool, rows.astype(np.uint8), 2).test(np.array([False, True]), 1)
 
 
-def unit_variance(pool: Pool) -> float:
-    """The variance of a difference of means, for independent values of variance 1."""
-    return sum(1 / size for size in pool.sizes)
-
-
 def strongest(changes: Iterable[Change]) -> Change:
     return max(changes, key=lambda change: change.margin)
 

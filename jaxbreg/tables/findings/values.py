@@ -62,7 +62,7 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
         gaps, distinct = Gaps.between(*histograms), np.count_nonzero(cells.mass, axis=1)
         are_new = gaps.unmatched.min() > 0.5
         has_moved = strongest([shift, outside]).margin > 0
-        rival = max(shift.significance, outside.significance)
+        rival = max(cells.test(shift.cells, 1).significance, outside.significance)
         if (
             (not are_new or distinct[rounding.side] < NEARLY * distinct.max())
             and NEARLY * rounding.significance > max(rival, point.significance)
