@@ -32,7 +32,7 @@ def check_findings(findings, x, y):
 
 
 def _in_seconds(column):
-    if column.dtype.kind in "biuf" or not column.dropna().astype(str).str.match(DATE).all():
+    if column.dtype.kind in "biufm" or not column.dropna().astype(str).str.match(DATE).all():
         return column
     return (pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
 

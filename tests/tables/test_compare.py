@@ -61,6 +61,18 @@ def test_a_date_that_only_names_the_batch_is_left_out(rng):
         assert "at" in pair.inputs.encoding.places and not pair.inputs.encoding.left_out
 
 
+def test_years_and_times_of_day_name_a_batch_but_measurements_do_not(rng):
+    def batch(k):
+        seconds = pd.to_timedelta(3600 * (8 + k) + rng.integers(3600, size=N), "s")
+        clock = (pd.Timestamp(0) + seconds).time
+        times = {"surveyYear": 2016 + k, "month": 3 + k, "time": clock, "logged_at": clock}
+        others = {"wait_time": seconds, "sales_per_day": 2016 + k, "years": 5 + k, "AT": k}
+        return pd.DataFrame(times | others), times
+
+    (x, times), (y, _) = batch(0), batch(1)
+    assert paired(x, y).inputs.encoding.left_out == sorted(times)
+
+
 def test_the_missing_cells_of_such_a_date_are_still_compared(rng):
     x, y = day(rng, "2024-03-05"), day(rng, "2024-03-06")
     y.loc[:99, "at"] = pd.NaT

@@ -76,6 +76,7 @@ def test_the_text_the_plot_and_the_exit_status(months, run):
     assert "2024-12" in Path("p.svg").read_text("utf-8")
     page = Path("r.html").read_text("utf-8")
     assert finding.split(": ", 1)[1] in page and "<svg" in page and "Not compared" in page
+    assert page.count("Wasserstein</th>") == page.count("least like the reference") == 1
     run("all.csv --by month --fail-above 0.3 --permutations 19", 1)  # too few to reach 5%
     assert (
         "month = 2024-11, 500" in run("all.csv --by month --reference 2024-11 --fail-above 1").out

@@ -205,12 +205,13 @@ def test_the_two_header_rows_of_pandas(name, cells):
 
 def test_a_folder_of_parquet_files_is_one_table(cells):
     pd.DataFrame({"year": [2023, 2024], "v": [1, 2]}).to_parquet("data", partition_cols=["year"])
-    pd.DataFrame({"v": [2.5], "new": ["x"]}).to_parquet("data/year=2024/z.parquet")
+    pd.DataFrame({"v": [2.5], "new": ["x"]}).to_parquet("data/year=2024/y.parquet")
+    pd.DataFrame({"v": [3], "new": pd.Categorical(["w"])}).to_parquet("data/year=2024/z.parquet")
     Path("data/_SUCCESS").touch()
     assert cells("data", None) == {
-        "v": [1, 2, 2.5],
-        "year": [2023, 2024, 2024],
-        "new": [None, None, "x"],
+        "v": [1, 2, 2.5, 3],
+        "year": [2023, 2024, 2024, 2024],
+        "new": [None, None, "x", "w"],
     }
     Path("data/notes.txt").write_text("These are no Parquet.")
     with pytest.raises(InputError, match="notes.txt"):
@@ -322,3 +323,29 @@ def test_limits_hold_for_the_unpacked_size_without_its_memory(cells, monkeypatch
         tracemalloc.stop()
     with pytest.raises(ValueError, match="2,001 columns"):
         cells("a.jsonl", "\n".join(f'{{"k{j}": 1}}' for j in range(9000)).encode())
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_the_row_in_which_pandas_names_its_index_is_part_of_the_header(name, cells):
+    columns = pd.MultiIndex.from_product([["a"], ["h", "m"]], names=["season", "measure"])
+    frame = pd.DataFrame([[1, 2], [5, 6]], pd.Index(["n", "s"], name="site"), columns)
+    frame.to_csv(name) if name == "a.csv" else frame.to_excel(name)
+    assert cells(name, None) == {"site": ["n", "s"], "a h": [1, 5], "a m": [2, 6]}
+
+
+@pytest.mark.parametrize(("sizes", "after"), [([9, 9], 0), ([9, 1, 2, 8, 7, 9, 8], 50)])
+def test_subtotals_are_refused_anywhere(sizes, after, cells, rng):
+    groups = [rng.uniform(5, 9, size).round(2) for size in sizes]
+    values = np.concatenate([*(np.r_[g, g.sum()] for g in groups), rng.uniform(5, 9, after)])
+    with pytest.raises(InputError, match="line 11, column 'v': it is the sum"):
+        cells("a.csv", pd.DataFrame({"v": values}).to_csv(index=False).encode())
+    cycle = 20 * [1, 1, 1, 3] + 9 * [7]
+    assert cells("b.csv", pd.DataFrame({"v": cycle}).to_csv(index=False).encode()) == {"v": cycle}
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_a_row_of_averages_is_refused_in_any_format(name, cells):
+    frame = pd.DataFrame({"k": ["x", "y", "Average"], "v": [1, 2, 1.5]})
+    content = frame.to_json(orient="records", lines=True).encode()
+    with pytest.raises(InputError, match="3: 'Average' looks like a row of totals"):
+        cells(name, frame.to_parquet() if name == "a.parquet" else content)

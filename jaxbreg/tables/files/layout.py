@@ -100,20 +100,21 @@ def _first_sum(values: np.ndarray) -> int | None:
 
     A few numbers may add up by chance, and those that double or repeat in a cycle always do. So
     only sums over twice their largest term count. They must have ten terms in all, and reach the
-    end or have three values.
+    end or have five values.
     """
     rest, added, sums = values, 0, dict[float, int]()
-    for _ in range(LOOKED_AT):
+    for _ in range(2 * MARGIN):  # Each link costs a pass over the column.
         terms = np.cumsum(rest != 0) - 1
         fits = np.abs(2 * rest - np.cumsum(rest)) < 1e-4 * np.abs(rest)
-        if not len(places := np.flatnonzero(fits & (terms > 0))):
+        if not (fits := fits & (terms > 0)).any():
             break
-        # Where the first rows add up by chance, the last total of a table still does.
-        ends = places[places >= len(rest) - MARGIN]
-        place = int(ends[0] if len(ends) else places[0])
-        if abs(rest[place]) > 2 * np.abs(rest[:place]).max():
+        largest = np.maximum.accumulate(np.abs(np.r_[0, rest[:-1]]))
+        is_clear = fits & (np.abs(rest) > 2 * largest)
+        place = int((is_clear if is_clear.any() else fits).argmax())
+        if is_clear[place]:
             sums.setdefault(rest[place], len(values) - len(rest) + place)
-            if (added := added + terms[place]) >= 10 and (len(ends) or len(sums) >= 3):
+            added += terms[place]
+            if added >= 10 and (place >= len(rest) - MARGIN or len(sums) >= 5):
                 return min(sums.values())
         rest = rest[place + 1 :]
     return None
