@@ -12,8 +12,7 @@ import numpy as np
 from jaxbreg.core.sample import Sample, as_sample
 from jaxbreg.core.thinning import random_stream
 from jaxbreg.data import rounding
-from jaxbreg.data.frames.encoding import Encoding
-from jaxbreg.data.frames.origins import origin_of
+from jaxbreg.data.frames.encoding import Encoding, origin_of
 from jaxbreg.data.frames.table import LONG, Column, Table, as_table
 from jaxbreg.data.groups import group_codes
 from jaxbreg.data.recoding import recode

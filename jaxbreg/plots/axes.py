@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxbreg.extras import require
-from jaxbreg.plots.labels import label as label
+from jaxbreg.tables.findings.finding import shortened
 from jaxbreg.tables.histograms import HistogramBins
 
 if TYPE_CHECKING:
@@ -18,13 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.ticker import Formatter, Locator
 
 
-class TextMode(TypedDict):
-    parse_math: bool
-    usetex: bool
-
-
 #: Users' own text must not be read as mathematics or TeX.
-PLAIN = TextMode(parse_math=False, usetex=False)
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 MARGIN = 60  # The other axis's ticks and label take so many points of a cell.
 LEGEND_KEY = 40  # A legend's handle and padding take so many points.
 SUFFIXED = 1e4, 1e15  # Between these sizes, ticks are written as 10k, 1M and so on.
@@ -32,6 +27,11 @@ SUFFIXED = 1e4, 1e15  # Between these sizes, ticks are written as 10k, 1M and so
 
 def new_axes() -> "Axes":
     return require("matplotlib.pyplot", "Plotting").subplots(layout="constrained")[1]
+
+
+def label(text: str) -> str:
+    """A name on one short line."""
+    return shortened(" ".join(text.split()), 28)
 
 
 def name_ticks(axis: "XAxis | YAxis", names: Sequence[str]) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxbreg.estimators.weights.importance_weights import Weights
 from jaxbreg.plots.axes import PLAIN, legend, name_rows, name_ticks, new_axes, tick_numbers, write
-from jaxbreg.plots.labels import labels
 from jaxbreg.tables.compare import Comparison
 from jaxbreg.tables.compare_many import SampleDistance
 from jaxbreg.tables.findings.finding import LEVEL
@@ -46,7 +45,7 @@ def plot_many(rows: Sequence[SampleDistance], *, ax: "Axes | None" = None) -> "A
     ['column 0', 'not significant']
     """
     ax = ax or new_axes()
-    from jaxbreg.plots.text import font_for
+    from jaxbreg.plots.text import font_for, labels
 
     commonest = Counter(row.column for row in rows if row.column).most_common(len(MARKS))
     marks = {column: mark for (column, _), mark in zip(commonest, MARKS, strict=False)}

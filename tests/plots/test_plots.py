@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxbreg as jb
-from jaxbreg.plots.labels import labels
-from jaxbreg.plots.text import font_for
+from jaxbreg.plots.text import font_for, labels
 from jaxbreg.tables.compare import ColumnDistance, Comparison
 
 TEAMS = "sales", "billing", "returns", "support", "shipping", "legal"

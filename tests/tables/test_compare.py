@@ -167,12 +167,3 @@ def test_a_histograms_ticks_lie_apart_on_its_axis(rng, column):
     lefts = np.array(lefts, float)
     assert len(set(labels)) == len(labels) >= 2 and "nan" not in chart
     assert lefts.min() >= 0 and lefts.max() <= 100 and np.diff(lefts).min() > 15
-
-
-def test_a_relations_grid_has_the_differences_of_the_shares():
-    x = pd.DataFrame({"a": [*"pq"] * 50, "b": [0, 1] * 50})
-    y = x.assign(b=[0, 0, 1, 1] * 25)
-    chart = tostring(
-        figure(jb.Finding("relation", ("a", "b"), "", 0, (0, 0), 0, {}), paired(x, y)), "unicode"
-    )
-    assert Page(chart).texts[3:-1] == ["0", "1", "p", "-25.0", "+25.0", "q", "+25.0", "-25.0"]

@@ -89,8 +89,10 @@ def listed(items: Sequence[str]) -> str:
 
 def shortened(text: str, longest: int = 60) -> str:
     """The text, without its middle if it is too long."""
-    tail = longest // 3
-    return text if len(text) <= longest else f"{text[: longest - tail - 2]}…{text[-tail:]}"
+    tail = (longest - 1) // 3
+    if len(text) <= longest:
+        return text
+    return text[: longest - 1 - tail].rstrip() + "…" + text[len(text) - tail :].lstrip()
 
 
 def quoted(word: str) -> str:

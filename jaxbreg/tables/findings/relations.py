@@ -81,12 +81,12 @@ def _screened(
     return dict.fromkeys(changed, np.inf) | {pair: rank for rank, pair in enumerate(closest)}
 
 
-def crossed(first: Bins, second: Bins, pool: Pool) -> Partition:
+def _crossed(first: Bins, second: Bins, pool: Pool) -> Partition:
     of_row = first.of_row * np.uint16(len(second.counts)) + second.of_row
     return Partition.of(pool, of_row, len(first.counts) * len(second.counts))
 
 
-def coarsened(cells: Partition, of_first: np.ndarray, of_second: np.ndarray) -> Partition:
+def _coarsened(cells: Partition, of_first: np.ndarray, of_second: np.ndarray) -> Partition:
     """A cross table in wider bins, given each column's wider bin for each bin."""
     place = np.add.outer(of_first * (of_second.max() + 1), of_second).ravel()
     mass = np.stack([np.bincount(place, side) for side in cells.mass])
@@ -97,15 +97,15 @@ def _tests(
     first: Bins, second: Bins, pool: Pool, pair_level: float, any_level: float
 ) -> Iterator[Change]:
     """Tests a pair's unusual combinations, then any set of its cells, and then its correlation."""
-    fine = crossed(first, second, pool)
+    fine = _crossed(first, second, pool)
     for ranges in (8, 20):
         of_first, of_second = first.coarse(ranges, 2 * ranges), second.coarse(ranges, 2 * ranges)
-        cells = coarsened(fine, of_first, of_second)
+        cells = _coarsened(fine, of_first, of_second)
         counts = cells.observations().reshape(of_first.max() + 1, -1)
         lifts = np.ravel(counts * counts.sum() / (np.outer(counts.sum(1), counts.sum(0)) + 1e-300))
         level = UNUSUAL_PART * pair_level / (2 * len(UNUSUAL_LIFTS))
         yield strongest(cells.test(lifts < most, level) for most in UNUSUAL_LIFTS)
-    cells = coarsened(fine, first.coarse(4, 7), second.coarse(4, 7))
+    cells = _coarsened(fine, first.coarse(4, 7), second.coarse(4, 7))
     is_up = cells.mass[1] > cells.mass[0]
     yield strongest(cells.best_subset(way, CELLS_PART * any_level / 2) for way in (is_up, ~is_up))
     products = np.outer(_centred_ranks(first), _centred_ranks(second)).ravel()
@@ -164,9 +164,12 @@ def _example(first: Bins, second: Bins, cells: Partition) -> tuple[dict[str, obj
     masks = first.masks(of_first), second.masks(of_second)
     shares = masks[0] @ cells.mass.reshape(2, len(first.counts), -1) @ masks[1].T
     i, j = np.unravel_index(g_test(shares, cells.sizes).argmax(), shares.shape[1:])
-    rule = rule_details(
-        {first.name: first.described(of_first[i]), second.name: second.described(of_second[j])}
-    )
+    conditions = {
+        first.name: first.described(of_first[i]),
+        second.name: second.described(of_second[j]),
+    }
+    alone = [(masks[0][i], np.ones(len(second.counts))), (np.ones(len(first.counts)), masks[1][j])]
+    rule = rule_details(conditions, [cells.measure(np.outer(*m).ravel()).shares for m in alone])
     return rule, cells.measure(np.outer(masks[0][i], masks[1][j]).ravel())
 
 
@@ -179,7 +182,7 @@ def _say_relation(
     partners: list[str],
     names: Sequence[str],
 ) -> Detection:
-    rule, example = _example(first, second, crossed(first, second, pool))
+    rule, example = _example(first, second, _crossed(first, second, pool))
     text = f"The relation between {first.name} and {second.name} changed."
     correlations = _correlations(first, second, pool)
     # Two decimals show a smaller difference only by the luck of rounding.

@@ -62,11 +62,7 @@ def with_segment(
             return others
         if rival.finding.kind != "relation" and _reweighting_evidence(rule, pool) < 1:
             return others
-    details = rule_details(rule.conditions)
-    details["shares"] = {
-        f"{name} is {words}": list(shares_of(rows, pool).shares)
-        for (name, (words, _)), rows in zip(rule.conditions.items(), rule.holds, strict=True)
-    }
+    details = rule_details(rule.conditions, [shares_of(rows, pool).shares for rows in rule.holds])
     text = f"Rows where {details['rule']} are {against(change.shares, names)}."
     size = max([change.size, *(other.finding.size for other in related)])
     change = change._replace(size=size, significance=rule.significance, threshold=threshold)

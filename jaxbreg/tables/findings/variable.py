@@ -211,9 +211,10 @@ def between(edges: list[Labelled], first: int, stop: int) -> Condition:
     return text, {term: value for term, (value, _) in limits.items()}
 
 
-def rule_details(conditions: Mapping[str, Condition]) -> dict[str, object]:
-    """A finding's details for the rule that each of these columns meets its condition."""
+def rule_details(conditions: Mapping[str, Condition], shares: Sequence = ()) -> dict[str, object]:
+    """A finding's details for a rule, given each column's condition and any shares (2,) of each."""
+    parts = [f"{name} is {text}" for name, (text, _) in conditions.items()]
     return {
-        "rule": " and ".join(f"{name} is {text}" for name, (text, _) in conditions.items()),
+        "rule": " and ".join(parts),
         "conditions": [{"column": name, **terms} for name, (_, terms) in conditions.items()],
-    }
+    } | ({"shares": dict(zip(parts, map(list, shares), strict=True))} if shares else {})

@@ -7,15 +7,12 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from jaxbreg.core.thinning import random_stream
-from jaxbreg.data.pool import FITTED_ROWS, Pool
+from jaxbreg.data.pool import FITTED_ROWS
 from jaxbreg.tables.findings.finding import Finding, percent, shortened
-from jaxbreg.tables.findings.relations import coarsened, crossed
-from jaxbreg.tables.findings.variable import Bins, Variable
 from jaxbreg.tables.histograms import MOST_BARS, HistogramBins, PlottedColumn
 from jaxbreg.tables.pairs import Pair
-from jaxbreg.tables.report.markup import Content, table, tag
+from jaxbreg.tables.report.markup import Content, tag
 
-GRID_CELLS = 5
 #: A histogram has a tick at the roundest value in each of these parts of its axis.
 TICKS = np.array([[0, 0.15], [0.28, 0.43], [0.57, 0.72], [0.85, 1]])
 SIDES = "x", "y"  # These are the style sheet's classes for the two tables' colours.
@@ -31,11 +28,9 @@ def figure(finding: Finding, pair: Pair) -> Element:
         caption, chart = "Missing cells", _bars(details["shares"])
     elif finding.kind == "rounded":
         caption, chart = f"Round values of {finding.columns[0]}", _bars({"": finding.shares})
-    elif finding.kind == "segment":
+    elif finding.kind in ("segment", "relation"):
         together = {"all of these": finding.shares} if len(finding.columns) > 1 else {}
         caption, chart = "Rows that meet each condition", _bars(details["shares"] | together)
-    elif finding.kind == "relation":
-        caption, chart = _grid(finding.columns, pair)
     else:
         caption, chart = _column(finding, pair)
     return tag("figure", tag("figcaption", tag("b", caption), keys(pair.names)), chart)
@@ -114,42 +109,3 @@ def _histogram(shown: PlottedColumn, bins: HistogramBins) -> Element:
     return tag(
         "div.histogram", svg, tag("div.ticks", marks[:: 3 if max(map(len, labels)) > 6 else 1])
     )
-
-
-def _grid(columns: Sequence[str], pair: Pair) -> tuple[str, Content]:
-    """The difference of the tables' shares in each combination of two columns' wide bins."""
-    pool, places = Pool(*pair.inputs.samples), pair.inputs.encoding.places
-    down, along = (Variable(pair.field(c), places[c], pool, pair.names).binned() for c in columns)
-    of_down, of_along = (
-        c.coarse(GRID_CELLS, 1 if c.ordered > 1 else GRID_CELLS) for c in (down, along)
-    )
-    of_x, of_y = coarsened(crossed(down, along, pool), of_down, of_along).mass
-    moves = (of_y - of_x).reshape(of_down.max() + 1, -1)
-
-    def cell(move: float) -> Element:
-        depth = 0.7 * abs(move) / max(np.abs(moves).max(), 1e-12)
-        text = f"{100 * move:+.1f}" if abs(move) >= 5e-4 else "0"
-        return tag(f"div.{SIDES[int(move > 0)]}", text, style=f"--depth:{depth:.0%}")
-
-    rows: Iterable[list[Content]] = (
-        [name, *map(cell, row)] for name, row in zip(_labels(down, of_down), moves, strict=True)
-    )
-    x, y = pair.names
-    caption = f"{down.name} (down) and {along.name} (across)"
-    legend = tag("p.small", f"Each cell is its percentage of {y}, less that of {x}.")
-    return caption, [table("grid", ["", *_labels(along, of_along)], rows), legend]
-
-
-def _labels(column: Bins, of_bin: np.ndarray) -> list[str]:
-    labels, ends = [], ["", *(text for _, text in column.edges), ""]
-    for place in range(of_bin.max() + 1):
-        first, *others = bins = np.flatnonzero((of_bin == place) & (column.counts > 0)).tolist()
-        if not others and first in column.single_values:
-            labels.append(column.single_values[first][1])
-        elif first < column.ordered:
-            low, high = (ends[k] for k in (first, bins[-1] + 1))
-            labels.append(f"{low or 'up'} to {high}" if high else f"over {low}" if low else "any")
-        else:
-            word = "(others)" if others else column.words.get(first, "(others)")
-            labels.append("(missing)" if word is None else shortened(word, 30))
-    return labels
