@@ -133,9 +133,10 @@ def _many(
     left_out = _left_out(sources, [n for r in rows if r.test for n in r.test.left_out], reading)
 
     def report(in_full: bool) -> Content:
-        shown = {r.name: sections[r.name] for r in rows if in_full and r.pvalue <= LEVEL}
+        named = [row._replace(name=other.name) for other, row in zip(others, rows, strict=True)]
+        shown = {fit[r.name].name: sections[r.name] for r in rows if in_full and r.pvalue <= LEVEL}
         sizes = [len(other.rows) for other in others]
-        return pages.many_report(_described(reference), rows, sizes, left_out, shown)
+        return pages.many_report(_described(reference), named, sizes, left_out, shown)
 
     summary: Json = {
         "by": reference.by,

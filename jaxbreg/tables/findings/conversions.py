@@ -28,7 +28,7 @@ WHOLE_COLUMN = 0.9  # A larger fitted share is taken to be all the values, less 
 # down, must be huge, or a known unit that moves the values far apart in total variation. A part of
 # a short column must always move far apart, and the least factor will do for all of a long one.
 LEAST_FACTOR, HUGE_FACTOR, FAR_APART, MANY_ROWS = 1.5, 50, 0.97, 800
-MEDIAN_ERROR = 0.1  # A whole column's factor must be this close to that of its median size.
+MEDIAN_ERROR = 0.25  # A whole column's factor must be this close to that of its median size.
 
 
 class Conversion(NamedTuple):
@@ -115,6 +115,8 @@ def _fits(
     rival = fit(np.vstack([*rivals, ranges / ranges.sum(1, keepdims=True)]))[1].sum(1).min() / noise
 
     # It must fit in all the bins, and in those that the mapped part fills.
+    if factors[k] != 1 and not (is_known[k] or multiples[k] >= HUGE_FACTOR):
+        allowance = 0  # Only an exact fit tells such a factor from a difference of populations.
     is_filled = parts[k] * histograms[k] > (1 - parts[k]) * source
     part_noise = 1 / sizes[side] + parts[k] / sizes[1 - side]
     for terms in errors[k] / noise, errors[k, is_filled] / part_noise:

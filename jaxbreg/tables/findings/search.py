@@ -47,7 +47,7 @@ def find(
     detections = with_segment(detections, columns, pool, SEGMENT_PART * LEVEL, names, rng)
     detections.sort(key=lambda detection: -detection.finding.size)
     for k, detection in enumerate(detections[:MOST_LOCATED]):
-        if detection.finding.kind in LOCATED_KINDS:
+        if detection.finding.kind in LOCATED_KINDS and detection.finding.details.get("share") != 1:
             detections[k] = located(detection, columns, pool, names, rng)
     return [detection.finding for detection in detections]
 

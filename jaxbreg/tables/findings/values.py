@@ -283,7 +283,8 @@ def _say_rescaled(
         f"in {column.against(change, column.numbers)}{f' {summary}' if share == 1 else ''}"
     )
     size = max(share * distance * float(column.numbers.mass.sum(1).min()), change.size)
-    details = {"factor": factor, "offset": offset, **rule_details({column.name: where})}
+    details: dict[str, object] = {"factor": factor, "offset": offset, "share": share}
+    details |= rule_details({column.name: where})
     return column.detection(
         "rescaled", text, change._replace(size=size), medians=medians, **details
     )
