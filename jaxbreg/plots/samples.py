@@ -214,9 +214,9 @@ def _difference(shown: PlottedColumn, bins: HistogramBins) -> np.ndarray:
     """a p − b q on the grid, per unit of the scale, if a and b of the samples are in the bins."""
     at, masses = bins.places(bins.along(GRID)), shown.shares[:, shown.binned].sum(1)
     parts = {}
-    for side, sample in enumerate(sample.expanded() for sample in shown.samples):
-        if (kept := shown.is_binned(sample)).sum() > 1:
-            part, rng = sample.columns([0]).only(kept), random_stream()
+    for side in 0, 1:
+        if (part := shown.part(side)) and len((part := part.expanded()).points) > 1:
+            rng = random_stream()
             # Rounded values are spread over their steps, as in the histogram.
             places = bins.places(
                 part.points + bins.step * rng.uniform(-0.5, 0.5, part.points.shape)

@@ -107,9 +107,15 @@ class PlottedColumn:
         if field.origin:
             name = f"{field.name} − {field.exact(0)}" + (", in seconds" if field.is_time else "")
             field = Field(name, "number", field.fill, field.flagged, codes=field.codes)
-        self.field = field
+        self.field, self.samples = field, list(samples)
         self.bins: HistogramBins | None = None
-        self._count(samples)
+        points = np.vstack([sample.points for sample in samples])
+        # Complex numbers sort as pairs do, and far faster than the rows of an array.
+        _, first, place = np.unique(points @ [1, 1j][: points.shape[1]], True, True)
+        self.rows, self.of_row = points[first], np.split(place, [len(samples[0].points)])
+        weighted = zip(self.of_row, samples, strict=True)
+        self.shares = np.array([np.bincount(at, s.weights, len(first)) for at, s in weighted])
+        self.binned = ~self.rows[:, 1:].any(1)
         commonest = np.argsort(-self.shares.max(0).round(9), kind="stable")
         if field.kind == "text":
             self.bars = self.bars_of(commonest[:MOST_BARS])
@@ -133,9 +139,10 @@ class PlottedColumn:
         values, shares = self.rows[self.binned, 0], self.shares[:, self.binned]
         return np.array([np.histogram(values, bins.edges, weights=side)[0] for side in shares])
 
-    def is_binned(self, sample: Data) -> np.ndarray:
-        plain = ~sample.points[:, 1:].any(1)
-        return plain & np.isin(sample.points[:, 0], self.rows[self.binned, 0])
+    def part(self, side: int) -> Data | None:
+        """The histogram's rows of one sample."""
+        rows = self.binned[self.of_row[side]]
+        return self.samples[side].columns([0]).only(rows) if rows.any() else None
 
     @property
     def note(self) -> str:
@@ -145,30 +152,17 @@ class PlottedColumn:
         share = self.bar_shares.sum(1).mean()
         return f"{len(self.bars)} of {len(self.rows):,} values, {100 * share:.3g}% of rows"
 
-    def _count(self, samples: list[Data], masses: Sequence[float] = ()) -> None:
-        points = np.vstack([sample.points for sample in samples])
-        # Complex numbers sort as pairs do, and far faster than the rows of an array.
-        _, first, place = np.unique(points @ [1, 1j][: points.shape[1]], True, True)
-        places = zip(np.split(place, [len(samples[0].points)]), samples, strict=True)
-        self.samples, self.rows = samples, points[first]
-        self.shares = np.array([np.bincount(at, s.weights, len(first)) for at, s in places])
-        self.binned = ~self.rows[:, 1:].any(1) & ~np.isin(self.rows[:, 0], masses)
-
     def _bin(self) -> None:
         sizes = np.array([[sample.size] for sample in self.samples])
         least = np.maximum(BAR_SHARE, 2.5 / sizes)
         masses = _point_masses(self.rows[self.binned, 0], self.shares[:, self.binned], least)
         self.binned &= ~np.isin(self.rows[:, 0], masses)
         if heaps := _heaps(self.rows[self.binned, 0], (self.shares * sizes)[:, self.binned]):
-            (origin, step), samples = heaps, []
-            for sample in self.samples:
-                points, rows = sample.points.copy(), self.is_binned(sample)
-                points[rows, 0] = origin + step * np.floor((points[rows, 0] - origin) / step + 0.5)
-                samples.append(sample._replace(points=points))
-            self._count(samples, masses)
-        parts = [
-            s.columns([0]).only(rows) for s in self.samples if (rows := self.is_binned(s)).any()
-        ]
+            (origin, step), rows = heaps, self.rows.copy()
+            places = np.floor((rows[self.binned, 0] - origin) / step + 0.5)
+            rows[self.binned, 0] = origin + step * places
+            self.samples = [self.samples[k]._replace(points=rows[self.of_row[k]]) for k in (0, 1)]
+        parts = [part for side in (0, 1) if (part := self.part(side))]
         self.bins = bins = HistogramBins.of(parts, may_bend=self.field.kind != "date")
 
         values, is_word = self.rows[:, 0], self.rows[:, 1:].any(1)

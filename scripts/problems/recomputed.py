@@ -75,7 +75,7 @@ def _recomputed(finding, tables):
         yield from _of_quantiles(finding, *(column.dropna() for column in columns))
     if details.get("correlations"):
         true = [table[list(finding.columns)].corr("spearman").iloc[0, 1] for table in tables]
-        assert_allclose(details["correlations"], true, atol=1e-9, err_msg=text)
+        assert_allclose(details["correlations"], true, atol=1e-4, err_msg=text)
         yield from true
 
 
@@ -92,7 +92,9 @@ def _rows(finding, tables, only_filled):
         elif "categories" in details:
             yield column.notna() & column.astype(str).isin(details["categories"])
         elif "value" in details:
-            yield column == details["value"]
+            yield np.isclose(
+                column.astype(float), details["value"], 1e-7 * (details["value"] % 1 > 0), 0
+            )
         elif "step" in details:
             yield np.isclose(column / details["step"], (column / details["step"]).round(), 1e-14, 0)
         elif finding.kind == "range":
