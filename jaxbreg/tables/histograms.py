@@ -115,7 +115,7 @@ class PlottedColumn:
         self.rows, self.of_row = points[first], np.split(place, [len(samples[0].points)])
         weighted = zip(self.of_row, samples, strict=True)
         self.shares = np.array([np.bincount(at, s.weights, len(first)) for at, s in weighted])
-        self.binned = ~self.rows[:, 1:].any(1)
+        self.binned = self.rows[:, 1:].sum(1) == 0
         commonest = np.argsort(-self.shares.max(0).round(9), kind="stable")
         if field.kind == "text":
             self.bars = self.bars_of(commonest[:MOST_BARS])

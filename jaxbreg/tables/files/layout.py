@@ -72,7 +72,10 @@ def check_totals(source: Source) -> None:
     """Refuse a row at either end whose first cell is a label such as Total."""
     stored, count = source.stored, len(source.rows)
     assert stored is not None
-    columns = stored.values() if isinstance(stored, dict) else stored.columns
+    if isinstance(stored, dict):
+        columns = list(stored.values())
+    else:  # The label of a row of typed cells is in its first column of text.
+        columns = [column for column in stored.columns if "string" in str(column.type)]
     for row in *range(count)[:1], *range(1, count)[-MARGIN:]:
         label, cells = next(((str(c[row]), c) for c in columns if _is_given(str(c[row]))), ("", ()))
         total = TOTAL.fullmatch(label.strip())
