@@ -97,13 +97,12 @@ def _parquet(path: Path, name: str) -> "pyarrow.Table":
         raise ValueError("a folder must hold Parquet files, and it has none")
     # pyarrow would keep only the columns of the first file.
     schemas = dataset.schema, *(part.physical_schema for part in dataset.get_fragments())
-    # A column may also be a categorical in only some of them.
+    # A column may also be a categorical in only some files.
     plain = (
         [f.with_type(f.type.value_type) if arrow.types.is_dictionary(f.type) else f for f in s]
         for s in schemas
     )
     schema = arrow.unify_schemas(list(map(arrow.schema, plain)), promote_options="permissive")
-    schema = schema.with_metadata(dataset.schema.metadata or {})
     check_size(dataset.count_rows(), len(schema), name)
     return datasets.dataset(path, schema, partitioning=partitioning).to_table()
 

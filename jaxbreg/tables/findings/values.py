@@ -37,24 +37,16 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
         if np.count_nonzero(cells.counts) < 2 or not cells.sizes.all():
             return
         point, outside = _point(cells, level), _outside(column, cells, level)
-        (shift, where), (rounding, step) = (
-            _shift(column, cells, level),
-            _rounding(column, cells, level),
-        )
+        shift, where = _shift(column, cells, level)
+        rounding, step = _rounding(column, cells, level)
         evidence = strongest([point, shift, outside, rounding])
         if evidence.margin <= 0:
             return
         histograms = column.values, cells.shares[:, column.is_number], cells.sizes
         linear, has_zero = conversion(*histograms), not (column.is_date or column.field.origin)
         # A part that is all one value is a point mass, whatever factor would also make it.
-        is_several = linear and np.ptp(point.shares) < NEARLY * linear.share
-        if (
-            linear
-            and linear.factor != 1
-            and has_zero
-            and is_several
-            and column.numbers.restated(shift)
-        ):
+        is_rescaled = linear and linear.factor != 1 and np.ptp(point.shares) < NEARLY * linear.share
+        if linear and is_rescaled and has_zero and column.numbers.restated(shift):
             yield _say_rescaled(column, linear, shift.with_test_of(evidence), where)
             return
 
@@ -79,12 +71,8 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
         is_point = point.margin > 0 and not is_shifted
         stands_out = is_point and _stands_out(column, cells, point)
         # A slight move of each value opens gaps as large as the values' own shares.
-        if (
-            not stands_out
-            and are_new
-            and gaps.on_different_grids
-            and gaps.ks < 2 * cells.shares.max()
-        ):
+        is_slight = gaps.on_different_grids and gaps.ks < 2 * cells.shares.max()
+        if are_new and is_slight and not stands_out:
             yield _say_other_grid(column, evidence)
             return
         if stands_out or (

@@ -43,7 +43,7 @@ def pair_report(
     first, *others = _verdict(comparison)
     scale = gauge(distance.value, distance.interval, differ)
     yield tag("div.verdict", tag("p", tag("strong", first)), scale, (tag("p", t) for t in others))
-    yield _notes(distance.note, left_out_of_comparison(comparison.left_out).replace("l", "L", 1))
+    yield _notes(distance.note, _left_out(comparison.left_out))
     yield particulars(comparison, row_numbers, plotted)
 
 
@@ -89,7 +89,7 @@ def many_report(
     if any(is_least(test.pvalue, most) for test in tests):
         least = min(len(tests) / (most + 1), 1)
         yield tag("p", f"The least possible adjusted p is {least:.3g}, with {most:,} permutations.")
-    yield _notes(left_out_of_comparison(left_out).replace("l", "L", 1))
+    yield _notes(_left_out(left_out))
 
     def cells(k: int, row: SampleDistance) -> list[Content]:
         name = tag("a", row.name, href=f"#sample-{k}") if row.name in sections else row.name
@@ -132,6 +132,11 @@ def _verdict(comparison: Comparison) -> Iterator[str]:
     yield f"p = {test.pvalue:.3g}{least} with {test.permutations:,} permutations"
     if comparison.pair.absent:
         yield "These figures are for the columns that both tables have."
+
+
+def _left_out(columns: Sequence[str]) -> str:
+    remark = left_out_of_comparison(columns)
+    return remark[:1].upper() + remark[1:]
 
 
 def _notes(*texts: str) -> Content:
