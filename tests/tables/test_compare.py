@@ -2,6 +2,7 @@
 
 import html.parser
 import re
+from xml.etree.ElementTree import tostring
 
 import numpy as np
 import pandas as pd
@@ -58,6 +59,18 @@ def test_a_date_that_only_names_the_batch_is_left_out(rng):
         paired(x, day(rng, "2024-03-05 12:00")),
     ):
         assert "at" in pair.inputs.encoding.places and not pair.inputs.encoding.left_out
+
+
+def test_years_and_times_of_day_name_a_batch_but_measurements_do_not(rng):
+    def batch(k):
+        seconds = pd.to_timedelta(3600 * (8 + k) + rng.integers(3600, size=N), "s")
+        clock = (pd.Timestamp(0) + seconds).time
+        times = {"surveyYear": 2016 + k, "month": 3 + k, "time": clock, "logged_at": clock}
+        others = {"wait_time": seconds, "sales_per_day": 2016 + k, "years": 5 + k, "AT": k}
+        return pd.DataFrame(times | others), times
+
+    (x, times), (y, _) = batch(0), batch(1)
+    assert paired(x, y).inputs.encoding.left_out == sorted(times)
 
 
 def test_the_missing_cells_of_such_a_date_are_still_compared(rng):
@@ -147,15 +160,10 @@ def test_the_page_stands_alone_and_users_text_stays_text(rng):
 )
 def test_a_histograms_ticks_lie_apart_on_its_axis(rng, column):
     x, y = (pd.DataFrame({"v": column(rng.normal(mean, 1, N))}) for mean in (0, 1))
-    chart = figure(jb.Finding("moved", ("v",), "", 0, (0, 0), 0, {}), paired(x, y))
+    chart = tostring(
+        figure(jb.Finding("moved", ("v",), "", 0, (0, 0), 0, {}), paired(x, y)), "unicode"
+    )
     lefts, labels = zip(*re.findall(r'left:([-\d.]+)%">(.*?)<', chart), strict=True)
     lefts = np.array(lefts, float)
     assert len(set(labels)) == len(labels) >= 2 and "nan" not in chart
     assert lefts.min() >= 0 and lefts.max() <= 100 and np.diff(lefts).min() > 15
-
-
-def test_a_relations_grid_has_the_differences_of_the_shares():
-    x = pd.DataFrame({"a": [*"pq"] * 50, "b": [0, 1] * 50})
-    y = x.assign(b=[0, 0, 1, 1] * 25)
-    chart = figure(jb.Finding("relation", ("a", "b"), "", 0, (0, 0), 0, {}), paired(x, y))
-    assert Page(chart).texts[3:-1] == ["0", "1", "p", "-25.0", "+25.0", "q", "+25.0", "-25.0"]

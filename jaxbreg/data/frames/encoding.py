@@ -4,15 +4,16 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from jaxbreg.data.frames.amounts import match_amount
 from jaxbreg.data.frames.cells import Cells, Format, Locale
 from jaxbreg.data.frames.identifiers import FEWEST_ROWS, is_identifier, lists_values
-from jaxbreg.data.frames.origins import origin_of
 from jaxbreg.data.frames.table import (
+    DAY,
+    LONG,
     MOST_CATEGORIES,
     SECOND,
     CellError,
@@ -23,6 +24,9 @@ from jaxbreg.data.frames.table import (
     moment_label,
 )
 from jaxbreg.data.ranks import middle_ranks
+
+BILLION = 10**9  # An origin is a multiple of this or of a day, so that round values stay round.
+MERGED_TIMES = 0.05  # This share of the distinct times may merge with a neighbour.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Field:
             return self.with_origin(value)
         if self.kind == "date":
             return moment_label(round(value * 1e6) * 1000)
-        return float(label_of(value)) + 0.0
+        return float(label_of(value) if self.single else value) + 0.0
 
     def label(self, value: float) -> str:
         """An encoded value as text."""
@@ -93,7 +97,24 @@ class Field:
             return "true" if value else "false"
         if self.style == "clock":
             return clock_label(self.origin + value)
-        return str(self.exact(value)).removesuffix(".0")
+        plain = self.kind != "date" and not self.origin
+        return str(float(label_of(value)) + 0.0 if plain else self.exact(value)).removesuffix(".0")
+
+    def roundest(self, low: float, high: float) -> float:
+        """The roundest number or time, from `low` up to but not including `high`."""
+        low, middle = float(low), float(low / 2 + high / 2)
+        if self.is_time and abs(middle) < 1e15:
+            starts = "YMDhms" if self.kind == "date" and not self.origin else "Dhms"
+            times = np.array([low, middle, high]).astype("M8[s]")
+            rounded = (times.astype(f"M8[{unit}]").astype("M8[s]").astype(float) for unit in starts)
+            candidates = itertools.chain(*map(np.ndarray.tolist, rounded))
+        else:
+            candidates = itertools.chain([0.0])
+        digits = (float(f"{value:.{k}g}") for k in range(1, 15) for value in (middle, low))
+        values: Iterable[float] = itertools.chain(candidates, digits)
+        if self.single:
+            values = (float(np.float32(value)) for value in values)
+        return next((value for value in values if low <= value < high), low)
 
     def cell(self, row: np.ndarray) -> str:
         """A row of its encoded columns as text."""
@@ -283,3 +304,41 @@ def _clash(name: str, kind: str, sample: str, column: Column, row: np.integer) -
         f"Column {name!r} is of the kind {kind}, but in {sample} it is {other_kind}, such as "
         f"{column.cell(int(row))!r}. Convert one, or leave it out."
     )
+
+
+def origin_of(name: str, columns: Sequence[Column]) -> int:
+    """The origin of a column of each sample, in its units or in seconds. Usually it is 0."""
+    columns = [column for column in columns if len(column.present)]
+    if all(column.exact is None for column in columns):
+        return 0
+    values = np.concatenate([column.present for column in columns])
+    if len(np.unique(values)) == len(values):
+        return 0
+    is_time = any(column.is_time for column in columns)
+    exact = [c for c in columns if c.is_time == is_time and not _has_lost_digits(c)]
+    ticks = {tick for column in exact for tick in column.ticks()}
+    step = DAY if is_time else BILLION
+    median = np.quantile(np.fromiter(ticks, float), 0.5, method="lower")
+    middle = int(np.nan_to_num(median)) // (exact[0].unit * step) * step
+    if len(exact) < len(columns):  # Floats equal exact values only if those are rounded alike.
+        origins = [0]
+    elif not is_time and np.ptp(values) < LONG:  # A new point's last digits then count too.
+        origins = [middle]
+    else:
+        origins = [0, middle]
+    # Over months, float64 resolves only several nanoseconds. A few times that close are no loss.
+    needed = len(ticks) * (1 - MERGED_TIMES) if is_time else len(ticks)
+    for origin in origins:
+        measured = np.concatenate([column.minus(origin) for column in exact])
+        kept = len(np.unique(measured[~np.isnan(measured)]))
+        if kept == len(ticks) or (origin == origins[-1] and kept >= needed):
+            return origin
+    raise ValueError(
+        f"Some values of {name!r} differ only in their last digits, which float64 cannot keep "
+        "apart beside its other values. If they are codes, make the column a categorical (in a "
+        "file, use --categories). Otherwise round them, or leave it out."
+    )
+
+
+def _has_lost_digits(column: Column) -> bool:
+    return column.single or (column.exact is None and np.abs(column.present).max() >= LONG)

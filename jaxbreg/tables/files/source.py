@@ -18,8 +18,6 @@ from jaxbreg.data.rows import effective_size
 if TYPE_CHECKING:
     import pyarrow
 
-LISTED = 8  # A message lists so many names.
-
 #: A file's columns as they were stored, under their names as those were written.
 Stored: TypeAlias = "dict[str, Sequence[str]] | pyarrow.Table"
 
@@ -147,9 +145,9 @@ class Source:
             return "needs at least 2 values of --groups, and has 1"
         return ""
 
-    def locate(self, column: str, row: int) -> str:
+    def locate(self, column: str | None, row: int) -> str:
         place = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
-        return f"{self.name}, {place}, column {column!r}"
+        return f"{self.name}, {place}" + ("" if column is None else f", column {column!r}")
 
     def part(self, rows: np.ndarray, by: str, label: str) -> "Source":
         weights, groups = (None if v is None else v[rows] for v in (self.weights, self.groups))
@@ -174,8 +172,3 @@ def meant(asked: Collection[str], names: Sequence[str]) -> list[str]:
 def name_key(name: str) -> str:
     """What two spellings of one column's name share."""
     return re.sub(r"[\s_.]+", " ", tidied(name)).strip().casefold()
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - LISTED:,} more" if len(names) > LISTED else ""
-    return ", ".join(names[:LISTED]) + more

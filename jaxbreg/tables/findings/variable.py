@@ -55,6 +55,13 @@ class Variable:
         """The cells of each table's least and greatest value, shape (2, 2)."""
         return np.array([np.flatnonzero(m * self.is_number)[[0, -1]] for m in self.cells.mass])
 
+    def fingerprint(self) -> int:
+        """A number that its copies share: under other names, or in other units for numbers."""
+        if len(self.values) > 2:
+            return hash(self.cells.of_row.tobytes())
+        _, first, cell = np.unique(self.cells.of_row, return_index=True, return_inverse=True)
+        return hash(first[cell].tobytes())
+
     def outside(self, side: int) -> np.ndarray:
         """A mask of the numbers outside one table's range."""
         low, high = self.limits[side]
@@ -107,21 +114,8 @@ class Variable:
         # An edge may be anywhere from its first value up to the value after its last.
         places = places[:, places[0] < len(values) - 1]
         limits = values[places[0]], values[np.minimum(places[1] + 1, len(values) - 1)]
-        edges = np.unique([self._roundest(*pair) for pair in np.transpose(limits).tolist()])
+        edges = np.unique([self.field.roundest(*pair) for pair in np.transpose(limits).tolist()])
         return edges[np.unique(np.searchsorted(values, edges, "right"), return_index=True)[1]]
-
-    def _roundest(self, low: float, high: float) -> float:
-        """The number with the fewest digits, from `low` up to but not including `high`."""
-        middle = low / 2 + high / 2
-        if self.field.is_time:
-            seconds = (86_400, 3600, 600, 60, 1)
-            candidates = (value // step * step for step in seconds for value in (low, middle))
-        else:
-            digits = range(1, 15)
-            candidates = (float(f"{value:.{k}g}") for k in digits for value in (low, 0, middle))
-        if self.field.single:
-            candidates = (float(np.float32(value)) for value in candidates)
-        return next((value for value in candidates if low <= value < high), low)
 
     def binned(self) -> "Bins":
         counts = self.cells.counts[: len(self.values)]
@@ -217,9 +211,10 @@ def between(edges: list[Labelled], first: int, stop: int) -> Condition:
     return text, {term: value for term, (value, _) in limits.items()}
 
 
-def rule_details(conditions: Mapping[str, Condition]) -> dict[str, object]:
-    """A finding's details for the rule that each of these columns meets its condition."""
+def rule_details(conditions: Mapping[str, Condition], shares: Sequence = ()) -> dict[str, object]:
+    """A finding's details for a rule, given each column's condition and any shares (2,) of each."""
+    parts = [f"{name} is {text}" for name, (text, _) in conditions.items()]
     return {
-        "rule": " and ".join(f"{name} is {text}" for name, (text, _) in conditions.items()),
+        "rule": " and ".join(parts),
         "conditions": [{"column": name, **terms} for name, (_, terms) in conditions.items()],
-    }
+    } | ({"shares": dict(zip(parts, map(list, shares), strict=True))} if shares else {})
