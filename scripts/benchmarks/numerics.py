@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from functools import partial
 from unittest import mock
 
 import jax
@@ -10,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbreg as jb
+from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.batch.programs import Pipeline, forget_programs
-from jaxbreg.core.numerics import compiling, linalg
+from jaxbreg.core.numerics import compiling, device, linalg, special, sums
 from scripts.benchmarks.harness import main, timed
 
-ROUNDS, REPLICATES = 21, 16
+ROUNDS, REPLICATES = 21, 32
 RATIO, DIFFERENCE = (
     (jb.Logistic(), jb.ExpQuadraticRatio()),
     (jb.DensityPower(1), jb.GaussianDifference()),
 )
+CURVED = jb.Logistic(), jb.RatioModel(lambda t, x: t[0] + t[1] * jnp.tanh(t[2] * x[0]), (1.0, 1.0, 1.0))
 
 
 def without_option(name):
@@ -38,6 +41,15 @@ def replaced(*pairs):
     ]
 
 
+class NeverSet:
+    """A context whose value stays False."""
+
+    value = False
+
+    def __call__(self, value):
+        return contextlib.nullcontext()
+
+
 def plain_gram(left, right, weights):
     return (left * weights[None]) @ right.T
 
@@ -48,23 +60,24 @@ def plain_lifted_rows(matrix, rows):
 
 def ablations():
     """For each, the method, rows and columns where it matters, and the patches that remove it."""
-    short, long = (DIFFERENCE, 1000, 1), (DIFFERENCE, 20_000, 1)
-    ratio = RATIO, 20_000, 3
-    for option in compiling.SERIAL:
-        yield option, ratio, without_option(option)
+    long, ratio = (DIFFERENCE, 20_000, 1), (RATIO, 20_000, 3)
+    for option in compiling.accepted_options(True).keys() & compiling.SERIAL:
+        yield option, (RATIO, 4000, 3), without_option(option)
     for name, task, pairs in [
-        ("matvec", short, [(linalg.matvec, jnp.matmul)]),
         ("transform_columns", ratio, [(linalg.transform_columns, jnp.matmul)]),
-        ("column_sums", ratio, [(linalg.column_sums, lambda matrix: matrix.sum(0))]),
-        ("lifted_rows", ratio, [(linalg.lifted_rows, plain_lifted_rows)]),
+        ("column_sums", (DIFFERENCE, 4000, 3), [(linalg.column_sums, lambda matrix: matrix.sum(0))]),
+        ("lifted_rows", (DIFFERENCE, 4000, 3), [(linalg.lifted_rows, plain_lifted_rows)]),
         ("gram", long, [(linalg.gram, plain_gram)]),
-        ("row_sums", long, [(compiling.for_our_options, lambda *_: contextlib.nullcontext())]),
+        ("row_sums", long, [(sums.LOOP_EMITTER, NeverSet())]),
+        ("fused_sums", (CURVED, 4000, 1), [(sums.fused_sums, lambda fn, *rows: fn(*rows))]),
+        ("exact_precision", long, [(device.FOR_A_CPU, NeverSet())]),
+        ("_log1p", (RATIO, 20_000, 1), [(special._log1p, jnp.log1p)]),
     ]:
         yield name, task, replaced(*pairs)
 
 
 def compiled(task, patches=()):
-    """A function that fits one chunk of the task, and the processor time that compiling took."""
+    """A function that fits the task's chunks, and the processor time that compiling took."""
     (method, *shape), chunks, call = task, [], Pipeline.__call__
     xs, ys = np.random.default_rng(0).normal(size=(2, REPLICATES, *shape))
 
@@ -81,9 +94,8 @@ def compiled(task, patches=()):
         _, seconds = timed(
             jb.fit_batch, *method, 0.9 * xs + shape[1] ** -0.5, ys, clock=time.process_time
         )
-    pipeline, arguments = max(chunks, key=lambda chunk: chunk[1][0].sum())
-    arguments = jax.device_put(arguments)
-    return lambda: pipeline(*arguments), seconds
+    ready = [partial(pipeline, *jax.device_put(arguments)) for pipeline, arguments in chunks]
+    return lambda: map_in_threads(lambda run: jax.block_until_ready(run()), ready), seconds
 
 
 def gains():
@@ -96,7 +108,7 @@ def gains():
         if task not in ours:
             ours[task] = compiled(task)
         runs, compiling_times = zip(ours[task], compiled(task, patches), strict=True)
-        times = [[timed(run, clock=time.process_time)[1] for run in runs] for _ in range(ROUNDS)]
+        times = [[timed(run)[1] for run in runs] for _ in range(ROUNDS)]
         warm = np.median([plain / tuned for tuned, plain in times])
         print(f"{name:48}{warm:6.2f}{compiling_times[1] / compiling_times[0]:11.2f}", flush=True)
 

@@ -39,7 +39,6 @@ SERIAL = {
     # This pass spreads a kernel over cores. Only optional passes may go here: XLA aborts the
     # process on what a needed one would have removed.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_cpu_prefer_vector_width": 512,
     # These shorten compiling. The last, which halves it, went in jax 0.11.
     "xla_backend_optimization_level": 1,

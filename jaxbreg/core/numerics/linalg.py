@@ -12,8 +12,6 @@ from jaxbreg.core.numerics.device import exact_precision, on_gpu
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.sums import weighted_sums
 
-FUSED_ENTRIES = 64  # the largest matrix whose product with a vector is written out
-
 
 def _written_out(size: int) -> bool:
     """Whether a GPU takes a matrix so small entry by entry, which spares it many kernels."""
@@ -36,15 +34,10 @@ def matmul(*matrices: Array) -> Array:
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
-    """matrix @ vector. A small one is written as a sum, which XLA fuses with its neighbours.
-
-    jax 0.10.2 miscompiles large sums of that form under `vmap`.
-    """
+    """matrix @ vector, in full precision."""
     if _written_out(len(vector)):
         return transform_columns(matrix, vector[:, None])[:, 0]
-    if matrix.size > FUSED_ENTRIES:
-        return jnp.matmul(matrix, vector, precision=exact_precision())
-    return (matrix * vector[None, :]).sum(1)
+    return jnp.matmul(matrix, vector, precision=exact_precision())
 
 
 def identity(like: Array) -> Array:
