@@ -5,16 +5,20 @@ from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.batch.sweep import Sweep, sweep
 from jaxbreg.batch.uncertainty import Bootstrap, bootstrap, uncertainty
 from jaxbreg.core.fit import fit, objective
-from jaxbreg.core.inference.influence import Influence, bias_bound, influence, row_influence
-from jaxbreg.core.inference.row_weights import row_weights
+from jaxbreg.core.inference.influence import (
+    Influence,
+    bias_bound,
+    influence,
+    row_influence,
+    row_weights,
+)
 from jaxbreg.core.inference.sandwich import Uncertainty
 from jaxbreg.core.kernels.kernel_fit import kernel_fit
 from jaxbreg.core.kernels.losses import kl_loss, l1_loss, l2_loss
 from jaxbreg.core.kernels.mmd import mmd_loss
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.conditional import ConditionalModel
-from jaxbreg.core.models.custom import RatioModel, RieszModel
-from jaxbreg.core.models.frozen import thaw
+from jaxbreg.core.models.custom import RatioModel, RieszModel, thaw
 from jaxbreg.core.models.glm import GLM
 from jaxbreg.core.models.integrated import DensityModel, DifferenceModel
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio

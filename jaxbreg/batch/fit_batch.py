@@ -104,7 +104,7 @@ def fit_batch(
         return without_padding(fits, samples)
 
     with jax.core.eval_context():  # its data may be constants within a caller's `jit`
-        return on_local_replicates(fit_local, xs, ys, init)
+        return on_local_replicates(fit_local, xs, ys, init).named_after(xs)
 
 
 def _inits(model: Model, init: Theta, samples: Sequence[Sample]) -> Theta:

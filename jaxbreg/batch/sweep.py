@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from jaxbreg.batch.map_batch import Strategy, map_batch
-from jaxbreg.batch.refit import cold_start, warm_start
+from jaxbreg.batch.map_batch import Strategy
+from jaxbreg.batch.refit import Refits, cold_start, with_weights
 from jaxbreg.core.arguments import (
     SolverLike,
     checked_method,
@@ -21,18 +21,15 @@ from jaxbreg.core.arguments import (
     checked_solver,
     point_like,
 )
-from jaxbreg.core.fit import fit_values, fit_with_derivatives, without_padding
-from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.numerics.calculus import defined_where
+from jaxbreg.core.fit import without_padding
+from jaxbreg.core.models.base import Model
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, is_traced, jit
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.numerics.pytree import select
+from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.resampling import random_part, rest
 from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Rows, Sample, SampleLike
 from jaxbreg.core.scores import Brier, DensityPower, Score
-from jaxbreg.core.solvers.base import Solver
-from jaxbreg.core.standardise import Affine
-from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles, pad
 
 
@@ -103,28 +100,33 @@ def sweep(
     grid = _grid({"alpha": alpha, "penalty": penalty}, samples[0].points.dtype)
     rows = pad(samples, coarse=not model.flexible) if eager else samples
     count, folds = len(jax.tree.leaves(grid)[0]), int(folds)
-    shared = model, solver, rows, _folds(rows, folds), eager
+    masks = _folds(rows, folds)
 
-    def run(job: tuple[dict[str, Array], Array, Theta]) -> tuple[Fit, Array]:
-        setting, fold, init = job
-        varied = traced_score
+    def pose(
+        job: tuple[dict[str, Array], Array],
+    ) -> tuple[Score, PenaltyFunction | None, Model, list[Array]]:
+        (setting, fold), varied = job, traced_score
         if alpha is not None:
             varied = score.with_alpha(setting["alpha"]).traced(point_like(samples), signed=False)
-        return _fit_fold(varied, setting.get("penalty"), fold, init, *shared)
+        weights = [
+            Rows.of(sample).weights * rest(jnp.asarray(mask)[fold])
+            for sample, mask in zip(rows, masks, strict=True)
+        ]
+        return varied, checked_penalty(setting.get("penalty")), model.for_score(varied), weights
 
     # No row is in the last fold, so that its fit is to all of them. The others begin at that fit.
+    refits = Refits(pose, solver, rows, strategy)
     cold = cold_start(model, samples, count) if eager else None
-    fits, _ = map_batch(run, (grid, np.full(count, folds), cold), strategy=strategy)
+    fits = refits.starting_at(cold, (grid, np.full(count, folds)))
     settings = {name: values.repeat(folds) for name, values in grid.items()}
-    jobs = (
-        settings,
-        np.tile(np.arange(folds), count),
-        warm_start(fits, cold, folds) if eager else None,
+    of_folds = refits.near(fits, cold, (settings, np.tile(np.arange(folds), count)))
+    judge: Score = Brier() if model.target.is_ratio and not model.signed else DensityPower(1)
+    held_out = _held_out(
+        traced_score if score.is_local else judge, fits, of_folds, rows, masks, eager
     )
-    held_out = _by_setting(fits, *map_batch(run, jobs, strategy=strategy))
     if eager:
         fits, grid = jax.device_put((without_padding(fits, samples), grid))
-    return Sweep(grid.get("alpha"), grid.get("penalty"), fits, held_out)
+    return Sweep(grid.get("alpha"), grid.get("penalty"), fits.named_after(x), held_out)
 
 
 def _grid(given: dict[str, ArrayLike | None], dtype: np.dtype) -> dict[str, Array]:
@@ -150,45 +152,30 @@ def _folds(samples: Sequence[Sample], folds: int) -> list[Array]:
     ]
 
 
-@partial(jit, static_argnums=8)
-def _fit_fold(
-    score: Score,
-    ridge: Array | None,
-    fold: Array,
-    init: Theta,
-    model: Model,
-    solver: Solver,
+@partial(jit, static_argnums=5, serial=True)
+def _held_out(
+    judge: Score,
+    fits: Fit,
+    of_folds: Fit,
     samples: Sequence[Sample],
-    folds: Sequence[Array],
-    eager: bool,
-) -> tuple[Fit, Array]:
-    """The fit to the rows outside a fold, and its score on those inside."""
-    method = score, checked_penalty(ridge), model, solver
-    judge: Score = Brier() if model.target is Target.RATIO and not model.signed else DensityPower(1)
-    judge = score if score.is_local else judge
-    given = [Rows.of(sample) for sample in samples]
-    outside = [r.weights * rest(masks[fold]) for r, masks in zip(given, folds, strict=True)]
-    # The last fold has no rows, and its score is not used.
-    inside = [
-        r.weights * masks[fold % (len(masks) - 1)] for r, masks in zip(given, folds, strict=True)
-    ]
+    masks: Sequence[Array],
+    padded: bool,
+) -> Array:
+    """Each setting's mean score on the folds. All are in one frame, and so in one unit."""
+    count, folds, frame = len(fits.status), len(masks[0]) - 1, fits[0].frame
+    tiles, weights = Tiles.of_samples(samples, padded), [Rows.of(s).weights for s in samples]
 
-    def held_out(model: Model, frame: Affine, theta: Theta, tested: Tiles) -> Array:
-        return Problem(judge, None, model, frame, tested).loss(theta)
+    def of_fold(job: tuple[Fit, Array]) -> Array:
+        fit, fold = job
+        theta = fit.model.transform(fit.standard_theta, fit.frame.seen_from(frame))
+        tested = with_weights(
+            tiles, [w * mask[fold] for w, mask in zip(weights, masks, strict=True)]
+        )
+        at = judge, fit.model, theta, tested
+        # A failed fit is cut off from its derivatives, whose NaN would reach the other settings.
+        score, model, theta, tested = select(fit.converged, at, lax.stop_gradient(at))
+        return Problem(score, None, model, frame, tested).loss(theta)
 
-    def weighted(weights: Sequence[Array]) -> list[Sample]:
-        return [Sample(r.points, part) for r, part in zip(given, weights, strict=True)]
-
-    fit = (fit_values if eager else fit_with_derivatives)(*method, weighted(outside), init)
-    tested = Tiles.of_samples(weighted(inside), padded=eager)
-    at = fit.model, fit.frame, fit.standard_theta, tested
-    if eager:  # no derivative is taken, so a failure needs no marking
-        return fit, held_out(*at)
-    return fit, defined_where(fit.converged & tested.is_finite(), held_out, *at)
-
-
-@jit
-def _by_setting(fits: Fit, of_folds: Fit, scores: Array) -> Array:
-    shape = len(fits.status), -1
-    converged = fits.converged & of_folds.converged.reshape(shape).all(1)
-    return jnp.where(converged, scores.reshape(shape).mean(1), jnp.inf)
+    scores = lax.map(of_fold, (of_folds, np.tile(np.arange(folds), count))).reshape(count, folds)
+    converged = fits.converged & of_folds.converged.reshape(count, folds).all(1)
+    return jnp.where(converged, scores.mean(1), jnp.inf)

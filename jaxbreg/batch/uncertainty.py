@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxbreg.batch.devices import replicates_that_fit
-from jaxbreg.batch.map_batch import Strategy, map_batch
-from jaxbreg.batch.refit import cold_start, refit, warm_start
+from jaxbreg.batch.map_batch import Strategy, map_batch, total_bytes
+from jaxbreg.batch.refit import Refits, cold_start
 from jaxbreg.core.arguments import (
     Penalty,
     SolverLike,
@@ -26,8 +25,8 @@ from jaxbreg.core.inference.sandwich import (
     Uncertainty,
     allow_for_noise,
     normal_quantile,
-    null_noise,
     sandwich,
+    understatement,
 )
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.arrays import even_share
@@ -38,7 +37,6 @@ from jaxbreg.core.result import Fit
 from jaxbreg.core.sample import Sample, SampleLike
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
-from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import pad
 
 
@@ -136,45 +134,47 @@ def bootstrap(
     if replicates < 2:
         raise ValueError(f"A bootstrap needs at least 2 replicates, not {replicates}.")
     score, penalise, model, samples = checked_method(score, penalty, model, x, y)
-    method = score, penalise, model, checked_solver(solver, model, samples, penalty)
-    if any((sample.weights < 0).any() for sample in samples):
+    solver = checked_solver(solver, model, samples, penalty)
+    if any(s.given_weights is not None and (s.given_weights < 0).any() for s in samples):
         raise ValueError("A sample with negative weights cannot be resampled.")
     rows = pad(samples, coarse=not model.flexible)
     length, start = len(rows[0].points), cold_start(model, samples, 1)
     if init is not None:
         start = jax.tree.map(lambda leaf: leaf[None], checked_theta(model, init, samples, "init"))
 
-    def fit_each(weights: Sequence[ArrayLike], inits: Theta) -> Fit:
-        fits = map_batch(
-            lambda pair: refit(*method, rows, *pair), (weights, inits), strategy=strategy
-        )
-        return jax.device_get(without_padding(fits, samples))
-
-    whole = fit_each([np.asarray(sample.given_weights)[None] for sample in rows], start)
+    refits = Refits(lambda weights: (score, penalise, model, weights), solver, rows, strategy)
+    as_given = [np.asarray(sample.given_weights)[None] for sample in rows]
+    whole = jax.device_get(refits.starting_at(start, as_given))
     if whole.status[0] == Status.NON_FINITE:
         raise ValueError(f"Nothing to resample: {Status.NON_FINITE.message}.")
-    most = replicates_that_fit(sum(sample.weights.nbytes for sample in rows))
-    size, blocks = even_share(replicates, most), []
+    size, blocks = even_share(replicates, replicates_that_fit(total_bytes(as_given))), []
     for first in range(0, replicates, size):
         indices = np.arange(first, first + size)
         weights = [_resampled(*pair, indices, length) for pair in zip(samples, keys, strict=False)]
-        blocks.append(fit_each(weights, warm_start(whole, start, size)))
+        blocks.append(refits.near(whole, start, weights))
     fits = jax.tree.map(lambda *parts: np.concatenate(parts)[:replicates], *blocks)
-    fit, fits = jax.device_put((whole[0], fits))
-
-    failed = int((~fits.converged).sum())
-    l1 = jnp.where(fit.converged & (failed <= replicates / 2), fits.l1, jnp.nan)
-    limits = jnp.nanquantile(l1, jnp.array([1 - level, 1 + level], l1.dtype) / 2)
-    stderr = jnp.nanstd(l1, ddof=1)
-    if model.target is Target.RATIO and not model.flexible:
+    fit, fits = jax.device_put([without_padding(each, samples) for each in (whole[0], fits)])
+    growth: Array | int = 1
+    if model.target.is_ratio and not model.flexible and not fit.held_out:
         # No draw holds a row that the samples lack, so it understates the error as a sandwich does.
-        arguments = Arguments(score, model, penalise, fit, samples).padded()
-        growth = jnp.sqrt(sandwich(arguments, quantile, None, False, False)[1])
-        limits, stderr = limits + (growth - 1) * (limits - fit.l1), growth * stderr
-    noise = null_noise([sample.size.astype(l1.dtype) for sample in samples])
-    parameters = model.parameter_count(fit.theta)
+        growth = understatement(Arguments(score, model, penalise, fit, rows))
+    stderr, interval, failed = _spread(fit, fits, rows, growth, level, quantile)
+    return Bootstrap(fit.named_after(x), fits.named_after(x), stderr, interval, int(failed))
+
+
+@partial(jit, serial=True)
+def _spread(
+    fit: Fit, fits: Fit, samples: Sequence[Sample], growth: Array, level: float, quantile: float
+) -> tuple[Array, Array, Array]:
+    """L1's standard error and interval with their variance grown, and how many refits failed."""
+    failed, stretch = (~fits.converged).sum(), jnp.sqrt(jnp.asarray(growth, fit.l1.dtype))
+    l1 = jnp.where(fit.converged & (2 * failed <= len(fits.status)), fits.l1, jnp.nan)
+    limits = jnp.nanquantile(l1, jnp.array([1 - level, 1 + level], l1.dtype) / 2)
+    limits += (stretch - 1) * (limits - fit.l1)
+    noise = jnp.sqrt(sum(1 / sample.size.astype(l1.dtype) for sample in samples))
+    parameters = fit.model.parameter_count(fit.theta)
     interval = allow_for_noise(limits, fit.l1, noise, parameters, quantile)
-    return Bootstrap(fit, fits, stderr, interval, failed)
+    return stretch * jnp.nanstd(l1, ddof=1), interval, failed
 
 
 @partial(jit, static_argnums=3)

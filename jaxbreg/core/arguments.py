@@ -13,12 +13,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.models.frozen import is_frozen
+from jaxbreg.core.models.custom import is_frozen
 from jaxbreg.core.numerics.compiling import is_traced, jit
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import traced
 from jaxbreg.core.problem import PenaltyFunction
-from jaxbreg.core.sample import Sample, SampleLike, aligned, as_replicates, as_sample, in_range
+from jaxbreg.core.sample import (
+    Sample,
+    SampleLike,
+    aligned,
+    as_replicates,
+    as_sample,
+    column_names,
+    in_order,
+    in_range,
+)
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.gradient import Optax
@@ -50,7 +59,7 @@ def checked_method(
     require_match(score, model)
     model, samples = bind(model, x, y, batched)
     point = point_like(samples)
-    model = model.with_tuning(model.tuning.for_score(score)).traced(point)
+    model = model.for_score(score).traced(point)
     if callable(penalty):
         penalty = traced(penalty, theta_template(model, samples))
     return score.traced(point, model.signed), checked_penalty(penalty), model, samples
@@ -107,15 +116,15 @@ def bind(
 ) -> tuple[Model, tuple[Sample, ...]]:
     """The model for rows of the data's shape, and the checked samples that it takes."""
     target = model.target
-    if target is Target.CONDITIONAL and y is None:
+    if target.has_response and y is None:
         raise ValueError(f"{model} is a regression: give it the rows x and their responses y.")
-    if target.samples == 1 and target is not Target.CONDITIONAL and y is not None:
+    if target.samples == 1 and not target.has_response and y is not None:
         raise ValueError(f"{model} is a model of one {target.description}: give it x and no y.")
     if target.samples == 2 and y is None:
         raise ValueError(f"A {target.description} compares two samples: give both x and y.")
-    given = list(map(as_replicates if batched else as_sample, [x] if y is None else [x, y]))
+    given = as_samples(x, y, batched)
     model = model.for_points(given[0].points.shape[1 + batched :])
-    if target is Target.CONDITIONAL:
+    if target.has_response:
         if isinstance(y, Sample) and y.given_weights is not None:
             raise ValueError("y holds the responses of x's rows. Give their weights with x.")
         given = [with_response(given[0], given[1], batched)]
@@ -123,8 +132,16 @@ def bind(
     for name, sample, unrounded in zip("xy", samples, given, strict=False):
         model.known_support.keep_inside(sample, unrounded)
         if not batched:  # a bad replicate fails alone
-            model.known_support.require(sample, "y" if target is Target.CONDITIONAL else name)
+            model.known_support.require(sample, "y" if target.has_response else name)
     return model, samples
+
+
+def as_samples(x: SampleLike, y: SampleLike | None, batched: bool = False) -> list[Sample]:
+    """x and any y. If their columns share a name, y's are put in the order of x's."""
+    names, others = column_names(x), column_names(y)
+    if len(names) == len(others) and set(names) & set(others):
+        y = in_order(y, names, "y")
+    return list(map(as_replicates if batched else as_sample, [x] if y is None else [x, y]))
 
 
 def with_response(x: Sample, y: Sample, batched: bool = False) -> Sample:

@@ -66,8 +66,8 @@ def fit(
     init = None if init is None else checked_theta(model, init, samples, "init")
     method = score, penalty, model, solver
     if not is_eager((method, samples, init)):
-        return fit_with_derivatives(*method, samples, init)
-    fitted = _fit_once(*method, pad(samples, coarse=not model.flexible), init)
+        return fit_with_derivatives(*method, samples, init).named_after(x)
+    fitted = _fit_once(*method, pad(samples, coarse=not model.flexible), init).named_after(x)
     return jax.device_put(without_padding(fitted, samples)) if fitted.held_out else fitted
 
 

@@ -13,10 +13,9 @@ from jaxbreg.core.sample import Rows, Sample
 LEAST_DRAWS = 1024  # that a bootstrap of counts may make, however few the rows
 
 
-def variance_weights(sample: Sample) -> Array:
-    """v of shape (n,), such that a weighted mean of centred values f has variance Σ v f²."""
-    weights = Rows.of(sample).weights
-    return weights * weights if sample.given_size is None else weights / sample.given_size
+def variance_weights(weights: Array, size: Array | None) -> Array:
+    """v, such that the mean of centred values f under these weights has variance Σ v f²."""
+    return weights * weights if size is None else weights / size
 
 
 def bootstrap_weights(sample: Sample, key: Array) -> Array:

@@ -18,10 +18,10 @@ from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import is_eager, is_traced, jit
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Opened, filled
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.sample import ColumnNames, Sample, column_names, in_order
 from jaxbreg.core.standardise import Affine, standardiser
 from jaxbreg.core.status import Status, is_estimate, succeeded
-from jaxbreg.core.targets import ScoreTerm, Target
+from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import Tiles, padded_length
 from jaxbreg.core.values import Values
 
@@ -42,6 +42,7 @@ class Fit:
         pinned: whether the fit held its location and width still, to stop it chasing noise.
         held_out: after `Minibatch`, masks of the rows of x and of y that it did not train on.
             For a sample of counts, the share of each row.
+        columns: the names of x's columns, if it was a data frame. Later frames are read by them.
 
     >>> fit = jb.fit(jb.DensityPower(1), jb.GaussianDifference(), x, y)
     >>> fit.predict([-1.0, 0.5, 2.0]).shape
@@ -56,6 +57,7 @@ class Fit:
     frame: Affine
     standard_theta: Theta
     held_out: tuple[Any, ...] = ()
+    columns: ColumnNames = dataclasses.field(default=(), metadata={"static": True})
 
     @classmethod
     def of(
@@ -98,6 +100,11 @@ class Fit:
         fit = filled(made[0], opened.traces)
         return dataclasses.replace(fit, theta=theta, distances=l1s, standard_theta=standard)
 
+    def named_after(self, x: object) -> "Fit":
+        """The fit with the names of x's columns. They are taken off it before it meets `jit`."""
+        names = x.columns if isinstance(x, Fit) else column_names(x)
+        return self if names == self.columns else dataclasses.replace(self, columns=names)
+
     @property
     def l1(self) -> Array:
         return self._distance(0)
@@ -132,8 +139,9 @@ class Fit:
         """The fitted function at points (m,) or (m, d). Returns (..., m).
 
         A regression gives the mean of y at each point, or with responses `y` (m,), their density.
+        A data frame's columns go by name if the fit was to one.
         """
-        is_mean = y is None and self.model.target is Target.CONDITIONAL
+        is_mean = y is None and self.model.target.has_response
         return self._at(points, y, "mean" if is_mean else "value")
 
     def log_predict(self, points: ArrayLike, y: ArrayLike | None = None) -> Array:
@@ -149,7 +157,8 @@ class Fit:
 
     def _at(self, points: ArrayLike, y: ArrayLike | None, form: str) -> Array:
         d, dtype = self.frame.centre.shape[-1], self.frame.centre.dtype
-        is_regression, rows = self.model.target is Target.CONDITIONAL, Sample(points).points
+        points, fit = in_order(points, self.columns, "points"), self.named_after(None)
+        is_regression, rows = self.model.target.has_response, Sample(points).points
         k = d - is_regression
         if rows.shape[1:] != (k,) and (k > 1 or rows.ndim != 1):
             raise ValueError(f"points must have shape (m, {k}) like the data, not {rows.shape}.")
@@ -160,12 +169,12 @@ class Fit:
             responses = np.ones(count, dtype) if y is None else y
             rows = with_response(Sample(points), Sample(responses)).points
         if not is_eager((self, rows)):
-            return _predict(self, jnp.asarray(rows, dtype).reshape(count, d), form)
+            return _predict(fit, jnp.asarray(rows, dtype).reshape(count, d), form)
         padded = np.zeros((padded_length(count, coarse=False), d), dtype)
         with np.errstate(over="ignore"):
             padded[:count] = np.reshape(rows, (count, d))
         padded[count:] = padded[:1]
-        return jax.device_put(np.asarray(_predict(self, padded, form))[..., :count])
+        return jax.device_put(np.asarray(_predict(fit, padded, form))[..., :count])
 
     def __repr__(self) -> str:
         if is_traced(self.status) or not hasattr(self.status, "shape"):

@@ -1,7 +1,7 @@
 """Weighted samples."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -78,6 +78,7 @@ class Sample:
 
 #: What a user may give as a sample, or as the replicates of one.
 SampleLike: TypeAlias = Sample | ArrayLike | Sequence[Sample | ArrayLike]
+ColumnNames: TypeAlias = tuple[Hashable, ...]
 
 
 class Rows(NamedTuple):
@@ -116,6 +117,7 @@ def as_replicates(given: object) -> Sample:
     """As `as_sample`, but a list of samples of unequal sizes is padded with rows of weight 0."""
     if not isinstance(given, list | tuple) or not given or np.isscalar(given[0]):
         return as_sample(given)
+    given = [in_order(item, column_names(given), "A replicate") for item in given]
     samples = list(map(as_sample, given))
     shapes = {sample.points.shape for sample in samples}
     if len(shapes) == 1 and not any(isinstance(item, Sample) for item in given):
@@ -143,6 +145,35 @@ def as_replicates(given: object) -> Sample:
         np.stack(list(map(padded, weights))),
         np.array([sample.size for sample in samples]) if sized else None,
     )
+
+
+def column_names(given: object) -> ColumnNames:
+    """Those of a data frame, or of the first of a list of replicates. An array has none."""
+    given = given[0] if isinstance(given, list | tuple) and given else given
+    frame = given.given_points if isinstance(given, Sample) else given
+    attribute = "column_names" if hasattr(type(frame), "column_names") else "columns"
+    return tuple(getattr(frame, attribute, ()))
+
+
+def in_order(given: Any, names: ColumnNames, label: str) -> Any:
+    """The named columns of a data frame, or of a list of them. An array's go by position."""
+    found = column_names(given)
+    is_named = all(isinstance(name, str) for name in names + found) or set(names) == set(found)
+    if not (names and found and is_named) or len(names) == len(found) == 1:
+        return given
+    if isinstance(given, list | tuple):
+        return [in_order(item, names, label) for item in given]
+    if found == names:
+        return given
+    if isinstance(given, Sample):
+        points = in_order(given.given_points, names, label)
+        return Sample(points, given.given_weights, given.given_size)
+    if len(set(names)) < len(names) or any(found.count(name) != 1 for name in names):
+        raise ValueError(
+            f"{label} needs each of the columns {list(names)} once, but has {list(found)}. "
+            "To match them by position instead, give an array."
+        )
+    return given[list(names)] if hasattr(given, "loc") else given.select(list(names))
 
 
 def _is_table(points: object) -> bool:

@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     STOPPED_EARLY = 7
     UNDERFITTED = 8
     BAD_INTEGRAL = 9
+    POLE = 10
 
     @property
     def message(self) -> str:
@@ -53,6 +54,9 @@ _MESSAGES = {
     Status.BAD_INTEGRAL: "the model has edges, peaks or tails that the nodes around the data do "
     "not resolve: if it lives on an interval or on separate values, say so with support=, and "
     "otherwise give it a quadrature, or an init nearer the data",
+    Status.POLE: "the density is infinite at an end of its support, and under this score the few "
+    "rows nearest to it outweigh the rest: lower alpha (a gamma law needs it below "
+    "shape / (2 - 2 shape))",
 }
 
 

@@ -25,27 +25,47 @@ class Target:
     CONDITIONAL: ClassVar["Target"]
     RIESZ: ClassVar["Target"]
 
-    name: ClassVar[str]
-    description: ClassVar[str]
-    samples: ClassVar[int] = 2
-    signed: ClassVar[bool] = False  # whether it can be negative
-    per_volume: ClassVar[bool] = True  # whether it is a density in all the columns
-    by_row: ClassVar[bool] = False  # whether each row of one table gives a term of both integrals
+    name: str
+    description: str
+    samples: int = 1
+    signed: bool = False  # whether it can be negative
+    per_volume: bool = False  # whether it is a density in all the columns
+    by_row: bool = False  # whether each row of one table gives a term of both integrals
+    has_response: bool = False  # whether y joins x as its last column, and g is a density in that
+
+    @property
+    def is_ratio(self) -> bool:
+        """Whether N is a mean over the second sample."""
+        return self.samples == 2 and not self.per_volume
 
     def terms(self, score: Score) -> tuple[ScoreTerm, ...]:
         """For each sample, the function of g whose mean the score needs."""
+
+        def of_rows(g: RowTerms) -> Array:
+            return score.by_row(g.data(score.data_term), score.base(g.base))
+
+        if self.by_row and not score.is_local:
+            return (of_rows,)
+        if self.is_ratio:
+            return score.data_term, score.base_term
         return self.samples * (score.data_term,)
 
     def integrals(self, means: Array, base: Array) -> tuple[Array, Array]:
         """The score's A and N, from those means and, if `per_volume`, its base term's integral."""
-        return means[0], base
+        if self.is_ratio:
+            return means[0], means[1]
+        return means[0] - means[1] if self.samples == 2 else means[0], base
 
     def combine(self, score: Score, means: Array, base: Array) -> Array:
         """The score, from the same."""
+        if self.by_row and not score.is_local:
+            return score.of_mean(means[0])
         return score.combine(*self.integrals(means, base))
 
     def log_volume(self, frame: Affine) -> Array | None:
         """The logarithm of what standardising multiplies g by, or None if g has no units."""
+        if self.has_response:
+            return jnp.log(frame.factor[-1, -1])
         return frame.log_volume if self.per_volume else None
 
     def in_natural_units(self, g: Values, frame: Affine) -> Values:
@@ -55,70 +75,13 @@ class Target:
         self, integral: Callable[[], Array], means: Callable[[ScoreTerm], Array]
     ) -> tuple[Array, ...]:
         """L1 and the paper's estimate of it, from ∫|g| dx or from the samples' means of a term."""
-        return ()
+        if self.is_ratio:
+            x, y = means(_l1_terms)
+            return x[0] + y[0], y[1]
+        return 2 * (integral(),) if self.samples == 2 else ()
 
     def __repr__(self) -> str:
         return f"Target.{self.name}"
-
-
-class _Density(Target):
-    name, description, samples = "DENSITY", "density", 1
-
-
-class _Difference(Target):
-    name, description, signed = "DIFFERENCE", "density difference", True
-
-    def integrals(self, means: Array, base: Array) -> tuple[Array, Array]:
-        return means[0] - means[1], base
-
-    def distances(
-        self, integral: Callable[[], Array], means: Callable[[ScoreTerm], Array]
-    ) -> tuple[Array, ...]:
-        return 2 * (integral(),)
-
-
-class _Ratio(Target):
-    name, description, per_volume = "RATIO", "density ratio", False
-
-    def terms(self, score: Score) -> tuple[ScoreTerm, ...]:
-        return score.data_term, score.base_term
-
-    def integrals(self, means: Array, base: Array) -> tuple[Array, Array]:
-        return means[0], means[1]
-
-    def distances(
-        self, integral: Callable[[], Array], means: Callable[[ScoreTerm], Array]
-    ) -> tuple[Array, ...]:
-        x, y = means(_l1_terms)
-        return x[0] + y[0], y[1]
-
-
-class _OnRows(Target):
-    """The score is the mean of each row's own, so a row is one observation for all inference."""
-
-    samples, per_volume, by_row = 1, False, True
-
-    def terms(self, score: Score) -> tuple[ScoreTerm, ...]:
-        def of_rows(g: RowTerms) -> Array:
-            return score.by_row(g.data(score.data_term), score.base(g.base))
-
-        return super().terms(score) if score.is_local else (of_rows,)
-
-    def combine(self, score: Score, means: Array, base: Array) -> Array:
-        return super().combine(score, means, base) if score.is_local else score.of_mean(means[0])
-
-
-class _Conditional(_OnRows):
-    """The density of a row's last column, y, given the others."""
-
-    name, description = "CONDITIONAL", "conditional density"
-
-    def log_volume(self, frame: Affine) -> Array:
-        return jnp.log(frame.factor[-1, -1])
-
-
-class _Riesz(_OnRows):
-    name, description, signed = "RIESZ", "Riesz representer", True
 
 
 def _l1_terms(r: Values) -> Array:
@@ -128,5 +91,8 @@ def _l1_terms(r: Values) -> Array:
     return jnp.abs(jnp.stack([1 - 2 / (1 + jnp.maximum(r.value, 0)), 1 - r.value]))
 
 
-Target.RATIO, Target.DIFFERENCE, Target.DENSITY = _Ratio(), _Difference(), _Density()
-Target.CONDITIONAL, Target.RIESZ = _Conditional(), _Riesz()
+Target.RATIO = Target("RATIO", "density ratio", 2)
+Target.DIFFERENCE = Target("DIFFERENCE", "density difference", 2, signed=True, per_volume=True)
+Target.DENSITY = Target("DENSITY", "density", per_volume=True)
+Target.CONDITIONAL = Target("CONDITIONAL", "conditional density", by_row=True, has_response=True)
+Target.RIESZ = Target("RIESZ", "Riesz representer", signed=True, by_row=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxbreg.core.models.linear import InverseLink, LinearModel
+from jaxbreg.core.models.ratio import InverseLink, LinearModel
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.scores import Score

@@ -44,7 +44,8 @@ def two_stage(
         raise ValueError(f"Theorem 3 needs one N for all rows. Fit jb.Scaled({model}) directly.")
     shape = fit(PseudoSpherical(score.alpha), model, x, y, **options)
     known, _, _, samples = checked_method(score, None, model, x, y)
-    return _with_scale(known, shape, pad(samples) if is_eager(samples) else samples)
+    rows = pad(samples) if is_eager(samples) else samples
+    return _with_scale(known, shape.named_after(None), rows).named_after(x)
 
 
 @jit
@@ -74,7 +75,9 @@ def two_step(p: Fit, q: Fit) -> Fit:
             "Both fits need the same (replicates, columns), "
             f"not {p.frame.centre.shape} and {q.frame.centre.shape}."
         )
-    return map_batch(_two_step, p, q) if p.status.ndim else _two_step(p, q)
+    if p.columns != q.columns and set(p.columns) & set(q.columns):
+        raise ValueError(f"Both fits need one order of columns, not {p.columns} and {q.columns}.")
+    return (map_batch(_two_step, p, q) if p.status.ndim else _two_step(p, q)).named_after(p)
 
 
 @jit

@@ -126,7 +126,9 @@ def _on_inliers(
     errors = uncertainty(
         score, model, lax.stop_gradient(clean), *lax.stop_gradient(inliers), level=level
     )
-    found = RobustFit(clean.l1, clean.status, shares, clean, errors.l1_stderr, errors.l1_interval)
+    found = RobustFit(
+        clean.l1, clean.status, shares, clean.named_after(x), errors.l1_stderr, errors.l1_interval
+    )
     return found, inliers
 
 

@@ -193,6 +193,22 @@ def test_a_frame_may_hold_dummies(rng):
     assert flat(jb.fit(ROBUST, NORMAL, frame, y).theta) == approx(flat(expected))
 
 
+def test_a_frames_columns_go_by_name(rng):
+    x, y = draw(rng, "normal")
+    frame = pd.DataFrame(x, columns=["a", "b"])
+    other = frame.assign(note="text")[["b", "note", "a"]]
+    fit, plain = (jb.fit(ROBUST, NORMAL, rows, y) for rows in (frame, x))
+    assert fit.columns == ("a", "b")
+    assert fit.predict(other) == approx(plain.predict(x))
+    assert fit.log_predict(other, y) == approx(plain.log_predict(x, y))
+    assert fit.predict(x) == approx(plain.predict(frame))
+    weights = jb.row_weights(ROBUST, NORMAL, fit, other, y)
+    assert weights == approx(jb.row_weights(ROBUST, NORMAL, plain, x, y))
+    for wrong in frame[["a"]], frame.rename(columns={"b": "c"}), frame[["a", "b", "b"]]:
+        with pytest.raises(ValueError, match=r"each of the columns \['a', 'b'\] once"):
+            fit.predict(wrong)
+
+
 def test_row_weights_and_the_share_of_outliers(rng):
     x, y = draw(rng, "normal")
     y[:200] += 60
@@ -252,13 +268,23 @@ def test_a_rare_category_keeps_its_effect(family, rng, float32):
 
 
 @pytest.mark.slow
-def test_a_gamma_fit_is_not_drawn_into_a_pole(rng):
-    xs = rng.normal(size=(20, 4000, 2))
-    ys = LAWS["gamma"](5 + xs @ SLOPES, 0.25).rvs(random_state=rng)
-    for score, share in (ROBUST, 0), (jb.Gamma(0.1), 1):
-        fits = jb.fit_batch(score, jb.GLM("gamma"), xs, ys)
-        assert fits.converged.mean() >= share
-        assert not (np.abs(fits.theta["intercept"] - 5) > 2.5).any()
+@pytest.mark.parametrize("shape", [0.25, 0.32, 0.38])
+def test_a_gamma_fit_is_right_or_names_its_pole(shape, rng):
+    xs = rng.normal(size=(20, 2000, 2))
+    ys = LAWS["gamma"](5 + xs @ SLOPES, shape).rvs(random_state=rng)
+    assert (jb.fit_batch(ROBUST, jb.GLM("gamma"), xs, ys).status == jb.Status.POLE).all()
+    fits = jb.fit_batch(jb.Gamma(0.05), jb.GLM("gamma"), xs, ys)
+    assert fits.theta["intercept"] == approx(5, abs=0.25)  # 5 standard errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [jb.GLM("gamma"), own_model("gamma")], ids=["GLM", "own"])
+def test_a_sweep_judges_the_pole_at_each_alpha(model, rng):
+    x = rng.normal(size=(1000, 2))
+    y = LAWS["gamma"](x @ SLOPES, 0.35).rvs(random_state=rng)
+    fits = jb.sweep(jb.Gamma(), model, x, y, alpha=[0.05, 0.5], folds=2).fits
+    assert fits.status.tolist() == [jb.Status.CONVERGED, jb.Status.POLE]
+    assert "lower alpha" in repr(fits[1])
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import approx
 
@@ -98,3 +99,23 @@ def test_float32_keeps_a_gap_between_constants_and_weights_of_any_size(pair, flo
         l1(np.full(1000, 1.7e9), np.full(1000, 1.7e9 + 1))
     for weight in 1e-50, 1e50:
         assert l1(jb.Sample(pair[0], np.full(1000, weight)), pair[1]) == approx(l1(*pair), 1e-4)
+
+
+@pytest.mark.slow
+def test_every_call_matches_frames_by_their_columns_names(rng):
+    method, (x, y) = (jb.Logistic(), jb.ExpQuadraticRatio()), rng.normal(size=(2, 300, 2))
+    y += [1, 0]
+    p, q = pd.DataFrame(x, columns=["a", "b"]), pd.DataFrame(y[:, ::-1], columns=["b", "a"])
+    plain, fit = jb.fit(*method, x, y), jb.fit(*method, p, jb.Sample(q))
+    for found in (
+        fit,
+        jb.fit_batch(*method, [p, p[["b", "a"]]], [q, q])[1],
+        jb.bootstrap(*method, p, q, replicates=2).fit,
+        jb.sweep(*method, p, q, penalty=[0.0], folds=2).fits[0],
+    ):
+        assert found.predict(q) == approx(plain.predict(y), rel=1e-5)
+    moved = jb.influence(*method, fit, p[["b", "a"]], q, z_q=q.iloc[0])
+    assert moved.l1 == approx(jb.influence(*method, plain, x, y, z_q=y[0]).l1)
+    assert jb.fit(*method, p, pd.DataFrame(y, columns=["c", "d"])).l1 == approx(plain.l1)
+    with pytest.raises(ValueError, match="y needs each of the columns"):
+        jb.fit(*method, p, q.rename(columns={"b": "c"}))

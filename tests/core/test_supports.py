@@ -133,6 +133,15 @@ def test_a_robust_poisson_fit_is_the_minimum_of_the_sum(rng):
 
 
 @pytest.mark.slow
+def test_a_pole_that_would_lead_a_power_score_is_named(rng):
+    model = jb.DensityModel(beta, np.zeros(2), support=(0, 1))
+    for shapes in (0.4, 2), (2, 0.4):
+        x = rng.beta(*shapes, 3000)
+        assert jb.fit(jb.DensityPower(0.5), model, x).status == jb.Status.POLE
+        assert np.exp(jb.fit(jb.DensityPower(0.1), model, x).theta) == approx(shapes, rel=0.2)
+
+
+@pytest.mark.slow
 def test_derivatives_pass_the_nodes_at_the_ends_of_the_floats(rng):
     x, score = rng.weibull(0.8, 500), jb.DensityPower(0.2)
     model = jb.DensityModel(weibull, np.zeros(2), support=(0, None))

@@ -1,11 +1,11 @@
-"""How far one outlier moves a fit, how far each observed row does, and the paper's bias bound."""
+"""How far one outlier moves a fit, how much each row counts, and the paper's bias bound."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty, checked_share
-from jaxbreg.core.inference.linearised import Arguments, Effect, Linearised, RowEffects
+from jaxbreg.core.inference.linearised import Arguments, Linearised, RowEffects
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.integrated import Nodes
 from jaxbreg.core.numerics.arrays import MAX_WIDTH, aligned_empty, even_share, in_blocks
@@ -22,12 +22,14 @@ from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, jit
 from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import Trace
+from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.sample import SampleLike
+from jaxbreg.core.sample import Rows, Sample, SampleLike, column_names, in_order
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
-from jaxbreg.core.targets import Target
+from jaxbreg.core.tiles import Tiles
+from jaxbreg.core.values import RowTerms
 
 
 class Influence(NamedTuple):
@@ -78,7 +80,7 @@ def influence(
     -0.76 188
     """
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    outliers = checked_outliers(arguments, z_p, z_q)
+    outliers = checked_outliers(arguments, *_by_name(theta, p, z_p, z_q))
     return influence_at(Linearised.of(arguments.padded(), matrix_free), outliers)
 
 
@@ -96,10 +98,21 @@ def influence_at(linear: Linearised, outliers: Sequence[Array | None]) -> Influe
     return Influence(theta, l1[0] * linear.l1_validity, linear.condition, status)
 
 
+def _by_name(theta: Theta | Fit, p: SampleLike, *outliers: Any) -> list[ArrayLike | None]:
+    """The outliers, with any row of a pandas frame in the order of the fit's columns, or of p's."""
+    names = theta.columns if isinstance(theta, Fit) and theta.columns else column_names(p)
+    return [
+        in_order(z.to_frame().T, names, "An outlier").to_numpy(float)[0]
+        if hasattr(z, "loc") and z.ndim == 1
+        else z
+        for z in outliers
+    ]
+
+
 def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Array | None]:
     """Each sample's outlier as an array of shape (1, d), or None."""
     like, model = arguments.samples[0].points, arguments.model
-    is_regression = model.target is Target.CONDITIONAL
+    is_regression = model.target.has_response
     if is_regression and any(z is None for z in given):
         raise ValueError(f"{model} is a regression: give the outlier's x as z_p, and its y as z_q.")
     if given[1] is not None and len(arguments.samples) == 1 and not is_regression:
@@ -119,7 +132,7 @@ def checked_outliers(arguments: Arguments, *given: ArrayLike | None) -> list[Arr
     return [None if point is None else point[None] for point in points]
 
 
-def _joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> Effect:
+def _joint_effect(linear: Linearised, outliers: Sequence[Array | None]) -> tuple[Array, Array]:
     effects = [linear.effect(index, z) for index, z in enumerate(outliers) if z is not None]
     return jax.tree.map(lambda *parts: sum(parts), *effects)
 
@@ -180,7 +193,7 @@ def _of_rows(linear: Linearised, of: Trace | None, index: Array, width: int) -> 
 
     def at(effects: RowEffects, rows: Array) -> tuple[PyTree, Array]:
         points, real = rows[:, :-1], (rows[:, -1] != 0).astype(rows.dtype)
-        factors, l1 = effects.at(points)
+        factors, l1 = jnp.vstack(effects.factors(points)), effects.l1(points)
         changes = matmul((factors * real[None]).T, effects.mixing.T)
         return jax.vmap(partial(linear.shaped_as, of))(changes), l1 * real * linear.l1_validity
 
@@ -235,7 +248,10 @@ def bias_bound(
     if model.target.samples == 1:
         raise ValueError(f"{model} is a model of one sample, and so has no L1 to bound.")
     arguments = Arguments.checked(score, model, theta, p, q, penalty)
-    share, outliers = checked_share(contamination), checked_outliers(arguments, z_p, z_q)
+    share, outliers = (
+        checked_share(contamination),
+        checked_outliers(arguments, *_by_name(theta, p, z_p, z_q)),
+    )
     return share * _bias_rate(Linearised.of(arguments.padded()), outliers)
 
 
@@ -254,6 +270,54 @@ def _bias_rate(linear: Linearised, outliers: Sequence[Array | None]) -> Array:
         g = values_at(model, frame, linear.minimum.moved(step), points)
         return model.target.in_natural_units(g, frame).value
 
-    step = _joint_effect(linear, outliers).step[0]
+    step = _joint_effect(linear, outliers)[0][0]
     _, change = jax.jvp(values, (jnp.zeros_like(step),), (step,))
     return (weights * jnp.abs(change)).sum() * linear.l1_validity
+
+
+@expecting_nans()
+def row_weights(
+    score: Score, model: Model, fit: Fit, x: SampleLike, y: SampleLike | None = None
+) -> Array:
+    """Each row's weight in the fit of a density or a regression. Outliers get nearly 0.
+
+    It is the factor on the gradient of the row's log-likelihood in the estimating equation, scaled
+    to a mean of 1. The arguments are those that made `fit`. Returns (n,), or (R, n) for a batch.
+
+    >>> score, model, spoilt = jb.Gamma(0.5), jb.Gaussian(), np.append(x, 9.0)
+    >>> print(jb.row_weights(score, model, jb.fit(score, model, spoilt), spoilt)[-1].round(3))
+    0.0
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"row_weights takes what jb.fit returns, not a {type(fit).__name__}.")
+    arguments = Arguments.checked(score, model, fit, x, y, None, fit.status.ndim > 0)
+    if model.target.samples == 2 or model.signed or score.is_local:
+        raise ValueError(
+            f"{type(score).__name__} on {model} weighs no likelihood. Use jb.row_influence."
+        )
+    if fit.status.ndim or not is_eager(arguments):
+        return _row_weights(arguments.score, fit, *arguments.samples)
+    padded = _row_weights(arguments.score, fit, *arguments.padded().samples)
+    return jax.device_put(np.asarray(padded)[: len(arguments.samples[0].points)])
+
+
+@jit
+def _row_weights(score: Score, fit: Fit, sample: Sample) -> Array:
+    if fit.status.ndim:
+        return jax.vmap(lambda fit, sample: _row_weights(score, fit, sample))(fit, sample)
+    rows = Rows.of(sample)
+    problem = Problem(score, None, fit.model, fit.frame, Tiles.of([rows]))
+    (term,) = problem.terms()
+
+    def slopes(z: Array) -> Array:
+        """The derivative of each row's term in log g at that row."""
+        g, zero = problem.evaluate(fit.standard_theta, z), jnp.zeros((), z.dtype)
+
+        def raised(log: Array) -> Array:
+            moved = g.times_exp(log)
+            return term(moved._replace(base=g.base) if isinstance(g, RowTerms) else moved)
+
+        return jax.jvp(raised, (zero,), (zero + 1,))[1]
+
+    weights = in_blocks(slopes, fit.frame.standardise(rows.points))
+    return jnp.where(rows.weights != 0, weights / (weights @ rows.weights), 0)

@@ -17,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.arguments import Penalty, checked_method, checked_theta, theta_template
 from jaxbreg.core.models.base import Model, Theta, tabulated
-from jaxbreg.core.models.frozen import call_thawed
+from jaxbreg.core.models.custom import call_thawed
 from jaxbreg.core.numerics import krylov, linalg
 from jaxbreg.core.numerics.calculus import Expansion, expand_columns, with_jacobian
 from jaxbreg.core.numerics.compiling import is_eager, jit
@@ -25,19 +25,18 @@ from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.numerics.pytree import Node, PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.problem import PenaltyFunction, Problem
-from jaxbreg.core.result import Fit, distances, values_at
-from jaxbreg.core.sample import Sample, SampleLike
+from jaxbreg.core.result import Fit, values_at
+from jaxbreg.core.sample import Sample, SampleLike, in_order
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
 from jaxbreg.core.stages import Turn, finish, in_turns, prepare
 from jaxbreg.core.standardise import Affine, bulks_of_samples, standardiser
 from jaxbreg.core.status import Status, first_of, succeeded
-from jaxbreg.core.targets import ScoreTerm, Target
+from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import Tiles, pad
 
 MINIMUM_SLACK = 1e-5  # a relative fall in the score that shows θ is not its minimum
-GRADIENT_ROWS = 64  # the most rows whose gradients are held at once, in a matrix-free model
 
 
 class Arguments(NamedTuple):
@@ -60,10 +59,12 @@ class Arguments(NamedTuple):
         penalty: Penalty,
         batched: bool = False,
     ) -> "Arguments":
+        if isinstance(at, Fit):
+            y = y if at.model.target.has_response else in_order(y, at.columns, "y")
+            x, at = in_order(x, at.columns, "x"), at.named_after(None)
         score, penalty, model, samples = checked_method(score, penalty, model, x, y, batched)
         if not isinstance(at, Fit):
-            at = checked_theta(model, at, samples)
-            return cls(score, model, penalty, at, samples)
+            return cls(score, model, penalty, checked_theta(model, at, samples), samples)
         *replicates, _, d = samples[0].points.shape
         if _kind(at.model) != _kind(model) or at.frame.centre.shape != (*replicates, d):
             raise ValueError(
@@ -100,24 +101,6 @@ def _kind(model: Node) -> object:
     return type(model), [_kind(part) for part in vars(model).values() if isinstance(part, Node)]
 
 
-class Effect(NamedTuple):
-    """Derivatives in ε, as a sample moves a share ε of its weight to each of n points."""
-
-    step: Array  # (n, parameters), as `Model.move` takes it
-    l1: Array  # (n,)
-
-
-class RowEffects(NamedTuple):
-    """The effects of one sample's rows on k numbers and on L1.
-
-    `at` maps points (n, d) to factors (r, n) and the effects on L1. Those on the k numbers are
-    `mixing @ factors`, so their covariance needs only the factors' Gram matrix.
-    """
-
-    mixing: Array  # (k, r)
-    at: Callable[[Array], tuple[Array, Array]]
-
-
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Minimum:
@@ -139,7 +122,7 @@ class Minimum:
         assert self.problem.frame is not None
         return self.problem.model.transform(self.moved(step), self.problem.frame)
 
-    def along(self, fn: Callable[[Array], Array], steps: Array) -> Array:
+    def along(self, fn: Callable[[Array], PyTree], steps: Array) -> PyTree:
         """The rate of change of a function of the step along each of some steps."""
         return jax.vmap(lambda step: jax.jvp(fn, (self.origin,), (step,))[1])(steps)
 
@@ -154,27 +137,30 @@ class Minimum:
         """Rows of gradients in those coordinates, as gradients in the step."""
         return jax.vmap(jax.vjp(self.change, self.origin)[1])(gradients)[0]
 
-    def terms(self, index: int, points: Array) -> Array:
-        """What `Problem.read` sums for one sample: each point's gradient, with its term below."""
-        problem = self.problem
-        term, z = problem.terms()[index], standardiser(problem.frame)(points)
-        if (structure := problem.structure(self.theta)) is None:
+    def values(self, index: int, points: Array, step: Array) -> Array:
+        """One sample's term of the score at each point, after a step."""
+        z = standardiser(self.problem.frame)(points)
+        return self.problem.terms()[index](self.problem.evaluate(self.moved(step), z))
 
-            def at_point(step: Array, point: Array) -> Array:
-                return term(problem.evaluate(self.moved(step), point[None]))[0]
-
-            values, gradients = jax.vmap(jax.value_and_grad(at_point), (None, 0))(self.origin, z)
-            return jnp.vstack([gradients.T, values])
-        indices, features = structure.design(z)
+    def terms(self, index: int, points: Array) -> Expansion:
+        """What `Problem.read` sums for one sample: each point's term (n,) and gradient (r, n)."""
+        if (structure := self.problem.structure(self.theta)) is None:
+            at_point = jax.value_and_grad(lambda step, at: self.values(index, at[None], step)[0])
+            values, gradients = jax.vmap(at_point, (None, 0))(self.origin, points)
+            return Expansion(values, gradients.T)
+        term = self.problem.terms()[index]
+        indices, features = structure.design(standardiser(self.problem.frame)(points))
         values, slopes, _ = expand_columns(
             lambda at: term(structure.link(at)), indices, 1, len(features)
         )
-        return jnp.vstack([*(rows * slopes[a][None] for a, rows in enumerate(features)), values])
+        return Expansion(
+            values, jnp.vstack([rows * slopes[a][None] for a, rows in enumerate(features)])
+        )
 
     def l1_terms(self, theta: Theta, index: Array | int, points: Array) -> Array:
         """Each point's part in L1. A ratio's is a sum of the samples' means of these."""
         model, frame = self.problem.model, self.problem.frame
-        if model.target is not Target.RATIO:
+        if not model.target.is_ratio:
             return jnp.zeros_like(points[:, 0])
 
         def means(term: ScoreTerm) -> Array:
@@ -185,13 +171,11 @@ class Minimum:
 
     def l1_expansion(self) -> Expansion:
         """Each sample's mean of `l1_terms`, and the gradient of L1 in the step."""
-        _, _, model, frame, samples, *_ = self.problem
-        zeros = jnp.zeros(len(samples), self.origin.dtype)
-        if len(samples) == 1:
-            return Expansion(zeros, self.origin)
-        if model.target.per_volume:
-            l1 = jax.grad(lambda s: distances(model, frame, self.moved(s), None)[self.distance])
-            return Expansion(zeros, l1(self.origin))
+        model, samples = self.problem.model, self.problem.samples
+        if not model.target.is_ratio:
+            l1 = jax.grad(lambda step: model.l1(self.moved(step)))
+            zeros = jnp.zeros(len(samples), self.origin.dtype)
+            return Expansion(zeros, l1(self.origin) if len(samples) == 2 else self.origin)
 
         @jax.value_and_grad
         def mean(step: Array, points: Array, weights: Array, index: Array) -> Array:
@@ -242,7 +226,7 @@ class Linearised(NamedTuple):
 
     minimum: Minimum
     inverse_hessian: Array | None  # None if it is matrix-free
-    means: Array  # each sample's mean of `Minimum.terms`
+    means: Expansion  # each sample's mean of `Minimum.terms`
     factors: Array  # the score's derivative in each sample's mean term
     factor_gradients: Array  # in the step, (samples, parameters)
     l1: Expansion
@@ -257,13 +241,18 @@ class Linearised(NamedTuple):
         """The derivative, for arguments that have been `padded`."""
         return _linearised(arguments, is_eager(arguments), matrix_free, plug_in)
 
-    def effect(self, index: int, points: Array) -> Effect:
-        """The effect of adding each of the points (n, d) to one sample. It takes n solves."""
-        minimum, count = self.minimum, len(self.means)
-        terms = jnp.vstack([self.means, minimum.terms(index, points).T])
+    def effect(self, index: int, points: Array) -> tuple[Array, Array]:
+        """The step (n, parameters) and L1's change (n,), by the share of a sample at each point.
+
+        It takes n solves.
+        """
+        minimum, count = self.minimum, len(self.factors)
+        values, gradients, _ = minimum.terms(index, points)
         owners = np.r_[:count, len(points) * [index]]
-        slopes = self.factors[owners, None] * minimum.in_steps(terms[:, :-1])
-        slopes += self.factor_gradients[owners] * terms[:, -1:]
+        slopes = self.factors[owners, None] * minimum.in_steps(
+            jnp.vstack([self.means.gradient, gradients.T])
+        )
+        slopes += self.factor_gradients[owners] * jnp.append(self.means.value, values)[:, None]
         mean_slope = slopes[index]
         if minimum.problem.penalty is None and index == count - 1:
             # Shrinking all weights alike cannot move a score that is blind to scale. Saying so
@@ -271,9 +260,9 @@ class Linearised(NamedTuple):
             sees_scale = minimum.problem.score.sees_scale
             mean_slope = jnp.where(sees_scale, mean_slope, -slopes[:index].sum(0))
         step = self._solve(mean_slope[None] - slopes[count:])
-        return Effect(step, matvec(step, self.l1.gradient) + self._direct_l1(index, points))
+        return step, matvec(step, self.l1.gradient) + self._direct_l1(index, points)
 
-    def row_effects(self, of: Callable[[Theta], PyTree] | None) -> list[RowEffects]:
+    def row_effects(self, of: Callable[[Theta], PyTree] | None) -> list["RowEffects"]:
         """Each sample's effects on the k numbers that `shaped_as` takes. It takes k + 1 solves."""
         minimum = self.minimum
         gradients = jax.jacrev(lambda step: ravel_pytree(self._reported(of, step))[0])
@@ -283,27 +272,33 @@ class Linearised(NamedTuple):
         def of_sample(index: int) -> RowEffects:
             by_term = matvec(steps, self.factor_gradients[index])
             mixing = jnp.column_stack([self.factors[index] * changes, by_term])
+            mean, mean_gradient = self.means.value[index], self.means.gradient[index]
+            centres = matvec(mixing, jnp.append(mean_gradient, mean))
 
-            def centred(points: Array) -> Array:
-                return minimum.terms(index, points) - self.means[index][:, None]
+            def on_number(points: Array, which: Array | int) -> Array:
+                """The effects on one number need the terms' slopes along one step only."""
+                at_points = partial(minimum.values, index, points)
+                values, slopes = jax.jvp(at_points, (minimum.origin,), (steps[which],))
+                return self.factors[index] * slopes + by_term[which] * values - centres[which]
 
-            def at(points: Array) -> tuple[Array, Array]:
-                factors = centred(points)
-                return factors, matvec(factors.T, mixing[0]) + self._direct_l1(index, points)
+            def factors(points: Array) -> tuple[Array, Array]:
+                if self.inverse_hessian is None:
+                    effects = jax.lax.map(partial(on_number, points), jnp.arange(1, len(steps)))
+                    return effects, jnp.zeros_like(points[:, 0])
+                values, gradients, _ = minimum.terms(index, points)
+                return gradients - mean_gradient[:, None], values - mean
 
-            def mixed_at(points: Array) -> tuple[Array, Array]:
-                effects = jax.lax.map(
-                    lambda point: matvec(mixing, centred(point[None])[:, 0]),
-                    points,
-                    batch_size=GRADIENT_ROWS,
-                ).T
-                return effects[1:], effects[0] + self._direct_l1(index, points)
+            k = len(steps) - 1
+            mixing = (
+                jnp.eye(k, k + 1, dtype=mean.dtype) if self.inverse_hessian is None else mixing[1:]
+            )
+            return RowEffects(
+                mixing * self.theta_validity,
+                factors,
+                lambda points: on_number(points, 0) + self._direct_l1(index, points),
+            )
 
-            if self.inverse_hessian is None:
-                return RowEffects(linalg.identity(mixing[1:]) * self.theta_validity, mixed_at)
-            return RowEffects(mixing[1:] * self.theta_validity, at)
-
-        return list(map(of_sample, range(len(self.means))))
+        return list(map(of_sample, range(len(self.factors))))
 
     def shaped_as(self, of: Callable[[Theta], PyTree] | None, flat: Array) -> PyTree:
         """k numbers as a pytree like `of(θ)`. Without `of` it is θ, or None if θ is too large."""
@@ -330,6 +325,17 @@ class Linearised(NamedTuple):
         return self.minimum.natural(step) if len(step) <= krylov.DENSE_PARAMETERS else None
 
 
+class RowEffects(NamedTuple):
+    """The effects of one sample's rows: `mixing @ factors(points)` on k numbers, and `l1(points)`.
+
+    So the numbers' covariance needs only the factors' Gram matrix.
+    """
+
+    mixing: Array  # (k, r)
+    factors: Callable[[Array], tuple[Array, Array]]  # (r − 1, n), and the last apart
+    l1: Callable[[Array], Array]  # (n,)
+
+
 @partial(jit, static_argnums=(1, 2, 3), serial=True)
 def _linearised(arguments: Arguments, padded: bool, matrix_free: bool, plug_in: bool) -> Linearised:
     problem, theta, fit_status = _located(arguments, padded)
@@ -353,7 +359,7 @@ def _linearised(arguments: Arguments, padded: bool, matrix_free: bool, plug_in: 
     return Linearised(
         minimum,
         None if matrix_free else linalg.pseudo_inverse(expansion.hessian),
-        jnp.column_stack([sums.gradient, sums.value]),
+        sums._replace(hessian=None),
         by_means.value,
         by_means.gradient,
         minimum.l1_expansion(),

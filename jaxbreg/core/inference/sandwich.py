@@ -1,6 +1,5 @@
 """Standard errors and intervals by the two-sample sandwich."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from statistics import NormalDist
@@ -20,7 +19,6 @@ from jaxbreg.core.resampling import variance_weights
 from jaxbreg.core.result import Fit, ratio_sign, values_at
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.status import Status, succeeded
-from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive
 
 # Standard errors from the two sets of rows differ by less than this factor in 96% of the fits of
@@ -64,7 +62,21 @@ def sandwich(
     if fit.held_out:
         return _from_held_out(fit, samples, quantile), 1
     linear = Linearised.of(arguments, matrix_free, plug_in)
-    return _sandwich(plain, linear, fit, samples, quantile, of)
+    return _sandwich(plain, linear, fit, _sizes(samples), quantile, of)
+
+
+def understatement(arguments: Arguments) -> Array | int:
+    """That factor alone, which needs no covariance."""
+    return _growth(Linearised.of(arguments), _sizes(arguments.samples))
+
+
+def _sizes(samples: Sequence[Sample]) -> list[Array | None]:
+    return [sample.given_size for sample in samples]
+
+
+@partial(jit, serial=True)
+def _growth(linear: Linearised, sizes: Sequence[Array | None]) -> Array | int:
+    return _moments(linear, linear.row_effects(lambda theta: None), sizes, plain=False)[-1]
 
 
 @partial(jit, static_argnums=0, serial=True)
@@ -72,30 +84,19 @@ def _sandwich(
     plain: bool,
     linear: Linearised,
     fit: Fit,
-    samples: Sequence[Sample],
+    sizes: Sequence[Array | None],
     quantile: float,
     of: Trace | None,
 ) -> tuple[Uncertainty, Array | int]:
-    tiles, effects = linear.minimum.problem.samples, linear.row_effects(of)
-    length = tiles.weights.shape[1]
-    shares = [jnp.pad(variance_weights(s), (0, length - len(s.points))) for s in samples]
-
-    def moments(effects: RowEffects, points: Array, shares: Array) -> tuple[Array, Array]:
-        factors, l1 = effects.at(points)
-        return gram(factors, factors, shares), (l1 * l1) @ shares
-
-    tiles = dataclasses.replace(tiles, weights=jnp.stack(shares))
-    grams, variances = tiles.sums([partial(moments, of_sample) for of_sample in effects])
+    effects = linear.row_effects(of)
+    grams, variance, noise, growth = _moments(linear, effects, sizes, plain)
     mixings = jnp.stack([of_sample.mixing for of_sample in effects])
-    variance = variances.sum()
-    growth = 1 if plain else _understatement(linear, effects, tiles.weights.sum(1), variance)
     covariance = growth * matmul(mixings, grams, mixings.mT).sum(0)
     covariance *= jnp.where(fit.status == Status.RIDGE.value, jnp.nan, 1)
     theta_stderr = linear.shaped_as(of, jnp.sqrt(jnp.maximum(jnp.diagonal(covariance), 0)))
 
     # Where g is zero L1 has no derivative, and the noise between equal laws stands in.
     estimate = fit.l1_plug_in if linear.minimum.distance else fit.l1
-    noise = null_noise([sample.size.astype(estimate.dtype) for sample in samples])
     stderr = jnp.sqrt(growth * variance)
     stderr = jnp.where(estimate > jnp.finfo(noise.dtype).eps ** 0.5, stderr, noise)
     stderr *= jnp.where(succeeded(linear.status) & (estimate >= 0), 1, jnp.nan)
@@ -107,29 +108,54 @@ def _sandwich(
     return Uncertainty(reported, theta_stderr, stderr, interval, linear.status), growth
 
 
-def _understatement(
-    linear: Linearised, effects: Sequence[RowEffects], inverse_sizes: Array, variance: Array
-) -> Array | int:
-    """The factor by which rows that were never drawn would raise a ratio's variances, or 1.
+def _moments(
+    linear: Linearised, effects: Sequence[RowEffects], sizes: Sequence[Array | None], plain: bool
+) -> tuple[Array, Array, Array, Array | int]:
+    """Each sample's Gram matrix, L1's variance, the noise in it, and a ratio's factor.
 
     A sample has few rows where the other's density is far higher, and a score may weigh those
     heavily. The other sample has many there, and the fitted ratio weights them to stand in.
     """
-    _, _, model, frame, samples, *_ = linear.minimum.problem
-    if model.target is not Target.RATIO:
-        return 1
+    problem, theta = linear.minimum.problem, linear.minimum.theta
+    pools = problem.model.target.is_ratio and not plain
 
     def pooled(points: Array, weights: Array) -> Array:
-        g = values_at(model, frame, linear.minimum.theta, points)
+        g = values_at(problem.model, problem.frame, theta, points)
         log = g.log if isinstance(g, Positive) else jnp.log(jnp.maximum(g.value, 0))
-        shares = [sigmoid(log), sigmoid(-log)]
-        squares = [
-            share * own.at(points)[1] ** 2 for share, own in zip(shares, effects, strict=True)
-        ]
-        return weighted_sums(jnp.stack(squares), weights)
+        x, y = (of_sample.l1(points) ** 2 for of_sample in effects)
+        return weighted_sums(jnp.stack([sigmoid(log) * x, sigmoid(-log) * y]), weights)
 
-    growth = (samples.sums(pooled).sum(0) * inverse_sizes).sum() / variance
-    return jnp.where((growth > TRUSTED_GROWTH**2) & (variance > 0), growth, 1)
+    def sums(index: int, points: Array, weights: Array) -> tuple[Array | None, ...]:
+        shares = variance_weights(weights, sizes[index])
+        products = _gram(*effects[index].factors(points), weights, sizes[index])
+        variance = effects[index].l1(points) ** 2 @ shares
+        squares = pooled(points, weights) if pools else None
+        return products, variance, shares.sum(), squares
+
+    grams, variances, inverse_sizes, squares = problem.samples.sums(
+        [partial(sums, index) for index in range(len(effects))]
+    )
+    variance, noise = variances.sum(), jnp.sqrt(inverse_sizes.sum())
+    if not pools:
+        return grams, variance, noise, 1
+    growth = squares.sum(0) @ inverse_sizes / variance
+    return (
+        grams,
+        variance,
+        noise,
+        jnp.where((growth > TRUSTED_GROWTH**2) & (variance > 0), growth, 1),
+    )
+
+
+def _gram(rows: Array, last: Array, weights: Array, size: Array | None) -> Array:
+    """The Gram matrix of rows (r, n) and a last one (n,), which XLA would be slow to join."""
+    shares = variance_weights(weights, size)
+    if size is None:  # the product of one array with itself is the quickest
+        inner = gram(rows * weights[None], rows * weights[None], jnp.ones_like(weights))
+    else:
+        inner = gram(rows, rows, shares)
+    cross = rows @ (last * shares)
+    return jnp.block([[inner, cross[:, None]], [cross, last**2 @ shares]])
 
 
 @partial(jit, serial=True)
@@ -139,7 +165,7 @@ def _from_held_out(fit: Fit, samples: Sequence[Sample], quantile: float) -> Unce
     for sample, part in zip(samples, fit.held_out, strict=True):
         rows = Rows.of(sample)
         share = (rows.weights * part).sum()
-        weights = variance_weights(sample) * part / share**2
+        weights = variance_weights(rows.weights, sample.given_size) * part / share**2
         signs = ratio_sign(fit.model, fit.frame, fit.standard_theta, rows.points)
         mean = (rows.weights * part * signs).sum() / share
         # The second term adds one row of the opposite sign, so that the error is never 0.
@@ -155,17 +181,13 @@ def normal_quantile(level: float) -> float:
     return NormalDist().inv_cdf((1 + level) / 2)
 
 
-def null_noise(sizes: Sequence[Array]) -> Array:
-    """The standard error, between equal laws, of the difference in any mean of ±1."""
-    return jnp.sqrt((1 / jnp.stack(sizes)).sum())
-
-
 def allow_for_noise(
     limits: Array, l1: Array, noise: Array, parameters: int, quantile: float
 ) -> Array:
     """Widen an interval to 0 if L1 could have come from equal laws, and keep it within [0, 2].
 
-    There L1 is a norm of noise in `parameters` directions, which a chi variable bounds.
+    There L1 is a norm of noise in `parameters` directions, which a chi variable bounds. `noise` is
+    √(1/n + 1/m), the standard error between equal laws of the difference in any mean of ±1.
     """
     spread = 2 / (9 * parameters)
     chi = (parameters * (1 - spread + quantile * spread**0.5) ** 3) ** 0.5  # Wilson and Hilferty

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from jaxbreg.core.arguments import checked_samples, checked_score
+from jaxbreg.core.arguments import as_samples, checked_samples, checked_score
 from jaxbreg.core.implicit import follow_minimum
 from jaxbreg.core.kernels.problem import KernelProblem, drawn_centres, laid_out
 from jaxbreg.core.kernels.search import Choice, search
@@ -18,7 +18,7 @@ from jaxbreg.core.margins import Margins
 from jaxbreg.core.models.kernel import KernelRatio, RidgeKernelRatio
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.tiles import Tiles, pad
@@ -57,14 +57,15 @@ def kernel_fit(
     0.8
     """
     score = checked_score(score, KernelRatio(np.zeros(1), 1, linear))
-    samples = checked_samples(as_sample(x), as_sample(y))
+    samples = checked_samples(*as_samples(x, y))
     count = min(max(16 * samples[0].points.shape[1], 32), 96) if centres is None else centres
     if not isinstance(count, numbers.Integral) or not 2 <= int(count) <= MOST_CENTRES:
         raise ValueError(f"centres is a whole number from 2 to {MOST_CENTRES}, not {centres!r}.")
     if not isinstance(key, Array | np.ndarray):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
     eager = is_eager((score, samples, key))
-    return _fit(score, pad(samples) if eager else samples, key, int(count), bool(linear), eager)
+    rows = pad(samples) if eager else samples
+    return _fit(score, rows, key, int(count), bool(linear), eager).named_after(x)
 
 
 @partial(jit, static_argnums=(3, 4, 5), serial=True)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from jaxbreg.core.arguments import checked_penalty, checked_samples
+from jaxbreg.core.arguments import as_samples, checked_penalty, checked_samples
 from jaxbreg.core.fit import fit_with_derivatives
 from jaxbreg.core.margins import Margins
 from jaxbreg.core.models.base import Model, Theta
@@ -21,7 +21,7 @@ from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.numerics.linalg import matvec
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.sample import Rows, Sample, as_sample
+from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import DensityPower, Logistic, Score
 from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.tiles import Tiles, pad
@@ -91,7 +91,7 @@ def l2_loss(
 
 
 def loss_samples(x: ArrayLike | Sample, y: ArrayLike | Sample) -> Sequence[Sample]:
-    samples = checked_samples(as_sample(x), as_sample(y))
+    samples = checked_samples(*as_samples(x, y))
     return pad(samples, coarse=False) if is_eager(samples) else samples
 
 

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,21 @@ class Structure(NamedTuple):
     scaling: np.ndarray | None = None
     square_integral: Callable[[Array], Array] | None = None
 
+    @classmethod
+    def linear(
+        cls,
+        coefficients: Array,
+        features: Callable[[Array], Array],
+        link: Callable[[Array], Values],
+    ) -> "Structure":
+        """That of g = link(coefficients · features), for features (k, n) of points (n, d)."""
+
+        def design(points: Array) -> tuple[Array, list[Array]]:
+            rows = features(points)
+            return (coefficients @ rows)[None], [rows]
+
+        return cls(design, lambda indices: link(indices[0]))
+
 
 class Attempt(NamedTuple):
     """A finished search, for `Tuning.assess` to judge."""
@@ -83,10 +98,6 @@ class Tuning:
         """The logarithm of the volume that a quadrature weight of 1 stands for."""
         return 0.0
 
-    def for_score(self, score: Score) -> Self:
-        """The tuning, less any quadrature that this score does not need."""
-        return self
-
     def first(self, model: "Model", samples: Tiles, bulks: Sequence[Affine]) -> Self:
         return self
 
@@ -110,6 +121,13 @@ class Model(Node, abc.ABC):
     also defines `transform`, it is solved in standardised coordinates, and so in any units.
     """
 
+    has_scale = False  # whether every positive multiple of a member is a member
+    flexible = False  # whether it can fit the noise, and so is stopped early or penalised
+    has_fixed_start = False  # whether it starts at one g on any data, so a few rows can lead
+    is_well_conditioned = False  # whether only redundant or runaway parameters have no curvature
+    spans_normals = False  # whether it is the normal family, where score matching needs no units
+    first_radius = FIRST_RADIUS  # Newton's longest first step by default
+
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         # Two methods return functions, which a trace cannot.
@@ -118,7 +136,7 @@ class Model(Node, abc.ABC):
         if "structure" not in vars(cls) and {"evaluate", "move", "units"} & set(vars(cls)):
             cls.structure = Model.structure  # type: ignore[method-assign]
         if "start" in vars(cls) and "has_fixed_start" not in vars(cls):
-            cls.has_fixed_start = False  # type: ignore[assignment]
+            cls.has_fixed_start = False
 
     @property
     @abc.abstractmethod
@@ -153,34 +171,9 @@ class Model(Node, abc.ABC):
         return Support()
 
     @property
-    def is_well_conditioned(self) -> bool:
-        """Whether a direction is flat only where parameters are redundant, or run to infinity."""
-        return False
-
-    @property
-    def has_scale(self) -> bool:
-        """Whether every positive multiple of a member is a member."""
-        return False
-
-    @property
     def signed(self) -> bool:
         """Whether g can be negative, so that `evaluate` returns `Signed` values."""
         return self.target.signed
-
-    @property
-    def flexible(self) -> bool:
-        """Whether it can fit the noise, and so by default is stopped early or penalised."""
-        return False
-
-    @property
-    def has_fixed_start(self) -> bool:
-        """Whether it starts at the same g on any data, so that a few rows can lead the way."""
-        return False
-
-    @property
-    def spans_normals(self) -> bool:
-        """Whether it is the normal family, where score matching is the same in any coordinates."""
-        return False
 
     # Integrals.
 
@@ -210,6 +203,10 @@ class Model(Node, abc.ABC):
         """The model for data whose rows were given in this shape: () or (d,)."""
         return self
 
+    def for_score(self, score: Score) -> "Model":
+        """The model with the start and the checks that this score needs."""
+        return self
+
     def traced(self, point: jax.ShapeDtypeStruct) -> Self:
         """The model with its user's code as it is now, for rows like `point`, of shape (d,)."""
         bulk = Affine._make((point, point.update(shape=2 * point.shape)))
@@ -227,11 +224,6 @@ class Model(Node, abc.ABC):
     def structure(self, theta: Theta) -> Structure | None:
         """The features that make its Hessian a Gram matrix. Without any it gets plain autodiff."""
         return None
-
-    @property
-    def first_radius(self) -> float:
-        """Newton's longest first step by default."""
-        return FIRST_RADIUS
 
     def parameter_count(self, theta: Theta) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(theta))
@@ -263,6 +255,19 @@ class Model(Node, abc.ABC):
 def tabulated(model: Model) -> Model:
     """The model with any quadrature nodes computed once, ahead of a loop that reads them."""
     return model.with_tuning(model.tuning.tabulated())
+
+
+def is_strong_pole(power: Array, alpha: Array) -> Array:
+    """Whether g^α has infinite variance, where g goes as this power of the distance from an end.
+
+    A power score's mean over the rows is then led by the few that are nearest to the end.
+    """
+    return (1 + 2 * alpha) * power <= -1
+
+
+def alpha_of(score: Score) -> Array:
+    """A power score's α, and 0 for any other score. The float32 keeps a fit's arrays narrow."""
+    return cast(Array, np.float32(1) * getattr(score, "alpha", 0))
 
 
 def _start(model: Model, bulk: Affine) -> Theta:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxbreg.core.models.base import Theta
-from jaxbreg.core.models.cover import Rule
 from jaxbreg.core.models.integrated import Integrated
-from jaxbreg.core.models.quadrature import carries_mass, has_edge
+from jaxbreg.core.models.quadrature import Rule, carries_mass, has_edge
 from jaxbreg.core.models.support import ColumnSupport, Listed, Support, grid
 from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.pytree import pytree_dataclass

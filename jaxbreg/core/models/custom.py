@@ -1,22 +1,22 @@
-"""Models made from a user's function and parameter pytree."""
+"""Models made from a user's function and parameter pytree, such as a neural network module."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import DictKey, KeyPath, SequenceKey
 
 from jaxbreg.core.models.base import Attempt, Model, Theta, Tuning
-from jaxbreg.core.models.frozen import call_thawed, freeze
 from jaxbreg.core.models.scaled import unscaled
 from jaxbreg.core.numerics.arrays import in_blocks
-from jaxbreg.core.numerics.pytree import Frozen, pytree_dataclass
+from jaxbreg.core.numerics.pytree import Frozen, PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, on_copies, traced
 from jaxbreg.core.standardise import Affine, plain_bulk
 from jaxbreg.core.status import Status, first_of
@@ -29,33 +29,13 @@ FLEXIBLE_PARAMETERS = 50  # a ratio with more is taken for a network
 STATIC = {"static": True}
 
 
-class Probes(NamedTuple):
-    """Points (m, d) in the bulks, at which each parameter's effect on g is measured."""
-
-    points: Array
-    sds: Array  # the first bulk's, each given the earlier columns
-
-    def units(self, model: Model, theta: Theta) -> Array:
-        """For each parameter, the power of 16 that changes the user's function by about 1.
-
-        The data's own scale limits the power, so that data of order 1 gets steps of 1.
-        """
-        flat, unravel = ravel_pytree(theta)
-        slopes = jax.jacrev(lambda flat: model.evaluate(unravel(flat), self.points)[0])(flat)
-        logs = jnp.log(jnp.where(jnp.isfinite(slopes), jnp.abs(slopes), 0).max(0))
-        if model.signed and model.target.per_volume:
-            logs += jnp.log(self.sds).sum()
-        limit = 2 * jnp.abs(jnp.log(self.sds)).max()
-        logs = jnp.where(jnp.isfinite(logs), jnp.clip(logs, -limit, limit), 0)
-        return 16 ** -jnp.trunc(lax.stop_gradient(logs) / math.log(16))
-
-
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class StepSizes(Tuning):
-    """The sizes of a user's model's steps at its start, and the probes that measure them."""
+    """The sizes of a user's model's steps at its start."""
 
-    probes: Probes | None = None
+    probes: Array | None = None  # points (m, d) in the bulks, where the steps are measured
+    sds: Array | None = None  # the first bulk's, each given the earlier columns
     step_units: Array | None = None
 
     def first(self, model: Model, samples: Tiles, bulks: Sequence[Affine]) -> Self:
@@ -63,10 +43,26 @@ class StepSizes(Tuning):
             return self
         centre, factor = bulks[0]
         z = jnp.outer(jnp.asarray(PROBE_SDS, centre.dtype), jnp.ones_like(centre))
-        points = model.known_support.nearest(jnp.concatenate([bulk.place(z) for bulk in bulks]))
-        probes = Probes(points, jnp.diagonal(factor))
-        units = probes.units(*unscaled(model, model.start(bulks)))
-        return dataclasses.replace(self, probes=probes, step_units=units)
+        probes = model.known_support.nearest(jnp.concatenate([bulk.place(z) for bulk in bulks]))
+        placed = dataclasses.replace(self, probes=probes, sds=jnp.diagonal(factor))
+        units = placed.units_at(*unscaled(model, model.start(bulks)))
+        return dataclasses.replace(placed, step_units=units)
+
+    def units_at(self, model: Model, theta: Theta) -> Array:
+        """For each parameter, the power of 16 that changes the user's function by about 1.
+
+        The data's own scale limits the power, so that data of order 1 gets steps of 1.
+        """
+        probes, sds = self.probes, self.sds
+        assert probes is not None and sds is not None
+        flat, unravel = ravel_pytree(theta)
+        slopes = jax.jacrev(lambda flat: model.evaluate(unravel(flat), probes)[0])(flat)
+        logs = jnp.log(jnp.where(jnp.isfinite(slopes), jnp.abs(slopes), 0).max(0))
+        if model.signed and model.target.per_volume:
+            logs += jnp.log(sds).sum()
+        limit = 2 * jnp.abs(jnp.log(sds)).max()
+        logs = jnp.where(jnp.isfinite(logs), jnp.clip(logs, -limit, limit), 0)
+        return 16 ** -jnp.trunc(lax.stop_gradient(logs) / math.log(16))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -147,7 +143,7 @@ class RatioModel(Custom):
     target = Target.RATIO
 
     @property
-    def flexible(self) -> bool:
+    def flexible(self) -> bool:  # type: ignore[override]
         return sum(map(np.size, jax.tree.leaves(self.init))) > FLEXIBLE_PARAMETERS
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
@@ -222,3 +218,52 @@ class RieszModel(Custom):
 
         g = self.evaluate(theta, points)
         return RowTerms(data, Integral(lambda term: term(g), g.power))
+
+
+def is_frozen(node: object) -> bool:
+    return isinstance(node, Frozen)
+
+
+def freeze(tree: PyTree) -> PyTree:
+    """The tree with all but its parameters hidden from JAX.
+
+    In a dict or a list every number is a parameter. In a module only the float arrays are.
+    """
+    has_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+
+    def is_parameter(path: KeyPath, leaf: object) -> bool:
+        if not isinstance(leaf, int | float | np.number | np.ndarray | jax.Array):
+            return False
+        dtype = getattr(leaf, "dtype", np.dtype(type(leaf)))
+        if all(isinstance(key, DictKey | SequenceKey) for key in path):
+            return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+        return jnp.issubdtype(dtype, jnp.floating) and not (has_arrays and type(leaf) is float)
+
+    return jax.tree.map_with_path(
+        lambda path, leaf: leaf if is_parameter(path, leaf) else Frozen(leaf),
+        tree,
+        is_leaf=_is_state,
+    )
+
+
+def _is_state(node: object) -> bool:
+    """Whether it is a Flax variable other than a `Param`, such as a running mean."""
+    kinds = {kind.__name__ for kind in type(node).__mro__ if kind.__module__.startswith("flax")}
+    return "Variable" in kinds and "Param" not in kinds
+
+
+def thaw(theta: PyTree) -> PyTree:
+    """A fitted θ as the module that it came from, with all that was not trained put back.
+
+    >>> model = jb.RatioModel(lambda t, x: t["f"](t["a"]) * (x - 0.5), {"a": 0.0, "f": jax.lax.neg})
+    >>> jb.thaw(jb.fit(jb.Logistic(), model, x, y).theta)["f"] is jax.lax.neg
+    True
+    """
+    return jax.tree.map(
+        lambda leaf: leaf.value if is_frozen(leaf) else leaf, theta, is_leaf=is_frozen
+    )
+
+
+def call_thawed(fn: Callable[..., PyTree], theta: PyTree, *arguments: PyTree) -> PyTree:
+    """Call a user's function of θ."""
+    return fn(thaw(theta), *arguments)

@@ -1,10 +1,13 @@
-"""The laws of a generalised linear model's response, given its linear predictor η."""
+"""The laws of a generalised linear model's response, given its linear predictor η.
 
-import abc
+Each has a `support`, and the key in θ of any `parameter` of its own. For η and y of shape (n,) it
+gives the `log_density`, each row's `integral` over y, y's mean and standard deviation (`moments`),
+and a finite guess at η from y (`working`), on which least squares gives the start.
+"""
+
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,48 +15,22 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import gammaln
 
-from jaxbreg.core.models.support import REAL, ColumnSupport, Counts, Interval, Listed, grid
+from jaxbreg.core.models.normal_integrals import LOG_2PI
+from jaxbreg.core.models.support import REAL, Counts, Interval, Listed, grid
 from jaxbreg.core.numerics.special import exp, sigmoid, softplus
 from jaxbreg.core.values import Exponent, Integral, Term
 
 #: Evaluates a scalar function at the logarithm of the family's own parameter.
 Dispersion = Callable[[Callable[[Array], Array]], Array]
 
-LOG_2PI = math.log(2 * math.pi)
 SERIES_FROM = 16  # from here, three terms of Stirling's series are exact to 1e-12
 POISSON_NODES, POISSON_NODES_A_SD = 40, 3
 POISSON_SERIES_FROM = 1000  # the mean from which two terms of a series are exact to 1e-10
 CONTINUOUS_NODES, CONTINUOUS_REACH = 96, 5.0
 
 
-class ResponseLaw(abc.ABC):
-    """A law with a parameter η for each row. η and y have shape (n,)."""
-
-    support: ClassVar[ColumnSupport] = REAL
-    parameter: ClassVar[str | None] = None  # the key in θ of its dispersion or shape
-
-    @abc.abstractmethod
-    def log_density(self, eta: Array, at: Dispersion, y: Array) -> Array: ...
-
-    @abc.abstractmethod
-    def integral(self, eta: Array, at: Dispersion) -> Integral:
-        """Each row's integrals over y."""
-
-    @abc.abstractmethod
-    def moments(self, eta: Array, parameter: Array) -> tuple[Array, Array]:
-        """The mean and the standard deviation of y."""
-
-    @abc.abstractmethod
-    def working(self, y: Array) -> Array:
-        """A finite guess at each row's η from its y, on which least squares gives the start."""
-
-    def _on_nodes(self, eta: Array, at: Dispersion, nodes: Array, weights: Array) -> Integral:
-        nodes, weights = lax.stop_gradient((nodes, weights))
-        return Integral.on_nodes(jax.vmap(partial(self.log_density, eta, at))(nodes), weights)
-
-
-class NormalFamily(ResponseLaw):
-    parameter = "sigma"
+class NormalFamily:
+    support, parameter = REAL, "sigma"
 
     def log_density(self, eta: Array, at: Dispersion, y: Array) -> Array:
         residuals = (y - eta) * at(lambda log: jnp.exp(-log))
@@ -64,7 +41,7 @@ class NormalFamily(ResponseLaw):
             def at_zero(log: Array) -> Array:
                 zero = jnp.zeros(1, log.dtype)
                 rule = grid(zero, jnp.exp(log)[None], CONTINUOUS_NODES, CONTINUOUS_REACH)
-                return self._on_nodes(zero, lambda fn: fn(log), *rule).of(term)[0]
+                return _on_nodes(self, zero, lambda fn: fn(log), *rule).of(term)[0]
 
             return at(at_zero)
 
@@ -77,14 +54,14 @@ class NormalFamily(ResponseLaw):
         return y
 
 
-class LogisticFamily(ResponseLaw):
-    support = Listed((0.0, 1.0))
+class LogisticFamily:
+    support, parameter = Listed((0.0, 1.0)), None
 
     def log_density(self, eta: Array, at: Dispersion, y: Array) -> Array:
         return -softplus((1 - 2 * y) * eta)
 
     def integral(self, eta: Array, at: Dispersion) -> Integral:
-        return self._on_nodes(eta, at, *self.support.rule(eta, eta, 2))
+        return _on_nodes(self, eta, at, *self.support.rule(eta, eta, 2))
 
     def moments(self, eta: Array, parameter: Array) -> tuple[Array, Array]:
         return sigmoid(eta), jnp.sqrt(sigmoid(eta) * sigmoid(-eta))
@@ -94,8 +71,8 @@ class LogisticFamily(ResponseLaw):
         return (2 * y - 1) * (math.log(3) + 4 / 3)
 
 
-class PoissonFamily(ResponseLaw):
-    support = Counts()
+class PoissonFamily:
+    support, parameter = Counts(), None
 
     def log_density(self, eta: Array, at: Dispersion, y: Array) -> Array:
         # Written about the saturated model, it keeps its digits at large counts.
@@ -124,7 +101,7 @@ class PoissonFamily(ResponseLaw):
         stride = jnp.maximum(jnp.ceil(jnp.sqrt(mean) / POISSON_NODES_A_SD), 1)
         first = jnp.maximum(jnp.round(mean) - stride * (POISSON_NODES // 2 - 2), 0)
         steps = np.arange(POISSON_NODES, dtype=eta.dtype)[:, None]
-        return self._on_nodes(eta, at, first[None] + steps * stride[None], stride[None])
+        return _on_nodes(self, eta, at, first[None] + steps * stride[None], stride[None])
 
     def moments(self, eta: Array, parameter: Array) -> tuple[Array, Array]:
         return jnp.exp(eta), jnp.exp(eta / 2)
@@ -133,7 +110,7 @@ class PoissonFamily(ResponseLaw):
         return jnp.log(y + 0.5)
 
 
-class GammaFamily(ResponseLaw):
+class GammaFamily:
     """The mean is exp(η), and the variance is its square over the shape."""
 
     support, parameter = Interval(0.0), "shape"
@@ -146,7 +123,7 @@ class GammaFamily(ResponseLaw):
         def of(term: Term) -> Array:
             centre, width = _bounded(eta), at(lambda log_shape: jnp.exp(-log_shape / 2))
             rule = self.support.rule(centre, width + 0 * centre, CONTINUOUS_NODES)
-            return self._on_nodes(centre, at, *rule).of(term)
+            return _on_nodes(self, centre, at, *rule).of(term)
 
         def at_unit_mean(k: Exponent, log_shape: Array) -> Array:
             shape = jnp.exp(log_shape)
@@ -164,12 +141,20 @@ class GammaFamily(ResponseLaw):
         return self.support.to_line(y)
 
 
-FAMILIES = {
+ResponseLaw = NormalFamily | LogisticFamily | PoissonFamily | GammaFamily
+FAMILIES: dict[str, ResponseLaw] = {
     "normal": NormalFamily(),
     "logistic": LogisticFamily(),
     "poisson": PoissonFamily(),
     "gamma": GammaFamily(),
 }
+
+
+def _on_nodes(
+    law: ResponseLaw, eta: Array, at: Dispersion, nodes: Array, weights: Array
+) -> Integral:
+    nodes, weights = lax.stop_gradient((nodes, weights))
+    return Integral.on_nodes(jax.vmap(partial(law.log_density, eta, at))(nodes), weights)
 
 
 def _capped(log: Array) -> Array:

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.models.base import Model, Structure, Theta, Tuning
+from jaxbreg.core.models.base import Model, Structure, Theta, Tuning, alpha_of, is_strong_pole
 from jaxbreg.core.models.families import FAMILIES, Dispersion, ResponseLaw
 from jaxbreg.core.models.robust_start import regression_start, without_leverage
 from jaxbreg.core.models.support import Support
@@ -30,15 +29,13 @@ COLLAPSE = 1e-4  # a spread that has shrunk by this factor belongs to an exact f
 POLE_DEPTH = 2  # a gamma fit whose log-mean falls this far has been drawn into the data's pole at 0
 
 
-@jax.tree_util.register_static
+@pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Start(Tuning):
-    """The likelihood has one minimum, and needs no robust start."""
+    """Whether the start must be robust, and for a robust gamma fit the score's α."""
 
-    robust: bool = True
-
-    def for_score(self, score: Score) -> "_Start":
-        return _Start(not isinstance(score, KullbackLeibler))
+    robust: bool = dataclasses.field(default=True, metadata={"static": True})
+    alpha: Array | None = None
 
     def reads_whole_rows(self, is_retry: bool) -> bool:
         return self.robust
@@ -82,8 +79,13 @@ class GLM(Model):
         return Support((self._law.support,), of_response=True)
 
     @property
-    def has_fixed_start(self) -> bool:
+    def has_fixed_start(self) -> bool:  # type: ignore[override]
         return not self.tuning.robust
+
+    def for_score(self, score: Score) -> Self:
+        if isinstance(score, KullbackLeibler):  # it has one minimum
+            return self.with_tuning(_Start(robust=False))
+        return self.with_tuning(_Start(alpha=alpha_of(score) if self.family == "gamma" else None))
 
     def with_tuning(self, tuning: Tuning) -> Self:
         assert isinstance(tuning, _Start)
@@ -212,10 +214,16 @@ class GLM(Model):
     def diagnose(self, theta: Theta, start: Theta, settled: Array, steady: Array) -> Array:
         change = self._parameter(theta) / self._parameter(start)
         spread = change if self.family == "normal" else change**-0.5
-        collapsed = spread < COLLAPSE
-        if self.family == "gamma" and self.tuning.robust:
-            collapsed |= theta["intercept"] < start["intercept"] - POLE_DEPTH
-        return first_of((collapsed, Status.COLLAPSED), otherwise=Status.OUT_OF_STEPS)
+        status = first_of((spread < COLLAPSE, Status.COLLAPSED), otherwise=Status.OUT_OF_STEPS)
+        if self.tuning.alpha is None:
+            return status
+        # A pole biases the fitted shape upwards. It does not bias the start's, which is from log y.
+        shape = jnp.minimum(start["shape"], jnp.where(settled, theta["shape"], jnp.inf))
+        falls = jnp.append(
+            jnp.abs(theta["coef"] - start["coef"]), start["intercept"] - theta["intercept"]
+        )
+        at_pole = is_strong_pole(shape - 1, self.tuning.alpha) | (falls.max() > POLE_DEPTH)
+        return first_of((at_pole, Status.POLE), otherwise=status)
 
 
 def _predictor(theta: Theta, points: Array) -> Array:

@@ -10,21 +10,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.models.base import Attempt, Model, Theta
-from jaxbreg.core.models.cover import Cover, Rule
+from jaxbreg.core.models.base import Attempt, Model, Theta, alpha_of, is_strong_pole
 from jaxbreg.core.models.custom import STATIC, Custom, StepSizes
 from jaxbreg.core.models.quadrature import (
     GRID_NODES,
+    TURNS,
+    Cover,
     Grids,
+    Rule,
+    Spheres,
     carries_mass,
-    cover_for,
     crossing_correction,
     has_edge,
     product_rule,
     trimmed,
 )
 from jaxbreg.core.models.scaled import unscaled
-from jaxbreg.core.models.spheres import TURNS, Spheres
 from jaxbreg.core.models.support import REACH, Support, grid
 from jaxbreg.core.numerics.pytree import pytree_dataclass, select
 from jaxbreg.core.scores import Score
@@ -45,6 +46,7 @@ class Nodes(StepSizes):
     support: Support = dataclasses.field(default=Support(), metadata=STATIC)
     has_nodes: bool = dataclasses.field(default=False, metadata=STATIC)
     is_local: bool = dataclasses.field(default=False, metadata=STATIC)  # the score's
+    alpha: Array | None = None  # the score's, if the support has an end
     bulk: Affine | None = None
     cover: Cover | None = None
     rule: Rule | None = None  # the cover's, once tabulated
@@ -52,10 +54,6 @@ class Nodes(StepSizes):
     @property
     def log_volume(self) -> Array | float:
         return 0.0 if self.cover is None else self.cover.log_volume
-
-    def for_score(self, score: Score) -> Self:
-        has_nodes = self.has_nodes and not score.is_local
-        return dataclasses.replace(self, has_nodes=has_nodes, is_local=score.is_local)
 
     def first(self, model: Model, samples: Tiles, bulks: Sequence[Affine]) -> Self:
         tuned = super().first(model, samples, bulks)
@@ -77,30 +75,36 @@ class Nodes(StepSizes):
     def nodes(self, alternative: Array | bool = False) -> Rule:
         assert self.cover is not None
         if self.support.is_discrete:
-            first = jax.tree.map(lambda part: part[0], self.cover.normals)
-            return product_rule(self.support, first, alternative)
+            return product_rule(self.support, self.cover.normal(0), alternative)
         places, weights = self.cover.rule(alternative)
         points, volumes = self.support.from_line(places, alternative)
         return points, weights * volumes
 
     def assess(self, model: Model, attempt: Attempt) -> tuple[Array, Array]:
-        estimated = is_estimate(attempt.status)
-        # A search that failed may have run anywhere, so the model is then judged at its start.
-        theta = lax.stop_gradient(select(estimated, attempt.theta, attempt.start))
-        model, theta = unscaled(model, theta)
+        estimated, is_finite = (
+            is_estimate(attempt.status),
+            attempt.status != Status.NON_FINITE.value,
+        )
+        start, end, samples = lax.stop_gradient((attempt.start, attempt.theta, attempt.samples))
+        (model, end), (_, start) = unscaled(model, end), unscaled(model, start)
         assert isinstance(model, Integrated)
-        if model.quadrature is not None and not self.is_local:
-            return super().assess(model, attempt)
-        error, improper = model.check(theta, lax.stop_gradient(attempt.samples))
-        is_finite = attempt.status != Status.NON_FINITE.value
-        inexact = is_finite & jnp.where(estimated, ~(error <= MASS_TOLERANCE), improper)
-        status = first_of((inexact, Status.BAD_INTEGRAL), otherwise=attempt.status)
-        if self.cover is None:
-            return status, jnp.asarray(False)
-        return status, is_finite & ~(estimated & (error <= self.cover.retry_tolerance))
+        status, retry = super().assess(model, attempt)
+        if model.quadrature is None or self.is_local:
+            # A search that failed may have run anywhere, so the model is then judged at its start.
+            error, improper = model.check(select(estimated, end, start), samples)
+            inexact = is_finite & jnp.where(estimated, ~(error <= MASS_TOLERANCE), improper)
+            status = first_of((inexact, Status.BAD_INTEGRAL), otherwise=status)
+            if self.cover is not None:
+                retry = is_finite & ~(estimated & (error <= self.cover.retry_tolerance))
+        if self.alpha is not None and self.probes is not None:
+            powers = self.support.end_powers(lambda at: model.evaluate(end, at)[0], self.probes)
+            at_pole = is_finite & is_strong_pole(powers, self.alpha).any()
+            status = first_of((at_pole, Status.POLE), otherwise=status)
+        return status, retry
 
     def _kind(self, bulks: Sequence[Affine]) -> type[Cover]:
-        return Grids if self.support.is_discrete else cover_for(bulks[0])
+        is_few = len(bulks[0].centre) <= len(GRID_NODES)
+        return Grids if is_few or self.support.is_discrete else Spheres
 
     def _on_line(self, samples: Tiles, bulks: Sequence[Affine]) -> tuple[Tiles, Sequence[Affine]]:
         if self.support.is_whole:
@@ -126,6 +130,14 @@ class Integrated(Custom):
     def known_support(self) -> Support:
         return self.support
 
+    def for_score(self, score: Score) -> Self:
+        has_nodes = self.target.per_volume and self.quadrature is None and not score.is_local
+        may_have_pole = self.support.has_ends and not self.signed and hasattr(score, "alpha")
+        alpha = alpha_of(score) if may_have_pole else None
+        return self.with_tuning(
+            Nodes(support=self.support, has_nodes=has_nodes, is_local=score.is_local, alpha=alpha)
+        )
+
     @abc.abstractmethod
     def check(self, theta: Theta, samples: Tiles) -> tuple[Array, Array]:
         """The relative error in the model's mass, and whether it has an edge or is undefined."""
@@ -134,7 +146,7 @@ class Integrated(Custom):
         """A density's are measured at each θ, as log g is steep at a start far from the data."""
         if self.signed or self.tuning.probes is None:
             return super().units(theta)
-        return self.tuning.probes.units(self, lax.stop_gradient(theta))
+        return self.tuning.units_at(self, lax.stop_gradient(theta))
 
     def _inside(self, theta: Theta, points: Array, outside: float) -> Array:
         """The user's function, which is never called outside the support."""
@@ -158,10 +170,6 @@ class Integrated(Custom):
 
 class _OverSpace(Integrated):
     """A model of all the columns, with one rule for all the rows."""
-
-    def for_points(self, shape: tuple[int, ...]) -> Self:
-        tuning = Nodes(support=self.support, has_nodes=self.quadrature is None)
-        return super().for_points(shape).with_tuning(tuning)
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         return self._sum(theta, fn) * jnp.exp(self.tuning.log_volume)

@@ -88,13 +88,11 @@ class KernelRatio(_Kernels):
 
     def structure(self, theta: Theta) -> Structure:
         coefficients = jnp.append(theta["offset"], theta["weights"])
-
-        def design(points: Array) -> tuple[Array, list[Array]]:
-            kernels = self.kernels(points).T
-            features = lifted_rows(kernels, np.arange(len(coefficients)))
-            return (coefficients @ features)[None], [features]
-
-        return Structure(design, lambda indices: linked(indices[0], self.linear))
+        return Structure.linear(
+            coefficients,
+            lambda points: lifted_rows(self.kernels(points).T, np.arange(len(coefficients))),
+            lambda index: linked(index, self.linear),
+        )
 
     def start(self, bulks: Sequence[Affine]) -> Theta:
         dtype = bulks[0].centre.dtype
@@ -153,15 +151,8 @@ class KernelsOfDistances(Model):
         return linked(theta @ self.features(points), self.linear)
 
     def structure(self, theta: Array) -> Structure:
-        def design(points: Array) -> tuple[Array, list[Array]]:
-            features = self.features(points)
-            return (theta @ features)[None], [features]
-
-        return Structure(
-            design,
-            lambda indices: linked(indices[0], self.linear),
-            lambda step: matvec(self.basis, step)[None],
-        )
+        structure = Structure.linear(theta, self.features, lambda index: linked(index, self.linear))
+        return structure._replace(change=lambda step: matvec(self.basis, step)[None])
 
     def move(self, theta: Array, step: Array) -> Array:
         return theta + matvec(self.basis, step)
@@ -215,15 +206,8 @@ class KernelDifference(_Kernels):
         return Signed(self.kernels(points) @ self._heights(theta))
 
     def structure(self, theta: Theta) -> Structure:
-        def design(points: Array) -> tuple[Array, list[Array]]:
-            features = self.kernels(points).T
-            return (self._heights(theta) @ features)[None], [features]
-
-        return Structure(
-            design,
-            lambda indices: Signed(indices[0]),
-            lambda step: self._heights({"weights": step})[None],
-        )
+        structure = Structure.linear(self._heights(theta), lambda at: self.kernels(at).T, Signed)
+        return structure._replace(change=lambda step: self._heights({"weights": step})[None])
 
     def start(self, bulks: Sequence[Affine]) -> Theta:
         # The start avoids zero, which is a stationary point of any score with α above 1.

@@ -1,5 +1,6 @@
 """The normal density, and the difference of two."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -39,8 +40,9 @@ class _Normals(Model):
 
     suffixes: tuple[str, ...]
 
+    @abc.abstractmethod
     def link(self, log_densities: Array) -> Values:
-        raise NotImplementedError
+        """g, from the log-density of each normal, (normals, n)."""
 
     def normal_steps(self, theta: Theta, step: Array) -> Array:
         """Each normal's step, stacked."""
@@ -159,18 +161,14 @@ class Gaussian(_Normals):
     suffixes = ("",)
 
     @property
-    def spans_normals(self) -> bool:
+    def spans_normals(self) -> bool:  # type: ignore[override]
         return type(self) is Gaussian  # a subclass may restrict the family
 
     def link(self, log_densities: Array) -> Positive:
         return Positive(log_densities[0])
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
-        (normal,) = self.normals(theta)
-        if not integrals.fits_a_grid(normal):
-            return integrals.radial_integral(normal, lambda logs: fn(self.link(logs[None])))
-        points, weights = integrals.quadrature(normal)
-        return fn(self.evaluate(theta, points)) @ weights
+        return integrals.radial_integral(self.normals(theta)[0], lambda logs: fn(Positive(logs)))
 
     def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
         return jnp.exp(integrals.log_power_integral(self.normals(theta)[0], exponent))
@@ -225,7 +223,7 @@ class GaussianDifference(_Normals):
 
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         first, second = self.normals(theta)
-        if not integrals.fits_a_grid(first):
+        if len(first.centre) > len(integrals.GRIDS):
             return self._on_spheres(theta, fn)
         # No one grid suits two widths: take the wide normal alone on its own grid, and what
         # the narrow one changes on the narrow one's.

@@ -11,13 +11,18 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import ndtr
 
-from jaxbreg.core.models import quadratic, spheres
+from jaxbreg.core.models import quadratic
+from jaxbreg.core.models.quadrature import TURNS, Radii, directions, log_sphere_area
 from jaxbreg.core.numerics import linalg, special
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.values import Exponent
 
 LOG_2PI = math.log(2 * math.pi)
+GRIDS = (0.125, 9.0), (0.25, 8.0), (0.4, 6.8)  # spacing and radius in 1, 2 and 3 dimensions
+PAIR_NODES = 2**14  # on the spheres of each normal
+_SPACING = 1 / 64
+_NODES = (np.arange(24 * 64) + 0.5) * _SPACING  # of the Fourier inversion
 
 
 def log_peak(normal: Affine) -> Array:
@@ -244,10 +249,6 @@ def _l1_by_inversion_jvp(primals: tuple[Gap], tangents: tuple[Gap]) -> tuple[Arr
     return jax.jvp(l1, primals, tangents)
 
 
-_SPACING = 1 / 64
-_NODES = (np.arange(24 * 64) + 0.5) * _SPACING
-
-
 def _invert(log_size: Array, phase: Array) -> Array:
     """(4/π) ∫ (1 − Re F(t)) / cosh(u) du over u > 0, from log F at t = (1 + i sinh u) / 2."""
     # Where F oscillates too fast for the nodes its contributions cancel, so fade it out.
@@ -258,22 +259,14 @@ def _invert(log_size: Array, phase: Array) -> Array:
     return jnp.maximum((1 - overlap) @ weights, 0)
 
 
-def fits_a_grid(normal: Affine) -> bool:
-    return len(normal.centre) <= len(_GRIDS)
-
-
 def quadrature(normal: Affine) -> tuple[Array, Array]:
     """Points (m, d) and weights (m,) that integrate over the region where `normal` has mass."""
     d, dtype = len(normal.centre), normal.centre.dtype
-    spacing, radius = _GRIDS[d - 1]
+    spacing, radius = GRIDS[d - 1]
     axis = np.arange(spacing / 2 - radius, radius, spacing)
     grid = np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)
     z = jnp.asarray(grid[np.linalg.norm(grid, axis=1) < radius], dtype)
     return normal.place(z), jnp.full(len(z), spacing**d, dtype) * jnp.exp(normal.log_volume)
-
-
-# Spacing and radius, in standard deviations, for 1, 2 and 3 dimensions.
-_GRIDS = [(0.125, 9.0), (0.25, 8.0), (0.4, 6.8)]
 
 
 def radial_integral(normal: Affine, fn: Callable[[Array], Array]) -> Array:
@@ -281,7 +274,7 @@ def radial_integral(normal: Affine, fn: Callable[[Array], Array]) -> Array:
     d, dtype = len(normal.centre), normal.centre.dtype
     spacing = min(0.1, 0.4 / d**0.5)
     logs = math.log(d) / 2 + np.arange(-3 - 36 / d, math.log(1.5 + 12 / d**0.5), spacing)
-    log_weights = spheres.log_sphere_area(d) + d * logs + math.log(spacing)
+    log_weights = log_sphere_area(d) + d * logs + math.log(spacing)
     squares, log_weights = (jnp.asarray(part, dtype) for part in (np.exp(2 * logs), log_weights))
     return fn(log_peak(normal) - squares / 2) @ _finite_exp(log_weights + normal.log_volume)
 
@@ -292,9 +285,9 @@ def pair_integral(first: Affine, second: Affine, fn: Callable[[Array], Array]) -
     Each normal integrates its share φ / (φ1 + φ2) of every place.
     """
     d, dtype = len(first.centre), first.centre.dtype
-    ways, radii = spheres.directions(d, PAIR_NODES, dtype), spheres.Radii(d, -1.6, 1.2, 0.3)
+    ways, radii = directions(d, PAIR_NODES, dtype), Radii(d, -1.6, 1.2, 0.3)
     lengths = radii.at((jnp.arange(len(ways), dtype=dtype) + 0.5) / len(ways))
-    z = (lengths[:, None, None] * ways).reshape(spheres.TURNS // 4, -1, d)
+    z = (lengths[:, None, None] * ways).reshape(TURNS // 4, -1, d)
 
     def coefficients(normal: Affine, host: Affine) -> Array:
         """The coefficients of the normal's log-density, in the coordinates of `host`."""
@@ -316,9 +309,6 @@ def pair_integral(first: Affine, second: Affine, fn: Callable[[Array], Array]) -
         return fn(logs.reshape(2, -1)) @ (shares * weights).ravel()
 
     return lax.map(jax.checkpoint(total), z).sum(0) / (ways.shape[0] * ways.shape[1])
-
-
-PAIR_NODES = 2**14  # for each normal
 
 
 def _finite_exp(log: Array) -> Array:

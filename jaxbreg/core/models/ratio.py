@@ -1,4 +1,4 @@
-"""The exp-quadratic density ratio."""
+"""Models whose integrals are sums over rows: the exp-quadratic ratio, and a linear model."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.linalg import column_sums, matmul, matvec, transform_columns
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
-from jaxbreg.core.values import Positive
+from jaxbreg.core.values import Positive, Signed, Values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,3 +72,24 @@ def _unpack(theta: Theta) -> tuple[Array, Array, Array]:
 
 def _pack(t0: Array, t1: Array, t2: Array) -> Theta:
     return {"t0": t0, "t1": t1.squeeze(), "t2": t2.squeeze()}
+
+
+#: `Positive` if the index is log g, and `Signed` if it is g.
+InverseLink = type[Positive] | type[Signed]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearModel(Model):
+    """g = link(θ · point), with θ of shape (k,). As for a ratio, both integrals are sums."""
+
+    link: InverseLink
+    target = Target.RATIO
+
+    def evaluate(self, theta: Theta, points: Array) -> Values:
+        return self.link(points @ theta)
+
+    def structure(self, theta: Theta) -> Structure:
+        return Structure.linear(theta, jnp.transpose, self.link)
+
+    def start(self, bulks: Sequence[Affine]) -> Theta:
+        return jnp.zeros_like(bulks[0].centre)

@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,15 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxbreg.core.models.base import Model, Structure, Theta, Tuning
-from jaxbreg.core.models.support import Support
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine
-from jaxbreg.core.targets import Target
-from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Exponent, RowTerms, Values
+
+
+def _of_inner(name: str) -> Any:
+    """A member that the scale does not change."""
+    return property(attrgetter(f"model.{name}"))
 
 
 @pytree_dataclass
@@ -30,6 +35,11 @@ class Scaled(Model):
 
     model: Model
     has_scale = True
+    target, known_support, signed = map(_of_inner, ("target", "known_support", "signed"))
+    flexible, is_well_conditioned = map(_of_inner, ("flexible", "is_well_conditioned"))
+    has_fixed_start, tuning, bulks, frame = map(
+        _of_inner, ("has_fixed_start", "tuning", "bulks", "frame")
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, Model):
@@ -99,50 +109,17 @@ class Scaled(Model):
         units = ravel_pytree(_shape(theta))[1](self.model.units(_shape(theta)))
         return ravel_pytree(units | {"scale": jnp.ones_like(theta["scale"])})[0]
 
-    # The scale changes none of the rest.
-
-    @property
-    def target(self) -> Target:
-        return self.model.target
-
-    @property
-    def known_support(self) -> Support:
-        return self.model.known_support
-
-    @property
-    def signed(self) -> bool:
-        return self.model.signed
-
-    @property
-    def is_well_conditioned(self) -> bool:
-        return self.model.is_well_conditioned
-
-    @property
-    def flexible(self) -> bool:
-        return self.model.flexible
-
-    @property
-    def has_fixed_start(self) -> bool:
-        return self.model.has_fixed_start
-
-    @property
-    def tuning(self) -> Tuning:
-        return self.model.tuning
-
     def with_tuning(self, tuning: Tuning) -> "Scaled":
         return Scaled(self.model.with_tuning(tuning))
 
     def for_points(self, shape: tuple[int, ...]) -> "Scaled":
         return Scaled(self.model.for_points(shape))
 
+    def for_score(self, score: Score) -> "Scaled":
+        return Scaled(self.model.for_score(score))
+
     def traced(self, point: jax.ShapeDtypeStruct) -> "Scaled":
         return Scaled(self.model.traced(point))
-
-    def bulks(self, samples: Tiles) -> Sequence[Affine]:
-        return self.model.bulks(samples)
-
-    def frame(self, bulks: Sequence[Affine]) -> Affine:
-        return self.model.frame(bulks)
 
     def vanishes(self, theta: Theta) -> Array:
         return self.model.vanishes(_shape(theta))

@@ -8,7 +8,7 @@ towards the ends and so integrate a pole there.
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -24,6 +24,7 @@ from jaxbreg.core.sample import Sample
 SupportLike: TypeAlias = str | ArrayLike | Sequence["SupportLike | float | None"] | None
 
 REACH = 9.0  # nodes reach sinh of this many widths from their centre, enough for a Cauchy's tails
+END_MARGIN = 16  # a cautious rule stays this many times as far from an end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Interval:
         else:
             slope = jnp.exp(sign * u)
             x = self.low + slope if sign > 0 else self.high - slope
-        ends = self.inner_ends(u.dtype), self.inner_ends(u.dtype, margin=16)
+        ends = self.inner_ends(u.dtype), self.inner_ends(u.dtype, END_MARGIN)
         inner = jnp.clip(x, *jnp.where(cautious, *jnp.asarray(ends[::-1], u.dtype)))
         return inner, jnp.where(inner == x, slope, 0)
 
@@ -198,6 +199,10 @@ class Support:
         """Whether any column is."""
         return any(column.is_discrete for column in self.columns)
 
+    @property
+    def has_ends(self) -> bool:
+        return any(column != REAL and not column.is_discrete for column in self.columns)
+
     def for_columns(self, d: int) -> Self:
         if self.of_response:
             return type(self)((d - 1) * (REAL,) + self.columns)
@@ -266,6 +271,22 @@ class Support:
     def distances(self, points: Array) -> Array:
         """Each column's `Interval.distance`."""
         return jnp.stack([column.distance(x) for column, x in self._each(points)], 1)  # type: ignore[union-attr]
+
+    def end_powers(self, log_density: Callable[[Array], Array], points: Array) -> Array:
+        """The power of the distance from each finite end that a density goes as, at each point."""
+        d, dtype = points.shape[1], points.dtype
+        ends = [
+            (np.arange(d) == index, [column.inner_ends(dtype, m)[side] for m in (1, END_MARGIN)])
+            for index, column in enumerate(self.for_columns(d).columns)
+            if isinstance(column, Interval)
+            for side in np.flatnonzero(np.isfinite([column.low, column.high]))
+        ]
+        moved, values = map(np.array, zip(*ends, strict=True))
+        beside = jnp.where(
+            moved[None, :, None], values.T[..., None, None].astype(dtype), points[None, None]
+        )
+        near, far = log_density(beside.reshape(-1, d)).reshape(2, -1)
+        return (far - near) / math.log(END_MARGIN)
 
     def _each(self, points: Array) -> list[tuple[ColumnSupport, Array]]:
         return list(zip(self.for_columns(points.shape[1]).columns, unstack(points.T), strict=True))

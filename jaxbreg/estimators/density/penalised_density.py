@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxbreg.core.models.linear import InverseLink
+from jaxbreg.core.models.ratio import InverseLink
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.scores import KullbackLeibler, Score
 from jaxbreg.core.status import Status
