@@ -14,8 +14,7 @@ from jaxbreg.core.inference.influence import (
 )
 from jaxbreg.core.inference.sandwich import Uncertainty
 from jaxbreg.core.kernels.kernel_fit import kernel_fit
-from jaxbreg.core.kernels.losses import kl_loss, l1_loss, l2_loss
-from jaxbreg.core.kernels.mmd import mmd_loss
+from jaxbreg.core.kernels.losses import kl_loss, l1_loss, l2_loss, mmd_loss
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.models.conditional import ConditionalModel
 from jaxbreg.core.models.custom import RatioModel, RieszModel, thaw

@@ -40,7 +40,7 @@ def test_a_bootstraps_refits(method, rows, strategy, pair, monkeypatch):
 
 @pytest.mark.slow
 def test_a_sweeps_folds_beside_a_setting_that_fails(pair, monkeypatch):
-    x = np.r_[np.zeros(300), pair[0][300:]]  # a large α collapses onto the ties
+    x = np.r_[np.zeros(450), pair[0][450:]]  # a large α collapses onto the ties
     searched, found = by_each_route(
         lambda: jb.sweep(jb.DensityPower(), jb.Gaussian(), x, alpha=[0.05, 3, 0.1]), monkeypatch
     )

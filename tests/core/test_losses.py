@@ -7,7 +7,7 @@ from helpers import approx
 from scipy.spatial.distance import cdist
 
 import jaxbreg as jb
-from jaxbreg.core.kernels import mmd
+from jaxbreg.core.kernels import losses
 from jaxbreg.core.sample import Rows
 from scripts.examples import fit_simulator, train_generator
 
@@ -83,12 +83,16 @@ def mmd_by_definition(x, y):
 
     def means(a, b):
         squares = cdist(a, b, "sqeuclidean")
-        kernels = np.array([(1 + squares / mmd.NARROW**2) ** -2, -np.log1p(squares / mmd.BROAD**2)])
+        kernels = np.array(
+            [(1 + squares / losses.NARROW**2) ** -2, -np.log1p(squares / losses.BROAD**2)]
+        )
         return kernels.mean(2) if a is not b else (kernels.sum(2) - [[1], [0]]) / (len(a) - 1)
 
     (p, xx), (q_at_x, xy), (p_at_y, _), (q, yy) = (means(a, b) for a in (x, y) for b in (x, y))
     overlap = np.mean(2 * q_at_x / (p + q_at_x)) * np.mean(2 * p_at_y / (p_at_y + q))
-    return mmd.BROAD_WEIGHT / y.shape[1] * (xx.mean() + yy.mean() - 2 * xy.mean()) - np.log(overlap)
+    return losses.BROAD_WEIGHT / y.shape[1] * (xx.mean() + yy.mean() - 2 * xy.mean()) - np.log(
+        overlap
+    )
 
 
 def test_mmd_loss_is_its_definition_however_the_rows_are_written(rng):
@@ -106,7 +110,7 @@ def test_mmd_loss_is_its_definition_however_the_rows_are_written(rng):
 def test_a_rare_value_has_the_unit_of_a_common_one():
     rows = np.arange(200)
     flags = np.c_[rows % 2, rows < 2, 0 * rows].astype(float)
-    assert mmd._bulk(Rows.of(jb.Sample(flags)))[1] == approx([0.5**2, 0.99**2, 0])
+    assert losses._bulk(Rows.of(jb.Sample(flags)))[1] == approx([0.5**2, 0.99**2, 0])
 
 
 def test_mmd_loss_has_exact_gradients_and_pulls_from_any_distance(rng):

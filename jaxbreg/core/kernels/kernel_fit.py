@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 
 from jaxbreg.core.arguments import as_samples, checked_samples, checked_score
 from jaxbreg.core.implicit import follow_minimum
-from jaxbreg.core.kernels.problem import KernelProblem, drawn_centres, laid_out
+from jaxbreg.core.kernels.problem import KernelProblem, drawn_centres, pooled
 from jaxbreg.core.kernels.search import Choice, search
 from jaxbreg.core.margins import Margins
 from jaxbreg.core.models.kernel import KernelRatio, RidgeKernelRatio
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.tiles import Tiles, pad
@@ -73,27 +73,24 @@ def _fit(
     score: Score, samples: Sequence[Sample], key: Array, count: int, linear: bool, eager: bool
 ) -> Fit:
     fixed_score, fixed = lax.stop_gradient((score, samples))
-    near = _near(laid_out(fixed))
+    near = _near(pooled(fixed))
 
     def posed(score: Score, samples: Sequence[Sample]) -> tuple[KernelProblem, Array, Array]:
-        centres, spread = drawn_centres(samples, key, count), _spread(laid_out(samples), *near)
+        centres, spread = drawn_centres(samples, key, count), _spread(pooled(samples), *near)
         return KernelProblem.of(score, samples, centres, linear, spread), centres, spread
 
     def result(score: Score, samples: Sequence[Sample], best: Choice) -> Fit:
         problem, centres, spread = posed(score, samples)
-        tiles, ridge, (theta, status, steps) = laid_out(samples), best.ridge(problem), best.solution
+        ridge, (theta, status, steps) = best.ridge(problem), best.solution
         if not eager:  # Reverse mode cannot differentiate a loop that skips the padding.
-            tiles, distances = (
-                dataclasses.replace(t, counts=None) for t in (tiles, problem.samples)
-            )
+            distances = dataclasses.replace(problem.samples, counts=None)
             problem = dataclasses.replace(problem, samples=distances)
             theta = follow_minimum(problem.with_ridge(best.model, ridge), theta)
         widest = float(jnp.finfo(spread.dtype).max) ** 0.9  # A constant column then has no effect.
         width = jnp.where(jnp.isinf(spread), 0, spread) * best.model.width
         model = RidgeKernelRatio(centres, jnp.where(width > 0, width, widest), linear, ridge)
-        return Fit.of(
-            model, Affine.identity(spread), tiles, best.model.natural(theta), status, steps
-        )
+        tiles, theta = Tiles.of_samples(samples, eager), best.model.natural(theta)
+        return Fit.of(model, Affine.identity(spread), tiles, theta, status, steps)
 
     best = lax.stop_gradient(search(posed(fixed_score, fixed)[0]))
     if eager:
@@ -101,9 +98,9 @@ def _fit(
     return Fit.derived(result, best.solution.status, score, samples, best)
 
 
-def _near(tiles: Tiles) -> tuple[Margins, Array]:
+def _near(rows: Rows) -> tuple[Margins, Array]:
     """The pooled margins, and which values (d, 2n) count towards their column's spread."""
-    columns, weights = jnp.hstack(list(tiles.points)), tiles.weights.ravel()
+    columns, weights = rows.points.T, rows.weights
     margins = Margins.of(columns, weights)
     gaps = jnp.abs(columns - margins.median[:, None])
     near = gaps <= SPREAD_REACH * margins.spread[:, None]
@@ -111,9 +108,9 @@ def _near(tiles: Tiles) -> tuple[Margins, Array]:
     return margins, near | only_ties
 
 
-def _spread(tiles: Tiles, margins: Margins, near: Array) -> Array:
+def _spread(rows: Rows, margins: Margins, near: Array) -> Array:
     """The standard deviation of the `near` values, which unlike a quantile is smooth in them."""
-    columns, weights = jnp.hstack(list(tiles.points)), tiles.weights.ravel()
+    columns, weights = rows.points.T, rows.weights
     varies = (margins.spread > 0) & (columns.max(1) > columns.min(1))
     unit = jnp.where(varies, margins.spread, 1)
     z = jnp.where(near, columns - margins.median[:, None], 0) / unit[:, None]

@@ -19,30 +19,22 @@ from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.thinning import drawn
-from jaxbreg.core.tiles import Tiles, padded_length
+from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Signed
 
 FOLDS = 5
 Sums = TypeVar("Sums")
 
 
+def pooled(samples: Sequence[Sample]) -> Rows:
+    return Rows._make(map(jnp.concatenate, zip(*map(Rows.of, samples), strict=True)))
+
+
 def drawn_centres(samples: Sequence[Sample], key: Array, count: int) -> Array:
     """Rows (count, d) of two samples, one drawn from each equal part of their pooled weight."""
-    points, weights = map(jnp.concatenate, zip(*map(Rows.of, samples), strict=True))
+    points, weights = pooled(samples)
     uniforms = jax.random.uniform(key, (count,), jnp.float32)
     return points[drawn(lax.stop_gradient(weights), uniforms)]
-
-
-def laid_out(samples: Sequence[Sample]) -> Tiles:
-    """The samples in tiles that fit a cache."""
-    length = padded_length(max(len(sample.points) for sample in samples), coarse=False)
-
-    def padded(rows: Rows) -> Rows:
-        extra = length - len(rows.weights)
-        points = jnp.pad(rows.points, [(0, extra), (0, 0)], "edge") if extra else rows.points
-        return Rows(points, jnp.pad(rows.weights, (0, extra)))
-
-    return Tiles.of([padded(Rows.of(sample)) for sample in samples], padded=True)
 
 
 def gaussian_kernel(squared_distance: Array, width: Array | float) -> Array:
@@ -176,7 +168,8 @@ class KernelProblem:
         folds: Array | None = None,
     ) -> Self:
         """`spread` (d,) has the columns' units, inf for a constant. `folds` has shape (2, n)."""
-        tiles, spread = laid_out(samples), jnp.ones_like(centres[0]) if spread is None else spread
+        tiles = Tiles.of_samples(samples, padded=True)
+        spread = jnp.ones_like(centres[0]) if spread is None else spread
         lifted = jnp.concatenate([centres[:1], centres])
         scales = (jnp.arange(len(lifted)) > 0)[:, None] / spread[None]
         points = squared_distances(tiles.points, lifted, scales)

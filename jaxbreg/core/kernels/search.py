@@ -130,40 +130,39 @@ def _visit(problem: KernelProblem, state: _State) -> _State:
     of_ridge = (lax.dynamic_slice_in_dim(part, at, 1, -2) for part in step[1:])
     scored = current._replace(gain=gain[at], merit=merits[at], step=Step(step.axes, *of_ridge))
     improved = is_unscored & (scored.merit > best.merit)
-    best = lax.cond(improved, lambda: scored, lambda: best)
+    best = select(improved, scored, best)
     # A long Newton step may diverge under a weak ridge, so some scores take the ridges in turn.
     barred = tried | (~problem.score.allows_long_steps & (indices > best.ridge_index + 1))
     predicted = jnp.where(barred, -jnp.inf, merits - parameter_cost)
     chosen = predicted.argmax().astype(indices.dtype)
 
-    def solve() -> _State:
-        axes, inverses, thetas = problem.whole(step)
-        # In this basis the Hessian is nearly the identity, which float32 needs.
-        basis = axes * jnp.sqrt(inverses[chosen] * problem.score.curvature)[None]
-        trial = best._replace(
-            model=dataclasses.replace(model, basis=basis),
-            width_index=width_index,
-            ridge_index=chosen,
-        )
-        trial = trial._replace(solution=_solve(problem, trial, thetas[chosen]))
-        solved = _State(best, trial, width_index, jnp.array(True), tried | (indices == chosen))
-        return lax.cond(succeeded(trial.solution.status), lambda: solved, lambda: retreat(chosen))
+    axes, inverses, thetas = problem.whole(step)
+    # In this basis the Hessian is nearly the identity, which float32 needs.
+    basis = axes * jnp.sqrt(inverses[chosen] * problem.score.curvature)[None]
+    trial = best._replace(
+        model=dataclasses.replace(model, basis=basis), width_index=width_index, ridge_index=chosen
+    )
+    has_lost = is_unscored & ~improved
+    solves = ~has_lost & (predicted[chosen] > best.merit)
+    solution = _solve(problem, trial, thetas[chosen], solves)
+    is_solved, narrows = succeeded(solution.status), ~has_lost & ~solves
+    # A fit that lost or failed gives up its ridge and the weaker ones.
+    tried_now = jnp.where(is_solved, indices == chosen, indices >= jnp.where(has_lost, at, chosen))
 
-    def retreat(too_weak: Array) -> _State:
-        """Go back to the best fit, and give up this ridge and the weaker ones."""
-        return _State(best, best, width_index, jnp.array(False), tried | (indices >= too_weak))
-
-    def narrow() -> _State:
-        merit, reset = best.merit, (jnp.array(False), jnp.zeros_like(tried))
-        if problem.is_difference:  # A difference's score is in units of its kernels' volume.
-            volume = (_width(problem, width_index + 1) / model.width) ** problem.columns
-            merit = jnp.where(merit > 0, jnp.maximum(merit * volume, 1e-30), merit)
-            return _State(best._replace(merit=merit), best, width_index + 1, *reset)
+    merit, following = best.merit, width_index + 1
+    if problem.is_difference:  # A difference's score is in units of its kernels' volume.
+        volume = (_width(problem, following) / model.width) ** problem.columns
+        merit = jnp.where(narrows & (merit > 0), jnp.maximum(merit * volume, 1e-30), merit)
+    else:
         stop = (merit > 0) & (merits.max() < LEAST_MERIT * merit) & ~tried.any()
-        return _State(best, best, jnp.where(stop, len(KERNEL_WIDTHS), width_index + 1), *reset)
-
-    action = jnp.where(is_unscored & ~improved, 0, jnp.where(predicted[chosen] > best.merit, 1, 2))
-    return lax.switch(action, [lambda: retreat(at), solve, narrow])
+        following = jnp.where(stop, len(KERNEL_WIDTHS), following)
+    return _State(
+        best._replace(merit=merit),
+        select(is_solved, trial._replace(solution=solution), best),
+        jnp.where(narrows, following, width_index),
+        is_solved,
+        ~narrows & (tried | tried_now),
+    )
 
 
 def _width(problem: KernelProblem, index: Array) -> Array:
@@ -176,8 +175,10 @@ def _ridges(problem: KernelProblem) -> Array:
     return problem.score.curvature * jnp.asarray(KERNEL_RIDGES, problem.between.dtype)
 
 
-def _solve(problem: KernelProblem, choice: Choice, start: Array) -> Solution:
-    """The minimum near `start`. The search ends early where the score curves downwards."""
+def _solve(
+    problem: KernelProblem, choice: Choice, start: Array, wanted: Array | bool = True
+) -> Solution:
+    """The minimum near `start`, if it is `wanted`. It fails where the score curves downwards."""
     # Least squares needs one step, and more only where float32 cannot resolve the ridge.
     most_steps = jnp.where(problem.score.allows_long_steps & problem.score.linear, 4, 25)
     solver = Newton(tolerance=1e-4 if start.dtype == jnp.float64 else 3e-3, radius=1)
@@ -185,7 +186,8 @@ def _solve(problem: KernelProblem, choice: Choice, start: Array) -> Solution:
 
     def searching(state: NewtonState) -> Array:
         return (
-            state.solution.unfinished
+            wanted
+            & state.solution.unfinished
             & (state.solution.steps < most_steps)
             & (state.quadratic.curvatures.min() >= 0)
         )
