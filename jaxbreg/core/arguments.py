@@ -25,8 +25,8 @@ from jaxbreg.core.sample import (
     as_replicates,
     as_sample,
     column_names,
-    in_order,
     in_range,
+    matched,
 )
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solver
@@ -138,9 +138,7 @@ def bind(
 
 def as_samples(x: SampleLike, y: SampleLike | None, batched: bool = False) -> list[Sample]:
     """x and any y. If their columns share a name, y's are put in the order of x's."""
-    names, others = column_names(x), column_names(y)
-    if len(names) == len(others) and set(names) & set(others):
-        y = in_order(y, names, "y")
+    y = matched(y, column_names(x), "y")
     return list(map(as_replicates if batched else as_sample, [x] if y is None else [x, y]))
 
 

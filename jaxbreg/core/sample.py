@@ -176,6 +176,13 @@ def in_order(given: Any, names: ColumnNames, label: str) -> Any:
     return given[list(names)] if hasattr(given, "loc") else given.select(list(names))
 
 
+def matched(given: Any, names: ColumnNames, label: str) -> Any:
+    """As `in_order` for a second sample, which goes by position if it shares none of the names."""
+    found = column_names(given)
+    is_alike = len(found) == len(names) and set(found) & set(names)
+    return in_order(given, names, label) if is_alike else given
+
+
 def _is_table(points: object) -> bool:
     """Whether it is a data frame, or one column of text, dates or durations."""
     if hasattr(points, "collect_schema") or hasattr(points, "columns"):

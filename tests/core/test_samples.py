@@ -116,6 +116,8 @@ def test_every_call_matches_frames_by_their_columns_names(rng):
         assert found.predict(q) == approx(plain.predict(y), rel=1e-5)
     moved = jb.influence(*method, fit, p[["b", "a"]], q, z_q=q.iloc[0])
     assert moved.l1 == approx(jb.influence(*method, plain, x, y, z_q=y[0]).l1)
-    assert jb.fit(*method, p, pd.DataFrame(y, columns=["c", "d"])).l1 == approx(plain.l1)
+    unlike = pd.DataFrame(y, columns=["c", "d"])
+    assert jb.fit(*method, p, unlike).l1 == approx(plain.l1)
+    assert jb.uncertainty(*method, fit, p, unlike).status == jb.Status.CONVERGED
     with pytest.raises(ValueError, match="y needs each of the columns"):
         jb.fit(*method, p, q.rename(columns={"b": "c"}))

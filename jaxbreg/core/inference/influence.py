@@ -24,7 +24,7 @@ from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.sample import Rows, Sample, SampleLike, column_names, in_order
+from jaxbreg.core.sample import Rows, Sample, SampleLike, column_names, matched
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import Status, first_of
@@ -102,7 +102,7 @@ def _by_name(theta: Theta | Fit, p: SampleLike, *outliers: Any) -> list[ArrayLik
     """The outliers, with any row of a pandas frame in the order of the fit's columns, or of p's."""
     names = theta.columns if isinstance(theta, Fit) and theta.columns else column_names(p)
     return [
-        in_order(z.to_frame().T, names, "An outlier").to_numpy(float)[0]
+        np.array(matched(z.to_frame().T, names, "z"), float)[0]
         if hasattr(z, "loc") and z.ndim == 1
         else z
         for z in outliers

@@ -26,7 +26,7 @@ from jaxbreg.core.numerics.pytree import Node, PyTree, pytree_dataclass
 from jaxbreg.core.numerics.tracing import Trace, traced
 from jaxbreg.core.problem import PenaltyFunction, Problem
 from jaxbreg.core.result import Fit, values_at
-from jaxbreg.core.sample import Sample, SampleLike, in_order
+from jaxbreg.core.sample import Sample, SampleLike, in_order, matched
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution
 from jaxbreg.core.solvers.stopping import QuadraticModel, default_tolerance
@@ -60,8 +60,8 @@ class Arguments(NamedTuple):
         batched: bool = False,
     ) -> "Arguments":
         if isinstance(at, Fit):
-            y = y if at.model.target.has_response else in_order(y, at.columns, "y")
-            x, at = in_order(x, at.columns, "x"), at.named_after(None)
+            x, y = in_order(x, at.columns, "x"), matched(y, at.columns, "y")
+            at = at.named_after(None)
         score, penalty, model, samples = checked_method(score, penalty, model, x, y, batched)
         if not isinstance(at, Fit):
             return cls(score, model, penalty, checked_theta(model, at, samples), samples)

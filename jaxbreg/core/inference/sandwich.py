@@ -111,7 +111,7 @@ def _sandwich(
 def _moments(
     linear: Linearised, effects: Sequence[RowEffects], sizes: Sequence[Array | None], plain: bool
 ) -> tuple[Array, Array, Array, Array | int]:
-    """Each sample's Gram matrix, L1's variance, the noise in it, and a ratio's factor.
+    """Each sample's Gram matrix, L1's variance, its noise at p = q, and a ratio's factor.
 
     A sample has few rows where the other's density is far higher, and a score may weigh those
     heavily. The other sample has many there, and the fitted ratio weights them to stand in.
@@ -139,12 +139,8 @@ def _moments(
     if not pools:
         return grams, variance, noise, 1
     growth = squares.sum(0) @ inverse_sizes / variance
-    return (
-        grams,
-        variance,
-        noise,
-        jnp.where((growth > TRUSTED_GROWTH**2) & (variance > 0), growth, 1),
-    )
+    is_understated = (growth > TRUSTED_GROWTH**2) & (variance > 0)
+    return grams, variance, noise, jnp.where(is_understated, growth, 1)
 
 
 def _gram(rows: Array, last: Array, weights: Array, size: Array | None) -> Array:
