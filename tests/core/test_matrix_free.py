@@ -57,6 +57,8 @@ def test_ten_thousand_parameters(large):
     effects = (slopes @ solve(outlier)).reshape(2, 60)
     assert errors.theta_stderr == approx(np.sqrt(effects.var(1).sum() / 60))
     assert 0.05 < errors.l1_stderr < 0.2
+    plain = jb.uncertainty(*question, penalty=0.01)
+    assert (plain.covariance, plain.l1_stderr) == (None, approx(errors.l1_stderr))
 
 
 def test_nothing_the_size_of_the_hessian_is_made(large):

@@ -249,9 +249,8 @@ class Linearised(NamedTuple):
         minimum, count = self.minimum, len(self.factors)
         values, gradients, _ = minimum.terms(index, points)
         owners = np.r_[:count, len(points) * [index]]
-        slopes = self.factors[owners, None] * minimum.in_steps(
-            jnp.vstack([self.means.gradient, gradients.T])
-        )
+        gradients = jnp.vstack([self.means.gradient, gradients.T])
+        slopes = self.factors[owners, None] * minimum.in_steps(gradients)
         slopes += self.factor_gradients[owners] * jnp.append(self.means.value, values)[:, None]
         mean_slope = slopes[index]
         if minimum.problem.penalty is None and index == count - 1:
@@ -283,17 +282,15 @@ class Linearised(NamedTuple):
 
             def factors(points: Array) -> tuple[Array, Array]:
                 if self.inverse_hessian is None:
-                    effects = jax.lax.map(partial(on_number, points), jnp.arange(1, len(steps)))
+                    effects = jax.lax.map(partial(on_number, points), jnp.arange(len(steps)))
                     return effects, jnp.zeros_like(points[:, 0])
                 values, gradients, _ = minimum.terms(index, points)
                 return gradients - mean_gradient[:, None], values - mean
 
-            k = len(steps) - 1
-            mixing = (
-                jnp.eye(k, k + 1, dtype=mean.dtype) if self.inverse_hessian is None else mixing[1:]
-            )
+            if self.inverse_hessian is None:  # the factors are then the effects themselves
+                mixing = jnp.eye(len(steps), len(steps) + 1, dtype=mean.dtype)
             return RowEffects(
-                mixing * self.theta_validity,
+                mixing[1:] * self.theta_validity,
                 factors,
                 lambda points: on_number(points, 0) + self._direct_l1(index, points),
             )

@@ -81,10 +81,8 @@ class Nodes(StepSizes):
         return points, weights * volumes
 
     def assess(self, model: Model, attempt: Attempt) -> tuple[Array, Array]:
-        estimated, is_finite = (
-            is_estimate(attempt.status),
-            attempt.status != Status.NON_FINITE.value,
-        )
+        estimated = is_estimate(attempt.status)
+        is_finite = attempt.status != Status.NON_FINITE.value
         start, end, samples = lax.stop_gradient((attempt.start, attempt.theta, attempt.samples))
         (model, end), (_, start) = unscaled(model, end), unscaled(model, start)
         assert isinstance(model, Integrated)
