@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxbreg.core.margins import Margins
 from jaxbreg.core.numerics import linalg
-from jaxbreg.core.numerics.linalg import matmul, matvec
+from jaxbreg.core.numerics.linalg import lifted, matmul, matvec
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.numerics.sums import most_sums, row_sums, weighted_sums
@@ -39,11 +39,6 @@ def faded(z: Array) -> Array:
     """The kernel at standardised rows (d, n)."""
     logs = -fade(len(z)) / 2 * linalg.column_sums(z * z)
     return exp(logs.astype(jnp.float32)).astype(z.dtype)
-
-
-def lifted(z: Array) -> Array:
-    """The rows (d, n) with a row of ones put first."""
-    return linalg.lifted_rows(z, np.arange(len(z) + 1))
 
 
 def faded_sums(z: Array, weights: Array) -> Array:

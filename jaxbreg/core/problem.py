@@ -21,7 +21,7 @@ from jaxbreg.core.passes import Pass, by_autodiff, by_features, fused, unpacked
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, standardiser
-from jaxbreg.core.targets import ScoreTerm, Target
+from jaxbreg.core.targets import ScoreTerm
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.core.values import Exponent, Integral, Local, Positive, RowTerms, Signed, Values
 
@@ -104,7 +104,7 @@ class Problem(NamedTuple):
             axes = identity(z[0])
         else:
             axes = invert_lower(frame.factor).T
-        random = slice(-1 if model.target is Target.CONDITIONAL else 0, None)
+        random = slice(-1 if model.target.has_response else 0, None)
 
         def distances(z: Array) -> Array:
             point = z[None] if frame is None else frame.place(z[None])

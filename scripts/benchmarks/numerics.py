@@ -21,7 +21,10 @@ RATIO, DIFFERENCE = (
     (jb.Logistic(), jb.ExpQuadraticRatio()),
     (jb.DensityPower(1), jb.GaussianDifference()),
 )
-CURVED = jb.Logistic(), jb.RatioModel(lambda t, x: t[0] + t[1] * jnp.tanh(t[2] * x[0]), (1.0, 1.0, 1.0))
+CURVED = (
+    jb.Logistic(),
+    jb.RatioModel(lambda t, x: t[0] + t[1] * jnp.tanh(t[2] * x[0]), (1.0, 1.0, 1.0)),
+)
 
 
 def without_option(name):
@@ -54,10 +57,6 @@ def plain_gram(left, right, weights):
     return (left * weights[None]) @ right.T
 
 
-def plain_lifted_rows(matrix, rows):
-    return jnp.pad(matrix, [(1, 0), (0, 0)], constant_values=1)[rows]
-
-
 def ablations():
     """For each, the method, rows and columns where it matters, and the patches that remove it."""
     long, ratio = (DIFFERENCE, 20_000, 1), (RATIO, 20_000, 3)
@@ -65,8 +64,6 @@ def ablations():
         yield option, (RATIO, 4000, 3), without_option(option)
     for name, task, pairs in [
         ("transform_columns", ratio, [(linalg.transform_columns, jnp.matmul)]),
-        ("column_sums", (DIFFERENCE, 4000, 3), [(linalg.column_sums, lambda matrix: matrix.sum(0))]),
-        ("lifted_rows", (DIFFERENCE, 4000, 3), [(linalg.lifted_rows, plain_lifted_rows)]),
         ("gram", long, [(linalg.gram, plain_gram)]),
         ("row_sums", long, [(sums.LOOP_EMITTER, NeverSet())]),
         ("fused_sums", (CURVED, 4000, 1), [(sums.fused_sums, lambda fn, *rows: fn(*rows))]),

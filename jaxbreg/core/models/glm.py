@@ -287,7 +287,7 @@ class GLM(Model):
 
         def design(points: Array) -> tuple[Array, list[Array]]:
             eta, y = _predictor(theta, points), points[:, -1]
-            features = linalg.lifted_rows(points.T, np.arange(points.shape[1]))
+            features = linalg.lifted(points.T[:-1])
             if self._law.parameter is None:
                 return jnp.stack([eta, y]), [features]
             return jnp.stack([eta, jnp.zeros_like(y), y]), [features, jnp.ones_like(y)[None]]

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.compiling import is_traced
-from jaxbreg.core.numerics.linalg import column_sums, lifted_rows, matmul, matvec
+from jaxbreg.core.numerics.linalg import column_sums, lifted, matmul, matvec
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Affine
@@ -90,7 +90,7 @@ class KernelRatio(_Kernels):
         coefficients = jnp.append(theta["offset"], theta["weights"])
         return Structure.linear(
             coefficients,
-            lambda points: lifted_rows(self.kernels(points).T, np.arange(len(coefficients))),
+            lambda points: lifted(self.kernels(points).T)[: len(coefficients)],
             lambda index: linked(index, self.linear),
         )
 

@@ -4,21 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxbreg.core.numerics.linalg import lifted_rows
+from jaxbreg.core.numerics.linalg import lifted
 
 
 def features(columns: Array) -> Array:
     """1, z and the lower triangle of z zᵀ, for z of shape (d, n). Shape (k, n)."""
-    d = len(columns)
     limit = float(jnp.finfo(columns.dtype).max) ** (1 / 4.2)  # keeps fourth powers finite
     z = jnp.clip(columns, -limit, limit)
-    left, right = np.tril_indices(d)
-    if d <= 4:
-        rows = list(z)
-        products = (rows[i] * rows[j] for i, j in zip(left, right, strict=True))
-        return jnp.stack([jnp.ones_like(rows[0]), *rows, *products])
-    first, second = np.r_[: d + 1, left + 1], np.r_[np.zeros(d + 1, int), right + 1]
-    return lifted_rows(z, first) * lifted_rows(z, second)
+    return jnp.concatenate([lifted(z), *(z[i : i + 1] * z[: i + 1] for i in range(len(z)))])
 
 
 def coefficients(constant: Array, linear: Array, quadratic: Array) -> Array:

@@ -58,16 +58,13 @@ def gram(left: Array, right: Array, weights: Array) -> Array:
     return weighted_sums(left[:, None] * right[None], weights)
 
 
-def lifted_rows(matrix: Array, rows: np.ndarray) -> Array:
-    """Some rows of the matrix with a row of ones put first. XLA does not vectorise a padding."""
-    if on_gpu():  # `fused_sums` can follow a stack, but not an index
-        lifted = [jnp.ones_like(matrix[0]), *unstack(matrix)]
-        return jnp.stack([lifted[row] for row in rows])
-    return jnp.where(rows[:, None] == 0, 1, matrix[np.maximum(rows - 1, 0)])
+def lifted(matrix: Array) -> Array:
+    """The matrix with a row of ones put first."""
+    return jnp.concatenate([jnp.ones((1, matrix.shape[1]), matrix.dtype), matrix])
 
 
 def column_sums(matrix: Array) -> Array:
-    """The sum over the first axis. XLA vectorises a short one only if it is written out."""
+    """The sum over the first axis, written out if short: jax 0.10.2 can miscompile a reduction."""
     return reduce(jnp.add, unstack(matrix)) if 0 < len(matrix) <= 16 else matrix.sum(0)
 
 
