@@ -1,5 +1,5 @@
 """Simulation studies. It imports any room but `cli`.
 
-A config only builds the arguments of `jb.study`. That makes a `Plan`, runs it a `Block` of
-replicates at a time, keeps the outcomes in a `Folder` if there is one, and tallies each cell.
+A config only builds the arguments of `jb.study`. That makes a `Plan`, runs each `Setting` a block
+of replicates at a time, keeps the outcomes in a `Folder` if there is one, and tallies each cell.
 """

@@ -14,12 +14,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbreg.batch.map_batch import Strategy
+from jaxbreg.batch.map_batch import Strategy, trace_of_one
 from jaxbreg.batch.memory import raise_if_out_of_memory
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.sample import Sample
-from jaxbreg.studies.batched import TURNS, map_trace, next_trace, pure_trace
-from jaxbreg.studies.state import without_random_numbers
+from jaxbreg.studies.batched import attempt, map_trace, pure_trace, without_random_numbers
 
 
 class DrawnBlock(NamedTuple):
@@ -54,44 +53,44 @@ class Draws:
     fn: Callable[..., object]
     setting: dict[str, object]
     key: np.ndarray
+    strategy: Strategy
 
-    def draw(self, replicates: range, strategy: Strategy) -> DrawnBlock:
-        if self._traced_bytes is not None:
-            indices = [np.arange(replicates.start, replicates.stop, dtype=np.uint32)]
-            return DrawnBlock(map_trace(next_trace(self._arrays, indices), indices, strategy))
-        with TURNS:
+    def draw(self, replicates: range) -> DrawnBlock:
+        if self._traced_bytes is None:
             listed = list(map(self._replicate, replicates))
-        return DrawnBlock(_stacked(listed), listed)
-
-    def replicate_bytes(self) -> int:
-        return self._plain_bytes if self._traced_bytes is None else self._traced_bytes
-
-    @cached_property
-    def _traced_bytes(self) -> int | None:
-        """The size of a replicate, or None if `fn` does not trace."""
+            return DrawnBlock(_stacked(listed), listed)
+        indices = [np.arange(replicates.start, replicates.stop, dtype=np.uint32)]
         try:
-            trace = pure_trace(self._arrays, [np.zeros(1, np.uint32)])
-        except Exception as error:  # A plain call will meet a real fault too.
+            return DrawnBlock(
+                map_trace(trace_of_one(self._arrays, indices), indices, self.strategy)
+            )
+        except Exception as error:
             raise_if_out_of_memory(error)
-            return None
-        shapes = jax.tree.leaves(jax.eval_shape(trace, np.uint32(0)))
-        return sum(like.size * like.dtype.itemsize for like in shapes)
+            raise
 
     @cached_property
-    def _plain_bytes(self) -> int:
-        """The size of a replicate, which is drawn twice to check that the key decides it."""
+    def replicate_bytes(self) -> int:
+        """If `fn` does not trace, a replicate is drawn twice to check that its key decides it."""
+        if self._traced_bytes is not None:
+            return max(self._traced_bytes, 1)
 
         def contents() -> list[bytes]:
             return [part.tobytes() for part in _as_arrays(self._replicate(0))]
 
-        with TURNS:
-            first, again = contents(), without_random_numbers(contents)
-        if first != again:
+        if (first := contents()) != without_random_numbers(contents):
             raise ValueError(
                 "draw gave different data for the same key. Take all its random numbers from the "
                 "key: for NumPy, rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))."
             )
-        return sum(map(len, first))
+        return max(sum(map(len, first)), 1)
+
+    @cached_property
+    def _traced_bytes(self) -> int | None:
+        """The size of a replicate, or None if `fn` does not trace."""
+        if (trace := attempt(pure_trace, self._arrays, [np.zeros(1, np.uint32)])) is None:
+            return None
+        shapes = jax.tree.leaves(jax.eval_shape(trace, np.uint32(0)))
+        return sum(like.size * like.dtype.itemsize for like in shapes)
 
     def _arrays(self, index: Array) -> PyTree:
         return jax.tree.map(jnp.asarray, self._replicate(index))

@@ -4,55 +4,55 @@ import dataclasses
 import functools
 import math
 import pickle
+import threading
 import time
 from collections import deque
 from concurrent.futures import Executor, Future
 from importlib import import_module, util
-from typing import Self
 
 import jax
+import numpy as np
 
 from jaxbreg import __version__
 from jaxbreg.batch.memory import ProgramLimit
 from jaxbreg.config import InputError
-from jaxbreg.studies.calls import call_on_worker
-from jaxbreg.studies.outcome import Outcome
-from jaxbreg.studies.plan import Plan
-from jaxbreg.studies.run import BLOCK_SECONDS, MOST_BLOCK_OUTCOMES, Block, Blocks, Runner
+from jaxbreg.studies.outcome import as_numbers
+from jaxbreg.studies.plan import (
+    BATCH_AGREEMENT,
+    BLOCK_SECONDS,
+    MOST_BLOCK_OUTCOMES,
+    Blocks,
+    Plan,
+    Replicate,
+    Setting,
+)
 
 # An executor does not tell how many workers it has, so they are counted by the work that they do.
 FIRST_IN_FLIGHT, IN_FLIGHT_A_WORKER = 8, 4
 
-TimedBlock = tuple[list[list[Outcome]], float]
+# A worker runs one block at a time. A batch fills its cores or devices, and a user's function need
+# not be safe in threads.
+_one_block = threading.Lock()
+_programs = functools.cache(ProgramLimit)
+
+TimedBlock = tuple[list[Replicate], float]
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """All that a worker needs to run a block as the study's own process would.
+    """A setting and its index, with the two options of JAX's on which its data depend."""
 
-    Attributes:
-        plan: it has only the block's setting.
-        x64, partitionable: JAX's options of those names, on which the data depend.
-    """
-
-    plan: Plan
-    block: Block
-    can_batch: dict[int, bool]
-    version: str
+    setting: Setting
+    index: int
     x64: bool
     partitionable: bool
 
-    @classmethod
-    def of(cls, runner: Runner, block: Block) -> Self:
-        plan = runner.plan._replace(settings=[runner.plan.settings[block.setting]])
-        options = jax.enable_x64.value, jax.threefry_partitionable.value
-        return cls(plan, block, runner.decide(block.setting), __version__, *options)
-
     def __reduce__(self) -> tuple[object, ...]:
-        """A process pool's own `pickle` would refuse lambdas, and miss a notebook's functions."""
+        """A job travels as bytes that only its worker opens, so a scheduler runs no user's code."""
+        # A process pool's own `pickle` would refuse lambdas, and miss a notebook's functions.
         pickler = import_module("cloudpickle") if util.find_spec("cloudpickle") else pickle
         try:
-            return _loaded, (pickler.dumps(vars(self)),)
+            return bytes, (pickler.dumps(vars(self)),)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             advice = " For lambdas, run: pip install cloudpickle" if pickler is pickle else ""
             raise TypeError(
@@ -60,55 +60,55 @@ class Job:
             ) from error
 
 
-def _loaded(fields: bytes) -> Job:
-    return Job(**pickle.loads(fields))
-
-
-def blocks_on(executor: Executor, runner: Runner, done: int) -> Blocks:
-    """As `runner.blocks`, but run by the executor. Closing it cancels the blocks that wait."""
-    plan, flying = runner.plan, deque[tuple[Future[TimedBlock], int]]()
+def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
+    """As `plan.blocks`, but run by the executor. Closing it cancels the blocks that wait."""
+    # Deciding watches the global generators, and Dask's threads use one while blocks are out.
+    for setting, _ in plan.left(done):
+        setting.decide()
+    options = jax.enable_x64.value, jax.threefry_partitionable.value
+    flying, total = deque[tuple[Future[TimedBlock], int]](), len(plan.settings) * plan.replicates
     began, worked, bytes_a_second = time.monotonic(), 0.0, 0.0
-    total = len(plan.settings) * plan.replicates
     try:
         while flying or done < total:
             busy = worked / (time.monotonic() - began) if worked else 0
             if done < total and len(flying) < FIRST_IN_FLIGHT + IN_FLIGHT_A_WORKER * busy:
-                block, data_bytes = _next_block(plan, done, bytes_a_second)
-                flying.append((executor.submit(run_job, Job.of(runner, block)), data_bytes))
-                done += block.length
+                index, first = divmod(done, plan.replicates)
+                setting = plan.settings[index]
+                size = _block_size(setting, bytes_a_second)
+                block, job = range(first, plan.replicates)[:size], Job(setting, index, *options)
+                future = executor.submit(run_block, __version__, job, block, size)
+                flying.append((future, len(block) * setting.draws.replicate_bytes))
+                done += len(block)
             else:
                 future, data_bytes = flying.popleft()
                 replicates, seconds = future.result()
                 worked, bytes_a_second = worked + seconds, data_bytes / seconds
-                yield [replicates]
+                yield replicates
     finally:
         for future, _ in flying:
             future.cancel()
 
 
-def _next_block(plan: Plan, done: int, bytes_a_second: float) -> tuple[Block, int]:
-    """A block that takes a worker a few seconds at this rate, and the size of its data."""
-    setting, first = divmod(done, plan.replicates)
-    source, cells = plan.settings[setting]
-    each = max(source.replicate_bytes(), 1)
-    # Sizes are powers of 4, because a device compiles for each.
-    size = 4 ** round(math.log(max(BLOCK_SECONDS * bytes_a_second / each, 1), 4))
-    size = min(size, plan.replicates, MOST_BLOCK_OUTCOMES // len(cells))
-    length = min(size, plan.replicates - first)
-    return Block(setting, first, length, size), length * each
+def _block_size(setting: Setting, bytes_a_second: float) -> int:
+    """A few seconds' work at this rate. It is a power of 4, as a device compiles for each size."""
+    wanted = max(BLOCK_SECONDS * bytes_a_second / setting.draws.replicate_bytes, 1)
+    return min(4 ** round(math.log(wanted, 4)), MOST_BLOCK_OUTCOMES // len(setting.cells))
 
 
-def run_job(job: Job) -> TimedBlock:
+def run_block(version: str, job: Job | bytes, block: range, size: int) -> TimedBlock:
     """On a worker: the block's replicates, and the seconds that they took."""
-    if job.version != __version__:
-        raise InputError(f"A worker has jaxbreg {__version__}, and the study has {job.version}.")
-    began, (setting, first, length, capacity) = time.perf_counter(), job.block
-    _programs().enter(setting)
-    with jax.enable_x64(job.x64), jax.threefry_partitionable(job.partitionable):
-        runner = Runner(job.plan, call_on_worker)
-        runner.can_batch = [job.can_batch]
-        replicates = list(runner.replicates(0, range(first, first + length), capacity))
-    return replicates, time.perf_counter() - began
-
-
-_programs = functools.cache(ProgramLimit)  # A worker has one for all its blocks.
+    if version != __version__:
+        raise InputError(f"A worker has jaxbreg {__version__}, and the study has {version}.")
+    job = job if isinstance(job, Job) else Job(**pickle.loads(job))
+    with _one_block, jax.enable_x64(job.x64), jax.threefry_partitionable(job.partitionable):
+        began, setting = time.perf_counter(), job.setting
+        _programs().enter(job.index)
+        replicates = list(setting.run(block, size))
+        if block.start == 0 and not all(setting.can_batch.values()):
+            once, again = map(as_numbers, [replicates[0], *setting.run(range(1), size)])
+            if not np.allclose(once, again, BATCH_AGREEMENT, 0, equal_nan=True):
+                raise ValueError(
+                    "An estimator gave two results for the same data, so an executor's blocks "
+                    "could repeat its random numbers. Seed them inside each call."
+                )
+        return replicates, time.perf_counter() - began

@@ -13,7 +13,7 @@ import math
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,15 +24,8 @@ import jax
 from jaxbreg import __version__
 from jaxbreg.atomic import commit, replacing
 from jaxbreg.config import InputError
-from jaxbreg.studies.layout import Layout
-from jaxbreg.studies.outcome import (
-    Outcome,
-    csv_line,
-    format_replicates,
-    header_line,
-    parse_replicates,
-)
-from jaxbreg.studies.plan import Plan
+from jaxbreg.studies.layout import Layout, csv_line
+from jaxbreg.studies.plan import Plan, Replicate
 from jaxbreg.studies.results import Study
 from jaxbreg.studies.summary import tally_cells
 
@@ -44,19 +37,19 @@ SUMMARY_ROUNDING = 1e-7  # Another order of summing can change a standard deviat
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """The folder for a plan's results. `identity` is what a new run.json says of the study."""
+    """The folder for a plan's results."""
 
     path: Path
     plan: Plan
     layout: Layout
-    identity: Mapping[str, object]
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Lock the folder, unless it holds other results."""
         self._record()  # Another study's folder must not even gain a lock file.
         self.path.mkdir(parents=True, exist_ok=True)
-        self.layout.claim(self.path)
+        if other := self.layout.claim(self.path):
+            raise self._foreign(other)
         with _locked(self.path):
             self._record()
             yield
@@ -71,16 +64,16 @@ class Folder:
         version = runs[-1]["versions"]["jaxbreg"] if runs else __version__
         return None if version == __version__ else version
 
-    def stored(self) -> Iterator[list[Outcome]]:
+    def stored(self) -> Iterator[Replicate]:
         """The replicates that are done. Reading them changes no file."""
         path = self.path / (WHOLE if self.is_whole else GROWING)
         if path.exists():
             verified = _verified_lines(path)
             with path.open("rb") as file:
-                yield from parse_replicates(self.plan, itertools.islice(file, verified))
+                yield from self.layout.parse(self.plan, itertools.islice(file, verified))
 
     @contextlib.contextmanager
-    def growing(self) -> Iterator[tuple[int, Callable[[list[list[Outcome]]], None]]]:
+    def growing(self) -> Iterator[tuple[int, Callable[[list[Replicate]], None]]]:
         """How many replicates are done, and a function that commits the next ones to disk.
 
         The file takes its final name when the `with` statement ends without an error.
@@ -97,9 +90,9 @@ class Folder:
             checksums.write(b"%d %s\n" % _checksum(block.splitlines()))
             commit(checksums)
 
-        def append(replicates: list[list[Outcome]]) -> None:
+        def append(replicates: list[Replicate]) -> None:
             nonlocal done
-            write(format_replicates(self.plan, done, replicates))
+            write(self.layout.lines(self.plan, done, replicates))
             done += len(replicates)
 
         with path.open("a+b") as file:
@@ -109,25 +102,27 @@ class Folder:
             file.truncate(sum(map(len, itertools.islice(file, kept))))
             with (self.path / CHECKSUMS).open("ab") as checksums:
                 if not done:
-                    write(header_line(self.plan) + "\n")
+                    write(self.layout.header(self.plan) + "\n")
                 yield done, append
         path.replace(self.path / WHOLE)
 
-    def summarise(self) -> Study:
+    def summarise(self, significance: float) -> Study:
         """Tally a finished study and write its summary, unless its replicates have been edited."""
         path, expected = self.path / WHOLE, 1 + self.plan.outcome_count()
         verified = _verified_lines(path)
 
-        def all_replicates() -> Iterator[list[Outcome]]:
+        def all_replicates() -> Iterator[Replicate]:
             lines = 1
             with path.open("rb") as file:
-                for outcomes in parse_replicates(self.plan, file):
+                for outcomes in self.layout.parse(self.plan, file):
                     lines += len(outcomes)
                     yield outcomes
                 if lines != expected or any(line.strip() for line in file):
                     raise _edited(path, "its lines are not those of the study")
 
-        result = Study.of(tally_cells(self.plan, all_replicates()))
+        result = Study.of(
+            tally_cells(self.plan, all_replicates(), significance, self.layout.keeps_outcomes)
+        )
         rows = self.layout.summary(result)
         fields = (["" if v is None else str(v) for v in row.values()] for row in rows)
         text = "".join(csv_line(line) + "\n" for line in [rows[0], *fields])
@@ -146,8 +141,8 @@ class Folder:
         if not path.exists():
             for name in WHOLE, GROWING, CHECKSUMS, SUMMARY, FIGURE:
                 if (self.path / name).exists():
-                    raise self.layout.foreign(self.path / name)
-            return {"format": FOLDER_FORMAT, **self.identity}
+                    raise self._foreign(self.path / name)
+            return {"format": FOLDER_FORMAT, **self.layout.identity}
         try:
             record = json.loads(path.read_bytes())
             is_newer = record["format"] > FOLDER_FORMAT
@@ -157,9 +152,15 @@ class Folder:
             ) from None
         if is_newer:
             raise InputError(f"{path} has format {record['format']}, which needs a newer jaxbreg.")
-        if not self.layout.owns(record, self.identity):
-            raise self.layout.foreign(path)
+        if not self.layout.owns(record):
+            raise self._foreign(path)
         return record
+
+    def _foreign(self, file: Path) -> InputError:
+        return InputError(
+            f"{self.path} holds the {file.name} of another study. "
+            f"Choose a new {self.layout.option}."
+        )
 
     def _add_versions(self) -> None:
         packages = {name: metadata.version(name) for name in ("jax", "jaxlib", "optax", "numpy")}

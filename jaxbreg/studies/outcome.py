@@ -1,27 +1,24 @@
-"""What one estimator made of one replicate, and its line in replicates.csv.
+"""What one estimator made of one replicate."""
 
-That file is both a study's full results and the log that it resumes from. Its lines come in one
-order, by setting, replicate and estimator, however the work was divided.
-"""
-
-import csv
-import io
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxbreg.batch.memory import raise_if_out_of_memory
 from jaxbreg.core.result import Fit
 from jaxbreg.core.status import Status
-from jaxbreg.studies.plan import Fields, Plan
-from jaxbreg.tables.files.writing import inert
 
 # An outcome's status is a fit's in lower case, OK for any other result, or an exception's text.
 FIT_STATUSES = {status.name.lower(): status for status in Status}
 OK, ERROR_PREFIX = "ok", "error: "
 MOST_ERROR_CHARACTERS = 300
+NUMBERS = "estimate", "lower", "upper", "pvalue", "statistic"
+
+#: Some fields of an `Outcome`, by name, for one replicate or for many.
+Fields = dict[str, ArrayLike]
 
 
 class Outcome(NamedTuple):
@@ -34,23 +31,14 @@ class Outcome(NamedTuple):
     pvalue: float = math.nan
     statistic: float = math.nan
 
-    @classmethod
-    def of_error(cls, error: Exception) -> "Outcome":
-        text = " ".join(f"{type(error).__name__}: {error}".split())[:MOST_ERROR_CHARACTERS]
-        return cls(status=ERROR_PREFIX + text.encode(errors="backslashreplace").decode())
-
     @property
     def failed(self) -> bool:
         return math.isnan(self.estimate) and math.isnan(self.pvalue)
 
 
-def as_numbers(outcomes: Sequence[Outcome]) -> np.ndarray:
-    """A row for each outcome, less its status, since an error's text may hold an address."""
-    return np.array([(estimate, *rest) for estimate, _, *rest in outcomes])
-
-
-def same_numbers(first: Sequence[Outcome], second: Sequence[Outcome]) -> bool:
-    return np.array_equal(as_numbers(first), as_numbers(second), equal_nan=True)
+def as_numbers(outcomes: Sequence[Outcome], names: Sequence[str] = NUMBERS) -> np.ndarray:
+    """A row for each outcome. It leaves out the status, as an error's text may hold an address."""
+    return np.array([[getattr(outcome, name) for name in names] for outcome in outcomes])
 
 
 def failure_cause(status: str) -> str:
@@ -66,8 +54,26 @@ def failure_notices(causes: Mapping[str, str]) -> list[str]:
     return [f"{name} failed on every replicate of a setting: {causes[name]}" for name in causes]
 
 
-def outcome_fields(result: object) -> Fields:
+def called(
+    estimator: Callable[..., object],
+    arguments: Sequence[object],
+    adjust: Callable[[Fields], Fields] = dict,
+) -> Outcome:
+    """The outcome of a plain call, in which an exception is a failure."""
+    try:
+        return outcomes_from(adjust(fields_of(estimator, *arguments)))[0]
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        text = " ".join(f"{type(error).__name__}: {error}".split())[:MOST_ERROR_CHARACTERS]
+        return Outcome(status=ERROR_PREFIX + text.encode(errors="backslashreplace").decode())
+
+
+def fields_of(estimator: Callable[..., object], *arguments: object) -> Fields:
     """The fields of an `Outcome` in an estimator's result, with any status as its code."""
+    return _fields(estimator(*arguments))
+
+
+def _fields(result: object) -> Fields:
     if hasattr(result, "pvalue"):
         statistic = getattr(result, "statistic", math.nan)
         scalar = math.nan if statistic is None or np.ndim(statistic) else statistic
@@ -83,7 +89,7 @@ def outcome_fields(result: object) -> Fields:
         estimate, given = result
         if _is_pair(interval := getattr(given, "l1_interval", given)):
             ends = {"lower": _number(interval[0]), "upper": _number(interval[1])}
-            return outcome_fields(estimate) | ends
+            return _fields(estimate) | ends
     return {"estimate": _number(result)}
 
 
@@ -116,61 +122,3 @@ def _number(value: object) -> ArrayLike:
         "An estimator must return a number, a Fit, a Distance, a test, or a pair (estimate, "
         f"(lower, upper)), not a {type(value).__name__}{shape}."
     )
-
-
-def header_line(plan: Plan) -> str:
-    return csv_line([*plan.settings[0].cells[0].labels, "replicate", *plan.columns])
-
-
-def format_replicates(plan: Plan, done: int, replicates: Sequence[Sequence[Outcome]]) -> str:
-    """The lines for the replicates of one setting that follow the first `done` of the study."""
-    setting, first = divmod(done, plan.replicates)
-    labels = [csv_line(cell.labels.values()) for cell in plan.settings[setting].cells]
-    places = list(map(Outcome._fields.index, plan.columns.values()))
-    return "".join(
-        f"{label},{index},{','.join([_field(outcome[place]) for place in places])}\n"
-        for index, outcomes in enumerate(replicates, first)
-        for label, outcome in zip(labels, outcomes, strict=True)
-    )
-
-
-def parse_replicates(plan: Plan, lines: Iterable[bytes]) -> Iterator[list[Outcome]]:
-    """Each replicate in turn, up to the first that is cut short or is not the one expected."""
-    texts, names = (line.decode(errors="replace") for line in lines), list(plan.columns.values())
-    if next(texts, "").rstrip() != header_line(plan):
-        return
-    for setting in plan.settings:
-        labels = [_unguarded(csv_line(cell.labels.values())) for cell in setting.cells]
-        for index in range(plan.replicates):
-            try:
-                yield [_parse(names, [*label, str(index)], next(texts, "")) for label in labels]
-            except (ValueError, csv.Error):
-                return
-
-
-def csv_line(fields: Iterable[str]) -> str:
-    """One line, whatever the text holds, which a spreadsheet will not run as a formula."""
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(inert(" ".join(f.splitlines())) for f in fields)
-    return line.getvalue()
-
-
-def _unguarded(line: str) -> list[str]:
-    """A line's fields without leading apostrophes, which releases have given to different text."""
-    return [field.lstrip("'") for field in next(csv.reader([line]), [])]
-
-
-def _parse(names: Sequence[str], start: list[str], text: str) -> Outcome:
-    if (given := _unguarded(text))[: len(start)] != start or not text.endswith("\n"):
-        raise ValueError(text)
-    fields = dict(zip(names, given[len(start) :], strict=True))
-    status = fields.pop("status")
-    if not (status in FIT_STATUSES or status == OK or status.startswith(ERROR_PREFIX)):
-        raise ValueError(text)
-    return Outcome(status=status, **{name: float(field) for name, field in fields.items() if field})
-
-
-def _field(value: float | str) -> str:
-    if isinstance(value, str):
-        return csv_line([value]) if value.startswith(ERROR_PREFIX) else value
-    return "" if math.isnan(value) else repr(value)

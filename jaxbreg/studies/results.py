@@ -72,8 +72,7 @@ class Study:
         ]
 
     def __repr__(self) -> str:
-        count = len(self.tallies[0].outcomes)
-        note = f"{count:,} replicates; Monte Carlo standard errors are in brackets."
+        note = f"{self.tallies[0].count:,} replicates; Monte Carlo standard errors are in brackets."
         return "\n".join([plain_table(self._table(MEASURES)), note, *failure_notices(self.errors)])
 
     def to_latex(self, *measures: str) -> str:

@@ -1,8 +1,10 @@
 """A simulation study of any estimators on any data."""
 
+import contextlib
 import math
 import numbers
 import os
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -11,14 +13,18 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from jaxbreg.batch.map_batch import Strategy
+from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.studies.draws import Draws
+from jaxbreg.studies.executors import blocks_on
 from jaxbreg.studies.grid import grid_points
 from jaxbreg.studies.layout import Layout
 from jaxbreg.studies.outcome import Outcome, failure_notices
-from jaxbreg.studies.plan import MOST_REPLICATES, Adjusted, Cell, Plan, Setting
+from jaxbreg.studies.plan import MOST_REPLICATES, Adjusted, Cell, Plan, Replicate, Setting
 from jaxbreg.studies.results import Study
-from jaxbreg.studies.summary import SUMMARY_COLUMNS
+from jaxbreg.studies.summary import SUMMARY_COLUMNS, tally_cells
+
+QUIET_SECONDS = 2  # A shorter study shows no progress.
+WRITE_SECONDS = 0.25  # Within a block, results are written this often.
 
 Truth = SupportsFloat | Callable[..., SupportsFloat | None] | None
 
@@ -40,7 +46,7 @@ def study(
     """Run each estimator on the same replicates of each setting, and summarise how they did.
 
     Estimators that JAX can trace run in batches, on all cores or devices. Others are called once a
-    replicate, on NumPy arrays, and in threads unless they keep state. An exception, a NaN or a
+    replicate, on NumPy arrays, and need an `executor` to use more cores. An exception, a NaN or a
     failed fit is counted as a failure.
 
     Args:
@@ -64,20 +70,22 @@ def study(
     >>> [(row["n"], round(row["rmse"], 1)) for row in result.summary]
     [(50, 0.2), (200, 0.1)]
     """
-    # These import the progress bar and file locks, which only a study needs.
+    # These import file locks, which only a study needs.
     from jaxbreg.studies.folder import Folder
-    from jaxbreg.studies.stream import run_study
+    from jaxbreg.studies.recheck import check_code
 
     points = grid_points({} if grid is None else grid)
     keys = tuple(points[0])
     _check_functions(draw, estimators)
     _check_options(keys, replicates, seed, significance)
+    is_wide(strategy)  # It refuses an unknown strategy.
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(
             f"executor must be a concurrent.futures.Executor, not {executor!r}. "
             "For a Dask client, give client.get_executor()."
         )
-    layout, replicates, seed, settings = _layout or Layout(), int(replicates), int(seed), []
+    replicates, seed, settings = int(replicates), int(seed), []
+    layout = _layout or Layout(seed, replicates, list(estimators), points)
     for point in points:
         values = {key: level.value for key, level in point.items()}
         truths, cells = _truths(truth, list(estimators), values), []
@@ -86,14 +94,52 @@ def study(
             if adjust := at(**values) if at else dict:
                 shown = {"estimator": name} | {key: level.shown for key, level in point.items()}
                 cells.append(Cell(shown, layout.labels(name, point), fn, truths[name], adjust))
-        settings.append(Setting(Draws(draw, values, layout.key(seed, point)), cells))
-    plan = Plan(settings, replicates, strategy, layout.columns, significance, layout.keeps_outcomes)
-    identity = layout.identity(seed, replicates, list(estimators), points)
-    folder = None if out is None else Folder(Path(out).expanduser(), plan, layout, identity)
-    result = run_study(plan, folder, executor)
+        draws = Draws(draw, values, layout.key(seed, point), strategy)
+        settings.append(Setting(draws, cells, replicates))
+    plan = Plan(settings, replicates)
+    if out is None:
+        outcomes: list[Replicate] = []
+        _run(plan, executor, 0, outcomes.extend)
+        result = Study.of(tally_cells(plan, outcomes, significance, keeps_outcomes=True))
+    else:
+        with (folder := Folder(Path(out).expanduser(), plan, layout)).claimed():
+            if layout.code_may_change(folder.is_whole):
+                check_code(folder)
+            if not folder.is_whole:
+                with folder.growing() as (done, append):
+                    _run(plan, executor, done, append)
+            result = folder.summarise(significance)
     for notice in failure_notices(result.errors):
         warnings.warn(notice, RuntimeWarning, stacklevel=2)
     return result
+
+
+def _run(
+    plan: Plan, executor: Executor | None, done: int, append: Callable[[list[Replicate]], None]
+) -> None:
+    """Append each replicate after the first `done`, by the end of its block at the latest."""
+    from tqdm import tqdm
+
+    blocks = plan.blocks(done) if executor is None else blocks_on(executor, plan, done)
+    total, initial = plan.outcome_count(), plan.outcome_count(done)
+    bar = tqdm(
+        total=total, initial=initial, unit="fit", desc="study", mininterval=0.5, delay=QUIET_SECONDS
+    )
+    with bar, contextlib.closing(blocks):
+        for block in blocks:
+            unwritten, written_at = [], time.monotonic()
+            try:
+                for replicate in block:
+                    unwritten.append(replicate)
+                    bar.update(len(replicate))
+                    if time.monotonic() > written_at + WRITE_SECONDS:
+                        # The list is emptied first, so that a failed write is not tried again.
+                        writing, unwritten = unwritten, []
+                        append(writing)
+                        written_at = time.monotonic()
+            finally:
+                if unwritten:
+                    append(unwritten)
 
 
 def _check_functions(draw: object, estimators: object) -> None:

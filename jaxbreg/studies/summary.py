@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxbreg.studies.outcome import Outcome
-from jaxbreg.studies.plan import Cell, Plan
+from jaxbreg.studies.plan import Cell, Plan, Replicate
 
 MEASURES = "mean", "bias", "sd", "rmse", "coverage", "rejected", "failed"
 SUMMARY_COLUMNS = "truth", *MEASURES, *(name + "_se" for name in MEASURES)
@@ -60,10 +60,10 @@ class RunningMoments:
 class Tally:
     """The running totals of one cell. A failed replicate counts only in `failed`."""
 
-    def __init__(self, cell: Cell, plan: Plan) -> None:
-        self.cell, self._plan = cell, plan
+    def __init__(self, cell: Cell, significance: float, keeps_outcomes: bool) -> None:
+        self.cell, self._significance, self._keeps_outcomes = cell, significance, keeps_outcomes
         self.estimates, self.absolute_errors = RunningMoments(), RunningMoments()
-        self.failed = self.tests = self.rejections = self.intervals = self.covering = 0
+        self.count = self.failed = self.tests = self.rejections = self.intervals = self.covering = 0
         self.usual_status = ""
         self.outcomes: list[Outcome] = []
 
@@ -71,21 +71,22 @@ class Tally:
         estimates, statuses, lower, upper, pvalues, _ = zip(*outcomes, strict=True)
         values, low, high, p = np.array([estimates, lower, upper, pvalues])
         estimated, tested = ~np.isnan(values), ~np.isnan(p)
+        self.count += len(outcomes)
         self.failed += int((~estimated & ~tested).sum())
         self.tests += int(tested.sum())
-        self.rejections += int((p <= self._plan.significance).sum())
+        self.rejections += int((p <= self._significance).sum())
         self.estimates.add(values[estimated])
         if (truth := self.cell.truth) is not None:
             self.absolute_errors.add(np.abs(values[estimated] - truth))
             self.intervals += int((~np.isnan(low) | ~np.isnan(high)).sum())
             self.covering += int(((low <= truth) & (truth <= high) & estimated).sum())
         self.usual_status = self.usual_status or Counter(statuses).most_common(1)[0][0]
-        if self._plan.keeps_outcomes:
+        if self._keeps_outcomes:
             self.outcomes += outcomes
 
     def measures(self) -> dict[str, float | None]:
         """Each of `SUMMARY_COLUMNS`, or None where it does not apply."""
-        estimates, replicates = self.estimates, self._plan.replicates
+        estimates, replicates = self.estimates, self.count
         truth = self.cell.truth if estimates.count else None
         mean, mean_error = estimates.mean_and_error()
         pairs = {
@@ -105,11 +106,15 @@ class Tally:
         return row
 
 
-def tally_cells(plan: Plan, replicates: Iterable[list[Outcome]]) -> list[Tally]:
+def tally_cells(
+    plan: Plan, replicates: Iterable[Replicate], significance: float, keeps_outcomes: bool
+) -> list[Tally]:
     """A tally of each cell in the plan's order, from all the study's replicates in theirs."""
     tallies, remaining = [], iter(replicates)
     for setting in plan.settings:
-        tallies += (current := [Tally(cell, plan) for cell in setting.cells])
+        tallies += (
+            current := [Tally(cell, significance, keeps_outcomes) for cell in setting.cells]
+        )
         for first in range(0, plan.replicates, TALLIED_AT_ONCE):
             batch = itertools.islice(remaining, min(TALLIED_AT_ONCE, plan.replicates - first))
             for tally, outcomes in zip(current, zip(*batch, strict=True), strict=True):

@@ -145,8 +145,8 @@ def table1():
     jax.config.update("jax_enable_x64", True)
     design = Design.parse(Entry.read(ROOT / "configs/table1.toml"))
     arguments, setting = design.arguments("gpu"), {"n": 1000, "outliers": 100}
-    draws = Draws(arguments["draw"], setting, setting_keys(design.seed, **setting))
-    samples = draws.draw(range(10_000), "gpu").stacked
+    draws = Draws(arguments["draw"], setting, setting_keys(design.seed, **setting), "gpu")
+    samples = draws.draw(range(10_000)).stacked
     for estimator in dict.fromkeys(
         adjusted.estimator for adjusted in arguments["estimators"].values()
     ):

@@ -14,7 +14,7 @@ import jaxbreg as jb
 from jaxbreg.cli import study as command
 from jaxbreg.cli.main import main
 from jaxbreg.config import Entry
-from jaxbreg.studies import run
+from jaxbreg.studies import plan
 from jaxbreg.studies.configs.design import Design
 from jaxbreg.studies.configs.samples import setting_keys
 from jaxbreg.studies.draws import Draws
@@ -38,8 +38,10 @@ def study(text, folder, out="out"):
 
 def padded_draw(design, n, outliers, replicates, strategy="auto"):
     keys = setting_keys(design.seed, n, outliers)
-    draws = Draws(design.arguments(strategy)["draw"], {"n": n, "outliers": outliers}, keys)
-    return draws.draw(replicates, strategy).stacked
+    draws = Draws(
+        design.arguments(strategy)["draw"], {"n": n, "outliers": outliers}, keys, strategy
+    )
+    return draws.draw(replicates).stacked
 
 
 def draw(design, n, outliers, replicates):
@@ -57,7 +59,7 @@ def cell(row):
 
 @pytest.mark.slow
 def test_table_one(tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr(run, "_call")  # every estimator must run in batches
+    monkeypatch.delattr(plan, "called")  # every estimator must run in batches
     assert main(["study", "table1", "--out", str(tmp_path)]) == 0
     paper = {cell(row): row for row in rows(ROOT / "jaxbreg/studies/configs/paper_table1.csv")}
     summary = {cell(row): row for row in rows(tmp_path / "summary.csv")}
@@ -96,7 +98,7 @@ def test_summary_follows_from_the_replicates_however_they_are_chunked(
 ):
     assert study(SMALL, tmp_path) == 0
     assert "paper" not in capsys.readouterr().out
-    monkeypatch.setattr(run, "BLOCK_BYTES_A_CORE", 5600)
+    monkeypatch.setattr(plan, "BLOCK_BYTES_A_CORE", 5600)
     assert study(SMALL.replace("[300]", "[50, 300]"), tmp_path, "other") == 0
     replicates, chunked = (rows(tmp_path / out / "replicates.csv") for out in ("out", "other"))
     assert all(row in chunked for row in replicates)

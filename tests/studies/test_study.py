@@ -17,7 +17,7 @@ from sklearn.linear_model import LinearRegression
 
 import jaxbreg as jb
 from jaxbreg.batch import memory
-from jaxbreg.studies import run, stream, summary
+from jaxbreg.studies import plan, summary
 
 SCORE, MODEL = jb.Logistic(), jb.ExpQuadraticRatio()
 
@@ -205,7 +205,7 @@ def test_an_estimators_fits_are_batched_and_are_those_of_fit(monkeypatch):
     }
     samples, study = [], partial(jb.study, draw, grid={"n": 300, "shift": 1}, replicates=3)
     study({"keep": lambda x, y: samples.append((np.array(x), np.array(y))) or 0})
-    monkeypatch.delattr(run, "_call")
+    monkeypatch.delattr(plan, "called")
     result = study(estimators)
     for name, estimator in estimators.items():
         alone = estimator(*samples[2])
@@ -262,7 +262,7 @@ def test_latex_has_no_symbol_that_stops_pdflatex():
 
 def test_a_folder_opens_though_its_release_guarded_fewer_labels(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("jaxbreg.studies.outcome.inert", lambda text: text)
+        patch.setattr("jaxbreg.studies.layout.inert", lambda text: text)
         first = jb.study(draw, {"gap": gap}, {"shift": {"-1 sd": -1}}, replicates=2, out=tmp_path)
     assert "gap,-1 sd,0," in (tmp_path / "replicates.csv").read_text()
     again = jb.study(draw, {"gap": gap}, {"shift": {"-1 sd": -1}}, replicates=2, out=tmp_path)
@@ -297,7 +297,7 @@ def test_a_stopped_study_resumes_unless_its_code_has_changed(tmp_path, monkeypat
     assert contents() == before
 
     calls.clear()
-    monkeypatch.setattr(stream, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("jaxbreg.studies.study.QUIET_SECONDS", 0)
     resumed = run(tmp_path / "a")
     assert len(calls) == 12 + 8  # the few that were stored, to check them, and the rest
     assert "40/40" in capsys.readouterr().err

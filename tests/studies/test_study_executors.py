@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -100,19 +101,54 @@ def test_a_study_whose_executor_breaks_resumes(alone, tmp_path):
     assert results(tmp_path) == alone
 
 
+def test_threads_take_turns_at_an_estimator_that_keeps_state():
+    shared = []
+
+    def remembering(x, y):
+        shared.append(float(x[0]))
+        time.sleep(0.002)
+        return shared[-1]
+
+    run = partial(jb.study, partial(draw, shift=0), {"first": remembering}, replicates=12)
+    with ThreadPoolExecutor(3) as executor:
+        assert run(executor=executor).summary == run().summary
+
+
+def test_an_executor_may_use_the_global_generator_while_blocks_are_out():
+    """Dask does, on another thread, for each result that it gathers."""
+
+    class Noted(ThreadPoolExecutor):
+        has_blocks = False
+
+        def submit(self, *arguments):
+            self.has_blocks = True
+            return super().submit(*arguments)
+
+    def interrupted(key, shift):
+        if executor.has_blocks:
+            random.random()
+        return draw(key, shift)
+
+    with Noted(1) as executor:
+        result = jb.study(interrupted, {"gap": gap}, {"shift": [0, 1]}, None, 3, executor=executor)
+    assert result.summary == jb.study(draw, {"gap": gap}, {"shift": [0, 1]}, None, 3).summary
+
+
 def test_samples_of_many_lengths_are_not_batched_in_a_block_of_one(monkeypatch):
     def ragged(key):
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         return rng.normal(size=(2, rng.integers(20, 90)))
 
     run = partial(jb.study, ragged, {"gap": gap}, replicates=12)
-    monkeypatch.delattr("jaxbreg.studies.run.Runner._map")
+    batches = []
+    monkeypatch.setattr("jaxbreg.studies.plan.map_trace", lambda *given: batches.append(given))
     with ThreadPoolExecutor(1) as executor:
         assert run(executor=executor).summary == run().summary
+    assert not batches
 
 
 def test_a_block_larger_than_a_workers_memory_is_divided(alone, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxbreg.studies.run.Runner.capacity", lambda *_: 3)
+    monkeypatch.setattr("jaxbreg.studies.plan.BLOCK_BYTES_A_CORE", 500)
     with ThreadPoolExecutor(1) as executor:
         study(out=tmp_path, executor=executor)
     assert results(tmp_path) == alone
@@ -125,16 +161,16 @@ def test_what_an_executor_cannot_get_right_is_refused(monkeypatch):
     with ThreadPoolExecutor(1) as executor:
         with pytest.raises(ValueError, match="Seed them inside each call"):
             study({"noisy": lambda x, y: rng.choice(x)}, executor=executor)
-        run_job = executors.run_job
-        monkeypatch.setattr(executors, "run_job", lambda job: run_job(replace(job, version="9")))
+        run_block = executors.run_block
+        monkeypatch.setattr(executors, "run_block", lambda _, *rest: run_block("9", *rest))
         with pytest.raises(ValueError, match="the study has 9"):
             study(executor=executor)
 
 
 def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
     class Pickling(ThreadPoolExecutor):
-        def submit(self, fn, job):
-            return super().submit(fn, pickle.loads(pickle.dumps(job)))
+        def submit(self, *arguments):
+            return super().submit(*pickle.loads(pickle.dumps(arguments)))
 
     lock = threading.Lock()
     with Pickling(1) as executor:
@@ -184,7 +220,7 @@ def run_config(folder, out, *options):
 @pytest.mark.slow
 def test_the_command_takes_a_schedulers_address_or_file(cluster, tmp_path, monkeypatch):
     assert run_config(tmp_path, "alone") == 0
-    monkeypatch.delattr("jaxbreg.studies.run.Runner.run")  # Only the workers can run a block now.
+    monkeypatch.delattr("jaxbreg.studies.plan.Setting._run")  # Only the workers can run a block.
     file = cluster.scheduler.scheduler_file
     for out, given in ("address", cluster.scheduler_address), ("file", file):
         assert run_config(tmp_path, out, "--scheduler", str(given)) == 0
@@ -196,14 +232,15 @@ def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
     from distributed import LocalCluster
 
     with LocalCluster(n_workers=0, **PRIVATE, scheduler_kwargs={"dashboard": False}) as empty:
-        address, next_block = empty.scheduler_address, executors._next_block
+        address, sent = empty.scheduler_address, []
 
-        def closing(plan, done, rate):
-            if done == 3:
+        def closing(setting, rate):
+            sent.append(setting)
+            if len(sent) == 4:
                 empty.close()
-            return next_block(plan, done, rate)
+            return 1
 
-        monkeypatch.setattr(executors, "_next_block", closing)
+        monkeypatch.setattr(executors, "_block_size", closing)
         monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 2)
         assert run_config(tmp_path, "out", "--scheduler", address) == 2
     message = capsys.readouterr().err

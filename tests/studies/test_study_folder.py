@@ -10,7 +10,7 @@ from helpers import approx
 
 from jaxbreg.cli import study as command
 from jaxbreg.cli.main import main
-from jaxbreg.studies import run
+from jaxbreg.studies import plan
 
 STORED = Path(__file__).parents[1] / "stored"
 # Commit c5a6c81 wrote these two, and kept no checksums. A full disk stopped the second.
@@ -21,17 +21,19 @@ WHOLE, PARTIAL = "replicates.csv", "replicates.partial"
 @pytest.fixture(scope="module", autouse=True)
 def small_blocks():
     """After its header, the study has 6 blocks of 4 replicates, each replicate of 2 lines."""
-    run_block, results = run.Runner.run, {}
+    blocks, results = plan.Setting.blocks, {}
 
-    def run_once(runner, block):
+    def blocks_once(setting, indices):
         """Every study that this file runs has one config, so equal blocks share their results."""
-        if block not in results:
-            results[block] = list(run_block(runner, block))
-        return results[block]
+        key = setting.draws.key.tobytes(), indices
+        if key not in results:
+            results[key] = list(map(list, blocks(setting, indices)))
+        return results[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run.Runner, "run", run_once)
-        patch.setattr(run, "MOST_BLOCK_OUTCOMES", 8)
+        patch.setattr(plan.Setting, "blocks", blocks_once)
+        patch.setattr("jaxbreg.studies.study.WRITE_SECONDS", float("inf"))
+        patch.setattr(plan, "MOST_BLOCK_OUTCOMES", 8)
         patch.setattr(command, "_save_figure", lambda *_: None)
         yield
 
@@ -51,15 +53,14 @@ def folder(whole, tmp_path):
 
 @pytest.fixture
 def fitted(monkeypatch):
-    """The number of replicates in each block that is run."""
-    lengths = []
-    run_block = run.Runner.run
+    """The number of replicates that are run in each setting."""
+    lengths, blocks = [], plan.Setting.blocks
 
-    def counted(runner, block):
-        lengths.append(block.length)
-        return run_block(runner, block)
+    def counted(setting, indices):
+        lengths.append(len(indices))
+        return blocks(setting, indices)
 
-    monkeypatch.setattr(run.Runner, "run", counted)
+    monkeypatch.setattr(plan.Setting, "blocks", counted)
     return lengths
 
 

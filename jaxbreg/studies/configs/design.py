@@ -12,7 +12,8 @@ from jaxbreg.config import Entry, InputError
 from jaxbreg.core.sample import Sample
 from jaxbreg.studies.configs.estimators import Estimator, corrected, parse_estimators
 from jaxbreg.studies.configs.samples import draw, padded_rows
-from jaxbreg.studies.plan import MOST_REPLICATES, Adjusted, Fields
+from jaxbreg.studies.outcome import Fields
+from jaxbreg.studies.plan import MOST_REPLICATES, Adjusted
 from jaxbreg.theory.laws import Law, NormalLaw, is_resolved, parse_law, true_l1
 
 T = TypeVar("T", bound=Hashable)

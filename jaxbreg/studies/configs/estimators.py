@@ -28,7 +28,7 @@ from jaxbreg.core.scores import (
     PseudoSpherical,
     Score,
 )
-from jaxbreg.studies.plan import Fields
+from jaxbreg.studies.outcome import Fields
 from jaxbreg.theory.estimators import corrected_l1, two_step
 from jaxbreg.theory.one_of import OneOf
 from jaxbreg.theory.robust import difference_auto, ratio_robust

@@ -34,9 +34,10 @@ class ConfigLayout(Layout):
 
     option, keeps_outcomes = "--out", False
 
-    def __init__(self, config: Path) -> None:
-        self._content, self._config = config.read_bytes(), Entry.read(config)
-        self.design = design = Design.parse(self._config)
+    def __init__(self, path: Path) -> None:
+        config, self._content = Entry.read(path), path.read_bytes()
+        self.design = design = Design.parse(config)
+        self.identity = {"true_l1": true_l1(design.p, design.q), "config": config.value}
         self.columns = {"l1": "estimate", "status": "status"}
         self._measures = ["mean_error", "sd_error", "failed"]
         if design.coverage:
@@ -55,21 +56,17 @@ class ConfigLayout(Layout):
             zip(LABELS, (name, alpha, point["n"].name, point["outliers"].name), strict=True)
         )
 
-    def identity(self, *_: object) -> dict[str, object]:
-        return {"true_l1": true_l1(self.design.p, self.design.q), "config": self._config.value}
-
-    def owns(self, record: Mapping[str, object], identity: Mapping[str, object]) -> bool:
+    def owns(self, record: Mapping[str, object]) -> bool:
         try:
             return Design.parse(Entry(record.get("config"))) == self.design
         except InputError:
             return False
 
-    def claim(self, folder: Path) -> None:
+    def claim(self, folder: Path) -> Path | None:
         if not (copy := folder / CONFIG).exists():
             with replacing(copy) as file:
                 file.write(self._content)
-        elif not self.owns({"config": Entry.read(copy).value}, {}):
-            raise self.foreign(copy)
+        return None if self.owns({"config": Entry.read(copy).value}) else copy
 
     def code_may_change(self, is_whole: bool) -> bool:
         """A score and a model fix an estimator, but a later release may improve any other."""
