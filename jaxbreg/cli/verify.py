@@ -45,21 +45,19 @@ def verify(config: Path | None, as_json: bool) -> int:
 
 
 def _check_all(claims: Claims) -> list[Verdict]:
-    checks = [*claims.checks(), _kde_minimises_tsallis]
-    # Neighbouring checks wait on the same compilation, so the threads start from both ends.
-    order = sorted(range(len(checks)), key=lambda index: min(index, len(checks) - 1 - index))
+    checks = [*claims.checks(), _kde_minimises_tsallis()]
     with jax.enable_x64(True), tqdm(desc="verify", total=len(checks), disable=None) as progress:
 
-        def run(index: int) -> tuple[int, list[Verdict]]:
-            verdicts = list(checks[index]())
+        def run(check: Iterator[Verdict]) -> list[Verdict]:
+            verdicts = list(check)
             progress.update()
-            return index, verdicts
+            return verdicts
 
         try:
-            results = sorted(map_in_threads(run, order))
+            # Each has a thread, so that some can trace while the others compile.
+            return sum(map_in_threads(run, checks, spare=len(checks)), [])
         except ValueError as error:
             raise InputError(f"the claims cannot be checked in this setting: {error}") from None
-    return [verdict for _, verdicts in results for verdict in verdicts]
 
 
 def _kde_minimises_tsallis() -> Iterator[Verdict]:

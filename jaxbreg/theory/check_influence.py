@@ -9,24 +9,25 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxbreg.core.arguments import Penalty
-from jaxbreg.core.fit import fit
+from jaxbreg.core.arguments import Penalty, checked_solver, checked_theta
+from jaxbreg.core.fit import fit_values
 from jaxbreg.core.inference.influence import checked_outliers, influence_at
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample, SampleLike, as_sample
+from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.status import require_minimum
-from jaxbreg.core.targets import Target
+from jaxbreg.core.tiles import pad
 
 REFIT_MOVE = 2e-3  # The first refit's contamination moves θ by this share of θ's size.
 MOST_HALVINGS = 22
 REFIT_NOISE = 3e-11  # A difference of refits errs by this much times the condition number.
 
-EXACT = Newton(tolerance=1e-10)
+_exact_fit = jit(fit_values, serial=True)
 
 #: The position of an outlier in each sample. None leaves that sample clean.
 OutlierPair = tuple[ArrayLike | None, ...]
@@ -99,8 +100,8 @@ def check_influence(
     ... ).passed
     True
     """
-    theta = theta.theta if isinstance(theta, Fit) else theta
-    samples = [as_sample(given) for given in ([p] if q is None else [p, q])]
+    if isinstance(theta, Fit) and theta.frame.centre.dtype != np.float64:
+        theta = theta.theta
     pairs = list(
         itertools.product(*([None] if z is None else np.array(z, ndmin=1) for z in (z_p, z_q)))
     )
@@ -109,33 +110,41 @@ def check_influence(
 
     with jax.enable_x64(True):
         arguments = Arguments.checked(score, model, theta, p, q, penalty)
-        score, model, penalty, *_ = arguments  # A user's functions are now traced, once for all.
-        linear = Linearised.of(arguments.padded())
+        linear, samples = Linearised.of(arguments.padded()), arguments.samples
         require_minimum(linear.status)
+        theta = theta.theta if isinstance(theta, Fit) else theta
+        refit = refitter(arguments, theta)
 
         def exact(outliers: Sequence[ArrayLike | None]) -> np.ndarray:
-            return flat(influence_at(linear, checked_outliers(arguments, *outliers)).theta)
+            return flat(influence_at(linear, outliers).theta)
 
-        def refitted(outliers: OutlierPair, share: float) -> np.ndarray:
-            spoilt: list[SampleLike] = [*map(contaminated, samples, outliers, 2 * [share])]
-            if model.target is Target.CONDITIONAL:  # x's weights are those of the rows
-                spoilt[1] = as_sample(spoilt[1]).points
-            refit = fit(score, model, *spoilt, init=theta, solver=EXACT, penalty=penalty)
-            return flat(refit.theta)
+        def refitted(outliers: Sequence[ArrayLike | None], share: float) -> np.ndarray:
+            return flat(refit(*map(partial(contaminated, share=share), samples, outliers)).theta)
 
         influences, size = [], np.abs(flat(theta)).max() or 1
-        for outliers in pairs:
-            autodiff, conjecture = exact(outliers), flat(formula(*outliers))
+        for pair in pairs:
+            outliers = jax.device_get(checked_outliers(arguments, *pair))
+            for name, sample, z in zip(("z_p", "z_q"), samples, outliers, strict=False):
+                arguments.model.known_support.require(contaminated(sample, z, REFIT_MOVE), name)
+            autodiff, conjecture = exact(outliers), flat(formula(*pair))
             if conjecture.shape != autodiff.shape:
                 raise ValueError(f"formula gave {conjecture.size} numbers; θ has {autodiff.size}.")
             share = REFIT_MOVE / np.fmax(np.abs(autodiff).max() / size, 1)
-            refit = _derivative(partial(refitted, outliers), share, tolerance / 100)
-            influences.append((autodiff, conjecture, refit))
-        usual = max(float(np.linalg.norm(exact(rows))) for rows in _usual_rows(samples, pairs[0]))
+            slope = _derivative(partial(refitted, outliers), share, tolerance / 100)
+            influences.append((autodiff, conjecture, slope))
+        usual = max(float(np.linalg.norm(exact(rows))) for rows in _usual_rows(samples, outliers))
     negligible = 1e-3 * min(usual or 1, 1)
-    autodiff, conjecture, refit = np.stack(influences, 1)
+    autodiff, conjecture, slopes = np.stack(influences, 1)
     resolution = max(tolerance, min(REFIT_NOISE * float(linear.condition), 0.01))
-    return InfluenceCheck(pairs, autodiff, conjecture, refit, tolerance, resolution, negligible)
+    return InfluenceCheck(pairs, autodiff, conjecture, slopes, tolerance, resolution, negligible)
+
+
+def refitter(arguments: Arguments, init: Theta) -> Callable[..., Fit]:
+    """An exact fit from `init` to samples like these. Checks would take most of each one's time."""
+    score, model, penalty, _, like = arguments
+    method = score, penalty, model, checked_solver(Newton(tolerance=1e-10), model, like, penalty)
+    init = checked_theta(model, init, like)
+    return lambda *samples: _exact_fit(*method, pad(samples, coarse=not model.flexible), init)
 
 
 def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float) -> np.ndarray:
@@ -154,11 +163,13 @@ def _derivative(fn: Callable[[float], np.ndarray], step: float, precision: float
     return np.nan * later if best is None else best
 
 
-def _usual_rows(samples: Sequence[Sample], like: OutlierPair) -> Iterator[list[ArrayLike | None]]:
+def _usual_rows(
+    samples: Sequence[Sample], like: Sequence[object]
+) -> Iterator[list[ArrayLike | None]]:
     """Two pairs of ordinary rows. The influence there sets the scale of a negligible error."""
     for share in 0.2, 0.9:
         rows = [np.asarray(s.points)[np.argmax(_weights(s).cumsum() > share)] for s in samples]
-        yield [None if z is None else row for z, row in itertools.zip_longest(like, rows)]
+        yield [None if z is None else row[None] for z, row in itertools.zip_longest(like, rows)]
 
 
 def contaminated(sample: Sample, outlier: ArrayLike | None, share: float) -> Sample:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ import numpy as np
 from jax.scipy.stats import norm
 
 from jaxbreg.config import Entry
-from jaxbreg.core.fit import fit, objective
+from jaxbreg.core.fit import objective
 from jaxbreg.core.inference.influence import influence
+from jaxbreg.core.inference.linearised import Arguments
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.custom import RatioModel
 from jaxbreg.core.models.glm import GLM
@@ -25,10 +26,10 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import DensityPower, Gamma, Hyvarinen, PseudoSpherical, Score
 from jaxbreg.theory import populations
 from jaxbreg.theory.check_influence import (
-    EXACT,
     check_influence,
     contaminated,
     flat,
+    refitter,
     relative_error,
 )
 from jaxbreg.theory.closed_forms import ClosedForm, regression_influence
@@ -94,27 +95,31 @@ class Claims:
             self.ratio_truth,
         )
 
-    def checks(self) -> list[Callable[[], Iterator[Verdict]]]:
-        """Pieces of work that can run side by side, in the order of the report."""
-        odd, real = self.odd_alphas, self.ratio_alphas
-        on_differences = self.theorem_3, self.shrinkage, self.redescent, self.affine_invariance
+    def checks(self) -> list[Iterator[Verdict]]:
+        """The claims on each model. These share few programs, so they can run side by side."""
+
+        def each(
+            alphas: Sequence[float], *claims: Callable[..., Iterator[Verdict]]
+        ) -> Iterator[Verdict]:
+            return (verdict for claim in claims for alpha in alphas for verdict in claim(alpha))
+
+        theorem_1, theorem_2 = (
+            partial(self.influence_functions, m) for m in (_DIFFERENCE, self.ratio)
+        )
         return [
-            *(partial(self.influence_functions, alpha, ratio=False) for alpha in odd),
-            *(partial(self.influence_functions, alpha, ratio=True) for alpha in real),
-            *(partial(check, alpha) for check in on_differences for alpha in odd),
-            *(partial(self.ratio_boundedness, alpha) for alpha in real),
-            self.small_alpha_limits,
-            self.score_matching,
-            self.regression,
+            each(self.odd_alphas, theorem_1, self.redescent, self.affine_invariance),
+            each(self.ratio_alphas, theorem_2, self.ratio_boundedness),
+            each(self.odd_alphas, self.shrinkage, self.scaled_redescent, self.theorem_3),
+            itertools.chain(self.small_alpha_limits(), self.score_matching()),
+            each(self.ratio_alphas, self.regression),
         ]
 
-    def influence_functions(self, alpha: float, ratio: bool) -> Iterator[Verdict]:
-        model, theta = (self.ratio, self.ratio_truth) if ratio else (_DIFFERENCE, self.truth)
+    def influence_functions(self, model: Model, alpha: float) -> Iterator[Verdict]:
+        ratio = not model.signed
         for name, kind in _SCORES.items():
             form = ClosedForm(self.p, self.q, alpha, ratio, kind is PseudoSpherical)
-            score = self._shared(kind(alpha), ratio)
             check = check_influence(
-                score, model, theta, *self.populations, self.z_p, self.z_q, formula=form.influence
+                *self._at_truth(kind(alpha), model), self.z_p, self.z_q, formula=form.influence
             )
             claim = f"Theorem {2 if ratio else 1}, {name}, alpha={alpha:g}"
             errors = {"closed form": check.formula_error, "refit": check.refit_error}
@@ -135,7 +140,9 @@ class Claims:
         joint = self._fit(DensityPower(alpha), _SCALED, p, q)
         shape = self._fit(PseudoSpherical(alpha), _DIFFERENCE, p, q)
         # The scale A / N follows from the pseudo-spherical score −A / N^(α/(1+α)).
-        spherical = objective(self._shared(PseudoSpherical(alpha)), _DIFFERENCE)(shape.theta, p, q)
+        spherical = objective(self._shared(PseudoSpherical(alpha), _DIFFERENCE), _DIFFERENCE)(
+            shape.theta, p, q
+        )
         theta = jax.tree.map(float, shape.theta)
         first, second = (NormalLaw(theta[f"mu{i}"], theta[f"sigma{i}"]) for i in (1, 2))
         base, _, _ = ClosedForm(first, second, alpha, False, True).integrals
@@ -152,22 +159,15 @@ class Claims:
         yield Verdict(claim, float(np.abs(errors).max()))
 
     def redescent(self, alpha: int) -> Iterator[Verdict]:
-        power, spherical = (self._shared(kind(alpha)) for kind in _SCORES.values())
-        extreme = sensitivity(spherical, _DIFFERENCE, self.truth, *self.populations)
+        power, spherical = DensityPower(alpha), PseudoSpherical(alpha)
+        extreme = sensitivity(*self._at_truth(spherical, _DIFFERENCE))
         spoilt = self._with_far_outliers(max(self.shares))
-        drift = _error(self._fit(PseudoSpherical(alpha), _DIFFERENCE, *spoilt).theta, self.truth)
+        drift = _error(self._fit(spherical, _DIFFERENCE, *spoilt).theta, self.truth)
         claim = f"Pseudo-spherical influence redescends, alpha={alpha}"
         details = {"gross error": extreme.gross_error, "refit with far outliers": drift}
         yield Verdict(claim, float(np.max([_remaining(extreme), drift])), details=details)
 
-        theta = self.truth | {"scale": 1.0}
-        extreme = sensitivity(
-            power, _SCALED, theta, *self.populations, of=lambda t: [t[key] for key in self.truth]
-        )
-        claim = f"The scale model's shape redescends, alpha={alpha}"
-        yield Verdict(claim, _remaining(extreme), details={"gross error": extreme.gross_error})
-
-        extreme = sensitivity(power, _DIFFERENCE, self.truth, *self.populations)
+        extreme = sensitivity(*self._at_truth(power, _DIFFERENCE))
         _, b, k = ClosedForm(self.p, self.q, alpha, False, False).integrals
         error = abs(extreme.limit / np.linalg.norm(np.linalg.solve(k, b)) - 1)
         claim = f"Density-power influence is bounded and does not redescend, alpha={alpha}"
@@ -175,10 +175,17 @@ class Claims:
         holds = extreme.bounded and not extreme.redescends
         yield Verdict(claim, float(error) if holds else math.inf, details=details)
 
+    def scaled_redescent(self, alpha: int) -> Iterator[Verdict]:
+        arguments = self._at_truth(DensityPower(alpha), _SCALED)
+        extreme = sensitivity(*arguments, of=lambda theta: [theta[key] for key in self.truth])
+        claim = f"The scale model's shape redescends, alpha={alpha}"
+        yield Verdict(claim, _remaining(extreme), details={"gross error": extreme.gross_error})
+
     def ratio_boundedness(self, alpha: float) -> Iterator[Verdict]:
         """A ratio of normals is unbounded, and so is its influence, unless p is the narrower."""
-        scores = [self._shared(kind(alpha), ratio=True) for kind in _SCORES.values()]
-        extremes = [sensitivity(s, self.ratio, self.ratio_truth, *self.populations) for s in scores]
+        extremes = [
+            sensitivity(*self._at_truth(kind(alpha), self.ratio)) for kind in _SCORES.values()
+        ]
         if self.p.sd < self.q.sd:
             claim = f"Ratio influence fades, as this ratio is bounded, alpha={alpha:g}"
             yield Verdict(claim, max(map(_remaining, extremes)))
@@ -196,10 +203,9 @@ class Claims:
         samples = contaminated(p, self.z_p[0], 1e-5), contaminated(q, None, 0)
         moved = [Sample(slope * s.points + shift, s.given_weights) for s in samples]
         for name, kind in _SCORES.items():
-            score = self._shared(kind(alpha))
             before = self._fit(kind(alpha), _DIFFERENCE, *samples)
-            after = fit(score, _DIFFERENCE, *moved, init=mapped(self.truth), solver=EXACT)
-            loss = objective(score, _DIFFERENCE)
+            after = self._fit(kind(alpha), _DIFFERENCE, *moved, init=mapped(self.truth))
+            loss = objective(self._shared(kind(alpha), _DIFFERENCE), _DIFFERENCE)
             factor = float(loss(self.truth, *samples)) / float(loss(mapped(self.truth), *moved))
             exponent = alpha / (1 + alpha) if kind is PseudoSpherical else alpha
             errors = {
@@ -244,25 +250,22 @@ class Claims:
         worst = sensitivity(*arguments, self.populations[0]).gross_error
         yield Verdict("Hyvarinen influence on a normal is unbounded", 1 / worst, 0)
 
-    def regression(self) -> Iterator[Verdict]:
+    def regression(self, alpha: float) -> Iterator[Verdict]:
         """x has the law p, and y the law q. Three nodes give all the moments of x that matter."""
         p, q, rule = self.p, self.q, self.populations[1]
         x = np.repeat(p.mean + p.sd * 3**0.5 * np.arange(-1, 2), len(rule.points))
         rows = Sample(x, np.outer([1, 4, 1], rule.weights).ravel()), np.tile(rule.points, 3)
         truth = {"coef": np.zeros(1), "intercept": q.mean, "sigma": q.sd}
         pairs = list(itertools.product(self.z_p, self.z_q))
-        for alpha in self.ratio_alphas:
-            arguments = DensityPower(alpha), GLM("normal"), truth, *rows
-            found = np.array([flat(influence(*arguments, *pair).theta) for pair in pairs])
-            expected = np.array([regression_influence(p, q, alpha, *pair) for pair in pairs])
-            claim = (
-                f"Density-power linear regression has Ghosh and Basu's influence, alpha={alpha:g}"
-            )
-            yield Verdict(claim, _error(found, expected))
+        arguments = DensityPower(alpha), GLM("normal"), truth, *rows
+        found = np.array([flat(influence(*arguments, *pair).theta) for pair in pairs])
+        expected = np.array([regression_influence(p, q, alpha, *pair) for pair in pairs])
+        claim = f"Density-power linear regression has Ghosh and Basu's influence, alpha={alpha:g}"
+        yield Verdict(claim, _error(found, expected))
 
-    def _shared(self, score: Score, ratio: bool = False) -> Score:
+    def _shared(self, score: Score, model: Model) -> Score:
         """The score, in a form that compiles once for all the scores on its target."""
-        alphas = self.ratio_alphas if ratio else self.odd_alphas
+        alphas = self.odd_alphas if model.signed else self.ratio_alphas
         scores = tuple(kind(a) for kind in _SCORES.values() for a in alphas)
         return OneOf(scores, scores.index(score))
 
@@ -271,9 +274,18 @@ class Claims:
         far = max(p.mean, q.mean) + 1e3 * max(p.sd, q.sd)
         return [contaminated(sample, far, share) for sample in self.populations]
 
-    def _fit(self, score: Score, model: Model, p: Sample, q: Sample) -> Fit:
-        init = self.truth | ({"scale": 1.0} if model.has_scale else {})
-        return fit(self._shared(score), model, p, q, init=init, solver=EXACT)
+    def _fit(self, score: Score, model: Model, *samples: Sample, init: Theta = None) -> Fit:
+        """An exact fit, which starts from the true θ unless it is given another."""
+        truth = self.truth if model.signed else self.ratio_truth
+        init = init or truth | ({"scale": 1.0} if model.has_scale else {})
+        p, q = samples
+        arguments = Arguments.checked(self._shared(score, model), model, init, p, q, None)
+        return refitter(arguments, init)(*arguments.samples)
+
+    def _at_truth(self, score: Score, model: Model) -> tuple[Score, Model, Fit, Sample, Sample]:
+        """The arguments for an influence. Given θ and not a fit, it would compile another start."""
+        fitted = self._fit(score, model, *self.populations)
+        return self._shared(score, model), model, fitted, *self.populations
 
 
 def _parse_normal(entry: Entry) -> NormalLaw:
