@@ -6,10 +6,19 @@ parameters are in alphabetical order.
 
 import dataclasses
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.theory.laws import NormalLaw
+from jaxbreg.theory.laws import Univariate
+
+
+class NormalLaw(NamedTuple):
+    mean: float
+    sd: float
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return Univariate("normal", *self).density(x)
 
 
 def regression_influence(

@@ -3,11 +3,11 @@
 Densities are in NumPy, because `populations` and the true L1 need float64 whatever JAX's precision.
 """
 
-import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,125 +19,93 @@ from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 
+T = TypeVar("T")
+
 MOST_COMPONENTS = 32  # The cost of the true L1 grows as the square of their number.
 MOST_LAW_COLUMNS = 100
 L1_DRAWS, L1_DRAWS_AT_ONCE = 2**22, 2**15  # These simulate the L1 of mixtures in several columns.
 
 
-class Law(abc.ABC):
-    """A law's fields are its keys in a config."""
+class Family(NamedTuple):
+    """A law of one column, at location 0 and scale 1.
 
-    @abc.abstractmethod
-    def draw(self, key: Array, n: int) -> Array:
-        """n rows, with shape (n,) for one column and (n, d) for several."""
+    Attributes:
+        keys: a config's names for the location and the scale.
+        draw, density: functions of `(key, n, df)` and of `(z, df)`.
+    """
 
-    def density(self, x: np.ndarray) -> np.ndarray:
-        raise NotImplementedError("Only a law of one column has a density on the line.")
-
-    def grid(self) -> np.ndarray:
-        """Points on the line that resolve the density, its jumps included."""
-        raise NotImplementedError("Only a law of one column has a grid.")
-
-    @property
-    def columns(self) -> int:
-        return 1
+    keys: tuple[str, str]
+    draw: Callable[[Array, int, float], Array]
+    density: Callable[[np.ndarray, float], np.ndarray]
 
 
-def _whole_line(centre: float, scale: float) -> np.ndarray:
-    """A double-exponential grid, which reaches the tails of Cauchy's law."""
-    return centre + scale * np.sinh(np.sinh(np.linspace(-5, 5, 200_001)))
+def _draw_t(key: Array, n: int, df: float) -> Array:
+    """Bailey's polar form. A rejection sampler could differ between devices."""
+    u, v = random.uniform(key, (2, n))
+    return jnp.sqrt(df * jnp.expm1(-2 / df * jnp.log1p(-u))) * jnp.cos(2 * math.pi * v)
+
+
+def _t_density(z: np.ndarray, df: float) -> np.ndarray:
+    peak = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2)) / math.sqrt(math.pi * df)
+    return peak * (1 + z * z / df) ** (-(df + 1) / 2)
+
+
+_NORMAL = Family(
+    ("mean", "sd"),
+    lambda key, n, _: random.normal(key, (n,)),
+    lambda z, _: np.exp(-z * z / 2) / math.sqrt(2 * math.pi),
+)
+FAMILIES = {
+    "normal": _NORMAL,
+    "t": Family(("location", "scale"), _draw_t, _t_density),
+    "laplace": Family(
+        ("location", "scale"),
+        lambda key, n, _: random.laplace(key, (n,)),
+        lambda z, _: np.exp(-np.abs(z)) / 2,
+    ),
+    "uniform": Family(
+        ("low", "high"),
+        lambda key, n, _: random.uniform(key, (n,)),
+        lambda z, _: 1.0 * ((z >= 0) & (z <= 1)),
+    ),
+    "lognormal": _NORMAL._replace(keys=("log_mean", "log_sd")),
+}
 
 
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
-class NormalLaw(Law):
-    mean: float = 0.0
-    sd: float = 1.0
+class Univariate:
+    """A law of one column. A lognormal's location and scale are those of its logarithm."""
 
-    def draw(self, key: Array, n: int) -> Array:
-        return self.mean + self.sd * random.normal(key, (n,))
-
-    def density(self, x: np.ndarray) -> np.ndarray:
-        return np.exp(-(((x - self.mean) / self.sd) ** 2) / 2) / (self.sd * math.sqrt(2 * math.pi))
-
-    def grid(self) -> np.ndarray:
-        return _whole_line(self.mean, self.sd)
-
-
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class StudentT(Law):
-    df: float
+    family: str = dataclasses.field(default="normal", metadata={"static": True})
     location: float = 0.0
     scale: float = 1.0
+    df: float = math.inf
+
+    columns = 1
 
     def draw(self, key: Array, n: int) -> Array:
-        # This is Bailey's polar form. A rejection sampler could differ between devices.
-        u, v = random.uniform(key, (2, n))
-        radius = jnp.sqrt(self.df * jnp.expm1(-2 / self.df * jnp.log1p(-u)))
-        return self.location + self.scale * radius * jnp.cos(2 * math.pi * v)
+        x = self.location + self.scale * FAMILIES[self.family].draw(key, n, self.df)
+        return jnp.exp(x) if self.family == "lognormal" else x
 
     def density(self, x: np.ndarray) -> np.ndarray:
-        df, z = self.df, (x - self.location) / self.scale
-        peak = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2)) / math.sqrt(math.pi * df)
-        return peak / self.scale * (1 + z * z / df) ** (-(df + 1) / 2)
+        if self.family == "lognormal":
+            positive = np.where(x > 0, x, np.inf)
+            return (
+                Univariate("normal", self.location, self.scale).density(np.log(positive)) / positive
+            )
+        return FAMILIES[self.family].density((x - self.location) / self.scale, self.df) / self.scale
 
     def grid(self) -> np.ndarray:
-        return _whole_line(self.location, self.scale)
-
-
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class Laplace(Law):
-    location: float = 0.0
-    scale: float = 1.0
-
-    def draw(self, key: Array, n: int) -> Array:
-        return self.location + self.scale * random.laplace(key, (n,))
-
-    def density(self, x: np.ndarray) -> np.ndarray:
-        return np.exp(-np.abs(x - self.location) / self.scale) / (2 * self.scale)
-
-    def grid(self) -> np.ndarray:
-        return _whole_line(self.location, self.scale)
-
-
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class Uniform(Law):
-    low: float = 0.0
-    high: float = 1.0
-
-    def draw(self, key: Array, n: int) -> Array:
-        return self.low + (self.high - self.low) * random.uniform(key, (n,))
-
-    def density(self, x: np.ndarray) -> np.ndarray:
-        return ((self.low <= x) & (x <= self.high)) / (self.high - self.low)
-
-    def grid(self) -> np.ndarray:
-        return np.linspace(self.low, self.high, 10_001)
-
-
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class LogNormal(Law):
-    log_mean: float = 0.0
-    log_sd: float = 1.0
-
-    def draw(self, key: Array, n: int) -> Array:
-        return jnp.exp(NormalLaw(self.log_mean, self.log_sd).draw(key, n))
-
-    def density(self, x: np.ndarray) -> np.ndarray:
-        positive = np.where(x > 0, x, np.inf)
-        return NormalLaw(self.log_mean, self.log_sd).density(np.log(positive)) / positive
-
-    def grid(self) -> np.ndarray:
-        return np.exp(self.log_mean + self.log_sd * np.linspace(-9, 9, 100_001))
+        """Points that resolve the density. They reach Cauchy's tails, and hold a uniform's ends."""
+        if self.family == "lognormal":
+            return np.exp(self.location + self.scale * np.linspace(-9, 9, 100_001))
+        return self.location + self.scale * np.r_[1, np.sinh(np.sinh(np.linspace(-5, 5, 200_001)))]
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class MultiNormal(Law):
+class MultiNormal:
     """A normal in several columns."""
 
     mean: tuple[float, ...]
@@ -163,9 +131,9 @@ class MultiNormal(Law):
 
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
-class Mixture(Law):
+class Mixture:
     weights: tuple[float, ...]
-    parts: tuple[Law, ...]
+    parts: tuple["Law", ...]
 
     def draw(self, key: Array, n: int) -> Array:
         first, *keys = random.split(key, 1 + len(self.parts))
@@ -173,52 +141,33 @@ class Mixture(Law):
         draws = [part.draw(key, n) for part, key in zip(self.parts, keys, strict=True)]
         return jnp.choose(chosen[:, None] if self.columns > 1 else chosen, draws, mode="clip")
 
-    def density(self, x: np.ndarray) -> np.ndarray:
-        total = np.zeros_like(x, float)
-        for weight, part in zip(self.weights, self.parts, strict=True):
-            total += weight * part.density(x)
-        return total
-
-    def grid(self) -> np.ndarray:
-        return np.concatenate([part.grid() for part in self.parts])
-
     @property
     def columns(self) -> int:
         return self.parts[0].columns
 
 
-LAWS: dict[str, type] = {
-    "normal": NormalLaw,
-    "t": StudentT,
-    "laplace": Laplace,
-    "uniform": Uniform,
-    "lognormal": LogNormal,
-    "mixture": Mixture,
-}
-_POSITIVE = {"sd", "scale", "df", "log_sd"}
+#: `draw(key, n)` gives n rows, with shape (n,) for one column and (n, d) for several.
+Law = Univariate | MultiNormal | Mixture
 
 
 def parse_law(entry: Entry) -> Law:
-    kind = LAWS[entry.get("law").choice(LAWS)]
-    if kind is NormalLaw and any(isinstance(value, list) for value in entry.table().values()):
-        return _parse_multi_normal(entry)
-    fields = dataclasses.fields(kind)
-    entry.allow(["law", *(field.name for field in fields)])
-    if kind is Mixture:
+    if (name := entry.get("law").choice([*FAMILIES, "mixture"])) == "mixture":
         return _parse_mixture(entry)
-    law = kind(
-        **{
-            field.name: entry.get(field.name).number(positive=field.name in _POSITIVE)
-            for field in fields
-            if field.name in entry or field.default is dataclasses.MISSING
-        }
-    )
-    if isinstance(law, Uniform) and law.high <= law.low:
-        entry.get("high", law.high).fail(f"must be above `low`, which is {law.low:g}")
-    return law
+    if name == "normal" and any(isinstance(value, list) for value in entry.table().values()):
+        return _parse_multi_normal(entry)
+    keys = FAMILIES[name].keys
+    entry.allow(["law", "df", *keys] if name == "t" else ["law", *keys])
+    df = entry.get("df").number(positive=True) if name == "t" else math.inf
+    location, second = entry.get(keys[0], 0).number(), entry.get(keys[1], 1)
+    if name != "uniform":
+        return Univariate(name, location, second.number(positive=True), df)
+    if second.number() <= location:
+        second.fail(f"must be above `low`, which is {location:g}")
+    return Univariate(name, location, second.number() - location)
 
 
 def _parse_mixture(entry: Entry) -> Mixture:
+    entry.allow(["law", "weights", "parts"])
     parts = entry.get("parts").each(parse_law)
     weights = entry.get("weights", len(parts) * [1]).each(lambda item: item.number(positive=True))
     if len(weights) != len(parts):
@@ -228,7 +177,7 @@ def _parse_mixture(entry: Entry) -> Mixture:
     if math.isinf(sum(weights)):
         entry.get("weights").fail("are too large to add up")
     mixture = Mixture(tuple(weight / sum(weights) for weight in weights), tuple(parts))
-    if (count := len(list(_components(mixture)))) > MOST_COMPONENTS:
+    if (count := len(_components(mixture, object))) > MOST_COMPONENTS:
         entry.get("parts").fail(f"has {count} laws in all. The limit is {MOST_COMPONENTS}.")
     return mixture
 
@@ -260,26 +209,26 @@ def _parse_multi_normal(entry: Entry) -> Law:
         factor = np.asarray_chkfinite(law.factor)
     except ValueError:
         spread.fail("must give a finite, positive definite covariance")
-    return law if d > 1 else NormalLaw(centre[0], factor.item())
+    return law if d > 1 else Univariate("normal", centre[0], factor.item())
 
 
 @functools.lru_cache
 def true_l1(p: Law, q: Law) -> float:
-    """∫ |p − q|. In one column it is by the midpoint rule, to about 1e-8."""
+    """∫ |p − q|. In one column it is right to about 1e-8."""
     if p.columns > 1:
         return _l1_of_normals(p, q)
-    return _integral(lambda x: np.abs(p.density(x) - q.density(x)), np.union1d(p.grid(), q.grid()))
+    return _integral_of_size(_components(p, Univariate) + _components(q, Univariate, -1))
 
 
 @functools.lru_cache
 def is_resolved(law: Law) -> bool:
     """Whether the density integrates to 1 on the law's grid. Rounding or overflow can defeat it."""
     if law.columns > 1:
-        normals = (normal for _, normal in _normals(law))
+        normals = (normal for _, normal in _components(law, MultiNormal))
         return all((np.abs(part.mean) < 1e9 * part.factor.diagonal()).all() for part in normals)
     try:
         with np.errstate(all="ignore"):
-            return abs(_integral(law.density, np.unique(law.grid())) - 1) < 1e-4
+            return abs(_integral_of_size(_components(law, Univariate)) - 1) < 1e-4
     except (OverflowError, ValueError):  # `math` raises these at an extreme df.
         return False
 
@@ -292,11 +241,12 @@ def _l1_of_normals(p: Law, q: Law) -> float:
             return float(jit(GaussianDifference().l1)({k: np.array(v) for k, v in theta.items()}))
 
     def log_density(law: Law, x: np.ndarray) -> np.ndarray:
-        return np.logaddexp.reduce([math.log(w) + part.log_density(x) for w, part in _normals(law)])
+        parts = _components(law, MultiNormal)
+        return np.logaddexp.reduce([math.log(w) + part.log_density(x) for w, part in parts])
 
     # L1 is the mean of |p − q| / (p + q) under p, plus that under q.
     rng, total = np.random.default_rng(0), 0.0
-    for share, normal in _normals(p) + _normals(q):
+    for share, normal in _components(p, MultiNormal) + _components(q, MultiNormal):
         rounds = math.ceil(share * L1_DRAWS / (2 * L1_DRAWS_AT_ONCE))
         for _ in range(rounds):
             x = normal.mean + rng.normal(size=(L1_DRAWS_AT_ONCE, p.columns)) @ normal.factor.T
@@ -305,18 +255,17 @@ def _l1_of_normals(p: Law, q: Law) -> float:
     return total
 
 
-def _components(law: Law, share: float = 1) -> Iterator[tuple[float, Law]]:
-    """The laws in a mixture and in its inner mixtures, each with its share of the whole."""
-    if isinstance(law, Mixture):
-        for weight, part in zip(law.weights, law.parts, strict=True):
-            yield from _components(part, share * weight)
-    else:
-        yield share, law
+def _components(law: Law, kind: type[T], share: float = 1) -> list[tuple[float, T]]:
+    """The laws of this kind in a mixture and its inner mixtures, with their shares of the whole."""
+    if not isinstance(law, Mixture):
+        return [(share, law)] if isinstance(law, kind) else []
+    parts = zip(law.weights, law.parts, strict=True)
+    return [pair for weight, part in parts for pair in _components(part, kind, share * weight)]
 
 
-def _normals(law: Law) -> list[tuple[float, MultiNormal]]:
-    return [(share, part) for share, part in _components(law) if isinstance(part, MultiNormal)]
-
-
-def _integral(fn: Callable[[np.ndarray], np.ndarray], edges: np.ndarray) -> float:
-    return float((fn((edges[1:] + edges[:-1]) / 2) * np.diff(edges)).sum())
+def _integral_of_size(terms: Sequence[tuple[float, Univariate]]) -> float:
+    """∫ |Σ weight · density|, by the midpoint rule."""
+    edges = np.unique(np.concatenate([law.grid() for _, law in terms]))
+    middles = (edges[1:] + edges[:-1]) / 2
+    total = sum(weight * law.density(middles) for weight, law in terms)
+    return float((np.abs(total) * np.diff(edges)).sum())

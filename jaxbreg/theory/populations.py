@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.sample import Sample, as_sample
-from jaxbreg.theory.laws import Laplace, NormalLaw, StudentT
+from jaxbreg.theory.laws import Univariate
 
 POPULATION_NODES = 4001  # Smooth means need far fewer, but a ratio's L1 has a kink.
 
@@ -25,7 +25,7 @@ Scalar = float | Array
 def normal(mean: Scalar = 0.0, sd: Scalar = 1.0, *, size: float | None = None) -> Sample:
     """A normal law, out to 14 standard deviations."""
     z = np.linspace(-14, 14, POPULATION_NODES)
-    return _placed(z, NormalLaw().density(z), mean, sd, size)
+    return _placed(z, Univariate().density(z), mean, sd, size)
 
 
 def multivariate_normal(mean: ArrayLike, cov: ArrayLike, *, size: float | None = None) -> Sample:
@@ -52,13 +52,13 @@ def student_t(
     _require_positive(df, "df")
     u = np.linspace(-1, 1, POPULATION_NODES) * min(np.arcsinh(14) + 28 / df, 30)
     z = np.sinh(u)
-    return _placed(z, np.cosh(u) * StudentT(df).density(z), location, scale, size)
+    return _placed(z, np.cosh(u) * Univariate("t", df=df).density(z), location, scale, size)
 
 
 def laplace(location: Scalar = 0.0, scale: Scalar = 1.0, *, size: float | None = None) -> Sample:
     """Laplace's law, out to 40 scales."""
     z, weights = _panels(-40, 40)
-    return _placed(z, weights * Laplace().density(z), location, scale, size)
+    return _placed(z, weights * Univariate("laplace").density(z), location, scale, size)
 
 
 def uniform(low: Scalar = 0.0, high: Scalar = 1.0, *, size: float | None = None) -> Sample:

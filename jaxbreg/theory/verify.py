@@ -32,8 +32,8 @@ from jaxbreg.theory.check_influence import (
     refitter,
     relative_error,
 )
-from jaxbreg.theory.closed_forms import ClosedForm, regression_influence
-from jaxbreg.theory.laws import NormalLaw, is_resolved, parse_law
+from jaxbreg.theory.closed_forms import ClosedForm, NormalLaw, regression_influence
+from jaxbreg.theory.laws import Univariate, is_resolved, parse_law
 from jaxbreg.theory.one_of import OneOf
 from jaxbreg.theory.sensitivity import Sensitivity, sensitivity
 
@@ -290,13 +290,13 @@ class Claims:
 
 def _parse_normal(entry: Entry) -> NormalLaw:
     law = parse_law(entry)
-    if not isinstance(law, NormalLaw):
+    if not (isinstance(law, Univariate) and law.family == "normal"):
         entry.get("law").fail('must be "normal", in one column: the closed forms are for those')
-    if not 1 / MOST_SD <= law.sd <= MOST_SD:
-        entry.get("sd").fail(f"must be from {1 / MOST_SD:g} to {MOST_SD:g}, not {law.sd:g}")
+    if not 1 / MOST_SD <= law.scale <= MOST_SD:
+        entry.get("sd").fail(f"must be from {1 / MOST_SD:g} to {MOST_SD:g}, not {law.scale:g}")
     if not is_resolved(law):
         entry.get("mean").fail("is too large beside `sd` for float64 to resolve the law")
-    return law
+    return NormalLaw(law.location, law.scale)
 
 
 def _population(law: NormalLaw, other: NormalLaw) -> Sample:

@@ -17,7 +17,6 @@ from helpers import approx, compilations
 import jaxbreg as jb
 from jaxbreg.core.numerics import compiling
 from jaxbreg.core.numerics.tracing import Trace
-from jaxbreg.theory import laws
 
 LOGISTIC, KL = jb.Logistic(), jb.KullbackLeibler()
 SETTINGS = types.SimpleNamespace(factor=1.0)
@@ -35,7 +34,6 @@ def restore_settings():
 
 def test_classes_with_like_fields_are_different_trees():
     pairs = [
-        (laws.NormalLaw(0.0, 1.0), laws.Uniform(0.0, 1.0)),
         (jb.DensityModel(tilt, 1.0), jb.DifferenceModel(tilt, 1.0)),
         (jb.Gamma(0.5), jb.PseudoSpherical(0.5)),
     ]

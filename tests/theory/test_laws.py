@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import approx
-from scipy import integrate, stats
+from scipy import stats
 
 from jaxbreg.config import Entry
 from jaxbreg.theory import laws
@@ -31,15 +31,15 @@ def test_laws_draw_and_integrate_as_scipy_does(config, peer):
     assert stats.kstest(draw(law), peer.cdf).pvalue > 0.001
     grid = np.union1d(np.sinh(np.linspace(-16, 16, 2_000_001)), [-1, 3])
     expected = np.abs(np.diff(peer.cdf(grid) - stats.norm.cdf(grid))).sum()
-    assert laws.true_l1(law, laws.NormalLaw()) == approx(expected, abs=2e-6)
+    assert laws.true_l1(law, laws.Univariate()) == approx(expected, abs=2e-6)
 
 
 def test_a_mixture_weights_its_parts():
     parts = [{"law": "normal"}, {"law": "normal", "mean": 50}]
     law = laws.parse_law(Entry({"law": "mixture", "weights": [3, 1], "parts": parts}))
     assert (draw(law) > 25).mean() == approx(0.25, abs=0.025)
-    assert integrate.quad(law.density, 40, 60)[0] == approx(0.25)
-    assert laws.true_l1(law, laws.NormalLaw()) == approx(0.5)
+    assert laws.true_l1(law, laws.Univariate("normal", 50)) == approx(1.5)
+    assert laws.true_l1(law, laws.Univariate()) == approx(0.5)
 
 
 @pytest.mark.slow

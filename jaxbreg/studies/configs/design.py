@@ -14,7 +14,7 @@ from jaxbreg.studies.configs.estimators import Estimator, corrected, parse_estim
 from jaxbreg.studies.configs.samples import draw, padded_rows
 from jaxbreg.studies.outcome import Fields
 from jaxbreg.studies.plan import MOST_REPLICATES, Adjusted
-from jaxbreg.theory.laws import Law, NormalLaw, is_resolved, parse_law, true_l1
+from jaxbreg.theory.laws import Law, Univariate, is_resolved, parse_law, true_l1
 
 T = TypeVar("T", bound=Hashable)
 
@@ -63,7 +63,7 @@ class Design(NamedTuple):
         sizes, counts = config.get("sizes"), config.get("outliers", 0)
         outliers = counts.each(lambda n: n.integer(0, MOST_SAMPLE_NUMBERS), MOST_OUTLIER_COUNTS)
         tables, p = config.get("estimators"), parse_law(config.get("p"))
-        unused = NormalLaw() if p.columns == 1 else p
+        unused = Univariate() if p.columns == 1 else p
         design = cls(
             seed=config.get("seed", 0).integer(0, MOST_SEED),
             replicates=config.get("replicates").integer(1, MOST_REPLICATES),

@@ -19,7 +19,7 @@ from jaxbreg.studies.grid import Point
 from jaxbreg.studies.layout import Layout
 from jaxbreg.studies.outcome import failure_notices
 from jaxbreg.studies.results import Row, Study, plain_table
-from jaxbreg.theory.laws import NormalLaw, true_l1
+from jaxbreg.theory.laws import Univariate, true_l1
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -95,10 +95,10 @@ def printed_table(design: Design, result: Study) -> str:
 
 def paper_figures(design: Design) -> dict[tuple[str, ...], tuple[float, float]]:
     """The error's mean and sd in each cell of the paper's Table 1 that the design shares."""
-    if (design.p, design.q) != (NormalLaw(0, 1), NormalLaw(1, 1)):
+    if (design.p, design.q) != (Univariate("normal", 0, 1), Univariate("normal", 1, 1)):
         return {}
     _, *lines = (resources.files(__package__) / "paper_table1.csv").read_text().splitlines()
-    same_outliers = (design.outlier, design.outliers_in) == (NormalLaw(0, 100), "both")
+    same_outliers = (design.outlier, design.outliers_in) == (Univariate("normal", 0, 100), "both")
     return {
         (*labels, outliers): (float(mean or "nan"), float(sd or "nan"))
         for *labels, outliers, mean, sd in csv.reader(lines)
