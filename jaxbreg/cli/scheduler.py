@@ -1,7 +1,7 @@
 """The Dask cluster that `jaxbreg study --scheduler` names. Its user starts and secures it."""
 
+import asyncio
 import contextlib
-import gc
 import json
 import sys
 import time
@@ -20,13 +20,18 @@ def dask_executor(scheduler: str) -> Iterator[Executor]:
     """An executor on the scheduler with this address or file, under Dask's own TLS settings."""
     distributed = require("distributed", "--scheduler")
     address = scheduler if _is_address(scheduler) else _address_in(Path(scheduler))
+
+    async def greet() -> None:
+        """A client would wait for ever on a port that accepts and never answers."""
+        security = distributed.Security().get_connection_args("client")
+        await (await distributed.comm.connect(address, CONNECT_SECONDS, **security)).close()
+
     try:
+        asyncio.run(asyncio.wait_for(greet(), CONNECT_SECONDS))
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
-        client, reason = None, str(error)
-    if client is None:
-        gc.collect()  # A half-started client that is left until exit stalls there for a minute.
-        raise InputError(f"Cannot reach a Dask scheduler at {address}: {reason}")
+        reason = str(error) or f"no answer within {CONNECT_SECONDS} seconds"
+        raise InputError(f"Cannot reach a Dask scheduler at {address}: {reason}") from None
     with client:
         if not client.nthreads():
             print(f"Waiting for a worker to join {address}.", file=sys.stderr)

@@ -1,13 +1,12 @@
 """A study's blocks, run by any `concurrent.futures.Executor` and collected in order."""
 
-import dataclasses
 import functools
 import math
 import pickle
 import threading
 import time
 from collections import deque
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from importlib import import_module, util
 
 import jax
@@ -29,35 +28,16 @@ from jaxbreg.studies.plan import (
 
 # An executor does not tell how many workers it has, so they are counted by the work that they do.
 FIRST_IN_FLIGHT, IN_FLIGHT_A_WORKER = 8, 4
+LEAST_BLOCK_SECONDS = 0.3
 
 # A worker runs one block at a time. A batch fills its cores or devices, and a user's function need
 # not be safe in threads.
 _one_block = threading.Lock()
 _programs = functools.cache(ProgramLimit)
 
+#: A setting and its index, with the two options of JAX's on which its data depend.
+Job = tuple[Setting, int, bool, bool]
 TimedBlock = tuple[list[Replicate], float]
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A setting and its index, with the two options of JAX's on which its data depend."""
-
-    setting: Setting
-    index: int
-    x64: bool
-    partitionable: bool
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A job travels as bytes that only its worker opens, so a scheduler runs no user's code."""
-        # A process pool's own `pickle` would refuse lambdas, and miss a notebook's functions.
-        pickler = import_module("cloudpickle") if util.find_spec("cloudpickle") else pickle
-        try:
-            return bytes, (pickler.dumps(vars(self)),)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            advice = " For lambdas, run: pip install cloudpickle" if pickler is pickle else ""
-            raise TypeError(
-                f"A draw, setting or estimator cannot be sent to another process: {error}.{advice}"
-            ) from error
 
 
 def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
@@ -65,18 +45,24 @@ def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
     # Deciding watches the global generators, and Dask's threads use one while blocks are out.
     for setting, _ in plan.left(done):
         setting.decide()
-    options = jax.enable_x64.value, jax.threefry_partitionable.value
+
+    @functools.lru_cache(1)
+    def job(index: int) -> Job | bytes:
+        parts = plan.settings[index], index, jax.enable_x64.value, jax.threefry_partitionable.value
+        return parts if isinstance(executor, ThreadPoolExecutor) else _pickled(parts)
+
     flying, total = deque[tuple[Future[TimedBlock], int]](), len(plan.settings) * plan.replicates
     began, worked, bytes_a_second = time.monotonic(), 0.0, 0.0
     try:
         while flying or done < total:
             busy = worked / (time.monotonic() - began) if worked else 0
-            if done < total and len(flying) < FIRST_IN_FLIGHT + IN_FLIGHT_A_WORKER * busy:
+            most = FIRST_IN_FLIGHT + IN_FLIGHT_A_WORKER * busy
+            if done < total and len(flying) < most:
                 index, first = divmod(done, plan.replicates)
                 setting = plan.settings[index]
-                size = _block_size(setting, bytes_a_second)
-                block, job = range(first, plan.replicates)[:size], Job(setting, index, *options)
-                future = executor.submit(run_block, __version__, job, block, size)
+                size = _block_size(setting, bytes_a_second, (total - done) / most)
+                block = range(first, plan.replicates)[:size]
+                future = executor.submit(run_block, __version__, job(index), block, size)
                 flying.append((future, len(block) * setting.draws.replicate_bytes))
                 done += len(block)
             else:
@@ -89,20 +75,35 @@ def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
             future.cancel()
 
 
-def _block_size(setting: Setting, bytes_a_second: float) -> int:
-    """A few seconds' work at this rate. It is a power of 4, as a device compiles for each size."""
-    wanted = max(BLOCK_SECONDS * bytes_a_second / setting.draws.replicate_bytes, 1)
+def _block_size(setting: Setting, bytes_a_second: float, share: float) -> int:
+    """A few seconds' work, or a `share` of what is left, so that the workers finish together."""
+    rate = bytes_a_second / setting.draws.replicate_bytes
+    wanted = max(min(BLOCK_SECONDS * rate, share), LEAST_BLOCK_SECONDS * rate, 1)
+    # Sizes are powers of 4, because a device compiles for each.
     return min(4 ** round(math.log(wanted, 4)), MOST_BLOCK_OUTCOMES // len(setting.cells))
+
+
+def _pickled(job: Job) -> bytes:
+    """Only a worker opens these bytes, so a scheduler needs none of the user's modules."""
+    # A process pool's own `pickle` would refuse lambdas, and miss a notebook's functions.
+    pickler = import_module("cloudpickle") if util.find_spec("cloudpickle") else pickle
+    try:
+        return pickler.dumps(job)
+    except Exception as error:
+        advice = " For lambdas, run: pip install cloudpickle" if pickler is pickle else ""
+        raise TypeError(
+            f"A draw, setting or estimator cannot be sent to another process: {error}.{advice}"
+        ) from error
 
 
 def run_block(version: str, job: Job | bytes, block: range, size: int) -> TimedBlock:
     """On a worker: the block's replicates, and the seconds that they took."""
     if version != __version__:
         raise InputError(f"A worker has jaxbreg {__version__}, and the study has {version}.")
-    job = job if isinstance(job, Job) else Job(**pickle.loads(job))
-    with _one_block, jax.enable_x64(job.x64), jax.threefry_partitionable(job.partitionable):
-        began, setting = time.perf_counter(), job.setting
-        _programs().enter(job.index)
+    setting, index, x64, partitionable = pickle.loads(job) if isinstance(job, bytes) else job
+    with _one_block, jax.enable_x64(x64), jax.threefry_partitionable(partitionable):
+        began = time.perf_counter()
+        _programs().enter(index)
         replicates = list(setting.run(block, size))
         if block.start == 0 and not all(setting.can_batch.values()):
             once, again = map(as_numbers, [replicates[0], *setting.run(range(1), size)])

@@ -1,7 +1,9 @@
-"""What it costs to spread a study over threads, and over a Dask cluster on this host."""
+"""What it costs to spread a study over processes, and over a Dask cluster on this host."""
 
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -24,17 +26,14 @@ def gap(x, y):
     return y.mean() - x.mean()
 
 
-def threads(replicates=60):
-    """A study of an estimator that does not trace, against a loop over the same sizes of data."""
-    pairs = [jax.device_get(draw(jax.random.key(index), 2000)) for index in range(replicates)]
+def processes(replicates=300):
+    """A study of an estimator that does not trace, on a warm process pool and in one process."""
     study = partial(jb.study, draw, {"l1": jb.l1_distance}, {"n": 2000}, replicates=replicates)
-
-    def loop():
-        return [jb.l1_distance(*pair).value for pair in pairs]
-
-    looped, studied = (min(timed(run)[1] for _ in range(2)) for run in (loop, study))
-    print(f"{replicates} distances: {looped:.1f} s in a loop, and {studied:.1f} s in a study")
-    yield Target(f"times faster on {cores()} cores", looped / studied, least=0.6 * min(cores(), 2))
+    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
+        runs = study, partial(study, executor=pool)
+        alone, pooled = (min(timed(run)[1] for _ in range(2)) for run in runs)
+    print(f"{replicates} distances: {alone:.1f} s in one process, and {pooled:.1f} s on a pool")
+    yield Target(f"times faster on {cores()} cores", alone / pooled, least=0.6 * min(cores(), 2))
 
 
 def blocks():
@@ -53,7 +52,7 @@ def blocks():
     with LocalCluster(**private, **options) as cluster, cluster.get_client() as client:
         executor = client.get_executor()
         seconds_each(10)
-        with mock.patch.object(executors, "BLOCK_SECONDS", 0):  # Each block has one replicate.
+        with mock.patch.object(executors, "_block_size", lambda *_: 1):
             block = seconds_each(1000)
         result = seconds_each(500_000)
     # A block's length is a power of 4, so it may take only half the time that is aimed at.
@@ -66,4 +65,4 @@ def blocks():
 
 
 if __name__ == "__main__":
-    main(threads, blocks)
+    main(processes, blocks)

@@ -2,14 +2,13 @@
 
 import multiprocessing
 import os
-import pickle
 import random
 import signal
 import socket
 import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -21,6 +20,7 @@ import jaxbreg as jb
 from jaxbreg.cli import scheduler
 from jaxbreg.cli.main import main
 from jaxbreg.studies import executors
+from jaxbreg.studies.outcome import Outcome
 
 # Without a dashboard Dask still serves its health checks, so that port is kept private too.
 PRIVATE = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -147,6 +147,20 @@ def test_samples_of_many_lengths_are_not_batched_in_a_block_of_one(monkeypatch):
     assert not batches
 
 
+def test_the_last_seconds_of_a_study_are_shared_among_the_workers(monkeypatch):
+    lengths = []
+
+    def a_tenth_of_a_second_each(version, job, block, size):
+        lengths.append(len(block))
+        return len(block) * [[Outcome(1.0)]], len(block) / 10
+
+    monkeypatch.setattr(executors, "run_block", a_tenth_of_a_second_each)
+    with ThreadPoolExecutor(1) as executor:
+        jb.study(draw, {"gap": gap}, {"shift": 0}, replicates=72, executor=executor)
+    assert sum(lengths) == 72
+    assert 1 < max(lengths) <= 16
+
+
 def test_a_block_larger_than_a_workers_memory_is_divided(alone, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxbreg.studies.plan.BLOCK_BYTES_A_CORE", 500)
     with ThreadPoolExecutor(1) as executor:
@@ -168,12 +182,12 @@ def test_what_an_executor_cannot_get_right_is_refused(monkeypatch):
 
 
 def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
-    class Pickling(ThreadPoolExecutor):
+    class Elsewhere(Executor):
         def submit(self, *arguments):
-            return super().submit(*pickle.loads(pickle.dumps(arguments)))
+            return threads.submit(*arguments)
 
     lock = threading.Lock()
-    with Pickling(1) as executor:
+    with ThreadPoolExecutor(1) as threads, Elsewhere() as executor:
         with pytest.raises(TypeError, match="cannot be sent to another process.*lock"):
             study({"locked": lambda x, y: lock.locked()}, executor=executor)
         monkeypatch.setitem(sys.modules, "cloudpickle", None)
@@ -234,7 +248,7 @@ def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
     with LocalCluster(n_workers=0, **PRIVATE, scheduler_kwargs={"dashboard": False}) as empty:
         address, sent = empty.scheduler_address, []
 
-        def closing(setting, rate):
+        def closing(setting, *_):
             sent.append(setting)
             if len(sent) == 4:
                 empty.close()
@@ -251,10 +265,10 @@ def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
 
 def test_a_scheduler_that_is_not_there_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 0.3)
-    with socket.socket() as unused:
+    with socket.socket() as unused, socket.create_server(("127.0.0.1", 0)) as silent:
         unused.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
-        for given in address, f"nonsense://{address}", str(tmp_path / "dask.json"):
+        address, mute = (f"127.0.0.1:{port.getsockname()[1]}" for port in (unused, silent))
+        for given in address, mute, f"nonsense://{address}", str(tmp_path / "dask.json"):
             assert run_config(tmp_path, "out", "--scheduler", given) == 2
             assert given in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
