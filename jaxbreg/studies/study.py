@@ -46,8 +46,8 @@ def study(
     """Run each estimator on the same replicates of each setting, and summarise how they did.
 
     Estimators that JAX can trace run in batches, on all cores or devices. Others are called once a
-    replicate, on NumPy arrays, and need an `executor` to use more cores. An exception, a NaN or a
-    failed fit is counted as a failure.
+    replicate, on NumPy arrays, and need an `executor` to use more cores. An exception, a NaN or
+    a failed fit is counted as a failure.
 
     Args:
         draw: `draw(key, **setting)` returns `(x, y)`, or whatever else the estimators take. All
