@@ -35,8 +35,8 @@ LEAST_BLOCK_SECONDS = 0.3
 _one_block = threading.Lock()
 _programs = functools.cache(ProgramLimit)
 
-#: A setting and its index, with the two options of JAX's on which its data depend.
-Job = tuple[Setting, int, bool, bool]
+#: jaxbreg's version, and the two options of JAX's on which the data depend.
+Environment = tuple[str, bool, bool]
 TimedBlock = tuple[list[Replicate], float]
 
 
@@ -47,10 +47,11 @@ def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
         setting.decide()
 
     @functools.lru_cache(1)
-    def job(index: int) -> Job | bytes:
-        parts = plan.settings[index], index, jax.enable_x64.value, jax.threefry_partitionable.value
-        return parts if isinstance(executor, ThreadPoolExecutor) else _pickled(parts)
+    def sent(index: int) -> Setting | bytes:
+        setting = plan.settings[index]
+        return setting if isinstance(executor, ThreadPoolExecutor) else _pickled(setting)
 
+    environment = __version__, jax.enable_x64.value, jax.threefry_partitionable.value
     flying, total = deque[tuple[Future[TimedBlock], int]](), len(plan.settings) * plan.replicates
     began, worked, bytes_a_second = time.monotonic(), 0.0, 0.0
     try:
@@ -62,7 +63,7 @@ def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
                 setting = plan.settings[index]
                 size = _block_size(setting, bytes_a_second, (total - done) / most)
                 block = range(first, plan.replicates)[:size]
-                future = executor.submit(run_block, __version__, job(index), block, size)
+                future = executor.submit(run_block, environment, index, sent(index), block, size)
                 flying.append((future, len(block) * setting.draws.replicate_bytes))
                 done += len(block)
             else:
@@ -83,12 +84,12 @@ def _block_size(setting: Setting, bytes_a_second: float, share: float) -> int:
     return min(4 ** round(math.log(wanted, 4)), MOST_BLOCK_OUTCOMES // len(setting.cells))
 
 
-def _pickled(job: Job) -> bytes:
+def _pickled(setting: Setting) -> bytes:
     """Only a worker opens these bytes, so a scheduler needs none of the user's modules."""
     # A process pool's own `pickle` would refuse lambdas, and miss a notebook's functions.
     pickler = import_module("cloudpickle") if util.find_spec("cloudpickle") else pickle
     try:
-        return pickler.dumps(job)
+        return pickler.dumps(setting)
     except Exception as error:
         advice = " For lambdas, run: pip install cloudpickle" if pickler is pickle else ""
         raise TypeError(
@@ -96,13 +97,17 @@ def _pickled(job: Job) -> bytes:
         ) from error
 
 
-def run_block(version: str, job: Job | bytes, block: range, size: int) -> TimedBlock:
+def run_block(
+    environment: Environment, index: int, sent: Setting | bytes, block: range, size: int
+) -> TimedBlock:
     """On a worker: the block's replicates, and the seconds that they took."""
+    version, x64, partitionable = environment
     if version != __version__:
         raise InputError(f"A worker has jaxbreg {__version__}, and the study has {version}.")
-    setting, index, x64, partitionable = pickle.loads(job) if isinstance(job, bytes) else job
     with _one_block, jax.enable_x64(x64), jax.threefry_partitionable(partitionable):
         began = time.perf_counter()
+        # JAX's arrays would be rounded to float32 if they were loaded with x64 off.
+        setting = pickle.loads(sent) if isinstance(sent, bytes) else sent
         _programs().enter(index)
         replicates = list(setting.run(block, size))
         if block.start == 0 and not all(setting.can_batch.values()):

@@ -150,7 +150,7 @@ def test_samples_of_many_lengths_are_not_batched_in_a_block_of_one(monkeypatch):
 def test_the_last_seconds_of_a_study_are_shared_among_the_workers(monkeypatch):
     lengths = []
 
-    def a_tenth_of_a_second_each(version, job, block, size):
+    def a_tenth_of_a_second_each(environment, index, setting, block, size):
         lengths.append(len(block))
         return len(block) * [[Outcome(1.0)]], len(block) / 10
 
@@ -176,18 +176,31 @@ def test_what_an_executor_cannot_get_right_is_refused(monkeypatch):
         with pytest.raises(ValueError, match="Seed them inside each call"):
             study({"noisy": lambda x, y: rng.choice(x)}, executor=executor)
         run_block = executors.run_block
-        monkeypatch.setattr(executors, "run_block", lambda _, *rest: run_block("9", *rest))
+        monkeypatch.setattr(
+            executors, "run_block", lambda _, *rest: run_block(("9", True, True), *rest)
+        )
         with pytest.raises(ValueError, match="the study has 9"):
             study(executor=executor)
 
 
-def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
-    class Elsewhere(Executor):
-        def submit(self, *arguments):
-            return threads.submit(*arguments)
+class Elsewhere(Executor):
+    """It is sent pickles, and its worker has x64 off, as a new process does."""
 
+    def submit(self, fn, *arguments):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(jax.enable_x64(False)(fn), *arguments)
+
+
+def test_a_worker_keeps_the_precision_of_arrays_that_it_is_sent():
+    third = jax.numpy.ones(()) / 3
+    estimators = {"third": lambda x, y: 0 * x[0] + third}
+    result = jb.study(draw, estimators, {"shift": 0}, replicates=1, executor=Elsewhere())
+    assert result.summary[0]["mean"] == 1 / 3
+
+
+def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
     lock = threading.Lock()
-    with ThreadPoolExecutor(1) as threads, Elsewhere() as executor:
+    with Elsewhere() as executor:
         with pytest.raises(TypeError, match="cannot be sent to another process.*lock"):
             study({"locked": lambda x, y: lock.locked()}, executor=executor)
         monkeypatch.setitem(sys.modules, "cloudpickle", None)
