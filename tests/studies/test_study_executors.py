@@ -2,13 +2,13 @@
 
 import multiprocessing
 import os
-import pickle
+import random
 import signal
 import socket
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import replace
+import time
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -20,6 +20,7 @@ import jaxbreg as jb
 from jaxbreg.cli import scheduler
 from jaxbreg.cli.main import main
 from jaxbreg.studies import executors
+from jaxbreg.studies.outcome import Outcome
 
 # Without a dashboard Dask still serves its health checks, so that port is kept private too.
 PRIVATE = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -100,19 +101,68 @@ def test_a_study_whose_executor_breaks_resumes(alone, tmp_path):
     assert results(tmp_path) == alone
 
 
+def test_threads_take_turns_at_an_estimator_that_keeps_state():
+    shared = []
+
+    def remembering(x, y):
+        shared.append(float(x[0]))
+        time.sleep(0.002)
+        return shared[-1]
+
+    run = partial(jb.study, partial(draw, shift=0), {"first": remembering}, replicates=12)
+    with ThreadPoolExecutor(3) as executor:
+        assert run(executor=executor).summary == run().summary
+
+
+def test_an_executor_may_use_the_global_generator_while_blocks_are_out():
+    """Dask does, on another thread, for each result that it gathers."""
+
+    class Noted(ThreadPoolExecutor):
+        has_blocks = False
+
+        def submit(self, *arguments):
+            self.has_blocks = True
+            return super().submit(*arguments)
+
+    def interrupted(key, shift):
+        if executor.has_blocks:
+            random.random()
+        return draw(key, shift)
+
+    with Noted(1) as executor:
+        result = jb.study(interrupted, {"gap": gap}, {"shift": [0, 1]}, None, 3, executor=executor)
+    assert result.summary == jb.study(draw, {"gap": gap}, {"shift": [0, 1]}, None, 3).summary
+
+
 def test_samples_of_many_lengths_are_not_batched_in_a_block_of_one(monkeypatch):
     def ragged(key):
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         return rng.normal(size=(2, rng.integers(20, 90)))
 
     run = partial(jb.study, ragged, {"gap": gap}, replicates=12)
-    monkeypatch.delattr("jaxbreg.studies.run.Runner._map")
+    batches = []
+    monkeypatch.setattr("jaxbreg.studies.plan.map_trace", lambda *given: batches.append(given))
     with ThreadPoolExecutor(1) as executor:
         assert run(executor=executor).summary == run().summary
+    assert not batches
+
+
+def test_the_last_seconds_of_a_study_are_shared_among_the_workers(monkeypatch):
+    lengths = []
+
+    def a_tenth_of_a_second_each(environment, index, setting, block, size):
+        lengths.append(len(block))
+        return len(block) * [[Outcome(1.0)]], len(block) / 10
+
+    monkeypatch.setattr(executors, "run_block", a_tenth_of_a_second_each)
+    with ThreadPoolExecutor(1) as executor:
+        jb.study(draw, {"gap": gap}, {"shift": 0}, replicates=72, executor=executor)
+    assert sum(lengths) == 72
+    assert 1 < max(lengths) <= 16
 
 
 def test_a_block_larger_than_a_workers_memory_is_divided(alone, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxbreg.studies.run.Runner.capacity", lambda *_: 3)
+    monkeypatch.setattr("jaxbreg.studies.plan.BLOCK_BYTES_A_CORE", 500)
     with ThreadPoolExecutor(1) as executor:
         study(out=tmp_path, executor=executor)
     assert results(tmp_path) == alone
@@ -125,19 +175,32 @@ def test_what_an_executor_cannot_get_right_is_refused(monkeypatch):
     with ThreadPoolExecutor(1) as executor:
         with pytest.raises(ValueError, match="Seed them inside each call"):
             study({"noisy": lambda x, y: rng.choice(x)}, executor=executor)
-        run_job = executors.run_job
-        monkeypatch.setattr(executors, "run_job", lambda job: run_job(replace(job, version="9")))
+        run_block = executors.run_block
+        monkeypatch.setattr(
+            executors, "run_block", lambda _, *rest: run_block(("9", True, True), *rest)
+        )
         with pytest.raises(ValueError, match="the study has 9"):
             study(executor=executor)
 
 
-def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
-    class Pickling(ThreadPoolExecutor):
-        def submit(self, fn, job):
-            return super().submit(fn, pickle.loads(pickle.dumps(job)))
+class Elsewhere(Executor):
+    """It is sent pickles, and its worker has x64 off, as a new process does."""
 
+    def submit(self, fn, *arguments):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(jax.enable_x64(False)(fn), *arguments)
+
+
+def test_a_worker_keeps_the_precision_of_arrays_that_it_is_sent():
+    third = jax.numpy.ones(()) / 3
+    estimators = {"third": lambda x, y: 0 * x[0] + third}
+    result = jb.study(draw, estimators, {"shift": 0}, replicates=1, executor=Elsewhere())
+    assert result.summary[0]["mean"] == 1 / 3
+
+
+def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
     lock = threading.Lock()
-    with Pickling(1) as executor:
+    with Elsewhere() as executor:
         with pytest.raises(TypeError, match="cannot be sent to another process.*lock"):
             study({"locked": lambda x, y: lock.locked()}, executor=executor)
         monkeypatch.setitem(sys.modules, "cloudpickle", None)
@@ -184,7 +247,7 @@ def run_config(folder, out, *options):
 @pytest.mark.slow
 def test_the_command_takes_a_schedulers_address_or_file(cluster, tmp_path, monkeypatch):
     assert run_config(tmp_path, "alone") == 0
-    monkeypatch.delattr("jaxbreg.studies.run.Runner.run")  # Only the workers can run a block now.
+    monkeypatch.delattr("jaxbreg.studies.plan.Setting._run")  # Only the workers can run a block.
     file = cluster.scheduler.scheduler_file
     for out, given in ("address", cluster.scheduler_address), ("file", file):
         assert run_config(tmp_path, out, "--scheduler", str(given)) == 0
@@ -196,14 +259,15 @@ def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
     from distributed import LocalCluster
 
     with LocalCluster(n_workers=0, **PRIVATE, scheduler_kwargs={"dashboard": False}) as empty:
-        address, next_block = empty.scheduler_address, executors._next_block
+        address, sent = empty.scheduler_address, []
 
-        def closing(plan, done, rate):
-            if done == 3:
+        def closing(setting, *_):
+            sent.append(setting)
+            if len(sent) == 4:
                 empty.close()
-            return next_block(plan, done, rate)
+            return 1
 
-        monkeypatch.setattr(executors, "_next_block", closing)
+        monkeypatch.setattr(executors, "_block_size", closing)
         monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 2)
         assert run_config(tmp_path, "out", "--scheduler", address) == 2
     message = capsys.readouterr().err
@@ -214,10 +278,10 @@ def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
 
 def test_a_scheduler_that_is_not_there_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 0.3)
-    with socket.socket() as unused:
+    with socket.socket() as unused, socket.create_server(("127.0.0.1", 0)) as silent:
         unused.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
-        for given in address, f"nonsense://{address}", str(tmp_path / "dask.json"):
+        address, mute = (f"127.0.0.1:{port.getsockname()[1]}" for port in (unused, silent))
+        for given in address, mute, f"nonsense://{address}", str(tmp_path / "dask.json"):
             assert run_config(tmp_path, "out", "--scheduler", given) == 2
             assert given in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
