@@ -151,7 +151,7 @@ def objective(score: Score, model: Model, *, penalty: Penalty = None) -> Callabl
     return loss
 
 
-@jit
+@partial(jit, serial=True)
 def _loss(
     score: Score,
     penalty: PenaltyFunction | None,

@@ -18,7 +18,6 @@ from jaxbreg.core.sample import Rows, Sample, as_sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import require_minimum
-from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
 from jaxbreg.plots.axes import new_axes
 
@@ -56,7 +55,7 @@ def plot_influence(
     if outlier_in not in ("p", "q"):
         raise ValueError(f'outlier_in must be "p" or "q", not {outlier_in!r}.')
     effect = partial(influence, score, model, theta, p, q, penalty=penalty)
-    z, is_regression = _positions(model, p, q, z), model.target is Target.CONDITIONAL
+    z, is_regression = _positions(model, p, q, z), model.target.has_response
     if is_regression:
         at = _upper_quartiles(as_sample(p)) if at is None else at
         effect, outlier_in = partial(effect, z_p=at), "q"
@@ -131,7 +130,7 @@ def _positions(
     model: Model, p: Sample | ArrayLike, q: Sample | ArrayLike | None, z: ArrayLike | None
 ) -> np.ndarray:
     model, samples = bind(model, p, q)
-    if model.target is Target.CONDITIONAL:
+    if model.target.has_response:
         samples = (Sample(samples[0].points[:, -1:], samples[0].given_weights),)
     if samples[0].points.shape[1] != 1:
         raise ValueError("Influence plots are for one column. For more, vmap jb.influence.")

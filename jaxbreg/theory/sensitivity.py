@@ -22,7 +22,6 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.status import require_minimum
-from jaxbreg.core.targets import Target
 
 # These are distances from the data, in its standard deviations. Influence that still grows
 # between the two is unbounded, and its value at the second is its limit.
@@ -119,7 +118,7 @@ def _along_rays(
 ) -> tuple[Array, Array, list[Theta], list[Array]]:
     points = jnp.concatenate([bulk.place(z.astype(bulk.centre.dtype)) for bulk in bulks])
     _, _, model, frame, *_ = linear.minimum.problem
-    if model.target is Target.CONDITIONAL:
+    if model.target.has_response:
         # Rays miss the rows that do the most harm, whose x is far and whose y is nearly as fitted.
         assert frame is not None
         mean, sd = moments_at(model, frame, linear.minimum.theta, points)

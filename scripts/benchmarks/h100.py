@@ -155,6 +155,11 @@ def table1():
         map_trace(trace, samples, "gpu")
 
 
+def regression():
+    x, y = normals(1000, 5)
+    jb.fit_batch(jb.KullbackLeibler(), jb.GLM("logistic"), *repeated((x, y[:, 0] > 1), 2**14))
+
+
 def influence():
     x, y = normals(10_000)
     theta = {"mu1": 0.0, "mu2": 1.0, "sigma1": 1.0, "sigma2": 1.0}
@@ -191,6 +196,7 @@ CASES = {
     "paper": case(paper),
     "four_cards": case(paper, 4, cards=4),
     **{name: case(peer_task, name) for name in PEER_TASKS},
+    "regression": case(regression),
     "bootstrap": case(lambda: jb.bootstrap(*RATIO, *normals(30_000), strategy="gpu")),
     "influence": case(influence),
     "kernel_fit": case(lambda: jb.kernel_fit(RATIO[0], *normals(2000, 3), key=jax.random.key(0))),

@@ -8,7 +8,7 @@ from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.linalg import matvec
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.special import exp
-from jaxbreg.core.outlyingness import Projections, is_tied, lifted
+from jaxbreg.core.outlyingness import Projections, is_tied
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.standardise import bulks_of, far_distance
 from jaxbreg.core.tiles import Tiles
@@ -34,7 +34,7 @@ def regression_start(x: Array, y: Array, weights: Array) -> tuple[Array, Array, 
     unit, info = jnp.where(spread > 0, spread, 1), jnp.finfo(points.dtype)
     limit, eps = float(info.max) ** 0.25, float(info.eps)
     z = jnp.clip((points.T - median[:, None]) / unit[:, None], -limit, limit)
-    design, response = lifted(z)[:-1], z[-1]
+    design, response = linalg.lifted(z)[:-1], z[-1]
     # Each coefficient can fit one row exactly, so the scale must explain that many more.
     inside = jnp.minimum(0.5 + len(design) / 2 / jnp.count_nonzero(weights).astype(z.dtype), 0.9)
 
