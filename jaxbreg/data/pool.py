@@ -32,9 +32,6 @@ class Pool:
     def categorical(self) -> tuple[bool, ...]:
         return self.x.categorical
 
-    def is_categorical(self, column: int) -> bool:
-        return bool(self.categorical and self.categorical[column])
-
     @cached_property
     def points(self) -> np.ndarray:
         return np.concatenate([self.x.points, self.y.points])

@@ -11,11 +11,10 @@ from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
 from jaxbreg.data.inputs import Inputs, generator
-from jaxbreg.estimators.chosen_terms import ChosenTerms
 from jaxbreg.estimators.evaluation import LARGEST_LOG
 from jaxbreg.estimators.fitted import STATIC, Fitted
 from jaxbreg.estimators.fitted_model import FittedModel
-from jaxbreg.estimators.learner.terms import TermSum
+from jaxbreg.estimators.learner.terms import ChosenTerms, TermSum
 from jaxbreg.estimators.methods import RULSIF_SHARE, FitOptions
 from jaxbreg.estimators.printing import summary
 

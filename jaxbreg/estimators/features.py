@@ -1,13 +1,28 @@
 """The features (k, n) of coordinates (d, n) that the learner fits and the test sums."""
 
 import math
+from typing import TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.special import exp
 
 SMALLEST_EXPONENT = -30.0  # A product of smaller kernels could be subnormal, which is slow.
+LAST_PLACE = 2.4  # Kernels on one axis reach this far, which is just beyond every row's place.
+
+Scores = TypeVar("Scores", Array, np.ndarray)
+
+
+def places_of(scores: Scores) -> Scores:
+    """Normal scores with their tails drawn in, so that kernels are finest where the rows are."""
+    return 2.35 * scores.__array_namespace__().tanh(scores / 2)
+
+
+def curve_centres(width: float) -> np.ndarray:
+    """The centres (k, 1) of kernels that cover the places on one axis, about a width apart."""
+    return np.linspace(-LAST_PLACE, LAST_PLACE, round(2 * LAST_PLACE / width) + 1)[:, None]
 
 
 def take(table: Array, index: Array) -> Array:

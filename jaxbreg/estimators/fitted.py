@@ -97,4 +97,6 @@ _compiled = jit(_in_dtype_of_points, serial=True)
 
 def _apply(function: Callable[..., Array], points: Array | np.ndarray) -> Array:
     """A function whose structure changes from fit to fit compiles its own parts."""
-    return function(points) if getattr(function, "in_parts", False) else _compiled(function, points)
+    if getattr(function, "compiles_itself", False):
+        return function(points)
+    return _compiled(function, points)

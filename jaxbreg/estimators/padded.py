@@ -24,9 +24,13 @@ def padded(array: np.ndarray, *shape: int) -> np.ndarray:
     return larger
 
 
+def in_parts(array: np.ndarray, length: int, axis: int = 0) -> Iterator[np.ndarray]:
+    """Parts of one length along the first or the last axis. Zeros fill up the last part."""
+    for part in np.split(array, range(length, array.shape[axis], length), axis):
+        yield padded(part, *part.shape[:axis], length)
+
+
 def in_tiles(fn: Callable[[np.ndarray], Any], rows: np.ndarray, tile: int = TILE) -> np.ndarray:
     """A jitted function that maps rows to rows, for any number of them."""
     with in_float64():
-        starts = range(0, max(len(rows), 1), tile)
-        parts = [fn(padded(rows[first : first + tile], tile)) for first in starts]
-        return np.concatenate(parts)[: len(rows)]
+        return np.concatenate([*map(fn, in_parts(rows, tile))])[: len(rows)]

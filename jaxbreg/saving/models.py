@@ -10,8 +10,8 @@ from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.data.scaling import Scaling
-from jaxbreg.estimators.chosen_terms import ChosenTerms
 from jaxbreg.estimators.fitted_model import FittedModel
+from jaxbreg.estimators.learner.terms import ChosenTerms
 from jaxbreg.saving import Record
 from jaxbreg.saving.terms import read_terms, write_terms
 

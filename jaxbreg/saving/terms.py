@@ -20,25 +20,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbreg.estimators.learner import candidates
-from jaxbreg.estimators.learner.axes import KNOTS, MIXES, slots_for
-from jaxbreg.estimators.learner.boosting import STORED_TREES
 from jaxbreg.estimators.learner.terms import (
+    NO_KEY,
     Bumps,
     Linear,
     Lookup,
     Monomials,
-    RowKeys,
     RowLookup,
     Term,
     TermSum,
+    Tree,
+    Trees,
+    padded_keys,
 )
-from jaxbreg.estimators.learner.trees import Tree, Trees
-from jaxbreg.estimators.learner.view import Coordinates
+from jaxbreg.estimators.learner.view import Coordinates, in_slots
 from jaxbreg.estimators.padded import padded
 from jaxbreg.saving import Record
 
 SYSTEMS = "clipped", "faded", "ranked"
-NO_KEY = np.iinfo(np.int32).max
 
 
 def write_terms(function: TermSum) -> Record:
@@ -105,10 +104,10 @@ def _write_term(term: Term, slots: np.ndarray) -> Record:
                 "effects": effects[values < np.inf],
                 "otherwise": float(otherwise),
             }
-        case RowLookup(key, keys, effects):
+        case RowLookup(multipliers, keys, effects):
             return {
                 "kind": "row lookup",
-                "multipliers": key.multipliers[slots],
+                "multipliers": multipliers[slots],
                 "keys": keys[keys < NO_KEY],
                 "effects": effects[keys < NO_KEY],
             }
@@ -130,31 +129,15 @@ def _write_trees(group: list[Trees], slots: np.ndarray, knot_counts: np.ndarray)
 
 
 def read_terms(record: Record) -> TermSum:
-    d, mixes = len(record["columns"]), record["mixes"]
-    first_mix = slots_for(d)
-    slots = np.r_[1 : d + 1, first_mix : first_mix + len(mixes)].astype(np.int32)
-    longest = max([KNOTS - 1, *map(len, record["knots"])])
-    shape = first_mix + max(MIXES, len(mixes)), 1 << longest.bit_length()
-    around = 1, first_mix - d - 1  # the constant comes before the columns, and padding after them
-    coordinates = Coordinates(
-        columns=np.pad(record["columns"].astype(np.int32), around),
-        centre=np.pad(record["centre"], around),
-        spread=np.pad(record["spread"], around, constant_values=np.inf),
-        mean=np.pad(record["mean"], around),
-        whitening=np.pad(record["whitening"], around),
-        reach=np.asarray(record["reach"]),
-        mixes=np.pad(mixes, [(0, shape[0] - first_mix - len(mixes)), around]),
-        knots=_in_slots(record["knots"], slots, np.full(shape, np.inf)),
-        scores=_in_slots(record["scores"], slots, np.zeros(shape)),
-    )
-    terms = (term for stored in record["terms"] for term in _read_term(stored, slots, *shape))
+    coordinates = Coordinates.of(**{name: record[name] for name in Coordinates._fields})
+    terms = (term for stored in record["terms"] for term in _read_term(stored, coordinates))
     labels = tuple((name, tuple(columns)) for name, columns in record["labels"])
     intercept, mixings = np.asarray(record["intercept"]), tuple(record["mixings"])
     return TermSum(coordinates, intercept, tuple(terms), labels, mixings)
 
 
-def _read_term(record: Record, slots: np.ndarray, count: int, knots: int) -> Iterator[Term]:
-    """The terms of one record, for `count` padded axes with room for so many knots."""
+def _read_term(record: Record, coordinates: Coordinates) -> Iterator[Term]:
+    slots, (count, knots) = coordinates.slots, coordinates.knots.shape
     match record["kind"]:
         case "products":
             products = candidates.monomials(SYSTEMS.index(record["system"]), *record["factors"] + 1)
@@ -169,32 +152,17 @@ def _read_term(record: Record, slots: np.ndarray, count: int, knots: int) -> Ite
             boxes = candidates.boxes(slots[record["axes"]], bounds)
             yield Linear(boxes, padded(record["weights"], boxes.lows.shape[1]))
         case "lookup":
-            table = _table(record["values"], record["effects"], np.inf)
-            yield Lookup(slots[record["axis"]], *table, np.asarray(record["otherwise"]))
+            values = padded_keys(record["values"])
+            effects, otherwise = padded(record["effects"], len(values)), record["otherwise"]
+            yield Lookup(slots[record["axis"]], values, effects, np.asarray(otherwise))
         case "row lookup":
-            multipliers = np.zeros(count, np.int32)
+            multipliers, keys = np.zeros(count, np.int32), padded_keys(record["keys"])
             multipliers[slots] = record["multipliers"]
-            yield RowLookup(
-                RowKeys(multipliers), *_table(record["keys"], record["effects"], NO_KEY)
-            )
+            yield RowLookup(multipliers, keys, padded(record["effects"], len(keys)))
         case "trees":
-            bins = _in_slots(record["bins"], slots, np.zeros((count, 2 * knots), np.int32))
+            bins = in_slots(record["bins"], slots, np.zeros((count, 2 * knots), np.int32))
             axes = np.insert(slots[record["axes"]], 0, 0, axis=1)
-            parts = axes, np.insert(record["goes_right"], 0, True, axis=1), record["leaves"]
-            for first in range(0, len(axes), STORED_TREES):
-                some = (padded(part[first : first + STORED_TREES], STORED_TREES) for part in parts)
-                yield Trees(bins, Tree(*some))
+            right = np.insert(record["goes_right"], 0, True, axis=1)
+            yield from Trees.terms(bins, Tree(axes, right, record["leaves"]))
         case unknown:
             raise ValueError(f"it has an unknown term, {unknown!r}")
-
-
-def _in_slots(rows: list[np.ndarray], slots: np.ndarray, table: np.ndarray) -> np.ndarray:
-    for slot, row in zip(slots, rows, strict=True):
-        table[slot, : len(row)] = row
-    return table
-
-
-def _table(keys: np.ndarray, effects: np.ndarray, fill: float) -> tuple[np.ndarray, np.ndarray]:
-    """Keys and effects padded to a power of 8, as the learner pads them."""
-    length = 8 ** max(-(-len(keys).bit_length() // 3), 3)
-    return np.pad(keys, (0, length - len(keys)), constant_values=fill), padded(effects, length)

@@ -1,4 +1,4 @@
-"""The data's quantiles along each axis, and the coordinates that they define."""
+"""An axis's cells between the data's quantiles, and the ranges of cells where a fit is worst."""
 
 import dataclasses
 
@@ -7,15 +7,16 @@ import numpy as np
 from jaxbreg.data.copies import is_original
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import Ranking, equal_bins, middle_ranks, normal_quantiles
-from jaxbreg.data.scaling import Bulk, Scaling
-from jaxbreg.estimators.learner.view import Coordinates
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.learner.view import CELLS, KNOTS
 
-MIXES = 8  # The view has room for this many directions besides the columns.
-KNOTS, COMMON_VALUES, GAPS = 256, 64, 12
+COMMON_VALUES, GAPS = 64, 12  # At most this many of each give an axis knots.
 #: The quantiles' levels are closer towards the ends, where the normal scores change fastest.
 LEVELS = np.sin(np.linspace(0, np.pi / 2, 160)) ** 2
-CELLS = 2 * KNOTS
+MOST_STEPS = 8
+PER_STEP = 1.5  # Each step costs this many nats more, since smooth differences are commoner.
+FURTHER_GAIN = 3  # A further step must gain this many nats beyond its cost.
+#: The scan tries intervals of these numbers of cells, and the best is then refined.
+SPANS = np.unique(np.geomspace(1, CELLS / 2, 14).astype(int))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,34 +94,65 @@ def is_common(rows: np.ndarray, total: int) -> np.ndarray:
     return rows > max(2, total / 4000)
 
 
-def slots_for(columns: int) -> int:
-    """The length of the padded columns, the constant included."""
-    return max(8, 1 << columns.bit_length())
+def edge_cost(axis: Axis) -> float:
+    """Neighbouring knots make like steps, so an edge costs less than a choice among them all."""
+    return 0.75 * np.log(len(axis.knots) + 1)
 
 
-def coordinates_of(
-    scaling: Scaling, bulk: Bulk, columns: list[Axis], mixes: list[tuple[np.ndarray, Axis]]
-) -> Coordinates:
-    """For the columns that vary, and for mixes of them, each with its direction."""
-    varying = scaling.varying
-    d, slots = len(varying), slots_for(len(varying))
+def best_intervals(excess: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One Newton step's gain on a good interval of each axis (A, cells), and where it ends."""
+    excess, variance = (part.cumsum(1).astype(np.float32) for part in (excess, variance))
+    whole = variance[:, -1:] + np.float32(1e-9)
+    gains = np.square(excess) / (2 * (variance - variance * variance / whole) + 2)
+    for span in SPANS[excess.shape[1] > SPANS]:
+        inside = variance[:, span:] - variance[:, :-span]
+        of_span = np.square(excess[:, span:] - excess[:, :-span])
+        of_span /= 2 * (inside - inside * inside / whole) + 2
+        np.maximum(gains[:, span:], of_span, out=gains[:, span:])
+    return gains.max(1), gains.argmax(1) + 1
 
-    def in_slots(values: np.ndarray, fill: float = 0) -> np.ndarray:
-        return np.pad(values, (1, slots - d - 1), constant_values=fill)
 
-    directions = np.reshape([in_slots(direction) for direction, _ in mixes], (-1, slots))
-    knots, scores = np.full((slots + MIXES, KNOTS), np.inf), np.zeros((slots + MIXES, KNOTS))
-    for axis in columns + [axis for _, axis in mixes]:
-        used = axis.slot, slice(len(axis.knots))
-        knots[used], scores[used] = axis.knots, axis.scores
-    return Coordinates(
-        in_slots(varying.astype(np.int32)),
-        in_slots(scaling.centre[varying]),
-        in_slots(scaling.spread[varying], np.inf),
-        in_slots(bulk.mean),
-        in_slots(bulk.whitening),
-        np.asarray(bulk.reach),
-        padded(directions, MIXES),
-        knots,
-        scores,
-    )
+def intervals(axis: Axis, cells: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, float]:
+    """The best range of cells and any others that gain more than their cost, and that cost.
+
+    `cells` has each one's excess of x over what a fit expects, and its variance. `observed` has its
+    counts of x and of y.
+    """
+    (excess, variance), last = cells, len(axis.rows)
+    sums = np.stack([excess, variance, observed[0] - excess, observed[1] + excess])[:, :last]
+    per_edge = edge_cost(axis) * np.isfinite(axis.edges)
+    ranges: list[tuple[int, int]] = []
+    cost = axis.cost
+    while len(ranges) < MOST_STEPS:
+        # Refit the constant on the rows that are left.
+        sums += np.outer([-1, 0, 1, -1], sums[1] * sums[0].sum() / (sums[1].sum() + 1e-9))
+        sums[2:] = np.maximum(sums[2:], 0)
+        (gain,), (end,) = best_intervals(sums[:1], sums[1:2])
+        other = _best_end(sums, end, per_edge)
+        low, high = sorted((other, _best_end(sums, other, per_edge)))
+        is_one_cut = not per_edge[[low, high]].all()
+        if is_one_cut and 2 * sums[1, low:high].sum() > sums[1].sum():  # Take the smaller side.
+            low, high = (0, low) if per_edge[low] else (high, last)
+        step_cost = PER_STEP + per_edge[[low, high]].sum()
+        if ranges and gain < step_cost + FURTHER_GAIN:
+            break
+        ranges.append((low, high))
+        cost += step_cost
+        sums[:, low:high] = 0
+    return np.array(ranges), cost
+
+
+def _best_end(sums: np.ndarray, start: int, per_edge: np.ndarray) -> int:
+    """The other end of the best interval from `start`.
+
+    It maximises the binomial likelihood, since a Newton step understates what one stray row costs
+    in an interval that is otherwise pure.
+    """
+    below = np.c_[np.zeros(3), sums[[0, 2, 3]].cumsum(1)]
+    inside = (below - below[:, start, None]) * np.sign(np.arange(below.shape[1]) - start)
+    gains = -per_edge
+    for excess, of_x, of_y in inside, below[:, -1:] - inside:
+        for change, expected in (excess, np.abs(of_x) + 0.01), (-excess, np.abs(of_y) + 0.01):
+            observed = np.maximum(expected + change, 1e-9)
+            gains = gains + observed * np.log(observed / expected)
+    return int(gains.argmax())

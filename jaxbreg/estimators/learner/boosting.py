@@ -1,17 +1,31 @@
-"""Trees on what the other terms leave, for as long as held-out rows gain from them."""
+"""Gradient-boosted trees on what the other terms leave, for as long as held-out rows gain.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+The axes are binned, and the leaves take Newton steps, as in XGBoost.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jaxbreg.batch.cores import map_in_threads
+from jaxbreg.core.numerics.compiling import jit, stored
+from jaxbreg.estimators.features import take
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
-from jaxbreg.estimators.learner.rows import TiledPool, single
-from jaxbreg.estimators.learner.trees import BINS, Fold, Tree, Trees, boost
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.learner.rows import (
+    TiledPool,
+    both_sums,
+    expand_rows,
+    no_sums,
+    row_scores,
+    scatter,
+    single,
+)
+from jaxbreg.estimators.learner.terms import Tree, Trees
 
 TRIED_AXES = 10  # Each tree draws this many. More gain little, and cost time in proportion.
 TREES_A_STEP, MOST_STEPS = 4, 50
@@ -20,22 +34,24 @@ TOLERANCE = 1e-3
 #: Trees start from this share of the other terms. Where a smooth term stands in for an edge,
 #: they then have less to undo.
 KEPT = 0.5
-STORED_TREES = 32  # Every term holds this many trees, so that one program evaluates them all.
 FEWEST_TILES = 32  # A fold's tiles are padded to this many times a power of 8, to compile less.
+BINS, DEPTH = 32, 5
+RATE, RIDGE = 0.3, 8  # These are XGBoost's learning rate, and its λ on the leaves' values.
+LARGEST_STEP = 4  # A leaf's Newton step is cut to this, since a pure leaf has no minimum.
+LEAVES = 2**DEPTH
 
 
-class Boosted(NamedTuple):
-    terms: list[Trees]  # Their sum is the mean of the folds' models
-    axes: list[Axis]
+def add_trees(
+    folds: Folds, used: list[Axis], rng: np.random.Generator
+) -> tuple[list[Trees], list[Axis]]:
+    """The mean of the folds' trees and the axes that they split, if held-out rows gain from them.
 
-
-def add_trees(folds: Folds, used: list[Axis], rng: np.random.Generator) -> Boosted | None:
-    """Trees, if held-out rows gain from them. The caller must then scale its terms by `KEPT`."""
+    The caller must then scale its own terms by `KEPT`.
+    """
     rows = folds.rows
     # A mix with ties is left out, since rounding may move a tie from one bin to the next.
     axes = rows.columns + [mix for _, mix in rows.mixes if mix in used and not mix.common.size]
-    table = rows.bins(BINS, axes)
-    bins = np.take_along_axis(table.astype(np.uint8), rows.joined(rows.view.cells), 1)
+    table, bins = rows.bins(BINS, axes)
     # Among many axes, a tree would otherwise seldom draw those that are known to matter.
     weights = np.zeros(len(table))
     weights[[axis.slot for axis in axes]] = min(1, 2 * TRIED_AXES / len(axes)) ** 2 / 2
@@ -47,17 +63,17 @@ def add_trees(folds: Folds, used: list[Axis], rng: np.random.Generator) -> Boost
     # A first step from the whole of the other terms shows cheaply whether anything is left.
     start = folds.scores(0).sum()
     if _boosted(boosters, folds.index, 1)[0] > start:
-        return None
+        return [], []
     lowered = rows.odds + KEPT * (folds.index - rows.odds)
     _, steps, index = _boosted(boosters, lowered, MOST_STEPS)
     bagged = lowered[-1] + (index - lowered[:-1]).mean(0)
     if not folds.accept(np.r_[index, bagged[None]] - folds.index):
-        return None
+        return [], []
     grown = [tree for booster in boosters for tree in booster.trees[:steps]]
     trees = Tree(*map(np.concatenate, zip(*grown, strict=True)))
     split = trees.axes[:, 1:][trees.right[:, 1:].any(2)]
-    terms = _stored(table, trees._replace(values=trees.values / len(boosters)))
-    return Boosted(list(terms), [axis for axis in axes if axis.slot in split])
+    terms = Trees.terms(table, trees._replace(values=trees.values / len(boosters)))
+    return terms, [axis for axis in axes if axis.slot in split]
 
 
 class _Booster:
@@ -71,7 +87,7 @@ class _Booster:
         weights: np.ndarray,
         rng: np.random.Generator,
     ) -> None:
-        length = rows.tiles.width // 2
+        length = rows.length // 4
         trained, held_out = (-(-int(part.sum()) // length) for part in (~held, held))
         self.shape = FEWEST_TILES, length
         while self.shape[0] < trained + held_out:
@@ -118,7 +134,97 @@ def _boosted(
     return min(scores), steps, np.stack(ends)
 
 
-def _stored(bins: np.ndarray, trees: Tree) -> Iterator[Trees]:
-    for first in range(0, len(trees.values), STORED_TREES):
-        parts = (padded(part[first : first + STORED_TREES], STORED_TREES) for part in trees)
-        yield Trees(bins, Tree(*parts))
+class Fold(NamedTuple):
+    """Tiles of rows, of which those from `ends[0]` to `ends[1]` are held out."""
+
+    bins: Any  # (tiles, A, n)
+    counts: Any  # (tiles, 2, n)
+    ends: Any  # (2,)
+
+
+@partial(jit, serial=True)
+def boost(fold: Fold, index: Array, tried: Array) -> tuple[Array, Tree, Array]:
+    """Add a tree to the index (tiles, n) for each row of `tried`, which lists the axes it may use.
+
+    Returns the new index, the trees and the held-out score.
+    """
+
+    def add_tree(index: Array, axes: Array) -> tuple[Array, Tree]:
+        tree = _grow(fold, index, axes)
+        index = lax.fori_loop(
+            0, fold.ends[1], lambda i, index: index.at[i].add(tree(fold.bins[i])), index
+        )
+        return index, tree
+
+    def add_score(i: Array, total: Array) -> Array:
+        return total + row_scores(index[i], fold.counts[i]).sum()
+
+    index, trees = lax.scan(add_tree, index, tried)
+    score = lax.fori_loop(fold.ends[0], fold.ends[1], add_score, jnp.zeros((), index.dtype))
+    return index, trees, score
+
+
+def _grow(fold: Fold, index: Array, axes: Array) -> Tree:
+    """A level at a time, from the sums of the score's derivatives in each node's bins."""
+
+    def derivatives(i: Array, both: Array) -> Array:
+        _, (_, slope, curvature) = expand_rows(index[i], fold.counts[i])
+        return both.at[i].set(jnp.stack([slope, curvature]))
+
+    both = lax.fori_loop(0, fold.ends[0], derivatives, jnp.zeros_like(fold.counts))
+    starts = BINS * jnp.arange(len(axes), dtype=jnp.int32)[:, None]
+    width = LEAVES // 2
+
+    def level(depth: Array, state: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        tree, nodes = state
+        first = jnp.int32(1) << depth.astype(jnp.int32)
+
+        def add_tile(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            nodes, sums = state
+            bins = fold.bins[i]
+            children = stored(tree.descend(bins, nodes[i]))
+            cells = ((children - first) * len(axes) * BINS)[None] + starts + take(bins, axes)
+            return nodes.at[i].set(children), scatter(cells, both[i, 0], both[i, 1], sums)
+
+        zeros = no_sums(width * len(axes) * BINS)
+        nodes, sums = lax.fori_loop(0, fold.ends[0], add_tile, (nodes, zeros))
+        chosen, right, values = _split(*both_sums(sums).reshape(2, width, len(axes), BINS))
+        tree = Tree(
+            lax.dynamic_update_slice_in_dim(tree.axes, take(axes, chosen), first, 0),
+            lax.dynamic_update_slice_in_dim(tree.right, right, first, 0),
+            RATE * values,
+        )
+        return tree, nodes
+
+    # Node 0 sends every row to the root.
+    right = jnp.zeros((LEAVES, BINS), bool).at[0].set(True)
+    tree = Tree(jnp.zeros(LEAVES, jnp.int32), right, jnp.zeros(LEAVES, index.dtype))
+    return lax.fori_loop(0, DEPTH, level, (tree, jnp.zeros(index.shape, jnp.int32)))[0]
+
+
+def _split(slopes: Array, curvatures: Array) -> tuple[Array, Array, Array]:
+    """Each node's best axis, its bins that go right, and the children's values.
+
+    The sums have the shape (nodes, axes, bins), and an axis is cut between two bins.
+    """
+    # Column j sums the bins above j, and the last one sums them all.
+    above = jnp.tri(BINS, k=-1, dtype=slopes.dtype).at[:, -1].set(1)
+    right_slopes, right_curvatures = slopes @ above, curvatures @ above
+    slope, curvature = right_slopes[..., -1:], right_curvatures[..., -1:]
+
+    def fall(slope: Array, curvature: Array) -> Array:
+        return slope**2 / (curvature + RIDGE) / 2
+
+    gains = (
+        fall(right_slopes, right_curvatures)
+        + fall(slope - right_slopes, curvature - right_curvatures)
+        - fall(slope, curvature)
+    )
+    gains = stored(gains.reshape(len(gains), -1))
+    axis, cut = jnp.divmod(gains.argmax(1).astype(jnp.int32), BINS)
+    right = (jnp.arange(BINS)[None] > cut[:, None]) & (gains.max(1, keepdims=True) > 0)
+    sides, nodes = jnp.stack([~right, right], 1), jnp.arange(len(gains))
+    slope, curvature = (
+        (sides * sums[nodes, axis][:, None]).sum(2) for sums in (slopes, curvatures)
+    )
+    return axis, right, jnp.clip(-slope / (curvature + RIDGE), -LARGEST_STEP, LARGEST_STEP).ravel()

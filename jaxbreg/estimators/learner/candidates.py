@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.estimators.features import curve_centres
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.terms import Basis, Boxes, Bumps, Monomials
 from jaxbreg.estimators.learner.view import RANKED
 from jaxbreg.estimators.padded import padded
 
-#: Features are padded to one of these numbers.
-WIDTHS = 32, 64, 128, 256
+FEWEST_FEATURES = 32  # Features are padded to a power of 2, and to at least this many.
 #: Kernels on one axis have these widths, in its places, which run from −2.4 to 2.4.
 CURVE_WIDTHS = 1.2, 0.48, 0.2, 0.08
 #: Kernels on several axes have these, times the root of their number.
@@ -20,17 +20,21 @@ SURFACE_WIDTHS = 0.7, 0.35, 0.17
 
 
 def width_for(count: int) -> int:
-    return next((width for width in WIDTHS if width >= count), 1 << (count - 1).bit_length())
+    return max(FEWEST_FEATURES, 1 << (count - 1).bit_length())
 
 
 class Candidate(NamedTuple):
-    """A basis of `size` features. Its `cost` is minus the logarithm of its prior probability."""
+    """A basis of `size` features. Its `cost` is minus the logarithm of its prior probability.
+
+    `predicted` is the most that it is likely to gain, which only orders the trials.
+    """
 
     name: str
     axes: tuple[Axis, ...]
     basis: Basis
     size: int
     cost: float
+    predicted: float = np.inf
 
 
 def monomials(system: int, left: np.ndarray, right: np.ndarray) -> Monomials:
@@ -73,10 +77,7 @@ def kernels(
 
 
 def curves(count: int, axis: Axis) -> list[Candidate]:
-    return [
-        kernels(count, [axis], w, np.linspace(-2.4, 2.4, round(4.8 / w) + 1)[:, None], axis.cost)
-        for w in CURVE_WIDTHS
-    ]
+    return [kernels(count, [axis], w, curve_centres(w), axis.cost) for w in CURVE_WIDTHS]
 
 
 def surfaces(places: np.ndarray, axes: Sequence[Axis], cost: float) -> list[Candidate]:

@@ -1,48 +1,34 @@
-"""The pairs and triples of axes in which a fit's residuals have most structure."""
+"""The pairs, triples and directions of columns in which a fit's residuals have most structure."""
 
-import math
-from typing import NamedTuple
+from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxbreg.core.numerics.compiling import jit, stored
 from jaxbreg.data.pairs import pair_sums
 from jaxbreg.estimators.learner.axes import Axis
-from jaxbreg.estimators.learner.rows import TiledPool, single
-from jaxbreg.estimators.learner.sums import Residuals
+from jaxbreg.estimators.learner.posterior import Posterior
+from jaxbreg.estimators.learner.rows import single, total
+from jaxbreg.estimators.learner.view import FADED
+from jaxbreg.estimators.padded import padded
 
 PAIR_BINS = 8
-MOST_AXES = 136  # The time for triples grows as the cube of their number.
 #: A table's smooth part is that in these five low harmonics of its bins.
 HARMONICS = np.cos(np.outer(np.arange(1, 6), np.arange(PAIR_BINS) + 0.5) * np.pi / PAIR_BINS)
+#: Each frequency, in radians a standard deviation, has this many starts.
+FREQUENCIES, STARTS = (1.0, 1.7, 2.6), 24
+#: The iteration takes this many steps on the head of the rows, and then two on all the rows.
+ROUGH_STEPS = 14
+DAMPING = 0.3  # It keeps the iteration from swinging between two points.
 
 
-class Interaction(NamedTuple):
-    axes: list[Axis]
-    gain: float  # This is rough, and in nats.
-
-    @property
-    def cost(self) -> float:
-        """Minus the log of its prior probability, in any order of the axes."""
-        return sum(axis.cost for axis in self.axes) - math.log(math.factorial(len(self.axes)))
-
-
-def interactions(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> list[Interaction]:
-    """The pair with most smooth structure, that with most of any kind, and the best triple."""
-    axes = axes[:MOST_AXES]
-    gains = *_pair_gains(rows, axes, residuals), _triple_gains(rows, axes, residuals)
-    return [
-        Interaction([axes[i] for i in np.unravel_index(gain.argmax(), gain.shape)], gain.max())
-        for gain in gains
-    ]
-
-
-def _pair_gains(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> np.ndarray:
-    """The gains (2, d, d) of the smooth part of each pair's table, and of all of it."""
-    table = rows.bins(PAIR_BINS, axes).astype(np.uint8)
-    cells = rows.joined(rows.view.cells)
-    codes = np.array([table[axis.slot].take(cells[axis.slot]) for axis in axes])
+def pair_gains(fit: Posterior, axes: list[Axis]) -> np.ndarray:
+    """The gains (2, d, d) in nats of the smooth part of each pair's table, and of all of it."""
+    codes = fit.rows.bins(PAIR_BINS, axes)[1][[axis.slot for axis in axes]]
     bins, d = codes.max(1).astype(int) + 1, len(axes)
-    slopes, curvatures = (pair_sums(codes, bins, rows.joined(part)) for part in residuals[1:])
+    slopes, curvatures = (pair_sums(codes, bins, part) for part in fit.residuals[1:])
     scaled = slopes / np.sqrt(curvatures + 1)
 
     tables = np.zeros((2, d * PAIR_BINS, d * PAIR_BINS))
@@ -54,14 +40,62 @@ def _pair_gains(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> np.n
     return np.where(np.tri(d, dtype=bool), -np.inf, gains)
 
 
-def _triple_gains(rows: TiledPool, axes: list[Axis], residuals: Residuals) -> np.ndarray:
+def triple_gains(fit: Posterior, axes: list[Axis]) -> np.ndarray:
     """The gain (d, d, d) of the product of three axes' signs, which shows parity."""
-    weights, d = np.asarray(rows.head.weights), len(axes)
-    samples, positions = weights.nonzero()
-    slopes = single(np.asarray(residuals.slope)[samples, positions] * weights[samples, positions])
-    places = np.asarray(rows.view.places)[samples, [[axis.slot] for axis in axes], positions]
+    rows, d = fit.rows, len(axes)
+    slopes = single(fit.residuals[1, rows.head] * rows.head_factors)
+    places = rows.joined(view.places for view in rows.views)
+    places = places[np.ix_([axis.slot for axis in axes], rows.head)]
     signs, products = single(np.where(places > 0, 1, -1)), np.zeros((d, d, d))
     for i in range(d - 2):
         later = signs[i + 1 :]
         products[i, i + 1 :, i + 1 :] = np.triu(later * (signs[i] * slopes) @ later.T, 1)
     return products**2 / (2 * (slopes @ slopes) + 2)
+
+
+def find_direction(fit: Posterior, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """A whitened unit vector w at which |Σ slope · exp(iω w·z)|² peaks, and its height.
+
+    This is projection pursuit by FastICA's fixed-point iteration (Hyvärinen, 1999), with a complex
+    wave as its contrast. The residuals' shift and changes of spread are among its starts.
+    """
+    rows, d, moments = fit.rows, len(fit.rows.columns), fit.product_sums[FADED, 0]
+    _, by_spread = np.linalg.eigh(moments[1 : d + 1, 1 : d + 1])
+    starts = rng.standard_normal((len(FREQUENCIES), STARTS, d))
+    starts[:, :3] = [moments[0, 1 : d + 1], *by_spread.T[[0, -1]]]
+    omega = np.repeat(FREQUENCIES, STARTS)[:, None]
+    directions = _unit(padded(starts.reshape(-1, d), len(omega), rows.slots - 1))
+    faded = rows.joined(np.asarray(view.lifted)[FADED] for view in rows.views)
+    slopes = fit.residuals[1]
+    head = rows.tiled(faded[:, rows.head]), rows.tiled(slopes[rows.head] * rows.head_factors)
+    for tiles in ROUGH_STEPS * [head] + 2 * [(rows.tiled(faded), rows.tiled(slopes))]:
+        waves = partial(_waves, single(omega * directions / (2 * np.pi)))
+        cosines, sines = total(map(waves, *tiles))
+        real, imaginary = cosines[:, :1], sines[:, :1]
+        heights = real**2 + imaginary**2
+        moved = _unit(
+            imaginary * cosines[:, 1:] - real * sines[:, 1:] + omega * heights * directions
+        )
+        sides = np.sign((moved * directions).sum(1, keepdims=True))
+        directions = _unit(moved + DAMPING * sides * directions)
+    return directions[heights.argmax(), :d], float(heights.max())
+
+
+@partial(jit, serial=True)
+def _waves(frequencies: Array, faded: Array, slopes: Array) -> list[Array]:
+    """The sums of slope · (1, z) times the cosine, and the sine, of 2π frequency · z."""
+    with_ones = jnp.where(jnp.arange(len(faded))[:, None] == 0, 1, faded)
+    weighted, turns = stored(((with_ones * (slopes * faded[0])[None]).T, frequencies @ faded[1:]))
+    return [_sine(turns + phase) @ weighted for phase in (0.25, 0)]
+
+
+def _unit(directions: np.ndarray) -> np.ndarray:
+    directions = directions + 1e-15
+    return directions / np.linalg.norm(directions, axis=1, keepdims=True)
+
+
+def _sine(turns: Array) -> Array:
+    """sin(2π turns) to 0.001. XLA's sine is not vectorised."""
+    rest = turns - jnp.floor(turns + 0.5)
+    parabola = 8 * rest * (1 - 2 * jnp.abs(rest))
+    return parabola * (0.775 + 0.225 * jnp.abs(parabola))

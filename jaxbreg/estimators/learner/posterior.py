@@ -6,6 +6,7 @@ The evidence is Laplace's approximation to the marginal likelihood (MacKay, 1992
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, Self
 
@@ -17,13 +18,18 @@ from jax import Array
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.solvers.newton import Newton
-from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.values import Positive
+from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.candidates import Candidate, width_for
-from jaxbreg.estimators.learner.rows import TiledPool, single
-from jaxbreg.estimators.learner.sums import SCORE, Residuals, expand_rows, over_tiles
+from jaxbreg.estimators.learner.rows import (
+    Residuals,
+    TiledPool,
+    expand_rows,
+    histograms,
+    single,
+    total,
+)
 from jaxbreg.estimators.learner.terms import Linear
-from jaxbreg.estimators.linear_fit import fit_linear
+from jaxbreg.estimators.linear_fit import Expanded, newton_steps
 from jaxbreg.estimators.padded import padded
 
 # Newton takes its last short step too, which squares this tolerance.
@@ -45,29 +51,55 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Posterior:
-    """A constant and some groups. Their coefficients are about normal, with the mode θ."""
+    """A constant and some groups. Once fitted, their coefficients are about normal around θ.
 
+    Attributes:
+        features, tiles: each tile's features, padded with zeros to a `width_for`, and residuals.
+        score, gradient, hessian: the score's expansion at θ, without the ridges.
+    """
+
+    rows: TiledPool
     groups: list[Group]
-    features: Array  # These are laid out like the rows, and padded with zeros to a `width_for`.
+    features: list[Array]
     theta: np.ndarray
+    tiles: Sequence[Residuals]
     score: float
-    hessian: np.ndarray  # This is the score's, without the ridges.
-    residuals: Residuals
+    gradient: np.ndarray
+    hessian: np.ndarray
 
     @classmethod
     def of_constant(cls, rows: TiledPool) -> Self:
-        features = np.zeros((2, width_for(1), rows.tiles.weights.shape[1]), np.float32)
-        features[:, 0] = 1
-        return cls.fitted(rows.tiles, [], jax.device_put(features), np.array([rows.odds]))
+        ones = jax.device_put(padded(np.ones((1, rows.length), np.float32), width_for(1)))
+        return cls.at(rows, [], len(rows.counts) * [ones], np.array([rows.odds]), rows.counts)
 
     @classmethod
-    def fitted(cls, tiles: Tiles, groups: list[Group], features: Array, start: np.ndarray) -> Self:
-        k, width = len(start), features.shape[1]
-        ridges = np.append(_ridges(groups), np.ones(width - k))
-        theta, sums, residuals = _mode(tiles, features, *single([ridges, padded(start, width)]))
-        score, hessian = map(np.asarray, sums)
+    def at(
+        cls,
+        rows: TiledPool,
+        groups: list[Group],
+        features: list[Array],
+        theta: np.ndarray,
+        counts: Sequence[Array | np.ndarray],
+    ) -> Self:
+        k, expand = len(theta), partial(_expand, single(padded(theta, len(features[0]))))
+        sums, residuals = zip(*map(expand, features, counts), strict=True)
+        score, gradient, hessian = total(sums)
         hessian = hessian[:k, :k] * (1 + ROUNDING * np.eye(k))
-        return cls(groups, features, np.array(theta, float)[:k], float(score), hessian, residuals)
+        return cls(rows, groups, features, theta, residuals, float(score), gradient[:k], hessian)
+
+    def fitted(self, counts: Sequence[Array | np.ndarray]) -> Self:
+        """The mode for rows with these counts, which Newton's method seeks from this θ."""
+        at = partial(self.at, self.rows, self.groups, self.features, counts=counts)
+
+        def expand(theta: np.ndarray) -> Expanded:
+            fit = at(theta)
+            return fit.loss, fit.gradient + fit.ridges * theta, *fit.principal_axes
+
+        return at(newton_steps(SOLVER, expand, self.theta))
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [axis for group in self.groups for axis in group.candidate.axes]
 
     @cached_property
     def slices(self) -> list[slice]:
@@ -77,18 +109,54 @@ class Posterior:
 
     @cached_property
     def ridges(self) -> np.ndarray:
-        return _ridges(self.groups)
+        sizes = [1, *(len(group.mixing) for group in self.groups)]
+        return np.repeat([FLAT, *(group.ridge for group in self.groups)], sizes)
+
+    @property
+    def loss(self) -> float:
+        return self.score + float(self.ridges @ self.theta**2) / 2
+
+    @cached_property
+    def principal_axes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The loss's curvatures, and their axes as columns."""
+        curvatures, axes = np.linalg.eigh(self.hessian + np.diag(self.ridges))
+        return np.maximum(curvatures, FLAT), axes
 
     @cached_property
     def root(self) -> np.ndarray:
-        """A lower triangle, such that rootᵀ root is the covariance."""
-        return np.linalg.inv(np.linalg.cholesky(self.hessian + np.diag(self.ridges)))
+        """A matrix such that rootᵀ root is the covariance."""
+        curvatures, axes = self.principal_axes
+        return (axes / np.sqrt(curvatures)).T
 
     @cached_property
     def evidence(self) -> float:
-        occam = np.log(self.ridges).sum() / 2 + np.log(np.diag(self.root)).sum()
-        costs = sum(group.cost for group in self.groups)
-        return float(occam - self.score - self.ridges @ self.theta**2 / 2 - costs)
+        occam = np.log(self.ridges / self.principal_axes[0]).sum() / 2
+        return float(occam - self.loss - sum(group.cost for group in self.groups))
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        """Each row's index, slope and curvature, in the shape (3, n)."""
+        return self.rows.joined(self.tiles)
+
+    @cached_property
+    def cell_sums(self) -> np.ndarray:
+        """The excess of x over the fit in each cell, and its variance: (2, axes, cells)."""
+        tiles = zip(self.rows.views, self.tiles, strict=True)
+        slopes, variances = total(histograms(view.cells, *tile[1:]) for view, tile in tiles)
+        return np.array([-slopes, variances])
+
+    @cached_property
+    def product_sums(self) -> np.ndarray:
+        """Three sums of each product of two coordinates, in the shape (systems, 3, C, C).
+
+        They are its sum with the slopes, and its sum and that of its square with the curvatures.
+        """
+        return total(map(_product_sums, (view.lifted for view in self.rows.views), self.tiles))
+
+    def leverages(self) -> np.ndarray:
+        """The variance of each row's index."""
+        root = single(padded(self.root, *2 * [len(self.features[0])]))
+        return self.rows.joined(_leverages(root, tile) for tile in self.features).astype(float)
 
     def covariance_times(self, vector: np.ndarray) -> np.ndarray:
         return self.root.T @ (self.root @ vector)
@@ -99,7 +167,7 @@ class Posterior:
             for group, part in zip(self.groups, self.slices, strict=True)
         ]
 
-    def with_best_ridges(self, tiles: Tiles) -> Self:
+    def with_best_ridges(self) -> Self:
         """The fit at MacKay's fixed point, which is sought on the score's quadratic model."""
         fit, moment = self, self.hessian @ self.theta + self.ridges * self.theta
         for _ in range(RIDGE_UPDATES):
@@ -107,7 +175,7 @@ class Posterior:
                 break
             fit = dataclasses.replace(fit, groups=groups)
             fit = dataclasses.replace(fit, theta=fit.covariance_times(moment))
-        return fit if fit is self else self.fitted(tiles, fit.groups, fit.features, fit.theta)
+        return fit if fit is self else fit.fitted(self.rows.counts)
 
     def _better_ridges(self) -> list[Group] | None:
         """One of MacKay's updates, unless it would change every ridge by a small factor only."""
@@ -123,21 +191,22 @@ class Posterior:
         return [g._replace(ridge=ridge) for g, ridge in zip(self.groups, clipped, strict=True)]
 
 
-def _ridges(groups: list[Group]) -> np.ndarray:
-    sizes = [1, *(len(group.mixing) for group in groups)]
-    return np.repeat([FLAT, *(group.ridge for group in groups)], sizes)
+@partial(jit, serial=True)
+def _expand(theta: Array, features: Array, counts: Array) -> tuple[list[Array], Residuals]:
+    scores, residuals = expand_rows(theta @ features, counts)
+    hessian = gram(features, features, residuals.curvature)
+    return [scores.sum(), features @ residuals.slope, hessian], residuals
 
 
 @partial(jit, serial=True)
-def _mode(
-    tiles: Tiles, features: Array, ridges: Array, start: Array
-) -> tuple[Array, tuple[Array, Array], Residuals]:
-    """θ, the score and its Hessian there, and the residuals."""
-    linear = dataclasses.replace(tiles, points=features)
-    theta = fit_linear(SCORE, Positive, linear, ridges, start, SOLVER).theta
+def _product_sums(lifted: Array, residuals: Residuals) -> Array:
+    def in_system(z: Array) -> Array:
+        parts = (z, residuals.slope), (z, residuals.curvature), (z**2, residuals.curvature)
+        return jnp.stack([gram(rows, rows, weights) for rows, weights in parts])
 
-    def expand(features: Array, counts: Array) -> tuple[tuple[Array, Array], Residuals]:
-        scores, residuals = expand_rows(theta @ features, counts)
-        return (jnp.sum(scores), gram(features, features, residuals.curvature)), residuals
+    return jax.lax.map(in_system, lifted)
 
-    return theta, *over_tiles(expand, tiles, features, tiles.points)
+
+@partial(jit, serial=True)
+def _leverages(root: Array, features: Array) -> Array:
+    return jnp.ones_like(root[0]) @ jnp.square(root @ features)

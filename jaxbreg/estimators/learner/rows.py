@@ -1,47 +1,56 @@
-"""A pool's rows on the device, in the core's tiles, and their coordinates along each axis."""
+"""A pool's rows on the device, and the sums of the logistic score over them.
+
+The rows lie in tiles of one length, so that no program depends on their number. A row's `counts`
+(2,) say how many observations of x and of y it stands for, and are 0 for padding. Its index is the
+log-odds of x against y, so that the score is minus a log-likelihood, in nats.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import ArrayLike
 
+from jaxbreg.core.numerics.calculus import expand_columns
 from jaxbreg.core.numerics.compiling import jit
-from jaxbreg.core.tiles import Tiles, padded_length, tile_width
+from jaxbreg.core.numerics.device import on_gpu
+from jaxbreg.core.numerics.pytree import PyTree, floats_as
+from jaxbreg.core.scores import Logistic
+from jaxbreg.core.values import Positive
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.scaling import Bulk, Scaling
-from jaxbreg.estimators.learner.axes import CELLS, MIXES, Axis, coordinates_of, slots_for
-from jaxbreg.estimators.learner.sums import expand_rows, over_tiles
-from jaxbreg.estimators.learner.view import Coordinates, View, view_of
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.learner.axes import Axis
+from jaxbreg.estimators.learner.view import CELLS, MIXES, Coordinates, View, slots_for
+from jaxbreg.estimators.padded import TILE, in_parts
 
-WIDE = 128  # From this many columns, rows are padded less and read in shorter tiles.
+SCORE = Logistic()
+WIDE = 128  # From this many columns, tiles are shorter.
 HEAD_ROWS, WIDE_HEAD_ROWS = 2048, 512  # The costliest searches read only so many of each sample.
 
 
-def single(array: ArrayLike) -> np.ndarray:
-    return np.asarray(array, np.float32)
+class Residuals(NamedTuple):
+    """Each row's index, and the score's derivatives in it."""
 
-
-def sums_by_cell(cells: np.ndarray, values: Iterable[np.ndarray], size: int) -> np.ndarray:
-    """The sums (len(values), size) of each array of values, whose entries lie in these cells."""
-    flat = cells.ravel()
-    return np.array([np.bincount(flat, part.ravel(), size) for part in values])
+    log_odds: Array
+    slope: Array
+    curvature: Array
 
 
 class TiledPool:
-    """Each sample's rows in a random order, so that its first rows are a fair sample of it.
+    """The rows of x and then of y, and their coordinates along each axis.
 
     Attributes:
-        tiles: its points (2, 2, n) are the rows' counts of x and of y, and its weights their sums.
-        head: the first rows of each sample, with the weights that make them stand for all of it.
-        view: the rows' coordinates, laid out like the tiles.
+        counts, views: those of each tile.
+        cells: (axes, n) each row's cell on each axis, on the host.
+        head, head_factors: some rows, and the factors that make their sums stand for all the rows'.
         odds: what the index adds to the log-ratio.
         dependence: for each axis, how many times the score overstates its evidence.
+        evidence_shares: in each tile, the share of a row's counts that is independent evidence.
         columns: an axis for each column that varies.
         mixes: some directions in the standardised columns, each with its axis.
     """
@@ -60,97 +69,124 @@ class TiledPool:
         self.dependence = np.ones(self.slots + MIXES)
         self.dependence[1 : d + 1] = (effects / least).max(1)
         self.dependence[self.slots :] = self.dependence.max()
-        self._lay_out(d >= WIDE, rng)
+        self.length = TILE * (16 if on_gpu() else 1) // (8 if d >= WIDE else 1)
+        self.counts = jax.device_put(self.tiled(pool.counts))
+        self.evidence_shares = self.tiled(1 / (pool.counts.sum(0) * pool.observation_share))
+        self.head, head = pool.thinned(rng, WIDE_HEAD_ROWS if d >= WIDE else HEAD_ROWS)
+        self.head_factors = head.mixture / pool.mixture[self.head]
         self.columns = [
-            Axis.of(slot, np.log(d), pool.points[:, j], pool, pool.is_categorical(j))
+            Axis.of(slot, np.log(d), pool.points[:, j], pool, any(pool.categorical[j : j + 1]))
             for slot, j in enumerate(self.scaling.varying, 1)
         ]
         self.mixes: list[tuple[np.ndarray, Axis]] = []
-        self._set_view()
+        self._set_views()
 
-    def _lay_out(self, is_wide: bool, rng: np.random.Generator) -> None:
-        sizes = np.array([len(sample.weights) for sample in self.pool.samples])
-        length = padded_length(int(sizes.max()), coarse=not is_wide)
-        width = math.gcd(length, 256) if is_wide else tile_width(length)
-        shuffled = rng.permutation(sizes[0]), sizes[0] + rng.permutation(sizes[1])
-        self._order = np.stack([padded(rows, length) for rows in shuffled])
-        is_real = np.arange(length) < sizes[:, None]
-        #: Each of the pool's rows has this sample and position in the tiles.
-        self.positions = np.empty((2, sizes.sum()), np.intp)
-        self.positions[:, self._order[is_real]] = is_real.nonzero()
+    def tiled(self, values: np.ndarray) -> list[np.ndarray]:
+        """Values (..., n) as tiles (..., length) of float32."""
+        return list(in_parts(single(values), self.length, -1))
 
-        counts = self.laid_out(single(self.pool.counts)) * is_real[:, None]
-        used = (-(-sizes // width)).astype(np.int32)
-        self.tiles: Tiles = jax.device_put(Tiles(counts, counts.sum(1), used, width))
-        # The width of a tile depends on the device, so it must not choose any rows.
-        head = WIDE_HEAD_ROWS if is_wide else HEAD_ROWS
-        shares = counts[..., :head].sum((1, 2)) / counts.sum((1, 2))
-        weights = jax.device_put((is_real & (np.arange(length) < head)) / shares[:, None])
-        self.head = Tiles(self.tiles.points, weights, np.minimum(used, -(-head // width)), width)
-        #: A row of a weighted sample is the evidence of this many times its counts.
-        self.evidence_shares = jax.device_put(
-            self.laid_out(single(1 / (self.pool.counts.sum(0) * self.pool.observation_share)))
-        )
-
-    def laid_out(self, values: np.ndarray) -> np.ndarray:
-        """Values (..., n) in the pool's order, as the tiles hold them."""
-        return np.stack([values.take(rows, -1) for rows in self._order])
-
-    def joined(self, values: Array | np.ndarray) -> np.ndarray:
-        """The inverse of `laid_out`."""
-        positions = self.pool.by_sample(self.positions[1])
-        parts = map(partial(np.take, axis=-1), np.asarray(values), positions)
-        return np.concatenate(list(parts), -1)
+    def joined(self, tiles: Iterable[ArrayLike]) -> np.ndarray:
+        """The inverse of `tiled`."""
+        return np.concatenate([*map(np.asarray, tiles)], -1)[..., : len(self.pool.points)]
 
     def add_mix(self, direction: np.ndarray, cost: float, used: list[Axis]) -> Axis | None:
         """A new axis, in the place of one that is not `used`. It is None if there is no room."""
         self.mixes = [(earlier, axis) for earlier, axis in self.mixes if axis in used]
         if len(self.mixes) == MIXES:
             return None
-        axis = Axis.of(
-            self.slots + len(self.mixes), cost, np.einsum("ij,j", self.z, direction), self.pool
-        )
+        axis = Axis.of(self.slots + len(self.mixes), cost, self.z @ direction, self.pool)
         self.mixes.append((direction, axis))
-        self._set_view()
+        self._set_views()
         return axis
 
-    def _set_view(self) -> None:
-        self.coordinates: Coordinates = coordinates_of(
-            self.scaling, self.bulk, self.columns, self.mixes
+    def _set_views(self) -> None:
+        varying, axes = self.scaling.varying, self.columns + [axis for _, axis in self.mixes]
+        self.coordinates = Coordinates.of(
+            columns=varying,
+            centre=self.scaling.centre[varying],
+            spread=self.scaling.spread[varying],
+            mean=self.bulk.mean,
+            whitening=self.bulk.whitening,
+            reach=self.bulk.reach,
+            mixes=np.reshape([mix for mix, _ in self.mixes], (len(self.mixes), len(varying))),
+            knots=[axis.knots for axis in axes],
+            scores=[axis.scores for axis in axes],
         )
-        columns = self.laid_out(self.pool.points.T[self.coordinates.columns])
-        self.view = _view(self.tiles, self.coordinates, columns)
+        tiles = in_parts(self.pool.points, self.length)
+        self.views = [_in_float32(self.coordinates(points)) for points in tiles]
+        self.cells = self.joined(np.asarray(view.cells, np.int16) for view in self.views)
 
-    def bins(self, most: int, axes: Sequence[Axis]) -> np.ndarray:
-        """The bin of each cell of each axis."""
-        table = np.zeros((len(self.coordinates.knots), CELLS), np.int32)
+    def bins(self, most: int, axes: Sequence[Axis]) -> tuple[np.ndarray, np.ndarray]:
+        """On each axis, the bin of each cell and the bin of each row."""
+        table = np.zeros((len(self.cells), CELLS), np.uint8)
         for axis in axes:
             table[axis.slot, : len(axis.rows)] = axis.bins(most)
-        return table
+        return table.astype(np.int32), np.array([*map(np.take, table, self.cells)])
 
-    def cell_sums(self, axis: Axis, *values: Array | np.ndarray) -> np.ndarray:
-        """The sums of each array of laid-out values over the cells of one axis."""
-        cells = np.asarray(self.view.cells)[:, axis.slot]
-        return sums_by_cell(cells, map(np.asarray, values), CELLS)
+    def expanded(self, index: np.ndarray) -> np.ndarray:
+        """Each row's score, slope and curvature at its index, in the shape (3, n)."""
+        tiles = map(expand_tile, self.tiled(index), self.counts)
+        return self.joined((score, *residuals[1:]) for score, residuals in tiles)
 
-    def observed(self, axis: Axis) -> np.ndarray:
-        """The counts of x and of y in the cells of one axis."""
-        return self.cell_sums(axis, *np.asarray(self.tiles.points).swapaxes(0, 1))
 
-    def expanded(self, indices: np.ndarray) -> np.ndarray:
-        """Each row's score, slope and curvature at each of several indices (m, n): (3, m, n)."""
-        return self.joined(_expanded(self.tiles, self.laid_out(single(indices))))
+def single(array: ArrayLike) -> np.ndarray:
+    return np.asarray(array, np.float32)
 
 
 @partial(jit, serial=True)
-def _view(tiles: Tiles, coordinates: Coordinates, columns: Array) -> View:
-    return over_tiles(lambda tile: ((), view_of(coordinates, tile).single()), tiles, columns)[1]
+def _in_float32(view: View) -> View:
+    """Products of the smooth coordinates are twice as fast in float32."""
+    places, lifted = floats_as(jnp.float32, (view.places, view.lifted))
+    return view._replace(places=places, lifted=lifted)
+
+
+def total(of_tiles: Iterable[PyTree]) -> PyTree:
+    """The total of each tile's sums, on the host and in float64."""
+    on_host = (jax.tree.map(lambda part: np.asarray(part, float), sums) for sums in of_tiles)
+    return reduce(partial(jax.tree.map, np.add), on_host)
+
+
+def row_scores(index: Array, counts: Array) -> Array:
+    g = Positive(index)
+    return SCORE.combine(counts[0] * SCORE.data_term(g), counts[1] * SCORE.base_term(g))
+
+
+def expand_rows(index: Array, counts: Array) -> tuple[Array, Residuals]:
+    scores, slope, curvature = expand_columns(lambda at: row_scores(at[0], counts), index[None], 2)
+    return scores, Residuals(index, slope[0], curvature[0, 0])
+
+
+expand_tile = jit(expand_rows, serial=True)
+
+
+def sums_by_cell(cells: np.ndarray, values: Iterable[np.ndarray], size: int = CELLS) -> np.ndarray:
+    """The sums (len(values), size) of each array of values, whose entries lie in these cells."""
+    return np.array([np.bincount(cells, part, size) for part in values])
+
+
+def no_sums(size: int) -> Array:
+    """Two zeros for each cell, for `scatter` to add to."""
+    # A GPU adds complex numbers in a loop of retries, but an old XLA's CPU adds them faster.
+    if not on_gpu() and jax.__version_info__ < (0, 11):
+        return jnp.zeros(size, jnp.complex64)
+    return jnp.zeros((size, 2), jnp.float32)
+
+
+def scatter(cells: Array, first: Array, second: Array, into: Array) -> Array:
+    """Add two numbers for each row to its cells (..., n), in one pass."""
+    both = lax.complex(first, second) if into.ndim == 1 else jnp.stack([first, second], -1)
+    both = jnp.broadcast_to(both, cells.shape + into.shape[1:])
+    return into.at[cells].add(both, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def both_sums(scattered: Array) -> Array:
+    """What `scatter` has added, with the shape (2, cells)."""
+    return jnp.stack([scattered.real, scattered.imag]) if scattered.ndim == 1 else scattered.T
 
 
 @partial(jit, serial=True)
-def _expanded(tiles: Tiles, indices: Array) -> Array:
-    def expand(indices: Array, counts: Array) -> tuple[tuple[()], Array]:
-        scores, (_, slopes, curvatures) = jax.vmap(expand_rows, (0, None))(indices, counts)
-        return (), jnp.stack([scores, slopes, curvatures])
-
-    return over_tiles(expand, tiles, indices, tiles.points)[1]
+def histograms(cells: Array, first: Array, second: Array) -> Array:
+    """The sums (2, axes, cells) of two numbers for each row, by its cell (axes, n) on each axis."""
+    starts = CELLS * jnp.arange(len(cells), dtype=cells.dtype)[:, None]
+    scattered = scatter(starts + cells, first, second, no_sums(len(cells) * CELLS))
+    return both_sums(scattered).reshape(2, len(cells), CELLS)

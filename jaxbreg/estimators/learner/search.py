@@ -1,24 +1,27 @@
 """Forward selection of terms by their evidence.
 
 The evidence charges for every degree of freedom and for every candidate that was searched, so it
-seldom finds a term between samples of one law.
+seldom finds a term between samples of one law. A candidate is tried by one Newton step.
 """
 
+import dataclasses
 from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.compiling import jit
-from jaxbreg.core.tiles import Tiles
-from jaxbreg.estimators.learner.candidates import width_for
-from jaxbreg.estimators.learner.posterior import ROUNDING, Posterior
-from jaxbreg.estimators.learner.proposals import Proposal, Proposer, Screen
-from jaxbreg.estimators.learner.rows import TiledPool, single
-from jaxbreg.estimators.learner.sums import over_tiles
-from jaxbreg.estimators.learner.trials import Trial, trial
+from jaxbreg.core.numerics.linalg import gram
+from jaxbreg.estimators.learner.candidates import Candidate, width_for
+from jaxbreg.estimators.learner.posterior import ROUNDING, Group, Posterior
+from jaxbreg.estimators.learner.proposals import Proposer
+from jaxbreg.estimators.learner.rows import Residuals, row_scores, single, total
+from jaxbreg.estimators.learner.terms import Basis
+from jaxbreg.estimators.learner.view import View
 from jaxbreg.estimators.padded import padded
 
 #: A term needs this many nats of evidence, which Kass and Raftery (1995) call strong.
@@ -27,69 +30,152 @@ THRESHOLD = 3.0
 LEAST_SHARE = 0.015
 #: Past this many coefficients, too, trees gain more for the time.
 MOST_COEFFICIENTS = 64
+#: A term's prior standard deviation in log r, on the rows where it acts, is the best of these.
+SIZES = np.geomspace(0.1, 30, 12)
+#: A combination of features with less signal than this over its noise would stay near 0.
+LEAST_SIGNAL = 0.02
+#: The line search tries these multiples of the Newton step.
+LENGTHS = np.array([0.1, 0.3, 0.6, 1, 1.5, 2.5])
 
 
-class ForwardSelection:
-    """Adds one term at a time to `best`. Terms of several axes are costly to find, so come last."""
+class Trial(NamedTuple):
+    gain: float  # This is net of the candidate's cost.
+    group: Group
+    features: list[Array]
+    theta: np.ndarray  # This is for the fit with the group, after the step.
 
-    def __init__(self, rows: TiledPool, rng: np.random.Generator) -> None:
-        self.rows, self.proposer = rows, Proposer(rows, rng)
-        self.best = self.null = Posterior.of_constant(rows)
-        #: Whether one term, or none, leaves no sign of more in any axis, pair or triple.
-        self.is_complete = False
 
-    @property
-    def evidence(self) -> float:
-        return self.best.evidence - self.null.evidence
+def select_terms(null: Posterior, rng: np.random.Generator) -> tuple[Posterior, Posterior, bool]:
+    """The best fit, the last one that was tried, and whether the best is complete.
 
-    def run(self) -> Posterior:
-        """Search, and return the last fit that was tried, which may have been rejected."""
-        tried = self.best
-        while self.rows.columns and len(self.best.theta) <= MOST_COEFFICIENTS:
-            # With billions of counts, the rounding in the score would pass for evidence.
-            threshold = max(THRESHOLD, LEAST_SHARE * self.evidence, ROUNDING * self.null.score)
-            screen = Screen.of(self.rows, self.best.residuals)
-            best = self._best_trial(self.proposer.simple(screen), None)
-            if best is None or best.gain < threshold:
-                used = [axis for group in self.best.groups for axis in group.candidate.axes]
-                best = self._best_trial(self.proposer.joint(screen, used), best)
-            self.is_complete = len(self.best.groups) <= 1 and (best is None or best.gain <= 0)
-            # One Newton step can miss half of a gain, so a near miss is still fitted in full.
-            if best is None or (best.gain < threshold / 2 and self.best.groups):
-                break
-            tried = self._extended(best)
-            # On dependent rows, a full fit gains more than the trial's cost allowed for.
-            is_doubtful = best.group.dependence > 1 and best.gain < threshold
-            if is_doubtful or not tried.evidence > self.best.evidence + threshold:
-                break
-            self.best = tried
-        return tried
+    It is complete if one term, or none, leaves no sign of more in any axis, pair or triple.
+    """
+    proposer, fit, tried, is_complete = Proposer(null.rows, rng), null, null, False
+    while null.rows.columns and len(fit.theta) <= MOST_COEFFICIENTS:
+        # With billions of counts, the rounding in the score would pass for evidence.
+        so_far = fit.evidence - null.evidence
+        threshold = max(THRESHOLD, LEAST_SHARE * so_far, ROUNDING * null.score)
+        best = _best_trial(fit, proposer.simple(fit), None)
+        if best is None or best.gain < threshold:  # Terms of several axes are costly to find.
+            best = _best_trial(fit, proposer.joint(fit), best)
+        is_complete = len(fit.groups) <= 1 and (best is None or best.gain <= 0)
+        # One Newton step can miss half of a gain, so a near miss is still fitted in full.
+        if best is None or (best.gain < threshold / 2 and fit.groups):
+            break
+        tried = _extended(fit, best)
+        # On dependent rows, a full fit gains more than the trial's cost allowed for.
+        is_doubtful = best.group.dependence > 1 and best.gain < threshold
+        if is_doubtful or not tried.evidence > fit.evidence + threshold:
+            break
+        fit = tried
+    return fit, tried, is_complete
 
-    def _best_trial(self, proposals: Iterable[Proposal], best: Trial | None) -> Trial | None:
-        """Try the proposals in order of their predicted gains, while those can beat the best."""
-        for candidate, predicted in sorted(proposals, key=attrgetter("gain"), reverse=True):
-            rival = -np.inf if best is None else best.gain
-            # The first term is tried even at a loss, since the interval needs a rejected fit.
-            if predicted < max(rival, 0 if self.best.groups else -np.inf):
-                break
-            other = trial(self.rows, self.best, candidate, rival)
-            if other.gain > rival:
-                best = other
-        return best
 
-    def _extended(self, tried: Trial) -> Posterior:
-        fit, tiles = self.best, self.rows.tiles
-        mixing = np.pad(tried.group.mixing, [(len(fit.theta), 0), (0, 0)])
-        mixing = single(padded(mixing, width_for(len(mixing))))
-        features = _appended(tiles, fit.features, mixing, tried.features)
-        return Posterior.fitted(tiles, [*fit.groups, tried.group], features, tried.theta)
+def _best_trial(
+    fit: Posterior, candidates: Iterable[Candidate], best: Trial | None
+) -> Trial | None:
+    """Try the candidates in order of their predicted gains, while those can beat the best."""
+    for candidate in sorted(candidates, key=attrgetter("predicted"), reverse=True):
+        rival = -np.inf if best is None else best.gain
+        # The first term is tried even at a loss, since the interval needs a rejected fit.
+        if candidate.predicted < max(rival, 0 if fit.groups else -np.inf):
+            break
+        if (other := _trial(fit, candidate, rival)).gain > rival:
+            best = other
+    return best
+
+
+def _extended(fit: Posterior, trial: Trial) -> Posterior:
+    mixing = np.pad(trial.group.mixing, [(len(fit.theta), 0), (0, 0)])
+    append = partial(_appended, single(padded(mixing, width_for(len(mixing)))))
+    groups, features = [*fit.groups, trial.group], [*map(append, fit.features, trial.features)]
+    start = dataclasses.replace(fit, groups=groups, features=features, theta=trial.theta)
+    return start.fitted(fit.rows.counts)
 
 
 @partial(jit, serial=True)
-def _appended(tiles: Tiles, features: Array, mixing: Array, new: Array) -> Array:
+def _appended(mixing: Array, features: Array, new: Array) -> Array:
     """The features, with combinations of the new ones in place of their padding."""
+    return (mixing @ new).at[: len(features)].add(features)
 
-    def append(features: Array, new: Array) -> tuple[None, Array]:
-        return None, (mixing @ new).at[: len(features)].add(features)
 
-    return over_tiles(append, tiles, features, new)[1]
+def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Trial:
+    """The gain is checked against the score itself, unless it is far behind the `rival` gain."""
+    rows, k = fit.rows, candidate.size
+    features = [_features(candidate.basis, view) for view in rows.views]
+    tiles = features, fit.features, fit.tiles, rows.counts
+    slopes, hessian, shared, (power, acted_on) = total(map(_moments, *tiles))
+    shared = shared[:k, : len(fit.theta)]
+
+    # The Schur complement is the curvature that is left once the fit's terms have adapted. Along
+    # its eigenvectors the coefficients are independent, so every prior size is cheap to try.
+    explained = shared @ fit.root.T
+    curvatures, axes = np.linalg.eigh(hessian[:k, :k] - explained @ explained.T)
+    resolved = curvatures > ROUNDING * np.trace(hessian)
+    slopes = slopes[:k] @ axes * resolved
+
+    dependence = rows.dependence[[axis.slot for axis in candidate.axes]].max()
+    variances = SIZES**2 * acted_on / (power + 1e-100) / dependence + 1e-100
+    signal_to_noise = variances[:, None] * curvatures * resolved
+    steps = -slopes * variances[:, None] / (1 + signal_to_noise)
+    occam = np.log1p(signal_to_noise).sum(1) / 2 + candidate.cost
+    gains = -steps @ slopes / 2 / dependence - occam
+    chosen = gains.argmax()
+    gain, deviation, step = gains[chosen], variances[chosen] ** 0.5, steps[chosen]
+    adaptation, length = -fit.covariance_times(axes @ step @ shared), 1.0
+    overstated = -step @ slopes / 2 * (1 - 1 / dependence)
+
+    if gain > max(rival / 4, 0):
+        # Where one sample is rare or the samples are far apart, the score is not quadratic.
+        parts = (axes @ step, features), (adaptation, fit.features)
+        search = partial(_line_search, [single(padded(part, len(of[0]))) for part, of in parts])
+        rises, variance, observed = total(map(search, *tiles, rows.evidence_shares))
+        falls = -rises - LENGTHS * (fit.ridges * fit.theta @ adaptation)
+        falls -= LENGTHS**2 * (step @ step / deviation**2 + fit.ridges @ adaptation**2) / 2
+        # A heavy row counts as several observations in the score, but is the evidence of one.
+        overstated = max(falls.max(), 0) * (1 - min(observed / (variance + 1e-100), 1) / dependence)
+        gain, length = falls.max() - overstated - occam[chosen], LENGTHS[falls.argmax()]
+
+    room = max(width_for(k), 2 * MOST_COEFFICIENTS) - len(fit.theta)
+    count = np.clip(np.sum(signal_to_noise[chosen] > LEAST_SIGNAL), 1, max(room, 16))
+    mixing = padded(axes.T[-count:] * deviation, count, width_for(k))
+    theta = np.r_[fit.theta + length * adaptation, length * step[-count:] / deviation]
+    group = Group(candidate, mixing, 1.0, candidate.cost + overstated, dependence)
+    return Trial(gain, group, features, theta)
+
+
+@partial(jit, serial=True)
+def _features(basis: Basis, view: View) -> Array:
+    return basis(view)
+
+
+@partial(jit, serial=True)
+def _moments(new: Array, fitted: Array, residuals: Residuals, counts: Array) -> list[Array]:
+    """Four sums of the new features.
+
+    They are the score's gradient and Hessian, the Hessian's block against the `fitted` features,
+    and the features' sum of squares with the number of observations that they act on.
+    """
+    squares = jnp.ones_like(new[:, 0]) @ jnp.square(new)
+    blocks = (gram(new, other, residuals.curvature) for other in (new, fitted))
+    sizes = jnp.stack([squares, squares > 1e-6]) @ (counts[0] + counts[1])
+    return [new @ residuals.slope, *blocks, sizes]
+
+
+@partial(jit, serial=True)
+def _line_search(
+    steps: list[Array],
+    new: Array,
+    fitted: Array,
+    residuals: Residuals,
+    counts: Array,
+    shares: Array,
+) -> tuple[Array, ...]:
+    """The rise in the score at each of `LENGTHS`, for steps in both sets of coefficients.
+
+    Also the variance of the score's slope, and what that would be if each row were one observation.
+    """
+    change, lengths = steps[0] @ new + steps[1] @ fitted, single(np.append(0, LENGTHS))[:, None]
+    scores = row_scores(residuals.log_odds[None] + lengths * change[None], counts[:, None])
+    squares = jnp.square(residuals.slope * change)
+    return (scores[1:] - scores[:1]) @ jnp.ones_like(change), squares.sum(), squares @ shares

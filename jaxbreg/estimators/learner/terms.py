@@ -1,4 +1,4 @@
-"""The kinds of term, and a log-ratio that is their sum.
+"""The kinds of term, a log-ratio that is their sum, and that sum as a model for the engine.
 
 A basis is k features of a view. Padding features are 0.
 """
@@ -6,18 +6,24 @@ A basis is k features of a view. Padding features are 0.
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.compiling import jit
-from jaxbreg.core.numerics.pytree import floats_as, pytree_dataclass
-from jaxbreg.estimators.features import kernels, products
-from jaxbreg.estimators.learner.trees import Trees
-from jaxbreg.estimators.learner.view import Coordinates, View
+from jaxbreg.core.numerics.pytree import floats_as, pytree_dataclass, with_copies
+from jaxbreg.core.standardise import Affine
+from jaxbreg.core.targets import Target
+from jaxbreg.core.values import Positive
+from jaxbreg.estimators.features import kernels, products, take
+from jaxbreg.estimators.learner.view import Coordinates, View, lookup
+from jaxbreg.estimators.padded import in_parts
+
+NO_KEY = np.iinfo(np.int32).max
+STORED_TREES = 32  # Every term holds this many trees, so that one program evaluates them all.
 
 
 class Monomials(NamedTuple):
@@ -82,30 +88,75 @@ class Lookup(NamedTuple):
 
     def __call__(self, view: View) -> Array:
         axis, values, effects, otherwise = floats_as(view.values.dtype, self)
-        on_axis = jax.lax.stop_gradient(view.values[axis])
+        on_axis = lax.stop_gradient(view.values[axis])
         at = jnp.searchsorted(values, on_axis)
         return jnp.where(values[at] == on_axis, effects[at], otherwise)
 
 
-class RowKeys(NamedTuple):
-    """A hash of each row's cells."""
+class RowLookup(NamedTuple):
+    """An effect for each repeated row, by a hash of its cells."""
 
     multipliers: Any  # (A,)
-
-    def __call__(self, cells: Any) -> Any:
-        return (self.multipliers[:, None] * cells).sum(0, dtype=jnp.int32)
-
-
-class RowLookup(NamedTuple):
-    """An effect for each repeated row."""
-
-    key: RowKeys
-    keys: Any  # (M,) ascending, padded with the largest integer
+    keys: Any  # (M,) ascending, padded with `NO_KEY`
     effects: Any  # (M,)
 
     def __call__(self, view: View) -> Array:
-        at = jnp.searchsorted(self.keys, keys := self.key(view.cells))
+        at = jnp.searchsorted(self.keys, keys := cell_keys(self.multipliers, view.cells))
         return jnp.where(self.keys[at] == keys, self.effects.astype(view.values.dtype)[at], 0)
+
+
+def cell_keys(multipliers: Any, cells: Any) -> Any:
+    return (multipliers[:, None] * cells).sum(0, dtype=jnp.int32)
+
+
+def padded_keys(keys: np.ndarray) -> np.ndarray:
+    """A lookup's ascending keys or values, padded to a power of 8."""
+    length = 8 ** max(-(-len(keys).bit_length() // 3), 3)
+    fill = np.inf if keys.dtype == float else NO_KEY
+    return np.pad(keys, (0, length - len(keys)), constant_values=fill)
+
+
+class Tree(NamedTuple):
+    """A full binary tree. The root is node 1, and node i has the children 2i and 2i + 1."""
+
+    axes: Any  # (leaves,) of each node
+    right: Any  # (leaves, bins) whether a bin goes to the second child
+    values: Any  # (leaves,)
+
+    def descend(self, bins: Array, nodes: Array) -> Array:
+        """From `nodes` (n,) to their children, for rows with these bins (A, n)."""
+        rows = jnp.arange(len(nodes), dtype=nodes.dtype)
+        on_axis = take(bins.ravel(), take(self.axes, nodes) * len(nodes) + rows)
+        return 2 * nodes + take(self.right.ravel(), nodes * self.right.shape[1] + on_axis)
+
+    def __call__(self, bins: Array) -> Array:
+        leaves, root = len(self.values), jnp.ones(bins.shape[1], jnp.int32)
+        depth = leaves.bit_length() - 1
+        return take(
+            self.values,
+            lax.fori_loop(0, depth, lambda _, at: self.descend(bins, at), root) - leaves,
+        )
+
+
+class Trees(NamedTuple):
+    """A sum of trees."""
+
+    bins: Any  # (A, cells) the bin of each cell
+    trees: Tree  # stacked
+
+    @classmethod
+    def terms(cls, bins: np.ndarray, trees: Tree) -> list[Self]:
+        """Any number of trees, as terms of one shape."""
+        parts = zip(*(in_parts(field, STORED_TREES) for field in trees), strict=True)
+        return [cls(bins, Tree(*part)) for part in parts]
+
+    def __call__(self, view: View) -> Array:
+        bins = lookup(self.bins, view.cells)
+
+        def add(total: Array, tree: Tree) -> tuple[Array, None]:
+            return total + tree(bins).astype(total.dtype), None
+
+        return lax.scan(add, jnp.zeros_like(view.values[0]), self.trees)[0]
 
 
 Term = Linear | Lookup | RowLookup | Trees
@@ -128,7 +179,7 @@ class TermSum:
     labels: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata={"static": True})
     mixings: tuple[np.ndarray, ...] = ()
 
-    in_parts: ClassVar[bool] = True
+    compiles_itself: ClassVar[bool] = True
 
     def __call__(self, points: Any) -> Array:
         return self.at(self.coordinates(points))
@@ -181,3 +232,49 @@ def _constant(value: Array, view: View) -> Array:
 @partial(jit, serial=True)
 def _add(total: Array, term: Term, view: View) -> Array:
     return total + term(view)
+
+
+class ChosenTerms(Model):
+    """r(x) = exp(weights · features(x)), as `density_ratio(x, y).model` returns it.
+
+    The features are a constant, those of the smooth terms and steps in the order of `.method`, and
+    the sum of any trees and lookups. A fit starts from the θ that gives the ratio itself.
+
+    >>> model = jb.density_ratio(x, y).model
+    >>> model.features(x[:5, None]).shape
+    (5, 2)
+    >>> print(f"{jb.fit(jb.KullbackLeibler(), model, x, y).l1:.1f}")
+    0.8
+    """
+
+    target = Target.RATIO
+    has_scale = True
+
+    def __init__(self, function: TermSum, columns: int) -> None:
+        # Its arrays are NumPy's, and so static: a batch of fits holds one copy of them.
+        self.function, self.columns = function, columns
+
+    def __repr__(self) -> str:
+        return f"ChosenTerms({len(self.function.coefficients())} features)"
+
+    def for_points(self, shape: tuple[int, ...]) -> "ChosenTerms":
+        if (columns := shape[0] if shape else 1) != self.columns:
+            raise ValueError(f"These terms were chosen for {self.columns} columns, not {columns}.")
+        return self
+
+    def features(self, points: Array) -> Array:
+        """The features (n, k) of points (n, d)."""
+        return with_copies(self.function).features(jnp.asarray(points)).T
+
+    def evaluate(self, theta: Theta, points: Array) -> Positive:
+        return Positive(self.features(points) @ theta["weights"])
+
+    def structure(self, theta: Theta) -> Structure:
+        def design(points: Array) -> tuple[Array, list[Array]]:
+            features = self.features(points).T
+            return (theta["weights"] @ features)[None], [features]
+
+        return Structure(design, lambda indices: Positive(indices[0]))
+
+    def start(self, bulks: Sequence[Affine]) -> Theta:
+        return {"weights": jnp.asarray(self.function.coefficients(), bulks[0].centre.dtype)}

@@ -4,19 +4,23 @@ An axis is a column, or one of a few mixes of the standardised columns. Axis 0 i
 and the columns are padded, so that few shapes need compiling.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import floats_as
-from jaxbreg.estimators.features import take
+from jaxbreg.estimators.features import places_of, take
 
 #: The systems of `View.lifted`.
 CLIPPED, FADED, RANKED = range(3)
+MIXES = 8  # The view has room for this many directions besides the columns.
+KNOTS = 256  # An axis has fewer knots than this.
+CELLS = 2 * KNOTS
 
 
 class Coordinates(NamedTuple):
@@ -30,9 +34,44 @@ class Coordinates(NamedTuple):
     knots: Any  # (A, K) ascending values on each axis, padded with infinity to a power of 2
     scores: Any  # (A, K) their normal scores
 
+    @classmethod
+    def of(
+        cls,
+        columns: np.ndarray,
+        centre: np.ndarray,
+        spread: np.ndarray,
+        mean: np.ndarray,
+        whitening: np.ndarray,
+        reach: float,
+        mixes: np.ndarray,
+        knots: Sequence[np.ndarray],
+        scores: Sequence[np.ndarray],
+    ) -> Self:
+        """From the same fields with no constant and no padding."""
+        d, first_mix = len(columns), slots_for(len(columns))
+        slots, around = np.r_[1 : d + 1, first_mix : first_mix + len(mixes)], (1, first_mix - d - 1)
+        room = max(MIXES, len(mixes))
+        shape = first_mix + room, 1 << max([KNOTS - 1, *map(len, knots)]).bit_length()
+        return cls(
+            np.pad(columns.astype(np.int32), around),
+            np.pad(centre, around),
+            np.pad(spread, around, constant_values=np.inf),
+            np.pad(mean, around),
+            np.pad(whitening, around),
+            np.asarray(reach),
+            np.pad(mixes, [(0, room - len(mixes)), around]),
+            in_slots(knots, slots, np.full(shape, np.inf)),
+            in_slots(scores, slots, np.zeros(shape)),
+        )
+
+    @property
+    def slots(self) -> np.ndarray:
+        """The place of each axis among the padded ones."""
+        return np.flatnonzero(np.isfinite(self.knots[:, 0])).astype(np.int32)
+
     def __call__(self, points: Any) -> "View":
         """The view of points (n, d)."""
-        return view_of(self, _gathered(points, self.columns))
+        return view_of(self, points.T[self.columns])
 
     def label(self, name: str, axes: Iterable[int]) -> tuple[str, tuple[int, ...]]:
         """A term's name, and its axes as columns of the points. A mix is −1."""
@@ -55,13 +94,17 @@ class View(NamedTuple):
     places: Array
     lifted: Array
 
-    def single(self) -> "View":
-        """With the smooth coordinates in float32, whose products are twice as fast."""
-        places, lifted = floats_as(jnp.float32, (self.places, self.lifted))
-        return self._replace(places=places, lifted=lifted)
+
+def slots_for(columns: int) -> int:
+    """The length of the padded columns, the constant included."""
+    return max(8, 1 << columns.bit_length())
 
 
-_gathered = jit(lambda points, columns: points.T[columns])
+def in_slots(rows: Sequence[np.ndarray], slots: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """The table, with each of these rows written at the start of its slot."""
+    for slot, row in zip(slots, rows, strict=True):
+        table[slot, : len(row)] = row
+    return table
 
 
 def lookup(tables: Array, index: Array) -> Array:
@@ -84,7 +127,7 @@ def view_of(coordinates: Coordinates, columns: Array) -> View:
     is_constant = jnp.arange(len(z))[:, None] == 0
     clipped = jnp.where(is_constant, 1, white / distance)
     systems = clipped, clipped * jnp.maximum(3 - 2 * distance, 0), is_constant + ranked[: len(z)]
-    return View(values, cells, 2.35 * jnp.tanh(ranked / 2), jnp.stack(systems))
+    return View(values, cells, places_of(ranked), jnp.stack(systems))
 
 
 def _locate(knots: Array, scores: Array, values: Array) -> tuple[Array, Array]:
