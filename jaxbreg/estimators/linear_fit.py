@@ -21,7 +21,7 @@ from jaxbreg.core.values import Positive
 from jaxbreg.estimators.padded import padded
 
 SOLVER = Newton(60, 1e-4, radius=100)
-FEWEST_PARAMETERS = 256  # `newton_steps` pads θ to this length, so that it compiles once.
+LENGTHS = 32, 256  # `newton_steps` pads θ to one of these if it can, so that it seldom compiles.
 
 #: A loss, its gradient, and its Hessian's ascending eigenvalues and their axes.
 Expanded = tuple[float, np.ndarray, np.ndarray, np.ndarray]
@@ -54,7 +54,7 @@ def newton_steps(
     These programs read no rows, so unlike `fit_linear`'s they do not depend on their number.
     """
     k, state, is_searching = len(theta), None, True
-    length = max(FEWEST_PARAMETERS, 1 << k.bit_length())
+    length = next((length for length in LENGTHS if length >= k), 1 << k.bit_length())
     while is_searching:
         loss, gradient, curvatures, axes = expand(theta)
         parts = {

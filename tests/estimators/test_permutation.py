@@ -8,8 +8,7 @@ from scipy import stats
 
 import jaxbreg as jb
 from jaxbreg.data.inputs import checked_pair
-from jaxbreg.estimators.permutation.observations import observation_counts
-from jaxbreg.estimators.permutation.relabelling import Units
+from jaxbreg.estimators.permutation.relabelling import Units, observation_counts
 
 
 def pvalues(draw, runs):

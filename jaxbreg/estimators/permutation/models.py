@@ -8,17 +8,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxbreg.data.copies import row_keys
+from jaxbreg.data.copies import is_original, row_keys
 from jaxbreg.data.ranks import Ranking, normal_quantiles
-from jaxbreg.estimators.padded import padded
-from jaxbreg.estimators.permutation.alternative import Alternative, components, smooth_tests
+from jaxbreg.estimators.features import curve_centres, places_of
+from jaxbreg.estimators.permutation.evidence import Alternative, components, smooth_tests
 from jaxbreg.estimators.permutation.joint_models import DESIGN_ROWS, joint_models
-from jaxbreg.estimators.permutation.observations import Observations
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
 
 # A histogram has `EVEN_BINS` of equal mass, cut again at up to `TAILS` ranks near each end.
-BINS, EVEN_BINS, TAILS = 128, 96, 14
-CENTRES, WIDTHS = 32, (0.2, 0.48)  # The kernels' widths are in normal scores.
+EVEN_BINS, TAILS = 96, 14
+WIDTHS = 0.2, 0.48  # The kernels' widths are in normal scores.
 SMALLEST_GROUP = 5  # Fewer rows beyond a gap could not be significant.
 # The columns share the first number of cells for repeated values, and categories share the second.
 VALUE_CELLS, CATEGORY_CELLS, FEWEST_CELLS = 1024, 16_384, 128
@@ -26,12 +25,16 @@ VALUE_CELLS, CATEGORY_CELLS, FEWEST_CELLS = 1024, 16_384, 128
 
 def models(
     points: np.ndarray,
-    observations: Observations,
+    observations: np.ndarray,
+    origins: np.ndarray | None,
     categorical: tuple[bool, ...],
     summed: UnitSums,
     rng: np.random.Generator,
 ) -> Iterator[Alternative]:
-    """The models for the rows (n, d) that the units' entries number."""
+    """The models for the rows (n, d) that the units' entries number.
+
+    Each row gives so many `observations`, and rows with one code in `origins` are the same ones.
+    """
     counts = summed.units.entries.totals
     varying = np.flatnonzero(points.max(0) > points.min(0))
     d = len(varying)
@@ -41,12 +44,14 @@ def models(
         ranks[place], distinct[place] = column.ranks[column.of_row], len(column.values)
         cells = CATEGORY_CELLS // sum(categorical) if any(categorical[j : j + 1]) else 0
         cells = max(cells, VALUE_CELLS // d, FEWEST_CELLS)
-        for model in *_curves(column, summed), *_ties(column, observations, cells, summed):
+        for model in *_curves(column, summed), *_ties(column, observations, origins, cells, summed):
             yield model.scaled(1 / d)._replace(column=j)
     if d < 2:
         return
     if distinct.max() < len(points):  # Whole rows may repeat, as the cells of a table do.
-        yield from _ties(Ranking.of(row_keys(points), counts), observations, VALUE_CELLS, summed)
+        yield from _ties(
+            Ranking.of(row_keys(points), counts), observations, origins, VALUE_CELLS, summed
+        )
     total = int(counts.sum())
     drawn = rng.choice(total, min(total, DESIGN_ROWS), replace=False)
     design = np.searchsorted(counts.cumsum(), drawn, "right")
@@ -66,7 +71,7 @@ def _curves(column: Ranking, summed: UnitSums) -> Iterator[Alternative]:
     scores = normal_quantiles(middles)
 
     def of_bins(*functions: np.ndarray) -> np.ndarray:
-        return np.einsum("ub,kb->uk", histogram, np.array(functions, np.float32))
+        return histogram @ np.array(functions, np.float32).T
 
     if len(middles) <= 2:  # On two values, a line takes any shape.
         yield Alternative(of_bins(scores), 1.0)
@@ -78,13 +83,9 @@ def _curves(column: Ranking, summed: UnitSums) -> Iterator[Alternative]:
     )
     if gaps:
         yield Alternative(of_bins(*(middles < gap for gap in gaps)), sparse=0.03)
-    places = 2.35 * np.tanh(scores / 2)  # Kernels are then finest where the rows are.
-    bases = np.zeros((len(WIDTHS), BINS, CENTRES), np.float32)
-    for basis, width in zip(bases, WIDTHS, strict=True):
-        centres = np.linspace(-2.4, 2.4, round(4.8 / width) + 1)
-        exponents = np.square((places[:, None] - centres) / width) / 2
-        basis[: len(places), : len(centres)] = np.exp(-np.minimum(exponents, 20))
-    narrow, wide = components(padded(histogram, summed.length, BINS), bases, summed)
+    in_widths = ((places_of(scores) - curve_centres(width)) / width for width in WIDTHS)
+    bases = (np.exp(-np.minimum(distances**2 / 2, 20)) for distances in in_widths)
+    narrow, wide = (components(of_bins(*basis), summed) for basis in bases)
     yield Alternative(narrow, 0.2)
     yield Alternative(wide, 0.2)
     yield from smooth_tests(narrow, {4: 0.2, 16: 0.05}, summed)
@@ -100,10 +101,14 @@ def _widest_gaps(column: Ranking) -> list[float]:
 
 
 def _ties(
-    column: Ranking, observations: Observations, most: int, summed: UnitSums
+    column: Ranking,
+    observations: np.ndarray,
+    origins: np.ndarray | None,
+    most: int,
+    summed: UnitSums,
 ) -> Iterator[Alternative]:
     """A cell for each repeated value, as a category needs, and for how often, which shows heaps."""
-    counts = observations.by_cell(column.of_row)
+    counts = np.bincount(column.of_row, observations * is_original(column.of_row, origins))
     repeated = np.flatnonzero(counts > 1)
     if len(counts) <= 2 or not len(repeated):
         return

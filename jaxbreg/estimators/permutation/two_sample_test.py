@@ -14,12 +14,11 @@ from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data
 from jaxbreg.estimators.permutation.evidence import log_evidence
 from jaxbreg.estimators.permutation.models import models
-from jaxbreg.estimators.permutation.observations import (
-    Observations,
+from jaxbreg.estimators.permutation.relabelling import (
+    Units,
     observation_counts,
     without_copies,
 )
-from jaxbreg.estimators.permutation.relabelling import Units
 from jaxbreg.estimators.permutation.unit_sums import UnitSums
 from jaxbreg.estimators.printing import summary
 
@@ -101,10 +100,9 @@ def run_test(
         )
     pool, signs = Pool(x, y), units.labellings(permutations, rng)
     points, origins = pool.points[rows], None if pool.origins is None else pool.origins[rows]
-    observed = Observations(units.entries.totals, origins)
     with jax.core.eval_context():
         summed = UnitSums(units.with_copies(copies[rows]), rng)
-        alternatives = models(points, observed, x.categorical, summed, rng)
+        alternatives = models(points, units.entries.totals, origins, x.categorical, summed, rng)
         by_column, joint = log_evidence(alternatives, points.shape[1], summed, signs)
     statistics = np.logaddexp.reduce([*by_column, joint])
     by_field = {

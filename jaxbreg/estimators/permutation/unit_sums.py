@@ -4,36 +4,25 @@ A unit is a set of rows that is relabelled as one. The sums have a few fixed sha
 seldom compile.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.compiling import jit
-from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.padded import in_parts, padded
 from jaxbreg.estimators.permutation.relabelling import MOST_UNITS, UNITS, WIDE_UNITS, Entries, Units
 
 WIDTH = 256  # Features are summed this many at a time.
 LENGTHS = WIDE_UNITS, UNITS, MOST_UNITS
+PADDED_COLUMNS = 16, 128, 512
 LEAST_WEIGHT = 0.02  # Blocks keep this weight beside pairs, in which a feature may never vary.
 WORK = 1_000_000  # One family of models reads at most this many rows times sets of features.
 
 #: A function from the indices of some rows to their coordinates.
-Coordinates = Callable[[np.ndarray], np.ndarray | Array]
-
-
-class Tile(NamedTuple):
-    """Each row's unit and weight. Padding has weight 0."""
-
-    units: np.ndarray
-    weights: np.ndarray
-
-    def add(self, sums: Array, features: Array) -> Array:
-        """The sums (units, features) with these rows' features (rows, features) added."""
-        return sums.at[self.units].add(features * self.weights[:, None], mode="promise_in_bounds")
+RowCoordinates = Callable[[np.ndarray], np.ndarray]
 
 
 class UnitSums:
@@ -42,10 +31,8 @@ class UnitSums:
     def __init__(self, units: Units, rng: np.random.Generator) -> None:
         self.units, self.rng = units, rng
         self.length = next(n for n in LENGTHS if n >= units.blocks + units.pairs)
-        self.zeros = jax.device_put(np.zeros((self.length, WIDTH), np.float32))
         self.sizes = self._sizes(units.entries)
         self.rows = np.bincount(units.entries.units, np.abs(units.entries.counts), self.length)
-        self.count_tiles = list(_tiles(units.entries, 8 * self.length))
         share = units.of_x / max(units.blocks, 1)
         of_block = share * (1 - share) * units.blocks / max(units.blocks - 1, 1)
         self.variance_factors = np.full(self.length, 1 / 4, np.float32)
@@ -57,31 +44,33 @@ class UnitSums:
         return UnitSums(self.units._replace(entries=entries), self.rng)
 
     def of_cells(self, cells: np.ndarray, count: int) -> np.ndarray:
-        """The indicators of cells 0 to `count` − 1, from each row's cell."""
-        parts = []
-        for first in range(0, count, WIDTH):
-            sums = self.zeros
-            for rows, tile in self.count_tiles:
-                sums = _add_counts(sums, tile, cells[rows].astype(np.int32) - np.int32(first))
-            parts.append(np.asarray(sums)[:, : count - first])
-        return self._centred(np.hstack(parts), self.sizes)
+        """The indicators of cells 0 to `count` − 1. A row in none of them has the cell `count`."""
+        rows, units, counts = self.units.entries
+        sums = np.bincount(units * (count + 1) + cells[rows], counts, self.length * (count + 1))
+        return self._centred(
+            sums.reshape(self.length, -1)[:, :count].astype(np.float32), self.sizes
+        )
 
     def of_features(
         self,
-        add: Callable[..., Array],
-        coordinates: Coordinates,
+        features: Callable[..., Array],
+        coordinates: RowCoordinates,
         settings: Sequence[tuple[np.ndarray, ...]],
     ) -> np.ndarray:
-        """`WIDTH` features for each of the settings of `add`, at the coordinates of the rows."""
+        """The `WIDTH` features of the rows' coordinates, for each of their settings."""
         entries = self.units.entries.thinned(WORK // len(settings), self.rng)
-        sums = [self.zeros] * len(settings)
-        for rows, tile in _tiles(entries, 2 * self.length):
-            points = coordinates(rows)
+        sums = [np.zeros((self.length, WIDTH), np.float32)] * len(settings)
+        for rows, units, counts in zip(
+            *(in_parts(part, 2 * self.length) for part in entries), strict=True
+        ):
+            points = np.asarray(coordinates(rows), np.float32)
+            points = padded(points, len(rows), padded_columns(points.shape[1]))
+            tile = jax.device_put((units.astype(np.int32), counts.astype(np.float32), points))
             sums = [
-                add(old, tile, points, *setting)
+                _add(features, old, *tile, setting)
                 for old, setting in zip(sums, settings, strict=True)
             ]
-            sums[-1].block_until_ready()  # Otherwise queued tiles would fill the memory.
+            jax.block_until_ready(sums[-1])  # Otherwise queued tiles would fill the memory.
         return self._centred(np.hstack(sums), self._sizes(entries))
 
     def variances(self, sums: np.ndarray) -> np.ndarray:
@@ -135,13 +124,20 @@ class UnitSums:
         return sums
 
 
-def _tiles(entries: Entries, length: int) -> Iterator[tuple[np.ndarray, Tile]]:
-    for first in range(0, max(len(entries.rows), 1), length):
-        rows, units, counts = (padded(part[first : first + length], length) for part in entries)
-        yield rows, Tile(units.astype(np.int32), counts.astype(np.float32))
+def padded_columns(d: int) -> int:
+    return next((width for width in PADDED_COLUMNS if width >= d), -(-d // 1024) * 1024)
 
 
-@partial(jit, serial=True)
-def _add_counts(sums: Array, tile: Tile, cells: Array) -> Array:
-    """The indicator of each row's cell. A cell out of range is ignored."""
-    return sums.at[tile.units, cells].add(tile.weights, mode="drop", wrap_negative_indices=False)
+# The serial options leave the kernels' loop unvectorised on jax 0.10, and four times as slow.
+@partial(jit, static_argnums=0)
+def _add(
+    features: Callable[..., Array],
+    sums: Array,
+    units: Array,
+    counts: Array,
+    points: Array,
+    setting: tuple[Array, ...],
+) -> Array:
+    """The sums (units, features) with those of some more rows. Padding has the count 0."""
+    terms = features(points.T, *setting).T * counts[:, None]
+    return sums.at[units].add(terms, mode="promise_in_bounds")
