@@ -43,11 +43,14 @@ from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive, Signed
 from jaxbreg.estimators.density.kde import KDE, kde
 from jaxbreg.estimators.density.penalised_density import PenalisedDensity, penalised_density
-from jaxbreg.estimators.density_difference import DensityDifference, density_difference
-from jaxbreg.estimators.density_ratio import DensityRatio, density_ratio
-from jaxbreg.estimators.divergence import Distance, divergence
-from jaxbreg.estimators.l1_distance import l1_distance
+from jaxbreg.estimators.divergence import Distance, divergence, l1_distance
 from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, two_sample_test
+from jaxbreg.estimators.ratios import (
+    DensityDifference,
+    DensityRatio,
+    density_difference,
+    density_ratio,
+)
 from jaxbreg.estimators.weights.importance_weights import Weights, importance_weights
 from jaxbreg.plots.changes import plot_changes
 from jaxbreg.plots.influence import plot_influence, plot_influence_surface

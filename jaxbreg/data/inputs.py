@@ -15,8 +15,7 @@ from jaxbreg.data import rounding
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.frames.origins import origin_of
 from jaxbreg.data.frames.table import LONG, Column, Table, as_table
-from jaxbreg.data.groups import group_codes
-from jaxbreg.data.recoding import recode
+from jaxbreg.data.groups import group_codes, recode
 from jaxbreg.data.rows import Data, effective_size, repeats
 
 

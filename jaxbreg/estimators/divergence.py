@@ -15,15 +15,15 @@ from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
 from jaxbreg.data.copies import merge_copies
-from jaxbreg.data.dependence import dependence_note
 from jaxbreg.data.gaps import grid_note
+from jaxbreg.data.groups import dependence_note
 from jaxbreg.data.inputs import checked_pair, generator
 from jaxbreg.data.outliers import without_outliers
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data, as_samples
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.fitted_model import FittedModel
-from jaxbreg.estimators.kernels.methods import fit_kernel_difference
+from jaxbreg.estimators.fitted import FittedModel, Function
+from jaxbreg.estimators.kernels.methods import difference_norm
 from jaxbreg.estimators.kernels.telescoping import Telescope, kl_of_chain
 from jaxbreg.estimators.methods import FitOptions
 from jaxbreg.estimators.phi import JENSEN_SHANNON, KL, L1, PEARSON, SQUARED_HELLINGER, Phi
@@ -77,14 +77,63 @@ class Distance:
         return summary(*lines, self.note, left_out=self.left_out)
 
 
+def l1_distance(
+    x: object,
+    y: object,
+    *,
+    columns: Sequence[str] | None = None,
+    groups: object = None,
+    contamination: float | str = 0.0,
+    method: str | None = None,
+    score: Score | None = None,
+    model: Model | None = None,
+    penalty: Penalty = None,
+    seed: int = 0,
+) -> Distance:
+    """Estimate ∫|p − q|, which is from 0 to 2, with a 95% interval.
+
+    Args:
+        x, y: draws from p and q, as arrays of shape (n,) or (n, d), weighted `Sample`s, or
+            pandas, polars or pyarrow tables.
+        columns: those of the tables to use. By default, all but identifiers and free text.
+        groups: labels for the rows of x and of y, as a pair of shapes (n,) and (m,), or the name
+            of a column. Rows with one label may depend on each other.
+        contamination: the most far-lying mass to set aside from each sample, or "auto" for all
+            of it. By default every row counts.
+        method: a classic kernel method: "ulsif", "rulsif", "kliep", "logistic" or "lsdd". Or
+            "telescoping", a chain of ratios for samples that barely overlap.
+        score: a score, to fit to `model`, or else to a cross-validated `KernelRatio`.
+        model, penalty: a ratio or difference model, and its penalty, as for `fit`. A model gets
+            a table's columns in the order of `columns`, or else of x.
+        seed: for the choice of kernel centres, directions and subsamples.
+
+    >>> distance = jb.l1_distance(x, y)
+    >>> print(f"{distance.value:.1f}", distance.interval[0] < 0.766 < distance.interval[1])
+    0.8 True
+    """
+    return divergence(
+        x,
+        y,
+        "l1",
+        columns=columns,
+        groups=groups,
+        contamination=contamination,
+        method=method,
+        score=score,
+        model=model,
+        penalty=penalty,
+        seed=seed,
+    )
+
+
 @one_blas_thread()
 def divergence(
-    x: Any,
-    y: Any,
+    x: object,
+    y: object,
     kind: str | Callable[[Any], Any] = "kl",
     *,
     columns: Sequence[str] | None = None,
-    groups: Any = None,
+    groups: object = None,
     contamination: float | str = 0.0,
     method: str | None = None,
     score: Score | None = None,
@@ -105,8 +154,8 @@ def divergence(
     False
     """
     options = FitOptions(method, score, model, penalty)
-    x, y, encoding = checked_pair(x, y, columns, in_order=model is not None, groups=groups)
-    (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in (x, y))
+    *samples, encoding = checked_pair(x, y, columns, in_order=model is not None, groups=groups)
+    (x, x_share), (y, y_share) = (without_outliers(sample, contamination) for sample in samples)
     dependence = dependence_note(x, y)
     name, fitted, (value, low, high, note) = _estimate(x, y, kind, options, generator(seed))
     if name == "L1 distance":
@@ -117,7 +166,7 @@ def divergence(
 
 def _estimate(
     x: Data, y: Data, kind: Any, options: FitOptions, rng: np.random.Generator
-) -> tuple[str, Any, Estimate]:
+) -> tuple[str, Function, Estimate]:
     """The name of what is estimated, the fit, and the estimate."""
     power = _power(kind)
     if power == 1 and options.model is not None:
@@ -126,9 +175,7 @@ def _estimate(
         options.require_difference()
         if options.model is not None:
             raise ValueError("An L_s distance with s above 1 fits its own kernels. Name no model.")
-        fit, evaluation = fit_kernel_difference(Pool(*merge_copies(x, y)), rng)
-        estimate = readout.norm_from_difference(power, fit, evaluation)
-        return f"L{power:g} distance", fit.function, estimate
+        return f"L{power:g} distance", *difference_norm(power, Pool(*merge_copies(x, y)), rng)
     name, phi, finish = (
         ("Divergence", Phi(kind), float)
         if callable(kind)

@@ -16,13 +16,12 @@ from jaxbreg.core.targets import Target
 from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data, as_samples
-from jaxbreg.estimators.evaluation import Evaluation
-from jaxbreg.estimators.fitted import Function, evaluate
-from jaxbreg.estimators.fitted_model import FittedModel
+from jaxbreg.estimators.fitted import FittedModel, Function, evaluate
 from jaxbreg.estimators.kernels.methods import RelativeLeastSquares, fit_kernel_ratio
 from jaxbreg.estimators.kernels.telescoping import fit_telescope
 from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.padded import in_float64
+from jaxbreg.estimators.readout import Evaluation
 
 #: Each classic method has a name in print, and a score.
 CLASSICS = {
@@ -116,5 +115,4 @@ def _evaluation(ratio: FittedModel, result: Fit, pool: Pool) -> Evaluation:
         sizes = pool.sizes / pool.design_effects().max(0)
         optimism = result.model.parameter_count(result.theta) * sum(1 / size for size in sizes) / 2
     values = evaluate(ratio, pool.points)
-    held_out = values - optimism * np.sign(pool.p - pool.q)
-    return Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
+    return Evaluation(pool, values, values - optimism * np.sign(pool.p - pool.q))

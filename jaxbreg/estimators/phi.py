@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.tracing import traced
-from jaxbreg.estimators.evaluation import LARGEST_LOG
+from jaxbreg.estimators.fitted import LARGEST_LOG
 from jaxbreg.estimators.padded import TILE, in_float64, in_tiles
 
 #: A witness sees log-ratios up to this size, beyond which r φ′(r) − φ(r) is lost to rounding.

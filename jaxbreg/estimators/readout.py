@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.data.scaling import inverse_volume
-from jaxbreg.estimators.evaluation import Evaluation
-from jaxbreg.estimators.kernels.methods import KernelSearch
+from jaxbreg.core.thinning import random_stream
+from jaxbreg.data.pool import Pool
+from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.phi import L1, WITNESS_LOG, Phi
 
 Z = 1.959964  # This many standard errors make a 95% interval.
@@ -32,6 +32,57 @@ NEAR_PLUG_IN = 0.9, 1.25
 ERROR_SHARE = 0.35
 #: A divergence may be infinite if this share of a sample lies where the other cannot resolve r.
 UNRESOLVED_SHARE = 0.2
+
+
+class Evaluation(NamedTuple):
+    """A fitted function on every row of a pool.
+
+    Attributes:
+        held_out: each row's value from a fit without it.
+        deviation: each value's standard error, or 0 if that is not known.
+        rejected: where the fit is a constant, the values of the best model that was rejected.
+        unexplained: the most variance that the true function may have beyond the fitted one's.
+        part: the same on the rows that the fit saw, as it weighted them, unless it saw them all.
+    """
+
+    pool: Pool
+    values: np.ndarray
+    held_out: np.ndarray
+    deviation: np.ndarray | float = 0
+    rejected: np.ndarray | None = None
+    unexplained: float = 0
+    part: "Evaluation | None" = None
+
+    @property
+    def fitted(self) -> "Evaluation":
+        return self.part or self
+
+    def among(self, pool: Pool, rows: np.ndarray, values: np.ndarray) -> "Evaluation":
+        """On a larger pool with these values, of which this one's are the `rows`."""
+        held_out, deviation = values.copy(), np.zeros_like(values)
+        held_out[rows] += self.held_out - self.values
+        deviation[rows] = self.deviation
+        part = self._replace(values=values[rows], held_out=held_out[rows])
+        return Evaluation(pool, values, held_out, deviation, self.rejected, self.unexplained, part)
+
+    def beyond_range(self, sign: int = 1) -> np.ndarray:
+        """The rows of x whose log-ratio exceeds 1 and every y's. With sign −1, the reverse."""
+        this, other = (self.pool.p, self.pool.q)[::sign]
+        return (this > 0) & (
+            sign * self.values > max((sign * self.values[other > 0]).max() + 1e-4, 1)
+        )
+
+    def far_outside(self, sign: int = 1) -> np.ndarray:
+        """The rows of x far outside y's range in a column, if there are more than chance gives."""
+        this, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
+        _, some = self.fitted.pool.thinned(random_stream(), 2500)
+        margins = 3 * Scaling.of(some.points, some.mixture).spread
+        outside = np.zeros_like(this)
+        for column, margin in zip(self.pool.points.T, margins, strict=True):
+            for far in column > column[other].max() + margin, column < column[other].min() - margin:
+                if this.mean() ** np.count_nonzero(far) < 0.003 / len(margins):
+                    outside |= far
+        return outside
 
 
 class Estimate(NamedTuple):
@@ -53,7 +104,7 @@ class Estimate(NamedTuple):
 
 
 def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
-    fitted, is_bounded = everywhere.on_fitted(), not (phi.is_unbounded(1) or phi.is_unbounded(-1))
+    fitted, is_bounded = everywhere.fitted, not (phi.is_unbounded(1) or phi.is_unbounded(-1))
     most = phi.pooled(np.array([-1e3, 1e3])).mean() if is_bounded else math.inf
     if fitted.rejected is not None:
         # No difference was found. The upper end is the rejected model's value plus a margin.
@@ -162,31 +213,3 @@ def _outside_share(phi: Phi, evaluation: Evaluation, sign: int) -> float:
     unsure = np.count_nonzero(beyond & (deviation > 1)) >= 5
     heavy = np.count_nonzero(beyond) >= 5 and terms[beyond].sum() > terms.sum() / 2
     return 2 * pool.mixture[beyond & (unsure or heavy) | evaluation.far_outside(sign)].sum()
-
-
-def norm_from_difference(power: float, fit: KernelSearch, evaluation: Evaluation) -> Estimate:
-    """(∫ |p − q|^power)^(1 / power), as minus the pseudo-spherical score of the fit.
-
-    That is a lower bound by Hölder's inequality, which does not depend on the fit's scale. For
-    L1 it needs only the fit's sign: in several columns, the integral of |f| is mostly error.
-    """
-    exponent = 1 - 1 / power
-    norm = max(fit.integrate(power), 1e-300) ** exponent if exponent else 1
-
-    def witness(on: Evaluation, values: np.ndarray) -> tuple[float, float]:
-        terms = np.sign(values) * np.abs(values) ** (power - 1) / norm
-        return on.pool.difference(terms, terms)
-
-    fitted = evaluation.on_fitted()
-    in_sample, _ = witness(evaluation, evaluation.values)
-    out_of_sample, error = witness(evaluation, evaluation.held_out)
-    on_fitted_rows, error_of_fit = witness(fitted, fitted.values)
-    estimate = Estimate.within(
-        (in_sample + out_of_sample) / 2 * fit.significant,
-        out_of_sample - Z * error,
-        on_fitted_rows + Z * error_of_fit,
-        math.inf if exponent else 2,
-    ).map(lambda value: abs(value) * inverse_volume(fit.best.log_volume * exponent))
-    if fit.narrowest and exponent and estimate.low > 0:
-        return estimate.unbounded("the samples differ in point masses, or in spikes as narrow")
-    return estimate

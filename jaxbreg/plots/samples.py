@@ -9,8 +9,7 @@ from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.inputs import checked_pair, whole_number
 from jaxbreg.data.rows import as_samples
 from jaxbreg.estimators.density.kde import kde
-from jaxbreg.estimators.density_difference import density_difference
-from jaxbreg.estimators.density_ratio import density_ratio
+from jaxbreg.estimators.ratios import density_difference, density_ratio
 from jaxbreg.extras import require
 from jaxbreg.plots.axes import MARGIN, legend, name_ticks, new_axes, tick_dates, tick_numbers, write
 from jaxbreg.tables.histograms.bins import HistogramBins

@@ -1,7 +1,7 @@
 """Files of formats 1 and 4, converted to today's records.
 
-Those formats stored each object as its class's name and fields. This module and `old_terms` import
-none of today's classes, so they change only when a record does.
+Those formats stored each object as its class's name and fields. Where today's class still has those
+fields, its writer makes the record. The stored files in the tests show when one no longer does.
 """
 
 from types import SimpleNamespace
@@ -9,9 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.saving import Record, old_terms
+from jaxbreg.estimators.learner.terms import (
+    Boxes,
+    Bumps,
+    Linear,
+    Lookup,
+    Monomials,
+    RowLookup,
+    TermSum,
+    Tree,
+    Trees,
+)
+from jaxbreg.estimators.learner.view import Coordinates
+from jaxbreg.estimators.weights.calibration import Tilt
+from jaxbreg.saving import Record
+from jaxbreg.saving.models import write_chain
+from jaxbreg.saving.results import write_weights
+from jaxbreg.saving.terms import write_terms
 
-FORMATS = 1, 4  # formats 2 and 3 were never released
+FORMATS = 1, 4  # Formats 2 and 3 were never released.
+TERM_PARTS = {
+    kind.__name__: kind
+    for kind in (Coordinates, Linear, Monomials, Bumps, Boxes, Lookup, Trees, Tree)
+}
 RESULTS = {
     "DensityRatio": "ratio",
     "DensityDifference": "difference",
@@ -51,6 +71,10 @@ def _parsed(stored: Any, arrays: dict[str, np.ndarray]) -> Any:
     return fields if name == "dict" else SimpleNamespace(**fields, type=name)
 
 
+def _fields(old: SimpleNamespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(old).items() if name != "type"}
+
+
 def _scaling(old: SimpleNamespace) -> Record:
     return {"centre": old.centre, "spread": old.spread}
 
@@ -83,24 +107,10 @@ def _column(old: SimpleNamespace) -> Record:
     }
 
 
-def _weights(old: SimpleNamespace) -> Record:
-    plain = "weights", "effective_size", "overlap", "uncovered", "note", "ceiling", "offset", "cap"
-    return {name: getattr(old, name) for name in plain} | {
-        "balance": [[name, *gaps] for name, gaps in old.balance.items()],
-        "tilt": old.tilt and _tilt(old.tilt),
-    }
-
-
-def _tilt(old: SimpleNamespace) -> Record:
-    return _scaling(old.moments.scaling) | {
-        "columns": old.moments.columns,
-        "categories": old.moments.categories,
-        "bounds": old.moments.bounds,
-        "products": [old.moments.left, old.moments.right],
-        "coefficients": old.theta,
-        "limits": old.limits,
-        "beyond_bounds": 0.0,
-    }
+def _weights(old: Any) -> Record:
+    if tilt := old.tilt:
+        old.tilt = Tilt(**_fields(tilt.moments), theta=tilt.theta, limits=tilt.limits, if_wild=0.0)
+    return write_weights(old)
 
 
 def _named_model(old: SimpleNamespace) -> Record:
@@ -177,28 +187,6 @@ def _kernel_difference(old: SimpleNamespace) -> Record:
     }
 
 
-def _chain(old: SimpleNamespace) -> Record:
-    scores, normals, kernels = old.scores, old.normals, old.corrections
-    counts = [len(np.unique(knots)) for knots in scores.knots.T]
-    return _scaling(scores.scaling) | {
-        "kind": "chain",
-        "links": old.links,
-        "unbridged_because": old.gap,
-        "knots": [scores.knots[:count, j] for j, count in enumerate(counts)],
-        "slopes": [scores.slopes[: count + 1, j] for j, count in enumerate(counts)],
-        "at_first_knots": scores.first,
-        "normals": {"means": normals.mean, "whitenings": normals.whitening, "peaks": normals.level},
-        "kernel_sums": {
-            "means": kernels.frame.mean,
-            "whitenings": kernels.frame.whitening,
-            "centres": kernels.centres,
-            "widths": kernels.width,
-            "offsets": kernels.offset,
-            "weights": kernels.weights,
-        },
-    }
-
-
 def _rows(old: SimpleNamespace) -> Record:
     if old.type == "KDE":  # format 1 held the rows in the data's units
         centre, bandwidth = np.quantile(old.points, 0.5, 0, method="lower"), old.bandwidth
@@ -227,15 +215,96 @@ def _grid(old: SimpleNamespace) -> Record:
     return {"kind": "grid"} | _scaling(old.scaling) | plain
 
 
+def _term_sum(old: SimpleNamespace) -> Record:
+    fields = _term_part(old.coordinates), old.intercept, tuple(map(_term_part, old.terms))
+    return write_terms(TermSum(*fields, old.labels))
+
+
+def _term_part(old: Any) -> Any:
+    if not isinstance(old, SimpleNamespace):
+        return old
+    if old.type == "RowLookup":
+        return RowLookup(old.key.multipliers, old.keys, old.effects)
+    return TERM_PARTS[old.type](**{name: _term_part(part) for name, part in _fields(old).items()})
+
+
+def _additive_ratio(old: SimpleNamespace) -> Record:
+    """Format 1 held knots and steps in standardised units, and coefficients in a basis a term."""
+    columns = np.flatnonzero(old.scaling.spread)
+    centre, spread, d = old.scaling.centre[columns], old.scaling.spread[columns], len(columns)
+    of_terms = [[term.axis] if term.type == "Steps" else term.axes for term in old.terms]
+    mixes = {a.direction.tobytes(): a for axes in of_terms for a in axes if a.column is None}
+    every_axis = [*old.columns, *mixes.values()]
+    directions = [axis.direction.tobytes() for axis in every_axis]
+    origins, units = np.r_[centre, np.zeros(len(mixes))], np.r_[spread, np.ones(len(mixes))]
+
+    def place(axis: SimpleNamespace) -> int:
+        return directions.index(axis.direction.tobytes(), d) if axis.column is None else axis.column
+
+    terms, labels = [], []
+    coefficients = np.split(old.theta, np.cumsum([1, *(basis.shape[1] for basis in old.bases)]))
+    for term, axes, basis, theta in zip(
+        old.terms, of_terms, old.bases, coefficients[1:-1], strict=True
+    ):
+        places, weights = np.array([*map(place, axes)], int), basis @ theta
+        if term.type == "Polynomial":
+            factors = np.array([term.left, term.right]) - 1
+            places = np.unique(factors[factors >= 0])
+            weights = np.where(factors[0] == factors[1], weights / 2, weights)
+            record = {"kind": "products", "system": term.coordinates, "factors": factors}
+            name = "quadratic in" if any(term.left) else "linear in"
+            if term.coordinates == "ranked":
+                name += " the ranks of"
+        elif term.type == "Bumps":
+            inverse_widths = np.full(len(places), 1 / term.width)
+            record = {"kind": "kernels", "axes": places, "inverse_widths": inverse_widths}
+            record["centres"] = term.centres / term.width
+            name = f"kernels of width {term.width:.2g} in"
+        else:
+            lows, highs = _step_bounds(term, origins[places[0]], units[places[0]])
+            record = {"kind": "steps", "axes": places, "lows": lows[None], "highs": highs[None]}
+            name = "steps in" if len(lows) > 1 else "a step in"
+        terms.append(record | {"weights": weights})
+        labels.append([name, [int(columns[i]) if i < d else -1 for i in places]])
+    return {
+        "kind": "terms",
+        "columns": columns,
+        "centre": centre,
+        "spread": spread,
+        "mean": old.bulk.mean,
+        "whitening": (old.bulk.axes / old.bulk.deviations) @ old.bulk.axes.T,
+        "reach": 3.5 + d**0.5,
+        "mixes": np.reshape([axis.direction for axis in mixes.values()], (len(mixes), d)),
+        "knots": [origins[i] + units[i] * axis.knots for i, axis in enumerate(every_axis)],
+        "scores": [axis.scores for axis in every_axis],
+        "intercept": float(old.theta[0]),
+        "terms": terms,
+        "labels": labels,
+        "mixings": [],
+    }
+
+
+def _step_bounds(term: SimpleNamespace, origin: float, unit: float) -> np.ndarray:
+    """The lows and the highs (2, k) in the axis's own units."""
+    bounds = origin + unit * np.c_[term.lows, term.highs]
+    # A point mass must allow for the rounding of both changes of units.
+    is_point = np.nextafter(term.lows, np.inf) == term.highs
+    sizes = np.abs(bounds[is_point]) + abs(origin)
+    bounds[is_point] += [-1, 1] * (
+        1e-9 * (sizes + 1) if term.axis.column is None else 1e-15 * sizes
+    )
+    return bounds.T
+
+
 #: Each old function's converter, by the name of its class.
 FUNCTIONS = {
-    "AdditiveRatio": old_terms.from_format_1,
-    "TermSum": old_terms.from_format_4,
+    "AdditiveRatio": _additive_ratio,
+    "TermSum": _term_sum,
     "NamedFit": _named_model,
     "NamedLogRatio": lambda old: _named_model(old.ratio),
     "KernelLogRatio": _kernel_ratio,
     "KernelDifferenceFit": _kernel_difference,
-    "Telescope": _chain,
+    "Telescope": write_chain,
     "KDE": _rows,
     "KernelAverage": _rows,
     "PenalisedDensity": _grid,

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 
+from jaxbreg.data.frames.cells import Format, Locale
+from jaxbreg.data.frames.encoding import Encoding, Field
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.kde import KDE
 from jaxbreg.estimators.density.kernel_average import KernelAverage
 from jaxbreg.estimators.density.penalised_density import GridDensity, PenalisedDensity
 from jaxbreg.estimators.density.strata import Strata
-from jaxbreg.estimators.density_difference import DensityDifference
-from jaxbreg.estimators.density_ratio import DensityRatio
-from jaxbreg.estimators.fitted import Fitted, Function
-from jaxbreg.estimators.fitted_model import FittedModel
+from jaxbreg.estimators.fitted import Fitted, FittedModel, Function
 from jaxbreg.estimators.kernels.telescoping import Telescope
 from jaxbreg.estimators.learner.terms import TermSum
+from jaxbreg.estimators.ratios import DensityDifference, DensityRatio
 from jaxbreg.estimators.weights.calibration import Tilt
 from jaxbreg.estimators.weights.importance_weights import Weights
-from jaxbreg.saving import Record, chains, densities, models, terms
-from jaxbreg.saving.encodings import read_encoding, write_encoding
+from jaxbreg.saving import Record, densities, models, terms
 
 RESULTS: dict[str, type[Fitted]] = {
     "ratio": DensityRatio,
@@ -28,7 +27,7 @@ RESULTS: dict[str, type[Fitted]] = {
 WRITERS: dict[type, Callable[..., Record]] = {
     TermSum: terms.write_terms,
     FittedModel: models.write_model,
-    Telescope: chains.write_chain,
+    Telescope: models.write_chain,
     KernelAverage: densities.write_rows,
     Strata: densities.write_strata,
     GridDensity: densities.write_grid,
@@ -36,7 +35,7 @@ WRITERS: dict[type, Callable[..., Record]] = {
 READERS: dict[str, Callable[[Record], Function]] = {
     "terms": terms.read_terms,
     "model": models.read_model,
-    "chain": chains.read_chain,
+    "chain": models.read_chain,
     "rows": densities.read_rows,
     "strata": densities.read_strata,
     "grid": densities.read_grid,
@@ -49,14 +48,14 @@ def write_result(fitted: Fitted) -> Record:
         raise TypeError(f"This {type(fitted).__name__} cannot be saved: a file holds no code.")
     record: Record = {
         "kind": kinds[type(fitted)],
-        "encoding": write_encoding(fitted.encoding),
+        "encoding": _write_encoding(fitted.encoding),
         "repeated_values": list(fitted.ties),
         "function": WRITERS[type(fitted.function)](fitted.function),
     }
     if isinstance(fitted, DensityRatio):
         record["relative"] = float(fitted.relative)
     if isinstance(fitted, Weights):
-        record |= _write_weights(fitted)
+        record |= write_weights(fitted)
     return record
 
 
@@ -67,10 +66,10 @@ def read_result(record: Record) -> Fitted:
         fields["relative"] = record["relative"]
     if record["kind"] == "weights":
         fields |= _read_weights(record)
-    return RESULTS[record["kind"]](function, read_encoding(record["encoding"]), **fields)
+    return RESULTS[record["kind"]](function, _read_encoding(record["encoding"]), **fields)
 
 
-def _write_weights(weights: Weights) -> Record:
+def write_weights(weights: Weights) -> Record:
     """A new row's weight is min(exp(min(log-ratio, ceiling) + tilt + offset), cap)."""
     return {
         "weights": weights.weights,
@@ -125,4 +124,59 @@ def _read_tilt(record: Record) -> Tilt:
         theta=record["coefficients"],
         limits=record["limits"],
         if_wild=record["beyond_bounds"],
+    )
+
+
+def _write_encoding(encoding: Encoding) -> Record:
+    return {
+        "columns": [_write_column(field) for field in encoding.fields],
+        "left_out": encoding.left_out,
+        "by_name": encoding.by_name,
+    }
+
+
+def _read_encoding(record: Record) -> Encoding:
+    fields = [_read_column(column) for column in record["columns"]]
+    return Encoding(fields, record["left_out"], record["by_name"])
+
+
+def _write_column(field: Field) -> Record:
+    return {
+        "name": field.name,
+        "holds": field.kind,
+        "style": field.style,
+        "origin": int(field.origin),
+        "float32": bool(field.single),
+        "if_missing": float(field.fill),
+        "has_flag": bool(field.flagged),
+        "categories": list(field.codes.items()),
+        "written_as": field.format and _write_format(field.format),
+    }
+
+
+def _write_format(form: Format) -> Record:
+    return {
+        "pattern": form.pattern,
+        "decimal_mark": form.usual.decimal,
+        "date_order": form.usual.order,
+        "units": form.units,
+        "first_year": form.first_year,
+    }
+
+
+def _read_column(record: Record) -> Field:
+    form = None
+    if text := record["written_as"]:
+        spelling = Locale(text["decimal_mark"], text["date_order"])
+        form = Format(text["pattern"], spelling, tuple(text["units"]), text["first_year"])
+    return Field(
+        name=record["name"],
+        kind=record["holds"],
+        style=record["style"],
+        origin=record["origin"],
+        single=record["float32"],
+        fill=record["if_missing"],
+        flagged=record["has_flag"],
+        codes=dict(record["categories"]),
+        format=form,
     )

@@ -18,11 +18,11 @@ from jaxbreg.data.ranks import Ranking, equal_bins
 from jaxbreg.data.rows import Data
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.divergence import Distance
-from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, run_test
 from jaxbreg.estimators.phi import L1
+from jaxbreg.estimators.readout import Evaluation
 from jaxbreg.tables.findings.finding import LEVEL, Finding
 from jaxbreg.tables.findings.search import find
 from jaxbreg.tables.pairs import Pair, left_out_of_comparison

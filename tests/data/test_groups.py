@@ -9,7 +9,7 @@ import pytest
 from helpers import approx
 
 import jaxbreg as jb
-from jaxbreg.data.dependence import dependence_note
+from jaxbreg.data.groups import dependence_note
 from jaxbreg.data.inputs import checked_pair
 
 X, Y = np.arange(4.0), np.arange(3.0)

@@ -5,8 +5,15 @@ import pytest
 from helpers import approx
 from scipy import stats
 
-from jaxbreg.data.pairs import associations, pair_sums
-from jaxbreg.data.ranks import Ranking, equal_bins, normal_quantiles, quantiles, standardised_ranks
+from jaxbreg.data.ranks import (
+    Ranking,
+    associations,
+    equal_bins,
+    normal_quantiles,
+    pair_sums,
+    quantiles,
+    standardised_ranks,
+)
 from jaxbreg.data.rows import deal
 
 

@@ -1,9 +1,9 @@
 """The classic kernel methods, with the width and ridge that do best on held-out rows."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -21,13 +21,13 @@ from jaxbreg.core.status import Status
 from jaxbreg.core.tiles import pad
 from jaxbreg.core.values import Signed
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.scaling import Scaling
-from jaxbreg.estimators.evaluation import LARGEST_LOG, Evaluation
-from jaxbreg.estimators.fitted import evaluate
-from jaxbreg.estimators.fitted_model import FittedModel, log_ratio
+from jaxbreg.data.scaling import Scaling, inverse_volume
+from jaxbreg.estimators.fitted import LARGEST_LOG, FittedModel, evaluate, log_ratio
 from jaxbreg.estimators.padded import in_float64, padded
+from jaxbreg.estimators.readout import Estimate, Evaluation, Z
 
 CLASSIC_CENTRES = 100
+LSDD = "least-squares density difference"
 
 
 @pytree_dataclass
@@ -44,29 +44,6 @@ class RelativeLeastSquares(Score):
         return (1 - self.relative) * g.value**2
 
 
-class KernelSearch(NamedTuple):
-    """The best kernel sum, and what the search learned about it."""
-
-    best: FittedModel
-    significant: bool  # This says whether it beats no difference on held-out rows.
-    narrowest: bool  # This says whether its width was the narrowest that is tried.
-
-    @property
-    def function(self) -> FittedModel:
-        """The estimate, which shows no difference unless the best sum is significant."""
-        if self.significant:
-            return self.best
-        zeros = jax.tree.map(np.zeros_like, self.best.theta)
-        return dataclasses.replace(self.best, theta=zeros, log_volume=0.0)
-
-    def integrate(self, power: float) -> float:
-        """∫ |f|^power dx over the fit's volume, where f is the best difference times that."""
-        with in_float64():
-            integral = float(_absolute_power(self.best.model, self.best.theta, power))
-        # The model's unit of volume is a kernel's integral, and the fit's is that of its square.
-        return integral * 2 ** (len(self.best.scaling.kept) / 2)
-
-
 def fit_kernel_ratio(
     pool: Pool, rng: np.random.Generator, score: Score, name: str
 ) -> tuple[FittedModel, Evaluation]:
@@ -74,28 +51,76 @@ def fit_kernel_ratio(
     linear = isinstance(score, RelativeLeastSquares)
     relative = score.relative if isinstance(score, RelativeLeastSquares) else 0.0
     rows, part = pool.thinned(rng)
-    fit, held_out = _searched(part, rng, score, linear, name, relative)
-    values = evaluate(fit.function, pool.points)
-    excess = _excess(values[rows], part) if fit.significant else 0
-    evaluation = Evaluation.of(pool, values - excess, rows, part, held_out - excess)
-    if not fit.significant:
-        evaluation = evaluation._replace(rejected=evaluate(fit.best, part.points))
-    return fit.function, evaluation
+    best, held_out, significant, _ = _searched(part, rng, score, linear, name, relative)
+    function = best if significant else _no_difference(best)
+    values = evaluate(function, pool.points)
+    excess = _excess(values[rows], part) if significant else 0
+    rejected = None if significant else evaluate(best, part.points)
+    evaluation = Evaluation(part, values[rows] - excess, held_out - excess, rejected=rejected)
+    return function, evaluation.among(pool, rows, values - excess)
 
 
-def fit_kernel_difference(pool: Pool, rng: np.random.Generator) -> tuple[KernelSearch, Evaluation]:
-    """The least-squares density difference. Its evaluation is in units of the fit's volume."""
+def fit_kernel_difference(pool: Pool, rng: np.random.Generator) -> FittedModel:
+    """The least-squares density difference."""
+    best, _, significant, _ = _searched(pool.thinned(rng)[1], rng, Witness(), True, LSDD)
+    if not significant:
+        return _no_difference(best)
+    inverse_volume(best.log_volume)  # This raises if float64 cannot hold the difference.
+    return best
+
+
+def difference_norm(
+    power: float, pool: Pool, rng: np.random.Generator
+) -> tuple[FittedModel, Estimate]:
+    """That difference, and (∫ |p − q|^power)^(1 / power) as minus its pseudo-spherical score.
+
+    That is a lower bound by Hölder's inequality, which does not depend on the fit's scale. For
+    L1 it needs only the fit's sign: in several columns, the integral of |f| is mostly error.
+    """
     rows, part = pool.thinned(rng)
-    fit, held_out = _searched(part, rng, Witness(), True, "least-squares density difference", 0.0)
-    values = evaluate(dataclasses.replace(fit.best, log_volume=0.0), pool.points)
-    evaluation = Evaluation.of(pool, values, rows, part, held_out)
-    return fit, evaluation if fit.significant else evaluation._replace(rejected=values[rows])
+    best, held_out, significant, narrowest = _searched(part, rng, Witness(), True, LSDD)
+    values = evaluate(dataclasses.replace(best, log_volume=0.0), pool.points)
+    held_out = Evaluation(part, values[rows], held_out).among(pool, rows, values).held_out
+    exponent, norm = 1 - 1 / power, 1.0
+    if exponent:
+        with in_float64():
+            integral = float(_absolute_power(best.model, best.theta, power))
+        # The model's unit of volume is a kernel's integral, and the fit's is that of its square.
+        norm = max(integral * 2 ** (len(best.scaling.kept) / 2), 1e-300) ** exponent
+
+    def bound(on: Pool, values: np.ndarray) -> tuple[float, float]:
+        terms = np.sign(values) * np.abs(values) ** (power - 1) / norm
+        return on.difference(terms, terms)
+
+    (unseen, error), (seen, error_of_fit) = bound(pool, held_out), bound(part, values[rows])
+    estimate = Estimate.within(
+        (bound(pool, values)[0] + unseen) / 2 if significant else 0,
+        unseen - Z * error,
+        seen + Z * error_of_fit,
+        math.inf if exponent else 2,
+    ).map(lambda value: abs(value) * inverse_volume(best.log_volume * exponent))
+    if narrowest and exponent and estimate.low > 0:
+        estimate = estimate.unbounded("the samples differ in point masses, or in spikes as narrow")
+    return best if significant else _no_difference(best), estimate
+
+
+def _no_difference(kernel_sum: FittedModel) -> FittedModel:
+    zeros = jax.tree.map(np.zeros_like, kernel_sum.theta)
+    return dataclasses.replace(kernel_sum, theta=zeros, log_volume=0.0)
 
 
 def _searched(
-    pool: Pool, rng: np.random.Generator, score: Score, linear: bool, name: str, relative: float
-) -> tuple[KernelSearch, np.ndarray]:
-    """The search of a pool in standardised columns, and each row's held-out value."""
+    pool: Pool,
+    rng: np.random.Generator,
+    score: Score,
+    linear: bool,
+    name: str,
+    relative: float = 0.0,
+) -> tuple[FittedModel, np.ndarray, bool, bool]:
+    """The best kernel sum in standardised columns, and each row's held-out value.
+
+    Also whether it beats no difference, and whether its width is the narrowest that was tried.
+    """
     scaling = Scaling.of(pool.points, pool.mixture)
     if not scaling.kept:  # The search needs a column, even a constant one.
         scaling = Scaling(scaling.centre, np.eye(len(scaling.centre))[0])
@@ -129,7 +154,7 @@ def _searched(
     )
     if problem.is_difference:
         function = _as_difference(function, centres, width)
-    return KernelSearch(function, significant, bool(best.is_narrowest)), held_out
+    return function, held_out, significant, bool(best.is_narrowest)
 
 
 def _as_difference(kernel_sum: FittedModel, centres: np.ndarray, width: float) -> FittedModel:

@@ -25,7 +25,6 @@ from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.fitted import STATIC, Function, evaluate
 from jaxbreg.estimators.kernels.normal_scores import (
     NormalScores,
@@ -47,7 +46,7 @@ from jaxbreg.estimators.kernels.waymarks import (
 from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.padded import in_float64, padded
 from jaxbreg.estimators.phi import KL, L1
-from jaxbreg.estimators.readout import Estimate
+from jaxbreg.estimators.readout import Estimate, Evaluation
 
 #: A chain is needed only if the samples' normals are this Jeffreys divergence apart, beyond noise.
 CHAIN_DIVERGENCE = 3.0
@@ -178,7 +177,7 @@ def _chained(
         margin=float(margin),
         gap=gap,
     )
-    return whole, Evaluation.of(pool, values, np.arange(len(values)), pool, held_out)
+    return whole, Evaluation(pool, values, held_out)
 
 
 def _scaling(pool: Pool) -> Scaling:

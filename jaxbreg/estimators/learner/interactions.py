@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.core.numerics.compiling import jit, stored
-from jaxbreg.data.pairs import pair_sums
+from jaxbreg.data.ranks import pair_sums
 from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.posterior import Posterior
 from jaxbreg.estimators.learner.rows import single, total

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.data.pool import FITTED_ROWS, Pool
-from jaxbreg.estimators.evaluation import Evaluation
 from jaxbreg.estimators.learner import candidates
 from jaxbreg.estimators.learner.axes import Axis, intervals
 from jaxbreg.estimators.learner.boosting import KEPT, TRIED_AXES, add_trees
@@ -19,6 +18,7 @@ from jaxbreg.estimators.learner.search import select_terms
 from jaxbreg.estimators.learner.terms import Linear, Term, TermSum
 from jaxbreg.estimators.learner.view import CLIPPED
 from jaxbreg.estimators.padded import in_float64, in_parts, padded
+from jaxbreg.estimators.readout import Evaluation
 
 #: With this many nats of evidence, more rows would move a distance by about 2% of itself.
 AMPLE_EVIDENCE = 1000
@@ -97,8 +97,6 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
         np.zeros_like(index) if rejected else index - rows.odds + folds.added[-1],
         held_out - rows.odds,
         np.sqrt(leverage + extra),
-        np.arange(len(index)),
-        pool,
         rejected.residuals[0].astype(float) - rows.odds if rejected else None,
         _unexplained(rows, fit),
     )

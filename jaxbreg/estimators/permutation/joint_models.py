@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxbreg.data.pairs import associations
-from jaxbreg.data.ranks import equal_bins
+from jaxbreg.data.ranks import associations, equal_bins
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.features import kernels, products
 from jaxbreg.estimators.padded import in_parts, padded

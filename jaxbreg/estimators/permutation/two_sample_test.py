@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
-from jaxbreg.data.dependence import dependence_note
 from jaxbreg.data.frames.encoding import Encoding
+from jaxbreg.data.groups import dependence_note
 from jaxbreg.data.inputs import checked_pair, generator, whole_number
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data

@@ -1,4 +1,4 @@
-"""An exponential tilt that brings a weighted source to a target's moments.
+"""How far a weighted source's moments are from a target's, and a tilt that brings them there.
 
 A fitted ratio is shrunk, and omits what is not significant, so it leaves the means apart. The tilt
 is fitted under the KL score, whose minimum matches moments, as in entropy balancing (Hainmueller,
@@ -6,7 +6,8 @@ is fitted under the KL score, whose minimum matches moments, as in entropy balan
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +24,11 @@ from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.pool import FITTED_ROWS
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Scaling
-from jaxbreg.estimators.evaluation import LARGEST_LOG
-from jaxbreg.estimators.fitted import evaluate
+from jaxbreg.estimators.fitted import LARGEST_LOG, evaluate
 from jaxbreg.estimators.linear_fit import fit_linear
 from jaxbreg.estimators.padded import TILE, in_float64
-from jaxbreg.estimators.weights.balance import Margin, reweighted_size, varying_margins
 
+COMMON_CATEGORIES = 30  # Rarer categories have too few rows for their shares to be matched.
 # Each matched mean adds its sampling variance to that of the weights. Means are matched exactly
 # while they add at most `ADDED_VARIANCE`. Then a ridge grows, up to a prior of `MEAN_SLOPE`.
 ADDED_VARIANCE, MEAN_SLOPE = 0.17, 0.1
@@ -44,6 +44,69 @@ LEAST_BOUND = 5.0  # A row is wild beyond this many deviations, and twice the ta
 FACTOR_BOUND = 2.0  # A product's factors are clipped here against tails. Saved files assume it.
 RIDGE_FLOORS = 1e-4, 1e-2, 0.1, 1.0  # The ridge takes the first of these floors
 KEPT_SIZE = 0.4  # that keeps this share of the effective size.
+
+
+class Margin(NamedTuple):
+    """An encoded column, or the indicator of one category in it, with the target's mean of it.
+
+    `spread` is the target's standard deviation or, where that is 0, the source's.
+    """
+
+    field: str
+    column: int
+    category: float  # This is the category's code, or NaN for the column itself.
+    mean: float = 0.0
+    spread: float = 1.0
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        column = points[:, self.column]
+        values = column if np.isnan(self.category) else column == self.category
+        return (values - self.mean) / self.spread
+
+
+def varying_margins(encoding: Encoding, source: Data, target: Data) -> Iterator[Margin]:
+    """The values, flags and common categories that vary."""
+    for field, places in zip(encoding.fields, encoding.places.values(), strict=True):
+        if field.kind == "text":
+            codes = [*list(field.codes.values())[:COMMON_CATEGORIES], field.fill]
+            margins = [Margin(field.name, places[0], code) for code in codes]
+        else:
+            margins = [Margin(field.name, j, np.nan) for j in places]
+        for margin in margins:
+            middle = np.median(margin(target.points))
+            x, y = margin(source.points) - middle, margin(target.points) - middle
+            # In units of the largest value, no square can overflow.
+            if unit := max(np.abs(x).max(), np.abs(y).max()):
+                x, y = x / unit, y / unit
+                spread = _deviation(y, target.weights) or _deviation(x, source.weights) or 1
+                mean = middle + unit * (target.weights * y).sum()
+                yield margin._replace(mean=mean, spread=unit * spread)
+
+
+def _deviation(values: np.ndarray, weights: np.ndarray) -> float:
+    centred = values - (weights * values).sum()
+    return float(np.sqrt((weights * centred**2).sum())) if np.ptp(values) else 0.0
+
+
+def balance(
+    encoding: Encoding, source: Data, target: Data, ratios: np.ndarray
+) -> dict[str, tuple[float, float]]:
+    """Each field's largest standardised mean difference, before and after. The largest is first."""
+    largest = {name: np.zeros(2) for name in encoding.places}
+    for margin in varying_margins(encoding, source, target):
+        values = source.weights * margin(source.points)
+        gaps = np.abs([values.sum(), (values * ratios).sum()])
+        largest[margin.field] = np.maximum(largest[margin.field], gaps)
+    names = sorted(largest, key=lambda name: -largest[name][0])
+    return {name: (float(largest[name][0]), float(largest[name][1])) for name in names}
+
+
+def reweighted_size(source: Data, ratios: np.ndarray) -> float:
+    """The effective size of the source once its weights are multiplied by these ratios."""
+    weights = ratios * source.weights
+    if source.are_counts:  # Each of a row's observations has the row's ratio.
+        return float(source.size * weights.sum() ** 2 / (weights * ratios).sum())
+    return source.size_with(weights)
 
 
 @pytree_dataclass

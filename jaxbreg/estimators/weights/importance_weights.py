@@ -14,12 +14,10 @@ from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
 from jaxbreg.data.inputs import Inputs, generator
 from jaxbreg.data.rows import Data
-from jaxbreg.estimators.evaluation import LARGEST_LOG
-from jaxbreg.estimators.fitted import STATIC, Fitted, evaluate
+from jaxbreg.estimators.fitted import LARGEST_LOG, STATIC, Fitted, evaluate
 from jaxbreg.estimators.methods import FitOptions
 from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.weights.balance import balance, reweighted_size
-from jaxbreg.estimators.weights.calibration import Tilt, fit_tilt
+from jaxbreg.estimators.weights.calibration import Tilt, balance, fit_tilt, reweighted_size
 from jaxbreg.estimators.weights.overlap import (
     NOTED_UNCOVERED,
     on_source_grid,

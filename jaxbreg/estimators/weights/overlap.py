@@ -7,7 +7,7 @@ from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import Ranking, quantiles
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Bulk, Scaling
-from jaxbreg.estimators.evaluation import Evaluation
+from jaxbreg.estimators.readout import Evaluation
 
 GAP_NEIGHBOURS = 30  # This many source rows on each side of a gap give the ratio to expect in it.
 FALSE_GAPS = 0.01  # This is the chance of finding any gap between samples that overlap.

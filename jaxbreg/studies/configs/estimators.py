@@ -56,7 +56,7 @@ class Recipe(NamedTuple):
 
 # These two import the model-free estimators on first use, which a parametric study is spared.
 def _l1_distance(x: Array, y: Array, **options: Any) -> object:
-    from jaxbreg.estimators.l1_distance import l1_distance
+    from jaxbreg.estimators.divergence import l1_distance
 
     return l1_distance(x, y, **options)
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxbreg.data.pairs import associations
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.ranks import Ranking, middle_ranks
+from jaxbreg.data.ranks import Ranking, associations, middle_ranks
 from jaxbreg.tables.findings.finding import Detection, against, listed
 from jaxbreg.tables.findings.shares import Change, Partition, g_test, strongest
 from jaxbreg.tables.findings.variable import RANK_BINS, Bins, rule_details

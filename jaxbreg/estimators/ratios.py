@@ -1,4 +1,4 @@
-"""The density ratio p / q, as a function of new points."""
+"""The density ratio p / q and the density difference p − q, as functions of new points."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
-from jaxbreg.data.inputs import Inputs, generator
-from jaxbreg.estimators.evaluation import LARGEST_LOG
-from jaxbreg.estimators.fitted import STATIC, Fitted
-from jaxbreg.estimators.fitted_model import FittedModel
+from jaxbreg.data.copies import merge_copies
+from jaxbreg.data.inputs import Inputs, checked_pair, generator
+from jaxbreg.data.pool import Pool
+from jaxbreg.estimators.fitted import LARGEST_LOG, STATIC, Fitted, FittedModel
+from jaxbreg.estimators.kernels.methods import fit_kernel_difference
 from jaxbreg.estimators.learner.terms import ChosenTerms, TermSum
 from jaxbreg.estimators.methods import RULSIF_SHARE, FitOptions
 from jaxbreg.estimators.printing import summary
@@ -46,12 +47,12 @@ class DensityRatio(Fitted):
             "use jb.kernel_fit."
         )
 
-    def log(self, points: Any) -> Any:
+    def log(self, points: object) -> Any:
         log = self._values(points).clip(-LARGEST_LOG, LARGEST_LOG)
         xp = log.__array_namespace__()
         return log - xp.log1p(self.relative * xp.expm1(log)) if self.relative else log
 
-    def __call__(self, points: Any) -> Any:
+    def __call__(self, points: object) -> Any:
         log = self.log(points)
         return log.__array_namespace__().exp(log)
 
@@ -62,8 +63,8 @@ class DensityRatio(Fitted):
 
 @one_blas_thread()
 def density_ratio(
-    numerator: Any,
-    denominator: Any,
+    numerator: object,
+    denominator: object,
     *,
     columns: Sequence[str] | None = None,
     relative: float | None = None,
@@ -93,3 +94,41 @@ def density_ratio(
     x, y = inputs.samples
     fitted, _ = FitOptions(method, score, model, penalty).fit_ratio(x, y, generator(seed), share)
     return DensityRatio(fitted, inputs.encoding, share, ties=inputs.ties())
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class DensityDifference(Fitted):
+    """Call it on points (m,) or (m, d) for m values of p − q, in the data's units."""
+
+    def __repr__(self) -> str:
+        return summary("Density difference p - q", self.method, left_out=self.encoding.left_out)
+
+
+@one_blas_thread()
+def density_difference(
+    x: object,
+    y: object,
+    *,
+    columns: Sequence[str] | None = None,
+    method: str | None = None,
+    score: Score | None = None,
+    model: Model | None = None,
+    penalty: Penalty = None,
+    seed: int = 0,
+) -> DensityDifference:
+    """Estimate p − q from draws x of p and y of q, by least squares on Gaussian kernels.
+
+    The estimate integrates to zero. The arguments are as for `l1_distance`, but a method or a
+    model must be one of differences, and any score other than least squares needs a model.
+
+    >>> difference = jb.density_difference(x, y)
+    >>> difference([-0.5, 1.5]).round(1)
+    array([ 0.2, -0.2])
+    """
+    options = FitOptions(method, score, model, penalty)
+    options.require_difference()
+    first, second, encoding = checked_pair(x, y, columns, in_order=model is not None)
+    if model is not None:
+        return DensityDifference(options.fit_model(first, second)[0], encoding)
+    pool = Pool(*merge_copies(first, second))
+    return DensityDifference(fit_kernel_difference(pool, generator(seed)), encoding)
