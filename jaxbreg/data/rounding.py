@@ -1,6 +1,7 @@
 """Values that differ only by floating-point rounding, which must count as one value.
 
 Otherwise 0.3 and 0.1 * 3 are two point masses, and so are 4.99 in float32 and in float64.
+A gap or a cast that overflows here is infinite, which rightly keeps the values apart.
 """
 
 from collections.abc import Sequence
@@ -32,12 +33,14 @@ def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
     return dtype
 
 
+@np.errstate(over="ignore")
 def shared_precision(columns: Sequence[np.ndarray], dtypes: Sequence[np.dtype]) -> np.dtype:
     """The precision at which to compare one column of each sample."""
     dtype = narrowest([*map(precision, columns, dtypes)])
     return FLOAT32 if dtype == FLOAT64 and _has_float32_pairs(np.concatenate(columns)) else dtype
 
 
+@np.errstate(over="ignore")
 def reconciled(columns: Sequence[np.ndarray], dtype: np.dtype) -> Sequence[np.ndarray]:
     """One column of each sample, at the precision `dtype`, with near-equal values made equal.
 
@@ -82,15 +85,16 @@ def reconciled_times(columns: Sequence[np.ndarray], origin: int) -> Sequence[np.
     return columns
 
 
+@np.errstate(over="ignore")
 def tied_values(column: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The commonest repeated values, ascending, in `dtype` if NumPy can save them in it."""
     distinct, counts = np.unique(column, return_counts=True)
     ties = np.sort(distinct[np.argsort(-counts)[: min(np.count_nonzero(counts > 2), MOST_TIES)]])
-    with np.errstate(over="ignore"):
-        narrow = ties.astype(dtype if dtype in (FLOAT16, FLOAT32) else FLOAT64)
+    narrow = ties.astype(dtype if dtype in (FLOAT16, FLOAT32) else FLOAT64)
     return narrow if (narrow == ties).all() else ties
 
 
+@np.errstate(over="ignore")
 def snapped(values: np.ndarray, dtype: np.dtype, ties: np.ndarray) -> np.ndarray:
     """Values of the precision `dtype`, with each that rounds like one of `ties` replaced by it."""
     dtype = narrowest([dtype, precision(ties, ties.dtype)])
@@ -147,8 +151,7 @@ def _decimal(value: float) -> Decimal:
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        rounded = values.astype(dtype).astype(float)
+    rounded = values.astype(dtype).astype(float)
     return np.where(np.isfinite(rounded), rounded, values)
 
 

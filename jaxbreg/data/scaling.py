@@ -1,6 +1,7 @@
 """Coordinates that do not depend on the data's units, and that outliers do not move."""
 
 import dataclasses
+import sys
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -41,8 +42,8 @@ class Scaling:
     def __post_init__(self) -> None:
         if self.kept is None:
             mantissa, exponent = np.frexp(self.centre)
-            rounded = np.ldexp(mantissa.astype(np.float32).astype(float), exponent)
-            object.__setattr__(self, "remainder", self.centre - rounded)
+            remainder = np.ldexp(mantissa - mantissa.astype(np.float32), exponent)
+            object.__setattr__(self, "remainder", remainder)
             object.__setattr__(self, "kept", tuple(np.flatnonzero(self.spread).tolist()))
 
     @classmethod
@@ -57,7 +58,9 @@ class Scaling:
             if not off.any():
                 return centre, 0
             level = 0.5 if 2 * weights[off].sum() > weights.sum() else if_tied
-            return centre, 2 * SD_PER_MAD * quantile(deviations, weights[off], level)
+            spread = 2 * SD_PER_MAD * float(quantile(deviations, weights[off], level))
+            # XLA takes a subnormal spread, or a subnormal reciprocal of one, for 0.
+            return centre, min(max(spread, sys.float_info.min), 1 / sys.float_info.min)
 
         return cls(*np.array([margin(column) for column in points.T.copy()]).T)
 
@@ -68,21 +71,21 @@ class Scaling:
     def __call__(self, points: Any) -> Any:
         """The columns that vary, standardised. NumPy's and JAX's results agree only to rounding."""
         kept = self.varying
+        # The gaps are halved, since a whole one may overflow.
         if isinstance(points, np.ndarray):
+            gaps = points[:, kept] / 2 - self.centre[kept] / 2
             with np.errstate(over="ignore"):
-                return np.clip(
-                    (points[:, kept] - self.centre[kept]) / self.spread[kept], -LARGEST, LARGEST
-                )
+                return np.clip(gaps / self.spread[kept] * 2, -LARGEST, LARGEST)
         centre, remainder, spread = (
             jnp.asarray(part, points.dtype)[None, kept]
             for part in (self.centre, self.remainder, self.spread)
         )
-        rounded = lax.reduce_precision(centre, jnp.finfo(points.dtype).nexp, 23)
+        rounded = lax.reduce_precision(centre / 2, jnp.finfo(points.dtype).nexp, 23)
         columns = points if len(kept) == points.shape[1] else points[:, kept]
         # Without the barrier, XLA would add two constants together first.
-        gaps = lax.optimization_barrier(columns - rounded) - remainder
+        gaps = lax.optimization_barrier(columns / 2 - rounded) - remainder / 2
         largest = LARGEST if points.dtype == jnp.float64 else LARGEST_IN_FLOAT32
-        return jnp.clip(gaps / spread, -largest, largest)
+        return jnp.clip(gaps / spread * 2, -largest, largest)
 
 
 class Bulk(NamedTuple):

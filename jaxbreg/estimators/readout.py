@@ -72,6 +72,7 @@ class Evaluation(NamedTuple):
             sign * self.values > max((sign * self.values[other > 0]).max() + 1e-4, 1)
         )
 
+    @np.errstate(over="ignore")  # No value lies beyond a margin that overflows.
     def far_outside(self, sign: int = 1) -> np.ndarray:
         """The rows of x far outside y's range in a column, if there are more than chance gives."""
         this, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])

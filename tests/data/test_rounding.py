@@ -99,3 +99,28 @@ def test_evenly_spaced_values_show_their_precision():
 def test_bfloat16_is_a_precision_too():
     x = np.tile(PRICES, 60)
     assert jb.l1_distance(x, jnp.asarray(x, jnp.bfloat16)).value == 0
+
+
+def test_gaps_that_overflow_keep_values_apart():
+    ends = np.finfo(float).max * np.array([-1, -0.5, 0.5, 1])
+    x, y, _ = checked_pair(ends, 1e307 * STEPS, None)
+    assert x.points.ravel().tolist() == ends.tolist()
+    assert y.points.ravel().tolist() == (1e307 * STEPS).tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [2.0**-1000, 2.0**1023], ids=["least", "greatest"])
+@pytest.mark.parametrize("digits", [1, 15])
+def test_the_ends_of_float64_are_units_like_any_other(unit, digits, rng):
+    x, y = rng.uniform(-1.9, 1.9, (2, 300, 2)).round(digits)
+    x[:, 0] = np.abs(x[:, 0])
+
+    def results(x, y):
+        return [
+            *(jb.l1_distance(x, y, method=way).value for way in (None, "rulsif", "telescoping")),
+            jb.divergence(x, y, "kl").value,
+            jb.two_sample_test(x, y, permutations=99).statistic,
+            jb.importance_weights(source=y, target=x).effective_size,
+        ]
+
+    assert results(unit * x, unit * y) == approx(results(x, y), rel=0.02)

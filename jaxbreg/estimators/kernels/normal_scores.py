@@ -40,17 +40,17 @@ class NormalScores:
     first: np.ndarray
 
     @classmethod
-    def of(cls, sample: Data, scaling: Scaling, discrete: np.ndarray) -> Self:
-        """A column that is discrete, or as good as normal, is only standardised."""
+    def of(cls, sample: Data, discrete: np.ndarray) -> Self:
+        """For standardised rows. A column that is discrete, or as good as normal, is not mapped."""
         d, count = len(discrete), len(KNOT_SCORES)
         knots, slopes, first = np.zeros((count, d)), np.ones((count + 1, d)), np.zeros(d)
-        for j, column in enumerate(scaling(sample.points).T):
+        for j, column in enumerate(sample.points.T):
             if not discrete[j] and (points := _unless_normal(column, sample)):
                 values, scores = points
                 knots[:, j], first[j] = np.pad(values, (0, count - len(values)), "edge"), scores[0]
                 inner = np.diff(scores) / np.diff(values)
                 slopes[:, j] = np.pad(inner, (1, count - len(inner)), "edge")
-        return cls(scaling, knots, slopes, first)
+        return cls(Scaling(np.zeros(d), np.ones(d)), knots, slopes, first)
 
     def __call__(self, points: Array) -> Array:
         z, knots, slopes = self.scaling(points), self.knots[:, None], self.slopes[:, None]

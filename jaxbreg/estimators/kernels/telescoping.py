@@ -56,6 +56,7 @@ ROWS_FOR_NORMAL, ROWS_A_COLUMN = 40, 8
 CHECKED_ROWS = 4000
 #: Nothing bounds KL if x has over these shares at a value that y lacks, or beyond y's range.
 MOST_TIED, MOST_BEYOND = 0.02, 0.1
+LARGEST_SCORE = 1e30  # The eighth power of a normal score, in the margin's variance, stays finite.
 
 T = TypeVar("T")
 
@@ -122,11 +123,10 @@ def _chained(
         return None
 
     # The rows are centred before they are jittered, or a column's offset would absorb the jitter.
-    discrete = discrete_columns(pool.y)
-    centred = dequantised(pool.points - scaling.centre, discrete, rng)
-    discrete, at_zero = discrete[scaling.varying], Scaling(0 * scaling.centre, scaling.spread)
-    scores = NormalScores.of(pool.y._replace(points=pool.by_sample(centred)[1]), at_zero, discrete)
-    z = evaluate(scores, centred)
+    discrete = discrete_columns(pool.y)[scaling.varying]
+    centred = dequantised(scaling(pool.points), discrete, rng)
+    scores = NormalScores.of(pool.y._replace(points=pool.by_sample(centred)[1]), discrete)
+    z = evaluate(scores, centred).clip(-LARGEST_SCORE, LARGEST_SCORE)
     z = np.where(discrete, z, np.concatenate([*map(winsorised, pool.by_sample(z), pool.samples)]))
     added = _added_covariance(z, pool.mixture, discrete)
     of_x, of_y = (_normal(z, weights, added) for weights in (pool.p, pool.q))
@@ -184,7 +184,7 @@ def _scaling(pool: Pool) -> Scaling:
     """The scaling of y. A column that is constant in y takes its spread from both samples."""
     _, some = pool.thinned(random_stream())
     of_y, of_both = Scaling.of(some.points, some.q), Scaling.of(some.points, some.mixture)
-    fallback = np.where(of_both.spread > 0, of_both.spread, np.ptp(pool.points, axis=0))
+    fallback = np.where(of_both.spread > 0, of_both.spread, np.ptp(pool.points / 2, axis=0))
     return Scaling(of_y.centre, np.where(of_y.spread > 0, of_y.spread, fallback))
 
 

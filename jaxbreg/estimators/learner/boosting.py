@@ -3,8 +3,8 @@
 The axes are binned, and the leaves take Newton steps, as in XGBoost.
 """
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,122 +56,104 @@ def add_trees(
     weights = np.zeros(len(table))
     weights[[axis.slot for axis in axes]] = min(1, 2 * TRIED_AXES / len(axes)) ** 2 / 2
     weights[[axis.slot for axis in axes if axis in used]] = 1
-    boosters = [
-        _Booster(rows, bins, folds.labels == k, weights, child)
-        for k, child in enumerate(rng.spawn(FOLDS))
-    ]
+    streams = rng.spawn(FOLDS)
+
+    def boosted(index: np.ndarray, most: int) -> tuple[float, list[Tree], np.ndarray]:
+        """The least held-out score, every fold's trees up to it, and each fold's index there."""
+        models = [
+            _steps(rows, bins, folds.labels == k, index[k], weights, streams[k])
+            for k in range(FOLDS)
+        ]
+        scores: list[float] = []
+        grown: list[Tree] = []
+        for _ in range(most):
+            of_folds, trees, indices = zip(*map_in_threads(next, models), strict=True)
+            scores.append(sum(of_folds))
+            grown += trees
+            if scores[-1] <= min(scores):
+                best = scores[-1], grown.copy(), np.stack(indices)
+            is_level = len(scores) > 2 and min(scores[-2:]) > (1 - TOLERANCE) * scores[-3]
+            if is_level or scores[-1] > (1 + TOLERANCE) * min(scores):
+                break
+        return best
+
     # A first step from the whole of the other terms shows cheaply whether anything is left.
-    start = folds.scores(0).sum()
-    if _boosted(boosters, folds.index, 1)[0] > start:
+    if boosted(folds.index, 1)[0] > folds.scores(0).sum():
         return [], []
     lowered = rows.odds + KEPT * (folds.index - rows.odds)
-    _, steps, index = _boosted(boosters, lowered, MOST_STEPS)
+    _, grown, index = boosted(lowered, MOST_STEPS)
     bagged = lowered[-1] + (index - lowered[:-1]).mean(0)
     if not folds.accept(np.r_[index, bagged[None]] - folds.index):
         return [], []
-    grown = [tree for booster in boosters for tree in booster.trees[:steps]]
     trees = Tree(*map(np.concatenate, zip(*grown, strict=True)))
     split = trees.axes[:, 1:][trees.right[:, 1:].any(2)]
-    terms = Trees.terms(table, trees._replace(values=trees.values / len(boosters)))
+    terms = Trees.terms(table, trees._replace(values=trees.values / FOLDS))
     return terms, [axis for axis in axes if axis.slot in split]
 
 
-class _Booster:
-    """One fold's trees. Each tries a few axes, which are drawn by their `weights`."""
+def _steps(
+    rows: TiledPool,
+    bins: np.ndarray,
+    held: np.ndarray,
+    start: np.ndarray,
+    weights: np.ndarray,
+    rng: np.random.Generator,
+) -> Iterator[tuple[float, Tree, np.ndarray]]:
+    """One fold's held-out score, new trees and index after each step.
 
-    def __init__(
-        self,
-        rows: TiledPool,
-        bins: np.ndarray,
-        held: np.ndarray,
-        weights: np.ndarray,
-        rng: np.random.Generator,
-    ) -> None:
-        length = rows.length // 4
-        trained, held_out = (-(-int(part.sum()) // length) for part in (~held, held))
-        self.shape = FEWEST_TILES, length
-        while self.shape[0] < trained + held_out:
-            self.shape = 8 * self.shape[0], length
-        self.places = np.where(held, trained * length + held.cumsum(), (~held).cumsum()) - 1
-        ends = np.array([trained, trained + held_out], np.int32)
-        counts = self._laid_out(single(rows.pool.counts))
-        self.fold = jax.device_put(Fold(self._laid_out(bins), counts, ends))
-        self.weights, self.rng = weights, rng
+    Each tree tries a few axes, which are drawn by their `weights`.
+    """
+    tiles, length = FEWEST_TILES, rows.length // 4
+    ends = np.cumsum([-(-part.sum() // length) for part in (~held, held)], dtype=np.int32)
+    while tiles < ends[1]:
+        tiles *= 8
+    places = np.where(held, ends[0] * length + held.cumsum(), (~held).cumsum()) - 1
 
-    def _laid_out(self, values: np.ndarray) -> np.ndarray:
-        flat = np.zeros((len(values), *self.shape), values.dtype)
-        flat.reshape(len(values), -1)[:, self.places] = values
-        return flat.swapaxes(0, 1)
+    def laid_out(values: np.ndarray) -> np.ndarray:
+        flat = np.zeros((len(values), tiles * length), values.dtype)
+        flat[:, places] = values
+        return flat.reshape(len(values), tiles, length).swapaxes(0, 1)
 
-    def start(self, index: np.ndarray) -> None:
-        self.index = jax.device_put(self._laid_out(single(index[None]))[:, 0])
-        self.trees: list[Tree] = []
-
-    def step(self) -> float:
-        """Add some trees, and return the held-out score."""
-        keys = self.weights / self.rng.exponential(size=(TREES_A_STEP, len(self.weights)))
+    fold = jax.device_put((laid_out(bins), laid_out(single(rows.pool.counts)), ends))
+    index = laid_out(single(start[None]))[:, 0]
+    while True:
+        keys = weights / rng.exponential(size=(TREES_A_STEP, len(weights)))
         tried = np.argsort(-keys)[:, :TRIED_AXES].astype(np.int32)
-        self.index, trees, score = boost(self.fold, self.index, tried)
-        self.trees.append(jax.device_get(trees))
-        return float(score)
-
-
-def _boosted(
-    boosters: list[_Booster], index: np.ndarray, most: int
-) -> tuple[float, int, np.ndarray]:
-    """The least held-out score, the steps to it, and each fold's index there."""
-    for booster, start in zip(boosters, index, strict=False):
-        booster.start(start)
-    scores: list[float] = []
-    for _ in range(most):
-        scores.append(sum(map_in_threads(_Booster.step, boosters)))
-        if scores[-1] <= min(scores):
-            steps, best = len(scores), [booster.index for booster in boosters]
-        is_level = len(scores) > 2 and min(scores[-2:]) > (1 - TOLERANCE) * scores[-3]
-        if is_level or scores[-1] > (1 + TOLERANCE) * min(scores):
-            break
-    ends = [np.asarray(end).ravel()[b.places] for b, end in zip(boosters, best, strict=True)]
-    return min(scores), steps, np.stack(ends)
-
-
-class Fold(NamedTuple):
-    """Tiles of rows, of which those from `ends[0]` to `ends[1]` are held out."""
-
-    bins: Any  # (tiles, A, n)
-    counts: Any  # (tiles, 2, n)
-    ends: Any  # (2,)
+        index, trees, score = jax.device_get(_boost(*fold, index, tried))
+        yield float(score), trees, index.ravel()[places]
 
 
 @partial(jit, serial=True)
-def boost(fold: Fold, index: Array, tried: Array) -> tuple[Array, Tree, Array]:
+def _boost(
+    bins: Array, counts: Array, ends: Array, index: Array, tried: Array
+) -> tuple[Array, Tree, Array]:
     """Add a tree to the index (tiles, n) for each row of `tried`, which lists the axes it may use.
 
-    Returns the new index, the trees and the held-out score.
+    The rows have `bins` (tiles, A, n) and `counts` (tiles, 2, n), and the tiles from `ends[0]` to
+    `ends[1]` are held out. It returns the new index, the trees and the held-out score.
     """
 
     def add_tree(index: Array, axes: Array) -> tuple[Array, Tree]:
-        tree = _grow(fold, index, axes)
-        index = lax.fori_loop(
-            0, fold.ends[1], lambda i, index: index.at[i].add(tree(fold.bins[i])), index
-        )
+        tree = _grow(bins, counts, ends[0], index, axes)
+        index = lax.fori_loop(0, ends[1], lambda i, index: index.at[i].add(tree(bins[i])), index)
         return index, tree
 
     def add_score(i: Array, total: Array) -> Array:
-        return total + row_scores(index[i], fold.counts[i]).sum()
+        return total + row_scores(index[i], counts[i]).sum()
 
     index, trees = lax.scan(add_tree, index, tried)
-    score = lax.fori_loop(fold.ends[0], fold.ends[1], add_score, jnp.zeros((), index.dtype))
+    score = lax.fori_loop(ends[0], ends[1], add_score, jnp.zeros((), index.dtype))
     return index, trees, score
 
 
-def _grow(fold: Fold, index: Array, axes: Array) -> Tree:
+def _grow(bins: Array, counts: Array, tiles: Array, index: Array, axes: Array) -> Tree:
     """A level at a time, from the sums of the score's derivatives in each node's bins."""
 
     def derivatives(i: Array, both: Array) -> Array:
-        _, (_, slope, curvature) = expand_rows(index[i], fold.counts[i])
+        _, (_, slope, curvature) = expand_rows(index[i], counts[i])
         return both.at[i].set(jnp.stack([slope, curvature]))
 
-    both = lax.fori_loop(0, fold.ends[0], derivatives, jnp.zeros_like(fold.counts))
+    both = lax.fori_loop(0, tiles, derivatives, jnp.zeros_like(counts))
     starts = BINS * jnp.arange(len(axes), dtype=jnp.int32)[:, None]
     width = LEAVES // 2
 
@@ -181,13 +163,12 @@ def _grow(fold: Fold, index: Array, axes: Array) -> Tree:
 
         def add_tile(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             nodes, sums = state
-            bins = fold.bins[i]
-            children = stored(tree.descend(bins, nodes[i]))
-            cells = ((children - first) * len(axes) * BINS)[None] + starts + take(bins, axes)
+            children = stored(tree.descend(bins[i], nodes[i]))
+            cells = ((children - first) * len(axes) * BINS)[None] + starts + take(bins[i], axes)
             return nodes.at[i].set(children), scatter(cells, both[i, 0], both[i, 1], sums)
 
         zeros = no_sums(width * len(axes) * BINS)
-        nodes, sums = lax.fori_loop(0, fold.ends[0], add_tile, (nodes, zeros))
+        nodes, sums = lax.fori_loop(0, tiles, add_tile, (nodes, zeros))
         chosen, right, values = _split(*both_sums(sums).reshape(2, width, len(axes), BINS))
         tree = Tree(
             lax.dynamic_update_slice_in_dim(tree.axes, take(axes, chosen), first, 0),

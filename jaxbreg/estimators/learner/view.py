@@ -141,6 +141,6 @@ def _locate(knots: Array, scores: Array, values: Array) -> tuple[Array, Array]:
     below = lax.fori_loop(0, turns, bisect, jnp.zeros(values.shape, jnp.int32))
     before = jnp.maximum(below - 1, 0)
     low, high, first, last = (lookup(of, at) for of in (knots, scores) for at in (before, below))
-    inside = (low < high) & (high < jnp.inf)
-    share = jnp.where(inside, values / 2 - low / 2, 0) / jnp.where(inside, high / 2 - low / 2, 1)
+    inside = ((gap := high / 2 - low / 2) > 0) & (high < jnp.inf)
+    share = jnp.where(inside, values / 2 - low / 2, 0) / jnp.where(inside, gap, 1)
     return 2 * below + (high == values), first + share * (last - first)

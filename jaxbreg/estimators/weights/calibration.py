@@ -61,7 +61,8 @@ class Margin(NamedTuple):
     def __call__(self, points: np.ndarray) -> np.ndarray:
         column = points[:, self.column]
         values = column if np.isnan(self.category) else column == self.category
-        return (values - self.mean) / self.spread
+        with np.errstate(over="ignore"):
+            return (values / 2 - self.mean / 2) / self.spread * 2
 
 
 def varying_margins(encoding: Encoding, source: Data, target: Data) -> Iterator[Margin]:
@@ -73,14 +74,14 @@ def varying_margins(encoding: Encoding, source: Data, target: Data) -> Iterator[
         else:
             margins = [Margin(field.name, j, np.nan) for j in places]
         for margin in margins:
-            middle = np.median(margin(target.points))
-            x, y = margin(source.points) - middle, margin(target.points) - middle
+            x, y = margin(source.points) / 2, margin(target.points) / 2  # Halves cannot overflow.
+            x, y = x - (middle := np.median(y)), y - middle
             # In units of the largest value, no square can overflow.
             if unit := max(np.abs(x).max(), np.abs(y).max()):
                 x, y = x / unit, y / unit
                 spread = _deviation(y, target.weights) or _deviation(x, source.weights) or 1
                 mean = middle + unit * (target.weights * y).sum()
-                yield margin._replace(mean=mean, spread=unit * spread)
+                yield margin._replace(mean=2 * mean, spread=2 * spread * unit)
 
 
 def _deviation(values: np.ndarray, weights: np.ndarray) -> float:

@@ -19,6 +19,7 @@ NOTED_UNCOVERED = 0.08  # This is under a tenth, so that sampling noise does not
 TAIL_REACH, UNCOVERED_REACH = 3, 0.25
 
 
+@np.errstate(over="ignore")  # A step that overflows is too wide to be a grid's.
 def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data:
     """The target, with the numbers near a grid of the source rounded to it at random.
 
@@ -38,22 +39,24 @@ def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data
         gap, steps = np.searchsorted(grid, values), np.pad(np.diff(grid), 2)
         reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + 1e-6)
         # Steps that are wide beside the grid's spread separate distinct values, such as two doses.
-        reach = np.minimum(reach, np.ptp(np.quantile(grid, [0.25, 0.75])) / 4)
+        reach = np.minimum(reach, np.ptp(np.quantile(grid / 4, [0.25, 0.75])))
         distance = np.abs(values - grid[nearest])
         is_near = is_repeated[nearest] & (distance > 0) & (distance <= reach)
         values[is_near] = grid[(place[is_near] + rng.random(is_near.sum())).astype(int)]
     return target._replace(points=points)
 
 
+@np.errstate(over="ignore")
 def without_far_values(target: Data, source: Data, rng: np.random.Generator) -> Data:
     """The target, with each value far beyond the source's range replaced by its column's others.
 
     No source row is like such a value, and matching its pull on a mean would spoil the rest.
     """
-    points, low, high = target.points.copy(), source.points.min(0), source.points.max(0)
+    points = target.points.copy()
+    low, high = source.points.min(0) / 2, source.points.max(0) / 2  # Halves cannot overflow.
     for j in np.flatnonzero(high > low):
         values = points[:, j]
-        beyond = np.maximum(low[j] - values, values - high[j]) / (high[j] - low[j])
+        beyond = np.maximum(low[j] - values / 2, values / 2 - high[j]) / (high[j] - low[j])
         is_part = target.weights @ (beyond > UNCOVERED_REACH) >= NOTED_UNCOVERED
         far = beyond > (UNCOVERED_REACH if is_part else TAIL_REACH)
         if far.any() and not far.all():
