@@ -59,8 +59,8 @@ class Scaling:
                 return centre, 0
             level = 0.5 if 2 * weights[off].sum() > weights.sum() else if_tied
             spread = 2 * SD_PER_MAD * float(quantile(deviations, weights[off], level))
-            # XLA takes a subnormal spread, or a subnormal reciprocal of one, for 0.
-            return centre, min(max(spread, sys.float_info.min), 1 / sys.float_info.min)
+            # A spread must be finite, and XLA takes a subnormal one for 0.
+            return centre, min(max(spread, sys.float_info.min), sys.float_info.max)
 
         return cls(*np.array([margin(column) for column in points.T.copy()]).T)
 
@@ -85,7 +85,8 @@ class Scaling:
         # Without the barrier, XLA would add two constants together first.
         gaps = lax.optimization_barrier(columns / 2 - rounded) - remainder / 2
         largest = LARGEST if points.dtype == jnp.float64 else LARGEST_IN_FLOAT32
-        return jnp.clip(gaps / spread * 2, -largest, largest)
+        unit = jnp.where(spread > 1, 0.25, 1)  # The reciprocal of a huge spread would be subnormal.
+        return jnp.clip(gaps * unit / (spread * unit) * 2, -largest, largest)
 
 
 class Bulk(NamedTuple):

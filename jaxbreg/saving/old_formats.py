@@ -24,7 +24,7 @@ from jaxbreg.estimators.learner.view import Coordinates
 from jaxbreg.estimators.weights.calibration import Tilt
 from jaxbreg.saving import Record
 from jaxbreg.saving.models import write_chain
-from jaxbreg.saving.results import write_weights
+from jaxbreg.saving.results import write_encoding, write_weights
 from jaxbreg.saving.terms import write_terms
 
 FORMATS = 1, 4  # Formats 2 and 3 were never released.
@@ -79,32 +79,10 @@ def _scaling(old: SimpleNamespace) -> Record:
     return {"centre": old.centre, "spread": old.spread}
 
 
-def _encoding(old: SimpleNamespace) -> Record:
-    columns = [_column(field) for field in old.fields]
-    return {"columns": columns, "left_out": old.left_out, "by_name": old.by_name}
-
-
-def _column(old: SimpleNamespace) -> Record:
-    written_as = None
-    if form := getattr(old, "format", None):
-        written_as = {
-            "pattern": form.pattern,
-            "decimal_mark": form.usual.decimal,
-            "date_order": form.usual.order,
-            "units": form.units,
-            "first_year": form.first_year,
-        }
-    return {
-        "name": old.name,
-        "holds": old.kind,
-        "style": getattr(old, "style", ""),
-        "origin": 0,
-        "float32": old.single,
-        "if_missing": old.fill,
-        "has_flag": old.flagged,
-        "categories": list(old.codes.items()),
-        "written_as": written_as,
-    }
+def _encoding(old: Any) -> Record:
+    added_later = {"style": "", "format": None, "origin": 0}
+    old.fields = [SimpleNamespace(**added_later | vars(field)) for field in old.fields]
+    return write_encoding(old)
 
 
 def _weights(old: Any) -> Record:

@@ -48,7 +48,7 @@ def write_result(fitted: Fitted) -> Record:
         raise TypeError(f"This {type(fitted).__name__} cannot be saved: a file holds no code.")
     record: Record = {
         "kind": kinds[type(fitted)],
-        "encoding": _write_encoding(fitted.encoding),
+        "encoding": write_encoding(fitted.encoding),
         "repeated_values": list(fitted.ties),
         "function": WRITERS[type(fitted.function)](fitted.function),
     }
@@ -127,7 +127,7 @@ def _read_tilt(record: Record) -> Tilt:
     )
 
 
-def _write_encoding(encoding: Encoding) -> Record:
+def write_encoding(encoding: Encoding) -> Record:
     return {
         "columns": [_write_column(field) for field in encoding.fields],
         "left_out": encoding.left_out,

@@ -40,7 +40,6 @@ class Folds:
     def smooth(self) -> np.ndarray:
         """The index of the smooth terms, which keep their features and ridges in each fold."""
         rows, fit = self.rows, self.fit
-
         counts = (rows.tiled(rows.pool.counts * seen) for seen in self.seen[:-1])
         return np.stack([other.residuals[0] for other in (*map(fit.fitted, counts), fit)])
 

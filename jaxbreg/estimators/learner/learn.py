@@ -41,7 +41,7 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
             fit, tried, is_complete = select_terms(null, rng)
             if fit.evidence - null.evidence > AMPLE_EVIDENCE or len(kept) == len(pool.points):
                 break
-        rows, folds = fit.rows, Folds(fit.with_best_ridges(), labels[kept])
+        rows, folds = fit.rows, Folds(fit, labels[kept])
         function = _completed(folds, len(rows.columns) > 1 and not is_complete, rng)
         evaluation = _evaluation(folds, part, None if function.terms else tried)
         if len(kept) == len(pool.points):

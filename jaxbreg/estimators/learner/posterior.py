@@ -1,11 +1,10 @@
-"""The coefficients and ridges of given terms, by maximising the evidence.
+"""The coefficients of given terms, and the evidence for them.
 
 With rows weighted as counts the logistic score is a log-likelihood, and a ridge is a normal prior.
 The evidence is Laplace's approximation to the marginal likelihood (MacKay, 1992).
 """
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, Self
@@ -34,8 +33,7 @@ from jaxbreg.estimators.padded import padded
 
 # Newton takes its last short step too, which squares this tolerance.
 SOLVER = Newton(30, 0.01, radius=100)
-FLAT = 1e-4  # The constant has this ridge, and no term has a weaker one.
-RIDGE_UPDATES = 3
+FLAT = 1e-4  # The constant has this ridge.
 ROUNDING = 1e-6  # A sum in float32 may be off by this share of the score, or of a curvature.
 
 
@@ -43,8 +41,7 @@ class Group(NamedTuple):
     """A candidate, cut down to the combinations of its features that the data can determine."""
 
     candidate: Candidate
-    mixing: np.ndarray  # (combinations, features), scaled so that the first ridge is 1
-    ridge: float
+    mixing: np.ndarray  # (combinations, features), scaled so that the ridge is 1
     cost: float
     dependence: float  # The score overstates its evidence this many times.
 
@@ -102,15 +99,8 @@ class Posterior:
         return [axis for group in self.groups for axis in group.candidate.axes]
 
     @cached_property
-    def slices(self) -> list[slice]:
-        """Each group's part of θ."""
-        ends = np.cumsum([1, *(len(group.mixing) for group in self.groups)])
-        return list(itertools.starmap(slice, itertools.pairwise(ends)))
-
-    @cached_property
     def ridges(self) -> np.ndarray:
-        sizes = [1, *(len(group.mixing) for group in self.groups)]
-        return np.repeat([FLAT, *(group.ridge for group in self.groups)], sizes)
+        return np.append(FLAT, np.ones(len(self.theta) - 1))
 
     @property
     def loss(self) -> float:
@@ -162,33 +152,9 @@ class Posterior:
         return self.root.T @ (self.root @ vector)
 
     def terms(self, theta: np.ndarray) -> list[Linear]:
-        return [
-            Linear(group.candidate.basis, theta[part] @ group.mixing)
-            for group, part in zip(self.groups, self.slices, strict=True)
-        ]
-
-    def with_best_ridges(self) -> Self:
-        """The fit at MacKay's fixed point, which is sought on the score's quadratic model."""
-        fit, moment = self, self.hessian @ self.theta + self.ridges * self.theta
-        for _ in range(RIDGE_UPDATES):
-            if (groups := fit._better_ridges()) is None:
-                break
-            fit = dataclasses.replace(fit, groups=groups)
-            fit = dataclasses.replace(fit, theta=fit.covariance_times(moment))
-        return fit if fit is self else fit.fitted(self.rows.counts)
-
-    def _better_ridges(self) -> list[Group] | None:
-        """One of MacKay's updates, unless it would change every ridge by a small factor only."""
-        determined = 1 - self.ridges * np.square(self.root).sum(0)
-        ridges = np.array([group.ridge for group in self.groups])
-        better = [
-            group.dependence * determined[part].sum() / (np.square(self.theta[part]).sum() + 1e-12)
-            for group, part in zip(self.groups, self.slices, strict=True)
-        ]
-        clipped = np.clip(better, np.maximum(ridges / 30, FLAT), ridges * 30)
-        if np.allclose(np.log(clipped / ridges), 0, atol=0.5):
-            return None
-        return [g._replace(ridge=ridge) for g, ridge in zip(self.groups, clipped, strict=True)]
+        ends = np.cumsum([1, *(len(group.mixing) for group in self.groups)])
+        parts = zip(self.groups, np.split(theta, ends)[1:-1], strict=True)
+        return [Linear(group.candidate.basis, part @ group.mixing) for group, part in parts]
 
 
 @partial(jit, serial=True)

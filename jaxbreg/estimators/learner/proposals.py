@@ -36,13 +36,10 @@ class Proposer:
         self.rows, self.rng = rows, rng
         self.axes = list(rows.columns)  # `simple` puts the most promising first.
         weights = rows.pool.mixture
-        self.centres = rng.choice(
-            len(weights), min(CENTRES, len(weights)), False, weights / weights.sum()
-        )
-        has_far_rows = (
-            rows.joined(np.asarray(view.lifted)[FADED, 0] for view in rows.views).min() < 1
-        )
-        self.systems = [CLIPPED, RANKED, FADED] if has_far_rows else [CLIPPED, RANKED]
+        count = min(CENTRES, len(weights))
+        self.centres = rng.choice(len(weights), count, replace=False, p=weights / weights.sum())
+        fading = rows.joined(np.asarray(view.lifted)[FADED, 0] for view in rows.views)
+        self.systems = [CLIPPED, RANKED, FADED] if fading.min() < 1 else [CLIPPED, RANKED]
         self.tied = {axis: axis.common for axis in rows.columns if len(axis.knots) > 2}
 
     def simple(self, fit: Posterior) -> Iterator[Candidate]:

@@ -94,7 +94,8 @@ class TiledPool:
         self.mixes = [(earlier, axis) for earlier, axis in self.mixes if axis in used]
         if len(self.mixes) == MIXES:
             return None
-        axis = Axis.of(self.slots + len(self.mixes), cost, self.z @ direction, self.pool)
+        values = np.einsum("ij,j", self.z, direction)  # BLAS may round equal rows differently.
+        axis = Axis.of(self.slots + len(self.mixes), cost, values, self.pool)
         self.mixes.append((direction, axis))
         self._set_views()
         return axis

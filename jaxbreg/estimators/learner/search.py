@@ -140,7 +140,7 @@ def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Trial:
     count = np.clip(np.sum(signal_to_noise[chosen] > LEAST_SIGNAL), 1, max(room, 16))
     mixing = padded(axes.T[-count:] * deviation, count, width_for(k))
     theta = np.r_[fit.theta + length * adaptation, length * step[-count:] / deviation]
-    group = Group(candidate, mixing, 1.0, candidate.cost + overstated, dependence)
+    group = Group(candidate, mixing, candidate.cost + overstated, dependence)
     return Trial(gain, group, features, theta)
 
 
