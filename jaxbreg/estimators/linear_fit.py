@@ -53,9 +53,9 @@ def newton_steps(
 
     These programs read no rows, so unlike `fit_linear`'s they do not depend on their number.
     """
-    k, state, is_searching = len(theta), None, True
+    k, state = len(theta), None
     length = next((length for length in LENGTHS if length >= k), 1 << k.bit_length())
-    while is_searching:
+    while True:
         loss, gradient, curvatures, axes = expand(theta)
         parts = {
             "value": loss,
@@ -67,9 +67,10 @@ def newton_steps(
         }
         there = QuadraticModel(**jax.tree.map(np.float32, parts))
         state = state or _first_state(solver, padded(theta.astype(np.float32), length), there)
-        state, is_searching, following = _next_state(solver, state, there)
+        state, goes_on, following = _next_state(solver, state, there)
         theta = np.asarray(following, float)[:k]
-    return theta
+        if not goes_on:
+            return theta
 
 
 def _without_rows(theta: Array) -> Problem:

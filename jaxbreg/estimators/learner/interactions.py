@@ -45,7 +45,7 @@ def triple_gains(fit: Posterior, axes: list[Axis]) -> np.ndarray:
     rows, d = fit.rows, len(axes)
     slopes = single(fit.residuals[1, rows.head] * rows.head_factors)
     places = rows.joined(view.places for view in rows.views)
-    places = places[np.ix_([axis.slot for axis in axes], rows.head)]
+    places = places[:, rows.head][[axis.slot for axis in axes]]
     signs, products = single(np.where(places > 0, 1, -1)), np.zeros((d, d, d))
     for i in range(d - 2):
         later = signs[i + 1 :]
@@ -70,7 +70,7 @@ def find_direction(fit: Posterior, rng: np.random.Generator) -> tuple[np.ndarray
     head = rows.tiled(faded[:, rows.head]), rows.tiled(slopes[rows.head] * rows.head_factors)
     for tiles in ROUGH_STEPS * [head] + 2 * [(rows.tiled(faded), rows.tiled(slopes))]:
         waves = partial(_waves, single(omega * directions / (2 * np.pi)))
-        cosines, sines = total(map(waves, *tiles))
+        cosines, sines = total([*map(waves, *tiles)])
         real, imaginary = cosines[:, :1], sines[:, :1]
         heights = real**2 + imaginary**2
         moved = _unit(

@@ -145,8 +145,9 @@ class Posterior:
 
     def leverages(self) -> np.ndarray:
         """The variance of each row's index."""
-        root = single(padded(self.root, *2 * [len(self.features[0])]))
-        return self.rows.joined(_leverages(root, tile) for tile in self.features).astype(float)
+        root, k = single(self.root), len(self.theta)
+        white = (root @ np.asarray(tile)[:k] for tile in self.features)
+        return self.rows.joined(np.square(tile).sum(0, float) for tile in white)
 
     def covariance_times(self, vector: np.ndarray) -> np.ndarray:
         return self.root.T @ (self.root @ vector)
@@ -171,8 +172,3 @@ def _product_sums(lifted: Array, residuals: Residuals) -> Array:
         return jnp.stack([gram(rows, rows, weights) for rows, weights in parts])
 
     return jax.lax.map(in_system, lifted)
-
-
-@partial(jit, serial=True)
-def _leverages(root: Array, features: Array) -> Array:
-    return jnp.ones_like(root[0]) @ jnp.square(root @ features)

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from jaxbreg.core.numerics.calculus import expand_columns
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.device import on_gpu
-from jaxbreg.core.numerics.pytree import PyTree, floats_as
+from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.values import Positive
 from jaxbreg.data.pool import Pool
@@ -134,15 +134,17 @@ def single(array: ArrayLike) -> np.ndarray:
     return np.asarray(array, np.float32)
 
 
-@partial(jit, serial=True)
 def _in_float32(view: View) -> View:
     """Products of the smooth coordinates are twice as fast in float32."""
-    places, lifted = floats_as(jnp.float32, (view.places, view.lifted))
+    places, lifted = jax.device_put((single(view.places), single(view.lifted)))
     return view._replace(places=places, lifted=lifted)
 
 
 def total(of_tiles: Iterable[PyTree]) -> PyTree:
-    """The total of each tile's sums, on the host and in float64."""
+    """The total of each tile's sums, on the host and in float64.
+
+    An iterator holds only one tile's sums at a time, and a list keeps the device busy.
+    """
     on_host = (jax.tree.map(lambda part: np.asarray(part, float), sums) for sums in of_tiles)
     return reduce(partial(jax.tree.map, np.add), on_host)
 

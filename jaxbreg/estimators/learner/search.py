@@ -104,7 +104,7 @@ def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Trial:
     rows, k = fit.rows, candidate.size
     features = [_features(candidate.basis, view) for view in rows.views]
     tiles = features, fit.features, fit.tiles, rows.counts
-    slopes, hessian, shared, (power, acted_on) = total(map(_moments, *tiles))
+    slopes, hessian, shared, (power, acted_on) = total([*map(_moments, *tiles)])
     shared = shared[:k, : len(fit.theta)]
 
     # The Schur complement is the curvature that is left once the fit's terms have adapted. Along
@@ -129,7 +129,7 @@ def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Trial:
         # Where one sample is rare or the samples are far apart, the score is not quadratic.
         parts = (axes @ step, features), (adaptation, fit.features)
         search = partial(_line_search, [single(padded(part, len(of[0]))) for part, of in parts])
-        rises, variance, observed = total(map(search, *tiles, rows.evidence_shares))
+        rises, variance, observed = total([*map(search, *tiles, rows.evidence_shares)])
         falls = -rises - LENGTHS * (fit.ridges * fit.theta @ adaptation)
         falls -= LENGTHS**2 * (step @ step / deviation**2 + fit.ridges @ adaptation**2) / 2
         # A heavy row counts as several observations in the score, but is the evidence of one.

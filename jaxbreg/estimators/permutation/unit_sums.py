@@ -59,7 +59,7 @@ class UnitSums:
     ) -> np.ndarray:
         """The `WIDTH` features of the rows' coordinates, for each of their settings."""
         entries = self.units.entries.thinned(WORK // len(settings), self.rng)
-        sums = [np.zeros((self.length, WIDTH), np.float32)] * len(settings)
+        sums = [jax.device_put(np.zeros((self.length, WIDTH), np.float32))] * len(settings)
         for rows, units, counts in zip(
             *(in_parts(part, 2 * self.length) for part in entries), strict=True
         ):
@@ -70,7 +70,7 @@ class UnitSums:
                 _add(features, old, *tile, setting)
                 for old, setting in zip(sums, settings, strict=True)
             ]
-            jax.block_until_ready(sums[-1])  # Otherwise queued tiles would fill the memory.
+            sums[-1].block_until_ready()  # Otherwise queued tiles would fill the memory.
         return self._centred(np.hstack(sums), self._sizes(entries))
 
     def variances(self, sums: np.ndarray) -> np.ndarray:
