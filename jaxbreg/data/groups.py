@@ -1,4 +1,7 @@
-"""Rows that depend on each other: their labels as codes, and a check for those that have none."""
+"""Rows that depend on each other: their labels as codes, and category codes that count them once.
+
+Without labels, a check looks for neighbours that are alike, as a subject's visits or a series are.
+"""
 
 import dataclasses
 import math

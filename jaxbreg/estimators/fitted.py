@@ -1,4 +1,7 @@
-"""A fitted result: a pure function of encoded rows, and the encoding that makes those rows."""
+"""A fitted result: a pure function of encoded rows, and the encoding that makes those rows.
+
+The plainest such function is a model with its fitted parameters.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""From a fitted ratio or difference to a divergence and its interval.
+"""From a fitted ratio's values on the rows to a divergence and its interval.
 
 Three estimates bracket E_q φ(r). The plug-in is the fitted model's own value, which a ridge
 shrinks. The variational bound, E_p φ′(r) − E_q[r φ′(r) − φ(r)], is minus the Bregman score of φ,

@@ -164,6 +164,5 @@ def _add(
         return [histograms(view.cells, *pair) for pair in ((-np.asarray(slope), curvature), counts)]
 
     parts = np.split(values, range(rows.length, len(values), rows.length))
-    return np.array(
-        total(map(of_tile, in_parts(pool.points, rows.length), rows.tiled(counts), parts))
-    )
+    tiles = in_parts(pool.points, rows.length), rows.tiled(counts), parts
+    return np.array(total(map(of_tile, *tiles)))

@@ -100,9 +100,8 @@ def _log_factors(
     dense, shares = members[:, None] * factors[:-1], members * np.exp(-occam[-1])
     totals = np.zeros((MODELS, len(priors), len(tiles) * LABELLINGS))
     by_feature = sums, dense.reshape(-1, len(owners)), factors[-1], shares
-    for part in zip(
-        *(in_parts(np.asarray(a, np.float32), WIDTH, -1) for a in by_feature), strict=True
-    ):
+    parts = (in_parts(np.asarray(array, np.float32), WIDTH, -1) for array in by_feature)
+    for part in zip(*parts, strict=True):
         on_device = jax.device_put(part)
         totals += np.concatenate([_gains(signs, *on_device) for signs in tiles], -1)
     for k, (model, size) in enumerate(zip(batch, sizes, strict=True)):

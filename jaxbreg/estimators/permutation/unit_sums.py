@@ -47,9 +47,8 @@ class UnitSums:
         """The indicators of cells 0 to `count` − 1. A row in none of them has the cell `count`."""
         rows, units, counts = self.units.entries
         sums = np.bincount(units * (count + 1) + cells[rows], counts, self.length * (count + 1))
-        return self._centred(
-            sums.reshape(self.length, -1)[:, :count].astype(np.float32), self.sizes
-        )
+        by_unit = sums.reshape(self.length, -1)[:, :count]
+        return self._centred(by_unit.astype(np.float32), self.sizes)
 
     def of_features(
         self,
@@ -60,9 +59,8 @@ class UnitSums:
         """The `WIDTH` features of the rows' coordinates, for each of their settings."""
         entries = self.units.entries.thinned(WORK // len(settings), self.rng)
         sums = [jax.device_put(np.zeros((self.length, WIDTH), np.float32))] * len(settings)
-        for rows, units, counts in zip(
-            *(in_parts(part, 2 * self.length) for part in entries), strict=True
-        ):
+        tiles = (in_parts(field, 2 * self.length) for field in entries)
+        for rows, units, counts in zip(*tiles, strict=True):
             points = np.asarray(coordinates(rows), np.float32)
             points = padded(points, len(rows), padded_columns(points.shape[1]))
             tile = jax.device_put((units.astype(np.int32), counts.astype(np.float32), points))
