@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import pytest
 from helpers import approx
 
 import jaxbreg as jb
+from jaxbreg.batch.cores import Cores
+from jaxbreg.batch.map_batch import run_stages
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["cpu", "gpu"])
 
@@ -136,3 +139,13 @@ def test_batches_of_matrices_are_factored_inside_branches_and_loops():
     expected = np.linalg.cholesky(a @ a.mT), np.linalg.svdvals(a), np.abs(np.linalg.qr(a)[0])
     for actual, truth in zip(jb.map_batch(factors, a), expected, strict=True):
         np.testing.assert_allclose(actual, truth, atol=1e-4)
+
+
+def test_a_batch_is_traced_again_under_another_setting():
+    """Its stages are kept from call to call, but not across a change that JAX's traces can see."""
+    stage = jax.tree_util.Partial(lambda workers, active, rows: rows + jnp.arange(3.0))
+    run = partial(run_stages, Cores(2), [stage], np.ones((2, 3), np.float32), np.arange(2))
+    with jax.numpy_rank_promotion("allow"):
+        assert run().tolist() == 2 * [[1, 2, 3]]
+    with jax.numpy_rank_promotion("raise"), pytest.raises(ValueError, match="rank_promotion"):
+        run()

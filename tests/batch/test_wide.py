@@ -14,6 +14,7 @@ from jaxbreg.batch.memory import raise_if_out_of_memory
 from jaxbreg.batch.programs import Pipeline
 from jaxbreg.cli.main import main
 from jaxbreg.core.numerics import compiling, device, lanes, linalg
+from jaxbreg.core.numerics.compiling import for_a_batch
 from jaxbreg.core.numerics.sums import fused_sums
 from jaxbreg.studies.configs.samples import padded_rows
 
@@ -99,8 +100,8 @@ def test_a_branch_under_vmap_runs_only_if_some_replicate_needs_it():
     assert each(jnp.array([[2, 4], [3, 8]])).tolist() == [[2, 4], [6, 8]]
 
 
-@pytest.mark.parametrize("rows", [1, 300])
-def test_fused_sums_are_plain_sums(rows, rng):
+@pytest.mark.parametrize(("rows", "wide"), [(1, True), (300, True), (300, False)])
+def test_fused_sums_are_plain_sums(rows, wide, rng):
     """With more sums than one kernel takes, and inputs of four dtypes."""
 
     def sums(matrix, shift, flag, points, weights):
@@ -113,11 +114,12 @@ def test_fused_sums_are_plain_sums(rows, rng):
         return {"gram": (z * weights[None]) @ z.T, "mapped": mapped, "max": z.max(0) @ weights}
 
     def fused(matrix, shift, flag, *rows):
-        return fused_sums(lambda *rows: sums(matrix, shift, flag, *rows), *rows)
+        with for_a_batch(wide):
+            return fused_sums(lambda *rows: sums(matrix, shift, flag, *rows), *rows)
 
     matrix = rng.normal(size=(10, 3)).astype("float32")
     given = matrix, np.int32(1), True, rng.random((rows, 3)), rng.random(rows)
-    assert "dot_general" not in str(jax.make_jaxpr(fused)(*given))
+    assert str(jax.make_jaxpr(fused)(*given)).count("dot_general") <= (not wide)
     jax.tree.map(np.testing.assert_allclose, jax.jit(fused)(*given), jax.jit(sums)(*given))
 
 

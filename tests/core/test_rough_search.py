@@ -14,7 +14,7 @@ from jaxbreg.core.numerics.compiling import for_our_options, jit
 from jaxbreg.core.numerics.precision import in_float32
 from jaxbreg.core.numerics.special import softplus
 from jaxbreg.core.numerics.sums import weighted_sums
-from jaxbreg.core.problem import Problem
+from jaxbreg.core.problem import Effort, Problem
 from jaxbreg.core.stages import Turn, finish, in_turns, prepare, solve
 from jaxbreg.core.thinning import one_of_each_equal_group, one_of_each_group
 from jaxbreg.core.tiles import Tiles
@@ -153,6 +153,36 @@ def test_sums_in_one_pass_match_a_product(shape, rng):
         sums, slopes = jax.jvp(partial(weighted_sums, values), (weights,), (weights**2,))
     assert sums == approx(values @ weights)
     assert slopes == approx(values @ weights**2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_softplus_keeps_every_digit(dtype):
+    x = np.r_[np.linspace(-80, 80, 1601), -np.inf, np.inf, np.nan].astype(dtype)
+    with np.errstate(invalid="ignore"):
+        expected = np.logaddexp(0, x.astype(float))
+    np.testing.assert_allclose(jax.jit(softplus)(x), expected, 4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("effort", [None, Effort.SINGLE])
+def test_nodes_read_as_rows_give_the_derivatives_of_the_loss(effort, rng):
+    def log_density(theta, x):
+        return jax.scipy.stats.t.logpdf(x, 4, theta["mu"], jnp.exp(theta["log_width"]))
+
+    model = jb.Scaled(jb.DensityModel(log_density, {"mu": 0.3, "log_width": 0.2}))
+    score, _, model, samples = checked_method(
+        jb.DensityPower(0.5), None, model, rng.normal(size=300), None
+    )
+
+    @jit
+    def both(score, model, samples):
+        setup, first = prepare(model, Tiles.of_samples(samples, True))
+        problem = Problem(score, None, *setup)
+        loss, origin = problem.around(first.theta)
+        expansion = problem._replace(effort=effort and jnp.int32(effort)).expand(first.theta)
+        return expansion, (loss(origin), jax.grad(loss)(origin), jax.hessian(loss)(origin))
+
+    for found, expected in zip(*both(score, model, samples), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 if effort else 1e-12)
 
 
 @pytest.mark.slow
