@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,15 @@ import numpy as np
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.data.inputs import whole_number
 from jaxbreg.tables.changes.cleaning import filled, rescaled, sharpened, usual, without_outliers
-from jaxbreg.tables.changes.memory import whitened
+from jaxbreg.tables.changes.levels import plain_steps
+from jaxbreg.tables.changes.memory import TINY, whitened
 from jaxbreg.tables.changes.seasons import season
 from jaxbreg.tables.changes.series import Series
-from jaxbreg.tables.changes.shifts import changes_within, is_drifting
+from jaxbreg.tables.changes.shifts import shift_changes
 from jaxbreg.tables.changes.trends import trend_changes
 
 JITTER, LEAST_JITTER = 0.15, 1e-6  # of a usual step, and of a column's range
-TREND_SHARE = 2 / 3  # of the level. The ranks get less, since a fit's residuals keep some memory.
+TREND_SHARE = 2 / 3  # of the level. The ranks get the rest, since either search may raise an alarm.
 
 
 def change_points(
@@ -54,21 +56,39 @@ def change_points(
 
 def _changes(columns: np.ndarray, shortest: int, threshold: float) -> list[int]:
     """Take out the seasons, then any trends and memory, and search the ranks of what is left."""
-    n, columns = columns.shape[1], np.array([rescaled(column) for column in columns])
-    seasons = np.array([season(filled(without_outliers(column, shortest))) for column in columns])
+    columns = np.array([rescaled(column) for column in columns])
+    clean = (filled(without_outliers(column, shortest)) for column in columns)
+    seasons = np.array([season(column, shortest, threshold) for column in clean])
     least = LEAST_JITTER * (np.nanmax(columns, 1) - np.nanmin(columns, 1))
     columns -= seasons
-    ends = np.array([0, n])
-    if (drifting := is_drifting(columns, shortest, threshold)).any():
-        clean = [without_outliers(column, shortest) for column in columns[drifting]]
-        sharp = np.array([*map(sharpened, clean)])
-        # Either search may raise a false alarm, so the two share the level.
-        ends, shocks = trend_changes(sharp, shortest, threshold - math.log(TREND_SHARE))
+    steps, drifting = plain_steps(columns, shortest, threshold)
+    stretches = [steps]
+    if drifting.any():
+        columns, stretches = _without_drift(columns, drifting, shortest, threshold)
         threshold -= math.log(1 - TREND_SHARE)
-        # The outliers stay, since they may be a change of spread or shape.
-        columns[drifting] += np.array([*map(whitened, shocks)]) - [*map(filled, clean)]
     # Ranks would magnify the small errors of a fit to tied values, so a fixed jitter hides those.
-    jitter = np.random.default_rng(0).normal(size=n)
+    jitter = np.random.default_rng(0).normal(size=columns.shape[1])
     for j in np.flatnonzero(drifting | seasons.any(1)):
         columns[j] += (JITTER * usual(np.diff(filled(columns[j]))) + least[j]) * np.roll(jitter, j)
-    return sorted([*ends[1:-1], *changes_within(ends, columns, shortest, threshold, n)])
+    found = (shift_changes(columns, ends, shortest, threshold) for ends in stretches)
+    return [row for ends in found for row in ends[1:]][:-1]
+
+
+def _without_drift(
+    columns: np.ndarray, drifting: np.ndarray, shortest: int, threshold: float
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The columns as independent rows, and the ends known so far in each separate stretch."""
+    clean = [without_outliers(column, shortest) for column in columns[drifting]]
+    values, sharp = np.array([*map(filled, clean)]), np.array([*map(sharpened, clean)])
+    ends, shocks = trend_changes(sharp, shortest, threshold - math.log(TREND_SHARE))
+    # That search takes many small steps for a wandering level. They are plain after an AR(1)
+    # filter whose slope comes from differences, which steps hardly touch (Chakar and others, 2017).
+    slopes = (values[:, 2:] - values[:, :-2]).var(1) / (np.diff(values).var(1) + TINY) - 1
+    filtered = columns.copy()
+    filtered[drifting] -= slopes.clip(0, 1)[:, None] * np.c_[values[:, 0], values[:, :-1]]
+    steps, still_drifting = plain_steps(filtered, shortest, threshold)
+    if len(steps) > len(ends) + 2 and not still_drifting.any():
+        return filtered, [steps]
+    # The outliers stay, since they may be a change of spread or shape.
+    columns[drifting] += np.array([*map(whitened, shocks)]) - values
+    return columns, [*map(np.array, pairwise(ends))]

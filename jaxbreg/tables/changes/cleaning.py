@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxbreg.tables.changes.memory import TINY
 
 USUAL, FAR = 0.9, 2.0  # A size is far if it is over twice the 90% quantile of such sizes.
-SUDDEN = 3.0  # such quantiles. A smooth series seldom takes a step this large.
+SUDDEN = 4.0  # upper quartiles of the moves over as many rows, or 4.6 normal deviations
 LOG_PRICE = 3.0  # nats
 LASTING = 5  # rows. A shorter excursion is an outlier, unless segments may be that short.
 
@@ -57,11 +57,11 @@ def sharpened(column: np.ndarray) -> np.ndarray:
     """A far move that takes a few rows is made at once, at its largest step."""
     values, column = filled(column), column.copy()
     sizes = np.abs(steps := np.diff(values))
-    signs = np.sign(steps) * (sizes > (unit := usual(steps)))
-    edges = np.flatnonzero(np.diff(signs, prepend=0, append=0))
-    runs = np.array([edges[:-1], edges[1:]]).T
-    for start, end in runs[np.isin(np.diff(edges), range(2, LASTING + 1))]:
-        if max(sizes[start:end].max() / SUDDEN, sizes[start:end].mean() / FAR) > unit:
-            row = start + 1 + sizes[start:end].argmax()
+    edges = np.flatnonzero(np.diff(np.sign(steps) * (sizes > usual(steps)), prepend=0, append=0))
+    for rows in set(np.diff(edges)) & set(range(2, LASTING + 1)):
+        moves = values[rows:] - values[:-rows]
+        moves, starts = np.abs(moves - np.median(moves)), edges[:-1][np.diff(edges) == rows]
+        for start in starts[moves[starts] > SUDDEN * np.quantile(moves, 0.75)]:
+            row, end = start + 1 + sizes[start : start + rows].argmax(), start + rows
             column[start + 1 : row], column[row:end] = values[start], values[end]
     return column

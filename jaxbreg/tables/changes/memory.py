@@ -8,12 +8,9 @@ TINY = 1e-100
 
 
 def past_means(values: np.ndarray, since: np.ndarray | None = None) -> np.ndarray:
-    """For each span, the mean before each row, of at most `since` rows if that is given.
-
-    Otherwise the rows before the first count as 0.
-    """
+    """For each span, the mean before each row, of at most `since` rows if that is given."""
     rows, sums = np.arange(len(values)), np.concatenate([[0], np.cumsum(values, dtype=float)])
-    reach = SPANS[:, None] if since is None else np.minimum(SPANS[:, None], since)
+    reach = np.minimum(SPANS[:, None], rows if since is None else since)
     return (sums[:-1] - sums.take(rows - reach, mode="clip")) / np.maximum(reach, 1)
 
 
@@ -50,8 +47,9 @@ def normal_cost(residuals: np.ndarray) -> float:
     return len(residuals) / 2 * np.log(residuals @ residuals + 1e-9)
 
 
-def drift_cost(values: np.ndarray, price: float = PRICE, time: np.ndarray | None = None) -> float:
-    """The cost of the values as a constant, a trend in `time` or a level that wanders."""
-    values, time = values - values.mean(), np.linspace(-1, 1, len(values)) if time is None else time
-    left, paid = unpredicted(values, np.vstack([time, past_means(values)]), price, signed=1)
+def drift_cost(values: np.ndarray, price: float = PRICE, trends: np.ndarray | None = None) -> float:
+    """The cost of the values as a constant, a level that wanders, and a line or other `trends`."""
+    values = values - values.mean()
+    trends = np.linspace(-1, 1, len(values))[None] if trends is None else trends
+    left, paid = unpredicted(values, np.vstack([trends, past_means(values)]), price, len(trends))
     return normal_cost(left) + paid

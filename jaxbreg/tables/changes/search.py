@@ -26,6 +26,11 @@ def windows_of(ends: np.ndarray) -> np.ndarray:
     return np.array([ends[:-2], ends[1:-1], ends[2:]])
 
 
+def rows_since(ends: np.ndarray) -> np.ndarray:
+    """For each row, how many of its segment come before it."""
+    return np.arange(ends[-1]) - np.repeat(ends[:-1], np.diff(ends))
+
+
 def search_cost(rows: int, start: Any, split: Any, end: Any) -> np.ndarray:
     """The logarithm of how many separate splits with sides this long the rows could hold."""
     return np.log(rows / (split - start) + rows / (end - split))

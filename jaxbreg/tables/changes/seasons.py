@@ -3,35 +3,37 @@
 import numpy as np
 
 from jaxbreg.tables.changes.cleaning import clipped
+from jaxbreg.tables.changes.levels import steps_of, without_levels
 from jaxbreg.tables.changes.memory import TINY, drift_cost, normal_cost, whitened
 
 FEWEST_CYCLES, MOST_WAVES = 2.5, 24
 PADDING = 4  # frequencies tried for each row, at least
 FIRST_PRICE, LATER_PRICE = 7.0, 3.0  # nats for a wave, beyond the log of the number of rows
+STEP_PRICE = 3.5  # nats, for each step that competes with a season
 LONG_LEVEL = 12  # rows
 SQUARE = 0.87  # A square wave explains 0.81 of a sine's variance.
 
 
-def season(values: np.ndarray) -> np.ndarray:
-    """The sum of the waves. It is 0 if they only trace two long levels, which are segments."""
-    found = np.zeros(len(values))
+def season(values: np.ndarray, shortest: int, threshold: float) -> np.ndarray:
+    """The sum of the waves. It is 0 if they only trace long levels, which are segments."""
+    found, paid = np.zeros(len(values)), 0.0
     for _ in range(MOST_WAVES):
-        price = LATER_PRICE if found.any() else FIRST_PRICE
+        price = np.log(len(values)) + (LATER_PRICE if paid else FIRST_PRICE)
         if (wave := _strongest_wave(values - found, price)) is None:
             break
-        found += wave
-    return 0 * found if _traces_levels(found, values) else found
+        found, paid = found + wave, paid + price
+        square = np.sign(found - (found.max() + found.min()) / 2)
+        is_slow = 0 < np.count_nonzero(np.diff(square)) < len(values) / LONG_LEVEL
+        if is_slow and np.corrcoef(square, found)[0, 1] ** 2 > SQUARE:
+            return 0 * found
 
+    def cost(values: np.ndarray) -> float:
+        (ends,) = steps_of(values[None], shortest, threshold)
+        left, steps = without_levels(values, ends, STEP_PRICE)
+        return min(drift_cost(values), drift_cost(left) + steps)
 
-def _traces_levels(waves: np.ndarray, values: np.ndarray) -> bool:
-    """Whether a slow square wave is much like the waves, or fits the values better than they do."""
-    square = np.sign(waves - (waves.max() + waves.min()) / 2)
-    if not 0 < np.count_nonzero(np.diff(square)) < len(values) / LONG_LEVEL:
-        return False
-    likeness = np.corrcoef(square, waves)[0, 1]
-    # The waves are the square wave's projection, so it is larger than they are.
-    levels = square / square.std() * waves.std() / likeness
-    return likeness**2 > SQUARE or drift_cost(values - levels) < drift_cost(values - waves)
+    # Small steps at even intervals make waves too, so a slow season must beat them.
+    return 0 * found if paid and is_slow and cost(values) < cost(values - found) + paid else found
 
 
 def _strongest_wave(values: np.ndarray, price: float) -> np.ndarray | None:
@@ -53,4 +55,4 @@ def _strongest_wave(values: np.ndarray, price: float) -> np.ndarray | None:
     design = np.vstack([terms[:, 1:] - phi * terms[:, :-1], np.ones(n - 1), time[1:]])
     sizes = np.linalg.lstsq(design @ design.T, design @ shocks, rcond=1e-6)[0]
     gain = normal_cost(whitened(shocks)) - normal_cost(whitened(shocks - sizes[:2] @ design[:2]))
-    return sizes[:4] @ terms if gain > np.log(n) + price else None
+    return sizes[:4] @ terms if gain > price else None

@@ -1,144 +1,234 @@
 """Changes of any kind between rows that are nearly independent, from features of their ranks."""
 
-import itertools
 from functools import cache, partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.data.ranks import Ranking, normal_quantiles
 from jaxbreg.tables.changes.cleaning import filled
-from jaxbreg.tables.changes.features import (
-    Families,
-    evidence_of,
-    families_of,
-    ranks_of,
-    standardised,
-)
-from jaxbreg.tables.changes.memory import PRICE, SPANS, drift_cost, normal_cost, past_means
-from jaxbreg.tables.changes.search import best_splits, blocks, eliminate, search_cost
+from jaxbreg.tables.changes.memory import SPANS, drift_cost, past_means
+from jaxbreg.tables.changes.search import best_splits, eliminate, search_cost
 
+WAVES = {2: 6, 20: 4}  # cosines of each column's ranks, for up to this many columns
+PAIRED_COLUMNS, PAIRED_WAVE_COLUMNS, PRINCIPAL_AXES = 20, 4, 8
+RIDGE = 0.03
 MARGIN = 1.0  # nats, for trying several families of features
-SLACK = 2.0  # nats by which a proposal may fall short of the threshold
-DRIFT_PRICE = 4.0  # nats, for a sign that a column's rows are not independent
-CLEAR = 6.5  # nats beyond the threshold, for a step that is no piece of a trend
-CHANGE_PRICE, LEVEL_PRICE = 5.0, 1.5  # nats. The columns share the first, and each pays the second.
+INTERVALS_AT_ONCE = 1024
 TILTS = 2 ** np.linspace(-1.5, 2, 6)  # times the normal approximation's best
 NEAR = 25  # rows by which the values may move a change
-HELPFUL = 0.25  # A family helps to place a change if it has this share of the best one's evidence.
 
 
-def shift_changes(columns: np.ndarray, shortest: int, threshold: float, rows: int) -> list[int]:
-    """The changes in columns (d, n), which are a stretch of a series of `rows` rows."""
-    if (n := columns.shape[1]) < 2 * shortest:
-        return []
+def shift_changes(
+    columns: np.ndarray, ends: np.ndarray, shortest: int, threshold: float
+) -> np.ndarray:
+    """The ends of the segments in a stretch of columns (d, n), from those known so far.
+
+    A new change must beat a drift between its neighbours. After that it is only tested against a
+    shuffle, since a dropped neighbour would look like a drift and take all the others with it.
+    """
+    rows, searched = columns.shape[1], set()
 
     @cache
-    def tested(start: int, end: int) -> tuple[int, float]:
-        row, evidence = _best_split(columns[:, start:end], shortest, rows)
-        return start + row, evidence
+    def tested(start: int, end: int) -> tuple[int, float, float]:
+        row, shuffled, strict = _best_split(columns[:, start:end], shortest, rows)
+        return start + row, shuffled, strict
 
-    def move(windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        splits, evidence = zip(*map(tested, windows[0], windows[2]), strict=True)
-        return np.array(splits), np.array(evidence)
+    def move(windows: np.ndarray, is_new: bool) -> tuple[np.ndarray, np.ndarray]:
+        splits, shuffled, strict = np.transpose([*map(tested, windows[0], windows[2])])
+        return splits, strict if is_new else shuffled
 
-    ends = _proposals(families_of(columns), shortest, threshold - SLACK + np.log(rows / n))
-    if len(ends := eliminate(ends, move, threshold + MARGIN)) == 2:
+    while True:
+        # As in Benjamini and Hochberg's test, each of k segments has k times the level.
+        ends = eliminate(ends, partial(move, is_new=False), threshold - np.log(len(ends) - 1))
+        found = []
+        for start, end in set(pairwise(ends)) - searched:
+            proposed = _proposals(columns[:, start:end], shortest, threshold + np.log(rows))
+            inner = np.sort([start, *(start + row for row in proposed), end])
+            for least in -np.inf, threshold:  # All are placed before any is judged.
+                inner = eliminate(inner, partial(move, is_new=True), least)
+            found += [*inner[1:-1]]
+        if not found:
+            return ends
+        searched.update(pairwise(ends))
+        ends = np.sort([*ends, *found])
+
+
+def standardised(values: np.ndarray) -> np.ndarray:
+    """Along the last axis. What is constant but for rounding becomes 0."""
+    values = values - values.mean(-1, keepdims=True)
+    variances = np.vecdot(values, values) / values.shape[-1]
+    values *= ((variances > 1e-10) / np.sqrt(variances + 1e-20))[..., None]
+    return values
+
+
+def ranks_of(columns: np.ndarray) -> np.ndarray:
+    """Middle ranks (d, n), from 0 to 1. A missing cell has the middle one."""
+    ranks = np.full(columns.shape, 0.5, np.float32)
+    for filling, column, present in zip(ranks, columns, ~np.isnan(columns), strict=True):
+        if present.any():
+            ranking = Ranking.of(column[present])
+            filling[present] = ranking.ranks[ranking.of_row]
+    return ranks
+
+
+def _features(columns: np.ndarray) -> list[np.ndarray]:
+    """Families of standardised features (k, n), for the level, spread, shape and dependence."""
+    (d, n), ranks = columns.shape, ranks_of(columns)
+    scores = standardised(normal_quantiles(ranks))
+    # The sums of a few squares or products are nearly normal only if no value or row is large.
+    bounded = scores.clip(-1.5, 1.5)
+    factors, (left, right) = bounded / np.sqrt(4 + np.square(bounded).sum(0)), np.triu_indices(d, 1)
+    if d > PAIRED_COLUMNS:
+        factors = np.linalg.eigh(factors @ factors.T)[1][:, -PRINCIPAL_AXES:].T @ factors
+        left, right = np.triu_indices(PRINCIPAL_AXES)
+    count = next((count for most, count in WAVES.items() if d <= most), 0)
+    waves = np.cos(np.pi * np.arange(1, count + 1, dtype=np.float32)[:, None, None] * ranks)
+    families = [scores, bounded**2, waves, factors[left] * factors[right]]
+    if d <= PAIRED_WAVE_COLUMNS:
+        families.append(waves[[0, 1, 1]][:, left] * waves[[1, 0, 1]][:, right])
+    return [standardised(family.reshape(-1, n)) for family in families if family.size]
+
+
+def _evidence_of(chi_square: np.ndarray, freedom: np.ndarray | float) -> np.ndarray:
+    """−log of Chernoff's bound on the chance of exceeding it. Below the mean it breaks ties."""
+    ratio = chi_square / freedom
+    return freedom / 2 * (ratio - 1 - np.log(np.maximum(ratio, 1))) / np.where(ratio < 1, 100, 1)
+
+
+class Families(NamedTuple):
+    """Cumulative sums (n + 1, k) of all features, and each family's place and whitening."""
+
+    sums: np.ndarray
+    places: list[slice]
+    whitenings: tuple[np.ndarray, ...]
+    freedoms: np.ndarray
+
+    @classmethod
+    def of(cls, features: list[np.ndarray], by_differences: bool = False) -> "Families":
+        """The noise may come from the differences of neighbouring rows, which few changes touch."""
+        ends = [0, *accumulate(map(len, features))]
+        places, n = [slice(*pair) for pair in pairwise(ends)], features[0].shape[1]
+        noises = (np.diff(family) / 2**0.5 if by_differences else family for family in features)
+        deviations, whitenings, freedoms = zip(*map(_whitening, noises), strict=True)
+        sums = np.zeros((n + 1, ends[-1]), np.float32)
+        for family, unit, place in zip(features, deviations, places, strict=True):
+            np.cumsum(family.T / unit, 0, out=sums[1:, place])
+        freedom = np.array(freedoms, np.float32)
+        if by_differences:  # The rows are then whitened out of sample, which lengthens them.
+            freedom *= 1 + 1.5 * freedom / n
+        return cls(sums, places, whitenings, freedom)
+
+    def gaps(self, start: np.ndarray, split: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """The means after the splits less those before them (k, splits), in standard errors."""
+        share = ((split - start) / (end - start)).astype(np.float32)
+        first = self.sums.take(start, 0)
+        gaps = share[..., None] * (self.sums.take(end, 0) - first)
+        gaps += first
+        gaps -= self.sums.take(split, 0)
+        errors = np.sqrt(share * (end - split).astype(np.float32))
+        # Sums and maxima over the features are much quicker with that axis first in memory.
+        return np.divide(gaps.reshape(split.size, -1).T, errors.ravel(), order="C")
+
+    def evidence(self, gaps: np.ndarray) -> np.ndarray:
+        """That of each family and then of the best single feature, by the normal approximation."""
+        pairs = zip(self.whitenings, self.places, strict=True)
+        whites = (whitening @ gaps[place] for whitening, place in pairs)
+        chi_squares = np.array([np.einsum("ks,ks->s", white, white) for white in whites])
+        single = _evidence_of(np.square(gaps).max(0), 1) - np.log(len(gaps))
+        return np.vstack([_evidence_of(chi_squares, self.freedoms[:, None]), single])
+
+    def gain(
+        self, start: np.ndarray, split: np.ndarray, end: np.ndarray, noise: np.ndarray | int = 1
+    ) -> np.ndarray:
+        """The best evidence for each split, net of the search, if the gaps have this `noise`."""
+        evidence = self.evidence(self.gaps(start, split, end) / noise).max(0).reshape(split.shape)
+        return evidence - search_cost(len(self.sums), start, split, end)
+
+
+def _whitening(noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """The deviations, a matrix that then whitens but for a ridge, and the degrees of freedom."""
+    (k, n), covariance = noise.shape, (noise @ noise.T).astype(float) / noise.shape[1]
+    deviations = np.sqrt(covariance.diagonal() + 1e-3)
+    correlation = covariance / np.outer(deviations, deviations)
+    ridge = RIDGE + np.trace(correlation) / n
+    whitening = np.linalg.inv(np.linalg.cholesky(correlation + ridge * np.eye(k)))
+    freedom = max(k - ridge * np.square(whitening).sum(), 1)
+    return deviations.astype(np.float32), whitening.astype(np.float32), freedom
+
+
+def _proposals(columns: np.ndarray, shortest: int, threshold: float) -> list[int]:
+    """The ends of intervals that differ from the other rows, as in circular binary segmentation.
+
+    The lengths grow by half, and intervals of one length overlap by two thirds (Kovács's seeded
+    intervals). Of those that meet, only the one with the most evidence is kept.
+    """
+    if (n := columns.shape[1]) < 2 * shortest:
         return []
-    # A segment's own ranks show what its neighbours hid.
-    inner = changes_within(ends, columns, shortest, threshold, rows)
-    return eliminate(np.sort([*ends, *inner]), move, threshold + MARGIN)[1:-1].tolist()
+    families = Families.of(_features(columns), by_differences=True)
+    scales = np.geomspace(shortest, n // 2, int(np.log(n / shortest) / np.log(1.5)) + 1).astype(int)
+    grids = [np.linspace(0, n - length, 3 * n // length).astype(int) for length in scales]
+    starts, lengths = np.concatenate(grids), np.repeat(scales, [*map(len, grids)])
+    ends, errors = starts + lengths, np.sqrt(lengths * (1 - lengths / n), dtype=np.float32)
+    # A single change is seldom at an end of the grid, so an interval that needs only one has slack.
+    evidence = np.log(lengths) + np.where((starts > 0) & (ends < n), -MARGIN, MARGIN)
+    for some in np.array_split(np.arange(len(starts)), 1 + len(starts) // INTERVALS_AT_ONCE):
+        sums = families.sums.take(ends[some], 0) - families.sums.take(starts[some], 0)
+        evidence[some] += families.evidence(np.divide(sums.T, errors[some], order="C")).max(0)
+    found, taken = [], np.zeros(n, bool)
+    for i in np.argsort(-evidence)[: np.count_nonzero(evidence + 2 * MARGIN > threshold)]:
+        if not taken[starts[i] : ends[i]].any():
+            taken[max(starts[i] - shortest, 0) : ends[i] + shortest] = True
+            found += [starts[i], ends[i]]
+    return [row for row in found if shortest <= row <= n - shortest]
 
 
-def changes_within(
-    ends: np.ndarray, columns: np.ndarray, shortest: int, threshold: float, rows: int
-) -> list[int]:
-    """The changes that each segment holds."""
-    return [
-        start + row
-        for start, end in itertools.pairwise(ends)
-        for row in shift_changes(columns[:, start:end], shortest, threshold, rows)
-    ]
-
-
-def is_drifting(columns: np.ndarray, shortest: int, threshold: float) -> np.ndarray:
-    """For each column, whether its ranks are more than steps and independent noise."""
-    ranks, price = standardised(ranks_of(columns)).astype(float), DRIFT_PRICE + np.log(len(columns))
-    costs = np.array([drift_cost(own, price) for own in ranks])
-    if not (suspect := costs < [normal_cost(own) - 1e-3 for own in ranks]).any():
-        return suspect
-    # Only clear steps count, since a weak one may be a piece of a mild trend.
-    ends = _proposals([ranks[suspect].astype(np.float32)], shortest, threshold + CLEAR)
-    lengths, step_price = np.diff(ends), LEVEL_PRICE + CHANGE_PRICE / suspect.sum()
-    time = np.arange(ends[-1]) - np.repeat((ends[:-1] + ends[1:] - 1) / 2, lengths)
-    for j in np.flatnonzero(suspect):
-        means = np.add.reduceat(ranks[j], ends[:-1]) / lengths
-        left = ranks[j] - np.repeat(means, lengths)
-        gains = np.diff(means) ** 2 / (1 / lengths[1:] + 1 / lengths[:-1]) / (2 * left.var() + 1e-9)
-        steps = normal_cost(left) + np.minimum(gains, step_price).sum()
-        # Ranks within segments have one variance throughout, as the test of their memory needs.
-        parts = np.split(columns[j : j + 1], ends[1:-1], 1)
-        within = np.hstack([ranks_of(part) for part in parts])[0].astype(float) - 0.5
-        has_memory = (
-            drift_cost(within, PRICE + 2 * np.log(len(columns)), time) < normal_cost(within) - 1e-3
-        )
-        suspect[j] = has_memory or costs[j] - price < steps
-    return suspect
-
-
-def _proposals(features: list[np.ndarray], shortest: int, threshold: float) -> np.ndarray:
-    """The noise comes from the differences of neighbouring rows, which few changes touch."""
-    families = Families.of(features, (np.diff(own) / 2**0.5 for own in features))
-    move = partial(best_splits, families.evidence, shortest)
-    return eliminate(blocks(features[0].shape[1], shortest), move, threshold)
-
-
-def _best_split(columns: np.ndarray, shortest: int, rows: int) -> tuple[int, float]:
-    """The likeliest change in a stretch, and its evidence."""
-    n, features = columns.shape[1], families_of(columns)
-    families, window = Families.of(features, features), np.array([[0], [n // 2], [n]])
-    window[1], _ = best_splits(families.evidence, shortest, window)
-    # A contrast is the combination of a family, or its one feature, that differs most at the row.
-    row, choice, contrasts = window[1, 0], np.log(sum(map(len, features))), []
-    all_gaps = families.gaps(*window)[:, 0]
-    for i, values in enumerate(features):
-        gaps, whitening = all_gaps[families.places[i]], families.whitenings[i]
-        white, j = whitening @ gaps, np.abs(gaps).argmax()
-        contrasts.append((white @ white, families.freedoms[i], 0, white @ whitening @ values))
-        contrasts.append((gaps[j] ** 2, 1, choice, gaps[j] * values[j]))
-    rough = np.array([evidence_of(chi, freedom) - paid for chi, freedom, paid, _ in contrasts])
-    evidence = max(_evidence(row, rows, *contrasts[i]) for i in np.argsort(-rough)[:2])
-    weights = rough * (rough > HELPFUL * rough.max()) + 1e-9
-    contrast = ranks_of(weights[None] @ standardised(np.array([own[-1] for own in contrasts])))
-    row = _likeliest_step(contrast, shortest, n - shortest)
-    # Ranks cannot see how wide a jump is, so the values may place it better.
-    near = max(row - NEAR, shortest), min(row + NEAR, n - shortest)
-    values = np.vstack([*map(filled, columns[~np.isnan(columns).all(1)]), contrast])
-    return _likeliest_step(values, *near), evidence
-
-
-def _evidence(
-    row: int, rows: int, chi_square: float, freedom: float, paid: float, contrast: np.ndarray
-) -> float:
-    """The lesser of a test against a shuffle of the rows, and of the step's lead over a drift."""
-    n, contrast = len(contrast), standardised(contrast)
+def _best_split(columns: np.ndarray, shortest: int, rows: int) -> tuple[int, float, float]:
+    """The likeliest change in a stretch, and its evidence against a shuffle and against a drift."""
+    n, features = columns.shape[1], _features(columns)
+    families, window = Families.of(features), np.array([[0], [n // 2], [n]])
+    window[1], _ = best_splits(families.gain, shortest, window)
+    # The contrast is the combination of a family, or the one feature, that differs most at the row.
+    row, gaps = window[1, 0], families.gaps(*window)
+    if (best := families.evidence(gaps).argmax()) < len(features):
+        white = families.whitenings[best] @ gaps[families.places[best], 0]
+        contrast = standardised(white @ families.whitenings[best] @ features[best])
+        chi_square, freedom, paid = white @ white, families.freedoms[best], 0.0
+    else:
+        best = np.abs(gaps).argmax()
+        contrast = np.sign(gaps[best]) * np.vstack(features)[best]
+        chi_square, freedom, paid = gaps[best, 0] ** 2, 1, np.log(len(gaps))
+    chi_square *= _tail_correction(contrast, row)
     left = np.concatenate([part - part.mean() for part in np.split(contrast, [row])])
-    total, share = contrast[row:].sum(), 1 - row / n
+    # The long-run variance is that of an AR(1), or Bartlett's, if either is clear of its noise.
+    squares = left @ left + 1e-9
+    rho = min(left[1:] @ left[:-1] / squares, 1 - 1 / n)
+    short = (1 + rho) / (1 - rho) if rho > n**-0.5 else 1
+    sums = past_means(left) * np.minimum(SPANS[:, None], np.arange(n))
+    long = max(short, *np.vecdot(sums, sums) / SPANS / squares / (1 + np.sqrt(4 * SPANS / (3 * n))))
+    shuffled = _evidence_of(chi_square / np.array([short, long]), freedom)
+    shuffled -= paid + search_cost(rows, 0, row, n)
+    # In dependent rows, a step more easily leads a drift by chance.
+    lead = drift_cost(contrast) - drift_cost(left) - 3 * np.log(long)
+    # Ranks cannot see how wide a jump is, so the values may place it better.
+    values = np.vstack([*map(filled, columns[~np.isnan(columns).all(1)]), contrast])
+    row = _likeliest_step(values, max(row - NEAR, shortest), min(row + NEAR, n - shortest))
+    return row, shuffled[0] - MARGIN, min(shuffled[1], lead) - MARGIN
+
+
+def _tail_correction(contrast: np.ndarray, row: int) -> float:
+    """Chernoff's bound for a shuffle over the normal one, which is too thin for rare values."""
+    n, total, share = len(contrast), contrast[row:].sum(), 1 - row / len(contrast)
     total, share = (total, share) if share < 0.5 else (-total, 1 - share)
     tilts = TILTS * total / (n * share * (1 - share))
-    # Chernoff's bound corrects the normal tail, which is too thin for rare values on a short side.
     exponents = tilts[:, None] * contrast
     tops = exponents.max(1)
     # The offsets keep the expected number of rows on the short side near the true one.
     offsets = tops + np.log(np.exp(exponents - tops[:, None]).mean(1))
     logs = np.log1p(share * np.expm1(exponents - offsets[:, None])).sum(1)
     bound = (tilts * total - offsets * share * n - logs).max()
-    chi_square *= max(bound, 0) / (total**2 / (2 * n * share * (1 - share)) + 1e-9)
-    # Bartlett's long-run variance, less its standard error, at whichever span gives the most.
-    inflation = SPANS * (past_means(left) ** 2).sum(1) / (left @ left + 1e-9)
-    inflation = max(1, *(inflation / (1 + np.sqrt(4 * SPANS / (3 * n)))))
-    shuffled = evidence_of(chi_square / inflation, freedom) - paid
-    # In dependent rows, a step more easily leads a drift by chance.
-    lead = drift_cost(contrast) - drift_cost(left) - 3 * np.log(inflation)
-    return min(shuffled - search_cost(rows, 0, row, n), lead)
+    return max(bound, 0) / (total**2 / (2 * n * share * (1 - share)) + 1e-9)
 
 
 def _likeliest_step(values: np.ndarray, first: int, last: int) -> int:

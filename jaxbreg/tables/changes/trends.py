@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.tables.changes.cleaning import clipped, filled
-from jaxbreg.tables.changes.memory import PRICE, SPANS, TINY, past_means, unpredicted
+from jaxbreg.tables.changes.memory import PRICE, TINY, past_means, unpredicted
 from jaxbreg.tables.changes.search import (
     best_splits,
     blocks,
     eliminate,
+    rows_since,
     search_cost,
     windows_of,
     without_weakest,
@@ -24,8 +25,7 @@ from jaxbreg.tables.changes.search import (
 CHANGE_PRICE = 2.5  # nats, beyond those of the level of the test and of the search
 SLOPE_PRICE, BEND_PRICE = 2.5, 10.0  # nats. A bend costs more than a change, so a kink stays one.
 SLACK = 2.0  # nats by which a change may fall short, and still be scored
-TERMS = 1, 2, 6  # of a segment's polynomial at most: a level, a line or a curve
-FEW = 6  # changes, of which each is tried for removal
+TERMS = 2, 6  # of a segment's polynomial at most: a line or a curve
 DROPPED = 0.2  # the share of the changes that the next segmentation lacks
 FREEDOMS = 6, 100  # of Student's t
 RESOLUTION = 0.1  # of the variance of the steps. A closer fit than this earns little.
@@ -111,15 +111,12 @@ def trend_changes(
             for column, own in zip(values.T, noise, strict=True)
         )
         costs, phi, variance, shocks = map(np.array, zip(*fits, strict=True))
-        refitted, windows = Lines.of(values, phi, variance), windows_of(ends)
-        costs += (refitted.jump_costs(*windows) + refitted.gains(*windows).clip(0, choice)).sum(0)
-        # As in Benjamini and Hochberg's test, the k-th change has k times the level. Otherwise a
-        # wandering level would be cheaper than many clear steps.
-        prices = price + np.log(n / np.diff(ends) / np.arange(len(ends) - 1).clip(1))
-        cost = costs @ weights + prices.sum()
+        refitted = Lines.of(values, phi, variance)
+        costs += refitted.jump_costs(*windows_of(ends)).sum(0)
+        cost = costs @ weights + (price + np.log(n / np.diff(ends))).sum()
         return Segmentation(cost, ends, refitted, shocks)
 
-    move, cost_of = partial(best_splits, gain, shortest), itemgetter(0)
+    move = partial(best_splits, gain, shortest)
     best = last = scored(eliminate(blocks(n, shortest), move, price - SLACK))
     while len(ends := last.ends) > 2:
         lines = last.lines
@@ -129,12 +126,7 @@ def trend_changes(
         least = np.quantile(evidence, DROPPED) if is_settled else price - SLACK
         ends = without_weakest(ends, evidence, least)
         last = scored(eliminate(ends, move, price - SLACK))
-        best = min(best, last, key=cost_of)
-    # The search fits only lines, so a curve may yet replace some of a few changes.
-    last, lines = best, best.lines
-    while 1 < (count := len(last.ends) - 2) <= FEW:
-        last = min((scored(np.delete(last.ends, 1 + i)) for i in range(count)), key=cost_of)
-        best = min(best, last, key=cost_of)
+        best = min(best, last, key=itemgetter(0))
     return best.ends, best.shocks * scale[:, None]
 
 
@@ -156,7 +148,7 @@ def _fit(
 ) -> tuple[float, float, float, np.ndarray]:
     """One column's cost, AR(1) slope, variance and innovations, by Cochrane and Orcutt's rounds."""
     n, lengths, eye = len(values), np.diff(ends), np.eye(terms + 1)
-    since = np.arange(n) - np.repeat(ends[:-1], lengths)
+    since = rows_since(ends)
     powers = np.vander(2 * since / np.repeat(lengths, lengths) - 1, terms, True).T
     prices = np.cumsum([0, SLOPE_PRICE + choice, BEND_PRICE + choice, *[PRICE] * terms])[:terms]
 
@@ -179,9 +171,9 @@ def _fit(
         # Each fitted coefficient biases the slope down by about this much.
         phi = np.clip(phi + (degrees + 1).sum() * (1 + phi) / n, 0, 1 - 1 / n)
         variance = np.mean(filtered(residuals)[present] ** 2) + FLOOR
-    # A longer mean may add to the last row's weight, or take some of it over.
-    means, reached = past_means(residuals, since), np.minimum(since / SPANS[1:, None], 1)
-    longer = np.vstack([means[1:] * reached, means[1:] - means[0]])
+    # The last row is in the model already, so only the rest of a longer mean can add to it.
+    longer = past_means(residuals, since)[1:]
+    longer -= np.outer(longer @ before / (before @ before + TINY), before)
     shocks, paid = unpredicted(filtered(residuals), longer, PRICE + choice)
     cost = _student_cost(shocks[present] ** 2 + floor + FLOOR) + paid + prices[degrees].sum()
     return cost, phi, variance, shocks
