@@ -189,32 +189,41 @@ def _best_split(columns: np.ndarray, shortest: int, rows: int) -> tuple[int, flo
     n, features = columns.shape[1], _features(columns)
     families, window = Families.of(features), np.array([[0], [n // 2], [n]])
     window[1], _ = best_splits(families.gain, shortest, window)
-    # The contrast is the combination of a family, or the one feature, that differs most at the row.
-    row, gaps = window[1, 0], families.gaps(*window)
-    if (best := families.evidence(gaps).argmax()) < len(features):
-        white = families.whitenings[best] @ gaps[families.places[best], 0]
-        contrast = standardised(white @ families.whitenings[best] @ features[best])
-        chi_square, freedom, paid = white @ white, families.freedoms[best], 0.0
-    else:
-        best = np.abs(gaps).argmax()
-        contrast = np.sign(gaps[best]) * np.vstack(features)[best]
-        chi_square, freedom, paid = gaps[best, 0] ** 2, 1, np.log(len(gaps))
-    chi_square *= _tail_correction(contrast, row)
+    # A contrast is the combination of a family, or the one feature, that differs most at the row.
+    row, gaps, contrasts, evidence = window[1, 0], families.gaps(*window), [], []
+    for i in np.argsort(-families.evidence(gaps)[:, 0])[:2]:
+        if i < len(features):
+            white = families.whitenings[i] @ gaps[families.places[i], 0]
+            contrast = standardised(white @ families.whitenings[i] @ features[i])
+            chi_square, freedom, paid = white @ white, families.freedoms[i], 0.0
+        else:
+            j = np.abs(gaps).argmax()
+            contrast = np.sign(gaps[j]) * np.vstack(features)[j]
+            chi_square, freedom, paid = gaps[j, 0] ** 2, 1, np.log(len(gaps))
+        paid += search_cost(rows, 0, row, n) + MARGIN
+        contrasts.append(contrast)
+        evidence.append(_evidence(contrast, row, chi_square, freedom, paid))
+    # Ranks cannot see how wide a jump is, so the values may place it better.
+    values = np.vstack([*map(filled, columns[~np.isnan(columns).all(1)]), contrasts[0]])
+    row = _likeliest_step(values, max(row - NEAR, shortest), min(row + NEAR, n - shortest))
+    return row, *np.max(evidence, 0)
+
+
+def _evidence(
+    contrast: np.ndarray, row: int, chi_square: float, freedom: float, paid: float
+) -> tuple[float, float]:
+    """Against a shuffle of the rows, and the lesser of that and the step's lead over a drift."""
+    n, chi_square = len(contrast), chi_square * _tail_correction(contrast, row)
     left = np.concatenate([part - part.mean() for part in np.split(contrast, [row])])
     # The long-run variance is that of an AR(1), or Bartlett's, if either is clear of its noise.
-    squares = left @ left + 1e-9
+    squares, sums = left @ left + 1e-9, past_means(left) * np.minimum(SPANS[:, None], np.arange(n))
     rho = min(left[1:] @ left[:-1] / squares, 1 - 1 / n)
     short = (1 + rho) / (1 - rho) if rho > n**-0.5 else 1
-    sums = past_means(left) * np.minimum(SPANS[:, None], np.arange(n))
     long = max(short, *np.vecdot(sums, sums) / SPANS / squares / (1 + np.sqrt(4 * SPANS / (3 * n))))
-    shuffled = _evidence_of(chi_square / np.array([short, long]), freedom)
-    shuffled -= paid + search_cost(rows, 0, row, n)
+    shuffled = _evidence_of(chi_square / np.array([short, long]), freedom) - paid
     # In dependent rows, a step more easily leads a drift by chance.
     lead = drift_cost(contrast) - drift_cost(left) - 3 * np.log(long)
-    # Ranks cannot see how wide a jump is, so the values may place it better.
-    values = np.vstack([*map(filled, columns[~np.isnan(columns).all(1)]), contrast])
-    row = _likeliest_step(values, max(row - NEAR, shortest), min(row + NEAR, n - shortest))
-    return row, shuffled[0] - MARGIN, min(shuffled[1], lead) - MARGIN
+    return shuffled[0], min(shuffled[1], lead)
 
 
 def _tail_correction(contrast: np.ndarray, row: int) -> float:
