@@ -16,7 +16,7 @@ from jaxbreg.core.scores import Tsallis
 from jaxbreg.core.values import Signed
 from jaxbreg.data.inputs import checked_one
 from jaxbreg.estimators.density.kde import kde
-from jaxbreg.estimators.density.penalised_density import GridProblem
+from jaxbreg.estimators.density.penalised_density import grid_fits
 from jaxbreg.theory.verify import Claims, Verdict
 
 
@@ -77,10 +77,9 @@ def _kde_minimises_tsallis() -> Iterator[Verdict]:
 
     for order, kernel in (1, "laplace"), (2, "second_derivative"):
         # The score of order 2 is twice ½∫f² − E f, so its penalty is doubled too.
+        penalties = [2 * bandwidth ** (2 * order)]
         coarse, fine = (
-            GridProblem(Tsallis(2), Signed, nodes, sample, order, len(nodes))
-            .solve(2 * bandwidth ** (2 * order))
-            .at_nodes
+            next(grid_fits(Tsallis(2), Signed, nodes, sample, penalties, order, len(nodes)))[0]
             for nodes in (2 * grid, grid)
         )
         minimiser = (4 * fine[::2] - coarse[np.abs(grid) < 6.01]) / 3

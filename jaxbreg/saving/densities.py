@@ -20,7 +20,7 @@ def write_rows(average: KernelAverage) -> Record:
         "centre": average.scaling.centre,
         "bandwidth": average.scaling.spread,
         "whitening": average.whitening,
-        "bounds": average.bounds,
+        "bounds": average.reflection.bounds,
         "rows": average.rows[:count],
         "weights": average.weights[:count],
     }

@@ -42,8 +42,10 @@ def test_several_columns_take_a_product(rng):
 )
 def test_each_kernel_has_its_fourier_transform(name, transform):
     omega = np.array([0, 0.7, 2.0])
+    assert KERNELS[name].transform(omega) == approx(transform(omega))
     for power, profile in enumerate(KERNELS[name][:2], 1):
-        integrals = np.trapezoid(profile(GRID) * np.cos(omega[:, None] * GRID), GRID)
+        decay, factor = profile.height(GRID)
+        integrals = np.trapezoid(np.exp(-decay) * factor * np.cos(omega[:, None] * GRID), GRID)
         assert integrals == approx(transform(omega) ** power, abs=1e-5)
 
 

@@ -1,7 +1,7 @@
 """Choosing a kernel density estimate's bandwidth in each column, and its kernel's correlations."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from jaxbreg.data.ranks import quantile, quantiles
 from jaxbreg.data.rounding import FLOAT64, reconciled, shared_precision
 from jaxbreg.data.rows import Data, deal
 from jaxbreg.data.scaling import SINGULAR, Bulk, Scaling, moments
-from jaxbreg.estimators.density.binning import pairs_by_lag
+from jaxbreg.estimators.density.binning import pair_spectra
 from jaxbreg.estimators.density.kernel_average import Bandwidth, KernelAverage
 from jaxbreg.estimators.density.smoothing import KERNELS, Kernel
 
@@ -26,6 +26,9 @@ TRIMMED = 0.05  # Log scores are winsorised at this share, so that outliers do n
 SHRINKAGES = np.r_[0, np.geomspace(1e-8, 1e-2, 13), np.linspace(0.03, 1, 20)]
 OUTLYING = 4  # A covariance keeps rows within this many reaches of a normal bulk, for long tails.
 CORRELATION_GAIN = 0.01  # Correlations that gain fewer nats a row are not worth cross-validating.
+
+#: Each part holds some of a sample's rows, and the estimate that scores them.
+Parts = list[tuple[np.ndarray, KernelAverage]]
 
 
 def chosen_bandwidth(
@@ -117,16 +120,17 @@ def _best_multiple(
 def _one_column(
     sample: Data, kernel: Kernel, bounds: np.ndarray, rule: np.ndarray, finest: np.ndarray
 ) -> Bandwidth:
-    """The bandwidth with the best leave-one-out Tsallis score, from all pairs of binned rows."""
+    """The bandwidth with the best leave-one-out Tsallis score, from the spectrum of all pairs."""
 
     def tsallis_scores(multiples: np.ndarray) -> np.ndarray:
-        lags, every, selves = pairs_by_lag(sample, bounds[0], rule[0] * multiples[-1] / 4)
+        spacing = multiples[-1] / 4
+        frequencies, every, selves = pair_spectra(sample, bounds[0], rule[0] * spacing)
         others, scores = (every - selves) / (1 - 1 / max(sample.size, 2)), []
-        for width in rule * multiples:
-            near = slice(np.searchsorted(lags, 2**0.5 * kernel.reach * width))
-            u = lags[near] / width
-            scores.append(every[near] @ kernel.convolved(u) - 2 * others[near] @ kernel.profile(u))
-        return scores / multiples
+        for multiple in multiples:
+            # The frequency 0 adds the same to every score.
+            gains = kernel.transform(frequencies[1:] * (multiple / spacing))
+            scores.append(gains @ (gains * every[1:] - 2 * others[1:]))
+        return np.array(scores)
 
     return _multiplied(rule, _best_multiple(tsallis_scores, finest[0] / rule[0], bounds), 1)
 
@@ -164,8 +168,10 @@ def _several_columns(
     # Ties in one column sink the Tsallis score, but the log score only if whole rows are tied.
     varied = resolved if d > TSALLIS_COLUMNS else continuous
     estimate = KernelAverage.of(sample, kernel, Bandwidth(unit, method), bounds)
-    plain = _KernelTrial(sample, [(np.arange(len(paired)), estimate)], varied)
-    multiple = plain.best(max(floor, *(finest / rule)[varied]), bounds) if varied.any() else None
+    plain = [(np.arange(len(paired)), estimate)]
+    least = max([floor, *(finest / rule)[varied]])
+    scores = partial(_scores, sample, plain, varied)
+    multiple = _best_multiple(scores, least, bounds) if varied.any() else None
     product = _multiplied(rule, multiple, varied)
     if (method, kernel) != ("cv", "gaussian") or resolved.sum() < 2:
         return product
@@ -190,52 +196,36 @@ def _several_columns(
             widths, correlation = following(covariance, unit)
             bandwidth = Bandwidth(widths, method, correlation)
             parts.append((scored, KernelAverage.of(sample, kernel, bandwidth, bounds)))
-    correlated = _KernelTrial(sample, parts, resolved)
     widths, correlation = following(covariances[2], rule)
     given_others = widths / np.sqrt(np.diag(np.linalg.inv(correlation)))
     least = max([floor, *(finest / widths)[resolved], *(finest / given_others)[rounded]])
-    best, fallback = correlated.best(least, bounds), max(least, 1)
-    gains = correlated.held_out(best or fallback) - plain.held_out(multiple or 1)
+    best = _best_multiple(partial(_scores, sample, parts, resolved), least, bounds)
+    fallback = max(least, 1)
+    gains = _at_rows(sample, parts, (best or fallback) ** resolved[None], leave_out=True)[0, 0]
+    gains -= _at_rows(sample, plain, (multiple or 1.0) ** varied[None], leave_out=True)[0, 0]
     if sample.weights @ np.clip(gains, *quantiles(gains, sample.weights, TRIMMED, 1 - TRIMMED)) > 0:
         widths = widths if best else widths * fallback**resolved
         return _multiplied(widths, best, resolved)._replace(correlation=correlation)
     return product
 
 
-class _KernelTrial(NamedTuple):
-    """One shape of kernel, to be scored at multiples of its bandwidths in the `varied` columns.
+def _scores(sample: Data, parts: Parts, varied: np.ndarray, multiples: np.ndarray) -> np.ndarray:
+    """The leave-one-out score at each multiple of the bandwidths in the `varied` columns."""
+    by_column, weights = multiples[:, None] ** varied, sample.weights
+    held_out = _at_rows(sample, parts, by_column, leave_out=True)
+    if len(varied) > TSALLIS_COLUMNS:
+        floors = np.array([quantile(logs, weights, TRIMMED) for logs in held_out[0]])
+        return -np.maximum(held_out[0], floors[:, None]) @ weights
+    logs, signs = np.stack([_at_rows(sample, parts, by_column, leave_out=False), held_out], 1)
+    return [1, -2] @ (signs * np.exp(logs - logs.max()) @ weights)
 
-    Each part holds some of the sample's rows, and the estimate that scores them.
-    """
 
-    sample: Data
-    parts: list[tuple[np.ndarray, KernelAverage]]
-    varied: np.ndarray
-
-    def best(self, least: float, bounds: np.ndarray) -> float | None:
-        by_logs = len(self.varied) > TSALLIS_COLUMNS
-        return _best_multiple(self._log_scores if by_logs else self._tsallis_scores, least, bounds)
-
-    def held_out(self, multiple: float) -> np.ndarray:
-        """Each row's log density from the other rows."""
-        return self._logs_and_signs(np.array([multiple]), leave_out=True)[0, 0]
-
-    def _logs_and_signs(self, multiples: np.ndarray, leave_out: bool) -> np.ndarray:
-        by_column = multiples[:, None] ** self.varied
-        results = np.empty((2, len(multiples), len(self.sample.points)))
-        for scored, estimate in self.parts:
-            results[..., scored] = estimate.at_own_rows(self.sample, scored, by_column, leave_out)
-        return results
-
-    def _tsallis_scores(self, multiples: np.ndarray) -> np.ndarray:
-        logs, signs = np.stack([self._logs_and_signs(multiples, out) for out in (False, True)], 1)
-        square, held_out = signs * np.exp(logs - logs.max()) @ self.sample.weights
-        return square - 2 * held_out
-
-    def _log_scores(self, multiples: np.ndarray) -> np.ndarray:
-        logs, weights = self._logs_and_signs(multiples, leave_out=True)[0], self.sample.weights
-        floors = np.array([quantile(row, weights, TRIMMED) for row in logs])
-        return -np.maximum(logs, floors[:, None]) @ weights
+def _at_rows(sample: Data, parts: Parts, multiples: np.ndarray, leave_out: bool) -> np.ndarray:
+    """`KernelAverage.at_own_rows` for all the rows, each by the estimate of its part."""
+    results = np.empty((2, len(multiples), len(sample.points)))
+    for scored, estimate in parts:
+        results[..., scored] = estimate.at_own_rows(sample, scored, multiples, leave_out)
+    return results
 
 
 def _covariances(z: np.ndarray, weights: np.ndarray, halves: np.ndarray) -> list[np.ndarray]:

@@ -16,7 +16,7 @@ MOST_GRID_CELLS = 2**24  # A grid of this size takes 128 MB.
 MOST_IMAGES = 2**22  # Memory limits the reflected points that are read from one grid.
 FEW_IMAGES = 64  # A point with more images than this, and than the rows, is summed exactly.
 CACHED_ROWS = 32_768  # A pass over this many rows stays in the CPU's cache.
-LAG_CELLS = 2**14  # Half of these cells span the reach of the widest kernel that is tried.
+CELLS = 2**14  # A quarter of these span the reach of the widest kernel that is cross-validated.
 
 
 def chunks(count: int, size: int = CACHED_ROWS) -> Iterator[slice]:
@@ -52,7 +52,7 @@ def binned_sum(
     rows: np.ndarray,
     weights: np.ndarray,
     at: np.ndarray,
-    bounds: RelativeBounds | None,
+    bounds: RelativeBounds,
 ) -> np.ndarray:
     """Σ weights · kernel(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
 
@@ -61,8 +61,6 @@ def binned_sum(
     if at.shape[1] not in CELLS_PER_BANDWIDTH:
         raise ValueError(f'The FFT is for up to {len(CELLS_PER_BANDWIDTH)} columns. Use "exact".')
     box = np.transpose([(row.min() - kernel.reach, row.max() + kernel.reach) for row in rows.T])
-    if bounds is None:
-        return _on_grid(kernel, rows, weights, at, box)
     # A reflected kernel at a point is the sum of the plain kernel at each of the point's images.
     sides, periods = np.array(bounds.sides), np.asarray(bounds.periods)
     repeats = np.where(sides == 2, np.ceil(np.ptp(box, axis=0) / periods), 1)
@@ -109,7 +107,8 @@ def _on_grid(
         counts += linear_bins(places, weights[some], shape)
     spectrum, axes = np.fft.rfftn(counts.reshape(shape)), range(len(shape))
     for axis, n in enumerate(shape):
-        taps = kernel.profile(np.fft.fftfreq(n) * n / fineness)
+        decay, factor = kernel.profile.height(np.fft.fftfreq(n) * n / fineness)
+        taps = np.exp(-decay) * factor
         gains = np.fft.fft(taps * fineness / taps.sum()).real[: spectrum.shape[axis]]
         spectrum *= np.expand_dims(gains, [other for other in axes if other != axis])
     sums[near] = _interpolated(np.fft.irfftn(spectrum, shape, axes), (at[near] - origin) * fineness)
@@ -127,46 +126,37 @@ def _interpolated(grid: np.ndarray, places: np.ndarray) -> np.ndarray:
     return values
 
 
-def pairs_by_lag(
+def pair_spectra(
     sample: Data, bounds: np.ndarray, spacing: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One column's lags, and at each the weight of all pairs and of an observation with itself.
+    """Frequencies per `spacing`, and the spectra of one column's pairs and of its self-pairs.
 
-    A row also pairs with the images of rows. The grid is periodic, so no outlier can widen it.
+    A row also pairs with the images of rows. The grid is a circle, so no outlier can widen it.
     """
-    cells, middle = LAG_CELLS, LAG_CELLS // 2
-    period = 2 * min(bounds[1] / 2 - bounds[0] / 2, cells * spacing) / (spacing / 2)
-    if period < cells:  # The images must repeat after a whole number of cells.
-        spacing, period = spacing * period / np.ceil(period), np.ceil(period)
-    centre, counts = rough_centre(sample.points), np.zeros(cells + 2)
-    for rows in chunks(len(sample.points)):
-        with np.errstate(over="ignore"):
-            turns = np.clip((sample.points[rows] - centre) / (spacing * cells), -LARGEST, LARGEST)
-        counts += linear_bins((turns - np.floor(turns)) * cells, sample.weights[rows], [cells + 2])
-    counts[:2] += counts[cells:]
-    direct = np.zeros((2, cells))  # Its lags start from −middle.
-    direct[0] = np.fft.fftshift(np.fft.irfft(np.abs(np.fft.rfft(counts[:cells])) ** 2))
-    # Binning shares a row between two cells, so on average a third of its self-pair is at ±1.
-    direct[1, middle - 1 : middle + 2] = np.array([1, 4, 1]) / 6 / sample.size
-    mirrored = np.zeros((2, middle))
-    for bound in bounds[np.isfinite(bounds)]:
-        mirrored += _pairs_with_images(sample, bound, spacing)
-    pairs = direct[:, middle:] * np.r_[1, np.full(middle - 1, 2)] + mirrored
-    if period < cells:
-        for shift in range(int(period), cells, int(period)):
-            first = max(middle - shift, 0)
-            pairs[:, max(shift - middle, 0) :] += 2 * direct[:, first : cells - shift]
-            pairs[:, shift:] += mirrored[:, :first]
-    return np.arange(middle) * spacing, pairs[0], pairs[1]
-
-
-def _pairs_with_images(sample: Data, bound: float, spacing: float) -> np.ndarray:
-    """A row is as far from another's image as the sum of their distances from the bound."""
-    middle = LAG_CELLS // 2
+    (low, high), points, weights = bounds, sample.points, sample.weights
     with np.errstate(over="ignore"):
-        places = np.abs(sample.points - bound) / spacing
-    near = places[:, 0] < middle - 1
-    places, weights = places[near], sample.weights[near]
-    every = np.fft.irfft(np.fft.rfft(linear_bins(places, weights, [LAG_CELLS])) ** 2)
-    selves = linear_bins(2 * places, weights**2 * sample.observation_share[near], [LAG_CELLS])
-    return np.array([every, selves])[:, :middle]
+        period, reach = CELLS * spacing, CELLS * spacing / 4
+        if 2 * (high - low) <= period:  # On this circle, one bound gives every image.
+            period, reach, bounds = 2 * (high - low), np.inf, bounds[:1]
+        every = np.abs(_spectrum(points, weights, rough_centre(points), period)) ** 2
+        # Binning shares a row between two cells, so on average a third of its self-pair is at ±1.
+        angles = 2 * np.pi * np.arange(len(every))
+        selves = (2 + np.cos(angles / CELLS)) / 3 / sample.size
+        # A row is as far from another's image as the sum of their distances from the bound.
+        for bound in bounds[np.isfinite(bounds)]:
+            near = np.abs(points[:, 0] - bound) < reach
+            shares = weights[near] ** 2 * sample.observation_share[near]
+            every += (_spectrum(points[near], weights[near], bound, period) ** 2).real
+            selves += _spectrum(points[near], shares, bound, period / 2).real
+        return angles * (spacing / period), every, selves
+
+
+def _spectrum(
+    points: np.ndarray, weights: np.ndarray, origin: np.ndarray, period: float
+) -> np.ndarray:
+    counts = np.zeros(CELLS + 2)
+    for rows in chunks(len(points)):
+        turns = np.clip((points[rows] - origin) / period, -LARGEST, LARGEST)
+        counts += linear_bins((turns - np.floor(turns)) * CELLS, weights[rows], [CELLS + 2])
+    counts[:2] += counts[CELLS:]
+    return np.fft.rfft(counts[:CELLS])

@@ -104,9 +104,8 @@ class Reflection:
     @classmethod
     def of(
         cls, bounds: np.ndarray, poles: Poles | None, scaling: Scaling, whitening: np.ndarray | None
-    ) -> "Reflection | None":
-        if not (sides := np.isfinite(bounds).sum(1)).any():
-            return None
+    ) -> "Reflection":
+        sides = np.isfinite(bounds).sum(1)
         scaled = np.where(np.isfinite(bounds), scaling(flattened_bounds(bounds, poles).T).T, bounds)
         stretch = np.ones(len(bounds)) if whitening is None else np.diag(whitening).copy()
         shortest = 2 * (np.diff(scaled)[:, 0] * stretch).min()
@@ -123,7 +122,7 @@ class Reflection:
 
     def holds(self, points: AnyArray) -> AnyArray:
         xp, (low, high) = points.__array_namespace__(), self.bounds.T[:, None]
-        return xp.all((points >= low) & (points <= high), 1)
+        return ~xp.any((points < low) | (points > high), 1)
 
     def relative_to(self, at: AnyArray) -> tuple[AnyArray, RelativeBounds]:
         """Scaled points (m, d), put inside if rounding left them out, and their bounds."""

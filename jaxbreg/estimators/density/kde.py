@@ -51,7 +51,7 @@ class KDE(Fitted):
     @property
     def bounds(self) -> np.ndarray:
         """Each column's bounds (d, 2), with infinities where there is none."""
-        return self._average.bounds
+        return self._average.reflection.bounds
 
     @property
     def kernel(self) -> str:
@@ -93,7 +93,7 @@ class KDE(Fitted):
 
     def _evaluate(self, points: object, by_fft: bool = False, in_logs: bool = False) -> Any:
         rows, reflection = new_points(points, self.encoding), self._average.reflection
-        if reflection:  # A point that is a bound but for its dtype's rounding is inside.
+        if any(reflection.sides):  # A point that is a bound but for its dtype's rounding is inside.
             reflection = reflection.widened(_precisions(points, rows))
         average = dataclasses.replace(self._average, reflection=reflection, in_logs=in_logs)
         if isinstance(self.function, Strata):
@@ -111,7 +111,7 @@ class KDE(Fitted):
         return summary(
             f"Kernel density estimate from {len(self.weights):,} rows",
             f"{self.kernel} kernel{correlated}, bandwidth {widths} ({self.method})",
-            f"reflected at the bounds {bounds}" if self._average.reflection else "",
+            f"reflected at the bounds {bounds}" if np.isfinite(self.bounds).any() else "",
             "after a power transformation that flattens a pole" if self._average.poles else "",
             left_out=self.encoding.left_out,
         )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.binning import binned_sum, chunks, rough_centre
-from jaxbreg.estimators.density.bounds import UNBOUNDED, Poles, Reflection
+from jaxbreg.estimators.density.bounds import Poles, Reflection
 from jaxbreg.estimators.density.smoothing import (
     KERNELS,
     AnyArray,
@@ -30,8 +30,6 @@ from jaxbreg.estimators.padded import in_float64, padded
 
 ROW_TILE, POINT_TILE = 1024, 256  # The pairs of this many rows and points stay in the CPU's cache.
 FEWEST_PAIRED_ROWS = 64  # Cross-validation pads its rows to at least this many, to compile less.
-
-Points = TypeVar("Points", Array, np.ndarray)
 
 
 class Bandwidth(NamedTuple):
@@ -60,7 +58,7 @@ class KernelAverage:
     kernel: str = dataclasses.field(metadata=STATIC)
     method: str = dataclasses.field(metadata=STATIC)
     whitening: np.ndarray | None
-    reflection: Reflection | None
+    reflection: Reflection
     poles: Poles | None
     in_logs: bool = dataclasses.field(default=False, metadata=STATIC)  # A call then gives the log.
 
@@ -89,7 +87,7 @@ class KernelAverage:
         """The estimate with the same kernel in only these columns."""
         scaling = Scaling(self.scaling.centre[columns], self.scaling.spread[columns])
         poles = jax.tree.map(lambda part: part[:, columns], self.poles)
-        bounds, rows, whitening = self.bounds[columns], self.rows[:, columns], None
+        bounds, rows, whitening = self.reflection.bounds[columns], self.rows[:, columns], None
         if self.whitening is not None:
             root = np.linalg.inv(self.whitening)[:, columns]
             whitening = _whitening(root.T @ root, bounds)
@@ -104,12 +102,6 @@ class KernelAverage:
         return len(self.weights) - int((self.weights > 0)[::-1].argmax())
 
     @property
-    def bounds(self) -> np.ndarray:
-        if self.reflection:
-            return self.reflection.bounds
-        return np.tile(UNBOUNDED, (self.rows.shape[1], 1))
-
-    @property
     def log_volume(self) -> Array:
         """The log volume, in the data's units, of a unit cube in the rows' coordinates."""
         xp = self.scaling.spread.__array_namespace__()
@@ -121,7 +113,7 @@ class KernelAverage:
 
     def __call__(self, points: Array) -> Array:
         decay, factor = self._sums(points, None if self.in_logs else -self.log_volume)
-        factor = jnp.where(self.reflection.holds(points) if self.reflection else True, factor, 0)
+        factor = jnp.where(self.reflection.holds(points), factor, 0)
         if not self.in_logs:
             return factor * jnp.exp(self._log_slope(points))
         is_zero = factor <= 0
@@ -134,14 +126,14 @@ class KernelAverage:
             raise TypeError(
                 '"fft" sizes its grid by the points, so it cannot be traced. Use "exact".'
             )
-        inside = self.reflection.holds(points) if self.reflection else slice(None)
+        inside = self.reflection.holds(points)
         kernel, rows, values = KERNELS[self.kernel], slice(self.count), np.zeros(len(points))
-        at, bounds = self._placed(points[inside])
+        at, bounds = self._placed(within := points[inside])
         sums = binned_sum(kernel, self.rows[rows], self.weights[rows], at, bounds)
         if kernel.order == 2:  # Only the transform's rounding can make such a sum negative.
             sums = np.maximum(sums, 0)
         with np.errstate(over="ignore", invalid="ignore"):
-            values[inside] = sums * np.exp(self._log_slope(points[inside]) - self.log_volume)
+            values[inside] = sums * np.exp(self._log_slope(within) - self.log_volume)
         if (unreached := np.isnan(values)).any():
             values[unreached] = evaluate(self, points[unreached], POINT_TILE)
         return values
@@ -160,9 +152,8 @@ class KernelAverage:
         for some in chunks(len(scored), tile):
             rows = scored.take(np.arange(some.start, some.stop), mode="clip")
             at, bounds = self._placed(sample.points[rows])
-            if bounds:
-                periods_summed = periods_to_sum(np.min(bounds.periods / multiples))
-                bounds = dataclasses.replace(bounds, periods_summed=periods_summed)
+            periods_summed = periods_to_sum(np.min(bounds.periods / multiples))
+            bounds = dataclasses.replace(bounds, periods_summed=periods_summed)
             weights = np.tile(self.weights[:length], (tile, 1))
             if leave_out:
                 weights[np.arange(tile), rows] *= 1 - sample.observation_share[rows]
@@ -175,11 +166,10 @@ class KernelAverage:
         with np.errstate(divide="ignore"):
             return np.array([np.log(np.abs(factor)) - decay - volumes, np.sign(factor)])
 
-    def _placed(self, points: Points) -> tuple[Points, RelativeBounds | None]:
+    def _placed(self, points: AnyArray) -> tuple[Any, RelativeBounds]:
         """The points (m, d) in the rows' coordinates, and the bounds as seen from them."""
-        at, bounds = self.scaling(self.poles(points) if self.poles else points), None
-        if self.reflection:
-            at, bounds = self.reflection.relative_to(at)
+        at = self.scaling(self.poles(points) if self.poles else points)
+        at, bounds = self.reflection.relative_to(at)
         return at if self.whitening is None else at @ self.whitening, bounds
 
     def _log_slope(self, points: AnyArray) -> AnyArray | float:
@@ -230,7 +220,7 @@ def _sum_at_multiple(
     rows: Array,
     weights: Array,
     at: Array,
-    bounds: RelativeBounds | None,
+    bounds: RelativeBounds,
     multiple: Array,
 ) -> Height:
     lengths = rows, at, bounds

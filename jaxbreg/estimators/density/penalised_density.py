@@ -1,8 +1,8 @@
 """Densities that minimise a score plus a roughness penalty, found numerically on a grid."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.core.models.linear import InverseLink
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.scores import KullbackLeibler, Score
@@ -31,48 +32,39 @@ LINEAR_RANGE = 2.0  # The grid's spacing grows beyond this many standard deviati
 PENALTIES = np.geomspace(0.1, 1e-9, 17)  # Each fit on this path starts from the last.
 
 
-class GridFit(NamedTuple):
-    theta: np.ndarray
-    converged: bool
-    at_nodes: np.ndarray  # This is the index, which the link maps to the density.
-    leverage: np.ndarray  # This is the index's variance, if the score is a log-likelihood.
+def grid_fits(
+    score: Score,
+    link: InverseLink,
+    nodes: np.ndarray,
+    sample: Data,
+    penalties: Iterable[float],
+    order: int = 2,
+    modes: int = MODES,
+) -> Iterator[tuple[np.ndarray, float]]:
+    """For each penalty, the minimum of the score plus (penalty / 2) ∫ (the index's derivative)².
 
-
-class GridProblem:
-    """A score of one column's density, whose index is linear between evenly spaced nodes.
-
-    θ holds the amplitudes of the smoothest `modes`, in which the penalty has no cancellation.
+    The index is linear between evenly spaced nodes, and the link maps it to one column's density.
+    With it comes its leave-one-out score as a log density, which is infinite if the fit failed.
     """
-
-    def __init__(
-        self,
-        score: Score,
-        link: InverseLink,
-        nodes: np.ndarray,
-        sample: Data,
-        order: int,
-        modes: int,
-    ) -> None:
-        spacing, count = nodes[1] - nodes[0], len(nodes)
-        self.mass = linear_bins((sample.points - nodes[0]) / spacing, sample.weights, [count])
-        derivative = np.diff(np.eye(count), order, axis=0) / spacing**order
-        roughness, shapes = np.linalg.eigh(derivative.T @ derivative * spacing)
-        self.roughness = np.where(np.arange(modes) < order, 0, roughness[:modes])
-        self.score, self.link, self.modes = score, link, shapes[:, :modes].T
-        # The nodes are both samples: the binned data, and the rule for the integral over space.
-        arrays = np.stack(2 * [self.modes]), np.stack([self.mass, np.full(count, spacing)])
+    spacing, count = nodes[1] - nodes[0], len(nodes)
+    mass = linear_bins((sample.points - nodes[0]) / spacing, sample.weights, [count])
+    # θ holds the amplitudes of the smoothest modes, in which the penalty has no cancellation.
+    derivative = np.diff(np.eye(count), order, axis=0) / spacing**order
+    roughness, shapes = np.linalg.eigh(derivative.T @ derivative * spacing)
+    roughness, shapes = np.where(np.arange(modes) < order, 0, roughness[:modes]), shapes.T[:modes]
+    # The nodes are both samples: the binned data, and the rule for the integral over space.
+    arrays = np.stack([shapes, shapes]), np.stack([mass, np.full(count, spacing)])
+    with in_float64():
+        features, weights = jax.device_put(arrays)
+    tiles, theta = Tiles(features, weights, None, count), np.zeros(modes)
+    for penalty in penalties:
         with in_float64():
-            features, weights = jax.device_put(arrays)
-        self.tiles = Tiles(features, weights, None, count)
-
-    def solve(self, penalty: float, start: GridFit | None = None) -> GridFit:
-        """The minimum of the score plus (penalty / 2) ∫ (the index's derivative)²."""
-        init = 0 * self.roughness if start is None else start.theta
-        with in_float64():
-            fit = fit_linear(self.score, self.link, self.tiles, penalty * self.roughness, init)
+            fit = fit_linear(score, link, tiles, penalty * roughness, theta)
         theta, status, root = jax.device_get(fit)
-        leverage = np.square(root.T @ self.modes).sum(0)
-        return GridFit(theta, status <= Status.RIDGE, theta @ self.modes, leverage)
+        # Leaving a row out lowers the density there by a share equal to its leverage.
+        index, leverage = theta @ shapes, np.square(root.T @ shapes).sum(0) / sample.size
+        held_out = -mass @ (index + np.log1p(-np.minimum(leverage, 0.99)))
+        yield index, held_out if status <= Status.RIDGE else np.inf
 
 
 @pytree_dataclass
@@ -108,6 +100,7 @@ class PenalisedDensity(Fitted):
         return f"Penalised log-score density\n  {self.method}"
 
 
+@one_blas_thread()
 def penalised_density(
     x: object, *, penalty: float | None = None, weights: ArrayLike | None = None
 ) -> PenalisedDensity:
@@ -131,32 +124,26 @@ def penalised_density(
         raise ValueError(f"penalty must be positive and finite, not {penalty}.")
     places = np.arcsinh(scaling(sample.points) / LINEAR_RANGE)
     nodes = np.linspace(places.min() - GRID_MARGIN, places.max() + GRID_MARGIN, GRID_NODES)
-    grid = GridProblem(KullbackLeibler(), Positive, nodes, sample._replace(points=places), 2, MODES)
-    rule = 0.1 * sample.size ** (-8 / 9)  # Ties can leave cross-validation without a minimum.
-    penalty = float(penalty or _cross_validated(grid, sample.size) or rule)
-    fit = None
-    for weight in *PENALTIES[penalty < PENALTIES], penalty:
-        fit = grid.solve(weight, fit)
-    if fit is None or not fit.converged:
-        raise ValueError("The fit did not converge. Give a larger penalty.")
-    log = fit.at_nodes - np.log(_mass(nodes, fit.at_nodes))
-    return PenalisedDensity(GridDensity(scaling, nodes, log, penalty), encoding)
-
-
-def _cross_validated(grid: GridProblem, size: float) -> float | None:
-    """The largest penalty at a local minimum of the leave-one-out score, if there is one."""
-    fit, last, best = None, None, np.inf
-    for penalty in PENALTIES:
-        fit = grid.solve(penalty, fit)
-        # Leaving a row out lowers the density there by a share equal to its leverage.
-        score = -grid.mass @ (fit.at_nodes + np.log1p(-np.minimum(fit.leverage / size, 0.99)))
-        if not fit.converged or score > best:
-            return last
-        last, best = penalty, score
-    return None
-
-
-def _mass(nodes: np.ndarray, log: np.ndarray) -> float:
-    """The integral of exp(log) between the nodes, which the fit's own rule only approximates."""
+    fits = partial(grid_fits, KullbackLeibler(), Positive, nodes, sample._replace(points=places))
+    if penalty is None and (chosen := _first_minimum(fits(PENALTIES))):
+        penalty, log = chosen
+    else:
+        # Ties can leave cross-validation without a minimum, and then a rule of thumb stands in.
+        penalty = penalty or 0.1 * sample.size ** (-8 / 9)
+        *_, (log, held_out) = fits([*PENALTIES[penalty < PENALTIES], penalty])
+        if held_out == np.inf:
+            raise ValueError("The fit did not converge. Give a larger penalty.")
+    # The fit's own rule only approximates the mass between the nodes.
     fine = np.linspace(nodes[0], nodes[-1], 16 * (len(nodes) - 1) + 1)
-    return float(np.trapezoid(np.exp(np.interp(fine, nodes, log)), fine))
+    log -= np.log(np.trapezoid(np.exp(np.interp(fine, nodes, log)), fine))
+    return PenalisedDensity(GridDensity(scaling, nodes, log, float(penalty)), encoding)
+
+
+def _first_minimum(fits: Iterator[tuple[np.ndarray, float]]) -> tuple[float, np.ndarray] | None:
+    """The largest penalty at a local minimum of the leave-one-out score, and its log density."""
+    last, best = None, np.inf
+    for penalty, (log, held_out) in zip(PENALTIES, fits, strict=True):
+        if held_out >= best:
+            return last
+        last, best = (penalty, log), held_out
+    return None

@@ -10,7 +10,7 @@ bounds its images repeat, with a period of twice the interval.
 import cmath
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -48,29 +48,15 @@ class Height(NamedTuple):
         return Height(near[0], near[1] + far[1] * exp(near[0] - far[0]))
 
 
-class Profile:
-    """A kernel in one column. The kernel in several columns is the product of these."""
-
-    def height(self, u: AnyArray) -> Height:
-        raise NotImplementedError
-
-    def periodic(self, u: Array, period: Array, periods_summed: int) -> Height:
-        """The sum over u + k · period for all whole k, with u from 0 to half the period."""
-        raise NotImplementedError
-
-    def __call__(self, u: np.ndarray) -> np.ndarray:
-        decay, factor = self.height(u)
-        return np.exp(-decay) * factor
-
-
 @dataclasses.dataclass(frozen=True)
-class GaussianKernel(Profile):
+class GaussianKernel:
     variance: float
 
     def height(self, u: AnyArray) -> Height:
         return Height(u * u / (2 * self.variance), (2 * math.pi * self.variance) ** -0.5)
 
     def periodic(self, u: Array, period: Array, periods_summed: int) -> Height:
+        """The sum over u + k · period for all whole k, with u from 0 to half the period."""
         # A shorter period would give the same flat sum from more terms.
         stretch = jnp.maximum(FLAT_PERIOD / period, 1)
         u, period = u * stretch, period * stretch
@@ -80,7 +66,7 @@ class GaussianKernel(Profile):
 
 
 @dataclasses.dataclass(frozen=True)
-class ExponentialKernel(Profile):
+class ExponentialKernel:
     """The real part of (constant + slope · |u|) exp(−rate · |u|)."""
 
     rate: complex
@@ -108,9 +94,14 @@ class ExponentialKernel(Profile):
         return Height(self.rate.real * u, wave(constant) + (u * wave(slope) if self.slope else 0))
 
 
+#: A kernel in one column. The kernel in several columns is the product of these.
+Profile: TypeAlias = GaussianKernel | ExponentialKernel
+
+
 class Kernel(NamedTuple):
     profile: Profile
     convolved: Profile  # The profile convolved with itself integrates an estimate's square.
+    transform: Callable[[np.ndarray], np.ndarray]  # This is the profile's Fourier transform.
     order: int  # This is the order of its first moment that is not zero.
     rule: float  # Its rule of thumb is this multiple of the Gaussian's best width for normal data.
     reach: float  # Beyond this many bandwidths it is below 1e-9 of its peak.
@@ -118,13 +109,21 @@ class Kernel(NamedTuple):
 
 EIGHTH_TURN = cmath.exp(1j * math.pi / 4)
 KERNELS = {
-    "gaussian": Kernel(GaussianKernel(1), GaussianKernel(2), order=2, rule=0.85, reach=6.5),
+    "gaussian": Kernel(
+        GaussianKernel(1), GaussianKernel(2), lambda w: np.exp(-w * w / 2), 2, rule=0.85, reach=6.5
+    ),
     "laplace": Kernel(
-        ExponentialKernel(1, 1 / 2), ExponentialKernel(1, 1 / 4, 1 / 4), 2, rule=0.63, reach=21
+        ExponentialKernel(1, 1 / 2),
+        ExponentialKernel(1, 1 / 4, 1 / 4),
+        lambda w: 1 / (1 + w * w),
+        order=2,
+        rule=0.63,
+        reach=21,
     ),
     "second_derivative": Kernel(
         ExponentialKernel(EIGHTH_TURN, EIGHTH_TURN / 2),
         ExponentialKernel(EIGHTH_TURN, 3 * EIGHTH_TURN / 8, 1j / 8),
+        lambda w: 1 / (1 + (w * w) ** 2),
         order=4,
         rule=0.53,
         reach=30,
@@ -153,7 +152,7 @@ def kernel_sum(
     rows: Array,
     weights: Array,
     at: Array,
-    bounds: RelativeBounds | None,
+    bounds: RelativeBounds,
     decay: Array | None = None,
 ) -> Height:
     """Σ weights · profile(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
@@ -161,14 +160,11 @@ def kernel_sum(
     The weights have shape (1, n) or (m, n), and n is even. The sum is expressed with the scalar
     `decay`, or else with the nearest row's, which takes a second pass but cannot underflow.
     """
-    sides = bounds.sides if bounds else (0,) * at.shape[1]
-    parts = (rows.T, at.T, bounds.offsets.T, bounds.periods) if bounds else (rows.T, at.T)
-    pairs = Height(0, 1)
-    for count in sorted(set(sides)):
-        alike = np.flatnonzero(np.equal(sides, count))
-        columns = parts if len(alike) == len(sides) else [part[alike] for part in parts]
-        product = _product(profile, count, bounds.periods_summed if bounds else 0, columns)
-        pairs = pairs.times(product)
+    parts, pairs = (rows.T, at.T, bounds.offsets.T, bounds.periods), Height(0, 1)
+    for sides in sorted(set(bounds.sides)):
+        alike = np.flatnonzero(np.equal(bounds.sides, sides))
+        columns = parts if len(alike) == at.shape[1] else [part[alike] for part in parts]
+        pairs = pairs.times(_product(profile, sides, bounds.periods_summed, columns))
     decays = jnp.where(weights > 0, pairs.decay, jnp.finfo(at.dtype).max / 4)
     if decay is None:
         decay = lax.stop_gradient(decays.min(1))
@@ -183,10 +179,9 @@ def _product(
 ) -> Height:
     """The kernel at every pair of a point and a row, in columns that each have `sides` bounds."""
 
-    def in_column(rows: Array, at: Array, *bounds: Array) -> Height:
+    def in_column(rows: Array, at: Array, offsets: Array, period: Array) -> Height:
         if not sides:
             return profile.height(at[:, None] - rows[None])
-        offsets, period = bounds
         images = at, at - 2 * offsets
         if sides == 1:
             return Height.plus(*(profile.height(image[:, None] - rows[None]) for image in images))

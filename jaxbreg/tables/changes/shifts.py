@@ -28,7 +28,8 @@ def shift_changes(
     A new change must beat a drift between its neighbours. After that it is only tested against a
     shuffle, since a dropped neighbour would look like a drift and take all the others with it.
     """
-    rows, searched = columns.shape[1], set()
+    searched: set[tuple[int, int]] = set()
+    rows = columns.shape[1]
 
     @cache
     def tested(start: int, end: int) -> tuple[int, float, float]:
@@ -206,7 +207,8 @@ def _best_split(columns: np.ndarray, shortest: int, rows: int) -> tuple[int, flo
     # Ranks cannot see how wide a jump is, so the values may place it better.
     values = np.vstack([*map(filled, columns[~np.isnan(columns).all(1)]), contrasts[0]])
     row = _likeliest_step(values, max(row - NEAR, shortest), min(row + NEAR, n - shortest))
-    return row, *np.max(evidence, 0)
+    shuffled, strict = np.max(evidence, 0)
+    return row, shuffled, strict
 
 
 def _evidence(

@@ -76,15 +76,6 @@ class Lines(NamedTuple):
         )
 
 
-class Segmentation(NamedTuple):
-    """Its penalised cost in nats, the noise that it leaves, and that noise's innovations (d, n)."""
-
-    cost: float
-    ends: np.ndarray
-    lines: Lines
-    shocks: np.ndarray
-
-
 def trend_changes(
     columns: np.ndarray, shortest: int, threshold: float
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -104,30 +95,28 @@ def trend_changes(
         # A column takes part if it pays for being chosen. The rest only break ties.
         return np.maximum(gains - choice, gains / 100) @ weights - search_cost(n, start, split, end)
 
-    def scored(ends: np.ndarray) -> Segmentation:
+    def scored(ends: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """The penalised cost, the ends and the innovations. The search goes on with this noise."""
+        nonlocal lines
         noise = zip(present, RESOLUTION * steps.var(1), lines.phi, lines.variance, strict=True)
         fits = (
             min((_fit(column, ends, terms, choice, *own) for terms in TERMS), key=itemgetter(0))
             for column, own in zip(values.T, noise, strict=True)
         )
         costs, phi, variance, shocks = map(np.array, zip(*fits, strict=True))
-        refitted = Lines.of(values, phi, variance)
-        costs += refitted.jump_costs(*windows_of(ends)).sum(0)
-        cost = costs @ weights + (price + np.log(n / np.diff(ends))).sum()
-        return Segmentation(cost, ends, refitted, shocks)
+        lines = Lines.of(values, phi, variance)
+        costs += lines.jump_costs(*windows_of(ends)).sum(0)
+        return costs @ weights + (price + np.log(n / np.diff(ends))).sum(), ends, shocks
 
     move = partial(best_splits, gain, shortest)
-    best = last = scored(eliminate(blocks(n, shortest), move, price - SLACK))
-    while len(ends := last.ends) > 2:
-        lines = last.lines
+    best = scored(ends := eliminate(blocks(n, shortest), move, price - SLACK))
+    while len(ends) > 2:
         evidence = gain(*windows_of(ends))
         # Those that the new noise explains go, or else the weakest, so that the loop ends.
-        is_settled = evidence.min() > price - SLACK
-        least = np.quantile(evidence, DROPPED) if is_settled else price - SLACK
-        ends = without_weakest(ends, evidence, least)
-        last = scored(eliminate(ends, move, price - SLACK))
-        best = min(best, last, key=itemgetter(0))
-    return best.ends, best.shocks * scale[:, None]
+        least = np.quantile(evidence, DROPPED) if evidence.min() > price - SLACK else price - SLACK
+        ends = eliminate(without_weakest(ends, evidence, least), move, price - SLACK)
+        best = min(best, scored(ends), key=itemgetter(0))
+    return best[1], best[2] * scale[:, None]
 
 
 def _weights(steps: np.ndarray) -> np.ndarray:
