@@ -70,6 +70,15 @@ def others(runs=200, seed=0, peers=True):
         print("{:22}{:7.3f}{:9.3f}".format(name, *mean_indices(draw, runs // 4, seed, peers)))
 
 
+def small_steps(runs=200, seed=0):
+    rng, shares = np.random.default_rng(seed), []
+    for name, draw in problems.SMALL_STEPS.items():
+        found = [problems.share_found(jb.change_points, *draw(rng)) for _ in range(runs)]
+        shares.append(np.mean(found))
+        print(f"{name:22}{shares[-1]:7.2f}")
+    yield Target("mean share of small steps found", np.mean(shares), least=0.85)
+
+
 def false_alarms(runs=200, seed=0, peers=True):
     print(f"{'share with a change':24}jaxbreg ruptures")
     rates = {}
@@ -189,4 +198,4 @@ def memory(rows=100_000, seed=0):
 
 
 if __name__ == "__main__":
-    main(published, others, false_alarms, trends, marked, speed, memory)
+    main(published, others, small_steps, false_alarms, trends, marked, speed, memory)

@@ -66,6 +66,34 @@ OTHERS = {
 }
 
 
+def small_steps(rng, levels, length=100, slope=0.0):
+    """Segments at these levels, of about this length, in noise whose innovations have variance 1."""
+    lengths = np.round(length * rng.uniform(0.7, 1.3, len(levels))).astype(int)
+    noise = autoregressive(rng, (lengths.sum(), 1), slope)[:, 0]
+    return noise + np.repeat(levels, lengths), lengths.cumsum()[:-1]
+
+
+TEN = np.arange(10)
+SMALL_STEPS = {
+    "up and down, evenly": lambda rng: with_steps(rng.normal(size=1000), TEN % 2),
+    "even staircase": lambda rng: with_steps(rng.normal(size=1000), TEN),
+    "up and down": partial(small_steps, levels=TEN % 2),
+    "staircase": partial(small_steps, levels=TEN),
+    "either way": lambda rng: small_steps(rng, rng.choice([-1, 1], 10).cumsum()),
+    "29 steps": partial(small_steps, levels=np.arange(30) % 2),
+    "0.6, 300 rows apart": partial(small_steps, levels=0.6 * (TEN % 2), length=300),
+    "1.5, 50 rows apart": partial(small_steps, levels=1.5 * np.arange(20), length=50),
+    "1, 60 rows apart": partial(small_steps, levels=TEN % 2, length=60),
+    "1.5, in AR(1) of 0.3": partial(small_steps, levels=1.5 * (TEN % 2), slope=0.3),
+}
+
+
+def share_found(find, series, changes):
+    """Of the changes, each within a quarter of a mean segment."""
+    gaps = np.abs(np.subtract.outer(changes, find(series)))
+    return np.mean((gaps <= len(series) / (len(changes) + 1) / 4).any(1))
+
+
 def table(rng):
     amounts = np.where(rng.random(500) < 0.2, np.nan, rng.lognormal(size=500))
     kinds, cities = rng.choice(["a", "b", None], 500), rng.zipf(1.5, 500).astype(str)
@@ -154,5 +182,9 @@ AMBIGUOUS = {
     "AR(1), 0.95, in noise": lambda rng: (
         normal(1000, 1)(rng) + 0.3 * autoregressive(rng, (1000, 1), 0.95)
     ),
+    "AR(1), 0.98, faint": lambda rng: (
+        normal(1000, 1)(rng) + 0.08 * autoregressive(rng, (1000, 1), 0.98)
+    ),
+    "random walk in noise": lambda rng: rng.normal(size=1000) + rng.normal(0, 0.1, 1000).cumsum(),
     "GARCH(1, 1)": garch,
 }

@@ -16,7 +16,7 @@ from statsmodels.datasets import nile
 
 import jaxbreg as jb
 from scripts.problems.published import CHANGES
-from scripts.problems.series import OTHERS, alarm_rates
+from scripts.problems.series import OTHERS, SMALL_STEPS, alarm_rates, share_found
 
 
 def autoregressive(rng, n, slope):
@@ -259,13 +259,15 @@ def test_classes_laid_end_to_end(load, rng):
         lambda rng: rng.poisson(0.1, 500),
         lambda rng: autoregressive(rng, 500, 0.5),
         lambda rng: autoregressive(rng, 500, 0.9),
+        lambda rng: signal.lfilter([1], [1, -1.4, 0.6], rng.normal(size=500)),
         lambda rng: rng.normal(size=500).cumsum(),
         lambda rng: rng.normal(size=(500, 1)) + np.outer(autoregressive(rng, 500, 0.9), [0.2, 0]),
     ],
-    ids=["Cauchy", "rare counts", "AR 0.5", "AR 0.9", "random walk", "drift under shared noise"],
+    ids=["Cauchy", "rare counts", "AR 0.5", "AR 0.9", "AR(2)", "random walk", "shared noise"],
 )
 def test_false_alarms(draw, rng):
-    assert sum(len(jb.change_points(draw(rng))) > 0 for _ in range(150)) <= 9
+    # Of 150 draws, a kind at 6% has over 18 alarms with a chance of 0.002.
+    assert sum(len(jb.change_points(draw(rng))) > 0 for _ in range(150)) <= 18
 
 
 @pytest.mark.slow
@@ -295,6 +297,14 @@ def test_steps_are_not_taken_for_a_wandering_level(name, least, rng):
     # The means are about 0.97 and 0.92, with standard errors of 0.01 and 0.025.
     drawn = (OTHERS[name](rng) for _ in range(50))
     assert np.mean([rand_index(true, jb.change_points(x), len(x)) for x, true in drawn]) > least
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in SMALL_STEPS if name != "1, 60 rows apart"])
+def test_many_small_steps_are_found(name, rng):
+    # A draw loses all its steps or few. At 90%, over 6 of 20 lose all with a chance of 0.002.
+    shares = [share_found(jb.change_points, *SMALL_STEPS[name](rng)) for _ in range(20)]
+    assert np.mean(shares) > 0.65
 
 
 @pytest.mark.slow
