@@ -67,7 +67,7 @@ OTHERS = {
 
 
 def small_steps(rng, levels, length=100, slope=0.0):
-    """Segments at these levels, of about this length, in noise whose innovations have variance 1."""
+    """Segments at these levels, of about this length, in noise with standard innovations."""
     lengths = np.round(length * rng.uniform(0.7, 1.3, len(levels))).astype(int)
     noise = autoregressive(rng, (lengths.sum(), 1), slope)[:, 0]
     return noise + np.repeat(levels, lengths), lengths.cumsum()[:-1]

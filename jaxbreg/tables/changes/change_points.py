@@ -20,6 +20,7 @@ from jaxbreg.tables.changes.trends import trend_changes
 
 JITTER, LEAST_JITTER = 0.15, 1e-6  # of a usual step, and of a column's range
 TREND_SHARE = 2 / 3  # of the level. The ranks get the rest, since either search may raise an alarm.
+STEEPEST = 0.7  # AR(1) slope. Filtered by a steeper one, a random walk may look like small steps.
 
 
 def change_points(
@@ -85,7 +86,7 @@ def _without_drift(
     # filter whose slope comes from differences, which steps hardly touch (Chakar and others, 2017).
     slopes = (values[:, 2:] - values[:, :-2]).var(1) / (np.diff(values).var(1) + TINY) - 1
     filtered = columns.copy()
-    filtered[drifting] -= slopes.clip(0, 1)[:, None] * np.c_[values[:, 0], values[:, :-1]]
+    filtered[drifting] -= slopes.clip(0, STEEPEST)[:, None] * np.c_[values[:, 0], values[:, :-1]]
     steps, still_drifting = plain_steps(filtered, shortest, threshold)
     if len(steps) > len(ends) + 2 and not still_drifting.any():
         return filtered, [steps]

@@ -201,13 +201,13 @@ def _best_split(columns: np.ndarray, shortest: int, rows: int) -> tuple[int, flo
             j = np.abs(gaps).argmax()
             contrast = np.sign(gaps[j]) * np.vstack(features)[j]
             chi_square, freedom, paid = gaps[j, 0] ** 2, 1, np.log(len(gaps))
-        paid += search_cost(rows, 0, row, n) + MARGIN
+        paid += search_cost(rows, 0, row, n)
         contrasts.append(contrast)
         evidence.append(_evidence(contrast, row, chi_square, freedom, paid))
     # Ranks cannot see how wide a jump is, so the values may place it better.
     values = np.vstack([*map(filled, columns[~np.isnan(columns).all(1)]), contrasts[0]])
     row = _likeliest_step(values, max(row - NEAR, shortest), min(row + NEAR, n - shortest))
-    shuffled, strict = np.max(evidence, 0)
+    shuffled, strict = np.max(evidence, 0) - MARGIN
     return row, shuffled, strict
 
 

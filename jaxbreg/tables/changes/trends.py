@@ -106,7 +106,9 @@ def trend_changes(
         costs, phi, variance, shocks = map(np.array, zip(*fits, strict=True))
         lines = Lines.of(values, phi, variance)
         costs += lines.jump_costs(*windows_of(ends)).sum(0)
-        return costs @ weights + (price + np.log(n / np.diff(ends))).sum(), ends, shocks
+        # As in Benjamini and Hochberg's test, the k-th change has k times the level.
+        prices = price + np.log(n / np.diff(ends) / np.arange(len(ends) - 1).clip(1))
+        return costs @ weights + prices.sum(), ends, shocks
 
     move = partial(best_splits, gain, shortest)
     best = scored(ends := eliminate(blocks(n, shortest), move, price - SLACK))
