@@ -308,6 +308,20 @@ def test_many_small_steps_are_found(name, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "beside",
+    [
+        lambda rng, x: x + 2 * np.sin(2 * np.pi * np.arange(len(x)) / 7),
+        lambda rng, x: np.c_[x, rng.normal(size=len(x)).cumsum()],
+    ],
+    ids=["season", "random walk"],
+)
+def test_small_steps_are_found_beside_a_drift(beside, rng):
+    drawn = (SMALL_STEPS["up and down, evenly"](rng) for _ in range(20))
+    assert np.mean([share_found(jb.change_points, beside(rng, x), at) for x, at in drawn]) > 0.65
+
+
+@pytest.mark.slow
 def test_small_even_steps_are_not_taken_for_a_season(rng):
     # About 85% are right, and 40% if a faint square wave may pass for a sine.
     drawn = (rng.normal(size=(600, 3)) + np.arange(600)[:, None] // 100 % 2 for _ in range(50))

@@ -20,7 +20,7 @@ from jaxbreg.tables.changes.trends import trend_changes
 
 JITTER, LEAST_JITTER = 0.15, 1e-6  # of a usual step, and of a column's range
 TREND_SHARE = 2 / 3  # of the level. The ranks get the rest, since either search may raise an alarm.
-STEEPEST = 0.7  # AR(1) slope. Filtered by a steeper one, a random walk may look like small steps.
+STEEPEST = 0.7  # A steeper AR(1) slope counts as 1, or a random walk could pass for small steps.
 
 
 def change_points(
@@ -85,11 +85,14 @@ def _without_drift(
     # That search takes many small steps for a wandering level. They are plain after an AR(1)
     # filter whose slope comes from differences, which steps hardly touch (Chakar and others, 2017).
     slopes = (values[:, 2:] - values[:, :-2]).var(1) / (np.diff(values).var(1) + TINY) - 1
-    filtered = columns.copy()
-    filtered[drifting] -= slopes.clip(0, STEEPEST)[:, None] * np.c_[values[:, 0], values[:, :-1]]
+    slopes, filtered = np.where(slopes > STEEPEST, 1, slopes.clip(0)), columns.copy()
+    filtered[drifting] -= slopes[:, None] * np.c_[values[:, 0], values[:, :-1]]
     steps, still_drifting = plain_steps(filtered, shortest, threshold)
     if len(steps) > len(ends) + 2 and not still_drifting.any():
-        return filtered, [steps]
+        # Differences hide a column's jumps, so the changes that were found with them stay.
+        kept = pairwise(ends if slopes.max() == 1 else ends[[0, -1]])
+        inner = [(a, steps[(steps >= a + shortest) & (steps <= b - shortest)], b) for a, b in kept]
+        return filtered, [*map(np.hstack, inner)]
     # The outliers stay, since they may be a change of spread or shape.
     columns[drifting] += np.array([*map(whitened, shocks)]) - values
     return columns, [*map(np.array, pairwise(ends))]

@@ -15,25 +15,33 @@ SQUARE = 0.87  # A square wave explains 0.81 of a sine's variance.
 
 
 def season(values: np.ndarray, shortest: int, threshold: float) -> np.ndarray:
-    """The sum of the waves. It is 0 if they only trace long levels, which are segments."""
-    found, paid = np.zeros(len(values)), 0.0
+    """The sum of the waves, less those that only trace long levels, which are segments."""
+    every, quick, prices = np.zeros(len(values)), np.zeros(len(values)), np.zeros(3)
     for _ in range(MOST_WAVES):
-        price = np.log(len(values)) + (LATER_PRICE if paid else FIRST_PRICE)
-        if (wave := _strongest_wave(values - found, price)) is None:
+        price = np.log(len(values)) + (LATER_PRICE if prices.any() else FIRST_PRICE)
+        if (wave := _strongest_wave(values - every, price)) is None:
             break
-        found, paid = found + wave, paid + price
-        square = np.sign(found - (found.max() + found.min()) / 2)
-        is_slow = 0 < np.count_nonzero(np.diff(square)) < len(values) / LONG_LEVEL
-        if is_slow and np.corrcoef(square, found)[0, 1] ** 2 > SQUARE:
-            return 0 * found
+        is_quick = not _is_slow(wave)
+        every, quick = every + wave, quick + is_quick * wave
+        prices += 0, is_quick * price, price
+        square = np.sign(every - (every.max() + every.min()) / 2)
+        if _is_slow(square) and np.corrcoef(square, every)[0, 1] ** 2 > SQUARE:
+            return 0 * every
+    if prices[1] == prices[2]:
+        return every
 
     def cost(values: np.ndarray) -> float:
         (ends,) = steps_of(values[None], shortest, threshold)
-        left, steps = without_levels(values, ends, STEP_PRICE)
-        return min(drift_cost(values), drift_cost(left) + steps)
+        left, paid = without_levels(values, ends, STEP_PRICE)
+        return min(drift_cost(values), drift_cost(left) + paid)
 
-    # Small steps at even intervals make waves too, so a slow season must beat them.
-    return 0 * found if paid and is_slow and cost(values) < cost(values - found) + paid else found
+    # Small steps at even intervals make waves too, so slow ones must beat them.
+    choices = dict(zip(prices, [0 * every, quick, every], strict=True))
+    return choices[min(choices, key=lambda paid: paid + cost(values - choices[paid]))]
+
+
+def _is_slow(wave: np.ndarray) -> bool:
+    return 0 < np.count_nonzero(np.diff(wave > 0)) < len(wave) / LONG_LEVEL
 
 
 def _strongest_wave(values: np.ndarray, price: float) -> np.ndarray | None:
