@@ -15,6 +15,7 @@ from jaxbreg.tables.changes.shifts import Families, ranks_of, standardised
 DRIFT_PRICE = 4.0  # nats, for a sign that a column's rows are not independent
 LEVEL_PRICE, ROW_PRICE = 1.5, 2.5  # nats a step. Each column pays the first; all share the second.
 CLEAR = 7.0  # nats beyond the threshold, for a step that is no piece of a mild trend
+FEW = 6  # steps
 PRIOR_ROWS = 20  # A window's noise is shrunk towards that of all rows, as if by this many.
 
 
@@ -28,21 +29,18 @@ def plain_steps(
     if not (count := drifting.sum()):
         return np.array([0, n]), drifting
     ends, clear = steps_of(ranks[drifting], shortest, threshold, threshold + CLEAR)
+    # A few weak steps beside at most one clear one may be pieces of a mild drift.
+    are_many = len(ends) - 2 > FEW or len(clear) - 2 > 1
+    ends, tolerated = (ends, DRIFT_PRICE) if are_many else (clear, PRICE)
     if len(ends) == 2:
         return ends, drifting
-    price, time = LEVEL_PRICE + ROW_PRICE / count, np.linspace(-1, 1, n)
-    # The rivals are a drift alone, and a drift with only the clear steps.
-    rivals = [ends[[0, -1]], clear] if 2 < len(clear) < len(ends) else [ends[[0, -1]]]
-    trends = [np.array([without_levels(t, fewer)[0] for t in (time, time**2)]) for fewer in rivals]
+    time = np.linspace(-1, 1, n)
+    trends = np.array([time, time**2 - np.mean(time**2)])
     for j in np.flatnonzero(drifting):
         memory = max(_memory(ranks[j], ends) - 2 * choice, 0)
-        left, paid = without_levels(ranks[j], ends, price)
+        left, paid = without_levels(ranks[j], ends, LEVEL_PRICE + ROW_PRICE / count)
         steps = normal_cost(left) + paid + LEVEL_PRICE / count + 2 * memory
-        drifting[j] = memory > DRIFT_PRICE
-        for fewer, trend in zip(rivals, trends, strict=True):
-            left, paid = without_levels(ranks[j], fewer, price)
-            cost = drift_cost(left, PRICE + choice, trend)
-            drifting[j] |= cost < min(normal_cost(left) - 1e-3, steps - paid)
+        drifting[j] = memory > tolerated or drift_cost(ranks[j], PRICE + choice, trends) < steps
     return ends, drifting
 
 

@@ -41,7 +41,7 @@ def season(values: np.ndarray, shortest: int, threshold: float) -> np.ndarray:
 
 
 def _is_slow(wave: np.ndarray) -> bool:
-    return 0 < np.count_nonzero(np.diff(wave > 0)) < len(wave) / LONG_LEVEL
+    return bool(0 < np.count_nonzero(np.diff(wave > 0)) < len(wave) / LONG_LEVEL)
 
 
 def _strongest_wave(values: np.ndarray, price: float) -> np.ndarray | None:
