@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.batch.cores import CHUNK_BYTES, Cores, in_slots
+from jaxbreg.batch.cores import CHUNK_BYTES, Cores, cores, in_slots
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics.arrays import aligned_empty
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
@@ -19,7 +19,8 @@ from jaxbreg.core.sample import Sample
 from jaxbreg.core.thinning import one_of_each_equal_group
 from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, padded_length
 
-_thread = threading.local()
+# Fresh memory costs a page fault every few hundred rows, so small pools are used again.
+_spare_pools = deque[np.ndarray](maxlen=cores())
 
 
 @pytree_dataclass
@@ -77,11 +78,11 @@ class PooledCores(Cores):
     def laid_out(self, replicates: tuple[Sequence[Sample], Theta]) -> Iterator[PyTree]:
         samples, init = replicates
         (count, _, d), dtype = samples[0].points.shape, samples[0].points.dtype
-        # Fresh memory costs a page fault every few hundred rows, so a thread keeps a small pool.
-        shape, pool = (len(samples), d, self.rows), getattr(_thread, "pool", None)
+        shape, pool = (len(samples), d, self.rows), None
+        with contextlib.suppress(IndexError):
+            pool = _spare_pools.pop()
         if pool is None or (pool.shape, pool.dtype) != (shape, dtype):
             pool = aligned_empty(shape, dtype)
-            _thread.pool = pool if pool.nbytes <= 2 * CHUNK_BYTES else None
         for columns, sample in zip(pool, samples, strict=True):
             slots = columns[:, : count * self.stride].reshape(d, count, self.stride)
             given = sample.points.transpose(2, 0, 1)
@@ -90,3 +91,5 @@ class PooledCores(Cores):
         weights, counts = (1 / lengths).astype(dtype), -(-lengths // self.width)
         parts: list[PyTree] = [pool, weights, counts, self.width, lengths, np.int32(0)]
         yield PooledTiles(*parts), in_slots(init, self.size)
+        if pool.nbytes <= 2 * CHUNK_BYTES:
+            _spare_pools.append(pool)
