@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbreg.core.numerics.compiling import stored
 from jaxbreg.core.numerics.linalg import lifted
 
 
@@ -11,6 +12,8 @@ def features(columns: Array) -> Array:
     """1, z and the lower triangle of z zᵀ, for z of shape (d, n). Shape (k, n)."""
     limit = float(jnp.finfo(columns.dtype).max) ** (1 / 4.2)  # keeps fourth powers finite
     z = jnp.clip(columns, -limit, limit)
+    if len(z) > 3:  # XLA would compute z again for each feature
+        z = stored(z)
     return jnp.concatenate([lifted(z), *(z[i : i + 1] * z[: i + 1] for i in range(len(z)))])
 
 
