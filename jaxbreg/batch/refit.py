@@ -132,10 +132,12 @@ def _chord_fit(
 
     def advance(state: tuple[Theta, Array, Array, Array]) -> tuple[Theta, Array, Array, Array]:
         theta, _, steps, last = state
-        step = -matvec(inverse, problem.expand(theta, order=1).gradient)
-        size = jnp.abs(step).max()
+        value, gradient, _ = problem.expand(theta, order=1)
+        step = -matvec(inverse, gradient)
+        # The steps of a rare column are tiny in its units, so Newton's decrement counts too.
+        size = jnp.maximum(jnp.abs(step).max(), jnp.sqrt(jnp.abs(step @ gradient / value)))
         status = first_of(
-            ((steps > 0) & ~(2 * size <= last), Status.DIVERGED),
+            (~jnp.isfinite(size) | ((steps > 0) & (2 * size > last)), Status.DIVERGED),
             (size * size <= tolerance * (last - size), Status.CONVERGED),
             otherwise=Status.OUT_OF_STEPS,
         )

@@ -167,7 +167,7 @@ class Problem(NamedTuple):
 
     def _base_on_nodes(self, theta: Theta, order: int) -> Expansion | None:
         """The expansion of `base`, if the model's nodes can be read as a sample's rows are."""
-        if not self._has_base or (rule := self.model.rule(theta)) is None:
+        if not self._has_base or (rule := self.model.nodes_near(theta)) is None:
             return None
         volume = jnp.asarray(self.model.tuning.log_volume, rule[1].dtype)
 

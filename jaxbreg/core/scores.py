@@ -50,7 +50,7 @@ class Score(Node, abc.ABC):
         return base - data
 
     def closed_base(self, power_integral: Callable[[Exponent], Array]) -> Array | None:
-        """N from the model's closed form for ∫ g^k dx, if the score has one."""
+        """N as a linear function of the model's integrals ∫ g^k dx, if it is one."""
         return None
 
     def base(self, integral: Integral) -> Array:

@@ -38,6 +38,30 @@ def test_a_bootstraps_refits(method, rows, strategy, pair, monkeypatch):
         assert ours == approx(theirs, abs=1e-5, nan_ok=True)
 
 
+class Tilt(jb.Model):
+    target, has_scale = jb.Target.RATIO, True
+
+    def evaluate(self, theta, points):
+        return jb.Positive(theta["a"] + points @ theta["b"])
+
+    def start(self, bulks):
+        return {"a": 0 * bulks[0].centre[0], "b": 0 * bulks[0].centre}
+
+    def transform(self, theta, frame):
+        b = jax.numpy.linalg.solve(frame.factor.T, theta["b"])
+        return {"a": theta["a"] - b @ frame.centre, "b": b}
+
+
+@pytest.mark.slow
+def test_the_refits_of_a_rare_column(rng, monkeypatch):
+    rows = np.arange(100_000)
+    x, y = (np.c_[rng.normal(mean, 1, len(rows)), rows < k] for mean, k in [(0.5, 30), (0, 20)])
+    searched, found = by_each_route(
+        lambda: jb.bootstrap(jb.Logistic(), Tilt(), x, y, replicates=6), monkeypatch
+    )
+    assert found.fits.theta["b"] == approx(searched.fits.theta["b"], abs=1e-3)
+
+
 @pytest.mark.slow
 def test_a_sweeps_folds_beside_a_setting_that_fails(pair, monkeypatch):
     x = np.r_[np.zeros(450), pair[0][450:]]  # a large α collapses onto the ties

@@ -278,6 +278,15 @@ def test_a_gamma_fit_is_right_or_names_its_pole(shape, rng):
 
 
 @pytest.mark.slow
+def test_a_gamma_fit_with_no_pole_may_begin_far_off(rng):
+    x = rng.normal(size=(1000, 2))
+    y = LAWS["gamma"](3 + x @ SLOPES, 5).rvs(random_state=rng)
+    init = {"intercept": 0.5, "coef": np.zeros(2), "shape": 1.0}
+    fit = jb.fit(jb.DensityPower(0.1), jb.GLM("gamma"), x, y, init=init)
+    assert fit.theta["intercept"] == approx(3, abs=0.08)  # 5 standard errors
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [jb.GLM("gamma"), own_model("gamma")], ids=["GLM", "own"])
 def test_a_sweep_judges_the_pole_at_each_alpha(model, rng):
     x = rng.normal(size=(1000, 2))

@@ -185,6 +185,30 @@ def test_nodes_read_as_rows_give_the_derivatives_of_the_loss(effort, rng):
         np.testing.assert_allclose(found, expected, atol=1e-5 if effort else 1e-12)
 
 
+class Squeezed(jb.Model):
+    """A model of one column, which drops every axis of length 1."""
+
+    target, has_scale = jb.Target.RATIO, True
+
+    def evaluate(self, theta, points):
+        return jb.Positive(theta[0] + theta[1] * points.squeeze())
+
+    def start(self, bulks):
+        return jnp.zeros(2)
+
+
+def by_booleans(theta, x):
+    return theta[0] + theta[1] * ((x > 0) @ np.array([True]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [Squeezed(), jb.RatioModel(by_booleans, np.zeros(2))])
+def test_a_model_that_cannot_be_fused_is_read_as_it_is(model, rng):
+    xs, ys = rng.normal([[[[0.5]]], [[[0]]]], 1, (2, 2, 1000, 1))
+    found = jb.fit_batch(jb.Logistic(), model, xs, ys)
+    assert found.theta[0] == approx(exact_fit(jb.Logistic(), model, xs[0], ys[0]).theta, abs=1e-6)
+
+
 @pytest.mark.slow
 def test_a_rough_search_promotes_no_types(rng):
     xs, ys = rng.normal([[[[0.5]]], [[[0]]]], 1, (2, 2, ROWS, 2))

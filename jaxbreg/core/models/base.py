@@ -181,7 +181,7 @@ class Model(Node, abc.ABC):
         """∫ fn(g) dx for an elementwise `fn` with fn(0) = 0."""
         raise ValueError(f"{type(self).__name__} cannot integrate this score.")
 
-    def rule(self, theta: Theta) -> tuple[Array, Array] | None:
+    def nodes_near(self, theta: Theta) -> tuple[Array, Array] | None:
         """The nodes (m, d) and weights (m,), if its integrals near θ are sums over those."""
         return None
 

@@ -400,7 +400,9 @@ class GLM(Model):
         falls = jnp.append(
             jnp.abs(theta["coef"] - start["coef"]), start["intercept"] - theta["intercept"]
         )
-        at_pole = is_strong_pole(shape - 1, self.tuning.alpha) | (falls.max() > POLE_DEPTH)
+        has_ended = settled | (spread < COLLAPSE)
+        has_fallen = has_ended & (start["shape"] < 1) & (falls.max() > POLE_DEPTH)
+        at_pole = is_strong_pole(shape - 1, self.tuning.alpha) | has_fallen
         return first_of((at_pole, Status.POLE), otherwise=status)
 
 

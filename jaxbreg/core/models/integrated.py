@@ -178,7 +178,7 @@ class _OverSpace(Integrated):
         return total * jnp.exp((1 - jnp.asarray(exponent, total.dtype)) * log_volume)
 
     def l1(self, theta: Theta) -> Array:
-        return self._absolute_total(self._masses(theta, *self.rule(theta)))
+        return self._absolute_total(self._masses(theta, *self.nodes_near(theta)))
 
     def check(self, theta: Theta, samples: Tiles) -> tuple[Array, Array]:
         edge, undefined = self._probe(theta)
@@ -237,7 +237,7 @@ class _OverSpace(Integrated):
         def total(rule: Rule) -> Array:
             return fn(self.evaluate(theta, rule[0])) @ rule[1]
 
-        rule = self.rule(theta)
+        rule = self.nodes_near(theta)
         if not isinstance(self.tuning.cover, Spheres):
             return total(rule)
         # The sum is taken in parts, or a Hessian would hold nodes × columns × parameters numbers.
@@ -257,7 +257,7 @@ class _OverSpace(Integrated):
         is_grid = self.tuning.cover is not None and not self.support.is_discrete
         return is_grid and math.prod(self.point_shape) == 1
 
-    def rule(self, theta: Theta) -> Rule:
+    def nodes_near(self, theta: Theta) -> Rule:
         if self.quadrature is not None:
             return self._usable(theta, *self._given_rule(self.point_shape, theta))
         if (rule := self.tuning.tabulated().rule) is None:

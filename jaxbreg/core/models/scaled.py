@@ -62,8 +62,8 @@ class Scaled(Model):
     def integrate(self, theta: Theta, fn: Callable[[Values], Array]) -> Array:
         return self.model.integrate(_shape(theta), lambda g: fn(g.times(theta["scale"])))
 
-    def rule(self, theta: Theta) -> tuple[Array, Array] | None:
-        return self.model.rule(_shape(theta))
+    def nodes_near(self, theta: Theta) -> tuple[Array, Array] | None:
+        return self.model.nodes_near(_shape(theta))
 
     def power_integral(self, theta: Theta, exponent: Exponent) -> Array:
         return theta["scale"] ** exponent * self.model.power_integral(_shape(theta), exponent)

@@ -6,6 +6,7 @@ from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
@@ -136,9 +137,11 @@ class Scalars:
             return self._window(*arrays, sizes=options["slice_sizes"])
         if name == "scan":
             return self._mapped(options["jaxpr"], options["length"], equation, arrays)
-        if name in _REDUCTIONS:
+        dtypes = {jnp.result_type(atom.aval) for atom in (*equation.invars, *equation.outvars)}
+        is_numeric = len(dtypes) == 1 and np.dtype(bool) not in dtypes
+        if name in _REDUCTIONS and is_numeric:
             return self._reduced(_REDUCTIONS[name], arrays[0], options["axes"])
-        if name == "dot_general" and len({atom.aval.dtype for atom in _atoms(equation)}) == 1:
+        if name == "dot_general" and is_numeric:
             return self._dot(*arrays, *options["dimension_numbers"])
         raise NotImplementedError(name)
 
@@ -226,10 +229,6 @@ class Scalars:
         if np.prod(shape) > MOST_ENTRIES or len(self._items) > MOST_STEPS:
             raise NotImplementedError("too large")
         return np.empty(shape, int)
-
-
-def _atoms(equation: JaxprEqn) -> list[Any]:
-    return [*equation.invars, *equation.outvars]
 
 
 def _as_int32(value: Array, _: Array) -> Array:

@@ -59,16 +59,16 @@ def fused_sums(fn: Callable[[Array, Array], PyTree], points: Array, weights: Arr
     Custom derivatives are dropped, so `fn` should have taken any derivatives already.
     """
     one_row = (jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype) for a in (points, weights))
-    with LOOP_EMITTER(False):
-        closed, like = jax.make_jaxpr(fn, return_shape=True)(*one_row)
-    likes, structure = jax.tree.flatten(like)
-    if sum(a.size for a in likes) > FUSED_SUMS:
-        return fn(points, weights)
     scalars = Scalars()
     try:
+        with LOOP_EMITTER(False):
+            closed, like = jax.make_jaxpr(fn, return_shape=True)(*one_row)
+        likes, structure = jax.tree.flatten(like)
+        if sum(a.size for a in likes) > FUSED_SUMS:
+            raise NotImplementedError("too many sums")
         row = scalars.input(points.T, points.shape[1:]), scalars.input(weights, ())
         numbers = scalars.run(closed, *(part[None] for part in row))
-    except NotImplementedError:
+    except Exception:  # a user's code may not take a lone row, and any real fault is raised here
         return fn(points, weights)
     terms = sorted({number for part in numbers for number in part.ravel().tolist()})
     inputs = scalars.inputs_of(terms)
