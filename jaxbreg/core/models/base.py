@@ -266,7 +266,7 @@ def is_strong_pole(power: Array, alpha: Array) -> Array:
 
     A power score's mean over the rows is then led by the few that are nearest to the end.
     """
-    return (1 + 2 * alpha) * power <= -1
+    return (1 + 2 * alpha).astype(power.dtype) * power <= -1
 
 
 def alpha_of(score: Score) -> Array:
