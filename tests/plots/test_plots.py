@@ -277,4 +277,7 @@ def test_the_three_plots_of_a_skewed_column_agree(rng):
     assert gap == approx(p - q, abs=0.05)
     bulk = np.minimum(p, q) > 0.05
     assert np.log(axes[2].lines[0].get_ydata()[bulk]) == approx(np.log(p / q)[bulk], abs=0.4)
-    assert axes[2].child_axes[0].lines[1].get_ydata().item() < 0.01
+    # The ratio at 0 is a dot, or a marker if it is beyond what the samples can resolve.
+    assert (
+        np.nanmax(np.hstack([mark.get_ydata() for mark in axes[2].child_axes[0].lines[:3]])) < 0.01
+    )

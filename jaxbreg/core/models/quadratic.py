@@ -12,7 +12,7 @@ def features(columns: Array) -> Array:
     """1, z and the lower triangle of z zᵀ, for z of shape (d, n). Shape (k, n)."""
     limit = float(jnp.finfo(columns.dtype).max) ** (1 / 4.2)  # keeps fourth powers finite
     z = jnp.clip(columns, -limit, limit)
-    if len(z) > 3:  # XLA would compute z again for each feature
+    if len(z) > 2:  # XLA would compute z again for each feature
         z = stored(z)
     return jnp.concatenate([lifted(z), *(z[i : i + 1] * z[: i + 1] for i in range(len(z)))])
 

@@ -22,8 +22,8 @@ FUSED_SUMS = 3 * SUMS_A_KERNEL  # each of their kernels reads the rows again
 
 
 def most_sums() -> int:
-    """Up to this many sums, `row_sums` is faster than a library's matrix product."""
-    return FUSED_SUMS if on_gpu() or LOOP_EMITTER.value else 16
+    """Up to this many sums, `row_sums` beats a library's matrix product, compiling included."""
+    return FUSED_SUMS if on_gpu() else 150 if LOOP_EMITTER.value else 16
 
 
 def weighted_sums(values: Array, weights: Array) -> Array:
