@@ -11,7 +11,7 @@ FOR_A_CPU = jax.make_user_context(default_value=False)
 def exact_precision() -> str:
     """The precision for matrix products that are not rounded to TF32, as a GPU's are by default.
 
-    A CPU's default is exact, and since jax 0.11 it does not vectorise a product of any other.
+    A CPU's default is exact, and in jax 0.12 it does not vectorise a product of any other.
     """
     return "default" if FOR_A_CPU.value else "highest"
 
