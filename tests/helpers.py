@@ -1,8 +1,11 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxbreg as jb
 
 
 def approx(expected, *args, **kwargs):
@@ -28,3 +31,17 @@ def compilations():
 def slow(*values, **options):
     """A case of a parametrised test that only the slow suite runs."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+class Tilt(jb.Model):
+    target, has_scale = jb.Target.RATIO, True
+
+    def evaluate(self, theta, points):
+        return jb.Positive(theta["a"] + points @ theta["b"])
+
+    def start(self, bulks):
+        return {"a": 0 * bulks[0].centre[0], "b": 0 * bulks[0].centre}
+
+    def transform(self, theta, frame):
+        b = jnp.linalg.solve(frame.factor.T, theta["b"])
+        return {"a": theta["a"] - b @ frame.centre, "b": b}

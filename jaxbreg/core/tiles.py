@@ -1,7 +1,6 @@
 """Samples laid out for the solvers, and padded so that few row counts need compiling."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -178,11 +177,6 @@ def _total(at_tile: Callable[[Array], PyTree], count: Array | int) -> PyTree:
         return jax.tree.map(jnp.add, sums, jitted(index.astype(first.dtype)))
 
     return lax.fori_loop(0 * count, count, add, zeros)
-
-
-def tile_width(length: int) -> int:
-    """A divisor of a padded length that fits a core's cache, or that fills a GPU."""
-    return math.gcd(length, GPU_TILE_WORK // MANY_PARAMETERS if on_gpu() else CACHED_WIDTH)
 
 
 def padded_length(rows: int, coarse: bool) -> int:

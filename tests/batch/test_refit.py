@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import approx, slow
+from helpers import Tilt, approx, slow
 
 import jaxbreg as jb
 from jaxbreg.batch import refit
@@ -36,20 +36,6 @@ def test_a_bootstraps_refits(method, rows, strategy, pair, monkeypatch):
         *(jax.tree.leaves(b.fits.theta) for b in (found, searched)), strict=True
     ):
         assert ours == approx(theirs, abs=1e-5, nan_ok=True)
-
-
-class Tilt(jb.Model):
-    target, has_scale = jb.Target.RATIO, True
-
-    def evaluate(self, theta, points):
-        return jb.Positive(theta["a"] + points @ theta["b"])
-
-    def start(self, bulks):
-        return {"a": 0 * bulks[0].centre[0], "b": 0 * bulks[0].centre}
-
-    def transform(self, theta, frame):
-        b = jax.numpy.linalg.solve(frame.factor.T, theta["b"])
-        return {"a": theta["a"] - b @ frame.centre, "b": b}
 
 
 @pytest.mark.slow

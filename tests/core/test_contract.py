@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import approx, compilations, slow
+from helpers import Tilt, approx, compilations, slow
 from jax.flatten_util import ravel_pytree
 from jax.scipy.stats import norm
 from scipy import stats
@@ -184,20 +184,6 @@ class Hellinger(jb.Score):
 
     def base_term(self, g):
         return g.power(0.5)
-
-
-class Tilt(jb.Model):
-    target, has_scale = jb.Target.RATIO, True
-
-    def evaluate(self, theta, points):
-        return jb.Positive(theta["a"] + points @ theta["b"])
-
-    def start(self, bulks):
-        return {"a": 0 * bulks[0].centre[0], "b": 0 * bulks[0].centre}
-
-    def transform(self, theta, frame):
-        b = jnp.linalg.solve(frame.factor.T, theta["b"])
-        return {"a": theta["a"] - b @ frame.centre, "b": b}
 
 
 @jax.tree_util.register_static
