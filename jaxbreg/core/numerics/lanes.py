@@ -20,17 +20,18 @@ REPLICATES_A_LANE = 8  # so the last few searches waste at most an eighth of a f
 
 def where_needed(needed: Array, fn: Callable[[], T], otherwise: T) -> T:
     """`fn()` if it is `needed`. Under `vmap` it runs only if some replicate needs it."""
-    return lax.cond(_in_any(needed), lambda: select(needed, fn(), otherwise), lambda: otherwise)
+    return lax.cond(in_any(needed), lambda: select(needed, fn(), otherwise), lambda: otherwise)
 
 
 @custom_vmap
-def _in_any(flag: Array) -> Array:
+def in_any(flag: Array) -> Array:
+    """The flag, or under `vmap`, whether any replicate has it."""
     return flag
 
 
-@_in_any.def_vmap
+@in_any.def_vmap
 def _in_any_replicate(count: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _in_any(flags.any()), False
+    return in_any(flags.any()), False
 
 
 def loop_in_lanes(unfinished: Callable[[T], Array], step: Callable[[T], T], first: T) -> T:

@@ -57,8 +57,8 @@ class Solver(abc.ABC):
     def result(self, problem: Problem, state: PyTree) -> Solution: ...
 
     def resume(self, problem: Problem, first: Solution, earlier: PyTree) -> PyTree:
-        """As `init`, but keeping the Hessian of an `earlier` search that ended near `first`."""
-        return self.init(problem, first)._replace(quadratic=earlier.quadratic)
+        """As `init`, but with all that an `earlier` search learnt on its way to `first`."""
+        return earlier._replace(solution=self.init(problem, first).solution)
 
     def checked(self, model: Model, theta: Theta) -> "Solver":
         """The solver for this model and the shapes of θ, or an error if it cannot fit them."""

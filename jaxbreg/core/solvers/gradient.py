@@ -55,9 +55,6 @@ class _GradientSolver(Solver):
         solution = first._replace(steps=first.steps - 1)
         return _Round(solution, blank, Initial.of(blank), self._first_state(origin))
 
-    def resume(self, problem: Problem, first: Solution, earlier: _Round) -> _Round:
-        return super().resume(problem, first, earlier)._replace(inner=earlier.inner)
-
     def step(self, problem: Problem, state: _Round) -> _Round:
         theta, _, steps = state.solution
         fresh, end = steps < 0, jnp.minimum(steps + ROUND_STEPS, self.max_steps)

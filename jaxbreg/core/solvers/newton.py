@@ -69,6 +69,9 @@ class Newton(Solver):
             first.theta,
         )
 
+    def resume(self, problem: Problem, first: Solution, earlier: NewtonState) -> NewtonState:
+        return self.init(problem, first)._replace(quadratic=earlier.quadratic, radius=earlier.radius)
+
     def step(self, problem: Problem, state: NewtonState) -> NewtonState:
         there = QuadraticModel.at(problem, state.trial, state.quadratic)
         return self.update(problem, state, there)

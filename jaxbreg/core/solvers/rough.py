@@ -5,44 +5,69 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxbreg.core.numerics.lanes import in_any
 from jaxbreg.core.numerics.pytree import PyTree, select
 from jaxbreg.core.problem import Effort, Problem
 from jaxbreg.core.solvers.base import Solution, Solver
+from jaxbreg.core.solvers.stopping import SHORT_STEP, QuadraticModel
 from jaxbreg.core.status import Status, first_of
 
-STEP_SHARE = 5  # a rough effort may take one in so many of the solver's steps
+STEP_SHARE = 5  # a rough search may take one in so many of the solver's steps at each effort
+# The largest condition numbers at which a float32 Hessian may steer, and vouch for a minimum.
+PASSING_CONDITION, FINAL_CONDITION = 1e5, 1e4
+
+_Carry = tuple[Array, Solution, PyTree]
 
 
 def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: Array) -> Solution:
-    """A rough search, which counts only if it ends CONVERGED, or if not `rough`, an exact one.
+    """A search that takes every effort if it is `rough`, and otherwise only the exact one.
 
-    Both are turns of one loop, so that the solver compiles once.
+    Each effort goes on from where the last one converged or could no longer be trusted. They are
+    turns of one loop, so that the solver compiles once.
     """
-    efforts, exact = jnp.asarray(problem.efforts, jnp.int32), len(problem.efforts) - 1
-    last = jnp.where(rough, exact - (Effort.CHECK in problem.efforts), exact)
+    efforts, blank = jnp.asarray(problem.efforts, jnp.int32), solver.init(problem, first)
     most = jnp.where(rough, solver.max_steps // STEP_SHARE, solver.max_steps)
 
-    def turn(index: Array, carry: tuple[Solution, PyTree]) -> tuple[Solution, PyTree]:
-        (entry, state), at_effort = carry, problem._replace(effort=efforts[index])
-        on_few_rows = efforts[index] == Effort.THINNED
+    def turn(carry: _Carry) -> _Carry:
+        index, entry, earlier = carry
+        effort = efforts[index]
+        at_effort, on_few_rows = problem._replace(effort=effort), effort == Effort.THINNED
         limit = jnp.where(on_few_rows & problem.warm, -1, most)
-        state = lax.while_loop(
-            lambda state: state.solution.unfinished & (state.solution.steps < limit),
-            partial(solver.step, at_effort),
-            solver.resume(at_effort, entry._replace(steps=0 * entry.steps), state),
-        )
+
+        def searching(state: PyTree) -> Array:
+            lacks_hessian = (state.solution.steps < 0) & (effort != Effort.CHECK)
+            trusted = lacks_hessian | _can_steer(effort, state.quadratic)
+            return state.solution.unfinished & (state.solution.steps < limit) & trusted
+
+        state = solver.resume(at_effort, entry._replace(steps=0 * entry.steps), earlier)
+        state = lax.while_loop(searching, partial(solver.step, at_effort), state)
         theta, status, steps = solver.result(at_effort, state)
-        converged = status == Status.CONVERGED.value
-        # A few rows may have no minimum where all the rows have one, so their failure is dropped.
-        dropped = on_few_rows & ~converged
+        converged = (status == Status.CONVERGED.value) & _can_steer(effort, state.quadratic)
+        # A direction is redundant only if it was flat from the start of the whole search.
+        flattened = state.initial.flat & (entry.steps > 0)
         status = first_of(
-            (index == last, status),
-            (converged | dropped, Status.OUT_OF_STEPS),
-            otherwise=Status.DIVERGED,
+            (effort == Effort.EXACT, first_of((flattened, Status.DIVERGED), otherwise=status)),
+            ((effort == Effort.CHECK) & converged, status),
+            otherwise=Status.OUT_OF_STEPS,
         )
-        theta, steps = select(dropped, entry.theta, theta), entry.steps + jnp.maximum(steps, 0)
-        return select(entry.unfinished, Solution(theta, status, steps), entry), state
+        found = Solution(theta, status, entry.steps + jnp.maximum(steps, 0))
+        # A few rows may have no minimum where all the rows have one, so their failure is dropped.
+        kept = entry.unfinished & (converged | ~on_few_rows)
+        return index + 1, *select(kept, (found, state), (entry, earlier))
 
     # Under `vmap` the replicates share the index, so that each step reads the rows at one effort.
-    carry = first, solver.init(problem, first)
-    return lax.fori_loop(jnp.where(rough, 0, exact), last + 1, turn, carry)[0]
+    def unfinished(carry: _Carry) -> Array:
+        return (carry[0] < len(efforts)) & in_any(carry[1].unfinished)
+
+    return lax.while_loop(unfinished, turn, (jnp.where(rough, 0, len(efforts) - 1), first, blank))[1]
+
+
+def _can_steer(effort: Array, quadratic: QuadraticModel) -> Array:
+    """Whether this effort's next step can be trusted."""
+    sizes, is_check = jnp.abs(quadratic.curvatures), effort == Effort.CHECK
+    limit = jnp.where(is_check, FINAL_CONDITION, PASSING_CONDITION).astype(sizes.dtype)
+    resolved = (effort == Effort.EXACT) | (sizes.min() * limit > sizes.max())
+    # Where the loss is concave, the luck of a few rows could choose between two minima.
+    resolved &= (effort != Effort.THINNED) | (quadratic.curvatures.min() > 0)
+    is_near = (jnp.abs(quadratic.slopes) <= SHORT_STEP * quadratic.curvatures).all()
+    return resolved & (is_near | ~is_check)

@@ -17,8 +17,6 @@ from jaxbreg.core.problem import Effort, Problem
 from jaxbreg.core.status import Status, first_of
 
 EIGEN_PARAMETERS = 40  # beyond this, eigenvectors cost as much as a pass over the rows
-# The largest condition numbers at which a float32 Hessian may steer, and vouch for a minimum.
-PASSING_CONDITION, FINAL_CONDITION = 1e5, 1e4
 # The steps at which the two rough efforts end. The first is the noise in a few hundred rows. After
 # the second the Hessian changes so little that each step on gradients alone gains two digits.
 THINNED_STEP, SHORT_STEP = 0.2, 0.01
@@ -206,30 +204,13 @@ def judge(
     faded = scale + jnp.abs(curvatures).max() <= eps * initial.scale
     ran_away = (faded | (value < -initial.scale / eps)) & (not is_local)
     return first_of(
-        (
-            ~(jnp.abs(value) < jnp.inf) | _too_rough(problem, quadratic, moves, stationary),
-            Status.DIVERGED,
-        ),
+        (~(jnp.abs(value) < jnp.inf), Status.DIVERGED),
         (verdict != Status.OUT_OF_STEPS.value, verdict),
         (ran_away, Status.DIVERGED),
         (flat, first_of((redundant, Status.RIDGE), otherwise=Status.DIVERGED)),
         (stationary & (curvatures.min() > 0), Status.CONVERGED),
         otherwise=Status.OUT_OF_STEPS,
     )
-
-
-def _too_rough(
-    problem: Problem, quadratic: QuadraticModel, moves: Array, stationary: Array
-) -> Array | bool:
-    """Whether this effort cannot be trusted here, or the last left θ too far off for a check."""
-    if problem.effort is None:
-        return False
-    sizes = jnp.abs(quadratic.curvatures)
-    limit = jnp.where(stationary, FINAL_CONDITION, PASSING_CONDITION).astype(sizes.dtype)
-    blurred = (problem.effort < Effort.CHECK) & (sizes.min() * limit <= sizes.max())
-    # Where the loss is concave, the luck of a few rows could choose between two minima.
-    blurred |= (problem.effort == Effort.THINNED) & (quadratic.curvatures.min() < 0)
-    return blurred | ((problem.effort == Effort.CHECK) & (jnp.abs(moves).max() > SHORT_STEP))
 
 
 def decrease(
