@@ -28,6 +28,10 @@ class Solution(NamedTuple):
     def at(cls, theta: Theta) -> "Solution":
         return cls(theta, jnp.asarray(Status.OUT_OF_STEPS, jnp.int32), jnp.zeros((), jnp.int32))
 
+    def unevaluated(self) -> "Solution":
+        """The start of a search. Its first step only evaluates θ, so that the loss compiles once."""
+        return self._replace(steps=jnp.full_like(self.steps, -1))
+
     @property
     def unfinished(self) -> Array:
         return self.status == Status.OUT_OF_STEPS.value
@@ -57,8 +61,8 @@ class Solver(abc.ABC):
     def result(self, problem: Problem, state: PyTree) -> Solution: ...
 
     def resume(self, problem: Problem, first: Solution, earlier: PyTree) -> PyTree:
-        """As `init`, but with all that an `earlier` search learnt on its way to `first`."""
-        return earlier._replace(solution=self.init(problem, first).solution)
+        """As `init`, but with what an `earlier` search learnt on its way to `first`."""
+        return earlier._replace(solution=first.unevaluated())
 
     def checked(self, model: Model, theta: Theta) -> "Solver":
         """The solver for this model and the shapes of θ, or an error if it cannot fit them."""

@@ -49,11 +49,9 @@ class _GradientSolver(Solver):
         return state
 
     def init(self, problem: Problem, first: Solution) -> _Round:
-        # The first round takes no steps, so that the Hessian compiles once.
         origin = problem.zero_step(first.theta)
         blank = QuadraticModel.blank(origin)
-        solution = first._replace(steps=first.steps - 1)
-        return _Round(solution, blank, Initial.of(blank), self._first_state(origin))
+        return _Round(first.unevaluated(), blank, Initial.of(blank), self._first_state(origin))
 
     def step(self, problem: Problem, state: _Round) -> _Round:
         theta, _, steps = state.solution

@@ -54,12 +54,10 @@ class Newton(Solver):
             raise ValueError(f"radius must be positive and finite, not {self.radius!r}.")
 
     def init(self, problem: Problem, first: Solution) -> NewtonState:
-        # The first trial is the start itself, so that the loss compiles once.
         origin = problem.zero_step(first.theta)
         zero, blank = origin[0], QuadraticModel.blank(origin)
-        solution = first._replace(steps=first.steps - 1)
         return NewtonState(
-            solution,
+            first.unevaluated(),
             blank,
             Initial.of(blank),
             zero + self.radius,
@@ -70,7 +68,9 @@ class Newton(Solver):
         )
 
     def resume(self, problem: Problem, first: Solution, earlier: NewtonState) -> NewtonState:
-        return self.init(problem, first)._replace(quadratic=earlier.quadratic, radius=earlier.radius)
+        radius = jnp.where(first.steps > 0, earlier.radius, self.radius)
+        resumed = super().resume(problem, first, earlier)
+        return resumed._replace(radius=radius, trial=first.theta)
 
     def step(self, problem: Problem, state: NewtonState) -> NewtonState:
         there = QuadraticModel.at(problem, state.trial, state.quadratic)

@@ -25,7 +25,7 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
     Each effort goes on from where the last one converged or could no longer be trusted. They are
     turns of one loop, so that the solver compiles once.
     """
-    efforts, blank = jnp.asarray(problem.efforts, jnp.int32), solver.init(problem, first)
+    efforts = jnp.asarray(problem.efforts, jnp.int32)
     most = jnp.where(rough, solver.max_steps // STEP_SHARE, solver.max_steps)
 
     def turn(carry: _Carry) -> _Carry:
@@ -39,7 +39,7 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
             trusted = lacks_hessian | _can_steer(effort, state.quadratic)
             return state.solution.unfinished & (state.solution.steps < limit) & trusted
 
-        state = solver.resume(at_effort, entry._replace(steps=0 * entry.steps), earlier)
+        state = solver.resume(at_effort, entry, earlier)
         state = lax.while_loop(searching, partial(solver.step, at_effort), state)
         theta, status, steps = solver.result(at_effort, state)
         converged = (status == Status.CONVERGED.value) & _can_steer(effort, state.quadratic)
@@ -53,13 +53,14 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
         found = Solution(theta, status, entry.steps + jnp.maximum(steps, 0))
         # A few rows may have no minimum where all the rows have one, so their failure is dropped.
         kept = entry.unfinished & (converged | ~on_few_rows)
-        return index + 1, *select(kept, (found, state), (entry, earlier))
+        return index + 1, select(kept, found, entry), state
 
     # Under `vmap` the replicates share the index, so that each step reads the rows at one effort.
     def unfinished(carry: _Carry) -> Array:
         return (carry[0] < len(efforts)) & in_any(carry[1].unfinished)
 
-    return lax.while_loop(unfinished, turn, (jnp.where(rough, 0, len(efforts) - 1), first, blank))[1]
+    carry = jnp.where(rough, 0, len(efforts) - 1), first, solver.init(problem, first)
+    return lax.while_loop(unfinished, turn, carry)[1]
 
 
 def _can_steer(effort: Array, quadratic: QuadraticModel) -> Array:
