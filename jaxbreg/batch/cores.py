@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,13 @@ from jax import Array, lax
 from jax.tree_util import Partial, PyTreeDef
 
 from jaxbreg.batch.blas import one_blas_thread
-from jaxbreg.batch.programs import Pipeline, Shapes
+from jaxbreg.batch.programs import Pipeline
 from jaxbreg.core.numerics.arrays import even_share
-from jaxbreg.core.numerics.compiling import for_a_batch
+from jaxbreg.core.numerics.compiling import Signature, for_a_batch
 from jaxbreg.core.numerics.pytree import PyTree
 
 T = TypeVar("T")
 Result = TypeVar("Result")
-
-CHUNK_BYTES = 2**21  # about the size of a core's cache
-CHUNKS_A_CORE = 2  # at least, so that the cores finish together
 
 
 @jax.tree_util.register_static
@@ -34,12 +31,13 @@ class Cores:
     """Workers that take chunks of up to `size` replicates, on threads."""
 
     size: int
+    chunk_bytes: ClassVar[int] = 2**21  # about the size of a core's cache
 
     @classmethod
-    def for_replicates(cls, count: int, replicate_bytes: int) -> "Cores":
+    def for_replicates(cls, count: int, replicate_bytes: int) -> Self:
         """Workers whose size hardly depends on the count, so that other counts do not compile."""
         most = 64 if count < 4096 else 256
-        return cls(min(most, max(1, CHUNK_BYTES // max(replicate_bytes, 1))))
+        return cls(min(most, max(1, cls.chunk_bytes // max(replicate_bytes, 1))))
 
     def apply(self, stage: Partial, *arguments: PyTree) -> PyTree:
         with for_a_batch(wide=False):
@@ -83,8 +81,8 @@ class Cores:
         return self.size
 
     def share(self, count: int) -> int:
-        """How many of these replicates go in each chunk."""
-        return even_share(-(-count // (CHUNKS_A_CORE * cores())), self.capacity)
+        """How many of these replicates go in each chunk. Each costs Python a millisecond."""
+        return even_share(-(-count // cores()), self.capacity)
 
     def run(
         self, stages: Sequence[Partial], arguments: PyTree, indices: np.ndarray
@@ -112,11 +110,11 @@ class Cores:
 
 
 @functools.lru_cache(64)
-def _chunk_shapes(workers: Cores, structure: PyTreeDef, shapes: Sequence[tuple]) -> Shapes:
+def _chunk_shapes(workers: Cores, structure: PyTreeDef, shapes: Sequence[tuple]) -> Signature:
     """The shapes of a chunk's mask and data. They come from laying one out, which can be slow."""
     ones = jax.tree.unflatten(structure, [np.ones((1, *shape), dtype) for shape, dtype in shapes])
     with workers.laid_out(ones) as chunk:
-        return Shapes.of(workers.shapes_of((np.zeros(workers.size, bool), chunk)))
+        return Signature.of(workers.shapes_of((np.zeros(workers.size, bool), chunk)))
 
 
 def shape_of(
@@ -135,6 +133,12 @@ def replicates_at(tree: T, indices: np.ndarray) -> T:
     consecutive = (np.diff(indices) == 1).all()
     chosen = slice(indices[0], indices[-1] + 1) if consecutive else indices
     return jax.tree.map(lambda part: part[chosen], tree)
+
+
+def put_at(tree: T, indices: np.ndarray, new: T) -> None:
+    """Overwrite some replicates of a tree of host arrays."""
+    for part, rows in zip(jax.tree.leaves(tree), jax.tree.leaves(new), strict=True):
+        part[indices] = rows
 
 
 def in_slots(tree: T, size: int) -> T:

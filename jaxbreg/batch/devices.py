@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
 from jaxbreg.batch.cores import replicates_at, shape_of
-from jaxbreg.batch.programs import Pipeline, Shapes
+from jaxbreg.batch.programs import Pipeline
 from jaxbreg.core.numerics.arrays import even_share
-from jaxbreg.core.numerics.compiling import for_a_batch
+from jaxbreg.core.numerics.compiling import Signature, for_a_batch
 from jaxbreg.core.numerics.pytree import PyTree
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Devices:
             lambda part: jax.ShapeDtypeStruct((self.capacity, *part.shape[1:]), part.dtype),
             arguments,
         )
-        inputs = Shapes.of(self.shapes_of((np.zeros(self.capacity, bool), like)))
+        inputs = Signature.of(self.shapes_of((np.zeros(self.capacity, bool), like)))
         pipeline = Pipeline.compile(self, stages, inputs)
         # A user's function, or a model's quadrature, can need any amount of room.
         excess = _scratch_bytes(pipeline) / (WORK_SHARE * device_memory())

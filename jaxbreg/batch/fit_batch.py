@@ -1,8 +1,6 @@
 """`fit` for many replicates: the core's three stages, each run on a chunk of them at a time."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
@@ -11,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxbreg.batch.cores import Cores, in_slots
+from jaxbreg.batch.cores import Cores, put_at
 from jaxbreg.batch.devices import Devices
 from jaxbreg.batch.map_batch import (
     Strategy,
@@ -20,7 +18,7 @@ from jaxbreg.batch.map_batch import (
     run_stages,
     total_bytes,
 )
-from jaxbreg.batch.pool import PooledCores, PooledTiles
+from jaxbreg.batch.pool import PaddedCores, PooledCores, PooledTiles
 from jaxbreg.core.arguments import (
     Penalty,
     SolverLike,
@@ -49,7 +47,7 @@ from jaxbreg.core.stages import (
     solve,
     take_turn,
 )
-from jaxbreg.core.tiles import Tiles, pad, padded_length
+from jaxbreg.core.tiles import Tiles
 
 #: Checked samples and a first θ or None, each with a leading axis of replicates.
 Inputs = tuple[Sequence[Sample], Theta]
@@ -98,9 +96,7 @@ def fit_batch(
         results = fits, turns = attempt(indices, Turn.ROUGH if rough else Turn.EXACT)
         for turn in Turn.EXACT, Turn.RETRY:
             if len(chosen := indices[turns == turn]):
-                again = attempt(chosen, turn)
-                for part, new in zip(*map(jax.tree.leaves, (results, again)), strict=True):
-                    part[chosen] = new
+                put_at(results, chosen, attempt(chosen, turn))
         return without_padding(fits, samples)
 
     with jax.core.eval_context():  # its data may be constants within a caller's `jit`
@@ -132,7 +128,7 @@ def _attempt(
 ) -> tuple[Fit, np.ndarray]:
     """The fits of the replicates with these indices, and the turn that each needs next."""
     samples = inputs[0]
-    count, _, d = samples[0].points.shape
+    count = len(samples[0].points)
     if is_wide(strategy):
         # A later turn has few replicates. Their count is rounded up, so that it seldom compiles.
         slots = min(count, 1 << (len(indices) - 1).bit_length())
@@ -144,9 +140,7 @@ def _attempt(
     if rough and not weighted and not model.tuning.reads_whole_rows(turn == Turn.RETRY):
         workers = PooledCores.for_samples(samples)
     else:
-        rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
-        replicate_bytes = len(samples) * rows * (d + 1) * samples[0].points.dtype.itemsize
-        workers = _PaddedCores.for_replicates(count, replicate_bytes)
+        workers = PaddedCores.for_samples(samples)
     # Only the middle stage depends on the score, and only the first may compile anew for a turn.
     is_rough, holding_out = turn == Turn.ROUGH, solver if solver.stops_early else None
     settings = Frozen((rough, is_rough and frames_roughly(model), turn == Turn.RETRY))
@@ -177,17 +171,6 @@ def _wide_turn(
         return take_turn(score, penalty, model, solver, tiles, init, held_out, rough, turn, wanted)
 
     return workers.each(of_replicate, active, *chunk, active)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _PaddedCores(Cores):
-    """Cores that pad each sample's rows, so that few row counts need compiling."""
-
-    @contextlib.contextmanager
-    def laid_out(self, replicates: Inputs) -> Iterator[Inputs]:
-        samples, init = replicates
-        yield pad(samples, coarse=False, slots=self.size), in_slots(init, self.size)
 
 
 def _prepare(

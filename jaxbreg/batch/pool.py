@@ -1,26 +1,43 @@
-"""Unweighted replicates laid end to end in one array, so that all row counts share a program."""
+"""The layouts of a chunk of samples, in which many row counts share a program."""
 
 import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.batch.cores import CHUNK_BYTES, Cores, cores, in_slots
+from jaxbreg.batch.cores import Cores, cores, in_slots
 from jaxbreg.core.models.base import Theta
 from jaxbreg.core.numerics.arrays import aligned_empty
 from jaxbreg.core.numerics.pytree import PyTree, pytree_dataclass
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.thinning import one_of_each_equal_group
-from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, padded_length
+from jaxbreg.core.tiles import CACHED_WIDTH, Tiles, pad, padded_length
 
 # Fresh memory costs a page fault every few hundred rows, so small pools are used again.
 _spare_pools = deque[np.ndarray](maxlen=cores())
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class PaddedCores(Cores):
+    """Cores that pad each sample with rows of weight 0."""
+
+    @classmethod
+    def for_samples(cls, samples: Sequence[Sample]) -> Self:
+        (count, _, d), itemsize = samples[0].points.shape, samples[0].points.dtype.itemsize
+        rows = padded_length(max(sample.points.shape[1] for sample in samples), coarse=False)
+        return cls.for_replicates(count, len(samples) * rows * (d + 1) * itemsize)
+
+    @contextlib.contextmanager
+    def laid_out(self, replicates: tuple[Sequence[Sample], Theta]) -> Iterator[PyTree]:
+        samples, init = replicates
+        yield pad(samples, coarse=False, slots=self.size), in_slots(init, self.size)
 
 
 @pytree_dataclass
@@ -54,11 +71,12 @@ class PooledTiles(Tiles):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class PooledCores(Cores):
-    """Cores whose chunks are a pool of `rows` rows for each sample."""
+    """Cores that lay unweighted replicates end to end, in a pool of `rows` rows for each sample."""
 
     rows: int
     width: int
     stride: int = dataclasses.field(compare=False)  # the rows from one replicate to the next
+    chunk_bytes: ClassVar[int] = 2**23  # no stage copies a pool, so it need not fit a cache
 
     @classmethod
     def for_samples(cls, samples: Sequence[Sample]) -> Self:
@@ -66,7 +84,7 @@ class PooledCores(Cores):
         longest = max(sample.points.shape[1] for sample in samples)
         length = padded_length(longest, coarse=False)
         width, row_bytes = min(length, CACHED_WIDTH), len(samples) * d * samples[0].points.itemsize
-        rows = -(-max(length, CHUNK_BYTES // row_bytes) // width) * width
+        rows = -(-max(length, cls.chunk_bytes // row_bytes) // width) * width
         slots = Cores.for_replicates(count, width * row_bytes).size
         return cls(slots, rows, width, -(-longest // width) * width)
 
@@ -91,5 +109,5 @@ class PooledCores(Cores):
         weights, counts = (1 / lengths).astype(dtype), -(-lengths // self.width)
         parts: list[PyTree] = [pool, weights, counts, self.width, lengths, np.int32(0)]
         yield PooledTiles(*parts), in_slots(init, self.size)
-        if pool.nbytes <= 2 * CHUNK_BYTES:
+        if pool.nbytes <= 2 * self.chunk_bytes:
             _spare_pools.append(pool)

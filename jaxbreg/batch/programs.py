@@ -11,7 +11,12 @@ from jax import Array
 from jax.stages import Compiled
 from jax.tree_util import Partial, PyTreeDef
 
-from jaxbreg.core.numerics.compiling import MAX_PROGRAMS, compiler_options, expecting_nans
+from jaxbreg.core.numerics.compiling import (
+    MAX_PROGRAMS,
+    Signature,
+    compiler_options,
+    expecting_nans,
+)
 from jaxbreg.core.numerics.pytree import PyTree
 
 if TYPE_CHECKING:
@@ -24,18 +29,6 @@ _tracing = threading.RLock()
 _settings = jax.jit(lambda: ())
 
 
-class Shapes(NamedTuple):
-    """A pytree's structure, and the shapes, dtypes and shardings of its leaves."""
-
-    structure: PyTreeDef
-    leaves: tuple[jax.ShapeDtypeStruct, ...]
-
-    @classmethod
-    def of(cls, tree: PyTree) -> "Shapes":
-        leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(leaves))
-
-
 class Pipeline(NamedTuple):
     """Compiled stages. Each is called on its own arrays, the inputs and every earlier output."""
 
@@ -45,12 +38,14 @@ class Pipeline(NamedTuple):
     results: PyTreeDef
 
     @classmethod
-    def compile(cls, workers: "Workers", stages: Sequence[Partial], inputs: Shapes) -> "Pipeline":
+    def compile(
+        cls, workers: "Workers", stages: Sequence[Partial], inputs: Signature
+    ) -> "Pipeline":
         """The stages, traced on this thread and so under its JAX settings, and then compiled."""
         settings, arguments, started = _settings.trace().jaxpr, [inputs], []
         flat = list(map(jax.tree.flatten, stages))
         for constants, structure in flat:
-            stage = Shapes(structure, tuple(map(_like, constants)))
+            stage = Signature(structure, tuple(map(_like, constants)))
             with _tracing:
                 program, outputs = _started(settings, workers, stage, *arguments)
             started.append(program)
@@ -68,8 +63,8 @@ class Pipeline(NamedTuple):
 
 @functools.lru_cache(MAX_PROGRAMS)
 def _started(
-    settings: Hashable, workers: "Workers", *arguments: Shapes
-) -> tuple[Future[Compiled], Shapes]:
+    settings: Hashable, workers: "Workers", *arguments: Signature
+) -> tuple[Future[Compiled], Signature]:
     """A stage's program on lists of leaves, which are quick to pass, and its output's shapes."""
     structures = []
 
@@ -81,7 +76,7 @@ def _started(
 
     traced = jax.jit(on_leaves).trace(*(list(argument.leaves) for argument in arguments))
     program = _compiler.submit(traced.lower().compile, compiler_options(True))
-    return program, Shapes(structures[0], tuple(workers.shapes_of(traced.out_info)))
+    return program, Signature(structures[0], tuple(workers.shapes_of(traced.out_info)))
 
 
 def _like(leaf: Array) -> jax.ShapeDtypeStruct:

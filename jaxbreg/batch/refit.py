@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.batch.cores import replicates_at
+from jaxbreg.batch.cores import put_at, replicates_at
 from jaxbreg.batch.map_batch import Strategy, map_batch
 from jaxbreg.core.arguments import theta_template
 from jaxbreg.core.fit import fit_values, fit_with_derivatives
@@ -27,6 +27,8 @@ from jaxbreg.core.solvers.base import Solver
 from jaxbreg.core.solvers.stopping import default_tolerance
 from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.tiles import Tiles
+
+T = TypeVar("T")
 
 CHORD_WORK = 2**19  # with fewer rows times parameters, the chord method does not repay compiling
 
@@ -52,31 +54,40 @@ class Refits(NamedTuple):
             samples = [Sample(s.points, part) for s, part in zip(self.rows, weights, strict=True)]
             return fit(*method, self.solver, samples, init)
 
-        return map_batch(lambda pair: run(*pair), (jobs, inits), strategy=self.strategy)
+        return self._map(run, jobs, inits)
 
-    def near(self, whole: Fit, inits: Theta, jobs: PyTree) -> Fit:
-        """The fits of an equal run of jobs for each of the `whole` fits, which began at `inits`."""
+    def near(self, whole: Fit, inits: Theta, its_jobs: PyTree) -> Callable[[PyTree], Fit]:
+        """Maps an equal run of jobs for each of the `whole` fits to their fits, begun there.
+
+        `whole` is what `starting_at(inits, its_jobs)` gave.
+        """
         if inits is None:
-            return self.starting_at(None, jobs)
-        whole, jobs = jax.device_get((whole, jobs))
-        model, count = whole.model, len(jax.tree.leaves(jobs)[0])
-        owners = np.arange(count) // (count // len(whole.status))
+            return partial(self.starting_at, None)
+        whole, model = jax.device_get(whole), whole.model
         plain = (whole.status == Status.CONVERGED) & np.logical_not(model.tuning.pinned)
         plain &= not model.flexible  # its minimum remembers the rows that a refit leaves out
-        inits = jax.tree.map(lambda a, b: np.where(plain, a.T, b.T).T[owners], whole.theta, inits)
+        inits = jax.tree.map(lambda a, b: np.where(plain, a.T, b.T).T, whole.theta, inits)
         parameters = model.parameter_count(whole[0].theta)
         repaid = len(self.rows[0].points) * parameters >= CHORD_WORK and plain.any()
         # Only a whole search checks a model's quadrature.
-        if not repaid or parameters > DENSE_PARAMETERS or model.tuning.has_nodes:
-            return jax.device_get(self.starting_at(inits, jobs))
-        fits = jax.tree.map(np.array, self._by_chords(whole, owners, jobs))
-        if len(failed := np.flatnonzero((fits.status != Status.CONVERGED) | ~plain[owners])):
-            again = self.starting_at(*replicates_at((inits, jobs), failed))
-            for part, new in zip(*map(jax.tree.leaves, (fits, again)), strict=True):
-                part[failed] = new
-        return fits
+        has_chords = repaid and parameters <= DENSE_PARAMETERS and not model.tuning.has_nodes
+        by_chords = self._by_chords(whole, its_jobs) if has_chords else None
 
-    def _by_chords(self, whole: Fit, owners: np.ndarray, jobs: PyTree) -> Fit:
+        def refit(jobs: PyTree) -> Fit:
+            jobs, count = jax.device_get(jobs), len(jax.tree.leaves(jobs)[0])
+            owners = np.arange(count) // (count // len(plain))
+            starts = jax.tree.map(lambda part: part[owners], inits)
+            if by_chords is None:
+                return jax.device_get(self.starting_at(starts, jobs))
+            fits = jax.tree.map(np.array, by_chords(owners, jobs))
+            if len(failed := np.flatnonzero((fits.status != Status.CONVERGED) | ~plain[owners])):
+                put_at(fits, failed, self.starting_at(*replicates_at((starts, jobs), failed)))
+            return fits
+
+        return refit
+
+    def _by_chords(self, whole: Fit, its_jobs: PyTree) -> Callable[[np.ndarray, PyTree], Fit]:
+        """Maps the index of the whole fit that each job is near, and the jobs, to their fits."""
         tiles = _tiled(self.rows)
 
         def invert(fit: Fit, job: PyTree) -> Array:
@@ -87,9 +98,12 @@ class Refits(NamedTuple):
             start = jax.tree.map(lambda part: jnp.asarray(part)[owner], (whole, inverses))
             return _chord_fit(score, penalty, self.solver, *start, tiles, weights)
 
-        firsts = whole, replicates_at(jobs, np.unique(owners, return_index=True)[1])
-        inverses = map_batch(lambda pair: invert(*pair), firsts, strategy=self.strategy)
-        return map_batch(lambda pair: run(*pair), (owners, jobs), strategy=self.strategy)
+        inverses = self._map(invert, whole, its_jobs)
+        return partial(self._map, run)
+
+    def _map(self, fn: Callable[..., T], *arguments: PyTree) -> T:
+        # The arguments go as one tuple, because `map_batch` would take a list for the replicates.
+        return map_batch(lambda parts: fn(*parts), arguments, strategy=self.strategy)
 
 
 def cold_start(model: Model, samples: Sequence[Sample], count: int) -> Theta:

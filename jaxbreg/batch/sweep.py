@@ -117,9 +117,10 @@ def sweep(
     # No row is in the last fold, so that its fit is to all of them. The others begin at that fit.
     refits = Refits(pose, solver, rows, strategy)
     cold = cold_start(model, samples, count) if eager else None
-    fits = refits.starting_at(cold, (grid, np.full(count, folds)))
+    on_all_rows = grid, np.full(count, folds)
+    fits = refits.starting_at(cold, on_all_rows)
     settings = {name: values.repeat(folds) for name, values in grid.items()}
-    of_folds = refits.near(fits, cold, (settings, np.tile(np.arange(folds), count)))
+    of_folds = refits.near(fits, cold, on_all_rows)((settings, np.tile(np.arange(folds), count)))
     judge: Score = Brier() if model.target.is_ratio and not model.signed else DensityPower(1)
     held_out = _held_out(
         traced_score if score.is_local else judge, fits, of_folds, rows, masks, eager

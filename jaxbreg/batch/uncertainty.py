@@ -148,10 +148,11 @@ def bootstrap(
     if whole.status[0] == Status.NON_FINITE:
         raise ValueError(f"Nothing to resample: {Status.NON_FINITE.message}.")
     size, blocks = even_share(replicates, replicates_that_fit(total_bytes(as_given))), []
+    refit = refits.near(whole, start, as_given)
     for first in range(0, replicates, size):
         indices = np.arange(first, first + size)
         weights = [_resampled(*pair, indices, length) for pair in zip(samples, keys, strict=False)]
-        blocks.append(refits.near(whole, start, weights))
+        blocks.append(refit(weights))
     fits = jax.tree.map(lambda *parts: np.concatenate(parts)[:replicates], *blocks)
     fit, fits = jax.device_put([without_padding(each, samples) for each in (whole[0], fits)])
     growth: Array | int = 1

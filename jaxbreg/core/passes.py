@@ -18,7 +18,7 @@ from jaxbreg.core.numerics.calculus import (
 )
 from jaxbreg.core.numerics.linalg import gram
 from jaxbreg.core.numerics.pytree import unstack
-from jaxbreg.core.numerics.sums import fused_sums, most_sums, row_sums
+from jaxbreg.core.numerics.sums import most_sums, row_sums
 from jaxbreg.core.targets import ScoreTerm
 
 #: A tile's sums, from the order of derivatives, its points and weights, and its sample's index.
@@ -40,11 +40,6 @@ def by_autodiff(
     return _summed(
         values, unstack(first), None if order == 1 else lambda i, j: second[i, j], weights
     )
-
-
-def fused(fn: Pass, order: int, points: Array, weights: Array, sample: Array) -> Expansion:
-    """The same pass by `fused_sums`."""
-    return fused_sums(lambda points, weights: fn(order, points, weights, sample), points, weights)
 
 
 def by_features(

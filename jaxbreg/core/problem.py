@@ -17,7 +17,8 @@ from jaxbreg.core.numerics.calculus import Expansion, expand, with_jacobian
 from jaxbreg.core.numerics.linalg import identity, invert_lower, matmul, matvec
 from jaxbreg.core.numerics.precision import in_float32
 from jaxbreg.core.numerics.pytree import unstack
-from jaxbreg.core.passes import Pass, by_autodiff, by_features, fused, unpacked
+from jaxbreg.core.numerics.sums import fused_sums
+from jaxbreg.core.passes import Pass, by_autodiff, by_features, unpacked
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, standardiser
@@ -187,8 +188,12 @@ class Problem(NamedTuple):
             return term(self.evaluate(self.model.move(theta, step), z))
 
         plain = partial(by_autodiff, terms, self.zero_step(theta))
+
+        def fused(order: int, points: Array, weights: Array, sample: Array) -> Expansion:
+            return fused_sums(partial(plain, order, sample=sample), points, weights)
+
         # Only a rough search repays the tracing, and it is never differentiated.
-        return plain if self.effort is None else partial(fused, plain)
+        return plain if self.effort is None else fused
 
     def _sums(self, passes: Sequence[Pass], order: int) -> Expansion:
         """Each sample's total of its pass, at the problem's effort."""

@@ -48,20 +48,19 @@ SERIAL = {
 
 
 class Signature(NamedTuple):
-    """What a call is compiled for, apart from its dtypes and JAX's settings.
+    """What a call is compiled for: a pytree's structure, and a description of each leaf.
 
     As a dict's key it also tells apart classes that a user has given to `register_dataclass`.
     Their trees are equal, but the hashes are not.
     """
 
     structure: PyTreeDef
-    shapes: tuple[tuple[int, ...], ...]
+    leaves: tuple[Hashable, ...]
 
     @classmethod
-    def of(cls, tree: object) -> tuple["Signature", list[Array]]:
-        """The signature and the leaves."""
-        leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves)), leaves
+    def of(cls, descriptions: PyTree) -> "Signature":
+        leaves, structure = jax.tree.flatten(descriptions)
+        return cls(structure, tuple(leaves))
 
 
 class Jitted(Generic[T]):
@@ -91,7 +90,8 @@ class Jitted(Generic[T]):
         self, arguments: Sequence[PyTree]
     ) -> tuple[Callable[[str | None], Any], list[Array], Sequence[Trace]]:
         opened = Opened([None if i in self._static else tree for i, tree in enumerate(arguments)])
-        signature, leaves = Signature.of(opened)
+        leaves, structure = jax.tree.flatten(opened)
+        signature = Signature(structure, tuple(getattr(leaf, "shape", ()) for leaf in leaves))
         return self._kept(signature, *(arguments[i] for i in self._static)), leaves, opened.traces
 
     def _jit(self, signature: Signature, *static: Hashable) -> Callable[[str | None], Any]:

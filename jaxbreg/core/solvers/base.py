@@ -29,7 +29,7 @@ class Solution(NamedTuple):
         return cls(theta, jnp.asarray(Status.OUT_OF_STEPS, jnp.int32), jnp.zeros((), jnp.int32))
 
     def unevaluated(self) -> "Solution":
-        """The start of a search. Its first step only evaluates θ, so that the loss compiles once."""
+        """A start, which a first step only evaluates, so that the loss compiles once."""
         return self._replace(steps=jnp.full_like(self.steps, -1))
 
     @property
