@@ -3,12 +3,13 @@
 import contextlib
 import sys
 import time
-from functools import partial
+from functools import partial, reduce
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 
 import jaxbreg as jb
 from jaxbreg.batch.cores import map_in_threads
@@ -57,12 +58,24 @@ def plain_gram(left, right, weights):
     return (left * weights[None]) @ right.T
 
 
+def plain_inverse(factor):
+    return solve_triangular(factor, linalg.identity(factor), lower=True)
+
+
+def plain_matmul(*matrices):
+    return reduce(jnp.matmul, matrices)
+
+
 def ablations():
     """For each, the method, rows and columns where it matters, and the patches that remove it."""
     long, ratio = (DIFFERENCE, 20_000, 1), (RATIO, 20_000, 3)
     for option in compiling.accepted_options(True).keys() & compiling.SERIAL:
         yield option, (RATIO, 4000, 3), without_option(option)
+    factors = [(linalg._cholesky, jnp.linalg.cholesky), (linalg._invert_lower, plain_inverse)]
     for name, task, pairs in [
+        ("cholesky and invert_lower", (DIFFERENCE, 2000, 2), factors),
+        ("matmul", (DIFFERENCE, 2000, 2), [(linalg.matmul, plain_matmul)]),
+        ("stored", (RATIO, 4000, 6), [(compiling.stored, lambda tree: tree)]),
         ("transform_columns", ratio, [(linalg.transform_columns, jnp.matmul)]),
         ("gram", long, [(linalg.gram, plain_gram)]),
         ("row_sums", long, [(sums.LOOP_EMITTER, NeverSet())]),

@@ -15,7 +15,7 @@ from jaxbreg.core.numerics.precision import in_float32
 from jaxbreg.core.numerics.special import softplus
 from jaxbreg.core.numerics.sums import weighted_sums
 from jaxbreg.core.problem import Effort, Problem
-from jaxbreg.core.stages import Turn, finish, in_turns, prepare, solve
+from jaxbreg.core.stages import Roughness, Turn, finish, in_turns, prepare, solve, take_turn
 from jaxbreg.core.thinning import one_of_each_equal_group, one_of_each_group
 from jaxbreg.core.tiles import Tiles
 
@@ -74,6 +74,26 @@ def test_a_batch_ends_where_an_exact_search_does(score, model, change, rng):
         exact = exact_fit(score, model, *pair)
         assert fits.status[index] == exact.status
         assert fits.l1[index] == approx(exact.l1, abs=1e-6, nan_ok=True)
+
+
+@pytest.mark.slow
+def test_a_flat_valley_is_finished_exactly_and_not_begun_again(rng):
+    """This score hardly sees the gap between the normals, so float32 often loses its curvature."""
+    xs, ys = rng.normal([[[0]], [[1]]], 1, (2, 40, 5000))
+    score, model = jb.PseudoSpherical(3), jb.GaussianDifference()
+
+    @partial(jit, serial=True)
+    def rough_turn(score, model, samples):
+        tiles, rough = Tiles.of_samples(samples, True), Roughness.of(model, jb.Newton(), samples)
+        return take_turn(score, None, model, jb.Newton(), tiles, None, (), rough, Turn.ROUGH)
+
+    agreements = []
+    for x, y in zip(xs, ys, strict=True):
+        traced, _, bound, samples = checked_method(score, None, model, x, y)
+        (fit, turn), exact = rough_turn(traced, bound, samples), exact_fit(score, model, x, y)
+        agreements.append(turn == Turn.DONE and fit.l1 == approx(exact.l1, abs=1e-5))
+    # About 1 search in 50 ends on a ridge, and is begun again.
+    assert sum(agreements) >= 35
 
 
 def test_a_row_that_thinning_skips_still_counts(rng):

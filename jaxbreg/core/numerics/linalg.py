@@ -12,10 +12,12 @@ from jaxbreg.core.numerics.device import exact_precision, on_gpu
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.sums import weighted_sums
 
+SMALL = 4  # a matrix of up to this order is factored entry by entry, which beats a call of LAPACK
+
 
 def _written_out(size: int) -> bool:
-    """Whether a GPU takes a matrix so small entry by entry, which spares it many kernels."""
-    return 0 < size <= 4 and on_gpu()
+    """Whether a product is taken entry by entry too, which spares a GPU many kernels."""
+    return 0 < size <= SMALL and on_gpu()
 
 
 def matmul(*matrices: Array) -> Array:
@@ -46,7 +48,7 @@ def identity(like: Array) -> Array:
 
 def transform_columns(matrix: Array, columns: Array) -> Array:
     """matrix @ columns. Written out for a few rows, it fuses with its neighbours."""
-    if len(columns) > 4:
+    if len(columns) > SMALL:
         return matmul(matrix, columns)
     return reduce(jnp.add, (matrix[:, i : i + 1] * columns[i : i + 1] for i in range(len(columns))))
 
@@ -82,7 +84,7 @@ def invert_lower(factor: Array) -> Array:
 
 @jax.custom_jvp
 def _cholesky(matrix: Array) -> Array:
-    if not _written_out(len(matrix)):
+    if not 0 < len(matrix) <= SMALL:
         return jnp.linalg.cholesky(matrix)
     rest, columns = (matrix + matrix.T) / 2, []
     for i in range(len(matrix)):
@@ -94,7 +96,7 @@ def _cholesky(matrix: Array) -> Array:
 
 @jax.custom_jvp
 def _invert_lower(factor: Array) -> Array:
-    if not _written_out(len(factor)):
+    if not 0 < len(factor) <= SMALL:
         return solve_triangular(factor, identity(factor), lower=True)
     rows: list[Array] = []
     for i, unit in enumerate(identity(factor)):
@@ -119,9 +121,9 @@ def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
 
 
 def log_det_lower(factor: Array) -> Array:
-    if _written_out(len(factor)):
+    if 0 < len(factor) <= SMALL:
         return reduce(jnp.add, (jnp.log(factor[i, i]) for i in range(len(factor))))
-    return jnp.log(factor if len(factor) == 1 else jnp.diagonal(factor)).sum()
+    return jnp.log(jnp.diagonal(factor)).sum()
 
 
 def is_positive_definite(matrix: Array) -> Array:

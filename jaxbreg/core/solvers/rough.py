@@ -43,10 +43,10 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
         state = lax.while_loop(searching, partial(solver.step, at_effort), state)
         theta, status, steps = solver.result(at_effort, state)
         converged = (status == Status.CONVERGED.value) & _can_steer(effort, state.quadratic)
-        # A direction is redundant only if it was flat from the start of the whole search.
-        flattened = state.initial.flat & (entry.steps > 0)
+        # Where a search ends on a ridge depends on its path, so that must be exact throughout.
+        strayed = (status == Status.RIDGE.value) & (entry.steps > 0)
         status = first_of(
-            (effort == Effort.EXACT, first_of((flattened, Status.DIVERGED), otherwise=status)),
+            (effort == Effort.EXACT, first_of((strayed, Status.DIVERGED), otherwise=status)),
             ((effort == Effort.CHECK) & converged, status),
             otherwise=Status.OUT_OF_STEPS,
         )
