@@ -67,7 +67,8 @@ def fit(
     method = score, penalty, model, solver
     if not is_eager((method, samples, init)):
         return fit_with_derivatives(*method, samples, init).named_after(x)
-    fitted = _fit_once(*method, pad(samples, coarse=not model.flexible), init).named_after(x)
+    padded, exact = pad(samples, coarse=not model.flexible), _is_small(model, samples)
+    fitted = _fit_once(*method, padded, init, exact).named_after(x)
     return jax.device_put(without_padding(fitted, samples)) if fitted.held_out else fitted
 
 
@@ -85,18 +86,24 @@ def fit_values(
     solver: Solver,
     samples: Sequence[Sample],
     init: Theta,
+    exact: bool = False,
 ) -> Fit:
-    """`fit` on checked arguments, without derivatives."""
+    """`fit` on checked arguments, without derivatives. If `exact`, it compiles no rough search."""
     count = model.parameter_count(theta_template(model, samples))
     tiles = Tiles.of_samples(samples, True, count)
     held_out = solver.held_out_rows(samples)
-    repaid = IN_BATCH.value or len(samples[0].points) * count >= ROUGH_WORK
-    roughness = Roughness.of(model, solver, samples) if repaid else None
+    exact = exact or (_is_small(model, samples) and not IN_BATCH.value)
+    roughness = None if exact else Roughness.of(model, solver, samples)
     attempt = partial(take_turn, score, penalty, model, solver, tiles, init, held_out, roughness)
     return in_turns(model, Turn.ROUGH if roughness else Turn.EXACT, attempt)
 
 
-_fit_once = jit(fit_values, serial=True)
+_fit_once = jit(fit_values, static_argnums=6, serial=True)
+
+
+def _is_small(model: Model, samples: Sequence[Sample]) -> bool:
+    rows = max(len(sample.points) for sample in samples)
+    return rows * model.parameter_count(theta_template(model, samples)) < ROUGH_WORK
 
 
 @jit
