@@ -68,10 +68,15 @@ from jaxbreg.tables.compare import Comparison, compare
 from jaxbreg.tables.compare_many import compare_many
 from jaxbreg.tables.findings.finding import Finding
 from jaxbreg.theory import populations
-from jaxbreg.theory.check_influence import InfluenceCheck, check_influence
-from jaxbreg.theory.estimators import corrected_l1, two_stage, two_step
-from jaxbreg.theory.robust import RobustFit, difference_auto, ratio_robust
-from jaxbreg.theory.sensitivity import Sensitivity, sensitivity
+from jaxbreg.theory.estimators import (
+    RobustFit,
+    corrected_l1,
+    difference_auto,
+    ratio_robust,
+    two_stage,
+    two_step,
+)
+from jaxbreg.theory.robustness import InfluenceCheck, Sensitivity, check_influence, sensitivity
 
 __all__ = [
     "BFGS",

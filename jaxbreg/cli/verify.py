@@ -23,12 +23,14 @@ from jaxbreg.theory.verify import Claims, Verdict
 def verify(config: Path | None, as_json: bool) -> int:
     verdicts = _check_all(Claims(Entry({}) if config is None else Entry.read(config)))
     claims = [verdict for verdict in verdicts if verdict.tolerance is not None]
-    printed = [verdict for verdict in verdicts if verdict.tolerance is None]
+    skipped = [verdict for verdict in verdicts if verdict.skipped]
+    printed = [verdict for verdict in verdicts if verdict.tolerance is None and not verdict.skipped]
     failed = sum(not claim.passed for claim in claims)
     if as_json:
         report = {
             "passed": not failed,
             "claims": [_record(c) | {"tolerance": c.tolerance, "passed": c.passed} for c in claims],
+            "skipped": [{"claim": verdict.claim, "reason": verdict.skipped} for verdict in skipped],
             "as_printed": [_record(verdict) for verdict in printed],
         }
         print(json.dumps(report, indent=2, allow_nan=False))
@@ -37,10 +39,13 @@ def verify(config: Path | None, as_json: bool) -> int:
         for c in claims:
             mark = "ok  " if c.passed else "FAIL"
             print(f"{mark} {c.claim:{width}}  error {c.error:7.1e}  tolerance {c.tolerance:.0e}")
+        for verdict in skipped:
+            print(f"skip {verdict.claim:{width}}  {verdict.skipped}")
         print("\nThe sources' formulas as printed, with their relative errors:")
         for verdict in printed:
             print(f"off  {verdict.claim:{width}}  error {verdict.error:7.3g}")
-    print(f"{len(claims) - failed} of {len(claims)} claims hold", file=sys.stderr)
+    unchecked = f", and {len(skipped)} are skipped" if skipped else ""
+    print(f"{len(claims) - failed} of {len(claims)} claims hold{unchecked}", file=sys.stderr)
     return 1 if failed else 0
 
 

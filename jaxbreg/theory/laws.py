@@ -6,8 +6,8 @@ Densities are in NumPy, because `populations` and the true L1 need float64 whate
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,52 +23,18 @@ T = TypeVar("T")
 
 MOST_COMPONENTS = 32  # The cost of the true L1 grows as the square of their number.
 MOST_LAW_COLUMNS = 100
+GRID_REACH = 9  # A normal has no mass in float64 beyond this many standard deviations.
+L1_NODES = 200_001  # Each law of one column adds this many to the rule for the true L1.
 L1_DRAWS, L1_DRAWS_AT_ONCE = 2**22, 2**15  # These simulate the L1 of mixtures in several columns.
 
 
-class Family(NamedTuple):
-    """A law of one column, at location 0 and scale 1.
-
-    Attributes:
-        keys: a config's names for the location and the scale.
-        draw, density: functions of `(key, n, df)` and of `(z, df)`.
-    """
-
-    keys: tuple[str, str]
-    draw: Callable[[Array, int, float], Array]
-    density: Callable[[np.ndarray, float], np.ndarray]
-
-
-def _draw_t(key: Array, n: int, df: float) -> Array:
-    """Bailey's polar form. A rejection sampler could differ between devices."""
-    u, v = random.uniform(key, (2, n))
-    return jnp.sqrt(df * jnp.expm1(-2 / df * jnp.log1p(-u))) * jnp.cos(2 * math.pi * v)
-
-
-def _t_density(z: np.ndarray, df: float) -> np.ndarray:
-    peak = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2)) / math.sqrt(math.pi * df)
-    return peak * (1 + z * z / df) ** (-(df + 1) / 2)
-
-
-_NORMAL = Family(
-    ("mean", "sd"),
-    lambda key, n, _: random.normal(key, (n,)),
-    lambda z, _: np.exp(-z * z / 2) / math.sqrt(2 * math.pi),
-)
+#: A config's names for each family's location and scale.
 FAMILIES = {
-    "normal": _NORMAL,
-    "t": Family(("location", "scale"), _draw_t, _t_density),
-    "laplace": Family(
-        ("location", "scale"),
-        lambda key, n, _: random.laplace(key, (n,)),
-        lambda z, _: np.exp(-np.abs(z)) / 2,
-    ),
-    "uniform": Family(
-        ("low", "high"),
-        lambda key, n, _: random.uniform(key, (n,)),
-        lambda z, _: 1.0 * ((z >= 0) & (z <= 1)),
-    ),
-    "lognormal": _NORMAL._replace(keys=("log_mean", "log_sd")),
+    "normal": ("mean", "sd"),
+    "t": ("location", "scale"),
+    "laplace": ("location", "scale"),
+    "uniform": ("low", "high"),
+    "lognormal": ("log_mean", "log_sd"),
 }
 
 
@@ -85,22 +51,35 @@ class Univariate:
     columns = 1
 
     def draw(self, key: Array, n: int) -> Array:
-        x = self.location + self.scale * FAMILIES[self.family].draw(key, n, self.df)
+        if self.family == "t":  # A rejection sampler could differ between devices; Bailey's cannot.
+            u, v = random.uniform(key, (2, n))
+            squares = self.df * jnp.expm1(-2 / self.df * jnp.log1p(-u))
+            z = jnp.sqrt(squares) * jnp.cos(2 * math.pi * v)
+        else:
+            z = getattr(random, self.family.removeprefix("log"))(key, (n,))
+        x = self.location + self.scale * z
         return jnp.exp(x) if self.family == "lognormal" else x
 
     def density(self, x: np.ndarray) -> np.ndarray:
         if self.family == "lognormal":
             positive = np.where(x > 0, x, np.inf)
-            return (
-                Univariate("normal", self.location, self.scale).density(np.log(positive)) / positive
-            )
-        return FAMILIES[self.family].density((x - self.location) / self.scale, self.df) / self.scale
+            return dataclasses.replace(self, family="normal").density(np.log(positive)) / positive
+        z, df = (x - self.location) / self.scale, self.df
+        if self.family == "t":
+            peak = math.exp(math.lgamma((df + 1) / 2) - math.lgamma(df / 2))
+            return peak / math.sqrt(math.pi * df) * (1 + z * z / df) ** (-(df + 1) / 2) / self.scale
+        if self.family == "laplace":
+            return np.exp(-np.abs(z)) / 2 / self.scale
+        if self.family == "uniform":
+            return ((z >= 0) & (z <= 1)) / self.scale
+        return np.exp(-z * z / 2) / math.sqrt(2 * math.pi) / self.scale
 
     def grid(self) -> np.ndarray:
         """Points that resolve the density. They reach Cauchy's tails, and hold a uniform's ends."""
+        even = np.linspace(-1, 1, L1_NODES)
         if self.family == "lognormal":
-            return np.exp(self.location + self.scale * np.linspace(-9, 9, 100_001))
-        return self.location + self.scale * np.r_[1, np.sinh(np.sinh(np.linspace(-5, 5, 200_001)))]
+            return np.exp(self.location + self.scale * GRID_REACH * even)
+        return self.location + self.scale * np.r_[1, np.sinh(np.sinh(5 * even))]
 
 
 @jax.tree_util.register_static
@@ -155,7 +134,7 @@ def parse_law(entry: Entry) -> Law:
         return _parse_mixture(entry)
     if name == "normal" and any(isinstance(value, list) for value in entry.table().values()):
         return _parse_multi_normal(entry)
-    keys = FAMILIES[name].keys
+    keys = FAMILIES[name]
     entry.allow(["law", "df", *keys] if name == "t" else ["law", *keys])
     df = entry.get("df").number(positive=True) if name == "t" else math.inf
     location, second = entry.get(keys[0], 0).number(), entry.get(keys[1], 1)

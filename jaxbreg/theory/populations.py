@@ -15,16 +15,21 @@ from jax.typing import ArrayLike
 
 from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.sample import Sample, as_sample
-from jaxbreg.theory.laws import Univariate
+from jaxbreg.theory.laws import GRID_REACH, Univariate
 
 POPULATION_NODES = 4001  # Smooth means need far fewer, but a ratio's L1 has a kink.
+PANEL_NODES = (
+    8  # A law with a kink or an edge has Gauss's rule of this order on each of its panels.
+)
+# The rules reach this many scales from the centre, to serve functions that grow in the tails.
+NORMAL_REACH, LAPLACE_REACH = 14, 40
 
 Scalar = float | Array
 
 
 def normal(mean: Scalar = 0.0, sd: Scalar = 1.0, *, size: float | None = None) -> Sample:
     """A normal law, out to 14 standard deviations."""
-    z = np.linspace(-14, 14, POPULATION_NODES)
+    z = np.linspace(-NORMAL_REACH, NORMAL_REACH, POPULATION_NODES)
     return _placed(z, Univariate().density(z), mean, sd, size)
 
 
@@ -37,9 +42,9 @@ def multivariate_normal(mean: ArrayLike, cov: ArrayLike, *, size: float | None =
         )
     if not np.allclose(cov, np.transpose(cov), atol=1e-6 * np.abs(cov).max()):
         raise ValueError("cov must be symmetric.")
-    axis = np.linspace(-9, 9, [POPULATION_NODES, 121, 41][d - 1])
+    axis = np.linspace(-GRID_REACH, GRID_REACH, [POPULATION_NODES, 121, 41][d - 1])
     z = np.stack(np.meshgrid(*d * [axis]), -1).reshape(-1, d)
-    z = z[np.linalg.norm(z, axis=1) <= 9]
+    z = z[np.linalg.norm(z, axis=1) <= GRID_REACH]
     return Sample(
         mean + z @ np.linalg.cholesky(np.asarray(cov)).T, np.exp(-(z * z).sum(1) / 2), size
     )
@@ -50,14 +55,14 @@ def student_t(
 ) -> Sample:
     """Student's t law; Cauchy's at df = 1. It leaves out about 1e-12 of the mass."""
     _require_positive(df, "df")
-    u = np.linspace(-1, 1, POPULATION_NODES) * min(np.arcsinh(14) + 28 / df, 30)
+    u = np.linspace(-1, 1, POPULATION_NODES) * min(np.arcsinh(NORMAL_REACH) + 28 / df, 30)
     z = np.sinh(u)
     return _placed(z, np.cosh(u) * Univariate("t", df=df).density(z), location, scale, size)
 
 
 def laplace(location: Scalar = 0.0, scale: Scalar = 1.0, *, size: float | None = None) -> Sample:
     """Laplace's law, out to 40 scales."""
-    z, weights = _panels(-40, 40)
+    z, weights = _panels(-LAPLACE_REACH, LAPLACE_REACH)
     return _placed(z, weights * Univariate("laplace").density(z), location, scale, size)
 
 
@@ -87,8 +92,8 @@ def mixture(
 
 def _panels(low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
     """Gauss's rule on an even number of equal panels, so that one edge lies in the middle."""
-    nodes, weights = np.polynomial.legendre.leggauss(8)
-    count = POPULATION_NODES // 16 * 2
+    nodes, weights = np.polynomial.legendre.leggauss(PANEL_NODES)
+    count = POPULATION_NODES // (2 * PANEL_NODES) * 2
     positions = np.add.outer(np.arange(count), (nodes + 1) / 2).ravel() / count
     return low + (high - low) * positions, np.tile(weights, count)
 

@@ -81,6 +81,21 @@ def test_a_ratio_in_20_columns_does_not_count_its_noise(share, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("rows", "share"), [(200, 0), (1000, 0.3)])
+def test_a_difference_in_5_columns_is_unbiased_and_covers(rows, share, rng):
+    """Over 200 replicates the mean errs by 0.006 at most, and the coverage by 1.5%."""
+    xs, ys = rng.normal(size=(2, 200, rows, 5))
+    ys[..., 0] += 1
+    xs[:, : int(rows * share)] -= 10 / 5**0.5
+    found = jb.difference_auto(xs, ys, batched=True)
+    low, high = found.l1_interval.T
+    assert found.l1.mean() == approx(TRUTH, abs=0.02)
+    assert np.mean((low < TRUTH) & (high > TRUTH)) == approx(0.95, abs=0.045)
+    assert found.l1_stderr.mean() == approx(found.l1.std(), rel=0.2)
+    assert jb.difference_auto(1e3 * xs[0], 1e3 * ys[0]).l1 == approx(found.l1[0], rel=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [jb.difference_auto, jb.ratio_robust])
 def test_counts_give_the_errors_of_their_rows(estimator, rng):
     x, y = draw(rng, 0, 0.2, (30, 1))[0].round(1), draw(rng, 1, 0)[0].round(1)

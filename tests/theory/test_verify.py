@@ -9,8 +9,7 @@ from helpers import approx
 
 from jaxbreg.cli.main import main
 from jaxbreg.config import Entry, InputError
-from jaxbreg.theory.closed_forms import ClosedForm
-from jaxbreg.theory.verify import Claims
+from jaxbreg.theory.verify import Claims, ClosedForm
 
 # The default exponents and shapes, so that every run here shares its compilations.
 FEW_OUTLIERS = "z_p = [-0.7]\nz_q = [2.3]\ncontamination = 0.1\n"
@@ -33,6 +32,26 @@ def test_every_claim_holds_and_every_printed_formula_is_off(capsys):
     assert printed["Theorem 1, density-power, alpha=1, as printed"] == approx(2)
     less_typo = printed["Theorem 1, pseudo-spherical, alpha=1, as printed less its typo"]
     assert less_typo == approx(1.7065, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("q", "least_checked", "reason"),
+    [
+        ("mean = 0.5", 36, None),
+        ("mean = 0.2", 34, "rounding swamps"),
+        ("sd = 1.05", 18, "laws this close"),
+        ("mean = 6", 36, None),
+        ("sd = 0.72", 33, "too far in q's tail"),
+    ],
+)
+def test_a_true_claim_holds_or_says_why_it_is_skipped(q, least_checked, reason, tmp_path, capsys):
+    assert verify(f'q = {{ law = "normal", {q} }}\n{FEW_OUTLIERS}', tmp_path, "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert len(report["claims"]) >= least_checked
+    assert max(claim["tolerance"] for claim in report["claims"]) <= 0.01
+    reasons = " ".join(claim["reason"] for claim in report["skipped"])
+    assert reason in reasons if reason else not reasons
 
 
 @pytest.mark.slow
@@ -72,6 +91,7 @@ def test_a_mistake_is_reported_by_key(text, message, tmp_path, capsys):
         ({"z_q": [*range(21)]}, "`z_q` has 21 items"),
         ({"contamination": 21 * [0.1]}, "`contamination` has 21 items"),
         ({"q": {"law": "normal", "sd": 1e200}}, "`q.sd` must be from"),
+        ({"q": {"law": "normal", "sd": 1e4}}, "`q` is too far from `p`"),
         ({"p": {"law": "normal", "mean": 1e200}}, "`p.mean` is too large"),
     ],
 )
@@ -82,4 +102,4 @@ def test_a_config_past_a_limit_is_refused(config, message):
 
 def test_the_example_config_is_read():
     claims = Claims(Entry.read(Path(__file__).parents[2] / "configs/verify.toml"))
-    assert (claims.q.sd, claims.odd_alphas) == (1.5, [1, 5])
+    assert (claims.q.scale, claims.odd_alphas) == (1.5, [1, 5])

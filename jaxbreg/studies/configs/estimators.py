@@ -29,9 +29,7 @@ from jaxbreg.core.scores import (
     Score,
 )
 from jaxbreg.studies.outcome import Fields
-from jaxbreg.theory.estimators import corrected_l1, two_step
-from jaxbreg.theory.one_of import OneOf
-from jaxbreg.theory.robust import difference_auto, ratio_robust
+from jaxbreg.theory.estimators import OneOf, corrected_l1, difference_auto, ratio_robust, two_step
 
 
 class Recipe(NamedTuple):

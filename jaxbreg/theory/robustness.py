@@ -1,12 +1,16 @@
-"""Check a conjectured influence function against autodiff and against refitting."""
+"""Eager studies of an influence function: its extremes, and a check of a formula for it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxbreg.core.arguments import Penalty, checked_solver, checked_theta
@@ -14,23 +18,152 @@ from jaxbreg.core.fit import fit_values
 from jaxbreg.core.inference.influence import checked_outliers, influence_at
 from jaxbreg.core.inference.linearised import Arguments, Linearised
 from jaxbreg.core.models.base import Model, Theta
-from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.numerics.compiling import expecting_nans, jit
 from jaxbreg.core.numerics.pytree import PyTree
-from jaxbreg.core.result import Fit
+from jaxbreg.core.result import Fit, moments_at
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.newton import Newton
+from jaxbreg.core.standardise import Affine
 from jaxbreg.core.status import require_minimum
 from jaxbreg.core.tiles import pad
 
+# Rays reach about 10,000 standard deviations from the data, and then have one point this far out.
+# Influence that is still larger there is unbounded, and otherwise its value there is its limit.
+LIMIT_RADIUS = 1e8
+RANDOM_RAYS = 24  # These join the axes, in several columns.
+RAY_POINTS, LEAST_RAY_POINTS = (
+    600,
+    48,
+)  # The rays share the first, but each has at least the second.
+
 REFIT_MOVE = 2e-3  # The first refit's contamination moves θ by this share of θ's size.
 MOST_HALVINGS = 22
+LOOSEST_TOLERANCE = 0.01  # A check that rounding would limit to more than this says nothing.
 REFIT_NOISE = 3e-11  # A difference of refits errs by this much times the condition number.
 
 _exact_fit = jit(fit_values, serial=True)
 
 #: The position of an outlier in each sample. None leaves that sample clean.
 OutlierPair = tuple[ArrayLike | None, ...]
+
+
+class Sensitivity(NamedTuple):
+    """Extremes of the influence function over all outlier positions.
+
+    Attributes:
+        gross_error: the largest Euclidean norm of θ's influence; inf if that is unbounded.
+        limit: the largest such norm as the outliers go to infinity.
+        l1: the largest absolute influence on L1; inf if unbounded, NaN for a single density.
+        worst: the outlier positions, one for each sample, that attain a finite `gross_error`. A
+            regression's is one row, with y last.
+    """
+
+    gross_error: float
+    limit: float
+    l1: float
+    worst: tuple[np.ndarray, ...] | None
+
+    @property
+    def bounded(self) -> bool:
+        return math.isfinite(self.gross_error)
+
+    @property
+    def redescends(self) -> bool:
+        """Whether the influence fades to nothing as the outliers go to infinity."""
+        return self.bounded and self.limit <= 1e-5 * self.gross_error
+
+    def __repr__(self) -> str:
+        size = f"{self.gross_error:.4g}" if self.bounded else "unbounded"
+        on_l1 = "unbounded" if math.isinf(self.l1) else f"{self.l1:.4g}"
+        return f"Sensitivity(gross_error={size}, redescends={self.redescends}, l1={on_l1})"
+
+
+@expecting_nans()
+def sensitivity(
+    score: Score,
+    model: Model,
+    theta: Theta | Fit,
+    p: Sample | ArrayLike,
+    q: Sample | ArrayLike | None = None,
+    *,
+    of: Callable[[Theta], PyTree] = lambda theta: theta,
+    penalty: Penalty = None,
+) -> Sensitivity:
+    """The gross-error sensitivity, and whether the estimator redescends. Runs eagerly.
+
+    `of` picks the part of θ to measure. The other arguments are as for `influence`. In more than
+    one dimension the search follows a finite set of rays, so it can fall short of the extreme.
+
+    >>> p, q = jb.populations.normal(0, 1), jb.populations.normal(1, 1)
+    >>> truth = {"t0": 0.5, "t1": -1.0, "t2": 0.0}
+    >>> jb.sensitivity(jb.DensityPower(0.1), jb.ExpQuadraticRatio(), truth, p, q)
+    Sensitivity(gross_error=unbounded, redescends=False, l1=unbounded)
+    """
+    arguments = Arguments.checked(score, model, theta, p, q, penalty).padded()
+    z, radii = _rays(arguments.samples[0].points.shape[1])
+    status, *effects = _along_rays(Linearised.of(arguments), arguments.bulks(), z)
+    require_minimum(status)
+    points, thetas, l1 = jax.tree.map(lambda part: np.asarray(part, float), effects)
+    radii = np.tile(radii, len(points) // len(radii))
+    measured = jax.vmap(lambda theta: ravel_pytree(of(theta))[0])
+    changes = [np.asarray(measured(theta), float) for theta in thetas]
+    if np.isnan(changes[0]).all():
+        raise ValueError("θ has no influence function: the score's Hessian is singular there.")
+
+    gross_error, worst = _extreme(changes, radii)
+    return Sensitivity(
+        gross_error,
+        _largest([change[radii == LIMIT_RADIUS] for change in changes])[0],
+        math.nan if np.isnan(l1[0]).all() else _extreme([row[:, None] for row in l1], radii)[0],
+        tuple(points[index].squeeze() for index in worst) if math.isfinite(gross_error) else None,
+    )
+
+
+def _rays(d: int) -> tuple[np.ndarray, np.ndarray]:
+    """Standardised points, and their distances from the origin."""
+    others = np.random.default_rng(0).normal(size=(0 if d == 1 else RANDOM_RAYS, d))
+    directions = np.concatenate([np.eye(d), others / np.linalg.norm(others, axis=1, keepdims=True)])
+    even = np.linspace(0, 3, max(RAY_POINTS // len(directions), LEAST_RAY_POINTS))
+    radii = np.append(np.sinh(np.sinh(even)), LIMIT_RADIUS)
+    z = radii[:, None, None] * np.concatenate([directions, -directions])
+    return z.reshape(-1, d), np.repeat(radii, z.shape[1])
+
+
+@partial(jit, serial=True)
+def _along_rays(
+    linear: Linearised, bulks: Sequence[Affine], z: Array
+) -> tuple[Array, Array, list[Theta], list[Array]]:
+    points = jnp.concatenate([bulk.place(z.astype(bulk.centre.dtype)) for bulk in bulks])
+    _, _, model, frame, *_ = linear.minimum.problem
+    if model.target.has_response:
+        # Rays miss the rows that do the most harm, whose x is far and whose y is nearly as fitted.
+        assert frame is not None
+        mean, sd = moments_at(model, frame, linear.minimum.theta, points)
+        points = jnp.concatenate([points, points.at[:, -1].set(mean + sd)])
+    points = model.known_support.nearest(points)
+    effects = [linear.effect(index, points) for index in range(len(bulks))]
+    thetas = [linear.in_natural_units(step) for step, _ in effects]
+    return linear.status, points, thetas, [l1 * linear.l1_validity for _, l1 in effects]
+
+
+def _extreme(changes: Sequence[np.ndarray], radii: np.ndarray) -> tuple[float, Sequence[int]]:
+    """As `_largest`, but inf if the norm still grows in the tails."""
+    size, worst = _largest(changes)
+    within, _ = _largest([change[radii < LIMIT_RADIUS] for change in changes])
+    return size if size <= 1.1 * within else math.inf, worst
+
+
+def _largest(changes: Sequence[np.ndarray]) -> tuple[float, Sequence[int]]:
+    """The largest norm of a sum of one row from each array, and which rows. Overflow gives inf."""
+    first = changes[0]
+    second = changes[1] if len(changes) > 1 else np.zeros_like(first[:1])
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = np.add.outer((first**2).sum(1), (second**2).sum(1)) + 2 * first @ second.T
+    if not np.isfinite(squares).all():
+        return math.inf, ()
+    rows = [int(index) for index in np.unravel_index(squares.argmax(), squares.shape)]
+    return float(np.linalg.norm(first[rows[0]] + second[rows[1]])), rows[: len(changes)]
 
 
 class InfluenceCheck(NamedTuple):
@@ -115,7 +248,7 @@ def check_influence(
         theta = theta.theta if isinstance(theta, Fit) else theta
         refit = refitter(arguments, theta)
 
-        def exact(outliers: Sequence[ArrayLike | None]) -> np.ndarray:
+        def by_autodiff(outliers: Sequence[ArrayLike | None]) -> np.ndarray:
             return flat(influence_at(linear, outliers).theta)
 
         def refitted(outliers: Sequence[ArrayLike | None], share: float) -> np.ndarray:
@@ -126,21 +259,21 @@ def check_influence(
             outliers = jax.device_get(checked_outliers(arguments, *pair))
             for name, sample, z in zip(("z_p", "z_q"), samples, outliers, strict=False):
                 arguments.model.known_support.require(contaminated(sample, z, REFIT_MOVE), name)
-            autodiff, conjecture = exact(outliers), flat(formula(*pair))
+            autodiff, conjecture = by_autodiff(outliers), flat(formula(*pair))
             if conjecture.shape != autodiff.shape:
                 raise ValueError(f"formula gave {conjecture.size} numbers; θ has {autodiff.size}.")
             share = REFIT_MOVE / np.fmax(np.abs(autodiff).max() / size, 1)
             slope = _derivative(partial(refitted, outliers), share, tolerance / 100)
             influences.append((autodiff, conjecture, slope))
-        usual = max(float(np.linalg.norm(exact(rows))) for rows in _usual_rows(samples, outliers))
-    negligible = 1e-3 * min(usual or 1, 1)
+        at_usual_rows = list(map(by_autodiff, _usual_rows(samples, outliers)))
+    negligible = 1e-3 * min(float(np.linalg.norm(at_usual_rows, axis=1).max()) or 1, 1)
     autodiff, conjecture, slopes = np.stack(influences, 1)
-    resolution = max(tolerance, min(REFIT_NOISE * float(linear.condition), 0.01))
+    resolution = max(tolerance, min(REFIT_NOISE * float(linear.condition), LOOSEST_TOLERANCE))
     return InfluenceCheck(pairs, autodiff, conjecture, slopes, tolerance, resolution, negligible)
 
 
 def refitter(arguments: Arguments, init: Theta) -> Callable[..., Fit]:
-    """An exact fit from `init` to samples like these. Checks would take most of each one's time."""
+    """An exact fit from `init` to samples like these, without `fit`'s slow checks of arguments."""
     score, model, penalty, _, like = arguments
     method = score, penalty, model, checked_solver(Newton(tolerance=1e-10), model, like, penalty)
     init = checked_theta(model, init, like)
