@@ -13,13 +13,12 @@ from jaxbreg.core.inference.influence import (
     row_weights,
 )
 from jaxbreg.core.inference.sandwich import Uncertainty
-from jaxbreg.core.kernels.kernel_fit import kernel_fit
 from jaxbreg.core.kernels.losses import kl_loss, l1_loss, l2_loss, mmd_loss
+from jaxbreg.core.kernels.search import kernel_fit
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.models.conditional import ConditionalModel
 from jaxbreg.core.models.custom import RatioModel, RieszModel, thaw
 from jaxbreg.core.models.glm import GLM
-from jaxbreg.core.models.integrated import DensityModel, DifferenceModel
+from jaxbreg.core.models.integrated import ConditionalModel, DensityModel, DifferenceModel
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import Gaussian, GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio

@@ -26,9 +26,8 @@ from jaxbreg.core.models.base import Model
 from jaxbreg.core.numerics.compiling import expecting_nans, is_eager, is_traced, jit
 from jaxbreg.core.numerics.pytree import select
 from jaxbreg.core.problem import PenaltyFunction, Problem
-from jaxbreg.core.resampling import random_part, rest
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Rows, Sample, SampleLike
+from jaxbreg.core.sample import Rows, Sample, SampleLike, random_part, rest
 from jaxbreg.core.scores import Brier, DensityPower, Score
 from jaxbreg.core.tiles import Tiles, pad
 

@@ -32,9 +32,8 @@ from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.compiling import expecting_nans, jit
 from jaxbreg.core.numerics.pytree import PyTree
-from jaxbreg.core.resampling import bootstrap_weights
 from jaxbreg.core.result import Fit
-from jaxbreg.core.sample import Sample, SampleLike
+from jaxbreg.core.sample import Sample, SampleLike, bootstrap_weights
 from jaxbreg.core.scores import Score
 from jaxbreg.core.status import Status
 from jaxbreg.core.tiles import pad

@@ -34,7 +34,6 @@ from jaxbreg.core.solvers.gradient import Optax
 from jaxbreg.core.solvers.minibatch import Minibatch
 from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.standardise import Affine
-from jaxbreg.core.targets import Target
 from jaxbreg.core.thinning import some_of
 
 #: A function of θ in natural units, or a number λ that stands for the ridge (λ/2)‖θ‖².
@@ -43,8 +42,8 @@ SolverLike: TypeAlias = Solver | optax.GradientTransformation | None
 
 # A larger model most likely comes from taking replicates or rows for columns.
 MAX_PARAMETERS, MAX_PENALISED_PARAMETERS = 5000, 200_000
-BLUR_ROWS = 128  # the rows on which the effect of rounding is judged
-MAX_BLUR = 0.005  # the rounding error that is accepted, in interquartile ranges
+BLUR_ROWS = 128  # The effect of rounding is judged on this many rows.
+MAX_BLUR = 0.005  # Rounding may move a value by this share of the interquartile range.
 
 
 def checked_method(
@@ -97,13 +96,14 @@ def require_match(score: Score, model: Model) -> None:
 
 def _require_linear(score: Score, model: Model) -> None:
     """Raise unless the score is linear in what one row gives it, as a curve would add a bias."""
-    is_riesz = model.target is Target.RIESZ
-    if type(score).combine.__module__ == Score.__module__ and (score.sees_scale or not is_riesz):
+    # A regression's N holds no noise from y, so only A must enter linearly.
+    base_is_noisy = not model.target.has_response
+    is_built_in = type(score).combine.__module__ == Score.__module__
+    if is_built_in and (score.sees_scale or not base_is_noisy):
         return
-    data = np.array([0.5, 1.0, 1.5], np.float32)
     with jax.ensure_compile_time_eval():
-        base = jnp.asarray(data[::-1] ** is_riesz)
-        scores = jax.vmap(score.by_row)(jnp.asarray(data), base)
+        data = jnp.arange(1, 4, dtype=jnp.float32) / 2
+        scores = jax.vmap(score.by_row)(data, data[::-1] if base_is_noisy else jnp.ones_like(data))
     if not is_traced(scores) and abs(np.diff(scores, 2)[0]) > 1e-4 * np.abs(scores).max():
         raise ValueError(
             f"{model} is scored row by row, which needs a score that is linear in its integrals. "

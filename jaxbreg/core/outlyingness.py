@@ -1,11 +1,13 @@
-"""Stahel and Donoho's outlyingness: how far out a row lies in the projection that shows it most.
+"""Robust centres and spreads of the columns and of projections, and how far out each row lies.
 
 A cluster of outliers can hide from every column and from Mahalanobis distances, but the projection
-that separates it is far from normal. So the projections are those of extreme skewness and kurtosis
-(Peña and Prieto, 2001). Every step is a weighted sum over all the rows, so their order does not
-matter.
+that separates it is far from normal. So Stahel and Donoho's outlyingness is taken in the
+projections of extreme skewness and kurtosis (Peña and Prieto, 2001). Every step is a weighted sum
+over all the rows, so their order does not matter.
 """
 
+import math
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,20 +16,119 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.margins import Margins
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.linalg import lifted, matmul, matvec
-from jaxbreg.core.numerics.pytree import unstack
+from jaxbreg.core.numerics.pytree import select, unstack
 from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.numerics.sums import most_sums, row_sums, weighted_sums
 from jaxbreg.core.tiles import Tiles
 
-FAR = 1e3  # standardised values are clipped to this, so that their powers are finite
-TIED_SHARE = 0.25  # a column with more of its weight on its median is discrete
-PURSUIT_STEPS = 8  # at most; few columns need fewer
-EDGES = np.linspace(-3, 3, 31, dtype=np.float32)  # of a projection's bins, in standard deviations
-CORE_SHARE = 0.55  # over a half, so that chance does not choose between two equal modes
-CORE_VARIANCE = 0.1762  # that of the central CORE_SHARE of a standard normal
+# A normal's standard deviation, in median and in mean absolute deviations.
+SD_PER_MAD = 1.482602218505602
+SD_PER_MEAN_DEVIATION = math.sqrt(math.pi / 2)
+HALF_WEIGHT = 0.5 + 1e-6  # The excess leaves room for rounding.
+INTERPOLATIONS = 16  # A median's search turns to bisection after this many passes.
+MEDIAN_SLACK = 0.01  # A rough median may be off by this share of the weight.
+EXACT_ROWS = 1.5  # A bracket with less weight than this many rows holds only one.
+
+#: Takes a function of values (d, n) and of arguments (d, 1), and those arguments for each sample,
+#: (samples, d). Returns the function's weighted means, (samples, d).
+Means = Callable[..., Array]
+
+FAR = 1e3  # Standardised values are clipped to this, so that their powers are finite.
+TIED_SHARE = 0.25  # A column with more of its weight on its median is discrete.
+PURSUIT_STEPS = 8  # The search for projections takes at most this many steps.
+EDGES = np.linspace(-3, 3, 31, dtype=np.float32)  # These bound a standardised projection's bins.
+CORE_SHARE = 0.55  # It is over a half, so that chance does not choose between two equal modes.
+CORE_VARIANCE = 0.1762  # The central CORE_SHARE of a standard normal has this variance.
+
+
+class Margins(NamedTuple):
+    """Each column's median and robust standard deviation, which is 0 for a constant column."""
+
+    median: Array
+    spread: Array
+
+    @classmethod
+    def of(cls, columns: Array, weights: Array) -> "Margins":
+        """The margins of columns of shape (d, n). A single column's are exact."""
+        lightest = jnp.where(weights > 0, weights, jnp.inf).min()
+        slack = EXACT_ROWS * lightest / jnp.maximum(weights, 0).sum()
+        rows = Tiles(columns[None], weights[None], None, len(weights))
+        return unstack(cls.of_tiles(rows, slack if len(columns) == 1 else None))[0]
+
+    @classmethod
+    def of_tiles(cls, samples: Tiles, slack: Array | None = None) -> "Margins":
+        """The margins of each sample, stacked. A median may be off by this share of the weight."""
+
+        def sizes(_: Array, weights: Array) -> Array:
+            real = (weights > 0).astype(weights.dtype)
+            return row_sums([weights, real], real)
+
+        (totals, counts), d = samples.sums(sizes).T[..., None], samples.points.shape[1]
+        slack = jnp.maximum(EXACT_ROWS / counts, MEDIAN_SLACK) if slack is None else slack
+
+        def median(centre: Array, of_deviations: Array) -> tuple[Array, tuple[Array, Array]]:
+            def means(fn: Callable[..., Array], *arguments: Array) -> Array:
+                def of_tile(points: Array, weights: Array, centre: Array, *given: Array) -> Array:
+                    values = jnp.where(of_deviations, jnp.abs(points.T - centre), points.T)
+                    return weighted_sums(fn(values, *given), jnp.maximum(weights, 0))
+
+                return samples.sums(of_tile, *(a[..., None] for a in (centre, *arguments))) / totals
+
+            mean = means(lambda values: values)
+            middle = _median(means, mean, slack)
+            return middle, (middle, mean)
+
+        # A loop takes the median and then that of the deviations, so that it compiles once.
+        first = jnp.zeros((len(samples), d), totals.dtype)
+        (centre, mad), (_, mean) = lax.scan(median, first, np.arange(2) == 1)[1]
+        return cls(centre, jnp.where(mad > 0, SD_PER_MAD * mad, SD_PER_MEAN_DEVIATION * mean))
+
+
+def _median(means: Means, mean: Array, slack: Array | float) -> Array:
+    """The medians of values with this `mean`, to within a share `slack` of the weight.
+
+    XLA sorts slowly, so this narrows a bracket around the median instead. Interpolation is quick on
+    smooth data. Ties and outliers defeat it, so it gives way to bisection of the floats' bits,
+    which takes at most one pass for each bit.
+    """
+    info = jnp.finfo(mean.dtype)
+    unsigned = jnp.dtype(f"uint{info.bits}").type
+    sign = unsigned(1 << (info.bits - 1))
+
+    def key(value: Array) -> Array:
+        """An integer that sorts as the value does."""
+        raw = lax.bitcast_convert_type(value, unsigned)
+        return jnp.where(raw >= sign, ~raw, raw | sign)
+
+    def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (low, high), (below_low, below_high), passes = state
+        share = jnp.clip((HALF_WEIGHT - below_low) / (below_high - below_low), 0.1, 0.9)
+        between, middle = low + share * (high - low), key(low) + ((key(high) - key(low)) >> 1)
+        middle = jnp.where(middle >= sign, middle ^ sign, ~middle)
+        useful = (passes < INTERPOLATIONS) & (low < between) & (between < high)
+        pivot = jnp.where(useful, between, lax.bitcast_convert_type(middle, mean.dtype))
+        below = means(jnp.less, pivot)
+        beyond = below > HALF_WEIGHT  # one end always moves, even for NaN, so the search ends
+        moved = jnp.stack([~beyond, beyond]) & is_wide(state)[None]
+        ends, shares = select(moved, (pivot[None], below[None]), state[:2])
+        return ends, shares, passes + 1
+
+    def is_wide(state: tuple[Array, Array, Array]) -> Array:
+        (low, high), (below_low, below_high), _ = state
+        return (below_high - below_low > slack) & (key(high) - key(low) > 1) & (low < high)
+
+    def excess(values: Array, low: Array, high: Array) -> Array:
+        return jnp.where((low <= values) & (values < high), values - low, 0)
+
+    # By Markov's inequality, the median lies within this distance of the mean.
+    reach = 2.5 * means(lambda values, mean: jnp.abs(values - mean), mean)
+    ends = jnp.stack([jnp.where(reach < info.max, mean + w * reach, w * jnp.inf) for w in (-1, 1)])
+    state = ends, jnp.stack([jnp.zeros_like(mean), jnp.ones_like(mean)]), jnp.zeros((), jnp.int32)
+    (low, high), shares, _ = lax.while_loop(lambda state: is_wide(state).any(), narrow, state)
+    # The median is the mean within the bracket, which is exact if that holds a single value.
+    return low + means(excess, low, high) / (shares[1] - shares[0])
 
 
 def fade(d: int) -> float:
@@ -73,15 +174,15 @@ class Projections(NamedTuple):
 
     @classmethod
     def of(cls, samples: Tiles, margins: Margins) -> "Projections":
-        """For each sample, stacked, the least normal ones, standardised by their densest half."""
+        """Each sample's least normal projections, stacked. Its densest half standardises each."""
         median, spread = margins
         count, d = median.shape
         scales = jnp.where(is_tied(samples, median) | (spread == 0), 0, 1 / spread)
         axes = np.tile(np.eye(d, dtype=np.float32), (count, 1, 1))
-        found = cls(median, scales, jnp.asarray(axes), jnp.zeros((count, d), jnp.float32))
-        found = found if d == 1 else _least_normal(samples, found)
-        middle, spread = jax.vmap(jax.vmap(_densest_half))(samples.sums(_below_edges, found))
-        return found._standardised(found.offset + middle, spread)
+        projections = cls(median, scales, jnp.asarray(axes), jnp.zeros((count, d), jnp.float32))
+        projections = projections if d == 1 else _least_normal(samples, projections)
+        middle, spread = jax.vmap(jax.vmap(_densest_half))(samples.sums(_below_edges, projections))
+        return projections._standardised(projections.offset + middle, spread)
 
     def under(self, mean: Array, factor: Array) -> "Projections":
         """The same directions, standardised by a normal for the standardised columns."""
@@ -150,8 +251,8 @@ def _least_normal(samples: Tiles, axes: Projections) -> Projections:
         return jnp.where(length > 0, gradient / length, directions)
 
     def step(_: Array, directions: Array) -> Array:
-        found = samples.sums(powers, along(directions), mean)
-        return jax.vmap(uphill)(directions, whitening, found / sums[:, :1, :1, None])
+        moments = samples.sums(powers, along(directions), mean)
+        return jax.vmap(uphill)(directions, whitening, moments / sums[:, :1, :1, None])
 
     first = np.tile(np.r_[np.eye(d), np.full((1, d), d**-0.5)].astype(np.float32), (count, 1, 1))
     return along(lax.fori_loop(0, min(3 + d // 4, PURSUIT_STEPS), step, first))

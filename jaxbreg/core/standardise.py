@@ -13,13 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.margins import Margins
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.linalg import matmul, matvec
 from jaxbreg.core.numerics.pytree import select, unstack
 from jaxbreg.core.numerics.sums import weighted_sums
-from jaxbreg.core.outlyingness import FAR, Projections, fade, faded_sums, mean_and_factor
+from jaxbreg.core.outlyingness import FAR, Margins, Projections, fade, faded_sums, mean_and_factor
 from jaxbreg.core.sample import Sample
 from jaxbreg.core.tiles import Tiles
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbreg.core.margins import SD_PER_MAD
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.outlyingness import SD_PER_MAD
 from jaxbreg.core.standardise import far_distance
 from jaxbreg.data.ranks import quantile
 

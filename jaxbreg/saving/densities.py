@@ -2,9 +2,13 @@
 
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.bounds import Poles, Reflection
-from jaxbreg.estimators.density.kernel_average import KernelAverage, whole_tiles
+from jaxbreg.estimators.density.kernel_average import (
+    ColumnRoles,
+    KernelAverage,
+    Strata,
+    whole_tiles,
+)
 from jaxbreg.estimators.density.penalised_density import GridDensity
-from jaxbreg.estimators.density.strata import ColumnRoles, Strata
 from jaxbreg.estimators.padded import padded
 from jaxbreg.saving import Record
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxbreg.core.models.base import Model
-from jaxbreg.core.models.kernel import KernelDifference, KernelRatio, RidgeKernelRatio
+from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.models.normal import GaussianDifference
 from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
@@ -56,7 +56,7 @@ def _write_family(model: Model) -> Record:
         return {"family": "scaled normal difference"}
     if type(model) is KernelDifference:
         return {"family": "kernel difference", "centres": model.centres, "width": model.width}
-    if type(model) is KernelRatio or type(model) is RidgeKernelRatio:
+    if type(model) is KernelRatio:
         family = "linear kernel ratio" if model.linear else "kernel ratio"
         return {"family": family, "centres": model.centres, "width": model.width}
     if type(model) is ChosenTerms:

@@ -6,9 +6,8 @@ from jaxbreg.data.frames.cells import Format, Locale
 from jaxbreg.data.frames.encoding import Encoding, Field
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.kde import KDE
-from jaxbreg.estimators.density.kernel_average import KernelAverage
+from jaxbreg.estimators.density.kernel_average import KernelAverage, Strata
 from jaxbreg.estimators.density.penalised_density import GridDensity, PenalisedDensity
-from jaxbreg.estimators.density.strata import Strata
 from jaxbreg.estimators.fitted import Fitted, FittedModel, Function
 from jaxbreg.estimators.kernels.telescoping import Telescope
 from jaxbreg.estimators.learner.terms import TermSum

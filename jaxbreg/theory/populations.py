@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxbreg.core.numerics.compiling import is_traced
-from jaxbreg.core.sample import Sample, as_sample
+from jaxbreg.core.sample import Sample, as_sample, host_weights
 from jaxbreg.theory.laws import GRID_REACH, Univariate
 
 POPULATION_NODES = 4001  # Smooth means need far fewer, but a ratio's L1 has a kink.
@@ -83,10 +83,8 @@ def mixture(
     """A mixture of samples or arrays, such as a law and its outliers."""
     if len(parts) != len(weights):
         raise ValueError(f"There are {len(parts)} parts but {len(weights)} weights.")
-    samples, shares = [as_sample(part) for part in parts], []
-    for part, weight in zip(samples, weights, strict=True):
-        given = np.ones(len(part.points)) if part.given_weights is None else part.given_weights
-        shares.append(weight * given / given.sum())
+    samples = list(map(as_sample, parts))
+    shares = [weight * host_weights(part) for part, weight in zip(samples, weights, strict=True)]
     return Sample(np.concatenate([part.points for part in samples]), np.concatenate(shares), size)
 
 

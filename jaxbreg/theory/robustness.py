@@ -21,12 +21,13 @@ from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.compiling import expecting_nans, jit
 from jaxbreg.core.numerics.pytree import PyTree
 from jaxbreg.core.result import Fit, moments_at
-from jaxbreg.core.sample import Sample
+from jaxbreg.core.sample import Sample, host_weights
 from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.status import require_minimum
 from jaxbreg.core.tiles import pad
+from jaxbreg.theory.populations import mixture
 
 # Rays reach about 10,000 standard deviations from the data, and then have one point this far out.
 # Influence that is still larger there is unbounded, and otherwise its value there is its limit.
@@ -301,22 +302,15 @@ def _usual_rows(
 ) -> Iterator[list[ArrayLike | None]]:
     """Two pairs of ordinary rows. The influence there sets the scale of a negligible error."""
     for share in 0.2, 0.9:
-        rows = [np.asarray(s.points)[np.argmax(_weights(s).cumsum() > share)] for s in samples]
+        rows = [np.asarray(s.points)[np.argmax(host_weights(s).cumsum() > share)] for s in samples]
         yield [None if z is None else row[None] for z, row in itertools.zip_longest(like, rows)]
 
 
 def contaminated(sample: Sample, outlier: ArrayLike | None, share: float) -> Sample:
     """(1 − share) sample + share δ(outlier). With no outlier, the added row has weight 0."""
-    points, weights = np.asarray(sample.points, float), _weights(sample)
-    point, share = (points[0], 0) if outlier is None else (outlier, share)
-    point = np.reshape(point, points[:1].shape)
-    return Sample(np.concatenate([points, point]), np.append((1 - share) * weights, share))
-
-
-def _weights(sample: Sample) -> np.ndarray:
-    given = sample.given_weights
-    weights = np.ones(len(sample.points)) if given is None else np.asarray(given, float)
-    return weights / weights.sum()
+    first = np.asarray(sample.points[:1], float)
+    point, share = (first, 0) if outlier is None else (np.asarray(outlier, float), share)
+    return mixture([sample, point.reshape(first.shape)], [1 - share, share])
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray, negligible: float) -> float:

@@ -6,7 +6,7 @@ import pytest
 from helpers import approx
 
 import jaxbreg as jb
-from jaxbreg.core.margins import Margins
+from jaxbreg.core.outlyingness import Margins
 
 POWER, DIFFERENCE, RATIO = jb.DensityPower(1), jb.GaussianDifference(), jb.ExpQuadraticRatio()
 SHAPE = 12, 1000

@@ -43,8 +43,8 @@ def test_several_columns_take_a_product(rng):
 def test_each_kernel_has_its_fourier_transform(name, transform):
     omega = np.array([0, 0.7, 2.0])
     assert KERNELS[name].transform(omega) == approx(transform(omega))
-    for power, profile in enumerate(KERNELS[name][:2], 1):
-        decay, factor = profile.height(GRID)
+    for power, kernel in enumerate([KERNELS[name], KERNELS[name].convolved], 1):
+        decay, factor = kernel.height(GRID)
         integrals = np.trapezoid(np.exp(-decay) * factor * np.cos(omega[:, None] * GRID), GRID)
         assert integrals == approx(transform(omega) ** power, abs=1e-5)
 

@@ -15,9 +15,8 @@ from jaxbreg.core.numerics.linalg import gram, matmul
 from jaxbreg.core.numerics.special import sigmoid
 from jaxbreg.core.numerics.sums import weighted_sums
 from jaxbreg.core.numerics.tracing import Trace
-from jaxbreg.core.resampling import variance_weights
 from jaxbreg.core.result import Fit, ratio_sign, values_at
-from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.sample import Rows, Sample, variance_weights
 from jaxbreg.core.status import Status, succeeded
 from jaxbreg.core.values import Positive
 

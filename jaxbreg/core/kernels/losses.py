@@ -14,19 +14,20 @@ from numpy.typing import ArrayLike
 
 from jaxbreg.core.arguments import as_samples, checked_penalty, checked_samples
 from jaxbreg.core.fit import fit_with_derivatives
-from jaxbreg.core.margins import Margins
 from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.models.kernel import KernelDifference, KernelRatio
 from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.calculus import defined_where
 from jaxbreg.core.numerics.compiling import is_eager, jit
 from jaxbreg.core.numerics.linalg import matmul, matvec
+from jaxbreg.core.outlyingness import FAR, Margins
 from jaxbreg.core.problem import Problem
 from jaxbreg.core.sample import Rows, Sample
 from jaxbreg.core.scores import DensityPower, Logistic, Score
 from jaxbreg.core.solvers.newton import Newton
 from jaxbreg.core.tiles import Tiles, pad
 
+CENTRES, WIDTH, RATIO_RIDGE = 24, 0.7, 1e-4  # The fitted losses share these defaults.
 #: Two bulks this many standard deviations apart no longer overlap.
 APART = 4.0
 CONVEX = Newton(radius=10.0)
@@ -43,9 +44,9 @@ def l1_loss(
     x: ArrayLike | Sample,
     y: ArrayLike | Sample,
     *,
-    centres: int = 24,
-    width: float | Array = 0.7,
-    penalty: float | Array = 1e-4,
+    centres: int = CENTRES,
+    width: float | Array = WIDTH,
+    penalty: float | Array = RATIO_RIDGE,
 ) -> Array:
     """An estimate of ∫|p − q| that works under `jit`, `grad`, `vmap` and `scan`.
 
@@ -56,7 +57,7 @@ def l1_loss(
     Args:
         x, y: arrays of shape (n,) or (n, d), or `Sample`s.
         centres: how many kernels to spread over the bulk of the two samples.
-        width: theirs, in units of √d robust standard deviations. Narrower sees finer detail.
+        width: the kernels', in √d robust standard deviations. Narrower ones see finer detail.
         penalty: the ridge.
 
     >>> value, slope = jax.value_and_grad(lambda shift: jb.l1_loss(x + shift, y))(0.0)
@@ -70,9 +71,9 @@ def kl_loss(
     x: ArrayLike | Sample,
     y: ArrayLike | Sample,
     *,
-    centres: int = 24,
-    width: float | Array = 0.7,
-    penalty: float | Array = 1e-4,
+    centres: int = CENTRES,
+    width: float | Array = WIDTH,
+    penalty: float | Array = RATIO_RIDGE,
 ) -> Array:
     """An estimate of KL(p‖q) in nats, as for `l1_loss`. Outliers in y add only a constant to it.
 
@@ -86,8 +87,8 @@ def l2_loss(
     x: ArrayLike | Sample,
     y: ArrayLike | Sample,
     *,
-    centres: int = 24,
-    width: float | Array = 0.7,
+    centres: int = CENTRES,
+    width: float | Array = WIDTH,
     penalty: float | Array = 1e-2,
 ) -> Array:
     """An estimate of √∫(p − q)² in the data's units, for a few columns. See `l1_loss`.
@@ -176,7 +177,7 @@ def _smooth_margins(rows: Rows) -> tuple[Array, Array]:
     """
     median, spread = Margins.of(*lax.stop_gradient((rows.points.T, rows.weights)))
     unit, fade = jnp.where(spread > 0, spread, 1), 0.2
-    z = jnp.clip((rows.points - median[None]) / unit[None], -1e3, 1e3).T
+    z = jnp.clip((rows.points - median[None]) / unit[None], -FAR, FAR).T
 
     def improve(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         mean, variance = state
@@ -266,9 +267,9 @@ def _bulk(rows: Rows) -> tuple[Array, Array]:
 def _within(rows: Rows, size: Array | None) -> tuple[Array, Array]:
     """The means of the narrow and the broad kernel at each row, over the other observations."""
     narrow, _, broad = _kernel_means(rows, rows, same=True)
-    one = rows.weights if size is None else jnp.minimum(1 / size, rows.weights)
-    others = jnp.maximum(1 - one, NO_DENSITY)
-    return (narrow + (rows.weights - one)) / others, broad / others
+    observation = rows.weights if size is None else jnp.minimum(1 / size, rows.weights)
+    others = jnp.maximum(1 - observation, NO_DENSITY)
+    return (narrow + (rows.weights - observation)) / others, broad / others
 
 
 def _kernel_means(a: Rows, b: Rows, same: bool) -> tuple[Array, Array, Array]:

@@ -20,7 +20,7 @@ from jax.scipy.special import gammaln
 from jaxbreg.core.models.base import Model, Structure, Theta, Tuning, alpha_of, is_strong_pole
 from jaxbreg.core.models.normal_integrals import LOG_2PI
 from jaxbreg.core.models.robust_start import regression_start, without_leverage
-from jaxbreg.core.models.support import REAL, Counts, Interval, Listed, Support, grid
+from jaxbreg.core.models.support import REAL, Counts, Interval, Listed, Support
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.calculus import expand
 from jaxbreg.core.numerics.linalg import matvec
@@ -37,13 +37,13 @@ from jaxbreg.core.values import Exponent, Integral, Positive, RowTerms, Term
 #: Evaluates a scalar function at the logarithm of the family's own parameter.
 Dispersion = Callable[[Callable[[Array], Array]], Array]
 
-SERIES_FROM = 16  # from here, three terms of Stirling's series are exact to 1e-12
+SERIES_FROM = 16  # From here, three terms of Stirling's series are exact to 1e-12.
 POISSON_NODES, POISSON_NODES_A_SD = 40, 3
-POISSON_SERIES_FROM = 1000  # the mean from which two terms of a series are exact to 1e-10
-CONTINUOUS_NODES, CONTINUOUS_REACH = 96, 5.0
-INLIER_SDS = 2.5  # the customary cut of reweighted least squares
-COLLAPSE = 1e-4  # a spread that has shrunk by this factor belongs to an exact fit
-POLE_DEPTH = 2  # a gamma fit whose log-mean falls this far has been drawn into the data's pole at 0
+POISSON_SERIES_FROM = 1000  # From this mean, two terms of a series are exact to 1e-10.
+CONTINUOUS_NODES = 96
+INLIER_SDS = 2.5  # This is the customary cut of reweighted least squares.
+COLLAPSE = 1e-4  # A spread that has shrunk by this factor belongs to an exact fit.
+POLE_DEPTH = 2  # A gamma fit whose log-mean falls this far has been drawn into the pole at 0.
 
 
 class NormalFamily:
@@ -57,7 +57,7 @@ class NormalFamily:
         def of(term: Term) -> Array:
             def at_zero(log: Array) -> Array:
                 zero = jnp.zeros(1, log.dtype)
-                rule = grid(zero, jnp.exp(log)[None], CONTINUOUS_NODES, CONTINUOUS_REACH)
+                rule = self.support.rule(zero, jnp.exp(log)[None], CONTINUOUS_NODES)
                 return _on_nodes(self, zero, lambda fn: fn(log), *rule).of(term)[0]
 
             return at(at_zero)
@@ -146,8 +146,8 @@ class GammaFamily:
             shape = jnp.exp(log_shape)
             tilted = k * (shape - 1) + 1  # the shape of p^k, which has no integral below 0
             growth = jnp.log1p((1 - k) / (k * shape))
-            own = k * _gamma_constant(log_shape) - _gamma_constant(jnp.log(tilted))
-            return own + tilted * growth + (k - 1)
+            constants = k * _gamma_constant(log_shape) - _gamma_constant(jnp.log(tilted))
+            return constants + tilted * growth + (k - 1)
 
         return Integral(of, lambda k: exp(_bounded(at(partial(at_unit_mean, k)) + (1 - k) * eta)))
 
@@ -180,7 +180,7 @@ def _capped(log: Array) -> Array:
 
 
 def _bounded(log: Array) -> Array:
-    """The same on both sides, so that a far x leaves its row's N neither 0 nor infinite."""
+    """`_capped` on both sides, so that a far x leaves its row's N neither 0 nor infinite."""
     return -_capped(-_capped(log))
 
 
@@ -202,7 +202,7 @@ def _stirling(a: Array) -> Array:
 
 
 def _gamma_constant(log_shape: Array) -> Array:
-    """The same for any a, from its logarithm."""
+    """a log a − a − log Γ(a) for any a, from its logarithm."""
     a = jnp.exp(log_shape)
     return jnp.where(a < SERIES_FROM, a * (log_shape - 1) - gammaln(a), _stirling(a))
 
@@ -261,7 +261,7 @@ class GLM(Model):
         return not self.tuning.robust
 
     def for_score(self, score: Score) -> Self:
-        if isinstance(score, KullbackLeibler):  # it has one minimum
+        if isinstance(score, KullbackLeibler):  # Its one minimum needs no robust start.
             return self.with_tuning(_Start(robust=False))
         return self.with_tuning(_Start(alpha=alpha_of(score) if self.family == "gamma" else None))
 
@@ -294,7 +294,7 @@ class GLM(Model):
 
         def link(indices: Array) -> RowTerms:
             def to_second_order(fn: Callable[[Array], Array]) -> Array:
-                """The function's own derivatives are the same for all rows, and are taken once."""
+                """`fn` of the parameter's logarithm, from derivatives that all the rows share."""
                 log = jnp.log(self._parameter(theta))[None]
                 (value, slope, bend), _ = expand(lambda log: (fn(log[0]), None), log, 2)
                 return value + indices[1] * (slope[0] + indices[1] * bend[0, 0] / 2)

@@ -1,9 +1,10 @@
-"""A user's density or difference, whose integrals are sums over nodes that a fit checks."""
+"""A user's density, difference or conditional density, integrated on nodes that a fit checks."""
 
 import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import jax
@@ -26,30 +27,39 @@ from jaxbreg.core.models.quadrature import (
     trimmed,
 )
 from jaxbreg.core.models.scaled import unscaled
-from jaxbreg.core.models.support import REACH, Support, grid
+from jaxbreg.core.models.support import REACH, ColumnSupport, Listed, Support, grid
+from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.pytree import pytree_dataclass, select
 from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import Affine, bulks_of
 from jaxbreg.core.status import Status, first_of, is_estimate
 from jaxbreg.core.targets import Target
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.core.values import Exponent, Positive, Signed, Values
+from jaxbreg.core.values import Exponent, Integral, Positive, RowTerms, Signed, Values
 
-MASS_TOLERANCE = 0.01  # the largest error in a model's mass that is accepted
+MASS_TOLERANCE = 0.01  # A fit fails if its model's mass may have a larger relative error.
+
+ROW_NODES = 128  # Each row of a regression is integrated on this many nodes around its peak.
+SEARCH_NODES, SEARCH_REACH = 33, 6.0  # A pass of the search for it narrows by 7, or widens by 30.
+SEARCH_PASSES = 40
 
 
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Nodes(StepSizes):
-    """A model's quadrature, unless the user gave one. It is laid on the support's line."""
+    """A model's quadrature, unless the user gave one. It is laid on the support's line.
+
+    `is_local` and `alpha` are the score's, and the second is kept only where g may have a pole.
+    `rule` holds the cover's nodes once they are `tabulated`.
+    """
 
     support: Support = dataclasses.field(default=Support(), metadata=STATIC)
     has_nodes: bool = dataclasses.field(default=False, metadata=STATIC)
-    is_local: bool = dataclasses.field(default=False, metadata=STATIC)  # the score's
-    alpha: Array | None = None  # the score's, if the support has an end
+    is_local: bool = dataclasses.field(default=False, metadata=STATIC)
+    alpha: Array | None = None
     bulk: Affine | None = None
     cover: Cover | None = None
-    rule: Rule | None = None  # the cover's, once tabulated
+    rule: Rule | None = None
 
     @property
     def log_volume(self) -> Array | float:
@@ -141,7 +151,7 @@ class Integrated(Custom):
         """The relative error in the model's mass, and whether it has an edge or is undefined."""
 
     def units(self, theta: Theta) -> Array:
-        """A density's are measured at each θ, as log g is steep at a start far from the data."""
+        """A density's units are measured at each θ, as log g is steep far from the data."""
         if self.signed or self.tuning.probes is None:
             return super().units(theta)
         return self.tuning.units_at(self, lax.stop_gradient(theta))
@@ -182,11 +192,11 @@ class _OverSpace(Integrated):
 
     def check(self, theta: Theta, samples: Tiles) -> tuple[Array, Array]:
         edge, undefined = self._probe(theta)
-        if self.tuning.cover is None:  # score matching is wrong at any edge
+        if self.tuning.cover is None:  # Score matching has no nodes, and is wrong at any edge.
             return jnp.where(edge, jnp.inf, 0), edge | undefined
         error, total = self._mass_error(theta, self.tuning.cover, samples)
-        # A rule can end at a jump. But a pole spoils it far more than two rules disagree, and
-        # whole numbers beside an edge may as well be counts.
+        # An edge that the user did not declare is allowed only if the two rules agree closely,
+        # since a pole there spoils both alike. Whole numbers beside an edge are probably counts.
         are_whole = samples.means(lambda points: (points != points.round()).any(1)).sum() == 0
         strictness = MASS_TOLERANCE / Grids.retry_tolerance / jnp.minimum(total, 1)
         at_edge = jnp.where(are_whole, jnp.inf, strictness * error)
@@ -265,7 +275,7 @@ class _OverSpace(Integrated):
         return self._usable(theta, *rule)
 
     def _usable(self, theta: Theta, points: Array, weights: Array) -> Rule:
-        """The rule, as far as g lives at this θ."""
+        """The rule, without the nodes or parts of cells where g has no mass at this θ."""
         fixed = lax.stop_gradient(theta)
         if self.support.is_whole:
             if self.signed or not self._on_a_line:
@@ -317,3 +327,119 @@ class DensityModel(_OverSpace):
 
     def evaluate(self, theta: Theta, points: Array) -> Positive:
         return Positive(self._inside(theta, points, -jnp.inf))
+
+
+@pytree_dataclass
+class ConditionalModel(Integrated):
+    """The density exp(fn(theta, x, y)) of a response y given x: any regression.
+
+    Args:
+        fn: log p(y | x) at one row. y is a scalar, and x has the shape of a row: () or (d,).
+        init: the first θ, which may be any pytree. The fit is the minimum nearest to it.
+        quadrature: values of y (m,) and their weights (m,), in place of nodes around each peak.
+        support: where y lives: a tuple (low, high) with None for no end, "counts" or a list.
+
+    >>> line = jb.ConditionalModel(lambda t, x, y: jax.scipy.stats.t.logpdf(y - t * x, 3), 0.0)
+    >>> print(f"{jb.fit(jb.DensityPower(0.5), line, x, 2 * x + y - 1).theta:.0f}")
+    2
+    """
+
+    target = Target.CONDITIONAL
+
+    def for_points(self, shape: tuple[int, ...]) -> Self:
+        if len(self.support.columns) > 1:
+            raise ValueError(f"The support of {self} is that of its response, one column.")
+        support = Support(self.support.columns, of_response=True)
+        return dataclasses.replace(super().for_points(shape), support=support)
+
+    def evaluate(self, theta: Theta, points: Array) -> Positive:
+        return Positive(self._inside(theta, points, -jnp.inf))
+
+    def row_terms(self, theta: Theta, points: Array) -> RowTerms:
+        nodes, weights = self._rule(theta, points)
+        integral = Integral.on_nodes(self._at_nodes(theta, points, nodes), weights)
+        return RowTerms(lambda term: term(self.evaluate(theta, points)), integral)
+
+    def moments(self, theta: Theta, points: Array) -> tuple[Array, Array]:
+        nodes, weights = self._rule(theta, points)
+        shares = jax.nn.softmax(self._at_nodes(theta, points, nodes) + jnp.log(weights), 0)
+        mean = (shares * nodes).sum(0)
+        return mean, jnp.sqrt((shares * jnp.square(nodes - mean[None])).sum(0))
+
+    def check(self, theta: Theta, samples: Tiles) -> tuple[Array, Array]:
+        def faults(points: Array) -> Array:
+            rule = partial(self._response.rule, *self._peaks(theta, points), ROW_NODES)
+            nodes, weights = jax.vmap(rule)(jnp.arange(2) == 1)
+            logs = jax.vmap(partial(self._at_nodes, theta, points))(nodes)
+            kept = jax.vmap(carries_mass)(logs, weights)
+            first, second = jnp.where(kept, jnp.exp(logs) * weights, 0).sum(1)
+            gap = 0 * logs[0, 0] if self.tuning.is_local else jnp.abs(second / first - 1)
+            edge = has_edge(logs[0], weights[0]) & (not self._response.is_discrete)
+            # A mass that two rules put 10% apart is most likely infinite.
+            return jnp.stack([jnp.fmin(gap, 1), *jnp.array([edge | ~(gap < 0.1), edge], gap.dtype)])
+
+        error, improper, edges = samples.means(faults)[0]
+        return jnp.where(edges > 0, jnp.inf, error), improper > 0.5
+
+    @property
+    def _response(self) -> ColumnSupport:
+        return self.support.columns[0]
+
+    def _argument_shapes(self, point: jax.ShapeDtypeStruct) -> tuple[Theta, ...]:
+        return *super()._argument_shapes(point), point.update(shape=())
+
+    def _call(self, theta: Theta, points: Array) -> Array:
+        return in_blocks(lambda rows: self._at_nodes(theta, rows, rows[None, :, -1])[0], points)
+
+    def _at_nodes(self, theta: Theta, points: Array, nodes: Array) -> Array:
+        """log g at values (m, n) of each row's y. What depends on x alone is computed once."""
+
+        def at(x: Array, y: Array) -> Array:
+            return self._number(self._function(theta, x, y), y)
+
+        x = points[:, :-1].reshape(-1, *self.point_shape)
+        return jax.vmap(jax.vmap(at), (None, 0))(x, nodes)
+
+    def _rule(self, theta: Theta, points: Array) -> Rule:
+        """Nodes and weights (m, n) for each row."""
+        if self.quadrature is not None:
+            nodes, weights = self._given_rule((), theta)
+            return jnp.tile(nodes, len(points)), jnp.tile(weights[:, None], len(points))
+        theta, points = lax.stop_gradient((theta, points))
+        centres, widths = self._peaks(theta, points)
+        nodes, weights = self._response.rule(centres, widths, ROW_NODES)
+        # The nodes reach the extremes of the floats, where g's derivatives need not be numbers.
+        kept = carries_mass(self._at_nodes(theta, points, nodes), weights)
+        stand_in = jnp.where(kept, nodes, -jnp.inf).max(0, keepdims=True)
+        return jnp.where(kept, nodes, stand_in), jnp.where(kept, weights, 0)
+
+    def _peaks(self, theta: Theta, points: Array) -> tuple[Array, Array]:
+        """Each row's mode on the support's line, and the width of a normal as high and as heavy.
+
+        The search zooms in from the row's own y, which for most rows is near the mode.
+        """
+        response = self._response
+
+        def zoom(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            centres, widths, _, passes = state
+            places, spacings = grid(centres, widths, SEARCH_NODES, SEARCH_REACH)
+            nodes, slopes = response.from_line(places)
+            logs = lax.stop_gradient(self._at_nodes(theta, points, nodes)) + jnp.log(slopes)
+            logs = jnp.where(logs < jnp.inf, logs, -jnp.inf)
+            masses = jnp.exp(logs - logs.max(0, keepdims=True)) * spacings
+            # As powers of two, the widths do not move with every small change of θ.
+            measured = jnp.exp2(jnp.round(jnp.log2(masses.sum(0) / math.sqrt(2 * math.pi))))
+            modes = jnp.take_along_axis(places, logs.argmax(0)[None], 0)[0]
+            moved = (
+                (jnp.abs(modes - centres) > widths)
+                | (measured < widths / 2)
+                | (measured > 2 * widths)
+            )
+            new = jnp.where(measured > 0, modes, centres), jnp.where(measured > 0, measured, widths)
+            return *new, (moved & (measured > 0)).any(), passes + 1
+
+        centres = response.to_line(response.nearest(points[:, -1]))
+        state = centres, jnp.ones_like(centres), jnp.asarray(True), jnp.zeros((), jnp.int32)
+        if isinstance(response, Listed):
+            return state[:2]
+        return lax.while_loop(lambda state: state[2] & (state[3] < SEARCH_PASSES), zoom, state)[:2]

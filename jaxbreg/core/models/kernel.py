@@ -21,8 +21,8 @@ from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Exponent, Positive, Signed, Values
 
-KERNEL_NODES = 16_384  # shared by all the kernels of a difference
-FAR_GAP = 1e6  # standard deviations, at which every kernel is 0
+KERNEL_NODES = 16_384  # The kernels of a difference share this many nodes.
+FAR_GAP = 1e6  # Every kernel is 0 at this many standard deviations.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,7 +51,7 @@ class _Kernels(Model):
         """exp(−‖x − c‖² / 2σ²) for points (n, d). Shape (n, k)."""
         centres, width = self._geometry(points.dtype)
         gaps = (points.T[:, None] - centres.T[:, :, None]) * (1 / width)[:, None, None]
-        return exp(-column_sums(jnp.square(jnp.clip(gaps, -40, 40))) / 2).T
+        return exp(-column_sums(jnp.square(jnp.clip(gaps, -FAR_GAP, FAR_GAP))) / 2).T
 
     def _geometry(self, dtype: DTypeLike) -> tuple[Array, Array]:
         centres = jnp.asarray(self.centres, dtype).reshape(len(self.centres), -1)
@@ -76,8 +76,14 @@ class KernelRatio(_Kernels):
     """
 
     linear: bool = dataclasses.field(default=False, metadata={"static": True})
+    ridge: Array | None = dataclasses.field(default=None, kw_only=True)  # `kernel_fit` chooses one.
     target = Target.RATIO
     has_scale = True
+
+    @property
+    def penalty(self) -> Callable[[Theta], Array] | None:
+        """(ridge / 2) ‖weights‖², for the `penalty` of `fit`, `uncertainty` and the like."""
+        return None if self.ridge is None else jax.tree_util.Partial(_ridge_on_weights, self.ridge)
 
     @property
     def signed(self) -> bool:
@@ -97,19 +103,6 @@ class KernelRatio(_Kernels):
     def start(self, bulks: Sequence[Affine]) -> Theta:
         dtype = bulks[0].centre.dtype
         return {"offset": jnp.zeros((), dtype), "weights": jnp.zeros(len(self.centres), dtype)}
-
-
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
-class RidgeKernelRatio(KernelRatio):
-    """The model that `kernel_fit` chose, with its ridge."""
-
-    ridge: Array | float = 0.0
-
-    @property
-    def penalty(self) -> Callable[[Theta], Array]:
-        """(ridge / 2) ‖weights‖², for the `penalty` of `fit`, `uncertainty` and the like."""
-        return jax.tree_util.Partial(_ridge_on_weights, self.ridge)
 
 
 def _ridge_on_weights(ridge: Array, theta: Theta) -> Array:

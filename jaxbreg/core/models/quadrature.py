@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.models.support import Listed, Support
+from jaxbreg.core.models.support import WIDER, Listed, Support
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.linalg import matmul
 from jaxbreg.core.numerics.pytree import pytree_dataclass
@@ -22,18 +22,18 @@ from jaxbreg.core.standardise import Affine, faded_moments, reweighted
 from jaxbreg.core.thinning import drawn
 from jaxbreg.core.tiles import Tiles
 
-GRID_NODES = 1024, 160**2, 48**3  # shared by all the grids, in 1, 2 and 3 dimensions
-MOST_COMBINATIONS = 2**20  # of the values of discrete columns
-EDGE_DEPTH = 20  # g ends at an edge if its last mass is within exp(−this) of its largest
-COARSEST_CELL = 2.5  # a cluster gets its own grid if the others' cells are this much larger there
-SPHERE_COLUMNS = 20  # the most columns that the rule accepts
-SPHERE_NODES = 2**17  # shared by all the normals
-TURNS = 64  # the number of random rotations, whose products give each sphere its own axes
-WARP = 0.9  # one normal's nodes get a long tail in each column, by z = sinh(WARP u) / WARP
-MOST_NORMALS = 8  # they share the nodes, so each new one makes the others coarser
-LEAST_CLUSTER = 0.002  # the search for clusters ends when a smaller share of the weight is left
-SEED_NEIGHBOURS = 4  # a cluster grows from the row whose so many neighbours are nearest
-CHANCE_ROWS = 10  # a cluster of so few rows may have come about by chance
+GRID_NODES = 1024, 160**2, 48**3  # The grids share this many nodes in 1, 2 and 3 dimensions.
+MOST_COMBINATIONS = 2**20  # A rule on discrete columns may have this many nodes.
+EDGE_DEPTH = 20  # g ends at an edge if its last mass is within exp(−this) of its largest.
+COARSEST_CELL = 2.5  # A cluster gets its own grid if the others' cells are this much larger there.
+SPHERE_COLUMNS = 20  # The spherical rule accepts this many columns.
+SPHERE_NODES = 2**17  # The normals share this many nodes on their spheres.
+TURNS = 64  # Products of this many random rotations give each sphere its own axes.
+WARP = 0.9  # One normal's nodes get a long tail in each column, by z = sinh(WARP u) / WARP.
+MOST_NORMALS = 8  # The normals share the nodes, so each new one makes the others coarser.
+LEAST_CLUSTER = 0.002  # The search for clusters ends when a smaller share of the weight is left.
+SEED_NEIGHBOURS = 4  # A cluster grows from the row that has this many neighbours nearest to it.
+CHANCE_ROWS = 10  # A cluster of so few rows may have come about by chance.
 
 #: A quadrature rule: points (m, d) and weights (m,) whose weighted sum is an integral.
 Rule = tuple[Array, Array]
@@ -175,7 +175,7 @@ class Grids(Cover):
 
             That part is large where the grid is fine, and fades out towards its edge.
             """
-            squares = jnp.square(jnp.clip(z, -10 * edge, 10 * edge)).sum(1)
+            squares = jnp.square(jnp.minimum(jnp.abs(z), 10 * edge)).sum(1)
             return 1 + squares, -6 * log_volume / d - 40 * squares / edge**2
 
         log_volumes = jax.vmap(lambda normal: normal.log_volume)(self.normals)
@@ -212,7 +212,7 @@ class Grids(Cover):
         )
         spacings = jnp.asarray(2 * np.minimum(0.65 * np.sqrt(sides), 8) / sides, dtype)
         spacing = spacings[self.used - 1]
-        return jnp.asarray(sides)[self.used - 1], jnp.where(wider, 1.15 * spacing, spacing)
+        return jnp.asarray(sides)[self.used - 1], jnp.where(wider, WIDER * spacing, spacing)
 
 
 def _cell_volume(z: Array, volume: Array, spacing: Array) -> Array:

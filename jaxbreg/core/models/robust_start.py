@@ -3,12 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxbreg.core.margins import Margins
 from jaxbreg.core.numerics import linalg
 from jaxbreg.core.numerics.linalg import matvec
 from jaxbreg.core.numerics.pytree import unstack
 from jaxbreg.core.numerics.special import exp
-from jaxbreg.core.outlyingness import Projections, is_tied
+from jaxbreg.core.outlyingness import Margins, Projections, is_tied
 from jaxbreg.core.sample import Rows
 from jaxbreg.core.standardise import bulks_of, far_distance
 from jaxbreg.core.tiles import Tiles

@@ -23,8 +23,10 @@ from jaxbreg.core.sample import Sample
 #: (low, high) with None for no end, "counts", a list of values, or one of these for each column.
 SupportLike: TypeAlias = str | ArrayLike | Sequence["SupportLike | float | None"] | None
 
-REACH = 9.0  # nodes reach sinh of this many widths from their centre, enough for a Cauchy's tails
-END_MARGIN = 16  # a cautious rule stays this many times as far from an end
+REACH = 9.0  # Nodes reach sinh of this many widths from their centre, enough for a Cauchy's tails.
+COUNTS_REACH = 4.0  # Counts need less, since their tails are short in logarithms.
+WIDER = 1.15  # The alternative rule, which checks the first, has this multiple of its reach.
+END_MARGIN = 16  # A cautious rule stays this many times as far from an end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Interval:
         self, centre: Array, width: Array, count: int, alternative: Array | bool = False
     ) -> tuple[Array, Array]:
         """Nodes and weights (count, ...), in order, around centres on the line of shape (...)."""
-        u, spacings = grid(centre, width, count, jnp.where(alternative, 1.15 * REACH, REACH))
+        u, spacings = grid(centre, width, count, jnp.where(alternative, WIDER * REACH, REACH))
         x, slopes = self.from_line(u, alternative)
         return x, slopes * spacings
 
@@ -126,7 +128,7 @@ class Counts:
     ) -> tuple[Array, Array]:
         """The first counts one by one, and then the trapezoid rule on a grid of the others."""
         first = count // 2
-        reach = jnp.where(alternative, 0.55 * REACH, 0.45 * REACH)  # tails are short in logarithms
+        reach = jnp.where(alternative, WIDER * COUNTS_REACH, COUNTS_REACH)
         later = jnp.maximum(self.from_line(grid(centre, width, count, reach)[0])[0], first)
         early = jax.lax.broadcasted_iota(later.dtype, (first + 1, *later.shape[1:]), 0)
         x = jnp.concatenate([early, later])
@@ -242,9 +244,8 @@ class Support:
                 ends = zip((column.low, column.high), column.inner_ends(points.dtype), strict=True)
                 for end, inner in ends:
                     values, original = points[..., index], exact[..., index]
-                    values[(values == end) & (column.low < original) & (original < column.high)] = (
-                        inner
-                    )
+                    was_inside = (column.low < original) & (original < column.high)
+                    values[(values == end) & was_inside] = inner
 
     def nearest(self, points: Array) -> Array:
         if self.is_whole:

@@ -15,8 +15,7 @@ from jaxbreg.core.models.base import Model, Theta
 from jaxbreg.core.numerics.pytree import PyTree, select
 from jaxbreg.core.numerics.tracing import traced_optimiser
 from jaxbreg.core.problem import Problem
-from jaxbreg.core.resampling import random_part, rest
-from jaxbreg.core.sample import Rows, Sample
+from jaxbreg.core.sample import Rows, Sample, random_part, rest
 from jaxbreg.core.scores import Logistic
 from jaxbreg.core.solvers.base import Solution, Solver, require_optimiser
 from jaxbreg.core.standardise import standardiser

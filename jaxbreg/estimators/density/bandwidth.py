@@ -11,20 +11,24 @@ from jaxbreg.data.rounding import FLOAT64, reconciled, shared_precision
 from jaxbreg.data.rows import Data, deal
 from jaxbreg.data.scaling import SINGULAR, Bulk, Scaling, moments
 from jaxbreg.estimators.density.binning import pair_spectra
-from jaxbreg.estimators.density.kernel_average import Bandwidth, KernelAverage
+from jaxbreg.estimators.density.kernel_average import (
+    FEWEST_PAIRED_ROWS,
+    ROW_TILE,
+    Bandwidth,
+    KernelAverage,
+)
 from jaxbreg.estimators.density.smoothing import KERNELS, Kernel
 
 SCALED_ROWS = 20_000  # This many rows give a column's spread to 1%.
 COVARIANCE_ROWS = 5000  # This many give a correlation to about 0.01.
-PAIRED_ROWS = 1000, 512, 256, 128, 64  # Several columns are scored on the most of these rows
-PAIRED_TERMS = 64_000_000  # whose pairs cost no more than this many plain Gaussian terms.
+PAIRED_TERMS = 2**26  # Several columns are scored on pairs of rows that cost this many Gaussians.
 MULTIPLES = 3 * 1.25 ** -np.arange(18.0)  # One pass tries these multiples of the rule of thumb.
 PASSES = 4  # Each further pass goes on below the last, for clusters far narrower than the spread.
 TSALLIS_COLUMNS = 2  # In more columns, a few close pairs of rows would decide the Tsallis score.
 TRIMMED = 0.05  # Log scores are winsorised at this share, so that outliers do not decide them.
 #: These shares of the identity are tried in the correlations. Nearly collinear columns need little.
-SHRINKAGES = np.r_[0, np.geomspace(1e-8, 1e-2, 13), np.linspace(0.03, 1, 20)]
-OUTLYING = 4  # A covariance keeps rows within this many reaches of a normal bulk, for long tails.
+SHRINKAGES = np.r_[0, np.geomspace(1e-8, 1, 200)]
+OUTLYING = 4  # A covariance keeps rows this many times as far out as a normal's, for long tails.
 CORRELATION_GAIN = 0.01  # Correlations that gain fewer nats a row are not worth cross-validating.
 
 #: Each part holds some of a sample's rows, and the estimate that scores them.
@@ -154,7 +158,7 @@ def _several_columns(
     _, larger = whole.thinned(most, random_stream())
     # Each bound makes a column's term about 3 times as slow, and a cosine 15 times.
     cost = (3 ** np.isfinite(bounds).sum(1)).sum() * (1 if KERNELS[kernel].order == 2 else 15)
-    most = next((n for n in PAIRED_ROWS if n * n * cost <= PAIRED_TERMS), PAIRED_ROWS[-1])
+    most = min(max(2 ** int(np.log2(PAIRED_TERMS / cost) / 2), FEWEST_PAIRED_ROWS), ROW_TILE)
     paired, sample = larger.thinned(most, random_stream())
     unit = _rule_of_thumb(sample, kernel, scaling)
 

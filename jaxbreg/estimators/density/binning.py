@@ -9,7 +9,8 @@ import numpy as np
 from jaxbreg.core.thinning import some_of
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import LARGEST
-from jaxbreg.estimators.density.smoothing import Kernel, RelativeBounds
+from jaxbreg.estimators.density.bounds import Reflection
+from jaxbreg.estimators.density.smoothing import Kernel
 
 CELLS_PER_BANDWIDTH = {1: 64, 2: 8, 3: 3}  # A grid of more columns must be coarser to fit.
 MOST_GRID_CELLS = 2**24  # A grid of this size takes 128 MB.
@@ -52,9 +53,10 @@ def binned_sum(
     rows: np.ndarray,
     weights: np.ndarray,
     at: np.ndarray,
-    bounds: RelativeBounds,
+    offsets: np.ndarray,
+    reflection: Reflection,
 ) -> np.ndarray:
-    """Σ weights · kernel(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
+    """Σ weights · kernel(at − rows), with the arguments of `kernel_sum`.
 
     It is NaN for a point that the grid cannot reach, or that is quicker to sum exactly.
     """
@@ -62,7 +64,7 @@ def binned_sum(
         raise ValueError(f'The FFT is for up to {len(CELLS_PER_BANDWIDTH)} columns. Use "exact".')
     box = np.transpose([(row.min() - kernel.reach, row.max() + kernel.reach) for row in rows.T])
     # A reflected kernel at a point is the sum of the plain kernel at each of the point's images.
-    sides, periods = np.array(bounds.sides), np.asarray(bounds.periods)
+    sides, periods = np.array(reflection.sides), reflection.periods
     repeats = np.where(sides == 2, np.ceil(np.ptp(box, axis=0) / periods), 1)
     count = np.prod(repeats * np.where(sides, 2, 1))
     if count > min(max(len(rows), FEW_IMAGES), MOST_IMAGES):
@@ -71,7 +73,7 @@ def binned_sum(
     for some in chunks(len(at), int(MOST_IMAGES // count)):
         images = at[some, None]
         for j in np.flatnonzero(sides):
-            places = at[some, j, None] - bounds.offsets[some, j, None] * np.array([0, 2])
+            places = at[some, j, None] - offsets[some, j, None] * np.array([0, 2])
             if sides[j] == 2:
                 places -= periods[j] * np.floor((places - box[0, j]) / periods[j])
                 places = np.hstack([places + k * periods[j] for k in range(int(repeats[j]))])
@@ -103,11 +105,11 @@ def _on_grid(
         places = rows[some] * fineness
         places -= origin * fineness
         # Rows off the grid end on its edge, out of the kernel's reach from every evaluated point.
-        np.clip(places, 0, np.subtract(shape, 1.001), places)
+        np.clip(places, 0, np.subtract(shape, 2), places)
         counts += linear_bins(places, weights[some], shape)
     spectrum, axes = np.fft.rfftn(counts.reshape(shape)), range(len(shape))
     for axis, n in enumerate(shape):
-        decay, factor = kernel.profile.height(np.fft.fftfreq(n) * n / fineness)
+        decay, factor = kernel.height(np.fft.fftfreq(n) * n / fineness)
         taps = np.exp(-decay) * factor
         gains = np.fft.fft(taps * fineness / taps.sum()).real[: spectrum.shape[axis]]
         spectrum *= np.expand_dims(gains, [other for other in axes if other != axis])

@@ -1,10 +1,12 @@
 """The bounds of a density's columns: how they are given, and its poles and reflection there."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
+from jax import Array
 
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.data.frames.encoding import Encoding, Field
@@ -13,13 +15,17 @@ from jaxbreg.data.ranks import quantiles
 from jaxbreg.data.rounding import narrowest
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import LARGEST, LARGEST_IN_FLOAT32, Scaling
-from jaxbreg.estimators.density.smoothing import AnyArray, RelativeBounds, periods_to_sum
 from jaxbreg.estimators.fitted import STATIC
 
 UNBOUNDED = -np.inf, np.inf
 POLE_ERRORS = 2  # A pole must show by this many standard errors, so a finite density seldom does.
 UNRESOLVED_ROWS = 3  # The estimate levels off nearer to a pole than this many rows.
 LEAST_SHIFT = 1e-30  # A smaller shift would underflow in float32.
+GAUSSIAN_END = 7.5  # A Gaussian is below 1e-12 of its peak beyond this many bandwidths.
+FLAT_PERIOD = 2 * math.pi / GAUSSIAN_END  # Its images then have a flat sum, by Poisson's formula.
+
+#: The same formulas serve the host, which bins, and JAX, which sums exactly.
+AnyArray: TypeAlias = Array | np.ndarray
 
 
 @pytree_dataclass
@@ -93,12 +99,12 @@ def flattened_bounds(bounds: np.ndarray, poles: Poles | None) -> np.ndarray:
 @pytree_dataclass
 @dataclasses.dataclass(frozen=True)
 class Reflection:
-    """The bounds at which kernels are reflected. The static fields are `RelativeBounds`'s."""
+    """The bounds at which kernels are reflected."""
 
     bounds: np.ndarray  # These (d, 2) are in the data's units.
     scaled: np.ndarray  # These are the same, in bandwidths from the centre.
     stretch: np.ndarray  # Given the earlier columns, a correlated kernel is this much narrower.
-    sides: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    sides: tuple[int, ...] = dataclasses.field(metadata=STATIC)  # Each column has 0, 1 or 2 bounds.
     periods_summed: int = dataclasses.field(metadata=STATIC)
 
     @classmethod
@@ -108,8 +114,23 @@ class Reflection:
         sides = np.isfinite(bounds).sum(1)
         scaled = np.where(np.isfinite(bounds), scaling(flattened_bounds(bounds, poles).T).T, bounds)
         stretch = np.ones(len(bounds)) if whitening is None else np.diag(whitening).copy()
-        shortest = 2 * (np.diff(scaled)[:, 0] * stretch).min()
-        return cls(bounds, scaled, stretch, tuple(sides.tolist()), periods_to_sum(shortest))
+        return cls(bounds, scaled, stretch, tuple(sides.tolist()), 0).for_widths(1)
+
+    def for_widths(self, multiples: np.ndarray | float) -> "Reflection":
+        """A copy that sums enough periods of images for these multiples of the bandwidths."""
+        shortest = max(np.min(self.periods / multiples), FLAT_PERIOD)
+        return dataclasses.replace(self, periods_summed=math.ceil(GAUSSIAN_END / shortest))
+
+    @property
+    def periods(self) -> np.ndarray:
+        """Twice the interval between each column's bounds, (d,), after which images repeat."""
+        low, high = self._finite_bounds
+        return 2 * (high - low) * self.stretch
+
+    @property
+    def _finite_bounds(self) -> np.ndarray:
+        far = LARGEST if self.scaled.dtype == np.float64 else LARGEST_IN_FLOAT32
+        return self.scaled.clip(-far, far).T
 
     def widened(self, dtypes: Sequence[np.dtype]) -> "Reflection":
         """A copy that also holds each bound as its column's dtype rounds it."""
@@ -124,16 +145,16 @@ class Reflection:
         xp, (low, high) = points.__array_namespace__(), self.bounds.T[:, None]
         return ~xp.any((points < low) | (points > high), 1)
 
-    def relative_to(self, at: AnyArray) -> tuple[AnyArray, RelativeBounds]:
-        """Scaled points (m, d), put inside if rounding left them out, and their bounds."""
+    def relative_to(self, at: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Scaled points (m, d), put inside if rounding left them out, and each less its bound.
+
+        The offsets are from the nearer bound, in the kernel's widths given the earlier columns.
+        """
         xp, (low, high) = at.__array_namespace__(), self.scaled.T[:, None]
         at = xp.where(at < low, low, xp.where(at > high, high, at))  # `clip` halves a gradient.
-        far = LARGEST if at.dtype == np.float64 else LARGEST_IN_FLOAT32
-        low, high = xp.clip(self.scaled, -far, far).T
+        low, high = self._finite_bounds
         above, below = at - low[None], at - high[None]
-        offsets = xp.where(above < -below, above, below) * self.stretch[None]
-        periods = 2 * (high - low) * self.stretch
-        return at, RelativeBounds(offsets, periods, self.sides, self.periods_summed)
+        return at, xp.where(above < -below, above, below) * self.stretch[None]
 
 
 def checked_bounds(given: object, points: np.ndarray, encoding: Encoding) -> np.ndarray:

@@ -15,9 +15,15 @@ from jaxbreg.data.inputs import checked_one, new_points
 from jaxbreg.data.rounding import FLOAT64, precision
 from jaxbreg.estimators.density.bandwidth import chosen_bandwidth, deviations_and_correlation
 from jaxbreg.estimators.density.bounds import Poles, checked_bounds, flattened_bounds
-from jaxbreg.estimators.density.kernel_average import POINT_TILE, Bandwidth, KernelAverage
+from jaxbreg.estimators.density.kernel_average import (
+    POINT_TILE,
+    Bandwidth,
+    ColumnRoles,
+    KernelAverage,
+    Strata,
+    best_smoothing,
+)
 from jaxbreg.estimators.density.smoothing import KERNELS
-from jaxbreg.estimators.density.strata import ColumnRoles, Strata, best_smoothing
 from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.printing import summary
 
@@ -213,6 +219,7 @@ def _from_matrix(matrix: np.ndarray, kernel: str) -> Bandwidth:
             return Bandwidth(widths, "given")
         if kernel != "gaussian":
             raise ValueError(f"Only a Gaussian kernel can have correlated columns, not {kernel!r}.")
-        if np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-14:
+        is_definite = np.linalg.eigvalsh(correlation)[0] > matrix.size * np.finfo(float).eps
+        if is_definite and np.allclose(correlation, correlation.T):
             return Bandwidth(widths, "given", correlation)
     raise ValueError("A bandwidth matrix must be symmetric and positive definite.")

@@ -1,6 +1,14 @@
-"""A kernel density estimate as a pure function, and the ways to evaluate it."""
+"""A kernel density estimate as a pure function, and the ways to evaluate it.
+
+A table's categories, and whether each cell holds a number, are discrete columns. Their kernel keeps
+a row's own value with the chance 1 − λ, and otherwise draws one by the column's frequencies. It is
+Aitchison and Aitken's (1976), but for those frequencies, which keep each column's shares as they
+are. So within a stratum, which is one value of every discrete column, the estimate is a plain one
+of reweighted rows, in the columns that hold numbers there.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,24 +20,23 @@ from jax import Array, lax
 from jaxbreg.core.numerics.arrays import in_blocks
 from jaxbreg.core.numerics.compiling import is_traced, jit
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.outlyingness import FAR
+from jaxbreg.core.thinning import random_stream
+from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.binning import binned_sum, chunks, rough_centre
-from jaxbreg.estimators.density.bounds import Poles, Reflection
-from jaxbreg.estimators.density.smoothing import (
-    KERNELS,
-    AnyArray,
-    Height,
-    Profile,
-    RelativeBounds,
-    kernel_sum,
-    periods_to_sum,
-)
+from jaxbreg.estimators.density.bounds import AnyArray, Poles, Reflection
+from jaxbreg.estimators.density.smoothing import KERNELS, Height, Kernel, kernel_sum
 from jaxbreg.estimators.fitted import STATIC, evaluate
 from jaxbreg.estimators.padded import in_float64, padded
 
 ROW_TILE, POINT_TILE = 1024, 256  # The pairs of this many rows and points stay in the CPU's cache.
 FEWEST_PAIRED_ROWS = 64  # Cross-validation pads its rows to at least this many, to compile less.
+
+EM_STEPS = 20  # The score is flat near the best λ, so the EM algorithm need not converge.
+EM_POINTS, EM_ROWS = 200, 2000  # Each step reads every pair of these, so they bound its time.
+STRATUM_TILE = 32  # A stratum may have few points, so they are evaluated in small tiles.
 
 
 class Bandwidth(NamedTuple):
@@ -128,8 +135,8 @@ class KernelAverage:
             )
         inside = self.reflection.holds(points)
         kernel, rows, values = KERNELS[self.kernel], slice(self.count), np.zeros(len(points))
-        at, bounds = self._placed(within := points[inside])
-        sums = binned_sum(kernel, self.rows[rows], self.weights[rows], at, bounds)
+        at, offsets = self._placed(within := points[inside])
+        sums = binned_sum(kernel, self.rows[rows], self.weights[rows], at, offsets, self.reflection)
         if kernel.order == 2:  # Only the transform's rounding can make such a sum negative.
             sums = np.maximum(sums, 0)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -147,49 +154,48 @@ class KernelAverage:
         Otherwise the kernel is convolved with itself, so that their mean is ∫ f².
         """
         kernel, length = KERNELS[self.kernel], whole_tiles(len(sample.points), FEWEST_PAIRED_ROWS)
-        profile = kernel.profile if leave_out else kernel.convolved
+        kernel = kernel if leave_out else kernel.convolved
+        reflection = self.reflection.for_widths(multiples)
         tile, sums = min(length // 2, POINT_TILE), []
         for some in chunks(len(scored), tile):
             rows = scored.take(np.arange(some.start, some.stop), mode="clip")
-            at, bounds = self._placed(sample.points[rows])
-            periods_summed = periods_to_sum(np.min(bounds.periods / multiples))
-            bounds = dataclasses.replace(bounds, periods_summed=periods_summed)
+            at, offsets = self._placed(sample.points[rows])
             weights = np.tile(self.weights[:length], (tile, 1))
             if leave_out:
                 weights[np.arange(tile), rows] *= 1 - sample.observation_share[rows]
                 weights /= np.maximum(weights.sum(1, keepdims=True), np.finfo(float).tiny)
             with in_float64():
-                arrays = jax.device_put((self.rows[:length], weights, at, bounds))
-                sums.append([_compiled_sum(profile, *arrays, multiple) for multiple in multiples])
+                arrays = jax.device_put((self.rows[:length], weights, at, offsets, reflection))
+                sums.append([_sum_at_multiple(kernel, *arrays, each) for each in multiples])
         decay, factor = np.concatenate([*map(np.array, sums)], 2).swapaxes(0, 1)[..., : len(scored)]
         volumes = self.log_volume + np.log(multiples).sum(1, keepdims=True)
         with np.errstate(divide="ignore"):
             return np.array([np.log(np.abs(factor)) - decay - volumes, np.sign(factor)])
 
-    def _placed(self, points: AnyArray) -> tuple[Any, RelativeBounds]:
-        """The points (m, d) in the rows' coordinates, and the bounds as seen from them."""
+    def _placed(self, points: AnyArray) -> tuple[Any, Any]:
+        """The points (m, d) in the rows' coordinates, and their offsets from the bounds."""
         at = self.scaling(self.poles(points) if self.poles else points)
-        at, bounds = self.reflection.relative_to(at)
-        return at if self.whitening is None else at @ self.whitening, bounds
+        at, offsets = self.reflection.relative_to(at)
+        return at if self.whitening is None else at @ self.whitening, offsets
 
     def _log_slope(self, points: AnyArray) -> AnyArray | float:
         return self.poles.log_slope(points) if self.poles else 0.0
 
     def _sums(self, points: Array, decay: Array | None) -> Height:
         """The density in the rows' coordinates, with `decay` as for `kernel_sum`."""
-        largest, profile = float(jnp.finfo(points.dtype).max), KERNELS[self.kernel].profile
+        largest, kernel = float(jnp.finfo(points.dtype).max), KERNELS[self.kernel]
         far = largest**0.4  # The square of this distance is finite, even in float32.
         rows = jnp.clip(self.rows, -far, far).reshape(-1, ROW_TILE, self.rows.shape[1])
         tiles = rows, self.weights.reshape(-1, 1, ROW_TILE)
 
         def sums(block: Array) -> Height:
-            at, bounds = self._placed(block)
+            at, offsets = self._placed(block)
             at, zeros = jnp.clip(at, -far, far), jnp.zeros_like(at[:, 0])
 
             @jax.checkpoint  # Otherwise a gradient would keep every pair of a point and a row.
             def add(total: Height, tile: tuple[Array, Array]) -> tuple[Height, None]:
                 def with_tile() -> Height:
-                    more = kernel_sum(profile, *tile, at, bounds, decay)
+                    more = kernel_sum(kernel, *tile, at, offsets, self.reflection, decay)
                     if decay is None:
                         return total.plus(more)
                     return total._replace(factor=total.factor + more.factor)
@@ -215,17 +221,136 @@ def _whitening(correlation: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return whitening
 
 
+@functools.partial(jit, static_argnums=0, serial=True)
 def _sum_at_multiple(
-    profile: Profile,
+    kernel: Kernel,
     rows: Array,
     weights: Array,
     at: Array,
-    bounds: RelativeBounds,
+    offsets: Array,
+    reflection: Reflection,
     multiple: Array,
 ) -> Height:
-    lengths = rows, at, bounds
-    rows, at, bounds = jax.tree.map(lambda a: a / jnp.broadcast_to(multiple, a.shape), lengths)
-    return kernel_sum(profile, rows, weights, at, bounds)
+    """`kernel_sum` with this multiple (d,) of the bandwidths."""
+    rows, at, offsets = (lengths / multiple[None] for lengths in (rows, at, offsets))
+    reflection = dataclasses.replace(reflection, stretch=reflection.stretch / multiple)
+    return kernel_sum(kernel, rows, weights, at, offsets, reflection)
 
 
-_compiled_sum = jit(_sum_at_multiple, static_argnums=0, serial=True)
+class ColumnRoles(NamedTuple):
+    """Which encoded columns (d,) are discrete, and which are numbers that a flag follows."""
+
+    discrete: np.ndarray
+    flagged: np.ndarray
+
+    @classmethod
+    def of(cls, encoding: Encoding) -> "ColumnRoles":
+        discrete, flagged = np.zeros((2, len(encoding.names)), bool)
+        for field in encoding.fields:
+            first, *flag = encoding.places[field.name]
+            discrete[first], discrete[flag] = field.kind in ("text", "identifier"), True
+            flagged[first] = bool(flag)
+        return cls(discrete, flagged)
+
+    def has_number(self, points: np.ndarray) -> np.ndarray:
+        """Which cells (m, d) hold a number."""
+        return ~self.discrete & ~(self.flagged & (np.roll(points, -1, -1) != 0))
+
+    def filled(self, sample: Data) -> Data:
+        """The sample with each missing number drawn from its column, so that none makes a spike."""
+        if not self.flagged.any():
+            return sample
+        points, rng = sample.points.copy(), random_stream()
+        for column, present in zip(points.T, self.has_number(points).T, strict=True):
+            if present.any() and not present.all():
+                chances = sample.weights[present] / sample.weights[present].sum()
+                column[~present] = rng.choice(column[present], np.sum(~present), p=chances)
+        return sample._replace(points=points)
+
+    def for_bandwidth(self, sample: Data) -> Data:
+        """The rows to choose a bandwidth by: the complete ones, if they can stand for all."""
+        if not self.flagged.any():
+            return sample
+        present = self.has_number(sample.points)[:, ~self.discrete]
+        complete, partial = present.all(1), present.any(1)
+        if complete.all() or not complete.any():
+            return sample
+        varies = np.ptp(sample.points[complete], axis=0)[~self.discrete].all()
+        are_most = 2 * sample.weights @ complete >= sample.weights @ partial
+        return sample.only(np.where(varies and are_most, complete, partial))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Strata:
+    """A density with discrete columns. It works on the host, as its points are a table's rows."""
+
+    average: KernelAverage  # It has every column. A discrete column's bandwidth is its λ.
+    roles: ColumnRoles
+    codes: np.ndarray  # These (n, k) are each row's discrete values.
+    size: float
+
+    def describe(self, names: Sequence[str]) -> str:
+        return self.average.describe(names)
+
+    def __call__(self, points: AnyArray, by_fft: bool = False) -> Any:
+        """The density (m,) at points (m, d), or its logarithm if the average is `in_logs`."""
+        points, in_logs = np.asarray(points), self.average.in_logs
+        marginal = functools.cache(lambda *columns: self.average.marginal(np.array(columns)))
+        log_shares, within = np.empty(len(points)), np.full(len(points), 0.0 if in_logs else 1.0)
+        strata, of_point = np.unique(points[:, self.roles.discrete], axis=0, return_inverse=True)
+        for i, stratum in enumerate(strata):
+            members = np.flatnonzero(of_point == i)
+            log_shares[members], weights = self._log_share_and_weights(stratum)
+            if len(columns := np.flatnonzero(self.roles.has_number(points[members[0]]))):
+                density = dataclasses.replace(marginal(*columns), weights=weights)
+                at = points[np.ix_(members, columns)]
+                within[members] = (
+                    density.by_fft(at) if by_fft else evaluate(density, at, STRATUM_TILE)
+                )
+        return log_shares + within if in_logs else np.exp(log_shares) * within
+
+    @functools.cached_property
+    def _log_weights(self) -> np.ndarray:
+        return np.log(self.average.weights[: len(self.codes)])
+
+    def _log_share_and_weights(self, stratum: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log probability of these discrete values (k,), and the rows' weights given them."""
+        weights, same = self.average.weights, self.codes == stratum
+        smoothing = self.average.scaling.spread[self.roles.discrete]
+        # The values that no row has count as one more row, so that their logarithm is finite.
+        counts = np.where(same.any(0), self.size * (weights[: len(same)] @ same), 1)
+        drawn = smoothing * counts / (self.size + 1)
+        logs = self._log_weights + same @ np.log1p((1 - smoothing) / drawn)
+        relative = np.exp(logs - logs.max())
+        log_share = np.log(drawn).sum() + logs.max() + np.log(relative.sum())
+        return log_share, padded(relative / relative.sum(), len(weights))
+
+
+def best_smoothing(sample: Data, roles: ColumnRoles, widths: np.ndarray) -> np.ndarray:
+    """The discrete columns' λ with the best leave-one-out log score, for these bandwidths (d,)."""
+    rng = random_stream()
+    _, rows = sample.thinned(EM_ROWS, rng)
+    places, scored = rows.thinned(EM_POINTS, rng)
+    # A product of Gaussians stands in for the numbers' kernel.
+    logs = np.tile(np.log(rows.weights), (len(places), 1))
+    has_number = roles.has_number(scored.points)
+    for j in np.flatnonzero(has_number.any(0)):
+        with np.errstate(over="ignore"):
+            gaps = np.abs(scored.points[:, j, None] - rows.points[:, j]) / widths[j]
+        logs -= has_number[:, j, None] * np.minimum(gaps, FAR) ** 2 / 2
+    left_in = np.maximum(1 - rows.observation_share[places], np.finfo(float).tiny)
+    logs[np.arange(len(places)), places] += np.log(left_in)
+    codes = scored.points[:, roles.discrete]
+    same = (codes[:, None] == rows.points[:, roles.discrete]).astype(np.float32)
+    shares, smoothing = rows.weights @ same, np.full(codes.shape[1], 0.5)
+    for _ in range(EM_STEPS):
+        odds = (1 - smoothing) / (smoothing * shares)
+        joint = logs + np.einsum("mnk,mk->mn", same, np.log1p(odds, dtype=same.dtype))
+        chances = np.exp(joint - joint.max(1, keepdims=True), dtype=same.dtype)
+        matched = (chances[:, None] @ same)[:, 0] / chances.sum(1, keepdims=True)
+        kept = scored.weights @ (matched * odds / (1 + odds))
+        smoothing = np.clip(1 - kept, 1 / (rows.size + 1), 1)
+    # Smoothing adds a fixed number of rows to a stratum, so its odds fall as the rows grow.
+    added = smoothing * rows.size
+    return added / (added + (1 - smoothing) * sample.size)

@@ -133,9 +133,10 @@ def penalised_density(
         *_, (log, held_out) = fits([*PENALTIES[penalty < PENALTIES], penalty])
         if held_out == np.inf:
             raise ValueError("The fit did not converge. Give a larger penalty.")
-    # The fit's own rule only approximates the mass between the nodes.
-    fine = np.linspace(nodes[0], nodes[-1], 16 * (len(nodes) - 1) + 1)
-    log -= np.log(np.trapezoid(np.exp(np.interp(fine, nodes, log)), fine))
+    # The fit's own rule only approximates the mass between the nodes, where log f is linear.
+    rises = np.maximum(np.abs(np.diff(log)), np.finfo(float).eps)
+    means = np.exp(np.maximum(log[:-1], log[1:])) * -np.expm1(-rises) / rises
+    log -= np.log(means @ np.diff(nodes))
     return PenalisedDensity(GridDensity(scaling, nodes, log, float(penalty)), encoding)
 
 

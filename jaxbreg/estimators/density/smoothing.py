@@ -10,7 +10,7 @@ bounds its images repeat, with a period of twice the interval.
 import cmath
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -18,17 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.numerics.special import exp
-from jaxbreg.estimators.fitted import STATIC
+from jaxbreg.core.outlyingness import FAR
+from jaxbreg.estimators.density.bounds import FLAT_PERIOD, AnyArray, Reflection
 
-GAUSSIAN_END = 7.5  # A Gaussian is below 1e-12 of its peak beyond this many bandwidths.
-FLAT_PERIOD = 0.8  # The sum of its images is flat to 1e-12 if their period is this short.
+REACH_DECAY = math.log(1e9)  # Beyond its reach, a kernel's logarithm has fallen by this much.
 UNROLLED_COLUMNS = 32  # XLA fuses this many written-out columns. More compile slowly, so they loop.
 COLUMNS_A_STEP = 8  # Each step of that loop rewrites every pair, so it takes several columns.
-
-#: The same formulas serve the host, which bins, and JAX, which sums exactly.
-AnyArray: TypeAlias = Array | np.ndarray
 
 
 class Height(NamedTuple):
@@ -50,7 +46,20 @@ class Height(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GaussianKernel:
-    variance: float
+    variance: float = 1
+
+    order, rule = 2, 0.85
+
+    @property
+    def reach(self) -> float:
+        return math.sqrt(2 * self.variance * REACH_DECAY)
+
+    @property
+    def convolved(self) -> "GaussianKernel":
+        return GaussianKernel(2 * self.variance)
+
+    def transform(self, frequencies: np.ndarray) -> np.ndarray:
+        return np.exp(-self.variance / 2 * frequencies**2)
 
     def height(self, u: AnyArray) -> Height:
         return Height(u * u / (2 * self.variance), (2 * math.pi * self.variance) ** -0.5)
@@ -67,18 +76,35 @@ class GaussianKernel:
 
 @dataclasses.dataclass(frozen=True)
 class ExponentialKernel:
-    """The real part of (constant + slope · |u|) exp(−rate · |u|)."""
+    """The real part of (constant + slope · |u|) exp(−rate · |u|).
 
+    `transform` and `convolved` are for the kernels of a penalty, which have no slope.
+    """
+
+    order: int
+    rule: float
     rate: complex
     constant: complex
     slope: complex = 0
+
+    @property
+    def reach(self) -> float:
+        return REACH_DECAY / self.rate.real
+
+    @property
+    def convolved(self) -> "ExponentialKernel":
+        part = self.constant / self.order
+        return dataclasses.replace(self, constant=self.constant - part, slope=part * self.rate)
+
+    def transform(self, frequencies: np.ndarray) -> np.ndarray:
+        return 1 / (1 + np.square(frequencies) ** (self.order // 2))
 
     def height(self, u: AnyArray) -> Height:
         return self._tail(u.__array_namespace__().abs(u), self.constant, self.slope)
 
     def periodic(self, u: Array, period: Array, periods_summed: int) -> Height:
         """The images on each side form a geometric series, which is summed in closed form."""
-        period_rate = self.rate * jnp.minimum(period, 1000)  # exp(−1000) is already 0.
+        period_rate = self.rate * jnp.minimum(period, FAR)  # The images are then out of reach.
         series = -1 / jnp.expm1(-period_rate)
         constant = series * (self.constant + self.slope * period_rate / self.rate * (series - 1))
         near, far = (self._tail(side, constant, series * self.slope) for side in (u, period - u))
@@ -94,77 +120,40 @@ class ExponentialKernel:
         return Height(self.rate.real * u, wave(constant) + (u * wave(slope) if self.slope else 0))
 
 
-#: A kernel in one column. The kernel in several columns is the product of these.
-Profile: TypeAlias = GaussianKernel | ExponentialKernel
-
-
-class Kernel(NamedTuple):
-    profile: Profile
-    convolved: Profile  # The profile convolved with itself integrates an estimate's square.
-    transform: Callable[[np.ndarray], np.ndarray]  # This is the profile's Fourier transform.
-    order: int  # This is the order of its first moment that is not zero.
-    rule: float  # Its rule of thumb is this multiple of the Gaussian's best width for normal data.
-    reach: float  # Beyond this many bandwidths it is below 1e-9 of its peak.
-
+#: A kernel in one column. The kernel in several columns is the product of these. Its `order` is
+#: that of its first moment that is not zero, and its `reach` is in bandwidths. Its `rule` of thumb
+#: is a multiple of the Gaussian's best width for normal data. `transform` is Fourier's, and the
+#: kernel `convolved` with itself integrates an estimate's square.
+Kernel: TypeAlias = GaussianKernel | ExponentialKernel
 
 EIGHTH_TURN = cmath.exp(1j * math.pi / 4)
-KERNELS = {
-    "gaussian": Kernel(
-        GaussianKernel(1), GaussianKernel(2), lambda w: np.exp(-w * w / 2), 2, rule=0.85, reach=6.5
-    ),
-    "laplace": Kernel(
-        ExponentialKernel(1, 1 / 2),
-        ExponentialKernel(1, 1 / 4, 1 / 4),
-        lambda w: 1 / (1 + w * w),
-        order=2,
-        rule=0.63,
-        reach=21,
-    ),
-    "second_derivative": Kernel(
-        ExponentialKernel(EIGHTH_TURN, EIGHTH_TURN / 2),
-        ExponentialKernel(EIGHTH_TURN, 3 * EIGHTH_TURN / 8, 1j / 8),
-        lambda w: 1 / (1 + (w * w) ** 2),
-        order=4,
-        rule=0.53,
-        reach=30,
-    ),
+KERNELS: dict[str, Kernel] = {
+    "gaussian": GaussianKernel(),
+    "laplace": ExponentialKernel(order=2, rule=0.63, rate=1, constant=1 / 2),
+    "second_derivative": ExponentialKernel(4, 0.53, EIGHTH_TURN, EIGHTH_TURN / 2),
 }
 
 
-@pytree_dataclass
-@dataclasses.dataclass(frozen=True)
-class RelativeBounds:
-    """The bounds, measured in bandwidths from the m points at which kernels are summed."""
-
-    offsets: AnyArray  # These (m, d) are each point less its nearer bound.
-    periods: AnyArray  # These (d,) are twice the interval between the bounds.
-    sides: tuple[int, ...] = dataclasses.field(metadata=STATIC)  # Each column has 0, 1 or 2 bounds.
-    periods_summed: int = dataclasses.field(metadata=STATIC)
-
-
-def periods_to_sum(period: float) -> int:
-    """How many periods of a Gaussian's images count, on each side."""
-    return math.ceil(GAUSSIAN_END / max(period, FLAT_PERIOD))
-
-
 def kernel_sum(
-    profile: Profile,
+    kernel: Kernel,
     rows: Array,
     weights: Array,
     at: Array,
-    bounds: RelativeBounds,
+    offsets: Array,
+    reflection: Reflection,
     decay: Array | None = None,
 ) -> Height:
-    """Σ weights · profile(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
+    """Σ weights · kernel(at − rows), for rows (n, d) and `at` (m, d) in bandwidths.
 
-    The weights have shape (1, n) or (m, n), and n is even. The sum is expressed with the scalar
-    `decay`, or else with the nearest row's, which takes a second pass but cannot underflow.
+    The weights have shape (1, n) or (m, n), and n is even. The `offsets` are from `relative_to`.
+    The sum is expressed with the scalar `decay`, or else with the nearest row's, which takes a
+    second pass but cannot underflow.
     """
-    parts, pairs = (rows.T, at.T, bounds.offsets.T, bounds.periods), Height(0, 1)
-    for sides in sorted(set(bounds.sides)):
-        alike = np.flatnonzero(np.equal(bounds.sides, sides))
+    parts, pairs = (rows.T, at.T, offsets.T, reflection.periods), Height(0, 1)
+    for sides in sorted(set(reflection.sides)):
+        alike = np.flatnonzero(np.equal(reflection.sides, sides))
         columns = parts if len(alike) == at.shape[1] else [part[alike] for part in parts]
-        pairs = pairs.times(_product(profile, sides, bounds.periods_summed, columns))
+        pairs = pairs.times(_product(kernel, sides, reflection.periods_summed, columns))
     decays = jnp.where(weights > 0, pairs.decay, jnp.finfo(at.dtype).max / 4)
     if decay is None:
         decay = lax.stop_gradient(decays.min(1))
@@ -175,18 +164,18 @@ def kernel_sum(
 
 
 def _product(
-    profile: Profile, sides: int, periods_summed: int, columns: Sequence[AnyArray]
+    kernel: Kernel, sides: int, periods_summed: int, columns: Sequence[AnyArray]
 ) -> Height:
     """The kernel at every pair of a point and a row, in columns that each have `sides` bounds."""
 
     def in_column(rows: Array, at: Array, offsets: Array, period: Array) -> Height:
         if not sides:
-            return profile.height(at[:, None] - rows[None])
+            return kernel.height(at[:, None] - rows[None])
         images = at, at - 2 * offsets
         if sides == 1:
-            return Height.plus(*(profile.height(image[:, None] - rows[None]) for image in images))
+            return Height.plus(*(kernel.height(image[:, None] - rows[None]) for image in images))
         gaps = (_circular_distances(image, rows, period) for image in images)
-        return Height.plus(*(profile.periodic(u, period, periods_summed) for u in gaps))
+        return Height.plus(*(kernel.periodic(u, period, periods_summed) for u in gaps))
 
     if len(columns[0]) * 4**sides <= UNROLLED_COLUMNS:  # Each bound makes a column's code longer.
         product = Height(0, 1)
