@@ -12,7 +12,7 @@ The other tasks are benchmarks. Each lists its parts and options with --help.
 benchmark    the engine's speed against its peers
 robust       breakdowns under heavy contamination, against MCD and MM estimators
 regression   batches of regressions and Riesz weights against their peers
-cluster      the cost of a study's threads, and of its blocks on Dask
+cluster      a study's gain from every core, and the cost of its blocks on Dask
 numerics     what each compiler option and hand-written function gains
 gpu          the GPU strategy's tests and speed
 estimators   the model-free estimators' accuracy and speed against peers

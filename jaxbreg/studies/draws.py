@@ -1,12 +1,17 @@
-"""The data of one setting, from a `draw` that is the user's or a config's."""
+"""The data of one setting, and a user's function on a block of it at once.
+
+A `draw` or an estimator is batched only if its trace can stand for its calls.
+"""
 
 import contextlib
 import copy
 import dataclasses
 import numbers
+import pickle
+import random
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +19,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxbreg.batch.map_batch import Strategy, trace_of_one
+from jaxbreg.batch.map_batch import Strategy, map_batch, trace_of_one
 from jaxbreg.batch.memory import raise_if_out_of_memory
+from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.core.numerics.pytree import PyTree
+from jaxbreg.core.numerics.tracing import Trace
 from jaxbreg.core.sample import Sample
-from jaxbreg.studies.batched import attempt, map_trace, pure_trace, without_random_numbers
+
+T = TypeVar("T")
+
+TRIES = 3  # Another thread of the user's program may draw a random number during a call.
 
 
 class DrawnBlock(NamedTuple):
@@ -56,7 +66,7 @@ class Draws:
     strategy: Strategy
 
     def draw(self, replicates: range) -> DrawnBlock:
-        if self._traced_bytes is None:
+        if not self.is_batched:
             listed = list(map(self._replicate, replicates))
             return DrawnBlock(_stacked(listed), listed)
         indices = [np.arange(replicates.start, replicates.stop, dtype=np.uint32)]
@@ -67,6 +77,10 @@ class Draws:
         except Exception as error:
             raise_if_out_of_memory(error)
             raise
+
+    @property
+    def is_batched(self) -> bool:
+        return self._traced_bytes is not None
 
     @cached_property
     def replicate_bytes(self) -> int:
@@ -147,3 +161,54 @@ def _stacked(listed: list[tuple[object, ...]]) -> tuple[object, ...] | None:
         return jax.tree.map(stack, *listed)
     except (TypeError, ValueError):
         return None
+
+
+def attempt(fn: Callable[..., T], *arguments: object) -> T | None:
+    """None if a step towards a batch fails. The plain calls will then meet any real fault."""
+    try:
+        return fn(*arguments)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return None
+
+
+def global_generators() -> bytes:
+    """The states of NumPy's and Python's own generators of random numbers."""
+    return pickle.dumps((np.random.get_state(), random.getstate()))  # noqa: NPY002
+
+
+def without_random_numbers(call: Callable[[], T]) -> T | None:
+    """The result of `call`, or None if it moves NumPy's or Python's global generator on."""
+    for _ in range(TRIES):
+        before, result = global_generators(), call()
+        if global_generators() == before:
+            return result
+    return None
+
+
+def pure_trace(fn: Callable[..., PyTree], stacked: Sequence[PyTree]) -> Trace:
+    """The trace of `fn` on one replicate. It raises if `fn` does not trace, or is not pure."""
+
+    def checked(*arguments: PyTree) -> PyTree:
+        if not is_traced(result := fn(*arguments)):  # It may have caught a tracer's error.
+            raise ValueError(f"The trace of {fn} does not depend on its arguments.")
+        return result
+
+    trace = trace_of_one(checked, stacked)
+    again = without_random_numbers(lambda: trace_of_one(checked, stacked))
+    if again is None or not trace.has_constants_of(again):
+        raise ValueError(f"{fn} differs from one call to the next.")
+    return trace
+
+
+def map_trace(trace: Trace, stacked: Sequence[PyTree], strategy: Strategy) -> PyTree:
+    # Arguments go as their leaves, because `map_batch` would take a list for the replicates.
+    results = map_batch(trace.on_leaves(), *jax.tree.leaves(stacked), strategy=strategy)
+    return jax.tree.unflatten(trace.outputs, results)
+
+
+def uses_jax(fn: Callable[..., PyTree], arguments: Sequence[object]) -> bool:
+    """Whether JAX computes `fn`'s result even from NumPy arrays. Nothing is compiled."""
+    answers = []
+    attempt(jax.eval_shape, lambda: answers.append(is_traced(fn(*arguments))))
+    return any(answers)

@@ -19,8 +19,7 @@ from jaxbreg.batch.memory import ProgramLimit
 from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.compiling import for_a_batch
 from jaxbreg.core.numerics.tracing import Trace
-from jaxbreg.studies.batched import attempt, map_trace, pure_trace, uses_jax
-from jaxbreg.studies.draws import DrawnBlock, Draws
+from jaxbreg.studies.draws import DrawnBlock, Draws, attempt, map_trace, pure_trace, uses_jax
 from jaxbreg.studies.outcome import Fields, Outcome, as_numbers, called, fields_of, outcomes_from
 
 MOST_REPLICATES = 10**7
@@ -83,7 +82,8 @@ class Setting:
         most = min(most, MOST_BLOCK_OUTCOMES // len(self.cells))
         most = even_share(self.replicates, max(most, 1))
         usual = most if wide else even_share(self.replicates, FIRST_REPLICATES_A_CORE * cores())
-        size = min(most, size or usual)
+        # Plain draws may be slow, and the rest of a block is lost if a pool takes over.
+        size = min(most, size or (usual if wide or self.draws.is_batched else CHECKED_REPLICATES))
         while indices:
             began, block, indices = time.monotonic(), indices[:size], indices[size:]
             # Devices compile for each new shape, so their last block is as long as the others.
@@ -171,6 +171,10 @@ class Plan(NamedTuple):
     settings: Sequence[Setting]
     replicates: int
 
+    @property
+    def total(self) -> int:
+        return self.replicates * len(self.settings)
+
     def left(self, done: int = 0) -> Iterator[tuple[Setting, range]]:
         """What follows the first `done` replicates. Programs that pile up meanwhile are freed."""
         programs = ProgramLimit()
@@ -185,7 +189,7 @@ class Plan(NamedTuple):
 
     def outcome_count(self, done: int | None = None) -> int:
         """How many outcomes the study has, or its first `done` replicates."""
-        done = self.replicates * len(self.settings) if done is None else done
+        done = self.total if done is None else done
         return sum(
             len(setting.cells) * min(max(done - index * self.replicates, 0), self.replicates)
             for index, setting in enumerate(self.settings)

@@ -15,7 +15,6 @@ import numpy as np
 
 from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.studies.draws import Draws
-from jaxbreg.studies.executors import blocks_on
 from jaxbreg.studies.grid import grid_points
 from jaxbreg.studies.layout import Layout
 from jaxbreg.studies.outcome import Outcome, failure_notices
@@ -46,8 +45,8 @@ def study(
     """Run each estimator on the same replicates of each setting, and summarise how they did.
 
     Estimators that JAX can trace run in batches, on all cores or devices. Others are called once a
-    replicate, on NumPy arrays, and need an `executor` to use more cores. An exception, a NaN or
-    a failed fit is counted as a failure.
+    replicate, on NumPy arrays, and in a long study by a process on each core. An exception, a NaN
+    or a failed fit is counted as a failure.
 
     Args:
         draw: `draw(key, **setting)` returns `(x, y)`, or whatever else the estimators take. All
@@ -61,7 +60,7 @@ def study(
         out: a folder for the results as they come. The same call resumes from it.
         significance: a test rejects if its p-value is at most this.
         strategy: as for `map_batch`.
-        executor: runs blocks of replicates elsewhere, such as on a Dask cluster or a process pool.
+        executor: runs blocks of replicates elsewhere, such as on a Dask cluster.
 
     >>> def draw(key, n):
     ...     x, y = jax.random.normal(key, (2, n))
@@ -120,7 +119,9 @@ def _run(
     """Append each replicate after the first `done`, by the end of its block at the latest."""
     from tqdm import tqdm
 
-    blocks = plan.blocks(done) if executor is None else blocks_on(executor, plan, done)
+    from jaxbreg.studies.executors import LocalRun, blocks_on
+
+    blocks = LocalRun(plan, done).blocks() if executor is None else blocks_on(executor, plan, done)
     total, initial = plan.outcome_count(), plan.outcome_count(done)
     bar = tqdm(
         total=total, initial=initial, unit="fit", desc="study", mininterval=0.5, delay=QUIET_SECONDS

@@ -1,18 +1,17 @@
 """What it costs to spread a study over processes, and over a Dask cluster on this host."""
 
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
 import jax
+import numpy as np
 
 import jaxbreg as jb
 from jaxbreg.batch.cores import cores
 from jaxbreg.studies import executors
-from scripts.benchmarks.harness import Target, main, timed
+from scripts.benchmarks.harness import Target, in_fresh_process, main, timed
 
 FITS_A_SECOND = 10, 1000, 10_000
 
@@ -26,14 +25,26 @@ def gap(x, y):
     return y.mean() - x.mean()
 
 
-def processes(replicates=300):
-    """A study of an estimator that does not trace, on a warm process pool and in one process."""
+def seconds_of(how, replicates):
+    """The seconds of a first study of an estimator that does not trace, or of a plain loop."""
+
+    def loop():
+        keys = jax.random.split(jax.random.key(0), replicates)
+        return [jb.l1_distance(*map(np.asarray, draw(key, 2000))).value for key in keys]
+
     study = partial(jb.study, draw, {"l1": jb.l1_distance}, {"n": 2000}, replicates=replicates)
-    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
-        runs = study, partial(study, executor=pool)
-        alone, pooled = (min(timed(run)[1] for _ in range(2)) for run in runs)
-    print(f"{replicates} distances: {alone:.1f} s in one process, and {pooled:.1f} s on a pool")
-    yield Target(f"times faster on {cores()} cores", alone / pooled, least=0.6 * min(cores(), 2))
+    return timed(loop if how == "loop" else study)[1]
+
+
+def processes(replicates=2000, short=100):
+    """Studies under the defaults beside plain loops, each in a fresh process with no cache."""
+    for count, least in (short, 0.9), (replicates, 0.75 * min(cores(), 2)):
+        # The order is symmetric, so that a drift in the machine's speed affects both.
+        order = "loop", "study", "study", "loop"
+        seconds = [in_fresh_process(seconds_of, how, count) for how in order]
+        loop, study = np.mean(seconds[::3]), np.mean(seconds[1:3])
+        print(f"{count} distances: {loop:.1f} s in a loop, and {study:.1f} s as a study")
+        yield Target(f"{count} replicates, times faster on {cores()} cores", loop / study, least)
 
 
 def blocks():

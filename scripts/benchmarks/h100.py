@@ -26,10 +26,9 @@ from jaxbreg.batch.cores import cores
 from jaxbreg.batch.map_batch import trace_of_one
 from jaxbreg.config import Entry
 from jaxbreg.core.numerics import compiling, lanes
-from jaxbreg.studies.batched import map_trace
 from jaxbreg.studies.configs.design import Design
 from jaxbreg.studies.configs.samples import setting_keys
-from jaxbreg.studies.draws import Draws
+from jaxbreg.studies.draws import Draws, map_trace
 from scripts.benchmarks.engine import PEER_TASKS
 from scripts.benchmarks.harness import ROOT
 from scripts.benchmarks.hlo import Cost, Module

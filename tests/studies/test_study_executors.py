@@ -198,15 +198,10 @@ def test_a_worker_keeps_the_precision_of_arrays_that_it_is_sent():
     assert result.summary[0]["mean"] == 1 / 3
 
 
-def test_what_cannot_be_sent_to_a_process_is_named(monkeypatch):
+def test_what_cannot_be_sent_to_a_process_is_named():
     lock = threading.Lock()
-    with Elsewhere() as executor:
-        with pytest.raises(TypeError, match="cannot be sent to another process.*lock"):
-            study({"locked": lambda x, y: lock.locked()}, executor=executor)
-        monkeypatch.setitem(sys.modules, "cloudpickle", None)
-        assert study(executor=executor).summary == study().summary
-        with pytest.raises(TypeError, match="pip install cloudpickle"):
-            study({"gap": lambda x, y: gap(x, y)}, executor=executor)
+    with pytest.raises(TypeError, match="cannot be sent to another process.*lock"):
+        study({"locked": lambda x, y: lock.locked()}, executor=Elsewhere())
 
 
 @pytest.fixture(scope="module")
