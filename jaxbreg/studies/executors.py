@@ -51,7 +51,7 @@ T = TypeVar("T")
 # An executor does not tell how many workers it has, so they are counted by the work that they do.
 FIRST_IN_FLIGHT, IN_FLIGHT_A_WORKER = 8, 4
 LEAST_BLOCK_SECONDS = 0.3
-START_SECONDS = 4  # A new worker takes about this long to import JAX and compile an estimator.
+START_SECONDS = 6  # A new worker takes about this long to import JAX and compile an estimator.
 TIMED_REPLICATES = 4  # The first ones may compile, so fewer do not show the pace.
 WORKER_VARIABLES = {
     # A worker has one core, and no GPU.

@@ -122,7 +122,7 @@ def test_a_study_that_is_batched_or_short_or_on_a_gpu_starts_no_worker(pools, mo
     with monkeypatch.context() as patch:
         patch.setattr(executors, "is_wide", lambda strategy: True)
         study({"gap": gap})
-    monkeypatch.setattr(executors, "START_SECONDS", 4)
+    monkeypatch.setattr(executors, "START_SECONDS", 6)
     study({"gap": gap})
     assert not pools
 

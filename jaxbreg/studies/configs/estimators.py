@@ -28,6 +28,7 @@ from jaxbreg.core.scores import (
     PseudoSpherical,
     Score,
 )
+from jaxbreg.studies.configs.kept import kept
 from jaxbreg.studies.outcome import Fields
 from jaxbreg.theory.estimators import OneOf, corrected_l1, difference_auto, ratio_robust, two_step
 
@@ -165,39 +166,50 @@ class _PlugIn(NamedTuple):
 _fit_values = jit(fit_values)
 
 
-def _fit(score: Score, model: Model, x: Sample, y: Sample | None = None) -> Fit:
+def _fit(score: Score, model: Model, samples: tuple[Sample, ...]) -> Fit:
     """`fit` without its derivatives, which take several times as long to trace as its value."""
-    score, _, model, samples = checked_method(score, None, model, x, y)
-    return _fit_values(
-        score, None, model, checked_solver(None, model, samples, None), samples, None
-    )
+    solver = checked_solver(None, model, samples, None)
+    return _fit_values(score, None, model, solver, samples, None)
 
 
 def _joint(score: Score, model: Model, level: float | None, x: Sample, y: Sample) -> object:
     """One fit to both samples, with the paper's plug-in L1 and its plain sandwich."""
-    fitted = _fit(score, model, x, y)
-    estimate = _PlugIn(fitted.l1_plug_in, fitted.status)
+    checked_score, _, checked_model, samples = checked_method(score, None, model, x, y)
     if level is None:
-        return estimate
+        return _PlugIn(*kept(_joint_l1, checked_score, checked_model, samples))
+    fitted = _fit(checked_score, checked_model, samples)
     arguments = Arguments.checked(score, model, fitted, x, y, None).padded()
-    quantile = normal_quantile(level)
-    return estimate, sandwich(
-        arguments, quantile, None, matrix_free=False, plug_in=True, plain=True
-    )[0]
+    errors, *_ = sandwich(
+        arguments, normal_quantile(level), None, matrix_free=False, plug_in=True, plain=True
+    )
+    return _PlugIn(fitted.l1_plug_in, fitted.status), errors
+
+
+def _joint_l1(score: Score, model: Model, samples: tuple[Sample, ...]) -> tuple[Array, Array]:
+    fitted = _fit(score, model, samples)
+    return fitted.l1_plug_in, fitted.status
 
 
 def _robust(estimator: Callable[..., Any], level: float | None, x: Sample, y: Sample) -> object:
     if level is not None:
         return estimator(x, y, level=level)
-    found = estimator(x, y)
-    return _PlugIn(found.l1, found.status)
+    robust = estimator(x, y)
+    return _PlugIn(robust.l1, robust.status)
 
 
-def _separate(score: Score, x: Sample, y: Sample) -> Fit:
+def _separate(score: Score, x: Sample, y: Sample) -> _PlugIn:
+    return _PlugIn(*kept(_separate_l1, score, x, y))
+
+
+def _separate_l1(score: Score, x: Sample, y: Sample) -> tuple[Array, Array]:
+    def fit(sample: Sample) -> Fit:
+        checked_score, _, model, samples = checked_method(score, None, _NORMAL, sample, None)
+        return _fit(checked_score, model, samples)
+
     # A loop over the two samples compiles one fit, where two calls would compile two.
-    both = jax.tree.map(lambda *parts: jnp.stack(parts), x, y)
-    fits = lax.map(partial(_fit, score, _NORMAL), both)
-    return two_step(fits[0], fits[1])
+    fits = lax.map(fit, jax.tree.map(lambda *parts: jnp.stack(parts), x, y))
+    joined = two_step(fits[0], fits[1])
+    return joined.l1, joined.status
 
 
 def _on_rows(estimator: Callable[..., object], *samples: Sample) -> object:
