@@ -1,22 +1,25 @@
-"""The `jaxbreg` command's arguments. Parsing them needs no JAX."""
+"""The `jaxbreg` command. Parsing needs no JAX, and each command imports only what it needs."""
 
 import argparse
+import contextlib
 import csv
+import dataclasses
 import gc
 import io
 import os
+import stat
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import jaxbreg
 from jaxbreg.config import InputError
-from jaxbreg.extras import MissingExtraError
 
 FILES = (
     "Tables are CSV, TSV, .xlsx, JSON Lines, Parquet or .npy, plain or in gzip. "
     "The name - is standard input."
 )
+PAGE_BYTES = 4096
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,18 +43,87 @@ def _run(options: argparse.Namespace) -> int:
     # JAX's objects live for ever. Scanning them again and again slows importing and tracing.
     gc.set_threshold(200_000)
     try:
-        from jaxbreg.cli.commands import run
-
+        _set_compile_cache(options.no_cache)
         gc.freeze()
-        return run(options)
+        return _command(options)
     except BrokenPipeError:
         raise
-    except (InputError, MissingExtraError, OSError, MemoryError) as error:
+    except (InputError, ModuleNotFoundError, OSError, MemoryError) as error:
         print(f"jaxbreg: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("jaxbreg: interrupted", file=sys.stderr)
         return 130
+
+
+def _command(options: argparse.Namespace) -> int:
+    if options.command == "study":
+        from jaxbreg.cli.study import study
+
+        study(options.config, options.out, options.strategy, options.scheduler)
+        return 0
+    if options.command == "verify":
+        from jaxbreg.cli.verify import verify
+
+        return verify(options.config, options.json)
+    return _on_tables(options)
+
+
+def _on_tables(options: argparse.Namespace) -> int:
+    from jaxbreg.tables.files.source import Reading
+    from jaxbreg.tables.report.markup import printable
+
+    def note(text: str) -> None:
+        print(f"jaxbreg: {printable(text)}", file=sys.stderr)
+
+    if options.command == "compare":
+        from jaxbreg.cli.compare import run_compare as command
+    else:
+        from jaxbreg.cli.weights import run_weights as command
+
+    if options.weights_are and options.weights is None:
+        raise InputError("--weights-are needs --weights COLUMN.")
+    if options.weights_are == "counts" and getattr(options, "groups", None) is not None:
+        raise InputError(
+            "Counts are of independent observations, and cannot have --groups. If each row is one "
+            "observation, use --weights-are sampling."
+        )
+    names = {field.name for field in dataclasses.fields(Reading)}
+    given = {name: value for name, value in vars(options).items() if name in names}
+    try:
+        return command(options, Reading(note=note, **given))
+    except ValueError as error:  # The estimators raise this for bad input.
+        raise InputError(printable(error)) from None
+
+
+def _set_compile_cache(is_off: bool) -> None:
+    """Keep compiled programs in the user's cache folder, unless JAX has other instructions."""
+    import jax
+
+    if is_off:
+        jax.config.update("jax_enable_compilation_cache", False)
+    values = jax.config.values
+    if not values["jax_enable_compilation_cache"] or values["jax_compilation_cache_dir"]:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxbreg"
+        folder.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
+        if sys.platform != "win32":  # Whoever can write to the cache can run code as its user.
+            if {folder.lstat().st_uid, folder.stat().st_uid} != {os.getuid()}:
+                raise OSError(f"{folder} belongs to another user")
+            if folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                raise OSError(f"other users can write to {folder}")
+    except (OSError, RuntimeError) as error:
+        print(f"jaxbreg: running without a compile cache: {error}", file=sys.stderr)
+        return
+    # JAX never replaces an entry that a crash or a full disk cut short, and warns in every run.
+    # Such a file holds whole pages. A sound one seldom does, and is only compiled again.
+    for entry in folder.iterdir():
+        with contextlib.suppress(OSError):  # Another process may have removed it.
+            if entry.stat().st_size % PAGE_BYTES == 0:
+                entry.unlink()
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _parser() -> argparse.ArgumentParser:

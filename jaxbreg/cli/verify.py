@@ -72,7 +72,7 @@ def _kde_minimises_tsallis() -> Iterator[Verdict]:
     The coarse one is twice as long, so that both have one shape and compile once.
     """
     grid, bandwidth = np.linspace(-12, 12, 241), 0.6
-    data = np.array([-2.2, -1.0, -0.8, -0.8, 0.0, 0.4, 1.6, 3.0])  # Each is a node of both grids.
+    data = np.array([-2.0, -1.0, -1.0, 0.0, 2.0, 3.0])  # Each is a node of both grids.
     sample, _ = checked_one(data, None, None)
 
     def error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -69,10 +69,10 @@ def load(path: str | os.PathLike[str]) -> Any:
                 return read_result(old_formats.converted(record["fitted"], arrays))
             if record["format"] == FORMAT:
                 return read_result(_with_arrays(record["fitted"], arrays))
-            age = "a newer" if record["format"] > FORMAT else "an unreleased"
+            release = "a newer" if record["format"] > FORMAT else "an unreleased"
         except DAMAGE as error:
             raise ValueError(f"{path} is damaged, or was not written by jb.save: {error}") from None
-    raise ValueError(f"{path} has format {record['format']}, and needs {age} jaxbreg.")
+    raise ValueError(f"{path} has format {record['format']}, and needs {release} jaxbreg.")
 
 
 def _checked_arrays(file: BinaryIO) -> dict[str, np.ndarray]:

@@ -23,7 +23,7 @@ from jaxbreg.estimators.learner.terms import (
 from jaxbreg.estimators.learner.view import Coordinates
 from jaxbreg.estimators.weights.calibration import Tilt
 from jaxbreg.saving import Record
-from jaxbreg.saving.models import write_chain
+from jaxbreg.saving.functions import write_chain
 from jaxbreg.saving.results import write_encoding, write_weights
 from jaxbreg.saving.terms import write_terms
 
@@ -75,10 +75,6 @@ def _fields(old: SimpleNamespace) -> dict[str, Any]:
     return {name: value for name, value in vars(old).items() if name != "type"}
 
 
-def _scaling(old: SimpleNamespace) -> Record:
-    return {"centre": old.centre, "spread": old.spread}
-
-
 def _encoding(old: Any) -> Record:
     added_later = {"style": "", "format": None, "origin": 0}
     old.fields = [SimpleNamespace(**added_later | vars(field)) for field in old.fields]
@@ -127,9 +123,9 @@ def _named_model(old: SimpleNamespace) -> Record:
 
 
 def _kernel_sum(old: SimpleNamespace, unit: float) -> Record:
-    """What a ratio and a difference share, with lengths in this unit."""
+    """The fields that a kernel ratio and difference share, with lengths divided by `unit`."""
     spread, centres, width = old.scaling.spread * unit, old.centres / unit, old.width / unit
-    if not spread.any():  # with no column that varied, every kernel was 1 everywhere
+    if not spread.any():  # If no column varied, every kernel was 1 everywhere.
         spread, centres, width = spread + 1, np.zeros((len(centres), len(spread))), np.inf
     return {
         "kind": "model",
@@ -155,7 +151,7 @@ def _kernel_ratio(old: SimpleNamespace) -> Record:
 
 
 def _kernel_difference(old: SimpleNamespace) -> Record:
-    # The old kernels had height 1. Today's are densities, which in this unit have that height.
+    # The old kernels had height 1. In this unit, so do today's, which are densities.
     return _kernel_sum(old.index, old.index.width * (2 * np.pi) ** 0.5) | {
         "name": "least-squares density difference",
         "family": "kernel difference",
@@ -166,7 +162,7 @@ def _kernel_difference(old: SimpleNamespace) -> Record:
 
 
 def _rows(old: SimpleNamespace) -> Record:
-    if old.type == "KDE":  # format 1 held the rows in the data's units
+    if old.type == "KDE":  # Format 1 held the rows in the data's units.
         centre, bandwidth = np.quantile(old.points, 0.5, 0, method="lower"), old.bandwidth
         with np.errstate(over="ignore"):
             rows = np.clip((old.points - centre) / bandwidth, -1e100, 1e100)
@@ -189,8 +185,14 @@ def _rows(old: SimpleNamespace) -> Record:
 
 
 def _grid(old: SimpleNamespace) -> Record:
-    plain = {"nodes": old.nodes, "log_density": old.log_density, "penalty": old.penalty}
-    return {"kind": "grid"} | _scaling(old.scaling) | plain
+    return {
+        "kind": "grid",
+        "centre": old.scaling.centre,
+        "spread": old.scaling.spread,
+        "nodes": old.nodes,
+        "log_density": old.log_density,
+        "penalty": old.penalty,
+    }
 
 
 def _term_sum(old: SimpleNamespace) -> Record:
@@ -207,11 +209,11 @@ def _term_part(old: Any) -> Any:
 
 
 def _additive_ratio(old: SimpleNamespace) -> Record:
-    """Format 1 held knots and steps in standardised units, and coefficients in a basis a term."""
+    """Format 1 held standardised knots and steps, and each term's θ in its own basis."""
     columns = np.flatnonzero(old.scaling.spread)
     centre, spread, d = old.scaling.centre[columns], old.scaling.spread[columns], len(columns)
-    of_terms = [[term.axis] if term.type == "Steps" else term.axes for term in old.terms]
-    mixes = {a.direction.tobytes(): a for axes in of_terms for a in axes if a.column is None}
+    axes_of_terms = [[term.axis] if term.type == "Steps" else term.axes for term in old.terms]
+    mixes = {a.direction.tobytes(): a for axes in axes_of_terms for a in axes if a.column is None}
     every_axis = [*old.columns, *mixes.values()]
     directions = [axis.direction.tobytes() for axis in every_axis]
     origins, units = np.r_[centre, np.zeros(len(mixes))], np.r_[spread, np.ones(len(mixes))]
@@ -222,7 +224,7 @@ def _additive_ratio(old: SimpleNamespace) -> Record:
     terms, labels = [], []
     coefficients = np.split(old.theta, np.cumsum([1, *(basis.shape[1] for basis in old.bases)]))
     for term, axes, basis, theta in zip(
-        old.terms, of_terms, old.bases, coefficients[1:-1], strict=True
+        old.terms, axes_of_terms, old.bases, coefficients[1:-1], strict=True
     ):
         places, weights = np.array([*map(place, axes)], int), basis @ theta
         if term.type == "Polynomial":

@@ -1,20 +1,16 @@
 """The record of a whole result: its kind, its encoding, its function, and what it reports."""
 
-from collections.abc import Callable
-
 from jaxbreg.data.frames.cells import Format, Locale
 from jaxbreg.data.frames.encoding import Encoding, Field
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.kde import KDE
-from jaxbreg.estimators.density.kernel_average import KernelAverage, Strata
-from jaxbreg.estimators.density.penalised_density import GridDensity, PenalisedDensity
-from jaxbreg.estimators.fitted import Fitted, FittedModel, Function
-from jaxbreg.estimators.kernels.telescoping import Telescope
-from jaxbreg.estimators.learner.terms import TermSum
+from jaxbreg.estimators.density.penalised_density import PenalisedDensity
+from jaxbreg.estimators.fitted import Fitted
 from jaxbreg.estimators.ratios import DensityDifference, DensityRatio
 from jaxbreg.estimators.weights.calibration import Tilt
 from jaxbreg.estimators.weights.importance_weights import Weights
-from jaxbreg.saving import Record, densities, models, terms
+from jaxbreg.saving import Record
+from jaxbreg.saving.functions import READERS, WRITERS
 
 RESULTS: dict[str, type[Fitted]] = {
     "ratio": DensityRatio,
@@ -22,22 +18,6 @@ RESULTS: dict[str, type[Fitted]] = {
     "kde": KDE,
     "penalised density": PenalisedDensity,
     "weights": Weights,
-}
-WRITERS: dict[type, Callable[..., Record]] = {
-    TermSum: terms.write_terms,
-    FittedModel: models.write_model,
-    Telescope: models.write_chain,
-    KernelAverage: densities.write_rows,
-    Strata: densities.write_strata,
-    GridDensity: densities.write_grid,
-}
-READERS: dict[str, Callable[[Record], Function]] = {
-    "terms": terms.read_terms,
-    "model": models.read_model,
-    "chain": models.read_chain,
-    "rows": densities.read_rows,
-    "strata": densities.read_strata,
-    "grid": densities.read_grid,
 }
 
 

@@ -70,7 +70,7 @@ def write_terms(function: TermSum) -> Record:
 
 
 def _write_term(term: Term, slots: np.ndarray) -> Record:
-    """`slots` has each axis's place among the padded ones."""
+    """A term without its padding. `slots` has the place of each axis among the padded ones."""
     match term:
         case Linear(Monomials(system, factors, scales), weights):
             return {
@@ -88,12 +88,12 @@ def _write_term(term: Term, slots: np.ndarray) -> Record:
                 "weights": weights[heights != 0],
             }
         case Linear((axes, lows, highs), weights):
-            real = np.ix_(axes != 0, lows[0] < np.inf)
+            in_use = np.ix_(axes != 0, lows[0] < np.inf)
             return {
                 "kind": "steps",
                 "axes": np.searchsorted(slots, axes[axes != 0]),
-                "lows": lows[real],
-                "highs": highs[real],
+                "lows": lows[in_use],
+                "highs": highs[in_use],
                 "weights": weights[lows[0] < np.inf],
             }
         case Lookup(axis, values, effects, otherwise):
@@ -116,15 +116,15 @@ def _write_term(term: Term, slots: np.ndarray) -> Record:
 
 def _write_trees(group: list[Trees], slots: np.ndarray, knot_counts: np.ndarray) -> Record:
     axes, right, values = map(np.concatenate, zip(*(term.trees for term in group), strict=True))
-    real = right[:, 0, 0]  # node 0 of a real tree leads to its root
-    axes, right = axes[real, 1:], right[real, 1:]
-    is_padding = ~np.isin(axes, slots)  # all the rows on such an axis are in bin 0
+    in_use = right[:, 0, 0]  # Node 0 leads to the root, except in a tree that is only padding.
+    axes, right = axes[in_use, 1:], right[in_use, 1:]
+    is_padding = ~np.isin(axes, slots)  # On such an axis, every row is in bin 0.
     return {
         "kind": "trees",
         "bins": [group[0].bins[slot, : 2 * knot_counts[slot] + 1] for slot in slots],
         "axes": np.where(is_padding, 0, np.searchsorted(slots, axes)),
         "goes_right": np.where(is_padding[..., None], right[..., :1], right),
-        "leaves": values[real],
+        "leaves": values[in_use],
     }
 
 
@@ -137,14 +137,14 @@ def read_terms(record: Record) -> TermSum:
 
 
 def _read_term(record: Record, coordinates: Coordinates) -> Iterator[Term]:
-    slots, (count, knots) = coordinates.slots, coordinates.knots.shape
+    slots, (slot_count, most_knots) = coordinates.slots, coordinates.knots.shape
     match record["kind"]:
         case "products":
             products = candidates.monomials(SYSTEMS.index(record["system"]), *record["factors"] + 1)
             weights = record["weights"] / products.scales[: len(record["weights"])]
             yield Linear(products, padded(weights, len(products.scales)))
         case "kernels":
-            bumps = candidates.bumps(count, slots[record["axes"]], 1, record["centres"])
+            bumps = candidates.bumps(slot_count, slots[record["axes"]], 1, record["centres"])
             bumps.sharpness[slots[record["axes"]]] = record["inverse_widths"]
             yield Linear(bumps, padded(record["weights"], len(bumps.heights)))
         case "steps":
@@ -156,11 +156,11 @@ def _read_term(record: Record, coordinates: Coordinates) -> Iterator[Term]:
             effects, otherwise = padded(record["effects"], len(values)), record["otherwise"]
             yield Lookup(slots[record["axis"]], values, effects, np.asarray(otherwise))
         case "row lookup":
-            multipliers, keys = np.zeros(count, np.int32), padded_keys(record["keys"])
+            multipliers, keys = np.zeros(slot_count, np.int32), padded_keys(record["keys"])
             multipliers[slots] = record["multipliers"]
             yield RowLookup(multipliers, keys, padded(record["effects"], len(keys)))
         case "trees":
-            bins = in_slots(record["bins"], slots, np.zeros((count, 2 * knots), np.int32))
+            bins = in_slots(record["bins"], slots, np.zeros((slot_count, 2 * most_knots), np.int32))
             axes = np.insert(slots[record["axes"]], 0, 0, axis=1)
             right = np.insert(record["goes_right"], 0, True, axis=1)
             yield from Trees.terms(bins, Tree(axes, right, record["leaves"]))

@@ -35,11 +35,11 @@ from jaxbreg.config import InputError
 from jaxbreg.studies.draws import global_generators
 from jaxbreg.studies.outcome import ERROR_PREFIX, as_numbers
 from jaxbreg.studies.plan import (
-    BATCH_AGREEMENT,
     BLOCK_BYTES_A_CORE,
     BLOCK_SECONDS,
     CHECKED_REPLICATES,
     MOST_BLOCK_OUTCOMES,
+    ROUNDING_OF_SPREAD,
     Blocks,
     Plan,
     Replicate,
@@ -153,7 +153,7 @@ def run_block(
         replicates = list(setting.run(block, size))
         if block.start == 0 and not all(setting.can_batch.values()):
             once, again = map(as_numbers, [replicates[0], *setting.run(range(1), size)])
-            if not np.allclose(once, again, BATCH_AGREEMENT, 0, equal_nan=True):
+            if not np.allclose(once, again, ROUNDING_OF_SPREAD, 0, equal_nan=True):
                 raise ValueError(
                     "An estimator gave two results for the same data, so an executor's blocks "
                     "could repeat its random numbers. Seed them inside each call."

@@ -1,4 +1,4 @@
-"""A study's folder, which is fit to resume from at every moment.
+"""A study's folder, which can be resumed at any moment, but only by the study that wrote it.
 
 Each block of lines in the replicates' file has an entry in checksums.txt, with their number and
 their SHA-256. Line endings are left out, because copying to or from Windows can change them.
@@ -13,26 +13,32 @@ import math
 import platform
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
+import numpy as np
 
 from jaxbreg import __version__
 from jaxbreg.atomic import commit, replacing
 from jaxbreg.config import InputError
 from jaxbreg.studies.layout import Layout, csv_line
-from jaxbreg.studies.plan import Plan, Replicate
-from jaxbreg.studies.results import Study
-from jaxbreg.studies.summary import tally_cells
+from jaxbreg.studies.outcome import ERROR_PREFIX, NUMBERS, Outcome, as_numbers
+from jaxbreg.studies.plan import CHECKED_REPLICATES, ROUNDING_OF_SPREAD, Plan, Replicate, Setting
+from jaxbreg.studies.results import Study, tally_cells
 
 FOLDER_FORMAT = 1
 RECORD, WHOLE, GROWING = "run.json", "replicates.csv", "replicates.partial"
 CHECKSUMS, SUMMARY, FIGURE, LOCK = "checksums.txt", "summary.csv", "errors.png", ".lock"
 SUMMARY_ROUNDING = 1e-7  # Another order of summing can change a standard deviation by this much.
+RECOMPUTE_SECONDS = 1  # A setting whose replicates agree gets this long, after the first.
+# Rounding may move a number by this share of its size, and by `ROUNDING_OF_SPREAD`.
+ROUNDING_OF_SIZE = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,3 +252,76 @@ def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     except (OSError, NotImplementedError) as error:  # Some clusters' file systems have no locks.
         print(f"Running without a lock on {folder}: {error}", file=sys.stderr)
         return contextlib.nullcontext()
+
+
+def check_code(folder: Folder) -> None:
+    """Refuse the results of other code, unless they are finished and from another release.
+
+    Some results are computed again. Another device adds in another order, which moves most of an
+    estimator's results a little, and can tip a few into another minimum or model. Changed code
+    moves most of them far, or moves some and leaves the others exactly as they were.
+    """
+    names = [name for name in NUMBERS if name in folder.layout.columns.values()]
+    stored = folder.stored()
+    changes = (
+        change
+        for setting, indices in folder.plan.left()
+        for change in _changes(setting, itertools.islice(stored, len(indices)), names)
+    )
+    if not (change := next(changes, None)):
+        return
+    message = f"{folder.path} holds the results of other code: {change}."
+    if release := folder.other_release():
+        message += f" They are from jaxbreg {release}, whose estimators may differ from these."
+    else:
+        message += " Its draw or estimator has changed, or uses random numbers without a seed."
+    if not (release and folder.is_whole):
+        raise InputError(f"{message} Choose a new {folder.layout.option}.")
+    advice = f"The stored results are returned. For new ones, choose a new {folder.layout.option}."
+    warnings.warn(f"{message} {advice}", stacklevel=3)
+
+
+def _changes(setting: Setting, stored: Iterator[Replicate], names: Sequence[str]) -> Iterator[str]:
+    """How each changed cell differs, in the first replicates or the one with most failures."""
+    if not (first := list(itertools.islice(stored, CHECKED_REPLICATES))):
+        return
+    numbered = enumerate(itertools.chain(first, stored))
+    worst, worst_stored = max(numbered, key=lambda pair: sum(outcome.failed for outcome in pair[1]))
+    spreads = np.apply_along_axis(_spread, 0, [as_numbers(old, names) for old in first])
+
+    def is_close(old: Replicate, new: Replicate) -> np.ndarray:
+        before, now = as_numbers(old, names), as_numbers(new, names)
+        return np.isclose(now, before, ROUNDING_OF_SIZE, ROUNDING_OF_SPREAD * spreads, True)
+
+    pairs, deadline, agrees = {}, math.inf, True
+    for index, new in enumerate(setting.run(range(len(first)))):
+        pairs[index] = first[index], new
+        agrees &= bool(is_close(*pairs[index]).all())
+        deadline = min(deadline, time.monotonic() + RECOMPUTE_SECONDS)
+        if agrees and time.monotonic() > deadline:
+            break
+    if worst not in pairs:
+        pairs[worst] = worst_stored, next(setting.run(range(worst, worst + 1)))
+    close = {index: is_close(*pair) for index, pair in pairs.items()}
+    for place, cell in enumerate(setting.cells):
+        outcomes = {index: (old[place], new[place]) for index, (old, new) in pairs.items()}
+        moved = [index for index in pairs if not close[index][place].all()]
+        unmoved = (as_numbers(outcomes[index], names) for index in pairs if index not in moved)
+        rounding_differs = any(not np.array_equal(old, new, True) for old, new in unmoved)
+        raises = any(o.status.startswith(ERROR_PREFIX) for index in moved for o in outcomes[index])
+        may_be_tipped = len(pairs) / 2 if rounding_differs and not raises else 0
+        if len(moved) > may_be_tipped:
+            name = names[close[moved[0]][place].argmin()]
+            was, now = (_shown(name, outcome) for outcome in outcomes[moved[0]])
+            labels = ", ".join(map("=".join, cell.labels.items()))
+            yield f"for {labels}, replicate {moved[0]} had {was}, and now has {now}"
+
+
+def _spread(values: np.ndarray) -> float:
+    """The interquartile range, which a few wild results do not widen."""
+    finite = values[np.isfinite(values)]
+    return float(np.ptp(np.quantile(finite, [0.25, 0.75]))) if len(finite) else 0.0
+
+
+def _shown(name: str, outcome: Outcome) -> str:
+    return f"a failure ({outcome.status})" if outcome.failed else f"{name} {getattr(outcome, name)}"

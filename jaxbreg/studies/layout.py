@@ -1,4 +1,4 @@
-"""How a study is seeded and filed. Stored folders depend on all of it.
+"""How a study's settings are named, seeded and filed. Stored folders depend on all of it.
 
 The replicates' file is both a study's full results and the log that it resumes from. Its lines
 come in one order, by setting, replicate and estimator, however the work was divided.
@@ -7,22 +7,111 @@ come in one order, by setting, replicate and estimator, however the work was div
 import csv
 import hashlib
 import io
+import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import numbers
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.studies.grid import Point
-from jaxbreg.studies.outcome import ERROR_PREFIX, FIT_STATUSES, OK, Outcome
+from jaxbreg.studies.outcome import ERROR_PREFIX, FIT_STATUSES, OK, Fields, Outcome
 from jaxbreg.studies.plan import Plan, Replicate
 from jaxbreg.studies.results import Row, Study
 from jaxbreg.tables.files.writing import inert
 
 
+class Level(NamedTuple):
+    """One value of a setting.
+
+    Attributes:
+        value: what `draw` is given.
+        name: the text that seeds its data.
+        label: the name, numbered if an earlier value of the setting has it too.
+        shown: what a summary gives, in a type that a data frame can hold.
+    """
+
+    value: object
+    name: str
+    label: str
+    shown: object
+
+
+Point = dict[str, Level]
+
+
+def grid_points(grid: Mapping[str, object]) -> list[Point]:
+    """Every combination of the values. The last key varies fastest."""
+    if not isinstance(grid, Mapping) or not all(isinstance(key, str) for key in grid):
+        raise TypeError(f'grid must map names to values, as in {{"n": [200, 1000]}}: {grid!r}')
+    axes = [_levels(key, values) for key, values in grid.items()]
+    return [dict(zip(grid, point, strict=True)) for point in itertools.product(*axes)]
+
+
+def _levels(key: str, given: object) -> list[Level]:
+    if isinstance(given, Mapping):
+        levels = [Level(value, str(name), str(name), str(name)) for name, value in given.items()]
+    else:
+        values = _listed(given)
+        shown, seen, levels = _as_column(values), Counter[str](), []
+        for index, value in enumerate(values):
+            seen[name := _name(value)] += 1
+            label = name if seen[name] == 1 else f"{name} ({seen[name]})"
+            levels.append(Level(value, name, label, shown[index] if shown else label))
+    if not levels:
+        raise ValueError(f"grid[{key!r}] has no values.")
+    return levels
+
+
+def _listed(given: object) -> list[object]:
+    """A setting's values in a fixed order. A single value stands for a list of one."""
+    if isinstance(given, set | frozenset):
+        return sorted(given, key=_name)
+    is_single = isinstance(given, str) or getattr(given, "shape", None) == ()
+    return list(given) if isinstance(given, Iterable) and not is_single else [given]
+
+
+def _as_column(values: list[object]) -> list[Any] | None:
+    """The values as one kind of plain data, or None if they must be shown as text."""
+    plain: list[Any] = list(map(_plain, values))
+    kinds = {type(value) for value in plain} - {type(None)}
+    if kinds == {int, float}:
+        return [None if value is None else float(value) for value in plain]
+    if kinds in ({tuple}, {list}):
+        inner = {type(item) for items in plain for item in items or ()}
+        if inner == {int, float}:
+            return [items and type(items)(map(float, items)) for items in plain]
+        are_numbers = all(issubclass(kind, numbers.Real) for kind in inner)
+        return plain if len(inner) <= 1 and are_numbers else None
+    return plain if len(kinds) <= 1 and kinds <= {bool, int, float, str} else None
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+
+
+def _name(value: object) -> str:
+    """Equal numbers have one name, whatever their type."""
+    value = _plain(value)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_name, value))})"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(_name, value)))}}}"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(f'{k}: {_name(v)}' for k, v in value.items()))}}}"
+    if isinstance(value, str):
+        return value
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(getattr(value, "__name__", value)))
+
+
 class Layout:
-    """That of a study in Python. A config has another.
+    """The keys, headings and record of a study in Python. A config has its own.
 
     Attributes:
         identity: what run.json says of the study.
@@ -49,12 +138,16 @@ class Layout:
     def labels(self, name: str, point: Point) -> dict[str, str]:
         return {"estimator": name} | {key: level.label for key, level in point.items()}
 
+    def adjustment(self, name: str, point: Point) -> Callable[[Fields], Fields] | None:
+        """The change to an estimator's results at a setting, or None if it is left out there."""
+        return dict
+
     def owns(self, record: Mapping[str, object]) -> bool:
         """Whether a stored run.json is this study's."""
         return record.get("study") == self.identity["study"]
 
     def claim(self, folder: Path) -> Path | None:
-        """Write any files of its own. It returns one that is there already for another study."""
+        """Write any further files. If one belongs to another study, its path is returned."""
         return None
 
     def code_may_change(self, is_whole: bool) -> bool:
@@ -69,7 +162,7 @@ class Layout:
         return csv_line([*plan.settings[0].cells[0].labels, "replicate", *self.columns])
 
     def lines(self, plan: Plan, done: int, replicates: Sequence[Replicate]) -> str:
-        """Those for the replicates of one setting that follow the first `done` of the study."""
+        """The lines of some replicates of one setting, which follow the study's first `done`."""
         setting, first = divmod(done, plan.replicates)
         labels = [csv_line(cell.labels.values()) for cell in plan.settings[setting].cells]
         places = list(map(Outcome._fields.index, self.columns.values()))
@@ -110,7 +203,7 @@ def csv_line(fields: Iterable[str]) -> str:
 
 
 def _unguarded(line: str) -> list[str]:
-    """A line's fields without leading apostrophes, which releases have given to different text."""
+    """A line's fields without leading apostrophes. Releases differ in which text gets one."""
     return [field.lstrip("'") for field in next(csv.reader([line]), [])]
 
 

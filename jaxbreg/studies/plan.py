@@ -29,22 +29,11 @@ FIRST_REPLICATES_A_CORE = 256
 BLOCK_SECONDS = 5  # On a CPU, blocks grow until each takes this long.
 SIDE_BY_SIDE = 4  # This many estimators run at once, so that their compilations overlap.
 CHECKED_REPLICATES = 32
-BATCH_AGREEMENT = 1e-4  # Batched NumPy code may differ by this share of its results' range.
+ROUNDING_OF_SPREAD = 1e-4  # Two ways to compute a result may differ by this share of its spread.
 
 #: The outcome in each cell of a setting.
 Replicate = list[Outcome]
 Blocks = Generator[Iterable[Replicate], None, None]
-
-
-class Adjusted(NamedTuple):
-    """An estimator that only changes another's results, so that the two can share a batch.
-
-    Attributes:
-        at: maps a setting to the change, or to None where this estimator is left out.
-    """
-
-    estimator: Callable[..., object]
-    at: Callable[..., Callable[[Fields], Fields] | None]
 
 
 class Cell(NamedTuple):
@@ -53,6 +42,7 @@ class Cell(NamedTuple):
     Attributes:
         shown: the estimator's name and the setting, as the summary gives them.
         labels: the text that names the cell in files, by its headings.
+        adjust: changes the estimator's results, so that cells that differ only so share a batch.
     """
 
     shown: dict[str, object]
@@ -156,7 +146,7 @@ class Setting:
         batched = as_numbers(outcomes_from(self._map(first(), trace)))
         plain = as_numbers([called(estimator, first().replicate(i)) for i in range(len(batched))])
         spread = np.ptp(np.nan_to_num(plain), axis=0)
-        agrees = np.allclose(batched, plain, 1e-6, BATCH_AGREEMENT * spread, equal_nan=True)
+        agrees = np.allclose(batched, plain, 1e-6, ROUNDING_OF_SPREAD * spread, equal_nan=True)
         return trace if agrees else None
 
     def _map(self, data: DrawnBlock, trace: Trace | None) -> Fields:

@@ -15,12 +15,10 @@ import numpy as np
 
 from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.studies.draws import Draws
-from jaxbreg.studies.grid import grid_points
-from jaxbreg.studies.layout import Layout
+from jaxbreg.studies.layout import Layout, grid_points
 from jaxbreg.studies.outcome import Outcome, failure_notices
-from jaxbreg.studies.plan import MOST_REPLICATES, Adjusted, Cell, Plan, Replicate, Setting
-from jaxbreg.studies.results import Study
-from jaxbreg.studies.summary import SUMMARY_COLUMNS, tally_cells
+from jaxbreg.studies.plan import MOST_REPLICATES, Cell, Plan, Replicate, Setting
+from jaxbreg.studies.results import SUMMARY_COLUMNS, Study, tally_cells
 
 QUIET_SECONDS = 2  # A shorter study shows no progress.
 WRITE_SECONDS = 0.25  # Within a block, results are written this often.
@@ -30,7 +28,7 @@ Truth = SupportsFloat | Callable[..., SupportsFloat | None] | None
 
 def study(
     draw: Callable[..., object],
-    estimators: Mapping[str, Callable[..., object] | Adjusted],
+    estimators: Mapping[str, Callable[..., object]],
     grid: Mapping[str, object] | None = None,
     truth: Truth | Mapping[str, Truth] = None,
     replicates: int = 500,
@@ -69,9 +67,7 @@ def study(
     >>> [(row["n"], round(row["rmse"], 1)) for row in result.summary]
     [(50, 0.2), (200, 0.1)]
     """
-    # These import file locks, which only a study needs.
-    from jaxbreg.studies.folder import Folder
-    from jaxbreg.studies.recheck import check_code
+    from jaxbreg.studies.folder import Folder, check_code  # Only a study needs file locks.
 
     points = grid_points({} if grid is None else grid)
     keys = tuple(points[0])
@@ -88,9 +84,8 @@ def study(
     for point in points:
         values = {key: level.value for key, level in point.items()}
         truths, cells = _truths(truth, list(estimators), values), []
-        for name, given in estimators.items():
-            fn, at = given if isinstance(given, Adjusted) else (given, None)
-            if adjust := at(**values) if at else dict:
+        for name, fn in estimators.items():
+            if adjust := layout.adjustment(name, point):
                 shown = {"estimator": name} | {key: level.shown for key, level in point.items()}
                 cells.append(Cell(shown, layout.labels(name, point), fn, truths[name], adjust))
         draws = Draws(draw, values, layout.key(seed, point), strategy)
@@ -149,7 +144,7 @@ def _check_functions(draw: object, estimators: object) -> None:
     if not isinstance(estimators, Mapping) or not estimators:
         raise TypeError('estimators must map names to functions, as in {"mine": estimator}.')
     for name, estimator in estimators.items():
-        if not (isinstance(name, str) and (callable(estimator) or isinstance(estimator, Adjusted))):
+        if not (isinstance(name, str) and callable(estimator)):
             raise TypeError(f"An estimator is a name and a function, not {name!r}: {estimator!r}.")
 
 

@@ -26,8 +26,7 @@ from jaxbreg.batch.cores import cores
 from jaxbreg.batch.map_batch import trace_of_one
 from jaxbreg.config import Entry
 from jaxbreg.core.numerics import compiling, lanes
-from jaxbreg.studies.configs.design import Design
-from jaxbreg.studies.configs.samples import setting_keys
+from jaxbreg.studies.configs.design import Design, setting_keys
 from jaxbreg.studies.draws import Draws, map_trace
 from scripts.benchmarks.engine import PEER_TASKS
 from scripts.benchmarks.harness import ROOT
@@ -146,9 +145,7 @@ def table1():
     arguments, setting = design.arguments("gpu"), {"n": 1000, "outliers": 100}
     draws = Draws(arguments["draw"], setting, setting_keys(design.seed, **setting), "gpu")
     samples = draws.draw(range(10_000)).stacked
-    for estimator in dict.fromkeys(
-        adjusted.estimator for adjusted in arguments["estimators"].values()
-    ):
+    for estimator in dict.fromkeys(arguments["estimators"].values()):
         with compiling.for_a_batch(wide=True):
             trace = trace_of_one(estimator, samples)
         map_trace(trace, samples, "gpu")

@@ -16,7 +16,7 @@ from jaxbreg.cli.main import main
 from jaxbreg.core.numerics import compiling, device, lanes, linalg
 from jaxbreg.core.numerics.compiling import for_a_batch
 from jaxbreg.core.numerics.sums import fused_sums
-from jaxbreg.studies.configs.samples import padded_rows
+from jaxbreg.studies.configs.design import padded_rows
 
 DIFFERENCE = jb.DensityPower(1), jb.GaussianDifference()
 RATIO = jb.DensityPower(0.1), jb.ExpQuadraticRatio()

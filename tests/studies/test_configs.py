@@ -15,8 +15,7 @@ from jaxbreg.cli import study as command
 from jaxbreg.cli.main import main
 from jaxbreg.config import Entry
 from jaxbreg.studies import plan
-from jaxbreg.studies.configs.design import Design
-from jaxbreg.studies.configs.samples import setting_keys
+from jaxbreg.studies.configs.design import Design, setting_keys
 from jaxbreg.studies.draws import Draws
 
 ROOT = Path(__file__).parents[2]

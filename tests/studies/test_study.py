@@ -17,7 +17,7 @@ from sklearn.linear_model import LinearRegression
 
 import jaxbreg as jb
 from jaxbreg.batch import memory
-from jaxbreg.studies import plan, summary
+from jaxbreg.studies import plan, results
 
 SCORE, MODEL = jb.Logistic(), jb.ExpQuadraticRatio()
 
@@ -81,7 +81,7 @@ def test_each_measure_and_its_error_follow_theory():
 @pytest.mark.parametrize(("centre", "unit"), [(0, 1), (1e6, 1), (3, 1e200), (3, 1e-200), (0.1, 0)])
 def test_moments_taken_in_batches_are_those_of_all_the_values(centre, unit, rng):
     noise = np.sort(rng.exponential(size=200)) * (unit > 0)  # Each batch moves the mean.
-    unit, moments = unit or 1, summary.RunningMoments()
+    unit, moments = unit or 1, results.RunningMoments()
     for batch in np.split(unit * (centre + noise), [0, 1, 3, 3, 50]):
         moments.add(batch)
 

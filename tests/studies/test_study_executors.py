@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import jaxbreg as jb
-from jaxbreg.cli import scheduler
+from jaxbreg.cli import study as command
 from jaxbreg.cli.main import main
 from jaxbreg.studies import executors
 from jaxbreg.studies.outcome import Outcome
@@ -263,7 +263,7 @@ def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
             return 1
 
         monkeypatch.setattr(executors, "_block_size", closing)
-        monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 2)
+        monkeypatch.setattr(command, "CONNECT_SECONDS", 2)
         assert run_config(tmp_path, "out", "--scheduler", address) == 2
     message = capsys.readouterr().err
     assert f"Waiting for a worker to join {address}" in message
@@ -272,7 +272,7 @@ def test_a_scheduler_that_goes_away_is_named(tmp_path, monkeypatch, capsys):
 
 
 def test_a_scheduler_that_is_not_there_is_named(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(command, "CONNECT_SECONDS", 0.3)
     with socket.socket() as unused, socket.create_server(("127.0.0.1", 0)) as silent:
         unused.bind(("127.0.0.1", 0))
         address, mute = (f"127.0.0.1:{port.getsockname()[1]}" for port in (unused, silent))

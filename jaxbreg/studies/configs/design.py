@@ -1,19 +1,26 @@
-"""A study as read from its config, and the arguments of `jb.study` that it stands for."""
+"""A study as read from its config, with the arguments of `jb.study` that it stands for.
 
-from collections.abc import Callable, Hashable, Sequence
+Its rows depend on the seed and a replicate's index, and not on the machine. A sample is drawn in
+tiles of rows, each with its own key, so that one program serves every size.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
-from jaxbreg.batch.map_batch import Strategy
+from jaxbreg.batch.map_batch import Strategy, is_wide
 from jaxbreg.config import Entry, InputError
+from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.sample import Sample
 from jaxbreg.studies.configs.estimators import Estimator, corrected, parse_estimators
-from jaxbreg.studies.configs.samples import draw, padded_rows
 from jaxbreg.studies.outcome import Fields
-from jaxbreg.studies.plan import MOST_REPLICATES, Adjusted
+from jaxbreg.studies.plan import MOST_REPLICATES
 from jaxbreg.theory.laws import Law, Univariate, is_resolved, parse_law, true_l1
 
 T = TypeVar("T", bound=Hashable)
@@ -28,6 +35,10 @@ MOST_FITS = 10**8  # Each fit is a line on disk.
 MOST_ROWS_FITTED = 10**12  # These take about a day on a laptop.
 
 NULL_L1 = 1e-9  # Below this distance, p and q count as one law.
+ROWS_A_KEY = 256  # Stored studies depend on this number.
+MOST_STEPS = 16  # A sample's tiles are drawn in this many groups, and unused groups are skipped.
+# A sample is padded to at most this many times its rows. A CPU skips the padding; a GPU reads it.
+MOST_PADDING, MOST_WIDE_PADDING = 16, 1.125
 
 
 def find_config(given: Path) -> Path:
@@ -90,10 +101,7 @@ class Design(NamedTuple):
         fns = {e.uncorrected: e.function(self.estimators, self.coverage) for e in self.estimators}
         return {
             "draw": partial(self.draw, strategy),
-            "estimators": {
-                e.title: Adjusted(fns[e.uncorrected], partial(self._correction, e))
-                for e in self.estimators
-            },
+            "estimators": {e.title: fns[e.uncorrected] for e in self.estimators},
             "grid": {"outliers": self.outliers, "n": self.sizes},
             "truth": self.truth,
             "replicates": self.replicates,
@@ -102,8 +110,10 @@ class Design(NamedTuple):
         }
 
     def draw(self, strategy: Strategy, keys: Array, n: int, outliers: int) -> list[Sample]:
+        """x and y, each followed by rows of weight 0."""
         rows = padded_rows(n + outliers, map(sum, self.settings), strategy)
-        return draw((self.p, self.q, self.outlier), self.outliers_in, rows, keys, n, outliers)
+        counts = [outliers if self.outliers_in in (name, "both") else 0 for name in "pq"]
+        return _samples(rows, (self.p, self.q, self.outlier), keys, n, np.array(counts))
 
     @property
     def settings(self) -> list[tuple[int, int]]:
@@ -121,12 +131,13 @@ class Design(NamedTuple):
             if outliers or not (estimator.is_corrected and estimator.uncorrected in self.estimators)
         ]
 
-    def _correction(
-        self, estimator: Estimator, n: int, outliers: int
-    ) -> Callable[[Fields], Fields] | None:
-        if estimator not in self.estimators_for(outliers):
-            return None
-        return partial(corrected, outliers / (n + outliers)) if estimator.is_corrected else dict
+    def correction(self, title: str, n: int, outliers: int) -> Callable[[Fields], Fields] | None:
+        """The change to an estimator's results at a setting, or None if it is left out there."""
+        for estimator in self.estimators_for(outliers):
+            if estimator.title == title:
+                share = outliers / (n + outliers)
+                return partial(corrected, share) if estimator.is_corrected else dict
+        return None
 
     def _check_totals(self, config: Entry) -> None:
         """Values that are each within their limit can still multiply past one."""
@@ -162,3 +173,45 @@ def _distinct(entry: Entry, items: Sequence[T]) -> tuple[T, ...]:
     if len(set(items)) < len(items):
         entry.fail("lists the same thing twice")
     return tuple(items)
+
+
+def setting_keys(seed: int, n: int, outliers: int) -> np.ndarray:
+    """The data of four random keys: for x and for y, that of the clean rows and the outliers'."""
+    return np.random.SeedSequence(seed, spawn_key=(n, outliers)).generate_state(8).reshape(2, 2, 2)
+
+
+def padded_rows(rows: int, all_rows: Iterable[int], strategy: Strategy) -> int:
+    """A length that many of a study's samples share, because each length compiles again."""
+    shared, *shorter = sorted((length for length in all_rows if length >= rows), reverse=True)
+    most = MOST_WIDE_PADDING if is_wide(strategy) else MOST_PADDING
+    for length in shorter:
+        if shared > most * length:
+            shared = length
+    return shared
+
+
+@partial(jit, static_argnums=0)
+def _samples(
+    rows: int, laws: tuple[Law, Law, Law], keys: Array, n: Array, counts: Array
+) -> list[Sample]:
+    *clean_laws, outlier = laws
+    row, samples = jnp.arange(rows), []
+    for law, (clean_key, far_key), count in zip(clean_laws, keys, counts, strict=True):
+        clean, far = _rows(law, clean_key, n, rows), _rows(outlier, far_key, count, rows)
+        points = jnp.where(row[:, None] < n, clean, jnp.roll(far, n, 0))
+        samples.append(Sample(points, row < n + count))
+    return samples
+
+
+def _rows(law: Law, key: Array, count: Array, rows: int) -> Array:
+    """An array of shape (rows, columns), at least the first `count` of which are draws."""
+    tiles = -(-rows // (ROWS_A_KEY * MOST_STEPS))
+    length = tiles * ROWS_A_KEY
+
+    def fill(step: Array, points: Array) -> Array:
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, step * tiles + jnp.arange(tiles))
+        drawn = jax.vmap(lambda key: law.draw(key, ROWS_A_KEY))(keys)
+        return points.at[step].set(drawn.reshape(length, law.columns))
+
+    empty = jnp.zeros((-(-rows // length), length, law.columns))
+    return lax.fori_loop(0, -(-count // length), fill, empty).reshape(-1, law.columns)[:rows]

@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,11 +13,9 @@ import numpy as np
 from jaxbreg.atomic import replacing
 from jaxbreg.config import Entry, InputError
 from jaxbreg.plots.axes import tick_numbers
-from jaxbreg.studies.configs.design import Design
-from jaxbreg.studies.configs.samples import setting_keys
-from jaxbreg.studies.grid import Point
-from jaxbreg.studies.layout import Layout
-from jaxbreg.studies.outcome import failure_notices
+from jaxbreg.studies.configs.design import Design, setting_keys
+from jaxbreg.studies.layout import Layout, Point
+from jaxbreg.studies.outcome import Fields, failure_notices
 from jaxbreg.studies.results import Row, Study, plain_table
 from jaxbreg.theory.laws import Univariate, true_l1
 
@@ -55,6 +53,9 @@ class ConfigLayout(Layout):
         return dict(
             zip(LABELS, (name, alpha, point["n"].name, point["outliers"].name), strict=True)
         )
+
+    def adjustment(self, name: str, point: Point) -> Callable[[Fields], Fields] | None:
+        return self.design.correction(name, int(point["n"].name), int(point["outliers"].name))
 
     def owns(self, record: Mapping[str, object]) -> bool:
         try:
@@ -137,7 +138,7 @@ def error_figure(design: Design, result: Study) -> "Figure":
 
 
 def _with_errors(design: Design, result: Study) -> list[Row]:
-    """The summary with the paper's relative error. As there, an estimator's sizes are together."""
+    """The summary with the paper's relative error, in its order: by outliers, estimator and n."""
     rows, unit = [], design.truth or 1
     for row, tally in zip(result.summary, result.tallies, strict=True):
         (mean, error), (sd, _) = tally.absolute_errors.mean_and_error(), tally.absolute_errors.sd()
