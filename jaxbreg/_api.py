@@ -54,9 +54,8 @@ from jaxbreg.estimators.ratios import (
     density_ratio,
 )
 from jaxbreg.estimators.weights.importance_weights import Weights, importance_weights
-from jaxbreg.plots.changes import plot_changes
 from jaxbreg.plots.influence import plot_influence, plot_influence_surface
-from jaxbreg.plots.results import plot_balance, plot_columns, plot_many, plot_weights
+from jaxbreg.plots.results import plot_balance, plot_changes, plot_columns, plot_many, plot_weights
 from jaxbreg.plots.samples import plot_difference, plot_ratio, plot_samples
 from jaxbreg.saving.archive import load, save
 from jaxbreg.studies.results import Study

@@ -3,7 +3,11 @@
 import argparse
 import dataclasses
 import json
+import os
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
@@ -12,6 +16,7 @@ from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.config import InputError
 from jaxbreg.estimators.permutation.two_sample_test import is_least
 from jaxbreg.extras import require
+from jaxbreg.plots.axes import MARGIN, PLAIN, save_figure, write
 from jaxbreg.tables.compare import Comparison, compare_pair
 from jaxbreg.tables.compare_many import SampleDistance, compare_many
 from jaxbreg.tables.files.samples import chosen_columns, read_samples
@@ -21,6 +26,12 @@ from jaxbreg.tables.findings.finding import LEVEL, listed
 from jaxbreg.tables.pairs import Pair, left_out_of_comparison
 from jaxbreg.tables.report import pages
 from jaxbreg.tables.report.markup import Content, as_html, as_text, tag
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PLOTTED_COLUMNS = 3
+PANEL_INCHES = 4, 3
 
 Json = dict[str, object]
 Progress = Callable[[int, int], None]
@@ -56,9 +67,7 @@ def run_compare(options: argparse.Namespace, reading: Reading) -> int:
     else:
         print(as_text(report(False)))
     if options.plot:
-        from jaxbreg.cli.figure import write_figure
-
-        write_figure(sources, pair or rows, options.fail_above, options.plot)
+        _write_figure(sources, pair or rows, options.fail_above, options.plot)
     if options.report:
         with replacing(options.report) as file:
             file.write(as_html(report(True)).encode())
@@ -216,3 +225,60 @@ def _exit_status(
     if failed := [s.name for s, row in samples if not row.test and not (s.shortfall and s.by)]:
         raise InputError(f"{listed(failed)} could not be compared.")
     return int(bool(above or unlike))
+
+
+def _write_figure(
+    sources: list[Source],
+    result: Comparison | list[SampleDistance],
+    limit: float | None,
+    path: Path,
+) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        if isinstance(result, Comparison):
+            _draw_columns(figure, sources[0], sources[1], result)
+        else:
+            _draw_samples(figure, sources[0], result, limit)
+        save_figure(figure, path)
+
+
+def _draw_columns(figure: "Figure", a: Source, b: Source, pair: Comparison) -> None:
+    """The columns' distances, and beside them the farthest ones' samples and ratios."""
+    from jaxbreg.plots.results import plot_columns
+    from jaxbreg.plots.samples import plot_ratio, plot_samples
+    from jaxbreg.plots.text import fitted, font_for, size_of
+
+    leading = [c.name for c in pair.columns if c.name not in pair.left_out][:PLOTTED_COLUMNS]
+    grid = figure.add_gridspec(2, 1 + len(leading))
+    figure.set_size_inches(PANEL_INCHES[0] * grid.ncols, PANEL_INCHES[1] * grid.nrows)
+    plot_columns(pair, ax=figure.add_subplot(grid[:, 0]))
+    for place, column in enumerate(leading, 1):
+        above, below = (figure.add_subplot(grid[row, place]) for row in range(2))
+        plot_samples(a.sample, b.sample, column, names=("A", "B"), ax=above)
+        plot_ratio(a.sample, b.sample, column, names=("A", "B"), ax=below)
+        for ax in above, *above.child_axes:  # The labels below serve both.
+            ax.tick_params(labelbottom=False)
+            ax.set_xlabel("")
+    font = font_for([a.name, b.name], "large")
+    names = fitted([a.name, b.name], font, size_of(figure)[0] / 2 - MARGIN)
+    result = f"L1 {pair.distance.value:.3f}, p = {pair.test.pvalue:.3g}"
+    figure.suptitle(f"A: {names[0]}     B: {names[1]}\n{result}", fontproperties=font, **PLAIN)
+
+
+def _draw_samples(
+    figure: "Figure", reference: Source, rows: list[SampleDistance], limit: float | None
+) -> None:
+    from jaxbreg.plots.results import MOST_NAMES, plot_many
+
+    figure.set_figwidth(figure.get_figwidth() * min(1 + len(rows) / MOST_NAMES, 2))
+    if reference.by is None:  # The files' common folder only takes room.
+        start = os.path.commonprefix([row.name for row in rows]).rfind(os.sep) + 1
+        rows = [row._replace(name=row.name[start:]) for row in rows]
+    ax = plot_many(rows, ax=figure.add_subplot())
+    if limit is not None:
+        ax.axhline(limit, color="grey", ls=":")
+    write(ax.title, ax, f"Against {reference.name}", share=0.5)
+    write(ax.xaxis.label, ax, reference.by or "", share=0.5)

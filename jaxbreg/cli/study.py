@@ -13,10 +13,10 @@ from pathlib import Path
 
 import jax
 
-from jaxbreg.atomic import replacing
 from jaxbreg.batch.map_batch import Strategy
 from jaxbreg.config import InputError
 from jaxbreg.extras import require
+from jaxbreg.plots.axes import save_figure
 from jaxbreg.studies.configs.design import Design, find_config
 from jaxbreg.studies.configs.report import ConfigLayout, error_figure, printed_table
 from jaxbreg.studies.folder import FIGURE, GROWING
@@ -41,17 +41,16 @@ def study(config: Path, out: Path, strategy: Strategy, scheduler: str | None) ->
             if (out / GROWING).exists():
                 print(f"Stopped. The same command resumes from {out}.", file=sys.stderr)
             raise
-    _save_figure(out / FIGURE, design, result)
+    _plot_errors(out / FIGURE, design, result)
     print(printed_table(design, result))
     print(f"Results are in {out}", file=sys.stderr)
 
 
-def _save_figure(path: Path, design: Design, result: Study) -> None:
+def _plot_errors(path: Path, design: Design, result: Study) -> None:
     if util.find_spec("matplotlib") is None:
         print("No figure was drawn. For one, run: pip install matplotlib", file=sys.stderr)
     elif any(tally.absolute_errors.mean > 0 for tally in result.tallies):
-        with replacing(path) as file:
-            error_figure(design, result).savefig(file, format="png", dpi=130)
+        save_figure(error_figure(design, result), path)
 
 
 @contextlib.contextmanager

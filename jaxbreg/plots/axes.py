@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxbreg.atomic import replacing
 from jaxbreg.extras import require
-from jaxbreg.tables.findings.finding import shortened
 from jaxbreg.tables.histograms import HistogramBins
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.axis import XAxis, YAxis
+    from matplotlib.figure import Figure
     from matplotlib.text import Text
     from matplotlib.ticker import Formatter, Locator
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 MARGIN = 60  # The other axis's ticks and label take so many points of a cell.
 LEGEND_KEY = 40  # A legend's handle and padding take so many points.
+LEGEND_ROOM = 0.25  # Filled axes gain this share of their height, to leave room for a legend.
 SUFFIXED = 1e4, 1e15  # Between these sizes, ticks are written as 10k, 1M and so on.
 
 
@@ -29,9 +32,10 @@ def new_axes() -> "Axes":
     return require("matplotlib.pyplot", "Plotting").subplots(layout="constrained")[1]
 
 
-def label(text: str) -> str:
-    """A name on one short line."""
-    return shortened(" ".join(text.split()), 28)
+def save_figure(figure: "Figure", path: Path) -> None:
+    """Write the figure whole or not at all, in the format that the path's suffix names."""
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
 
 
 def name_ticks(axis: "XAxis | YAxis", names: Sequence[str]) -> None:
@@ -58,10 +62,7 @@ def write(place: "Text", ax: "Axes", text: str, share: float = 1, note: str = ""
 
 
 def legend(
-    ax: "Axes",
-    handles: Sequence["Artist | tuple[Artist, ...]"],
-    names: Sequence[str],
-    longest: int = 60,
+    ax: "Axes", handles: Sequence["Artist | tuple[Artist, ...]"], names: Sequence[str]
 ) -> None:
     """Add a legend in the emptiest part of the axes."""
     from jaxbreg.plots.text import cell_size, fitted, font_for
@@ -69,9 +70,7 @@ def legend(
     font = font_for(names, "small")
     share = ax.get_position().width / ax.get_position(original=True).width
     room = max(share * (cell_size(ax)[0] - MARGIN) - LEGEND_KEY, MARGIN)
-    texts = fitted(names, font, room, 2, longest)
-    columns = 2 if len(texts) == 2 and max(map(len, texts)) <= 6 else 1  # One row hides less.
-    box = ax.legend(handles, texts, prop=font, ncols=columns, handlelength=1.2, columnspacing=1)
+    box = ax.legend(handles, fitted(names, font, room, 2), prop=font, handlelength=1)
     box.set_in_layout(False)
     for text in box.get_texts():
         text.set(**PLAIN)
@@ -92,9 +91,8 @@ def tick_numbers(axis: "XAxis | YAxis") -> None:
     if bins.scale == "asinh":
         axis.set_minor_locator(ticker.NullLocator())
     if bins.scale != "linear" and (decades := np.ptp(bins.places(ends))) > 0.5:
-        spacing = decades / np.clip(axis.get_tick_space(), 4, 8)
-        if axis is axis.axes.xaxis and (ends.min() < -100 or 0 < ends.min() < 0.005):
-            spacing *= 1.5  # matplotlib reckons with shorter labels than 1e−06 or −100k.
+        # matplotlib reckons with shorter labels than 1e−06 or −100k.
+        spacing = decades / max(axis.get_tick_space() - 2, 3)
         _set_ticks(axis, _powers(bins, ends, spacing), ticker.FuncFormatter(short))
         return
     # Steps of 2.5, or more digits, would make the labels too long for their room.
@@ -108,10 +106,10 @@ def _powers(bins: HistogramBins, ends: np.ndarray, spacing: float) -> "Locator":
     """Round ticks on a log or asinh scale, which are about `spacing` decades apart or more."""
     from matplotlib import ticker
 
-    base = 10.0 ** math.ceil(spacing)
-    subs = (1, 2, 5) if 10**spacing < 2 else (1, 3) if 10**spacing < 3 else (1,)
+    base, factor = 10.0 ** np.array([math.ceil(spacing), spacing])
+    subs = (1, 2, 5) if factor < 2 else (1, 3) if factor < 3 else (1,)
     if bins.scale == "log":
-        return ticker.LogLocator(base, subs, numticks=99)
+        return ticker.LogLocator(base, subs, numticks=ticker.Locator.MAXTICKS)
     locator = ticker.SymmetricalLogLocator(subs=subs, linthresh=bins.linear_width, base=base)
     ticks = np.array(locator.tick_values(*ends))
     return ticker.FixedLocator([0, *ticks[np.abs(bins.places(ticks)) > 0.75 * spacing]])

@@ -19,7 +19,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import require_minimum
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.plots.axes import new_axes
+from jaxbreg.plots.axes import new_axes, tick_numbers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -69,7 +69,7 @@ def plot_influence(
     if model.target.samples == 2:
         ax.plot(z, curves.l1, "k--", label="L1")
     ax.set(xlabel=f"outlier in {'y' if is_regression else outlier_in}", ylabel="influence")
-    ax.grid(alpha=0.3)
+    ax.grid(color="gainsboro")
     ax.legend(handles=ax.lines, fontsize="small")
     return ax
 
@@ -116,12 +116,12 @@ def plot_influence_surface(
     sizes = np.abs(heights[np.isfinite(heights)])
     top, typical = sizes.max(), np.quantile(sizes, 0.75)
     bottom = -top if of == "l1" else 0
+    scale = colors.Normalize(bottom, top)
     # An unbounded influence would leave all but one edge blank on a linear scale.
-    steep = top > 20 * typical > 0
-    scale = (
-        colors.SymLogNorm(typical / 10, 1, bottom, top) if steep else colors.Normalize(bottom, top)
-    )
-    ax.figure.colorbar(ax.pcolormesh(z, z, heights, norm=scale, cmap=palette), ax=ax, label=label)
+    if top > 20 * typical > 0:
+        scale = colors.AsinhNorm(typical / 10, bottom, top)
+    mesh = ax.pcolormesh(z, z, heights, norm=scale, cmap=palette)
+    tick_numbers(ax.figure.colorbar(mesh, ax=ax, label=label).ax.yaxis)
     ax.set(xlabel="outlier in p", ylabel="outlier in q")
     return ax
 
@@ -138,7 +138,7 @@ def _positions(
         return np.asarray(z, float).ravel()
     bulks = jit(bulks_of)(Tiles.of([Rows.of(sample) for sample in samples]))
     ends = np.concatenate(
-        [bulk.centre + bulk.factor[0] * np.array([-5, 5], bulk.centre.dtype) for bulk in bulks]
+        [bulk.centre + side * 5 * bulk.factor[0] for bulk in bulks for side in (-1, 1)]
     )
     even = np.linspace(ends.min(), ends.max(), 201)
     (column,) = model.known_support.columns

@@ -12,7 +12,16 @@ from jaxbreg.data.rows import as_samples
 from jaxbreg.estimators.density.kde import kde
 from jaxbreg.estimators.ratios import density_difference, density_ratio
 from jaxbreg.extras import require
-from jaxbreg.plots.axes import MARGIN, legend, name_ticks, new_axes, tick_dates, tick_numbers, write
+from jaxbreg.plots.axes import (
+    LEGEND_ROOM,
+    MARGIN,
+    legend,
+    name_ticks,
+    new_axes,
+    tick_dates,
+    tick_numbers,
+    write,
+)
 from jaxbreg.tables.histograms import HistogramBins, PlottedColumn
 
 if TYPE_CHECKING:
@@ -22,7 +31,7 @@ if TYPE_CHECKING:
 #: Beside a histogram, each pair of bars and the gap before them take these shares of the width.
 BAR, GAP = 0.075, 0.05
 #: The axes of shares and of ratios reach at least this far, so that a small change looks small.
-LEAST_SHARE, LEAST_RATIOS = 0.05, (0.55, 1.8)
+LEAST_SHARE, LEAST_RATIOS = 0.05, (0.5, 2)
 BLUR = 0.4  # A difference is fitted to values that are blurred by this share of a bin.
 CALENDAR = np.array(["0001-01-02", "9999-12-31"], "M8[s]").astype(float)  # matplotlib's limits
 GRID = np.linspace(0, 1, 400)  # A curve is drawn at these shares of the axis.
@@ -54,9 +63,9 @@ def plot_samples(
     for side, colour in enumerate(("C0", "C1")):
         alpha = 0.5 if shown.bins else 1
         if panel:
-            places = np.arange(len(shown.bars)) + 0.4 * side - 0.2
+            shares, width = shown.bar_shares[side], 0.4 * (2 * side - 1)
             handle: Patch = panel.bar(
-                places, shown.bar_shares[side], 0.4, color=colour, alpha=alpha
+                range(len(shares)), shares, width, align="edge", color=colour, alpha=alpha
             )[0]
         if bins := shown.bins:
             heights = shown.bin_shares(bins)[side] / bins.widths * _unit(shown)
@@ -65,7 +74,7 @@ def plot_samples(
         handles.append(handle)
     if panel and shown.bins:
         panel.set_ylim(0, max(panel.get_ylim()[1], LEAST_SHARE))
-    ax.margins(y=0.25)  # This leaves room for the legend.
+    ax.margins(y=LEGEND_ROOM)
     legend(ax, handles, names)
     return _finish(shown, ax, panel, "{}")
 
@@ -89,7 +98,7 @@ def plot_difference(
     alpha = 0.5 if shown.bins else 1
     if panel := _panel(shown, ax):
         gaps = np.subtract(*shown.bar_shares)
-        panel.bar(range(len(gaps)), gaps, 0.6, color=np.where(gaps > 0, "C0", "C1"), alpha=alpha)
+        panel.bar(range(len(gaps)), gaps, color=np.where(gaps > 0, "C0", "C1"), alpha=alpha)
     if bins := shown.bins:
         grid, gaps = _on_axis(shown, bins.along(GRID)), _difference(shown, bins) * _unit(shown)
         for sign, colour in (1, "C0"), (-1, "C1"):
@@ -97,11 +106,11 @@ def plot_difference(
                 grid, 0, sign * np.maximum(sign * gaps, 0), color=colour, alpha=alpha, lw=0
             )
         ax.plot(grid, gaps, "k", lw=1)
-    ax.margins(y=0.2)  # This leaves room for the legend.
+    ax.margins(y=LEGEND_ROOM)
     for axes in {ax, panel or ax}:
-        axes.axhline(0, color="grey", lw=0.8)
+        axes.axhline(0, color="grey", lw=1)
         if panel and bins:  # The two zeros must be level.
-            reach = 1.05 * max(*np.abs(axes.get_ylim()), LEAST_SHARE if axes is panel else 0)
+            reach = max(*np.abs(axes.get_ylim()), LEAST_SHARE if axes is panel else 0)
             axes.set_ylim(-reach, reach)
     handles = [Patch(facecolor=f"C{side}", alpha=alpha) for side in range(2)]
     legend(ax, handles, [f"more in {name}" for name in names])
@@ -148,9 +157,9 @@ def plot_ratio(
         middles = firsts + counts // 2
         _mark_beyond(ax, grid[middles], drawn[-1][middles], limits)
     low, high = np.clip(np.nanquantile(np.concatenate(drawn), [0, 1]), *limits)
-    margin = (high / low) ** 0.09
+    margin = (high / low) ** ax.get_ymargin()
     for axes in {ax, panel or ax}:
-        axes.axhline(1, color="grey", lw=0.8)
+        axes.axhline(1, color="grey", lw=1)
         axes.set(yscale="log", ylim=(low / margin, high * margin))
     _finish(shown, ax, panel, "ratio", _order(ax, names, "/"))
     if panel and bins:
@@ -197,7 +206,7 @@ def _mark_beyond(
     ax: "Axes", at: np.ndarray, ratios: np.ndarray, limits: tuple[float, float]
 ) -> None:
     for marker, beyond in ("v", ratios < limits[0]), ("^", ratios > limits[1]):
-        ax.plot(at[beyond], np.clip(ratios[beyond], *limits), marker, color="k", mfc="white", ms=5)
+        ax.plot(at[beyond], np.clip(ratios[beyond], *limits), marker, color="k", mfc="white")
 
 
 def _order(ax: "Axes", names: tuple[str, str], sign: str) -> str:
@@ -206,7 +215,7 @@ def _order(ax: "Axes", names: tuple[str, str], sign: str) -> str:
 
     font = font_for(names, ax.yaxis.label.get_fontsize())
     room = max(cell_size(ax)[1] - MARGIN, MARGIN) - 2 * font.get_size_in_points()
-    return f" {sign} ".join(fitted(names, font, room / 2, longest=40))
+    return f" {sign} ".join(fitted(names, font, room / 2))
 
 
 def _difference(shown: PlottedColumn, bins: HistogramBins) -> np.ndarray:
@@ -258,7 +267,7 @@ def _finish(
     write(ax.xaxis.label, ax, shown.field.name, _histogram_share(shown), shown.note)
     if panel:
         name_ticks(panel.xaxis, [name for name, _ in shown.bars])
-        panel.set_xlim(-0.6, len(shown.bars) - 0.4)
+        panel.set_xlim(-0.5, len(shown.bars) - 0.5)
         write(panel.yaxis.label, panel, height.format("share"), note=order if panel is ax else "")
         tick_numbers(panel.yaxis)
     if not (bins := shown.bins):
@@ -266,7 +275,7 @@ def _finish(
     ax.set_xscale(
         bins.scale, **{"linear_width": bins.linear_width} if bins.scale == "asinh" else {}
     )
-    ends = bins.along(np.array([-0.02, 1.02]))
+    ends = bins.edges[[0, -1]]
     if shown.field.kind == "date":
         ax.set_xlim(*_on_axis(shown, ends.clip(*CALENDAR)))
         tick_dates(ax.xaxis)

@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.axis import XAxis, YAxis
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import Formatter
@@ -19,8 +20,8 @@ from jaxbreg.tables.findings.finding import shortened
 
 LINE_HEIGHT = 1.3  # in font sizes
 LONGEST, MOST_LINES = 100, 3
-SMALLER, SMALLEST_FONT = 0.85, 6
-DEPTHS = 0.42, 0.3  # Names may take these shares of the width and height of the axes' cell.
+SMALLEST_FONT = 6
+DEPTH = 0.4  # Names at right angles to an axis may take this share of the axes' cell.
 
 
 def font_for(texts: Sequence[str], size: float | str) -> FontProperties:
@@ -35,7 +36,7 @@ def font_for(texts: Sequence[str], size: float | str) -> FontProperties:
     return FontProperties(family=families, size=size)
 
 
-@functools.lru_cache(8)
+@functools.lru_cache
 def _characters(path: str) -> frozenset[int]:
     try:
         return frozenset(font_manager.get_font(path).get_charmap())
@@ -43,7 +44,7 @@ def _characters(path: str) -> frozenset[int]:
         return frozenset()
 
 
-def labels(names: Sequence[str], longest: int = 28) -> list[str]:
+def labels(names: Sequence[str], longest: int) -> list[str]:
     """A different label for each name. Numbers tell apart those that no shortening can."""
     short = _distinct([" ".join(name.split()) for name in names], longest)
     counts = Counter(short)
@@ -95,19 +96,17 @@ def letters_in(room: float, names: Sequence[str], font: FontProperties) -> int:
     return min(counts, default=LONGEST)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache
 def _width(text: str, families: tuple[str, ...]) -> float:
     """The width in font sizes."""
     font = FontProperties(family=families, size=1)
     return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
 
-def fitted(
-    names: Sequence[str], font: FontProperties, room: float, lines: int = 1, longest: int = LONGEST
-) -> list[str]:
+def fitted(names: Sequence[str], font: FontProperties, room: float, lines: int = 1) -> list[str]:
     """The names wrapped to so many lines, and shortened as little as they need."""
     letters = letters_in(room, names, font)
-    for length in range(max(min(longest, lines * (letters + 1)), 4), 3, -1):
+    for length in range(max(min(LONGEST, lines * (letters + 1)), 4), 3, -1):
         texts = [wrapped(text, letters) for text in labels(names, length)]
         if _fit(texts, letters, lines):
             break
@@ -119,16 +118,21 @@ def _fit(texts: Sequence[str], letters: int, lines: int) -> bool:
     return all(len(part) <= lines and max(map(len, part)) <= letters for part in parts)
 
 
+def size_of(part: Axes | Figure | SubFigure) -> np.ndarray:
+    """The width and height of axes or a figure."""
+    return np.array(part.bbox.size) * 72 / part.figure.dpi
+
+
 def cell_size(ax: Axes) -> np.ndarray:
     """The size of the axes' share of the figure, which unlike their own no label can change."""
     spec, figure = ax.get_subplotspec(), ax.figure
     if spec is None:
         parent = next((other for other in figure.axes if ax in other.get_children()), None)
-        return cell_size(parent) if parent else np.array(ax.bbox.size) * 72 / figure.dpi
+        return cell_size(parent) if parent else size_of(ax)
     grid = spec.get_gridspec()
     spans = (grid.get_width_ratios(), spec.colspan), (grid.get_height_ratios(), spec.rowspan)
     shares = [np.take(ratios, span).sum() / np.sum(ratios) for ratios, span in spans]
-    return np.multiply(figure.bbox.size, shares) * 72 / figure.dpi
+    return size_of(figure) * shares
 
 
 class NameFormatter(Formatter):
@@ -143,22 +147,22 @@ class NameFormatter(Formatter):
 
     def format_ticks(self, values: list[float]) -> list[str]:
         ax, is_x, font = self.owner.axes, isinstance(self.owner, XAxis), self.font.copy()
-        length = (ax.bbox.width if is_x else ax.bbox.height) * 72 / ax.figure.dpi
-        pitch = length / np.ptp(self.owner.get_view_interval())
+        pitch = size_of(ax)[int(not is_x)] / np.ptp(self.owner.get_view_interval())
         letters = letters_in(pitch - font.get_size_in_points(), self.names, font)
         texts = [wrapped(text, letters) for text in labels(self.names, LONGEST)]
         is_along = is_x and _fit(texts, letters, MOST_LINES)
         if not is_along:
-            texts = self._across(font, pitch, (DEPTHS * cell_size(ax))[int(is_x)])
+            texts = self._across(font, pitch, DEPTH * cell_size(ax)[int(is_x)])
+        rotation = "vertical" if is_x and not is_along else "horizontal"
         for tick in self.owner.get_major_ticks(len(values)):
-            tick.label1.set(fontproperties=font, rotation=90 if is_x and not is_along else 0)
+            tick.label1.set(fontproperties=font, rotation=rotation)
         return [texts[round(x)] if 0 <= round(x) < len(texts) else "" for x in values]
 
     def _across(self, font: FontProperties, pitch: float, depth: float) -> list[str]:
         """Labels at right angles to the axis. It shrinks `font`, and then skips names, to fit."""
         size = font.get_size_in_points()
         if letters_in(depth, self.names, font) < LONGEST:
-            size *= SMALLER
+            size *= font_manager.font_scalings["small"]
         font.set_size(min(size, max(pitch / LINE_HEIGHT, SMALLEST_FONT)))
         lines = round(pitch / (LINE_HEIGHT * font.get_size_in_points()), 3)
         texts = fitted(self.names, font, depth, int(np.clip(lines - 0.5, 1, MOST_LINES)))

@@ -23,9 +23,8 @@ from jaxbreg.estimators.learner.terms import (
 from jaxbreg.estimators.learner.view import Coordinates
 from jaxbreg.estimators.weights.calibration import Tilt
 from jaxbreg.saving import Record
-from jaxbreg.saving.functions import write_chain
+from jaxbreg.saving.functions import write_chain, write_terms
 from jaxbreg.saving.results import write_encoding, write_weights
-from jaxbreg.saving.terms import write_terms
 
 FORMATS = 1, 4  # Formats 2 and 3 were never released.
 TERM_PARTS = {

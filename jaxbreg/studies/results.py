@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxbreg.plots.axes import PLAIN, label, legend, name_ticks, new_axes, tick_numbers
+from jaxbreg.plots.axes import legend, name_ticks, new_axes, tick_numbers, write
 from jaxbreg.studies.outcome import Outcome, failure_cause, failure_notices
 from jaxbreg.studies.plan import Cell, Plan, Replicate
 
@@ -274,9 +274,9 @@ def _draw_measure(
     elif 0 < 10 * min(places) <= max(places):
         ax.set_xscale("log")
         tick_numbers(ax.xaxis)
-    ax.set_xlabel(label(against), **PLAIN)
+    write(ax.xaxis.label, ax, against)
     ax.set_ylabel(measure)
-    ax.grid(alpha=0.3)
+    ax.grid(color="gainsboro")
     if any(points):
         legend(ax, lines, list(points))
 

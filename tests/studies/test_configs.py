@@ -4,8 +4,10 @@ import csv
 import json
 import tomllib
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from helpers import approx
@@ -15,6 +17,7 @@ from jaxbreg.cli import study as command
 from jaxbreg.cli.main import main
 from jaxbreg.config import Entry
 from jaxbreg.studies import plan
+from jaxbreg.studies.configs import kept
 from jaxbreg.studies.configs.design import Design, setting_keys
 from jaxbreg.studies.draws import Draws
 
@@ -283,7 +286,7 @@ def test_model_free_estimators_are_the_public_functions(tmp_path):
 
 
 def test_between_equal_laws_the_error_is_absolute(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(command, "_save_figure", lambda *_: None)
+    monkeypatch.setattr(command, "_plot_errors", lambda *_: None)
     law, estimator = '{ law = "normal" }', '{ name = "separate_kl" }'
     values = {"p": law, "q": law, "outlier": law, "outliers": 0, "estimators": estimator}
     assert study(small_with(values), tmp_path) == 0
@@ -291,3 +294,26 @@ def test_between_equal_laws_the_error_is_absolute(tmp_path, capsys, monkeypatch)
     first = rows(tmp_path / "out/summary.csv")[0]
     l1 = [float(r["l1"]) for r in rows(tmp_path / "out/replicates.csv") if cell(r) == cell(first)]
     assert float(first["mean_error"]) == approx(np.mean(l1), rel=1e-5)
+
+
+def test_a_kept_trace_serves_later_runs_of_the_same_code(tmp_path, monkeypatch, request):
+    traced, folder = [], jax.config.jax_compilation_cache_dir
+
+    def scaled(score, x):
+        traced.append(x.shape)
+        return (score.alpha * x,)
+
+    def later_run(alpha, rows=2):
+        monkeypatch.setattr(kept, "_loaded", {})
+        call = partial(kept.kept, scaled, jb.DensityPower(alpha))
+        return jb.map_batch(call, np.ones((1, rows)))[0].sum()
+
+    request.addfinalizer(partial(jax.config.update, "jax_compilation_cache_dir", folder))
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    assert [later_run(0.5), later_run(0.25), len(traced)] == [1, 0.5, 1]
+    (file,) = tmp_path.glob("*-trace")
+    file.write_bytes(file.read_bytes()[:-1])
+    assert [later_run(0.5), later_run(0.5), len(traced)] == [1, 1, 2]
+    assert [later_run(1), later_run(3), later_run(0.5, rows=4), len(traced)] == [2, 6, 2, 5]
+    monkeypatch.setattr(kept, "_code", lambda: "edited")
+    assert [later_run(0.5), len(traced)] == [1, 6]

@@ -77,7 +77,7 @@ def test_the_folder_of_a_config(name, strategy, tmp_path, capsys, monkeypatch):
     finished, folder = STORED / name.removesuffix("_stopped"), tmp_path / "out"
     shutil.copytree(STORED / name, folder)
     if name != "study_config":
-        monkeypatch.setattr(command, "_save_figure", lambda *_: None)
+        monkeypatch.setattr(command, "_plot_errors", lambda *_: None)
     options = ["--out", str(folder), "--strategy", strategy]
     assert main(["study", str(folder / "config.toml"), *options]) == 0
     assert capsys.readouterr().out == (finished / "printed.txt").read_text()

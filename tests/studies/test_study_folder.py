@@ -34,7 +34,7 @@ def small_blocks():
         patch.setattr(plan.Setting, "blocks", blocks_once)
         patch.setattr("jaxbreg.studies.study.WRITE_SECONDS", float("inf"))
         patch.setattr(plan, "MOST_BLOCK_OUTCOMES", 8)
-        patch.setattr(command, "_save_figure", lambda *_: None)
+        patch.setattr(command, "_plot_errors", lambda *_: None)
         yield
 
 
