@@ -13,15 +13,16 @@ import multiprocessing
 import os
 import pickle
 import signal
-import site
 import statistics
 import sys
 import threading
 import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -75,7 +76,7 @@ Watched = tuple[list[Replicate], Events]
 
 
 def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
-    """As `plan.blocks`, but run by the user's executor."""
+    """As `plan.blocks`, but run by the user's executor. Closing it cancels the waiting blocks."""
     # Deciding watches the global generators, and Dask's threads use one while blocks are out.
     for setting, _ in plan.left(done):
         setting.decide()
@@ -86,38 +87,41 @@ def blocks_on(executor: Executor, plan: Plan, done: int) -> Blocks:
         return setting if isinstance(executor, ThreadPoolExecutor) else _pickled(setting)
 
     def submit(index: int, block: range, size: int) -> Future[tuple[list[Replicate], float]]:
-        return executor.submit(run_block, environment, index, sent(index), block, size)
+        future = executor.submit(run_block, environment, index, sent(index), block, size)
+        submitted.add(future)
+        return future
 
     environment = __version__, jax.enable_x64.value, jax.threefry_partitionable.value
-    yield from _in_order(submit, plan, done)
+    submitted = weakref.WeakSet[Future[Any]]()
+    try:
+        yield from _in_order(submit, plan, done)
+    finally:
+        for future in list(submitted):
+            future.cancel()
 
 
 def _in_order(
     submit: Callable[[int, range, int], Future[tuple[T, float]]], plan: Plan, done: int
 ) -> Iterator[T]:
-    """The result of each block that is left. Closing it cancels the blocks that wait."""
+    """The result of each block that is left, while later blocks are in flight."""
     flying, total = deque[tuple[Future[tuple[T, float]], int]](), plan.total
     began, worked, bytes_a_second = time.monotonic(), 0.0, 0.0
-    try:
-        while flying or done < total:
-            busy = worked / (time.monotonic() - began) if worked else 0
-            most = FIRST_IN_FLIGHT + IN_FLIGHT_A_WORKER * busy
-            if done < total and len(flying) < most:
-                index, first = divmod(done, plan.replicates)
-                setting = plan.settings[index]
-                size = _block_size(setting, bytes_a_second, (total - done) / most)
-                block = range(first, plan.replicates)[:size]
-                data_bytes = len(block) * setting.draws.replicate_bytes
-                flying.append((submit(index, block, size), data_bytes))
-                done += len(block)
-            else:
-                future, data_bytes = flying.popleft()
-                result, seconds = future.result()
-                worked, bytes_a_second = worked + seconds, data_bytes / seconds
-                yield result
-    finally:
-        for future, _ in flying:
-            future.cancel()
+    while flying or done < total:
+        busy = worked / (time.monotonic() - began) if worked else 0
+        most = FIRST_IN_FLIGHT + IN_FLIGHT_A_WORKER * busy
+        if done < total and len(flying) < most:
+            index, first = divmod(done, plan.replicates)
+            setting = plan.settings[index]
+            size = _block_size(setting, bytes_a_second, (total - done) / most)
+            block = range(first, plan.replicates)[:size]
+            data_bytes = len(block) * setting.draws.replicate_bytes
+            flying.append((submit(index, block, size), data_bytes))
+            done += len(block)
+        else:
+            future, data_bytes = flying.popleft()
+            result, seconds = future.result()
+            worked, bytes_a_second = worked + seconds, data_bytes / seconds
+            yield result
 
 
 def _block_size(setting: Setting, bytes_a_second: float, share: float) -> int:
@@ -263,7 +267,7 @@ class LocalRun:
 
 def _require_same(first: list[Replicate], second: list[Replicate]) -> None:
     if repr(first) != repr(second):  # Unlike the numbers, the texts of two NaNs are equal.
-        raise ValueError("An estimator gave other results in another.")
+        raise ValueError("An estimator gave other results in a worker.")
 
 
 def _state(plan: Plan) -> bytes:
@@ -282,19 +286,22 @@ def _with_own_modules(work: object) -> bytes:
 
     A worker that imported them would miss changes to their variables, and might find edited files.
     """
-    installed = os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()
-    excluded = {"jaxbreg", *cloudpickle.list_registry_pickle_by_value()}
+    already = cloudpickle.list_registry_pickle_by_value()
     with contextlib.ExitStack() as registered:
         for name, module in sys.modules.copy().items():
-            # Any other way to read an attribute could load a lazy module.
-            file = inspect.getattr_static(module, "__file__", None)
-            is_own = (
-                isinstance(file, str) and file.endswith(".py") and not file.startswith(installed)
-            )
-            if is_own and name == module.__name__ and not {name, name.split(".")[0]} & excluded:
+            if _is_own(module) and name == module.__name__ and name not in already:
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
         return _pickled(work)
+
+
+def _is_own(module: object) -> bool:
+    """Whether a module is neither Python's, nor jaxbreg's, nor an installed package's."""
+    file = inspect.getattr_static(module, "__file__", None)  # `getattr` could load a lazy module.
+    if not isinstance(file, str) or not file.endswith(".py") or "-packages" + os.sep in file:
+        return False
+    homes = Path(os.__file__).parent, Path(__file__).parents[1]
+    return not any(map(Path(file).is_relative_to, homes))
 
 
 def _most_workers() -> int:
@@ -319,7 +326,7 @@ def _local_pool(workers: int) -> Iterator[Executor]:
     try:
         yield pool
     finally:
-        pool.shutdown(kill_workers=True)
+        pool.shutdown(kill_workers=True)  # loky fails at this if a future has been cancelled.
 
 
 def _start_worker(

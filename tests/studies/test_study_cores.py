@@ -48,8 +48,10 @@ def pools(monkeypatch):
 
     class Awaited(loky.ProcessPoolExecutor):
         def submit(self, *arguments):
-            wait([future := super().submit(*arguments)])
-            workers.extend(set(self._processes) - set(workers))
+            future = super().submit(*arguments)
+            if len(workers) < 2:
+                wait([future])
+                workers.append(sorted(self._processes)[len(workers)])
             return future
 
     monkeypatch.setattr(executors, "START_SECONDS", 1e-12)
