@@ -288,7 +288,8 @@ def test_model_free_estimators_are_the_public_functions(tmp_path):
 def test_between_equal_laws_the_error_is_absolute(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(command, "_plot_errors", lambda *_: None)
     law, estimator = '{ law = "normal" }', '{ name = "separate_kl" }'
-    values = {"p": law, "q": law, "outlier": law, "outliers": 0, "estimators": estimator}
+    # These samples are as long as those of the tests of folders, and so share their program.
+    values = {"p": law, "q": law, "outlier": law, "estimators": estimator}
     assert study(small_with(values), tmp_path) == 0
     assert "Absolute error against the true L1 of 0," in capsys.readouterr().out
     first = rows(tmp_path / "out/summary.csv")[0]
