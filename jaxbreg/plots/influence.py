@@ -19,7 +19,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.standardise import bulks_of
 from jaxbreg.core.status import require_minimum
 from jaxbreg.core.tiles import Tiles
-from jaxbreg.plots.axes import new_axes, tick_numbers
+from jaxbreg.plots.axes import new_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -119,9 +119,9 @@ def plot_influence_surface(
     scale = colors.Normalize(bottom, top)
     # An unbounded influence would leave all but one edge blank on a linear scale.
     if top > 20 * typical > 0:
-        scale = colors.AsinhNorm(typical / 10, bottom, top)
+        scale = colors.SymLogNorm(typical / 10, 1, bottom, top)
     mesh = ax.pcolormesh(z, z, heights, norm=scale, cmap=palette)
-    tick_numbers(ax.figure.colorbar(mesh, ax=ax, label=label).ax.yaxis)
+    ax.figure.colorbar(mesh, ax=ax, label=label)
     ax.set(xlabel="outlier in p", ylabel="outlier in q")
     return ax
 

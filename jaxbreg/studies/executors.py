@@ -52,7 +52,7 @@ T = TypeVar("T")
 # An executor does not tell how many workers it has, so they are counted by the work that they do.
 FIRST_IN_FLIGHT, IN_FLIGHT_A_WORKER = 8, 4
 LEAST_BLOCK_SECONDS = 0.3
-START_SECONDS = 6  # A new worker takes about this long to import JAX and compile an estimator.
+START_SECONDS = 6  # A new worker loses about this long to imports and compiling.
 TIMED_REPLICATES = 4  # The first ones may compile, so fewer do not show the pace.
 WORKER_VARIABLES = {
     # A worker has one core, and no GPU.
@@ -176,7 +176,7 @@ class LocalRun:
         self.plan, self.done = plan, done
         self._blocks: Iterator[Iterable[Replicate]] = plan.blocks(done)
         self._latest = deque[Replicate](maxlen=CHECKED_REPLICATES)
-        self._seconds = deque[float](maxlen=CHECKED_REPLICATES)
+        self._seconds, self._slowest = deque[float](maxlen=CHECKED_REPLICATES), 0.0
 
     def blocks(self) -> Blocks:
         """As `plan.blocks`, but on every core if the estimators' plain calls would take long."""
@@ -198,6 +198,7 @@ class LocalRun:
             began = time.perf_counter()
             for replicate in block:
                 self._seconds.append(time.perf_counter() - began)
+                self._slowest = max(self._slowest, self._seconds[-1])
                 self._latest.append(replicate)
                 self.done += 1
                 yield replicate
@@ -219,8 +220,9 @@ class LocalRun:
         """Each worker must have more to do than starting costs it."""
         if len(self._seconds) < TIMED_REPLICATES:
             return 0
-        left = self.plan.total - self.done
-        return min(left, int(left * statistics.median_low(self._seconds) / START_SECONDS))
+        # The slowest call shows what an estimator's first use costs on this machine.
+        left, start = self.plan.total - self.done, START_SECONDS + self._slowest
+        return int(left * statistics.median_low(self._seconds) / start)
 
     def _on_pool(self, workers: int) -> Blocks:
         """The remaining blocks. It raises as soon as they might differ from this process's."""

@@ -54,7 +54,7 @@ def pools(monkeypatch):
                 workers.append(sorted(self._processes)[len(workers)])
             return future
 
-    monkeypatch.setattr(executors, "START_SECONDS", 1e-12)
+    monkeypatch.setattr(executors.LocalRun, "_useful_workers", lambda run: min(len(run._latest), 2))
     monkeypatch.setattr(loky, "cpu_count", lambda: 2)
     monkeypatch.setattr(loky, "ProcessPoolExecutor", Awaited)
     yield workers
@@ -119,14 +119,28 @@ def test_what_keeps_state_or_cannot_be_sent_starts_no_worker(pools, capsys):
     assert not pools
 
 
-def test_a_study_that_is_batched_or_short_or_on_a_gpu_starts_no_worker(pools, monkeypatch):
+def test_a_study_that_is_batched_or_on_a_gpu_starts_no_worker(pools, monkeypatch):
     study({"mean": lambda x, y: x.mean()})
-    with monkeypatch.context() as patch:
-        patch.setattr(executors, "is_wide", lambda strategy: True)
-        study({"gap": gap})
-    monkeypatch.setattr(executors, "START_SECONDS", 6)
+    monkeypatch.setattr(executors, "is_wide", lambda strategy: True)
     study({"gap": gap})
     assert not pools
+
+
+@pytest.mark.parametrize(
+    ("first", "usual", "is_long"), [(9, 0.1, False), (1, 1, True), (30, 1, False)]
+)
+def test_workers_are_wanted_only_if_the_rest_repays_their_start(first, usual, is_long, monkeypatch):
+    seconds, asked = [], []
+
+    def timed(x, y):
+        float(x[0])
+        seconds.append(usual if seconds else first)
+        return 0.0
+
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(seconds))
+    monkeypatch.setattr(executors, "_most_workers", lambda: asked.append(len(seconds)) or 1)
+    study({"timed": timed})
+    assert asked == [executors.TIMED_REPLICATES] * is_long
 
 
 @pytest.mark.slow
