@@ -11,6 +11,7 @@ import numpy as np
 import jaxbreg as jb
 from jaxbreg.batch.cores import cores
 from jaxbreg.studies import executors
+from jaxbreg.studies.layout import Layout, grid_points
 from scripts.benchmarks.harness import Target, in_fresh_process, main, timed
 
 FITS_A_SECOND = 10, 1000, 10_000
@@ -29,7 +30,10 @@ def seconds_of(how, replicates):
     """The seconds of a first study of an estimator that does not trace, or of a plain loop."""
 
     def loop():
-        keys = jax.random.split(jax.random.key(0), replicates)
+        # The data are the study's, because they decide which of the learner's programs compile.
+        (point,) = grid_points({"n": 2000})
+        seed = jax.random.wrap_key_data(Layout(0, replicates, [], [point]).key(0, point))
+        keys = (jax.random.fold_in(seed, index) for index in range(replicates))
         return [jb.l1_distance(*map(np.asarray, draw(key, 2000))).value for key in keys]
 
     study = partial(jb.study, draw, {"l1": jb.l1_distance}, {"n": 2000}, replicates=replicates)
