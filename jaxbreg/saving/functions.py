@@ -28,9 +28,13 @@ from jaxbreg.core.models.ratio import ExpQuadraticRatio
 from jaxbreg.core.models.scaled import Scaled
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.bounds import Poles, Reflection
-from jaxbreg.estimators.density.kernel_average import KernelAverage, whole_tiles
+from jaxbreg.estimators.density.kernel_average import (
+    ColumnRoles,
+    KernelAverage,
+    Strata,
+    whole_tiles,
+)
 from jaxbreg.estimators.density.penalised_density import GridDensity
-from jaxbreg.estimators.density.strata import ColumnRoles, Strata
 from jaxbreg.estimators.fitted import FittedModel, Function
 from jaxbreg.estimators.kernels.normal_scores import KNOT_SCORES, NormalScores
 from jaxbreg.estimators.kernels.telescoping import Telescope
