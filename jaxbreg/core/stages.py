@@ -22,7 +22,7 @@ from jaxbreg.core.scores import Score
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.rough import solve_by_efforts
 from jaxbreg.core.standardise import Affine
-from jaxbreg.core.status import Status, first_of, succeeded
+from jaxbreg.core.status import Status, first_of
 from jaxbreg.core.tiles import Tiles
 
 T = TypeVar("T")
@@ -146,7 +146,7 @@ def finish(
     theta, searched, steps = solution
     status, retry = model.tuning.assess(model, Attempt(start, theta, searched, samples, sees_scale))
     following = first_of(
-        ((turn == Turn.ROUGH) & ~succeeded(searched), Turn.EXACT),
+        ((turn == Turn.ROUGH) & (searched != Status.CONVERGED.value), Turn.EXACT),
         (retry & (turn < Turn.RETRY), Turn.RETRY),
         otherwise=Turn.DONE,
     )

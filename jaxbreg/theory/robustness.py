@@ -43,7 +43,7 @@ MOST_HALVINGS = 22
 LOOSEST_TOLERANCE = 0.01  # A check that rounding would limit to more than this says nothing.
 REFIT_NOISE = 3e-11  # A difference of refits errs by this much times the condition number.
 
-_exact_fit = jit(fit_values, serial=True)
+_exact_fit = jit(partial(fit_values, exact=True), serial=True)
 
 #: The position of an outlier in each sample. None leaves that sample clean.
 OutlierPair = tuple[ArrayLike | None, ...]

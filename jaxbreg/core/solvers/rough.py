@@ -10,7 +10,7 @@ from jaxbreg.core.numerics.pytree import PyTree, select
 from jaxbreg.core.problem import Effort, Problem
 from jaxbreg.core.solvers.base import Solution, Solver
 from jaxbreg.core.solvers.stopping import SHORT_STEP, QuadraticModel
-from jaxbreg.core.status import Status, first_of
+from jaxbreg.core.status import Status
 
 STEP_SHARE = 5  # a rough search may take one in so many of the solver's steps at each effort
 # The largest condition numbers at which a float32 Hessian may steer, and vouch for a minimum.
@@ -20,12 +20,15 @@ _Carry = tuple[Array, Solution, PyTree]
 
 
 def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: Array) -> Solution:
-    """A search that takes every effort if it is `rough`, and otherwise only the exact one.
+    """A rough search, which counts only if it ends CONVERGED, or if not `rough`, an exact one.
 
     Each effort goes on from where the last one converged or could no longer be trusted. They are
     turns of one loop, so that the solver compiles once.
     """
     efforts = jnp.asarray(problem.efforts, jnp.int32)
+    # Exact steps may finish a search that has kept to their path, which thinned rows do not.
+    goes_on = ~rough | (problem.thinned is None) | (Effort.CHECK not in problem.efforts)
+    end = jnp.where(goes_on, len(efforts), len(efforts) - 1)
     most = jnp.where(rough, solver.max_steps // STEP_SHARE, solver.max_steps)
 
     def turn(carry: _Carry) -> _Carry:
@@ -43,13 +46,8 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
         state = lax.while_loop(searching, partial(solver.step, at_effort), state)
         theta, status, steps = solver.result(at_effort, state)
         converged = (status == Status.CONVERGED.value) & _can_steer(effort, state.quadratic)
-        # Where a search ends on a ridge depends on its path, so that must be exact throughout.
-        strayed = (status == Status.RIDGE.value) & (entry.steps > 0)
-        status = first_of(
-            (effort == Effort.EXACT, first_of((strayed, Status.DIVERGED), otherwise=status)),
-            ((effort == Effort.CHECK) & converged, status),
-            otherwise=Status.OUT_OF_STEPS,
-        )
+        is_final = (effort == Effort.EXACT) | ((effort == Effort.CHECK) & converged)
+        status = jnp.where(is_final, status, Status.OUT_OF_STEPS.value)
         found = Solution(theta, status, entry.steps + jnp.maximum(steps, 0))
         # A few rows may have no minimum where all the rows have one, so their failure is dropped.
         kept = entry.unfinished & (converged | ~on_few_rows)
@@ -57,7 +55,7 @@ def solve_by_efforts(solver: Solver, problem: Problem, first: Solution, rough: A
 
     # Under `vmap` the replicates share the index, so that each step reads the rows at one effort.
     def unfinished(carry: _Carry) -> Array:
-        return (carry[0] < len(efforts)) & in_any(carry[1].unfinished)
+        return (carry[0] < end) & in_any(carry[1].unfinished)
 
     carry = jnp.where(rough, 0, len(efforts) - 1), first, solver.init(problem, first)
     return lax.while_loop(unfinished, turn, carry)[1]
