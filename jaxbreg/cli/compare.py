@@ -17,13 +17,12 @@ from jaxbreg.config import InputError
 from jaxbreg.estimators.permutation.two_sample_test import is_least
 from jaxbreg.extras import require
 from jaxbreg.plots.axes import MARGIN, PLAIN, save_figure, write
-from jaxbreg.tables.compare import Comparison, compare_pair
+from jaxbreg.tables.compare import Comparison, Pair, compare_pair, left_out_of_comparison
 from jaxbreg.tables.compare_many import SampleDistance, compare_many
 from jaxbreg.tables.files.samples import chosen_columns, read_samples
 from jaxbreg.tables.files.source import Reading, Source
 from jaxbreg.tables.files.writing import check_output
 from jaxbreg.tables.findings.finding import LEVEL, listed
-from jaxbreg.tables.pairs import Pair, left_out_of_comparison
 from jaxbreg.tables.report import pages
 from jaxbreg.tables.report.markup import Content, as_html, as_text, tag
 

@@ -9,20 +9,30 @@ import numpy as np
 
 from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.cores import map_in_threads
-from jaxbreg.data.inputs import whole_number
+from jaxbreg.data.inputs import generator, whole_number
 from jaxbreg.estimators import readout
+from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.permutation.two_sample_test import (
     MOST_PERMUTATIONS,
     TwoSampleTest,
+    run_test,
 )
 from jaxbreg.estimators.phi import L1
-from jaxbreg.tables.compare import Comparison, Steps, changed_columns
+from jaxbreg.tables.compare import (
+    FEW_PERMUTATIONS,
+    PERMUTATIONS,
+    Comparison,
+    Pair,
+    assembled,
+    changed_columns,
+    column_distance,
+)
 from jaxbreg.tables.findings.finding import LEVEL, Finding
-from jaxbreg.tables.pairs import Pair
+from jaxbreg.tables.findings.search import find
 
 MOST_SAMPLES = 500
 # A test may stop after a stage in which over `EXCEEDANCES` labellings do as well as the true one.
-FIRST_PERMUTATIONS, LATER_PERMUTATIONS, EXCEEDANCES = 199, 999, 10
+EXCEEDANCES = 10
 PERMUTATIONS_EACH = 100  # With this many for each sample, an adjusted p-value can reach 0.01.
 
 
@@ -102,7 +112,7 @@ def compare_many(
     named = list(samples.items() if isinstance(samples, Mapping) else enumerate(samples))
     whole_number(len(named), "The number of samples", 1, MOST_SAMPLES)
     if permutations is None:
-        permutations = max(PERMUTATIONS_EACH * len(named), 1000) - 1
+        permutations = max(PERMUTATIONS_EACH * len(named) - 1, PERMUTATIONS)
     permutations = whole_number(permutations, "permutations", 1, MOST_PERMUTATIONS)
     labels, done = _labels(groups, len(named)), itertools.count(1)
 
@@ -114,7 +124,7 @@ def compare_many(
         except ValueError as error:
             row = SampleDistance(name, note=str(error))
         else:
-            each(name, comparison := _compared(Steps(pair, seed), permutations))
+            each(name, comparison := _compared(pair, permutations, seed))
             row = SampleDistance.of(name, comparison)
         progress(next(done), len(named))
         return row
@@ -148,16 +158,18 @@ def _labels(groups: object, count: int) -> Sequence[object]:
     return [None if first is None and labels is None else (first, labels) for labels in others]
 
 
-def _compared(steps: Steps, permutations: int) -> Comparison:
+def _compared(pair: Pair, permutations: int, seed: int) -> Comparison:
     """As in Besag and Clifford's sequential test, stopping at a large p-value keeps the level."""
-    _, evaluation = fit = steps.fit()
+    pool, (x, y), encoding = pair.pool(), pair.inputs.samples, pair.inputs.encoding
+    _, evaluation = fit = learn(pool, generator(seed))
     likely_differ = readout.from_ratio(L1, evaluation).low > 0
-    stages = [] if likely_differ or permutations <= FIRST_PERMUTATIONS else [FIRST_PERMUTATIONS]
-    if (tenth := (permutations + 1) // 10 - 1) >= LATER_PERMUTATIONS:
-        stages.append(tenth)
+    stages = [] if likely_differ or permutations <= FEW_PERMUTATIONS else [FEW_PERMUTATIONS]
+    if (shorter := (permutations + 1) // EXCEEDANCES - 1) >= PERMUTATIONS:
+        stages.append(shorter)
     for count in *stages, permutations:
-        test = steps.test(count)
+        test = run_test(x, y, encoding, count, generator(seed))
         if round(test.pvalue * (count + 1)) > EXCEEDANCES:
             break
-    by_column = {name: steps.column(name) for name in changed_columns(test)}
-    return steps.comparison(test, fit, steps.findings(), by_column)
+    columns = [column_distance(pair, pool, name, seed) for name in changed_columns(test)]
+    findings = find(pool, encoding, generator(seed), pair.names)
+    return assembled(pair, pool, test, fit, findings, columns, seed)

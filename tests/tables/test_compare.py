@@ -15,8 +15,8 @@ from scipy import stats
 import jaxbreg as jb
 from jaxbreg.data.gaps import gaps_by_column, grid_note
 from jaxbreg.data.pool import Pool
-from jaxbreg.tables.pairs import Pair
-from jaxbreg.tables.report.charts import figure
+from jaxbreg.tables.compare import Pair
+from jaxbreg.tables.report.pages import figure
 
 N = 500
 NAME, WORD = '<script>alert(1)</script> & "a"', "<img src=x onerror=alert(1)>"

@@ -17,8 +17,7 @@ import pandas as pd
 import pytest
 
 from jaxbreg.config import InputError
-from jaxbreg.tables.files import opening
-from jaxbreg.tables.files.reading import read_together
+from jaxbreg.tables.files.samples import read_together
 from jaxbreg.tables.files.source import Reading
 
 CSV = """price,town,day,paid,zip,size,wait
@@ -311,10 +310,10 @@ def test_limits_hold_for_the_unpacked_size_without_its_memory(cells, monkeypatch
     cells("a.xlsx", book)
     tracemalloc.start()
     try:
-        monkeypatch.setattr(opening, "MOST_ROWS", 10**6)
+        monkeypatch.setattr("jaxbreg.tables.files.source.MOST_ROWS", 10**6)
         with pytest.raises(InputError, match="5,000,001 lines"):
             cells("a.csv.gz", packed)
-        monkeypatch.setattr(opening, "MOST_FILE_BYTES", 15_000_000)
+        monkeypatch.setattr("jaxbreg.tables.files.source.MOST_FILE_BYTES", 15_000_000)
         for name, content in ("a.csv.gz", None), ("a.xlsx", None), ("-", text), ("-", packed):
             with pytest.raises(InputError, match="is over 15 MB"):
                 cells(name, content)

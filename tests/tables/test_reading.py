@@ -7,9 +7,7 @@ import pandas as pd
 import pytest
 
 from jaxbreg.config import InputError
-from jaxbreg.tables.files import opening
-from jaxbreg.tables.files.reading import read_together
-from jaxbreg.tables.files.samples import read_samples
+from jaxbreg.tables.files.samples import read_samples, read_together
 from jaxbreg.tables.files.source import Reading, name_key
 
 CLEAN = """price,town,day,paid
@@ -86,6 +84,9 @@ def test_each_spelling_gives_the_same_table(content, cells):
         ('a\tb\n"x\ty"\t1\nplain\t2\n', {}, ["x\ty", "plain"]),
         ("a,b\n2024_01,x\n2024_02,y\n", {}, ["2024_01", "2024_02"]),
         ("a,b\nMen,1\nTotal,2\nMen,3\nTotal,4\n", {}, 2 * ["Men", "Total"]),
+        ("a,b\n1,1\n2,2\n3,3\n", {}, [1, 2, 3]),
+        ("a,b\n1,x\n2,y\n6,z\n3,w\n", {}, [1, 2, 6, 3]),
+        ("a,b\n1,2\n2,3\n3,4\n2,3\n", {}, [1, 2, 3, 2]),
         ("a,b\n08:15,x\n1 days 00:00:01,y\n", {}, [29_700, 86_401]),
         (
             "a,b\n1.2.10,x\n+49 30 349110,y\n192.168.100.200,z\n",
@@ -143,6 +144,13 @@ def test_a_file_of_numbers_needs_no_header(cells):
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: 'Total' looks like a row of totals"),
         ("a,b\nx,1\ny,2\nGrand total,3\nRows,2\n", "line 4: 'Grand total' looks like"),
         ("a,b\nx,1\ny,2\nAverage,1.5\n", "line 4: 'Average' looks like"),
+        ("a,b,All\nx,1,2.5\ny,2,3\nAll,1.2,2.9\n", "line 4: 'All' looks like"),
+        (",a,b\n0,x,1\n1,y,2\n2,All,1.2\n", "line 4: 'All' looks like"),
+        ("a,b\nx,1\ny,2\nz,9\n,12\n", "line 5: its numbers are the sums"),
+        ("a\n12\n30\n25\n67\n", "line 5: its numbers are the sums"),
+        ("a,b\n7,0.6\n1,0.1\n2,0.2\n4,0.3\n", "line 2: its numbers are the sums"),
+        ("a,b\n1,10\n2,30\n4,35\n2.33,25\n", "line 5: its numbers are the sums or the means"),
+        ("a,b\nx,1\ny,2\nz,4\n,7\n,2.33\n", "line 5: its numbers are the sums"),
         ("a,b\nx,1\nSubtotal,1\ny,2\nSubtotal,2\n", "'Subtotal' looks like"),
         ('a,b\n1,x\n2,"y\n3,z\n', "line 3: a quotation mark"),
         ("1,5\n2,25\n3,75\n", "one number or two"),
@@ -234,7 +242,7 @@ def test_a_header_of_40_000_characters(cells):
 def test_limits_are_stated(cells, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="limits are .* 2,000 columns"):
         cells("\n".join(3 * [",".join(f"c{j}" for j in range(2001))]))
-    monkeypatch.setattr(opening, "MOST_FILE_BYTES", 10)
+    monkeypatch.setattr("jaxbreg.tables.files.source.MOST_FILE_BYTES", 10)
     with pytest.raises(InputError, match="limit for text"):
         cells(CLEAN)
     np.save(tmp_path / "objects.npy", np.array([{}, {}]))

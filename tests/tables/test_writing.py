@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxbreg.config import InputError
-from jaxbreg.tables.files.reading import read_together
+from jaxbreg.tables.files.samples import read_together
 from jaxbreg.tables.files.source import Reading
 from jaxbreg.tables.files.writing import check_output, inert, write_with_column
 

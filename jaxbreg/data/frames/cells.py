@@ -6,6 +6,7 @@ The tables of a comparison are read together, so that a cell means the same in e
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -13,22 +14,103 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.core.thinning import some_of
-from jaxbreg.data.frames import amounts, dates
-from jaxbreg.data.frames.table import Column
+from jaxbreg.data.frames import dates
+from jaxbreg.data.frames.table import CellError, Column, parsed_number
+
+CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF)"
+SYMBOLS = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£"}
+# An amount is a figure with any sign, currency and unit. Its separators are settled later.
+AMOUNT = re.compile(
+    rf"(?P<open>\()?(?P<sign>[-+])?(?P<before>{CURRENCY})? ?(?P<late_sign>-)?"
+    r"(?P<figure>(?:\d[\d.,' ]*|[.,]\d+)(?<! )(?:[eE][-+]?\d+)?)(?!(?:st|nd|rd|th)$)"
+    r" ?(?P<after>[%$€£¥₹]|[^\W\d_]{1,7}|°[CF]?)?(?P<last_sign>-)?(?(open)\))"
+)
+FIGURES = {
+    mark: re.compile(
+        rf"(\d*|[1-9]\d{{0,2}}([{other}' ]\d{{2,3}})*[{other}' ]\d{{3}})"
+        rf"([{mark}]\d*)?([eE][-+]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
 
 MISSING = frozenset(
     {"", "na", "n/a", "nan", "nat", "null", "none", "#n/a", "<na>", "\\n"}
     | {"-", "--", "—", "?", "."}
 )
 TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-PATTERNS: dict[str, Callable[[str], re.Match[str] | None]] = {
-    "date": dates.DATE.fullmatch,
-    "clock": dates.CLOCK.fullmatch,
-    "amount": amounts.match_amount,
-}
 SCREENED_ROWS = 2000
 LOOKALIKES = str.maketrans("\u2212\u2013\u2019", "--'", "\u200b\ufeff")
 POWER = re.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹])")  # NFKC would turn 10² into 102.
+
+
+def match_amount(word: str) -> re.Match[str] | None:
+    """Telephone numbers and network addresses only look like amounts."""
+    match = AMOUNT.fullmatch(word)
+    if match and match["figure"].count(".") != 3:
+        return match if any(form.fullmatch(match["figure"]) for form in FIGURES.values()) else None
+    return None
+
+
+def unit(match: re.Match[str]) -> str:
+    """An amount's unit, such as "kg", "$", "$k" or ""."""
+    before, after = match["before"] or "", match["after"] or ""
+    return SYMBOLS.get(before, before) + SYMBOLS.get(after, after).casefold().replace("chf", "CHF")
+
+
+def shared_units(tables: Sequence[Collection[str]]) -> tuple[str, ...]:
+    """The units of one column's numbers. 5, 5k and 5% are not one number, but 5 and $5 are."""
+    by_table = list(map(Counter, tables))
+    counts = sum(by_table, Counter[str]())
+    # A label such as 1A is the only one with its letter, which is then no unit.
+    ranked = sorted(
+        (u for u in counts if counts[u] > 1 or not u.isalpha()), key=lambda u: (-counts[u], u)
+    )
+    named = next(filter(None, ranked), "")
+    has_one_unit_each = all(len(units) <= 1 for units in by_table)
+    is_currency = bool(re.fullmatch(CURRENCY, named)) and ranked[0] in ("", named)
+    if has_one_unit_each or is_currency:
+        return "", named
+    return (ranked[0] if ranked else "",)
+
+
+def possible_marks(matches: Collection[re.Match[str]]) -> list[str]:
+    """The decimal marks under which every amount is a number."""
+    return [
+        mark
+        for mark, form in FIGURES.items()
+        if all(form.fullmatch(match["figure"]) for match in matches)
+    ]
+
+
+def read_amounts(
+    matches: dict[str, re.Match[str]], given: str | None, usual: str | None
+) -> dict[str, float]:
+    """Each cell's number. The `given` decimal mark must hold, and the `usual` one settles doubt."""
+    marks = possible_marks(matches.values())
+    mark = given or (marks[0] if len(marks) == 1 else usual)
+    plain, values = str.maketrans(dict.fromkeys(".,' ") | {mark or ".": "."}), {}
+    for cell, match in matches.items():
+        figure = match["figure"]
+        if marks and not mark and ("." in figure or "," in figure):
+            raise CellError(
+                cell, "has a decimal mark or a thousands mark", "--decimal . or --decimal ,"
+            )
+        if not FIGURES[mark or "."].fullmatch(figure):
+            raise CellError(
+                cell, f"is not a number with the decimal mark {mark or '.'!r}", "--decimal"
+            )
+        negative = match[0][0] in "-(" or match["late_sign"] or match["last_sign"]
+        number = parsed_number(figure.translate(plain))
+        value = number / 100 if match["after"] == "%" else number
+        values[cell] = -value if negative else value
+    return values
+
+
+PATTERNS: dict[str, Callable[[str], re.Match[str] | None]] = {
+    "date": dates.DATE.fullmatch,
+    "clock": dates.CLOCK.fullmatch,
+    "amount": match_amount,
+}
 
 
 class Locale(NamedTuple):
@@ -65,7 +147,7 @@ class Format(NamedTuple):
             return cls("truth")
         formats = [cls(p) for p in PATTERNS if any(cells.may_hold(p) for cells in texts)]
         if cls("amount") in formats:
-            units = amounts.shared_units([cells.units for cells in texts])
+            units = shared_units([cells.units for cells in texts])
             formats[-1] = cls("amount", units=units)
 
         def rows(form: Format) -> int:
@@ -110,7 +192,7 @@ class Cells:
     @cached_property
     def units(self) -> list[str]:
         """The unit of each amount."""
-        return list(map(amounts.unit, self.matches("amount").values()))
+        return list(map(unit, self.matches("amount").values()))
 
     @property
     def are_truths(self) -> bool:
@@ -151,7 +233,7 @@ class Cells:
         if form.pattern == "date":
             return Locale(order=dates.shown_order(self.dates.values()))
         if form.pattern == "amount":
-            marks = amounts.possible_marks(self.fitting(form).values())
+            marks = possible_marks(self.fitting(form).values())
             return Locale(marks[0] if len(marks) == 1 else None)
         return Locale()
 
@@ -162,7 +244,7 @@ class Cells:
         if form.pattern == "date":
             values = dates.read_dates(self.dates, given.order, form.usual.order, form.first_year)
         elif form.pattern == "amount":
-            values = amounts.read_amounts(self.fitting(form), given.decimal, form.usual.decimal)
+            values = read_amounts(self.fitting(form), given.decimal, form.usual.decimal)
         elif form.pattern == "clock":
             values = {cell: dates.clock_nanoseconds(m) for cell, m in self.fitting(form).items()}
         elif form.pattern == "truth":

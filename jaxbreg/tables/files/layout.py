@@ -4,17 +4,20 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
 
 import numpy as np
 
 from jaxbreg.config import InputError
-from jaxbreg.data.frames.amounts import AMOUNT
-from jaxbreg.data.frames.cells import MISSING, tidied
+from jaxbreg.data.frames.cells import AMOUNT, MISSING, tidied
 from jaxbreg.data.frames.dates import CLOCK, DATE
+from jaxbreg.data.frames.table import Table
+from jaxbreg.data.rounding import FLOAT32_ERROR
 from jaxbreg.tables.files.source import Reading, Source
 
 TOTAL = re.compile(
-    r"(\w+ )?(?P<sub>sub-?)?totals?( ?\(.*\))?:?|(sum|summe|gesamt|average|avg|mean|median):?",
+    r"(\w+ )?(?P<sub>sub-?)?totals?( ?\(.*\))?:?"
+    r"|(sum|summe|gesamt|average|avg|mean|median|all|overall):?",
     re.IGNORECASE,
 )
 UNIT = re.compile(
@@ -28,11 +31,6 @@ MARGIN = 5  # So many rows may be titles that are as wide as the table, or total
 Row = list[str]
 
 
-class NoRowsError(InputError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"{name} has no rows of data.")
-
-
 def under_header(
     numbered: Iterable[tuple[int, Row]], reading: Reading, name: str, merged: Collection[int] = ()
 ) -> Source:
@@ -40,7 +38,7 @@ def under_header(
     lines, rows = _filled_rows(numbered, reading, name)
     first = _header_place(lines, rows) if rows and reading.skip is None else 0
     if len(rows) <= first + 1:
-        raise NoRowsError(name)
+        return Source(name)
     first, top, header = _whole_header(lines, rows, first, merged)
     if first:
         _check_header(rows[first - 1 : first + LOOKED_AT], lines[first], name)
@@ -60,7 +58,7 @@ def under_header(
     data_rows = _with_blank_lines if len(header) == 1 else _without_footnotes_and_headers
     lines, rows = data_rows(lines[first:], rows[first:], top - first, reading, name)
     if not rows:
-        raise NoRowsError(name)
+        return Source(name)
     _check_rows(lines, rows, header, name)
     every = zip(header, itertools.zip_longest(*rows, fillvalue=""), strict=False)
     # A trailing delimiter makes a column with no name and no cells.
@@ -74,9 +72,11 @@ def check_totals(source: Source) -> None:
     assert stored is not None
     if isinstance(stored, dict):
         columns = list(stored.values())
+        if not source.names[0] and columns[0][-1].isdecimal():  # pandas numbers the rows so.
+            del columns[0]
     else:  # The label of a row of typed cells is in its first column of text.
         columns = [column for column in stored.columns if "string" in str(column.type)]
-    for row in *range(count)[:1], *range(1, count)[-MARGIN:]:
+    for row in _outer_rows(count):
         label, cells = next(((str(c[row]), c) for c in columns if _is_given(str(c[row]))), ("", ()))
         total = TOTAL.fullmatch(label.strip())
         # A label that recurs may be a category, so then only its numbers can tell.
@@ -87,7 +87,7 @@ def check_totals(source: Source) -> None:
 
 
 def check_sums(source: Source) -> None:
-    """Refuse numbers that add up the rows above or below them, whatever their labels."""
+    """Refuse numbers that add up or average the rows above or below them, whatever their labels."""
     for name, column in source.table.items():
         values = np.nan_to_num(column.values, posinf=0, neginf=0)
         for rows in np.arange(len(values)), np.arange(len(values))[::-1]:
@@ -96,6 +96,46 @@ def check_sums(source: Source) -> None:
                     f"{source.locate(name, rows[place])}: it is the sum of the other rows, or of "
                     "a group. Remove such rows, or leave the column out with --ignore."
                 )
+    for row in _outer_rows(len(source.rows)):
+        if _sums_up(source.table, row):
+            raise InputError(
+                f"{source.locate(None, row)}: its numbers are the sums or the means of the other "
+                "rows. Remove it."
+            )
+
+
+def _outer_rows(count: int) -> list[int]:
+    return [*range(count)[:1], *range(1, count)[-MARGIN:]]
+
+
+def _sums_up(table: Table, row: int) -> bool:
+    """Whether most of a row's numbers are the sums or means of those above it, or of all others.
+
+    One may be so by chance, so two signs are needed. Each such number is a sign, and
+    so is a label that only this row lacks, or a sum that is over twice its largest term.
+    """
+    others = np.s_[:row] if row else np.s_[1:]
+    texts = [column.missing for column in table.values() if column.kind != "number"]
+    has_no_label = any(missing[row] and not missing[others].any() for missing in texts)
+    numbers, fitting, signs = 0, 0, int(has_no_label)
+    for name, column in table.items():
+        value, terms = float(column.values[row]), column.values[others]
+        terms = terms[np.isfinite(terms)]
+        if not (name and np.isfinite(value) and column.kind == "number"):
+            continue
+        numbers += 1
+        if np.count_nonzero(terms) < 3 or value in terms:
+            continue
+        # A figure may be rounded to its last decimal, but a whole one must fit exactly.
+        places = -int(Decimal(f"{value:.12g}").as_tuple().exponent)
+        error = 10.0**-places / 2 if places > 0 else 0
+        with np.errstate(over="ignore", invalid="ignore"):
+            gaps = np.abs(terms.sum() / np.array([1, len(terms)]) - value)
+        is_sum, is_mean = gaps <= max(error, FLOAT32_ERROR * abs(value))
+        if is_sum or is_mean:
+            fitting += 1
+            signs += is_sum and abs(value) > 2 * np.abs(terms).max()
+    return signs + fitting >= 2 and fitting > numbers / 2
 
 
 def _first_sum(values: np.ndarray) -> int | None:

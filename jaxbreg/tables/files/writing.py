@@ -17,8 +17,7 @@ from jaxbreg.config import InputError
 from jaxbreg.data.frames.cells import MISSING
 from jaxbreg.extras import require
 from jaxbreg.tables.files.formats import flat_columns
-from jaxbreg.tables.files.opening import status_of
-from jaxbreg.tables.files.source import Source, TypedCell
+from jaxbreg.tables.files.source import Source, TypedCell, status_of
 
 if TYPE_CHECKING:
     import pyarrow

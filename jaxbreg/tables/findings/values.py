@@ -5,22 +5,25 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbreg.data.gaps import FEWEST_REPEATS, Gaps
+from jaxbreg.data.ranks import ROUNDING
 from jaxbreg.tables.findings.conversions import Conversion, conversion
-from jaxbreg.tables.findings.finding import UNITS_OF_TIME, Detection, duration, percent
-from jaxbreg.tables.findings.shares import Change, Partition, g_test, strongest
-from jaxbreg.tables.findings.variable import Condition, Variable, between, rule_details
+from jaxbreg.tables.findings.finding import (
+    LEVEL,
+    NEARLY,
+    UNITS_OF_TIME,
+    Change,
+    Detection,
+    Partition,
+    duration,
+    g_test,
+    percent,
+    strongest,
+)
+from jaxbreg.tables.findings.variable import BINS, Condition, Variable, between, rule_details
 
-# These parts of the level add up to 1. The second line's are for the tests of `_shift`.
-POINT_PART, OUTSIDE_PART, ROUNDED_PART = 0.1, 0.1, 0.02
-CUT_PART, RANGE_PART, LOCATION_PART, SCALE_PART = 0.25, 0.28, 0.17, 0.08
+NUMBER_TESTS = 8  # A column's level is divided among the tests of this file.
 MOST_SET_ASIDE = 4  # Each costs another round of tests.
-# One fault makes several tests significant. A simpler description is chosen if it has this share
-# of its rival's significance.
-NEARLY = 0.8
-TAIL_SIGNIFICANCE = 6  # A change of spread needs this in each tail, since one tail is a shift.
-SAME_OFFSET = 0.2  # The deciles moved alike if their moves differ by under this share of one.
-MUCH_ROUNDING = 0.3  # A fault in a tenth of the rows cannot change the roundness of so many.
-ROUND_STEPS = 0.01, 0.1, 1, 5, 10, 100, 1000  # Each is a multiple of the one before.
+DECILES = np.arange(1, 10) / 10
 FEW_VALUES = 10  # A column with no more values than this is described like categories.
 NUMBER_WORDS = ("low", "high"), ("down", "up")
 TIME_WORDS = ("early", "late"), ("earlier", "later")
@@ -32,7 +35,7 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
     Each of the former is set aside and the rest is tested again, so that it hides nothing. The
     sentences are still about all the numbers, so a change that they do not show is not told.
     """
-    cells = column.numbers
+    cells, level = column.numbers, level / NUMBER_TESTS
     for set_aside in range(MOST_SET_ASIDE + 1):
         if np.count_nonzero(cells.counts) < 2 or not cells.sizes.all():
             return
@@ -43,41 +46,40 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
         if evidence.margin <= 0:
             return
         histograms = column.values, cells.shares[:, column.is_number], cells.sizes
-        linear, has_zero = conversion(*histograms), not (column.is_date or column.field.origin)
+        linear = conversion(*histograms)
+        has_zero = not (column.is_date or column.field.origin)  # A factor needs a true zero.
         # A part that is all one value is a point mass, whatever factor would also make it.
         is_rescaled = linear and linear.factor != 1 and np.ptp(point.shares) < NEARLY * linear.share
         if linear and is_rescaled and has_zero and column.numbers.restated(shift):
             yield _say_rescaled(column, linear, shift.with_test_of(evidence), where)
             return
 
-        # Where most repeated values are new, they moved, unless rounding has left fewer of them.
         gaps, distinct = Gaps.between(*histograms), np.count_nonzero(cells.mass, axis=1)
-        are_new = gaps.unmatched.min() > 0.5
+        are_new = gaps.unmatched.min() > 0.5  # Each table lacks most of the other's values.
         has_moved = strongest([shift, outside]).margin > 0
         rival = max(cells.test(shift.cells, 1).significance, outside.significance)
-        if (
-            (not are_new or distinct[rounding.side] < NEARLY * distinct.max())
-            and NEARLY * rounding.significance > max(rival, point.significance)
-            # Any change to some values spoils their roundness, so that is seldom the fault itself.
-            and (rounding.size > MUCH_ROUNDING or not (set_aside or has_moved or point.margin > 0))
-        ):
+        # New values are moved ones, unless there are fewer of them, as rounding would leave.
+        may_be_rounded = not are_new or distinct[rounding.side] < NEARLY * distinct.max()
+        # Any other change to some of the values also makes them more or less round.
+        is_side_effect = rounding.size <= 0.5 and (set_aside or has_moved or point.margin > 0)
+        is_strongest = NEARLY * rounding.significance > max(rival, point.significance)
+        if may_be_rounded and is_strongest and not is_side_effect:
             yield from _say_rounded(column, rounding, step)
-            if np.abs(np.diff(column.quantiles(0.1, 0.5, 0.9), axis=0)).max() > step:
+            if np.abs(np.diff(column.quantiles(*DECILES[::4]), axis=0)).max() > step:
                 yield from _say_shifted(column, shift, where)
             return
 
         # A shift makes new values, which are then not point masses.
         is_shifted = has_moved and linear and linear.factor == 1 and distinct.sum() > 4
         is_point = point.margin > 0 and not is_shifted
-        stands_out = is_point and _stands_out(column, cells, point)
-        # A slight move of each value opens gaps as large as the values' own shares.
+        stands_out = is_point and _stands_out(cells, point)
+        # If each value moves slightly, the distribution functions part by about one value's share.
         is_slight = gaps.on_different_grids and gaps.ks < 2 * cells.shares.max()
         if are_new and is_slight and not stands_out:
             yield _say_other_grid(column, evidence)
             return
-        if stands_out or (
-            is_point and point.significance >= NEARLY * rival and not (are_new and has_moved)
-        ):
+        explains_all = point.significance >= NEARLY * rival and not (are_new and has_moved)
+        if stands_out or (is_point and explains_all):
             yield from _say_point_mass(column, point)
             cells = cells.only(~point.cells)
         elif outside.margin > 0 and not _is_part_of(outside, shift, column, cells, level):
@@ -86,30 +88,32 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
         else:
             yield from _say_shifted(column, shift, where)
             return
+    # However many values are set aside, they must not hide a change in the others.
+    yield from _say_shifted(column, *_shift(column, cells, level))
 
 
 def _point(cells: Partition, level: float) -> Change:
     """Tests the repeated value whose share differs most."""
-    repeated = np.flatnonzero((cells.observations() > FEWEST_REPEATS - 0.5) & cells.shares.any(0))
+    repeated = np.flatnonzero((cells.observations > FEWEST_REPEATS - 0.5) & cells.shares.any(0))
     chosen = np.zeros(len(cells.counts), bool)
     if len(repeated):
         shares = cells.shares[:, repeated]
         # A tie goes to a value that one table lacks, and then to one that rose.
         preference = 2 * (shares.min(0) == 0) + (shares[1] > shares[0])
-        chosen[repeated[np.argmax(g_test(shares, cells.sizes) + 1e-6 * preference)]] = True
+        chosen[repeated[np.argmax(g_test(shares, cells.sizes) + ROUNDING * preference)]] = True
     if np.count_nonzero(cells.counts) == 2:  # With two values, every other test is this one.
-        return cells.test(chosen, level)
-    return cells.test(chosen, POINT_PART * level / max(len(repeated), 1))
+        return cells.test(chosen, NUMBER_TESTS * level)
+    return cells.test(chosen, level / max(len(repeated), 1))
 
 
-def _stands_out(column: Variable, cells: Partition, point: Change) -> bool:
-    """Whether a value is ten times as common as in the other table, and is a peak or far out."""
+def _stands_out(cells: Partition, point: Change) -> bool:
+    """Whether a value is four times as common as in the other table, and as its neighbours."""
     share, cell = point.shares[point.side], int(point.cells.argmax())
     others = np.flatnonzero(cells.shares[point.side] * ~point.cells)
     place = int(np.searchsorted(others, cell))
     neighbours = cells.shares[point.side, others[max(place - 3, 0) : place + 3]]
     is_peak = not len(neighbours) or share > 4 * np.median(neighbours)
-    return share > 10 * point.shares[1 - point.side] and (is_peak or _is_far(column, point))
+    return share > 4 * point.shares[1 - point.side] and is_peak
 
 
 def _is_far(column: Variable, change: Change) -> bool:
@@ -125,9 +129,9 @@ def _outside(column: Variable, cells: Partition, level: float) -> Change:
     for side in (0, 1):
         outside = column.outside(side) & (cells.counts > 0)
         # The range is chosen from the data, and k rows can be divided between its two ends in
-        # k + 1 ways. The level is shared among those, up to a count that leaves no doubt.
-        ways = 1 + min(cells.counts @ outside, 20) / 2
-        changes.append(cells.test(outside, OUTSIDE_PART * level / ways))
+        # k + 1 ways, which share the level.
+        ways = 1 + cells.counts @ outside
+        changes.append(cells.test(outside, level / ways))
     of_y, of_x = changes
     return of_x if NEARLY * of_x.margin > max(of_y.margin, 0) else of_y
 
@@ -148,17 +152,10 @@ def _is_part_of(
 
 def _rounding(column: Variable, cells: Partition, level: float) -> tuple[Change, float]:
     """Tests the multiples of each step. It returns the best test, and its largest step."""
-    if np.count_nonzero(cells.counts) <= FEW_VALUES:
-        return cells.measure(np.zeros(len(column.places), bool)), 1
-    steps = sorted(UNITS_OF_TIME)[1:] if column.field.is_time else ROUND_STEPS
-    tolerance = 2e-7 if column.field.single else 1e-14
-    places, tests = np.arange(len(column.values)), []
-    for step in steps:
-        multiples = column.values[places].clip(-1e300, 1e300) / step
-        places = places[np.abs(multiples - multiples.round()) <= tolerance * np.abs(multiples)]
-        chosen = np.zeros(len(column.places), bool)
-        chosen[places] = True
-        tests.append((cells.test(chosen, ROUNDED_PART * level / len(steps)), step))
+    tests = [(cells.measure(np.zeros(len(column.places), bool)), 1.0)]
+    if np.count_nonzero(cells.counts) > FEW_VALUES:
+        multiples = column.multiples.items()
+        tests += [(cells.test(mask, level / len(multiples)), step) for step, mask in multiples]
     return max(reversed(tests), key=lambda test: test[0].margin)
 
 
@@ -186,25 +183,27 @@ def _shift(column: Variable, cells: Partition, level: float) -> tuple[Change, Co
     # Wilcoxon's and Mood's scores find a small change in all the values sooner than a range does.
     middles = ((ranks[:-1] + ranks[1:]) / 2)[bins]
     tests = [
-        cells.test(middles, LOCATION_PART * level),
-        cells.test(np.square(2 * middles - 1), SCALE_PART * level),
+        cells.test(middles, level),
+        cells.test(np.square(2 * middles - 1), level),
     ]
-    for family, part in (is_cut, CUT_PART), (~is_cut, RANGE_PART):
+    for family in is_cut, ~is_cut:
         j = np.argmax(strengths * family)
-        tests.append(cells.test(inside(firsts[j], stops[j]), part * level / max(family.sum(), 1)))
+        tests.append(cells.test(inside(firsts[j], stops[j]), level / max(family.sum(), 1)))
     best = strongest(tests)
 
     # If one table has clearly more in both tails, the range lies between their best cuts.
     signed = np.sign(below[1] - below[0]) * g_test(below, cells.sizes)
-    first, stop = (int(np.abs(signed * half).argmax()) for half in (ranks < 0.4, ranks > 0.6))
-    if signed[first] * signed[stop] > 0 or np.abs(signed[[first, stop]]).min() < TAIL_SIGNIFICANCE:
+    first, stop = (int(np.abs(signed * half).argmax()) for half in (ranks < 0.5, ranks > 0.5))
+    if signed[first] * signed[stop] > 0 or np.abs(signed[[first, stop]]).min() < -np.log(
+        LEVEL / BINS
+    ):
         is_simple = best is tests[0] or max(strengths * is_cut) >= NEARLY * strengths.max()
         strengths *= is_cut == is_simple
         # The most significant range is often a thin tail, which would understate the change.
         j = np.argmax(np.abs(moves) * (strengths > strengths.max() / 2))
         first, stop = int(firsts[j]), int(stops[j])
-        # The text names the side of a cut that y has more of, unless that is most rows.
-        if stop == end and ranks[first] < (0.3 if moves[j] > 0 else 0.7):
+        # The text names the side of a cut that y has more of, unless that holds most rows.
+        if stop == end and ranks[first] < (1 / 3 if moves[j] > 0 else 2 / 3):
             first, stop = 0, first
     where = between(list(map(column.labelled, edges)), first, stop)
     return cells.measure(inside(first, stop)).with_test_of(best), where
@@ -215,7 +214,7 @@ def _say_shifted(column: Variable, shift: Change, where: Condition) -> Iterator[
     if shift.margin <= 0 or not (change := column.numbers.restated(shift)):
         return
     (x, y), (words, limits) = column.names, where
-    (summary, medians), quantiles = _medians(column), column.quantiles(0.1, 0.5, 0.9)
+    (summary, medians), quantiles = _medians(column), column.quantiles(*DECILES[::4])
     spans, deciles = _spans(column, quantiles[:, ::2])
     details = {"medians": medians, "deciles": deciles, **rule_details({column.name: where})}
     kind, verb, widths = "moved", "changed shape", np.ptp(quantiles / 2, 1)
@@ -233,8 +232,8 @@ def _say_shifted(column: Variable, shift: Change, where: Condition) -> Iterator[
         if widths[change.side] < widths[1 - change.side] and spans[0] != spans[1]:
             verb = f"is {('more', 'less')[change.side]} spread out in {y}"
             summary = f"Its middle 80% runs from {spans[1]} in {y}, and from {spans[0]} in {x}."
-    (halves,) = np.diff(column.quantiles(*np.arange(1, 10) / 10) / 2, axis=0)
-    if np.ptp(halves) < SAME_OFFSET * abs(halves[4]):
+    (halves,) = np.diff(column.quantiles(*DECILES) / 2, axis=0)
+    if np.ptp(halves) < (1 - NEARLY) * abs(halves[4]):
         offset = 2 * float(halves[4])
         amount, unit = duration(abs(offset)) if column.field.is_time else (abs(offset), "")
         how = f"{'plus' if offset > 0 else 'minus'} about {float(f'{amount:.3g}'):.12g}{unit}"
@@ -261,7 +260,7 @@ def _say_rescaled(
     change = column.numbers.measure(shift.cells).with_test_of(shift)
     ratio = max(factor, 1 / factor)
     how = "times " if factor > 1 else "divided by "
-    how += f"{ratio:,.0f}" if 999 < ratio < 1e15 else f"{ratio:.3g}"
+    how += f"{ratio if round(ratio, 3) % 1 == 0 else float(f'{ratio:.3g}'):,.12g}"
     if offset:
         how += f", {'plus' if offset > 0 else 'minus'} {abs(offset):.3g}"
     summary, medians = _medians(column)
@@ -283,7 +282,7 @@ def _say_rounded(column: Variable, tested: Change, step: float) -> Iterator[Dete
     if column.field.is_time:
         round_value = f"a whole {UNITS_OF_TIME[int(step)]}"
     if tested.margin > 0 and (change := column.numbers.restated(tested)):
-        verb = "looks rounded" if change.size > MUCH_ROUNDING else "has more round values"
+        verb = "looks rounded" if change.size > 0.5 else "has more round values"
         text = (
             f"{column.name} {verb} in {column.names[change.side]}: it is {round_value} in "
             f"{column.against(change, column.numbers)}"

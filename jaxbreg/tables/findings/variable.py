@@ -9,18 +9,26 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.data.frames.encoding import Field
+from jaxbreg.data.frames.table import LONG
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import Ranking, equal_bins, middle_ranks, quantiles
-from jaxbreg.tables.findings.finding import Detection, against, quoted
-from jaxbreg.tables.findings.shares import Change, Partition
+from jaxbreg.data.rounding import FLOAT32_ERROR
+from jaxbreg.tables.findings.finding import (
+    TINY,
+    UNITS_OF_TIME,
+    Change,
+    Detection,
+    Partition,
+    against,
+    quoted,
+)
 
-# Bins end near every twentieth of the rows, and more often in the tails, where faults often lie.
-TAIL_CUTS = np.array([0.005, 0.0125, 0.025, 0.075])
-CUT_RANKS = np.unique(np.r_[TAIL_CUTS, np.arange(1, 20) / 20, 1 - TAIL_CUTS])
-CUT_SLACK = 0.1  # To be a round number, a cut may move by this share of the gap to the next one.
-COMMON_VALUE = 0.04  # A value with this share, which nearly fills a bin, gets one to itself.
+# A column's numbers are cut into bins that are narrower in the tails, where faults often lie.
+BINS = 28
+CUT_RANKS = np.sin(np.pi / 2 * np.arange(1, BINS) / BINS) ** 2
+ROUND_STEPS = 0.01, 0.1, 1, 5, 10, 100, 1000  # Each is a multiple of the one before.
 RANK_BINS, MOST_WORDS = 200, 48  # Together these fit in one byte for each row.
-PAIRED_WORDS = 10  # Only the commonest words are tried in pairs, or the pairs would be too many.
+SEARCHED_CELLS, FEWEST_SEARCHED = 200_000, 2000  # cells and rows of each table, to bound the time
 
 #: A value as `details` gives it, where a date is ISO text, and as a sentence gives it.
 Labelled = tuple[float | str, str]
@@ -55,6 +63,24 @@ class Variable:
         """The cells of each table's least and greatest value, shape (2, 2)."""
         return np.array([np.flatnonzero(m * self.is_number)[[0, -1]] for m in self.cells.mass])
 
+    @cached_property
+    def multiples(self) -> dict[float, np.ndarray]:
+        """A mask of each round step's multiples, unless rounding errors leave them unclear."""
+        is_single, places, masks = self.field.single, self.places[self.is_number], {}
+        with np.errstate(over="ignore"):
+            # Such values may stand for cells that were given as 8.1, or as both 13 and 12.999999.
+            may_be_joined = not is_single and (self.values.astype(np.float32) == self.values).all()
+        for step in sorted(UNITS_OF_TIME)[1:] if self.field.is_time else ROUND_STEPS:
+            sizes = np.abs(self.values[places])
+            gaps = np.minimum(sizes % step, -sizes % step)
+            is_near = gaps <= FLOAT32_ERROR * sizes
+            is_on = gaps <= (FLOAT32_ERROR / 2 if is_single else TINY) * sizes
+            unclear = places[is_near & ~is_on]
+            if not (may_be_joined and (self.cells.observations[unclear] > (step >= 1)).any()):
+                masks[step] = np.isin(self.places, places[is_on], kind="table")
+            places = places[is_near]
+        return masks
+
     def fingerprint(self) -> int:
         """A number that its copies share: under other names, or in other units for numbers."""
         if len(self.values) > 2:
@@ -88,11 +114,10 @@ class Variable:
 
     def shown(self, value: float) -> str:
         """A label with three digits, or more if the column's values are close together."""
-        is_whole = value % 1 == 0 and abs(value) < 1e15
-        if is_whole or not self._spread:
+        if (value % 1 == 0 and abs(value) < LONG) or not self._spread:
             return self.field.label(value)
         if self.is_date:
-            return self.field.label(round(value) if self._spread > 100 else value)
+            return self.field.label(round(value) if self._spread > BINS else value)
         digits = 3 + max(0, round(math.log10(abs(value)) - math.log10(self._spread)))
         return self.field.label(float(f"{value:.{digits}g}"))
 
@@ -107,14 +132,18 @@ class Variable:
         if len(values) <= len(CUT_RANKS):
             places = np.tile(np.arange(len(values)), (2, 1))
         else:
-            ranks, slack = counts.cumsum() / counts.sum(), CUT_SLACK * np.gradient(CUT_RANKS)
-            common = np.flatnonzero(counts > COMMON_VALUE * counts.sum())
+            # A cut may move a little to be round, and a value that fills a bin gets one to itself.
+            ranks, slack = counts.cumsum() / counts.sum(), np.gradient(CUT_RANKS) / 4
+            common = np.flatnonzero(counts > counts.sum() / BINS)
             fixed = np.tile(np.r_[common, common[common > 0] - 1], (2, 1))
             places = np.c_[np.searchsorted(ranks, [CUT_RANKS - slack, CUT_RANKS + slack]), fixed]
         # An edge may be anywhere from its first value up to the value after its last.
         places = places[:, places[0] < len(values) - 1]
-        limits = values[places[0]], values[np.minimum(places[1] + 1, len(values) - 1)]
-        edges = np.unique([self.field.roundest(*pair) for pair in np.transpose(limits).tolist()])
+        lows, highs = values[places[0]], values[np.minimum(places[1] + 1, len(values) - 1)]
+        if not self.field.is_time:
+            # A fraction may stand for cells that differ by rounding, which no edge may part.
+            lows, highs = lows + _rounding(lows, highs), highs - _rounding(highs, lows)
+        edges = np.unique([*map(self.field.roundest, lows, highs)])
         return edges[np.unique(np.searchsorted(values, edges, "right"), return_index=True)[1]]
 
     def binned(self) -> "Bins":
@@ -157,14 +186,13 @@ class Bins(NamedTuple):
     values: np.ndarray  # This is each row's number, where it has one.
 
     def families(self) -> list[np.ndarray]:
-        """The conditions (k, 4) of each form: a cut, a range, a word or all others, two words."""
+        """The conditions (k, 4) of each form: a cut, a range, and a word or all others."""
         k, end = self.ordered, len(self.counts)
         words = [w for w in self.words if self.counts[w]]
         families = [
             [half for cut in range(1, k) for half in ((0, cut, end, end), (cut, k, end, end))],
             [(a, b, end, end) for a, b in itertools.combinations(range(1, k), 2)],
             [part for w in words for part in ((w, w + 1, end, end), (0, w, w + 1, end))],
-            [(v, v + 1, w, w + 1) for v, w in itertools.combinations(words[:PAIRED_WORDS], 2)],
         ]
         return [np.array(family) for family in families if family]
 
@@ -197,6 +225,17 @@ class Bins(NamedTuple):
         of_bin = np.r_[of_number, of_other]
         used = np.unique(of_bin[self.counts > 0])
         return np.minimum(np.searchsorted(used, of_bin), len(used) - 1)
+
+
+def _rounding(values: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    """How far from each value the cells that it stands for may lie. Quarters are exact."""
+    errors = np.minimum(FLOAT32_ERROR * np.abs(values), np.abs(values / 4 - neighbours / 4))
+    return np.where(values % 1 * 4 % 1, errors, 0)
+
+
+def searched_rows(columns: Sequence[Bins]) -> int:
+    """How many rows of each table a search over these columns sees."""
+    return max(SEARCHED_CELLS // len(columns), FEWEST_SEARCHED)
 
 
 def between(edges: list[Labelled], first: int, stop: int) -> Condition:
