@@ -42,7 +42,7 @@ MANY_ROWS = 2 * FITTED_ROWS  # Past this, fewer permutations keep the time down.
 PERMUTATIONS, FEW_PERMUTATIONS = 999, 199
 # A long column is counted into `CELLS` bins, and `OWN_CELLS` repeated values get a bin each.
 CELLS, OWN_CELLS = 300, 2000
-SHOWN = 10  # findings or columns, where a report lists only the first
+SHOWN = 10  # findings or columns, in the text of a `Comparison`
 CLEAR_REJECTION = 0.005  # A p-value this small overrules a model that found no difference.
 
 

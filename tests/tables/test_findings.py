@@ -120,6 +120,7 @@ def test_a_default_is_a_point_mass_and_hides_no_shift(x, y, column, value, shown
     [
         ("price", N, 100, 0),
         ("price", 200, 0.001, 0),
+        ("price", 1700, 1000, 0),
         ("age", 200, 12, 0),
         ("age", N, 1 / 2.54, 0),
         ("age", N, 1.8, 32),

@@ -23,6 +23,7 @@ GUESSES = 400  # quantiles, each a guess at where the other table's typical valu
 # a long table is exact, by this share of the misfit of no change.
 MISFIT_DEVIATIONS, UNEXPLAINED = 4, 0.03
 MISFIT_LEAD = 8  # A conversion must beat each rival by this, which is a likelihood ratio of 55.
+WHOLE_COLUMN = 0.9  # A larger fitted share is taken to be all the values, less noise.
 # Two populations often differ by about a factor, and few rows fit almost any. So a factor, up or
 # down, must be huge, or a known unit that leaves no overlap. A part of a short column needs a huge
 # factor and no overlap, and a factor of 2 will do for all of a long one.
@@ -74,7 +75,7 @@ def _fits(
         moves = histograms - source
         weighted = moves / (source + target + noise)
         parts = weighted @ (target - source) / ((weighted * moves).sum(1) + TINY)
-        parts = np.where(parts >= NEARLY, 1, parts.clip(0))
+        parts = np.where(parts >= WHOLE_COLUMN, 1, parts.clip(0))
         fitted = (source + parts[:, None] * moves).clip(0)
         return parts, 4 * np.square(np.sqrt(target) - np.sqrt(fitted))
 
