@@ -153,6 +153,7 @@ def test_one_of_many_columns(rng):
 def test_series_without_noise_or_without_rows():
     assert jb.change_points(np.repeat([3, 1, 3, 7], [30, 20, 40, 15])).tolist() == [30, 50, 90]
     assert jb.change_points(np.arange(100) >= 60).tolist() == [60]
+    assert jb.change_points(np.arange(300) // 15 % 2).tolist() == [*range(15, 300, 15)]
     for none in (
         np.ones(100),
         [0, 1],

@@ -99,7 +99,8 @@ def of_chosen_columns(gains: np.ndarray) -> np.ndarray:
 
 def _slope(values: np.ndarray) -> float:
     """Any clear AR(1) slope, from differences, which steps hardly touch (Chakar and others)."""
-    slope = clipped(values[2:] - values[:-2]).var() / (clipped(np.diff(values)).var() + TINY) - 1
+    over_one, over_two = (clipped(values[lag:] - values[:-lag]).var() for lag in (1, 2))
+    slope = over_two / over_one - 1 if over_one else 0
     return slope if slope > 3 / np.sqrt(len(values)) else 0
 
 
@@ -158,6 +159,6 @@ def _memory(values: np.ndarray, ends: np.ndarray) -> float:
     within = standardised(np.hstack([*map(ranks_of, np.split(values[None], ends[1:-1], 1))])[0])
     predictors = np.vstack([time, -time, line, past_means(within)])
     # Taking out each segment's mean leaves the values this much less like their past.
-    bias = np.minimum(since / SPANS[:, None], 1) @ np.repeat(1 / lengths, lengths)
+    bias = np.minimum(since / SPANS[:, None], 1) @ np.repeat(within.var() / lengths, lengths)
     scores = (predictors @ within + [0, 0, 0, *bias]) / (np.linalg.norm(predictors, axis=1) + TINY)
     return scores.max() ** 2 / 2
