@@ -186,6 +186,5 @@ AMBIGUOUS = {
         normal(1000, 1)(rng) + 0.08 * autoregressive(rng, (1000, 1), 0.98)
     ),
     "random walk in noise": lambda rng: rng.normal(size=1000) + rng.normal(0, 0.1, 1000).cumsum(),
-    "slower walk in noise": lambda rng: rng.normal(size=1000) + rng.normal(0, 0.03, 1000).cumsum(),
     "GARCH(1, 1)": garch,
 }

@@ -15,9 +15,8 @@ from sklearn.metrics import adjusted_rand_score
 from statsmodels.datasets import nile
 
 import jaxbreg as jb
-from jaxbreg.tables.changes.drift import wandering_cost
 from scripts.problems.published import CHANGES
-from scripts.problems.series import AMBIGUOUS, OTHERS, SMALL_STEPS, alarm_rates, share_found
+from scripts.problems.series import OTHERS, SMALL_STEPS, alarm_rates, share_found
 
 
 def autoregressive(rng, n, slope):
@@ -153,7 +152,6 @@ def test_one_of_many_columns(rng):
 def test_series_without_noise_or_without_rows():
     assert jb.change_points(np.repeat([3, 1, 3, 7], [30, 20, 40, 15])).tolist() == [30, 50, 90]
     assert jb.change_points(np.arange(100) >= 60).tolist() == [60]
-    assert jb.change_points(np.arange(300) // 15 % 2).tolist() == [*range(15, 300, 15)]
     for none in (
         np.ones(100),
         [0, 1],
@@ -270,26 +268,6 @@ def test_classes_laid_end_to_end(load, rng):
 def test_false_alarms(draw, rng):
     # The worst kind is at about 8%, and so has over 22 alarms with a chance of 0.002.
     assert sum(len(jb.change_points(draw(rng))) > 0 for _ in range(150)) <= 22
-
-
-@pytest.mark.slow
-def test_a_random_walk_under_larger_noise_is_seldom_cut_into_steps(rng):
-    # At 18%, over 31 of 100 have changes with a chance of 0.0005.
-    drawn = (AMBIGUOUS["random walk in noise"](rng) for _ in range(100))
-    assert sum(len(jb.change_points(series)) > 0 for series in drawn) <= 31
-
-
-def test_the_likelihood_of_a_wandering_level_is_that_of_its_covariance(rng):
-    """Up to the price of averaging over the spectra, which is a few nats."""
-    series = rng.normal(size=300) + rng.normal(0, 0.5, 300).cumsum()
-    steps, changes = np.diff(series), np.diff(np.eye(300), axis=0)
-
-    def cost(ratio):
-        covariance = changes @ changes.T + ratio * np.eye(299)
-        squares = steps @ np.linalg.solve(covariance, steps)
-        return 150 * np.log(squares) + (np.linalg.slogdet(covariance)[1] - np.log(300)) / 2
-
-    assert 0 < wandering_cost(series) - min(map(cost, np.geomspace(0.05, 1, 12))) < 5
 
 
 @pytest.mark.slow

@@ -14,10 +14,10 @@ from jaxbreg.core.numerics.linalg import identity, matmul, matvec
 from jaxbreg.data.inputs import whole_number
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.padded import padded
-from jaxbreg.tables.changes.search import WINDOWS_AT_ONCE
-from jaxbreg.tables.changes.series import FLOOR, checked_series
-from jaxbreg.tables.changes.shifts import PAIRED_COLUMNS, RIDGE
+from jaxbreg.tables.changes.series import checked_series
 
+POSITIONS = 512  # scored by one call
+CORRELATED_COLUMNS = 20
 NUMBERS_AT_ONCE = 2**18
 
 
@@ -46,10 +46,10 @@ def change_scores(series: Any, window: int, *, columns: Sequence[str] | None = N
     # The logarithmic tails keep one outlier from hiding a change beside it.
     z = np.arcsinh(Scaling.of(points, np.ones(len(points)))(points) / 3)
     rows, present = np.pad(z, [(window, 0), (0, 0)]), np.arange(len(z) + window) >= window
-    span = WINDOWS_AT_ONCE + 2 * window - 1
+    span = POSITIONS + 2 * window - 1
     scores = []
     with jax.enable_x64(True):
-        for at in range(0, len(z), WINDOWS_AT_ONCE):
+        for at in range(0, len(z), POSITIONS):
             tile, real = (
                 jnp.asarray(padded(a[at : at + span], span)) for a in (rows, 1.0 * present)
             )
@@ -82,14 +82,14 @@ def _score(points: Array, in_x: Array, in_y: Array) -> Array:
     """
     n, m = in_x.sum(), in_y.sum()
     p, q = in_x / jnp.maximum(n, 1), in_y / jnp.maximum(m, 1)
-    mixture, size = (p + q) / 2, 4 * n * m / (n + m + FLOOR)
+    mixture, size = (p + q) / 2, 4 * n * m / (n + m + 1e-9)
     points -= points[len(points) // 2][None]  # so that a constant column is exactly 0
     centred = points - matvec(points.T, mixture)[None]
     spread = jnp.sqrt(matvec(centred.T**2, mixture))
     features = _features(centred / jnp.where(spread > 0, spread, 1)[None])
     features -= matvec(features.T, mixture)[None]
     gram, gap = matmul(features.T * mixture[None], features), matvec(features.T, p - q) / 2
-    ridge = (RIDGE + len(gram) / (size + FLOOR)) * identity(gram)
+    ridge = (0.02 + len(gram) / (size + 1e-9)) * identity(gram)
     solved = jax.scipy.linalg.solve(gram + ridge, jnp.column_stack([gap, gram]), assume_a="pos")
     gain = ((gap + matvec(ridge, solved[:, 0])) * solved[:, 0]).sum()
     # Near an end one window is short. Weighing by size keeps its noise from posing as a change.
@@ -100,7 +100,7 @@ def _features(z: Array) -> Array:
     """Each column, two waves in it, and the products of pairs, all bounded."""
     d = z.shape[1]
     bounded = z * lax.rsqrt(1 + z * z / 9)
-    left, right = np.triu_indices(d) if d <= PAIRED_COLUMNS else 2 * (np.arange(d),)
+    left, right = np.triu_indices(d) if d <= CORRELATED_COLUMNS else 2 * (np.arange(d),)
     return jnp.hstack(
         [bounded, bounded[:, left] * bounded[:, right], jnp.sin(2 * z), jnp.cos(2 * z)]
     )

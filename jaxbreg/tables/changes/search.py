@@ -13,7 +13,7 @@ Gain = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 Move = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 WINDOWS_AT_ONCE = 512
-LEAST_REACH = 4  # splits tried on each side of the last one
+LEAST_REACH = 5  # splits tried on each side of the last one
 
 
 def blocks(rows: int, shortest: int) -> np.ndarray:

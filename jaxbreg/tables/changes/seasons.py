@@ -2,30 +2,46 @@
 
 import numpy as np
 
-from jaxbreg.tables.changes.drift import normal_cost, plain_steps, whitened
-from jaxbreg.tables.changes.series import TINY, clipped
+from jaxbreg.tables.changes.cleaning import clipped
+from jaxbreg.tables.changes.levels import steps_of, without_levels
+from jaxbreg.tables.changes.memory import TINY, drift_cost, normal_cost, whitened
 
 FEWEST_CYCLES, MOST_WAVES = 2.5, 24
 PADDING = 4  # frequencies tried for each row, at least
 FIRST_PRICE, LATER_PRICE = 7.0, 3.0  # nats for a wave, beyond the log of the number of rows
+STEP_PRICE = 3.5  # nats, for each step that competes with a season
 LONG_LEVEL = 12  # rows
+SQUARE = 0.87  # A square wave explains 0.81 of a sine's variance.
 
 
 def season(values: np.ndarray, shortest: int, threshold: float) -> np.ndarray:
     """The sum of the waves, less those that only trace long levels, which are segments."""
-    waves: list[np.ndarray] = []
-    while len(waves) < MOST_WAVES:
-        price = np.log(len(values)) + (LATER_PRICE if waves else FIRST_PRICE)
-        if (wave := _strongest_wave(values - sum(waves), price)) is None:
+    every, quick, prices = np.zeros(len(values)), np.zeros(len(values)), np.zeros(3)
+    for _ in range(MOST_WAVES):
+        price = np.log(len(values)) + (LATER_PRICE if prices.any() else FIRST_PRICE)
+        if (wave := _strongest_wave(values - every, price)) is None:
             break
-        waves.append(wave)
-    none = np.zeros(len(values))
-    quick = [wave for wave in waves if np.diff(wave > 0).mean() > 1 / LONG_LEVEL]
-    # Steps at even intervals make slow waves too, and may show once the quick ones are gone.
-    rest = (values - sum(quick, none))[None]
-    if 0 < len(quick) < len(waves) and len(plain_steps(rest, rest, shortest, threshold)[0]) > 2:
-        return sum(quick, none)
-    return sum(waves, none)
+        is_quick = not _is_slow(wave)
+        every, quick = every + wave, quick + is_quick * wave
+        prices += 0, is_quick * price, price
+        square = np.sign(every - (every.max() + every.min()) / 2)
+        if _is_slow(square) and np.corrcoef(square, every)[0, 1] ** 2 > SQUARE:
+            return 0 * every
+    if prices[1] == prices[2]:
+        return every
+
+    def cost(values: np.ndarray) -> float:
+        (ends,) = steps_of(values[None], shortest, threshold)
+        left, paid = without_levels(values, ends, STEP_PRICE)
+        return min(drift_cost(values), drift_cost(left) + paid)
+
+    # Small steps at even intervals make waves too, so slow ones must beat them.
+    choices = dict(zip(prices, [0 * every, quick, every], strict=True))
+    return choices[min(choices, key=lambda paid: paid + cost(values - choices[paid]))]
+
+
+def _is_slow(wave: np.ndarray) -> bool:
+    return bool(0 < np.count_nonzero(np.diff(wave > 0)) < len(wave) / LONG_LEVEL)
 
 
 def _strongest_wave(values: np.ndarray, price: float) -> np.ndarray | None:
@@ -45,6 +61,6 @@ def _strongest_wave(values: np.ndarray, price: float) -> np.ndarray | None:
     # The terms in time let the wave grow, and correct its frequency.
     terms = np.array([wave.real, wave.imag, time * wave.real, time * wave.imag])
     design = np.vstack([terms[:, 1:] - phi * terms[:, :-1], np.ones(n - 1), time[1:]])
-    sizes = np.linalg.lstsq(design @ design.T, design @ shocks)[0]
+    sizes = np.linalg.lstsq(design @ design.T, design @ shocks, rcond=1e-6)[0]
     gain = normal_cost(whitened(shocks)) - normal_cost(whitened(shocks - sizes[:2] @ design[:2]))
     return sizes[:4] @ terms if gain > price else None

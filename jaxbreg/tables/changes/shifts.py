@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.data.ranks import normal_quantiles
-from jaxbreg.tables.changes.drift import SPANS, drift_cost, past_means
-from jaxbreg.tables.changes.search import WINDOWS_AT_ONCE, best_splits, eliminate, search_cost
-from jaxbreg.tables.changes.series import FLOOR, TINY, filled, ranks_of, standardised
+from jaxbreg.data.ranks import Ranking, normal_quantiles
+from jaxbreg.tables.changes.cleaning import filled
+from jaxbreg.tables.changes.memory import SPANS, drift_cost, past_means
+from jaxbreg.tables.changes.search import best_splits, eliminate, search_cost
 
+WAVES = {2: 6, 20: 4}  # cosines of each column's ranks, for up to this many columns
 PAIRED_COLUMNS, PAIRED_WAVE_COLUMNS, PRINCIPAL_AXES = 20, 4, 8
-WAVES, MORE_WAVES = 4, 6  # cosines of each column's ranks, and those of one or two columns
 RIDGE = 0.03
 MARGIN = 1.0  # nats, for trying several families of features
-TILTS = 2.0 ** np.arange(-2, 3)  # times the normal approximation's best
+INTERVALS_AT_ONCE = 1024
+TILTS = 2 ** np.linspace(-1.5, 2, 6)  # times the normal approximation's best
+NEAR = 25  # rows by which the values may move a change
 
 
 def shift_changes(
@@ -54,17 +56,35 @@ def shift_changes(
         ends = np.sort([*ends, *found])
 
 
+def standardised(values: np.ndarray) -> np.ndarray:
+    """Along the last axis. What is constant but for rounding becomes 0."""
+    values = values - values.mean(-1, keepdims=True)
+    variances = np.vecdot(values, values) / values.shape[-1]
+    values *= ((variances > 1e-10) / np.sqrt(variances + 1e-20))[..., None]
+    return values
+
+
+def ranks_of(columns: np.ndarray) -> np.ndarray:
+    """Middle ranks (d, n), from 0 to 1. A missing cell has the middle one."""
+    ranks = np.full(columns.shape, 0.5, np.float32)
+    for filling, column, present in zip(ranks, columns, ~np.isnan(columns), strict=True):
+        if present.any():
+            ranking = Ranking.of(column[present])
+            filling[present] = ranking.ranks[ranking.of_row]
+    return ranks
+
+
 def _features(columns: np.ndarray) -> list[np.ndarray]:
     """Families of standardised features (k, n), for the level, spread, shape and dependence."""
     (d, n), ranks = columns.shape, ranks_of(columns)
     scores = standardised(normal_quantiles(ranks))
     # The sums of a few squares or products are nearly normal only if no value or row is large.
-    bounded = scores.clip(-2, 2)
+    bounded = scores.clip(-1.5, 1.5)
     factors, (left, right) = bounded / np.sqrt(4 + np.square(bounded).sum(0)), np.triu_indices(d, 1)
     if d > PAIRED_COLUMNS:
         factors = np.linalg.eigh(factors @ factors.T)[1][:, -PRINCIPAL_AXES:].T @ factors
         left, right = np.triu_indices(PRINCIPAL_AXES)
-    count = (MORE_WAVES if d <= 2 else WAVES) if d <= PAIRED_COLUMNS else 0
+    count = next((count for most, count in WAVES.items() if d <= most), 0)
     waves = np.cos(np.pi * np.arange(1, count + 1, dtype=np.float32)[:, None, None] * ranks)
     families = [scores, bounded**2, waves, factors[left] * factors[right]]
     if d <= PAIRED_WAVE_COLUMNS:
@@ -98,7 +118,7 @@ class Families(NamedTuple):
             np.cumsum(family.T / unit, 0, out=sums[1:, place])
         freedom = np.array(freedoms, np.float32)
         if by_differences:  # The rows are then whitened out of sample, which lengthens them.
-            freedom *= 1 + 2 * freedom / n
+            freedom *= 1 + 1.5 * freedom / n
         return cls(sums, places, whitenings, freedom)
 
     def gaps(self, start: np.ndarray, split: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -120,9 +140,11 @@ class Families(NamedTuple):
         single = _evidence_of(np.square(gaps).max(0), 1) - np.log(len(gaps))
         return np.vstack([_evidence_of(chi_squares, self.freedoms[:, None]), single])
 
-    def gain(self, start: np.ndarray, split: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """The best evidence for each split, net of the search."""
-        evidence = self.evidence(self.gaps(start, split, end)).max(0).reshape(split.shape)
+    def gain(
+        self, start: np.ndarray, split: np.ndarray, end: np.ndarray, noise: np.ndarray | int = 1
+    ) -> np.ndarray:
+        """The best evidence for each split, net of the search, if the gaps have this `noise`."""
+        evidence = self.evidence(self.gaps(start, split, end) / noise).max(0).reshape(split.shape)
         return evidence - search_cost(len(self.sums), start, split, end)
 
 
@@ -140,19 +162,19 @@ def _whitening(noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
 def _proposals(columns: np.ndarray, shortest: int, threshold: float) -> list[int]:
     """The ends of intervals that differ from the other rows, as in circular binary segmentation.
 
-    The lengths double, and intervals of one length overlap by two thirds (Kovács's seeded
+    The lengths grow by half, and intervals of one length overlap by two thirds (Kovács's seeded
     intervals). Of those that meet, only the one with the most evidence is kept.
     """
     if (n := columns.shape[1]) < 2 * shortest:
         return []
     families = Families.of(_features(columns), by_differences=True)
-    scales = np.geomspace(shortest, n // 2, int(np.log2(n / shortest)) + 1).astype(int)
+    scales = np.geomspace(shortest, n // 2, int(np.log(n / shortest) / np.log(1.5)) + 1).astype(int)
     grids = [np.linspace(0, n - length, 3 * n // length).astype(int) for length in scales]
     starts, lengths = np.concatenate(grids), np.repeat(scales, [*map(len, grids)])
     ends, errors = starts + lengths, np.sqrt(lengths * (1 - lengths / n), dtype=np.float32)
     # A single change is seldom at an end of the grid, so an interval that needs only one has slack.
     evidence = np.log(lengths) + np.where((starts > 0) & (ends < n), -MARGIN, MARGIN)
-    for some in np.array_split(np.arange(len(starts)), 1 + len(starts) // WINDOWS_AT_ONCE):
+    for some in np.array_split(np.arange(len(starts)), 1 + len(starts) // INTERVALS_AT_ONCE):
         sums = families.sums.take(ends[some], 0) - families.sums.take(starts[some], 0)
         evidence[some] += families.evidence(np.divide(sums.T, errors[some], order="C")).max(0)
     found, taken = [], np.zeros(n, bool)
@@ -184,7 +206,7 @@ def _best_split(columns: np.ndarray, shortest: int, rows: int) -> tuple[int, flo
         evidence.append(_evidence(contrast, row, chi_square, freedom, paid))
     # Ranks cannot see how wide a jump is, so the values may place it better.
     values = np.vstack([*map(filled, columns[~np.isnan(columns).all(1)]), contrasts[0]])
-    row = _likeliest_step(values, max(row - shortest, shortest), min(row + shortest, n - shortest))
+    row = _likeliest_step(values, max(row - NEAR, shortest), min(row + NEAR, n - shortest))
     shuffled, strict = np.max(evidence, 0) - MARGIN
     return row, shuffled, strict
 
@@ -196,7 +218,7 @@ def _evidence(
     n, chi_square = len(contrast), chi_square * _tail_correction(contrast, row)
     left = np.concatenate([part - part.mean() for part in np.split(contrast, [row])])
     # The long-run variance is that of an AR(1), or Bartlett's, if either is clear of its noise.
-    squares, sums = left @ left + FLOOR, past_means(left) * np.minimum(SPANS[:, None], np.arange(n))
+    squares, sums = left @ left + 1e-9, past_means(left) * np.minimum(SPANS[:, None], np.arange(n))
     rho = min(left[1:] @ left[:-1] / squares, 1 - 1 / n)
     short = (1 + rho) / (1 - rho) if rho > n**-0.5 else 1
     long = max(short, *np.vecdot(sums, sums) / SPANS / squares / (1 + np.sqrt(4 * SPANS / (3 * n))))
@@ -217,12 +239,12 @@ def _tail_correction(contrast: np.ndarray, row: int) -> float:
     offsets = tops + np.log(np.exp(exponents - tops[:, None]).mean(1))
     logs = np.log1p(share * np.expm1(exponents - offsets[:, None])).sum(1)
     bound = (tilts * total - offsets * share * n - logs).max()
-    return max(bound, 0) / (total**2 / (2 * n * share * (1 - share)) + FLOOR)
+    return max(bound, 0) / (total**2 / (2 * n * share * (1 - share)) + 1e-9)
 
 
 def _likeliest_step(values: np.ndarray, first: int, last: int) -> int:
     """The row, from `first` to `last`, at which a step explains the most of any one column."""
     n, splits = values.shape[1], np.arange(first, last + 1)
     values = values - values.mean(1, keepdims=True, dtype=float)
-    shares = values.cumsum(1)[:, splits - 1] ** 2 / (np.vecdot(values, values)[:, None] + TINY)
+    shares = values.cumsum(1)[:, splits - 1] ** 2 / (np.vecdot(values, values)[:, None] + 1e-300)
     return int(splits[(shares.max(0) / (splits * (n - splits))).argmax()])

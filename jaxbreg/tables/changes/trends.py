@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbreg.tables.changes.drift import PRICE, normal_cost, of_chosen_columns, wandering_cost
+from jaxbreg.tables.changes.cleaning import clipped, filled
+from jaxbreg.tables.changes.memory import PRICE, TINY, past_means, unpredicted
 from jaxbreg.tables.changes.search import (
     best_splits,
     blocks,
@@ -20,14 +21,15 @@ from jaxbreg.tables.changes.search import (
     windows_of,
     without_weakest,
 )
-from jaxbreg.tables.changes.series import FLOOR, TINY, clipped, filled
 
-BEND_PRICE = 10.0  # nats. A bend costs more than a change, so a kink stays one.
+CHANGE_PRICE = 2.5  # nats, beyond those of the level of the test and of the search
+SLOPE_PRICE, BEND_PRICE = 2.5, 10.0  # nats. A bend costs more than a change, so a kink stays one.
 SLACK = 2.0  # nats by which a change may fall short, and still be scored
 TERMS = 2, 6  # of a segment's polynomial at most: a line or a curve
 DROPPED = 0.2  # the share of the changes that the next segmentation lacks
 FREEDOMS = 6, 100  # of Student's t
 RESOLUTION = 0.1  # of the variance of the steps. A closer fit than this earns little.
+FLOOR = 1e-11  # of a variance, where a column's own is 1
 
 
 class Lines(NamedTuple):
@@ -62,7 +64,7 @@ class Lines(NamedTuple):
         parts = self.squares(start, split), self.squares(split, end), self.squares(start, end)
         local = (parts[0][1] + parts[1][1]) / np.maximum(end - start - 4, 1)[..., None]
         scale = 2 * np.maximum(self.variance, local)  # A lively stretch is not cut up.
-        price = (PRICE + np.log(len(self.phi))) * scale
+        price = (SLOPE_PRICE + np.log(len(self.phi))) * scale
         before, after, whole = (np.minimum(level, line + price) for level, line in parts)
         return (whole - before - after) / scale - self.jump_costs(start, split, end)
 
@@ -86,11 +88,12 @@ def trend_changes(
     values = (values - values.mean(0)) / (scale := values.std(0) + TINY)
     steps = np.array([clipped(own) for own in np.diff(values.T)])
     lines, weights = Lines.of(values, np.zeros(d), steps.var(1) / 2), _weights(steps)
-    price, choice = threshold + PRICE, np.log(d)
+    price, choice = threshold + CHANGE_PRICE, np.log(d)
 
     def gain(start: np.ndarray, split: np.ndarray, end: np.ndarray) -> np.ndarray:
-        gains = of_chosen_columns(lines.gains(start, split, end))
-        return gains @ weights - search_cost(n, start, split, end)
+        gains = lines.gains(start, split, end)
+        # A column takes part if it pays for being chosen. The rest only break ties.
+        return np.maximum(gains - choice, gains / 100) @ weights - search_cost(n, start, split, end)
 
     def scored(ends: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """The penalised cost, the ends and the innovations. The search goes on with this noise."""
@@ -102,8 +105,7 @@ def trend_changes(
         )
         costs, phi, variance, shocks = map(np.array, zip(*fits, strict=True))
         lines = Lines.of(values, phi, variance)
-        windows = windows_of(ends)
-        costs += (lines.jump_costs(*windows) + lines.gains(*windows).clip(0, choice)).sum(0)
+        costs += lines.jump_costs(*windows_of(ends)).sum(0)
         # As in Benjamini and Hochberg's test, the k-th change has k times the level.
         prices = price + np.log(n / np.diff(ends) / np.arange(len(ends) - 1).clip(1))
         return costs @ weights + prices.sum(), ends, shocks
@@ -139,7 +141,7 @@ def _fit(
     n, lengths, eye = len(values), np.diff(ends), np.eye(terms + 1)
     since = rows_since(ends)
     powers = np.vander(2 * since / np.repeat(lengths, lengths) - 1, terms, True).T
-    prices = np.cumsum([0, PRICE + choice, BEND_PRICE + choice, *[PRICE] * terms])[:terms]
+    prices = np.cumsum([0, SLOPE_PRICE + choice, BEND_PRICE + choice, *[PRICE] * terms])[:terms]
 
     def filtered(rows: np.ndarray) -> np.ndarray:
         return np.where(since, rows - phi * np.roll(rows, 1, -1), (1 - phi**2) ** 0.5 * rows)
@@ -148,7 +150,7 @@ def _fit(
         white = filtered(np.vstack([powers, values]))
         grams = np.array([np.add.reduceat(own * white, ends[:-1], 1) for own in white]).T
         # The last row of a Cholesky factor holds what each further power explains, then the rest.
-        factors = np.linalg.cholesky(grams * (1 + FLOOR * eye) + FLOOR * eye)
+        factors = np.linalg.cholesky(grams * (1 + 1e-10 * eye) + FLOOR * eye)
         parts, rest = factors[:, -1, :-1], factors[:, -1, -1:]
         local = np.maximum(variance, rest**2 / (lengths[:, None] - terms).clip(1))
         degrees = (prices - (parts**2).cumsum(1) / (2 * local)).argmin(1)
@@ -160,10 +162,11 @@ def _fit(
         # Each fitted coefficient biases the slope down by about this much.
         phi = np.clip(phi + (degrees + 1).sum() * (1 + phi) / n, 0, 1 - 1 / n)
         variance = np.mean(filtered(residuals)[present] ** 2) + FLOOR
-    shocks = filtered(residuals)
-    cost = _student_cost(shocks[present] ** 2 + floor + FLOOR) + prices[degrees].sum()
-    # The level may also wander under the noise.
-    cost += min(wandering_cost(residuals) + choice - normal_cost(shocks), 0)
+    # The last row is in the model already, so only the rest of a longer mean can add to it.
+    longer = past_means(residuals, since)[1:]
+    longer -= np.outer(longer @ before / (before @ before + TINY), before)
+    shocks, paid = unpredicted(filtered(residuals), longer, PRICE + choice)
+    cost = _student_cost(shocks[present] ** 2 + floor + FLOOR) + paid + prices[degrees].sum()
     return cost, phi, variance, shocks
 
 
