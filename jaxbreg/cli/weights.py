@@ -5,7 +5,7 @@ import warnings
 
 from jaxbreg.config import InputError
 from jaxbreg.data.inputs import encoded
-from jaxbreg.estimators.printing import left_out_remark
+from jaxbreg.estimators.fitted import left_out_remark
 from jaxbreg.estimators.weights.importance_weights import importance_weights
 from jaxbreg.tables.files.samples import chosen_columns, read_samples
 from jaxbreg.tables.files.source import Reading, name_key

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbreg.data.ranks import largest_by_chance
 from jaxbreg.data.rows import Data
 
-# A row is a real point mass if it repeats more than both, and `JUMP` times more than the next.
+# A repeated row is a real point mass if its count exceeds `MOST_COPIES`, `MOST_SHARE` of its
+# sample, and `JUMP` times the count of any row that is not one.
 MOST_COPIES, MOST_SHARE, JUMP = 10, 0.01, 3
 MOST_DRAWN = 0.1  # If the other sample holds more of the repeated rows, they may be point masses.
 FEWEST_DISTINCT = 20  # Fewer distinct rows cannot show how fine their columns are.
@@ -137,7 +139,7 @@ def is_original(values: np.ndarray, origins: np.ndarray | None) -> np.ndarray:
 def _of_shared_column(x: Data, y: Data) -> _Tally | None:
     """The finest column that shows shared observations, whose other cells may have been edited."""
     best, most = None, 0
-    limit = np.sqrt(STANDARD_ERRORS**2 + 2 * np.log(x.points.shape[1]))
+    limit = largest_by_chance(x.points.shape[1], STANDARD_ERRORS)
     for j, (of_x, of_y) in enumerate(zip(x.points.T, y.points.T, strict=True)):
         values, totals = np.unique(np.append(of_x, of_y), return_counts=True)
         if most < len(values) < totals.sum():
@@ -190,7 +192,7 @@ def _most_copies(counts: np.ndarray) -> float:
 
 
 def _are_drawn(counts: np.ndarray) -> bool:
-    """Whether a sample with these counts of some rows draws them too, and is not their source.
+    """Whether a sample with these counts of the other's repeated rows draws them independently.
 
     Poisson counts that are positive with chance h exceed 1 with a chance of at least h² / 2. Half
     of that allows for noise.

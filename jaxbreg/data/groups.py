@@ -16,17 +16,19 @@ from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.frames.encoding import Encoding, category_codes
 from jaxbreg.data.frames.table import TIMES, Column, Table, as_table, label_of
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.ranks import standardised_ranks
+from jaxbreg.data.ranks import largest_by_chance, standardised_ranks
 from jaxbreg.data.rows import Data
 from jaxbreg.extras import require
 
-FEWEST_ROWS, MOST_ROWS, STRETCHES = 40, 2000, 9  # The check reads a run of the middle rows.
+# The check needs the first number of rows, and reads at most the second from the sample's middle.
+FEWEST_ROWS, MOST_ROWS = 40, 2000
+STRETCHES = 9  # It takes a median over so many stretches of those rows.
 # A sort or a trend makes rows that are this share of the sample apart as alike as neighbours.
 DISTANT = 1 / 25
 # Neighbours' mean squared difference must be less than that of other rows by this share of it, by
 # this many standard errors, and by this share of the column's variance.
 ALIKE, STANDARD_ERRORS, LEAST_VARIANCE = 0.25, 3.5, 0.05
-SORTED_STEPS, MOST_KEYS = 0.9, 20  # In a sort key, this share of the steps go one way.
+SORTED_STEPS = 0.9  # In a sort key, this share of the steps go one way.
 
 
 def group_codes(
@@ -175,7 +177,7 @@ def _has_alike_neighbours(sample: Data, other: Data) -> bool:
     far = near + np.median([part.mean(0) for part in np.array_split(excess, STRETCHES)], 0)
     # A column that is nearly constant has few rows that count.
     errors = np.sqrt(np.square(z * z).mean(0) / len(z))
-    least = np.maximum(ALIKE, np.sqrt(STANDARD_ERRORS**2 + 2 * np.log(z.shape[1])) * errors)
+    least = np.maximum(ALIKE, largest_by_chance(z.shape[1], STANDARD_ERRORS) * errors)
 
     def are_alike(near: np.ndarray, others: np.ndarray) -> np.ndarray:
         return others - near > np.maximum(least * others, LEAST_VARIANCE)
@@ -200,7 +202,7 @@ def _sort_keys(points: np.ndarray, categorical: tuple[bool, ...]) -> list[int]:
     steps = np.sign(np.diff(points / 2, axis=0))
     keys: list[int] = []
     tied = np.ones(len(steps), bool)
-    while len(keys) < MOST_KEYS:
+    while len(keys) < points.shape[1]:
         changes = np.abs(steps[tied]).sum(0)
         is_sorted = np.abs(steps[tied].sum(0)) >= (2 * SORTED_STEPS - 1) * changes
         runs = np.append(0, np.cumsum(~tied))

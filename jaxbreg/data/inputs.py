@@ -16,6 +16,7 @@ from jaxbreg.data.frames.encoding import Encoding, origin_of
 from jaxbreg.data.frames.table import LONG, Column, Table, as_table
 from jaxbreg.data.groups import group_codes, recode
 from jaxbreg.data.rows import Data, effective_size, repeats
+from jaxbreg.data.scaling import SMALLEST_SPREAD, Scaling
 
 
 class Inputs(NamedTuple):
@@ -60,6 +61,7 @@ class Inputs(NamedTuple):
         precisions = [rounding.FLOAT64] * width
         if reconcile:
             precisions = _reconcile(samples, encoding, [*map(_float_type, arrays.values())])
+            _require_resolved(samples, encoding.names)
         samples = tuple(s._replace(categorical=_categorical(encoding)) for s in samples)
         if groups is not None:
             codes = group_codes(given, groups, list(counted))
@@ -173,6 +175,19 @@ def _reconcile(
     return precisions
 
 
+def _require_resolved(samples: Sequence[Data], names: Sequence[str]) -> None:
+    for j, name in enumerate(names):
+        column = np.concatenate([sample.points[:, j] for sample in samples])
+        # Only numbers this small can have subnormal gaps between them.
+        if column[np.abs(column) < SMALLEST_SPREAD**0.5].any():
+            (spread,) = Scaling.of(column[:, None], np.ones(len(column))).spread
+            if 0 < spread < SMALLEST_SPREAD:
+                raise ValueError(
+                    f"Most values of {name} differ by less than {SMALLEST_SPREAD:g}, where float64 "
+                    "loses digits. Multiply the column by a large number, or take its logarithm."
+                )
+
+
 def _array_encoding(
     given: Mapping[str, object], samples: Sequence[Data], counted: Sequence[np.ndarray]
 ) -> Encoding:
@@ -234,7 +249,9 @@ def _present(points: np.ndarray, column: int, flag: list[int]) -> np.ndarray:
 
 
 def _float_type(array: np.ndarray) -> np.dtype:
-    narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 8
+    narrow = (
+        jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < rounding.FLOAT64.itemsize
+    )
     return array.dtype if narrow else rounding.FLOAT64
 
 

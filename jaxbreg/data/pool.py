@@ -6,11 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from jaxbreg.data.copies import is_original
-from jaxbreg.data.ranks import Ranking
+from jaxbreg.data.ranks import TINY, Ranking
 from jaxbreg.data.rows import Data, deal
 
 #: The most rows of each sample that a model is fitted to. The others only evaluate it.
 FITTED_ROWS = 20_000
+HEAVIEST_ROWS = 10  # The range of so many weights shows how heavy an unseen row may be.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,7 +80,8 @@ class Pool:
         if the heaviest rows are far apart, which suggests still heavier ones.
         """
         weights = np.stack([self.p, self.q]) * self.observation_share
-        top = np.partition(weights, -min(10, len(self.p)))[:, -10:]
+        count = min(HEAVIEST_ROWS, len(self.p))
+        top = np.partition(weights, -count)[:, -count:]
         heaviest = top.max(1)
         tail = heaviest - np.where(top > 0, top, np.inf).min(1)
         uneven = 2 * np.maximum(heaviest - np.reciprocal(self.sizes, dtype=float), 0) + 6 * tail
@@ -158,7 +160,7 @@ class Pool:
             for values in ranks, np.abs(ranks - 0.5):
                 for side, weights in enumerate((self.p, self.q)):
                     centred = values - weights @ values
-                    independent = self._independent_variance(centred, weights) + 1e-12
+                    independent = self._independent_variance(centred, weights) + TINY
                     effect = self.variance(centred, weights) / independent
                     effects[j, side] = max(effects[j, side], effect)
         return effects

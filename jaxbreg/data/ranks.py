@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 ROUNDING = 1e-9  # A sum of weights may miss a round level by this share of the total.
+TINY = 1e-12  # This keeps a standardised divisor from being 0.
+Z = 1.959964  # This many standard errors make a 95% interval.
 PRIOR_ROWS = 5  # These are added to each bin, so that a rare one cannot dominate its pair.
 ROWS_AT_ONCE = 2048  # The indicators of this many rows' bins stay in a core's cache.
 
@@ -68,6 +70,11 @@ def quantiles(values: np.ndarray, weights: np.ndarray, *levels: float) -> np.nda
 
 def quantile(values: np.ndarray, weights: np.ndarray, level: float = 0.5) -> float:
     return quantiles(values, weights, level)[0]
+
+
+def largest_by_chance(count: int, errors: float) -> float:
+    """The z-score that any of `count` exceeds about as seldom as a single one exceeds `errors`."""
+    return float(np.sqrt(errors**2 + 2 * np.log(count)))
 
 
 def pair_sums(codes: np.ndarray, bins: np.ndarray, weights: np.ndarray) -> np.ndarray:

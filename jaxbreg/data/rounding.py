@@ -15,7 +15,9 @@ FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 PROBED_VALUES, MOST_TIES = 64, 10_000
 FLOAT32_ERROR, FLOAT64_ERROR = 4e-7, 1e-12  # A little arithmetic leaves these relative errors.
 MOST_OFFSET = 250  # An offset of more spreads than this must not make continuous values equal.
-RESIDUE = 1e-12  # Subtracting two equal numbers is taken to leave no more than this.
+RESIDUE = FLOAT64_ERROR  # Subtracting two equal numbers is taken to leave no more than this.
+LARGEST_RESIDUE = 1e-8  # A residue is also less than this share of any real value in its column.
+SEPARATION = 1000  # The gaps between real values are this many times those that rounding leaves.
 
 
 def precision(values: np.ndarray, dtype: np.dtype) -> np.dtype:
@@ -80,7 +82,9 @@ def reconciled_times(columns: Sequence[np.ndarray], origin: int) -> Sequence[np.
     ):
         side[rows] = column
     errors = np.nan_to_num(exact[1] - exact[0])
-    if errors.min() < 0 < errors.max() and 1000 * np.abs(errors).max() < np.median(np.diff(values)):
+    if errors.min() < 0 < errors.max() and SEPARATION * np.abs(errors).max() < np.median(
+        np.diff(values)
+    ):
         return [column - origin for column in joined]
     return columns
 
@@ -135,7 +139,7 @@ def _has_float32_pairs(values: np.ndarray) -> bool:
     paired = close & ~equal
     if close.all() or paired.mean() < 0.1:
         return False
-    wide = np.maximum(1000 * gaps[paired].max(), FLOAT32_ERROR * np.abs(distinct[1:]))
+    wide = np.maximum(SEPARATION * gaps[paired].max(), FLOAT32_ERROR * np.abs(distinct[1:]))
     members = np.r_[distinct[:-1][paired][:PROBED_VALUES], distinct[1:][paired][:PROBED_VALUES]]
     return bool((close | (gaps > wide)).all()) and any(_is_long(value, 11) for value in members)
 
@@ -168,7 +172,7 @@ def _tolerance(values: np.ndarray, distinct: np.ndarray, dtype: np.dtype) -> np.
     # Zero has no last place. Tiny values are residues if all others are many times larger.
     magnitudes = np.abs(distinct)
     tiny = magnitudes < RESIDUE
-    isolated = magnitudes[tiny].max(initial=0) < 1e-8 * magnitudes[~tiny].min(initial=np.inf)
-    if isolated and not tiny.all():
-        accumulated[size < RESIDUE] = min(2 * RESIDUE, 2e-8 * magnitudes[~tiny].min())
+    largest = LARGEST_RESIDUE * magnitudes[~tiny].min(initial=np.inf)
+    if magnitudes[tiny].max(initial=0) < largest < np.inf:
+        accumulated[size < RESIDUE] = 2 * min(RESIDUE, largest)
     return np.minimum(np.maximum(4 * np.spacing(size), accumulated), 0.5)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbreg.core.sample import Sample
+from jaxbreg.data.ranks import ROUNDING
 
 #: A table of counts is expanded to its raw rows if they are at most this many rows and cells.
 EXPANDED_ROWS, EXPANDED_CELLS = 200_000, 20_000_000
@@ -32,11 +33,11 @@ class Data(NamedTuple):
 
     @property
     def are_counts(self) -> bool:
-        return self.size > effective_size(self.weights) * (1 + 1e-9)
+        return self.size > effective_size(self.weights) * (1 + ROUNDING)
 
     @property
     def equally_weighted(self) -> bool:
-        return bool(np.ptp(self.weights) <= 1e-9 * self.weights[0])
+        return bool(np.ptp(self.weights) <= ROUNDING * self.weights[0])
 
     @property
     def observation_share(self) -> np.ndarray:

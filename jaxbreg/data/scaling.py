@@ -1,19 +1,27 @@
-"""Coordinates that do not depend on the data's units, and that outliers do not move."""
+"""Coordinates that no units and no outliers move, and the rows that lie far out in them."""
 
 import dataclasses
+import numbers
 import sys
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxbreg.core.numerics.pytree import pytree_dataclass
-from jaxbreg.core.outlyingness import SD_PER_MAD
-from jaxbreg.core.standardise import far_distance
-from jaxbreg.data.ranks import quantile
+from jaxbreg.core.outlyingness import SD_PER_MAD, TIED_SHARE
+from jaxbreg.core.sample import Sample
+from jaxbreg.core.standardise import OUTLIER_SDS, bulks_of_samples, far_distance
+from jaxbreg.core.tiles import pad
+from jaxbreg.data.ranks import quantile, quantiles
+from jaxbreg.data.rounding import FLOAT32_ERROR
+from jaxbreg.data.rows import Data
 
 LARGEST, LARGEST_IN_FLOAT32 = 1e100, 1e12  # Cubes of these coordinates are still finite.
+#: Gaps between values that vary by less are often subnormal, which XLA takes for 0.
+SMALLEST_SPREAD = 1e-304
 SINGULAR = 1e-10  # A standardised variance below this is only rounding.
 
 
@@ -80,7 +88,8 @@ class Scaling:
             jnp.asarray(part, points.dtype)[None, kept]
             for part in (self.centre, self.remainder, self.spread)
         )
-        rounded = lax.reduce_precision(centre / 2, jnp.finfo(points.dtype).nexp, 23)
+        bits = jnp.finfo(points.dtype).nexp, jnp.finfo(jnp.float32).nmant
+        rounded = lax.reduce_precision(centre / 2, *bits)
         columns = points if len(kept) == points.shape[1] else points[:, kept]
         # Without the barrier, XLA would add two constants together first.
         gaps = lax.optimization_barrier(columns / 2 - rounded) - remainder / 2
@@ -140,3 +149,67 @@ def moments(z: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     centred = (z - mean) * np.sqrt(weights)[:, None]
     covariance = centred.T @ centred
     return mean, covariance + np.diag(np.diag(covariance) < SINGULAR)
+
+
+def without_outliers(sample: Data, contamination: float | str) -> tuple[Data, float]:
+    """The rest of the sample, and the share set aside, which is at most `contamination`."""
+    most = 0.5 if contamination == "auto" else contamination
+    if not isinstance(most, numbers.Real) or not 0 <= float(most) <= 0.5:
+        raise ValueError(f'contamination is a share from 0 to 0.5, or "auto"; got {most!r}.')
+    if not most:
+        return sample, 0.0
+    sample = sample.expanded()
+    aside = outlying(sample, float(most))
+    return sample.only(~aside), float(sample.weights[aside].sum())
+
+
+def outlying(sample: Data, most: float, scale: np.ufunc = np.positive) -> np.ndarray:
+    """A mask of the rows that lie far from the bulk, or of the farthest, up to the share `most`.
+
+    A long tail is followed on this `scale` of the distances.
+    """
+    points, weights, *_ = sample
+    cells = Scaling.of(points, weights, if_tied=0.25)(points)
+    white = cells.copy()
+    # A discrete column keeps its own units, so that a rare category is not far.
+    if (smooth := weights @ (cells == 0) <= TIED_SHARE * weights.sum()).any():
+        white[:, smooth], cells[:, smooth] = _against_bulk(cells[:, smooth], weights)
+    # Among many columns, the whole row's distance would hide one extreme cell.
+    of_rows, of_cells = np.linalg.norm(white, axis=1), np.abs(cells).max(1, initial=0)
+    distances = np.maximum(
+        _relative_to_limit(scale(of_rows), weights, scale(far_distance(white.shape[1]))),
+        _relative_to_limit(scale(of_cells), weights, scale(OUTLIER_SDS + 2)),
+    )
+    farthest = np.argsort(-distances)[: np.count_nonzero(distances > 1)]
+    aside = np.zeros(len(points), bool)
+    aside[farthest] = np.cumsum(weights[farthest]) <= most * (1 + FLOAT32_ERROR)
+    return aside
+
+
+def _against_bulk(z: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whitened by their bulk, and standardised by it column by column."""
+    centre, factor = _bulk(z, weights)
+    gaps, white = z - centre, np.zeros_like(z)
+    # Most rows may obey an exact relation, as prices with no discount do. The bulk of the rows
+    # inside the first one shows that, and the column that follows from others is left out.
+    inside = np.linalg.norm(np.linalg.solve(factor, gaps.T), axis=0) <= far_distance(len(centre))
+    free = np.diag(_bulk(z, weights * inside)[1]) ** 2 > SINGULAR
+    white[:, free] = np.linalg.solve(np.linalg.qr(factor[free].T).R.T, gaps[:, free].T).T
+    return white, gaps / np.linalg.norm(factor, axis=1)
+
+
+def _bulk(z: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and Cholesky factor of the normal from which a robust fit would start."""
+    with jax.enable_x64(True):
+        return jax.device_get(bulks_of_samples(pad([Sample(z, weights)]), True)[0])
+
+
+def _relative_to_limit(distances: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
+    """Distances over the outlier limit, which is `least` unless a long tail raises it."""
+    limit = max(least, quantile(distances, weights))
+    while True:
+        inside = distances <= limit
+        middle, high = quantiles(distances[inside], weights[inside], 0.5, 0.95)
+        if (raised := middle + 3 * (high - middle)) <= limit:
+            return distances / limit
+        limit = raised

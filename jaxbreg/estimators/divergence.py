@@ -18,17 +18,23 @@ from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.gaps import grid_note
 from jaxbreg.data.groups import dependence_note
 from jaxbreg.data.inputs import checked_pair, generator
-from jaxbreg.data.outliers import without_outliers
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data, as_samples
+from jaxbreg.data.scaling import without_outliers
 from jaxbreg.estimators import readout
-from jaxbreg.estimators.fitted import FittedModel, Function
-from jaxbreg.estimators.kernels.methods import difference_norm
-from jaxbreg.estimators.kernels.telescoping import Telescope, kl_of_chain
-from jaxbreg.estimators.methods import FitOptions
-from jaxbreg.estimators.phi import JENSEN_SHANNON, KL, L1, PEARSON, SQUARED_HELLINGER, Phi
-from jaxbreg.estimators.printing import summary
-from jaxbreg.estimators.readout import Estimate
+from jaxbreg.estimators.fitted import FittedModel, Function, summary
+from jaxbreg.estimators.kernel_methods import difference_norm
+from jaxbreg.estimators.ratios import FitOptions
+from jaxbreg.estimators.readout import (
+    JENSEN_SHANNON,
+    KL,
+    L1,
+    PEARSON,
+    SQUARED_HELLINGER,
+    Estimate,
+    Phi,
+)
+from jaxbreg.estimators.telescoping import Telescope, kl_of_chain
 
 # Each divergence's name in print, its φ, and what turns E_q φ(r) into it.
 NAMED: dict[str, tuple[str, Phi, Callable[[float], float]]] = {
@@ -202,20 +208,20 @@ def _power(kind: Any) -> float:
 
 
 def _l1_of_model(x: Data, y: Data, options: FitOptions) -> tuple[FittedModel, Estimate]:
-    named, fit = options.fit_model(x, y)
+    function, fit = options.fit_model(x, y)
     if np.isnan(fit.l1):
         raise ValueError(f'{options.model} has no L1 beyond two columns. Use method="lsdd".')
     assert options.model is not None
     with jax.enable_x64(True):
-        found = uncertainty(
+        errors = uncertainty(
             options.score_of_model,
             options.model,
             fit,
             *as_samples(x, y),
             penalty=options.penalty,
         )
-        low, high = np.asarray(found.l1_interval)
+        low, high = np.asarray(errors.l1_interval)
     value, pool = float(fit.l1), Pool(x, y)
     widening = np.sqrt(pool.design_effects().max())
     low, high = (value + widening * (end - value) for end in (low, high))
-    return named, Estimate.within(value, low, high, 2)
+    return function, Estimate.within(value, low, high, 2)

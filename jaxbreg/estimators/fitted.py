@@ -1,4 +1,4 @@
-"""A fitted result: a pure function of encoded rows, and the encoding that makes those rows.
+"""Results: a pure function of encoded rows with the encoding that makes them, and how they print.
 
 The plainest such function is a model with its fitted parameters.
 """
@@ -178,3 +178,11 @@ def log_ratio(ratio: Values, relative: float | Array) -> Array:
         log -= LARGEST_LOG * ~positive
     log = jnp.clip(log, -LARGEST_LOG, LARGEST_LOG)
     return log + jnp.log((1 - relative) / jnp.maximum(1 - relative * jnp.exp(log), RELATIVE_MARGIN))
+
+
+def summary(head: str, *details: str, left_out: Sequence[str]) -> str:
+    return "\n  ".join([head, *filter(None, [*details, left_out_remark(left_out)])])
+
+
+def left_out_remark(names: Sequence[str]) -> str:
+    return f"left out as identifiers or free text: {', '.join(names)}" if names else ""

@@ -6,32 +6,129 @@ and φ′(r) is its witness function. It is biased upwards on the rows that r wa
 held-out rows its expectation is a lower bound for any r.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxbreg.core.numerics.compiling import jit
+from jaxbreg.core.numerics.tracing import traced
 from jaxbreg.core.thinning import random_stream
 from jaxbreg.data.pool import Pool
+from jaxbreg.data.ranks import ROUNDING, TINY, Z
 from jaxbreg.data.scaling import Scaling
-from jaxbreg.estimators.phi import L1, WITNESS_LOG, Phi
+from jaxbreg.estimators.fitted import LARGEST_LOG
+from jaxbreg.estimators.padded import TILE, in_float64, in_tiles
 
-Z = 1.959964  # This many standard errors make a 95% interval.
+#: A witness sees log-ratios up to this size, beyond which r φ′(r) − φ(r) is lost to rounding.
+WITNESS_LOG = 12
+STEP = 1e-5  # A central difference is most accurate with about this relative step.
 #: The lower end tries the log-ratio clipped at each of these, which trades bias against variance.
-LOG_LIMITS = 2, 3.5, 5, 7, WITNESS_LOG
+LOG_LIMITS = np.linspace(2, WITNESS_LOG, 6)
 #: A standard normal has these means in its four quarters.
 NORMAL_QUARTERS = np.array([-1.27, -0.325, 0.325, 1.27])
-#: The estimate's weights on the plug-in, the bound as fitted, and the bound as held out. The mean
-#: of the bounds would suit a complete model. A search also leaves terms out, so the upper one gets
-#: more. The plug-in varies least, which helps where the model is simple.
-BLEND = np.array([1, 3, 1]) / 5
+#: The estimate's weights on the bound as fitted, and as held out. Their mean would suit a complete
+#: model. A search also leaves terms out, so the upper one gets more.
+BLEND = 3, 1
 #: For an unbounded φ one row can dominate a bound, so that is held to these times the plug-in.
 NEAR_PLUG_IN = 0.9, 1.25
-#: The log-ratio may be too small by this share of its error, which was set for 95% coverage.
-ERROR_SHARE = 0.35
+#: For 95% coverage, the upper end adds this share of the gap between the two bounds to the one as
+#: fitted, or lets the log-ratio be too small by this share of its error.
+GAP_SHARE, ERROR_SHARE = 1 / 3, 0.5
 #: A divergence may be infinite if this share of a sample lies where the other cannot resolve r.
 UNRESOLVED_SHARE = 0.2
+SEVERAL_ROWS = 5  # Any tail may have fewer rows than this beyond the other sample's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Phi:
+    """A convex function of an array of ratios, which is 0 at 1. It may use NumPy or JAX."""
+
+    fn: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        ratios = np.logspace(-3, 3, 121)
+        try:
+            values = self._values(ratios)
+            slopes = np.diff(values) / np.diff(ratios)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"phi must map an array of ratios to an array: {error}") from None
+        is_convex = (np.diff(slopes) >= -STEP * (1 + np.abs(slopes[1:]))).all()
+        if not is_convex or abs(self._values(np.ones(1))[0]) > ROUNDING:
+            raise ValueError("phi must be finite and convex on the positive numbers, and 0 at 1.")
+
+    def _values(self, ratios: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(True), np.errstate(over="ignore"):
+            return np.asarray(self.fn(ratios), float)
+
+    @cached_property
+    def slopes(self) -> Callable[[np.ndarray], np.ndarray]:
+        """φ′, by autodiff if φ traces, and otherwise by central differences."""
+        try:
+            with in_float64():
+                trace = traced(self.fn, np.ones(TILE))
+        except Exception:  # NumPy code fails on a tracer in many ways.
+            return self._differences
+        return partial(in_tiles, partial(_derivative, trace))
+
+    def _differences(self, ratios: np.ndarray) -> np.ndarray:
+        rise = self._values(ratios * (1 + STEP)) - self._values(ratios * (1 - STEP))
+        return rise / (2 * STEP * ratios)
+
+    @cached_property
+    def _tangent(self) -> float:
+        """The slope at 1, or the mean of its two sides at a kink."""
+        return float(self._differences(np.ones(1))[0])
+
+    def pooled(self, log: np.ndarray) -> np.ndarray:
+        """The integrand under (p + q) / 2. Subtracting φ's tangent at 1 keeps it positive."""
+        ratios = np.exp(np.clip(log, -LARGEST_LOG, LARGEST_LOG))
+        return 2 * (self._values(ratios) - self._tangent * (ratios - 1)) / (1 + ratios)
+
+    def witness(
+        self, log: np.ndarray, deviation: np.ndarray | float = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The terms of the variational bound under p and under q."""
+        if self is L1:
+            # Near r = 1, leaving a row out would always flip a hard sign, so this one is smooth.
+            sign = np.tanh(log / (deviation + ROUNDING))
+            return sign, sign
+        ratios = np.exp(np.clip(log, -WITNESS_LOG, WITNESS_LOG))
+        slopes = self.slopes(ratios)
+        return slopes, ratios * slopes - self._values(ratios)
+
+    def is_unbounded(self, sign: int) -> bool:
+        """Whether mass of p where q has none makes it infinite. With sign −1, the reverse."""
+        near, far = self.pooled(sign * np.array([LARGEST_LOG / 2, LARGEST_LOG]))
+        return not far <= 1.01 * near + STEP
+
+
+@partial(jit, serial=True)
+def _derivative(fn: Callable[[Array], Array], ratios: Array) -> Array:
+    ratios = jnp.where(ratios > 0, ratios, 1)  # Padding is 0, where φ′ may not be finite.
+    return jax.jvp(fn, (ratios,), (jnp.ones_like(ratios),))[1]
+
+
+def _kullback_leibler(r: Any) -> Any:
+    return r * r.__array_namespace__().log(r)
+
+
+def _jensen_shannon(r: Any) -> Any:
+    xp = r.__array_namespace__()
+    return (xp.log(2 / (1 + r)) - r * xp.log1p((1 / r - 1) / 2)) / 2
+
+
+L1 = Phi(lambda r: abs(r - 1))
+KL = Phi(_kullback_leibler)
+JENSEN_SHANNON = Phi(_jensen_shannon)
+PEARSON = Phi(lambda r: (r - 1) ** 2)
+SQUARED_HELLINGER = Phi(lambda r: (r**0.5 - 1) ** 2 / 2)
 
 
 class Evaluation(NamedTuple):
@@ -65,6 +162,11 @@ class Evaluation(NamedTuple):
         part = self._replace(values=values[rows], held_out=held_out[rows])
         return Evaluation(pool, values, held_out, deviation, self.rejected, self.unexplained, part)
 
+    def logistic_score(self, logs: np.ndarray) -> float:
+        """The mean loss, in nats, of telling each row's sample by these log-ratios."""
+        sides = np.sign(self.pool.q - self.pool.p)
+        return float(self.pool.mixture @ np.logaddexp(0, sides * logs))
+
     def beyond_range(self, sign: int = 1) -> np.ndarray:
         """The rows of x whose log-ratio exceeds 1 and every y's. With sign −1, the reverse."""
         this, other = (self.pool.p, self.pool.q)[::sign]
@@ -76,7 +178,7 @@ class Evaluation(NamedTuple):
     def far_outside(self, sign: int = 1) -> np.ndarray:
         """The rows of x far outside y's range in a column, if there are more than chance gives."""
         this, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
-        _, some = self.fitted.pool.thinned(random_stream(), 2500)
+        _, some = self.fitted.pool.thinned(random_stream(), TILE)
         margins = 3 * Scaling.of(some.points, some.mixture).spread
         outside = np.zeros_like(this)
         for column, margin in zip(self.pool.points.T, margins, strict=True):
@@ -106,7 +208,7 @@ class Estimate(NamedTuple):
 
 def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
     fitted, is_bounded = everywhere.fitted, not (phi.is_unbounded(1) or phi.is_unbounded(-1))
-    most = phi.pooled(np.array([-1e3, 1e3])).mean() if is_bounded else math.inf
+    most = phi.pooled(np.array([-np.inf, np.inf])).mean() if is_bounded else math.inf
     if fitted.rejected is not None:
         # No difference was found. The upper end is the rejected model's value plus a margin.
         margin = Z * math.sqrt(sum(1 / size for size in fitted.pool.sizes))
@@ -115,16 +217,14 @@ def from_ratio(phi: Phi, everywhere: Evaluation) -> Estimate:
         return Estimate.within(0, 0, high + fitted.pool.unseen.sum(), most)
 
     pool, values, *_ = everywhere
-    plug_in, bounds = pool.mixture @ phi.pooled(values), np.maximum(_bounds(phi, everywhere), 0)
+    plug_in = pool.mixture @ phi.pooled(values)
+    value = np.average(np.maximum(_bounds(phi, everywhere), 0), weights=BLEND)
     # The fit's error depends on the rows that it was fitted to, so they set the upper end. The gap
-    # between their two bounds is twice what the fit's noise costs, which more rows would regain.
+    # between their two bounds grows with what the fit's noise costs, which more rows would regain.
     seen, unseen = _bounds(phi, fitted)
-    unlearnt, shrinkage = max(seen - max(unseen, 0), 0) / 2, _gain_from_error(phi, fitted)
-    if is_bounded:
-        value = BLEND @ [plug_in, *bounds]
-    else:
-        bound = np.average(bounds, weights=BLEND[1:])
-        value = (plug_in + np.clip(bound, *(plug_in * factor for factor in NEAR_PLUG_IN))) / 2
+    unlearnt, shrinkage = GAP_SHARE * max(seen - max(unseen, 0), 0), _gain_from_error(phi, fitted)
+    if not is_bounded:
+        value = (plug_in + np.clip(value, *(plug_in * factor for factor in NEAR_PLUG_IN))) / 2
         unlearnt, shrinkage = min(unlearnt, plug_in / 2), min(shrinkage, plug_in / 2)
     if (np.sign(values) == np.sign(pool.p - pool.q)).all():
         # The samples are apart, so the held-out bound falls short only by rows unlike all others.
@@ -159,7 +259,7 @@ def _lower_end(phi: Phi, evaluation: Evaluation) -> float:
     """
     pool, ends = evaluation.pool, []
     largest = np.abs(evaluation.held_out).max()
-    for limit in np.unique(np.minimum(LOG_LIMITS if phi is not L1 else LOG_LIMITS[-1], largest)):
+    for limit in np.unique(np.minimum(LOG_LIMITS if phi is not L1 else WITNESS_LOG, largest)):
         terms = phi.witness(np.clip(evaluation.held_out, -limit, limit), evaluation.deviation)
         bound, error = pool.difference(*terms)
         ends.append(bound - Z * error - np.ptp(terms, axis=1) @ pool.unseen)
@@ -172,8 +272,7 @@ def _gain_from_error(phi: Phi, evaluation: Evaluation) -> float:
     The mean square of that error is about four times the held-out rows' excess in logistic score.
     """
     pool, values, held_out, *_ = evaluation
-    sides = np.sign(pool.q - pool.p)
-    excess = pool.mixture @ (np.logaddexp(0, sides * held_out) - np.logaddexp(0, sides * values))
+    excess = evaluation.logistic_score(held_out) - evaluation.logistic_score(values)
     # A linear fit has this much excess, and the standard error allows for that already.
     excess -= sum(1 / size for size in pool.sizes) / 2
     moved = values + np.copysign(ERROR_SHARE * math.sqrt(4 * max(excess, 0)), values)
@@ -197,7 +296,7 @@ def _model_error(phi: Phi, evaluation: Evaluation) -> float:
         )
         centred = terms - np.average(terms, weights=weights)
         # Sampling weights add variance if the heavy rows are those with the extreme terms.
-        design_effect = max(pool.variance(centred, sampled) / (sampled @ centred**2 + 1e-300), 1)
+        design_effect = max(pool.variance(centred, sampled) / (sampled @ centred**2 + TINY), 1)
         # The last term allows for an overlap too small for any row to have fallen in it.
         variance += design_effect * np.average(centred**2, weights=weights) / size + (2 / size) ** 2
     return math.sqrt(variance)
@@ -211,6 +310,6 @@ def _outside_share(phi: Phi, evaluation: Evaluation, sign: int) -> float:
     """
     pool, values, _, deviation, *_ = evaluation
     beyond, terms = evaluation.beyond_range(sign), pool.mixture * phi.pooled(values)
-    unsure = np.count_nonzero(beyond & (deviation > 1)) >= 5
-    heavy = np.count_nonzero(beyond) >= 5 and terms[beyond].sum() > terms.sum() / 2
+    unsure = np.count_nonzero(beyond & (deviation > 1)) >= SEVERAL_ROWS
+    heavy = np.count_nonzero(beyond) >= SEVERAL_ROWS and terms[beyond].sum() > terms.sum() / 2
     return 2 * pool.mixture[beyond & (unsure or heavy) | evaluation.far_outside(sign)].sum()

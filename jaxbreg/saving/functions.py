@@ -36,10 +36,6 @@ from jaxbreg.estimators.density.kernel_average import (
 )
 from jaxbreg.estimators.density.penalised_density import GridDensity
 from jaxbreg.estimators.fitted import FittedModel, Function
-from jaxbreg.estimators.kernels.normal_scores import KNOT_SCORES, NormalScores
-from jaxbreg.estimators.kernels.telescoping import Telescope
-from jaxbreg.estimators.kernels.waymarks import Correction, Normal
-from jaxbreg.estimators.learner import candidates
 from jaxbreg.estimators.learner.terms import (
     NO_KEY,
     Bumps,
@@ -52,10 +48,15 @@ from jaxbreg.estimators.learner.terms import (
     TermSum,
     Tree,
     Trees,
+    boxes,
+    bumps,
+    monomials,
     padded_keys,
 )
 from jaxbreg.estimators.learner.view import Coordinates, in_slots
 from jaxbreg.estimators.padded import padded
+from jaxbreg.estimators.telescoping import Telescope
+from jaxbreg.estimators.waymarks import KNOT_SCORES, Correction, Normal, NormalScores
 from jaxbreg.saving import Record
 
 SYSTEMS = "clipped", "faded", "ranked"
@@ -161,17 +162,17 @@ def _read_term(record: Record, coordinates: Coordinates) -> Iterator[Term]:
     slots, (slot_count, most_knots) = coordinates.slots, coordinates.knots.shape
     match record["kind"]:
         case "products":
-            products = candidates.monomials(SYSTEMS.index(record["system"]), *record["factors"] + 1)
+            products = monomials(SYSTEMS.index(record["system"]), *record["factors"] + 1)
             weights = record["weights"] / products.scales[: len(record["weights"])]
             yield Linear(products, padded(weights, len(products.scales)))
         case "kernels":
-            bumps = candidates.bumps(slot_count, slots[record["axes"]], 1, record["centres"])
-            bumps.sharpness[slots[record["axes"]]] = record["inverse_widths"]
-            yield Linear(bumps, padded(record["weights"], len(bumps.heights)))
+            basis = bumps(slot_count, slots[record["axes"]], 1, record["centres"])
+            basis.sharpness[slots[record["axes"]]] = record["inverse_widths"]
+            yield Linear(basis, padded(record["weights"], len(basis.heights)))
         case "steps":
             bounds = np.stack([record["lows"], record["highs"]]).T
-            boxes = candidates.boxes(slots[record["axes"]], bounds)
-            yield Linear(boxes, padded(record["weights"], boxes.lows.shape[1]))
+            steps = boxes(slots[record["axes"]], bounds)
+            yield Linear(steps, padded(record["weights"], steps.lows.shape[1]))
         case "lookup":
             values = padded_keys(record["values"])
             effects, otherwise = padded(record["effects"], len(values)), record["otherwise"]
@@ -259,7 +260,7 @@ def write_chain(chain: Telescope) -> Record:
     """Each standardised column is mapped linearly between its `knots`, unless it has only one.
 
     The log-ratio is the sum of the normals' logarithms, with alternating signs, and of the kernel
-    sums, over the number of pairs of normals.
+    sums, over the number of pairs of normals. Far from every normal it is `far_log`, if any.
     """
     scores, normals, kernels = chain.scores, chain.normals, chain.corrections
     counts = [len(np.unique(knots)) for knots in scores.knots.T]
@@ -273,6 +274,7 @@ def write_chain(chain: Telescope) -> Record:
         "slopes": [scores.slopes[: count + 1, j] for j, count in enumerate(counts)],
         "at_first_knots": scores.first,
         "normals": {"means": normals.mean, "whitenings": normals.whitening, "peaks": normals.level},
+        **({} if chain.far_log is None else {"far_log": chain.far_log}),
         "kernel_sums": {
             "means": kernels.frame.mean,
             "whitenings": kernels.frame.whitening,
@@ -305,6 +307,7 @@ def _read_chain(record: Record) -> Telescope:
         corrections=Correction(
             frames, sums["centres"], sums["widths"], sums["offsets"], sums["weights"]
         ),
+        far_log=record.get("far_log"),
         margin=0.0,
         links=record["links"],
         gap=record["unbridged_because"],

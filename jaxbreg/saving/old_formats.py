@@ -194,6 +194,11 @@ def _grid(old: SimpleNamespace) -> Record:
     }
 
 
+def _chain(old: Any) -> Record:
+    old.far_log = None
+    return write_chain(old)
+
+
 def _term_sum(old: SimpleNamespace) -> Record:
     fields = _term_part(old.coordinates), old.intercept, tuple(map(_term_part, old.terms))
     return write_terms(TermSum(*fields, old.labels))
@@ -283,7 +288,7 @@ FUNCTIONS = {
     "NamedLogRatio": lambda old: _named_model(old.ratio),
     "KernelLogRatio": _kernel_ratio,
     "KernelDifferenceFit": _kernel_difference,
-    "Telescope": write_chain,
+    "Telescope": _chain,
     "KDE": _rows,
     "KernelAverage": _rows,
     "PenalisedDensity": _grid,

@@ -17,7 +17,7 @@ from jaxbreg.estimators.permutation.two_sample_test import (
     TwoSampleTest,
     run_test,
 )
-from jaxbreg.estimators.phi import L1
+from jaxbreg.estimators.readout import L1
 from jaxbreg.tables.compare import (
     FEW_PERMUTATIONS,
     PERMUTATIONS,

@@ -124,3 +124,15 @@ def test_the_ends_of_float64_are_units_like_any_other(unit, digits, rng):
         ]
 
     assert results(unit * x, unit * y) == approx(results(x, y), rel=0.02)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-307, 0), (1e-318, 0), (1e-308, 1e-300)])
+def test_a_column_too_small_to_resolve_is_refused(scale, offset, pair):
+    x, y = (np.c_[sample, offset + scale * sample] for sample in pair)
+    with pytest.raises(ValueError, match="Most values of column 1 differ by less than"):
+        jb.l1_distance(x, y)
+
+
+def test_the_smallest_column_that_is_accepted_keeps_its_accuracy(pair):
+    tiny = jb.l1_distance(*(sample * 1e-304 for sample in pair))
+    assert tiny.value == approx(jb.l1_distance(*pair).value, abs=1e-4)

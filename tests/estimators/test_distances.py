@@ -7,7 +7,7 @@ from helpers import approx
 from scipy import integrate, stats
 
 import jaxbreg as jb
-from jaxbreg.estimators.phi import Phi
+from jaxbreg.estimators.readout import Phi
 from scripts.problems import synthetic
 
 

@@ -48,7 +48,7 @@ def test_blocks_are_equal_and_hold_each_observation_once(of_x, of_y, rng):
     samples = (jb.Sample(np.arange(len(own)), own, sum(own)) for own in (of_x, of_y))
     x, y, _ = checked_pair(*samples, None)
     units = Units.of(x, y, [observation_counts(sample, rng) for sample in (x, y)], rng)
-    rows, blocks, counts = units.entries
+    rows, blocks, counts = units.rows, units.places, units.counts
     (size,) = set(np.bincount(blocks, counts))
     assert (np.bincount(rows, counts, len(of_x + of_y)) <= of_x + of_y).all()
     assert ((rows < len(of_x)) == (blocks < units.of_x)).all()

@@ -23,6 +23,12 @@ def correlated(rng, nats, pairs=3, n=5000):
     return np.c_[a, rho * a + np.sqrt(1 - rho**2) * noise], rng.normal(size=(n, 2 * pairs))
 
 
+def spoilt(rng, sample, centre=0.0, scale=1e6, share=0.02):
+    """A share of the rows is replaced by outliers."""
+    count = round(share * len(sample))
+    return np.r_[rng.normal(centre, scale, sample[:count].shape), sample[count:]]
+
+
 ROTATION = stats.ortho_group.rvs(6, random_state=0)
 CASES = {
     "spike": lambda r: (r.normal(0, 1e-6, 10_000), r.normal(size=10_000), normal_kl(1e-6)),
@@ -35,6 +41,10 @@ CASES = {
     "collinear": lambda r: (
         *r.normal(0, [[[1e-3]], [[1]]], (2, 5000, 1)) * [1, 2],
         normal_kl(1e-3),
+    ),
+    "outliers": lambda r: (
+        *(spoilt(r, s) for s in r.normal(0, [[1e-4], [1]], (2, 5000))),
+        0.98 * normal_kl(1e-4),
     ),
     "weighted": lambda r: (
         r.normal(0, 1e-4, 5000),
@@ -68,6 +78,25 @@ def test_it_says_where_the_links_cannot_bridge(make, reason, rng):
     assert reason in kl.note
 
 
+@pytest.mark.parametrize("shift", [1.4, 3])
+@pytest.mark.parametrize(
+    ("of_x", "of_y"),
+    [((1e9, 1), None), ((0, 1e6), None), ((12, 1), None), (None, (1e3, 1)), ((1e3, 1), (1e3, 1))],
+)
+def test_extreme_rows_count_for_their_own_mass(shift, of_x, of_y, rng):
+    x, y = rng.normal(size=(2, 2000, 3)) + [[[shift, 0, 0]], [[0, 0, 0]]]
+    x, y = (spoilt(rng, s, *law) if law else s for s, law in ((x, of_x), (y, of_y)))
+    truth = 0.98 * (4 * stats.norm.cdf(shift / 2) - 2) + 0.04 * (of_x != of_y)
+    assert jb.l1_distance(x, y, **CHAIN).value == approx(truth, abs=0.1)  # 3.5 standard errors
+
+
+def test_a_chain_does_not_extrapolate_past_the_outliers_that_cover_x(rng):
+    x, y = spoilt(rng, rng.normal(0, 5, 4000), 0, 100), spoilt(rng, rng.normal(size=4000), 0, 100)
+    grid, wide = np.linspace(-40, 40, 8001), stats.norm(0, 100).pdf
+    p, q = (0.98 * stats.norm.pdf(grid, 0, scale) + 0.02 * wide(grid) for scale in (5, 1))
+    assert jb.divergence(x, y, "kl", **CHAIN).value == approx(p @ np.log(p / q) / 100, rel=0.3)
+
+
 def test_samples_that_overlap_need_no_chain(rng):
     x, y = rng.normal(size=1000), rng.normal(size=100)
     assert jb.divergence(x, y, **CHAIN).value < 0.1
@@ -94,6 +123,8 @@ def test_a_frame_with_categories_is_saved(rng, tmp_path):
         pd.DataFrame({"v": rng.normal(0, scale, 4000), "kind": rng.choice([*"abc"], 4000, p=law)})
         for scale, law in ((1e-3, p), (1, q))
     )
+    x.loc[:39, "v"], y.loc[:9, "v"] = rng.normal(0, 1e6, 40), rng.normal(0, 1e6, 10)
     jb.save(ratio := jb.density_ratio(x, y, **CHAIN), tmp_path / "chain")
+    assert ratio.log(x[:40]) == approx(np.log(4), abs=0.1)
     assert (jb.load(tmp_path / "chain").log(x) == ratio.log(x)).all()
     assert ratio.log(x).mean() == approx(normal_kl(1e-3) + p @ np.log(p / q), rel=0.05)

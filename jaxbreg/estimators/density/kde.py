@@ -24,8 +24,7 @@ from jaxbreg.estimators.density.kernel_average import (
     best_smoothing,
 )
 from jaxbreg.estimators.density.smoothing import KERNELS
-from jaxbreg.estimators.fitted import Fitted
-from jaxbreg.estimators.printing import summary
+from jaxbreg.estimators.fitted import Fitted, summary
 
 LARGEST_LOG_VOLUME = 690  # The density of a kernel with more volume would underflow in float64.
 PRINTED_COLUMNS = 10  # The bandwidths of this many columns fit on a line.

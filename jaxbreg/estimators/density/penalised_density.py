@@ -22,8 +22,7 @@ from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.density.binning import linear_bins
 from jaxbreg.estimators.fitted import Fitted
-from jaxbreg.estimators.linear_fit import fit_linear
-from jaxbreg.estimators.padded import in_float64
+from jaxbreg.estimators.padded import fit_linear, in_float64
 
 GRID_NODES = 512  # A normal sample then has about 50 nodes in a standard deviation.
 MODES = 128  # Rougher shapes of the grid than these are all but removed by the penalty.
@@ -60,7 +59,7 @@ def grid_fits(
     for penalty in penalties:
         with in_float64():
             fit = fit_linear(score, link, tiles, penalty * roughness, theta)
-        theta, status, root = jax.device_get(fit)
+        (theta, status, *_), root = jax.device_get(fit)
         # Leaving a row out lowers the density there by a share equal to its leverage.
         index, leverage = theta @ shapes, np.square(root.T @ shapes).sum(0) / sample.size
         held_out = -mass @ (index + np.log1p(-np.minimum(leverage, 0.99)))

@@ -13,8 +13,6 @@ from jax import Array, lax
 
 from jaxbreg.batch.cores import map_in_threads
 from jaxbreg.core.numerics.compiling import jit, stored
-from jaxbreg.estimators.features import take
-from jaxbreg.estimators.learner.axes import Axis
 from jaxbreg.estimators.learner.folds import FOLDS, Folds
 from jaxbreg.estimators.learner.rows import (
     TiledPool,
@@ -26,6 +24,8 @@ from jaxbreg.estimators.learner.rows import (
     single,
 )
 from jaxbreg.estimators.learner.terms import Tree, Trees
+from jaxbreg.estimators.learner.view import Axis, take
+from jaxbreg.estimators.padded import rounded_up
 
 TRIED_AXES = 10  # Each tree draws this many. More gain little, and cost time in proportion.
 TREES_A_STEP, MOST_STEPS = 4, 50
@@ -34,7 +34,6 @@ TOLERANCE = 1e-3
 #: Trees start from this share of the other terms. Where a smooth term stands in for an edge,
 #: they then have less to undo.
 KEPT = 0.5
-FEWEST_TILES = 32  # A fold's tiles are padded to this many times a power of 8, to compile less.
 BINS, DEPTH = 32, 5
 RATE, RIDGE = 0.3, 8  # These are XGBoost's learning rate, and its λ on the leaves' values.
 LARGEST_STEP = 4  # A leaf's Newton step is cut to this, since a pure leaf has no minimum.
@@ -103,10 +102,9 @@ def _steps(
 
     Each tree tries a few axes, which are drawn by their `weights`.
     """
-    tiles, length = FEWEST_TILES, rows.length // 4
+    length = rows.length // 4
     ends = np.cumsum([-(-part.sum() // length) for part in (~held, held)], dtype=np.int32)
-    while tiles < ends[1]:
-        tiles *= 8
+    tiles = rounded_up(ends[1], 32, 8)
     places = np.where(held, ends[0] * length + held.cumsum(), (~held).cumsum()) - 1
 
     def laid_out(values: np.ndarray) -> np.ndarray:

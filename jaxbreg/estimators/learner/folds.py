@@ -10,18 +10,19 @@ import numpy as np
 
 from jaxbreg.data.copies import is_original
 from jaxbreg.data.pool import Pool
-from jaxbreg.estimators.learner.axes import COMMON_VALUES, Axis
-from jaxbreg.estimators.learner.posterior import Posterior
+from jaxbreg.data.ranks import Z
+from jaxbreg.estimators.learner.posterior import STRONG_EVIDENCE, Posterior
 from jaxbreg.estimators.learner.rows import sums_by_cell
 from jaxbreg.estimators.learner.terms import Lookup, RowLookup, cell_keys, padded_keys
+from jaxbreg.estimators.learner.view import MOST_FEATURES, Axis
 
 FOLDS = 4
 #: A first term decides that the samples differ at all, and many are tried. So held-out rows must
-#: gain this many nats from it, and this many standard errors. A later term need only gain.
-FIRST_GAIN, FIRST_ERRORS = 8, 1.5
-FEWEST_VALUES = 16  # Steps serve for fewer.
+#: gain this many nats from it, and Z standard errors. A later term need only gain.
+FIRST_GAIN = 8
+FEWEST_VALUES = 16  # Steps can fit fewer repeated values, so those get no lookup.
 #: Held-out rows choose among these strengths of shrinkage.
-PRIOR_COUNTS = 100, 30, 10, 3, 1, 0.3, 0.1, 0.01
+PRIOR_COUNTS = np.logspace(2, -2, 9)
 
 
 class Folds:
@@ -65,8 +66,8 @@ class Folds:
         pool, (before, after) = self.rows.pool, self.scores(0, change)
         gains = (before - after) / pool.counts.sum(0)
         gain, error = pool.difference(gains * pool.sizes[0], -gains * pool.sizes[1])
-        least = max(FIRST_GAIN * self.rows.dependence.max(), FIRST_ERRORS * error)
-        if is_better := gain > (0 if self.fit.groups or self.added.any() else least):
+        least = max(FIRST_GAIN * self.rows.dependence.max(), Z * error)
+        if is_better := gain > (0 if self.fit.chosen or self.added.any() else least):
             self.add(change)
         return is_better
 
@@ -81,7 +82,7 @@ def effects_of(observed: np.ndarray, excess: np.ndarray, prior: float) -> np.nda
 def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLookup]]:
     rows = folds.rows
     for axis, column in zip(rows.columns, rows.scaling.varying, strict=True):
-        if len(axis.knots) > COMMON_VALUES and axis.rows[1::2].max() > 1:
+        if len(axis.knots) > MOST_FEATURES and axis.rows[1::2].max() > 1:
             for lookup in _of_column(folds, axis, rows.pool.points[:, column]):
                 yield (axis,), lookup
     # Whole rows are looked up only if every value is a knot. Otherwise the knots follow the smaller
@@ -93,7 +94,7 @@ def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLo
         keys = cell_keys(multipliers, rows.cells)
         known, cells = _cells(keys, _is_repeated(keys, rows.pool))
         if cells.max() > FEWEST_VALUES and (
-            fitted := _fitted(folds, cells, len(known), rest=False)
+            fitted := _fitted(folds, cells, len(known), fits_rest=False)
         ):
             yield tuple(rows.columns), RowLookup(multipliers, known, np.roll(fitted[0], -1))
 
@@ -120,16 +121,16 @@ def _of_column(folds: Folds, axis: Axis, values: np.ndarray) -> Iterator[Lookup]
 
 
 def _are_pairs_apart(cells: np.ndarray, pool: Pool) -> bool:
-    """Whether the cells with two rows clearly tend to belong to one sample.
+    """Whether the two rows of a value that is seen twice clearly tend to come from one sample.
 
-    Even if every share of x in a cell were equally likely, they would be split two thirds as often
-    as under one law.
+    They must be split between the samples less than two thirds as often as under one law, which is
+    what a uniform prior on each value's share of x would give.
     """
     in_x = pool.p > 0
     is_pair = np.bincount(cells)[1:] == 2
     split = np.count_nonzero(np.bincount(cells, in_x)[1:][is_pair] == 1)
     expected = 2 / 3 * is_pair.sum() * 2 * in_x.mean() * (1 - in_x.mean())
-    return bool(split < expected - 2 * np.sqrt(expected))
+    return bool(split < expected - Z * np.sqrt(expected))
 
 
 def _is_repeated(values: np.ndarray, pool: Pool) -> np.ndarray:
@@ -145,18 +146,18 @@ def _cells(values: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _fitted(
-    folds: Folds, cells: np.ndarray, size: int, rest: bool = True
+    folds: Folds, cells: np.ndarray, size: int, fits_rest: bool = True
 ) -> tuple[np.ndarray, float] | None:
     """Each cell's effect and their prior, if held-out rows gain. They are then added to `folds`.
 
-    Cell 0 has one only if the `rest` may.
+    Cell 0 holds all other values, and has an effect only if `fits_rest`.
     """
     excess, variance = sums_by_cell(cells, folds.residuals, size)
     # A χ² test of the cells spares the folds' fits where they show nothing.
-    noise = variance / (variance + 0.25)
-    if (excess**2 / (variance + 0.25) - noise).sum() < 6 + 2 * np.sqrt(2 * (noise**2).sum()):
+    squares, noise = np.array([excess**2, variance]) / (variance + 0.5)
+    if (squares - noise).sum() < 2 * STRONG_EVIDENCE + Z * np.sqrt(2 * noise @ noise):
         return None
-    counts, has_effect = _counts(folds, cells, size), np.arange(size) >= 1 - rest
+    counts, has_effect = _counts(folds, cells, size), np.arange(size) >= 1 - fits_rest
     tables = [effects_of(*counts, prior) * has_effect for prior in PRIOR_COUNTS]
     best = folds.scores(*(table[:, cells] for table in tables)).sum(1, float).argmin()
     return (tables[best][-1], PRIOR_COUNTS[best]) if folds.accept(tables[best][:, cells]) else None

@@ -8,15 +8,16 @@ import numpy as np
 from jax import Array
 
 from jaxbreg.data.pool import FITTED_ROWS, Pool
-from jaxbreg.estimators.learner import candidates
-from jaxbreg.estimators.learner.axes import Axis, intervals
+from jaxbreg.data.ranks import Z
 from jaxbreg.estimators.learner.boosting import KEPT, TRIED_AXES, add_trees
 from jaxbreg.estimators.learner.folds import FOLDS, Folds, add_lookups, effects_of
 from jaxbreg.estimators.learner.posterior import Posterior
+from jaxbreg.estimators.learner.proposals import steps
 from jaxbreg.estimators.learner.rows import TiledPool, expand_tile, histograms, total
+from jaxbreg.estimators.learner.screens import intervals
 from jaxbreg.estimators.learner.search import select_terms
-from jaxbreg.estimators.learner.terms import Linear, Term, TermSum
-from jaxbreg.estimators.learner.view import CLIPPED
+from jaxbreg.estimators.learner.terms import Linear, Term, TermSum, width_for
+from jaxbreg.estimators.learner.view import CLIPPED, Axis
 from jaxbreg.estimators.padded import in_float64, in_parts, padded
 from jaxbreg.estimators.readout import Evaluation
 
@@ -57,8 +58,8 @@ def learn(pool: Pool, rng: np.random.Generator) -> tuple[TermSum, Evaluation]:
 def _completed(folds: Folds, try_trees: bool, rng: np.random.Generator) -> TermSum:
     """The smooth terms, with the trees and lookups that `folds` accepts."""
     rows, fit = folds.rows, folds.fit
-    names = [(group.candidate.name, group.candidate.axes) for group in fit.groups]
-    # A term in more axes than a tree draws does not single any of them out.
+    names = [(term.name, term.axes) for term in fit.chosen]
+    # Trees favour the terms' axes, unless a term has more axes than a tree can try.
     used = [axis for _, axes in names if len(axes) <= TRIED_AXES for axis in axes]
     # Twicing (Tukey, 1977) removes most of the ridge's bias, which an average of ratios would keep.
     theta = fit.theta + fit.covariance_times(fit.ridges * fit.theta)
@@ -73,10 +74,10 @@ def _completed(folds: Folds, try_trees: bool, rng: np.random.Generator) -> TermS
         names.append(("an effect for each repeated value of", axes))
     return TermSum(
         rows.coordinates,
-        np.asarray(theta[0] - rows.odds if fit.groups else 0.0),
+        np.asarray(theta[0] - rows.odds if fit.chosen else 0.0),
         (*fit.terms(theta), *terms),
         tuple(rows.coordinates.label(name, [a.slot for a in axes]) for name, axes in names),
-        tuple(group.mixing[:, : group.candidate.size] for group in fit.groups),
+        tuple(term.mixing[:, : term.size] for term in fit.chosen),
     )
 
 
@@ -88,15 +89,15 @@ def _evaluation(folds: Folds, pool: Pool, rejected: Posterior | None) -> Evaluat
         held_out = index + share * slope / np.maximum(1 - share * curvature, 1e-3)
     else:
         held_out = folds.held_out(folds.index)
-    # Each row also helped to choose any direction, whose numbers have about the mean leverage.
-    chosen = set(fit.axes) - set(rows.columns)
-    extra = len(chosen) * len(rows.columns) / (curvature.sum() + len(rows.columns) + 1)
-    held_out = held_out + extra * slope * pool.observation_share
+    # Each row also helped to choose each mix, whose d coefficients have about the mean leverage.
+    mixes = set(fit.axes) - set(rows.columns)
+    mix_leverage = len(mixes) * len(rows.columns) / (curvature.sum() + len(rows.columns) + 1)
+    held_out = held_out + mix_leverage * slope * pool.observation_share
     return Evaluation(
         pool,
         np.zeros_like(index) if rejected else index - rows.odds + folds.added[-1],
         held_out - rows.odds,
-        np.sqrt(leverage + extra),
+        np.sqrt(leverage + mix_leverage),
         rejected.residuals[0].astype(float) - rows.odds if rejected else None,
         _unexplained(rows, fit),
     )
@@ -107,8 +108,8 @@ def _unexplained(rows: TiledPool, fit: Posterior) -> float:
     d, (slopes, means, _) = len(rows.columns), fit.product_sums[CLIPPED]
     variances = (np.diag(means)[1:] + 1) * rows.dependence[1 : rows.slots]
     excess = max((slopes[0, 1:] ** 2 / variances).sum() - d, 0)
-    # This χ² has the variance 2d + 4λ, so its non-centrality λ is at most this, at two deviations.
-    highest = excess + 8 + 2 * math.sqrt(2 * d + 4 * excess + 16)
+    # This χ² has the variance 2d + 4λ, so its non-centrality λ is at most this, at Z deviations.
+    highest = excess + 2 * Z**2 + Z * math.sqrt(2 * d + 4 * excess + 4 * Z**2)
     return float(highest / (means[0, 0] / rows.dependence.max() + 1)) if d > 1 else 0
 
 
@@ -125,9 +126,9 @@ def _with_segments(function: TermSum, rows: TiledPool, pool: Pool) -> tuple[Term
         axis, (gain, bounds, effects) = max(by_axis.items(), key=lambda item: item[1][0])
         if gain < LEAST_GAIN:
             break
-        steps = candidates.steps(axis, bounds, 0)
-        term = Linear(steps.basis, padded(effects, candidates.FEWEST_FEATURES))
-        label = rows.coordinates.label(steps.name, [axis.slot])
+        segments = steps(axis, bounds, 0)
+        term = Linear(segments.basis, padded(effects, width_for(len(effects))))
+        label = rows.coordinates.label(segments.name, [axis.slot])
         alone = TermSum(function.coordinates, np.zeros(()), (term,), (label,))
         cells = _add(alone, values, pool, counts, rows)
         function = dataclasses.replace(

@@ -24,13 +24,22 @@ from jaxbreg.core.scores import Logistic
 from jaxbreg.core.values import Positive
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.scaling import Bulk, Scaling
-from jaxbreg.estimators.learner.axes import Axis
-from jaxbreg.estimators.learner.view import CELLS, MIXES, Coordinates, View, slots_for
+from jaxbreg.estimators.learner.view import (
+    CELLS,
+    CLIPPED,
+    FADED,
+    MIXES,
+    MOST_FEATURES,
+    RANKED,
+    Axis,
+    Coordinates,
+    View,
+    slots_for,
+)
 from jaxbreg.estimators.padded import TILE, in_parts
 
 SCORE = Logistic()
-WIDE = 128  # From this many columns, tiles are shorter.
-HEAD_ROWS, WIDE_HEAD_ROWS = 2048, 512  # The costliest searches read only so many of each sample.
+WIDE = 128  # From this many columns, tiles are a quarter as long.
 
 
 class Residuals(NamedTuple):
@@ -47,12 +56,15 @@ class TiledPool:
     Attributes:
         counts, views: those of each tile.
         cells: (axes, n) each row's cell on each axis, on the host.
-        head, head_factors: some rows, and the factors that make their sums stand for all the rows'.
+        head, head_factors: the rows that the costliest searches read, and the factors that make
+            their sums stand for all the rows'.
         odds: what the index adds to the log-ratio.
         dependence: for each axis, how many times the score overstates its evidence.
         evidence_shares: in each tile, the share of a row's counts that is independent evidence.
         columns: an axis for each column that varies.
         mixes: some directions in the standardised columns, each with its axis.
+        systems: those of the `View` that differ on these rows.
+        centres: the rows on which kernels of several axes sit.
     """
 
     def __init__(self, pool: Pool, rng: np.random.Generator) -> None:
@@ -69,10 +81,11 @@ class TiledPool:
         self.dependence = np.ones(self.slots + MIXES)
         self.dependence[1 : d + 1] = (effects / least).max(1)
         self.dependence[self.slots :] = self.dependence.max()
-        self.length = TILE * (16 if on_gpu() else 1) // (8 if d >= WIDE else 1)
+        length = TILE if d < WIDE else TILE // 4
+        self.length = length * (16 if on_gpu() else 1)
         self.counts = jax.device_put(self.tiled(pool.counts))
         self.evidence_shares = self.tiled(1 / (pool.counts.sum(0) * pool.observation_share))
-        self.head, head = pool.thinned(rng, WIDE_HEAD_ROWS if d >= WIDE else HEAD_ROWS)
+        self.head, head = pool.thinned(rng, length)
         self.head_factors = head.mixture / pool.mixture[self.head]
         self.columns = [
             Axis.of(slot, np.log(d), pool.points[:, j], pool, any(pool.categorical[j : j + 1]))
@@ -80,6 +93,13 @@ class TiledPool:
         ]
         self.mixes: list[tuple[np.ndarray, Axis]] = []
         self._set_views()
+        is_faded = self.joined(np.asarray(view.lifted)[FADED, 0] for view in self.views) < 1
+        self.systems = [CLIPPED, RANKED, FADED] if is_faded.any() else [CLIPPED, RANKED]
+        n, weights = len(self.z), pool.mixture
+        self.centres = rng.choice(n, min(MOST_FEATURES, n), False, weights / weights.sum())
+
+    def dependence_in(self, axes: Iterable[Axis]) -> float:
+        return max(self.dependence[axis.slot] for axis in axes)
 
     def tiled(self, values: np.ndarray) -> list[np.ndarray]:
         """Values (..., n) as tiles (..., length) of float32."""

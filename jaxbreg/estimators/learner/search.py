@@ -8,7 +8,6 @@ import dataclasses
 from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,33 +15,22 @@ from jax import Array
 
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.linalg import gram
-from jaxbreg.estimators.learner.candidates import Candidate, width_for
-from jaxbreg.estimators.learner.posterior import ROUNDING, Group, Posterior
-from jaxbreg.estimators.learner.proposals import Proposer
+from jaxbreg.data.ranks import TINY
+from jaxbreg.estimators.learner.posterior import ROUNDING, STRONG_EVIDENCE, Candidate, Posterior
+from jaxbreg.estimators.learner.proposals import joint_candidates, simple_candidates
 from jaxbreg.estimators.learner.rows import Residuals, row_scores, single, total
-from jaxbreg.estimators.learner.terms import Basis
-from jaxbreg.estimators.learner.view import View
+from jaxbreg.estimators.learner.terms import Basis, width_for
+from jaxbreg.estimators.learner.view import MOST_FEATURES, View
 from jaxbreg.estimators.padded import padded
 
-#: A term needs this many nats of evidence, which Kass and Raftery (1995) call strong.
-THRESHOLD = 3.0
-#: It must also add this share to the evidence so far. Trees take up smaller remains more cheaply.
+#: A term must add this share to the evidence so far. Trees take up smaller remains more cheaply.
 LEAST_SHARE = 0.015
-#: Past this many coefficients, too, trees gain more for the time.
-MOST_COEFFICIENTS = 64
 #: A term's prior standard deviation in log r, on the rows where it acts, is the best of these.
-SIZES = np.geomspace(0.1, 30, 12)
+SIZES = 2.0 ** np.arange(-3, 6)
 #: A combination of features with less signal than this over its noise would stay near 0.
 LEAST_SIGNAL = 0.02
 #: The line search tries these multiples of the Newton step.
-LENGTHS = np.array([0.1, 0.3, 0.6, 1, 1.5, 2.5])
-
-
-class Trial(NamedTuple):
-    gain: float  # This is net of the candidate's cost.
-    group: Group
-    features: list[Array]
-    theta: np.ndarray  # This is for the fit with the group, after the step.
+LENGTHS = 2.0 ** np.arange(-3, 2)
 
 
 def select_terms(null: Posterior, rng: np.random.Generator) -> tuple[Posterior, Posterior, bool]:
@@ -50,21 +38,22 @@ def select_terms(null: Posterior, rng: np.random.Generator) -> tuple[Posterior, 
 
     It is complete if one term, or none, leaves no sign of more in any axis, pair or triple.
     """
-    proposer, fit, tried, is_complete = Proposer(null.rows, rng), null, null, False
-    while null.rows.columns and len(fit.theta) <= MOST_COEFFICIENTS:
+    fit, tried, is_complete = null, null, False
+    # Past this many coefficients, trees gain more for the time.
+    while null.rows.columns and len(fit.theta) <= MOST_FEATURES:
         # With billions of counts, the rounding in the score would pass for evidence.
         so_far = fit.evidence - null.evidence
-        threshold = max(THRESHOLD, LEAST_SHARE * so_far, ROUNDING * null.score)
-        best = _best_trial(fit, proposer.simple(fit), None)
+        threshold = max(STRONG_EVIDENCE, LEAST_SHARE * so_far, ROUNDING * null.score)
+        best = _best_trial(fit, simple_candidates(fit), None)
         if best is None or best.gain < threshold:  # Terms of several axes are costly to find.
-            best = _best_trial(fit, proposer.joint(fit), best)
-        is_complete = len(fit.groups) <= 1 and (best is None or best.gain <= 0)
+            best = _best_trial(fit, joint_candidates(fit, rng), best)
+        is_complete = len(fit.chosen) <= 1 and (best is None or best.gain <= 0)
         # One Newton step can miss half of a gain, so a near miss is still fitted in full.
-        if best is None or (best.gain < threshold / 2 and fit.groups):
+        if best is None or (best.gain < threshold / 2 and fit.chosen):
             break
         tried = _extended(fit, best)
         # On dependent rows, a full fit gains more than the trial's cost allowed for.
-        is_doubtful = best.group.dependence > 1 and best.gain < threshold
+        is_doubtful = fit.rows.dependence_in(best.axes) > 1 and best.gain < threshold
         if is_doubtful or not tried.evidence > fit.evidence + threshold:
             break
         fit = tried
@@ -72,24 +61,25 @@ def select_terms(null: Posterior, rng: np.random.Generator) -> tuple[Posterior, 
 
 
 def _best_trial(
-    fit: Posterior, candidates: Iterable[Candidate], best: Trial | None
-) -> Trial | None:
+    fit: Posterior, candidates: Iterable[Candidate], best: Candidate | None
+) -> Candidate | None:
     """Try the candidates in order of their predicted gains, while those can beat the best."""
-    for candidate in sorted(candidates, key=attrgetter("predicted"), reverse=True):
+    for candidate in sorted(candidates, key=attrgetter("gain"), reverse=True):
         rival = -np.inf if best is None else best.gain
         # The first term is tried even at a loss, since the interval needs a rejected fit.
-        if candidate.predicted < max(rival, 0 if fit.groups else -np.inf):
+        if candidate.gain < max(rival, 0 if fit.chosen else -np.inf):
             break
         if (other := _trial(fit, candidate, rival)).gain > rival:
             best = other
     return best
 
 
-def _extended(fit: Posterior, trial: Trial) -> Posterior:
-    mixing = np.pad(trial.group.mixing, [(len(fit.theta), 0), (0, 0)])
+def _extended(fit: Posterior, trial: Candidate) -> Posterior:
+    mixing = np.pad(trial.mixing, [(len(fit.theta), 0), (0, 0)])
     append = partial(_appended, single(padded(mixing, width_for(len(mixing)))))
-    groups, features = [*fit.groups, trial.group], [*map(append, fit.features, trial.features)]
-    start = dataclasses.replace(fit, groups=groups, features=features, theta=trial.theta)
+    new = (_features(trial.basis, view) for view in fit.rows.views)
+    chosen, features = [*fit.chosen, trial], [*map(append, fit.features, new)]
+    start = dataclasses.replace(fit, chosen=chosen, features=features, theta=trial.theta)
     return start.fitted(fit.rows.counts)
 
 
@@ -99,7 +89,7 @@ def _appended(mixing: Array, features: Array, new: Array) -> Array:
     return (mixing @ new).at[: len(features)].add(features)
 
 
-def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Trial:
+def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Candidate:
     """The gain is checked against the score itself, unless it is far behind the `rival` gain."""
     rows, k = fit.rows, candidate.size
     features = [_features(candidate.basis, view) for view in rows.views]
@@ -114,14 +104,14 @@ def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Trial:
     resolved = curvatures > ROUNDING * np.trace(hessian)
     slopes = slopes[:k] @ axes * resolved
 
-    dependence = rows.dependence[[axis.slot for axis in candidate.axes]].max()
-    variances = SIZES**2 * acted_on / (power + 1e-100) / dependence + 1e-100
+    dependence = rows.dependence_in(candidate.axes)
+    variances = SIZES**2 * acted_on / (power + TINY) / dependence + TINY
     signal_to_noise = variances[:, None] * curvatures * resolved
     steps = -slopes * variances[:, None] / (1 + signal_to_noise)
     occam = np.log1p(signal_to_noise).sum(1) / 2 + candidate.cost
     gains = -steps @ slopes / 2 / dependence - occam
-    chosen = gains.argmax()
-    gain, deviation, step = gains[chosen], variances[chosen] ** 0.5, steps[chosen]
+    best = gains.argmax()
+    gain, deviation, step = gains[best], variances[best] ** 0.5, steps[best]
     adaptation, length = -fit.covariance_times(axes @ step @ shared), 1.0
     overstated = -step @ slopes / 2 * (1 - 1 / dependence)
 
@@ -133,15 +123,15 @@ def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Trial:
         falls = -rises - LENGTHS * (fit.ridges * fit.theta @ adaptation)
         falls -= LENGTHS**2 * (step @ step / deviation**2 + fit.ridges @ adaptation**2) / 2
         # A heavy row counts as several observations in the score, but is the evidence of one.
-        overstated = max(falls.max(), 0) * (1 - min(observed / (variance + 1e-100), 1) / dependence)
-        gain, length = falls.max() - overstated - occam[chosen], LENGTHS[falls.argmax()]
+        overstated = max(falls.max(), 0) * (1 - min(observed / (variance + TINY), 1) / dependence)
+        gain, length = falls.max() - overstated - occam[best], LENGTHS[falls.argmax()]
 
-    room = max(width_for(k), 2 * MOST_COEFFICIENTS) - len(fit.theta)
-    count = np.clip(np.sum(signal_to_noise[chosen] > LEAST_SIGNAL), 1, max(room, 16))
+    room = max(width_for(k), 2 * MOST_FEATURES) - len(fit.theta)
+    count = np.clip(np.sum(signal_to_noise[best] > LEAST_SIGNAL), 1, max(room, MOST_FEATURES // 4))
     mixing = padded(axes.T[-count:] * deviation, count, width_for(k))
     theta = np.r_[fit.theta + length * adaptation, length * step[-count:] / deviation]
-    group = Group(candidate, mixing, candidate.cost + overstated, dependence)
-    return Trial(gain, group, features, theta)
+    cost = candidate.cost + overstated
+    return candidate._replace(cost=cost, gain=gain, mixing=mixing, theta=theta)
 
 
 @partial(jit, serial=True)
@@ -158,7 +148,7 @@ def _moments(new: Array, fitted: Array, residuals: Residuals, counts: Array) -> 
     """
     squares = jnp.ones_like(new[:, 0]) @ jnp.square(new)
     blocks = (gram(new, other, residuals.curvature) for other in (new, fitted))
-    sizes = jnp.stack([squares, squares > 1e-6]) @ (counts[0] + counts[1])
+    sizes = jnp.stack([squares, squares > ROUNDING]) @ (counts[0] + counts[1])
     return [new @ residuals.slope, *blocks, sizes]
 
 

@@ -4,6 +4,7 @@ A basis is k features of a view. Padding features are 0.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
@@ -15,15 +16,33 @@ from jax import Array, lax
 from jaxbreg.core.models.base import Model, Structure, Theta
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import floats_as, pytree_dataclass, with_copies
+from jaxbreg.core.numerics.special import exp
 from jaxbreg.core.standardise import Affine
 from jaxbreg.core.targets import Target
 from jaxbreg.core.values import Positive
-from jaxbreg.estimators.features import kernels, products, take
-from jaxbreg.estimators.learner.view import Coordinates, View, lookup
-from jaxbreg.estimators.padded import in_parts
+from jaxbreg.estimators.learner.view import CELLS, Coordinates, View, lookup, take
+from jaxbreg.estimators.padded import in_parts, padded, rounded_up
 
+SMALLEST_EXPONENT = -30.0  # A product of smaller kernels could be subnormal, which is slow.
+FEWEST_FEATURES = 32  # Features are padded to a power of 2, and to at least this many.
 NO_KEY = np.iinfo(np.int32).max
 STORED_TREES = 32  # Every term holds this many trees, so that one program evaluates them all.
+
+
+def products(coordinates: Array, factors: Array) -> Array:
+    """The products of the coordinates that each column of `factors` (m, k) names."""
+    return math.prod(
+        (take(coordinates, rows) for rows in factors[1:]), start=take(coordinates, factors[0])
+    )
+
+
+def kernels(coordinates: Array, centres: Array, precisions: Array | float = 1.0) -> Array:
+    """Gaussian kernels at `centres` (k, d), with one precision or one for each (k, 1)."""
+    # With a spare row, XLA cannot overwrite the product, in a loop that it does not vectorise.
+    along = (jnp.pad(centres, [(0, 1), (0, 0)]) @ coordinates)[:-1]
+    of_rows = jnp.ones_like(centres[0]) @ jnp.square(coordinates)
+    exponent = along - of_rows[None] / 2 - jnp.square(centres).sum(1, keepdims=True) / 2
+    return exp(jnp.clip(exponent * precisions, SMALLEST_EXPONENT, 0))
 
 
 class Monomials(NamedTuple):
@@ -70,6 +89,31 @@ class Boxes(NamedTuple):
 Basis = Monomials | Bumps | Boxes
 
 
+def width_for(count: int) -> int:
+    return rounded_up(count, FEWEST_FEATURES)
+
+
+def monomials(system: int, left: np.ndarray, right: np.ndarray) -> Monomials:
+    width = width_for(len(left))
+    factors = padded(np.array([left, right], np.int32), 2, width)
+    return Monomials(np.int32(system), factors, padded(np.where(left == right, 0.5, 1), width))
+
+
+def bumps(count: int, slots: Sequence[int], width: float, centres: np.ndarray) -> Bumps:
+    """For a view of `count` axes, and centres (k, slots)."""
+    sharpness, scaled = np.zeros(count), np.zeros((width_for(len(centres)), count))
+    sharpness[slots], scaled[: len(centres), slots] = 1 / width, centres / width
+    return Bumps(sharpness, scaled, padded(np.ones(len(centres)), len(scaled)))
+
+
+def boxes(slots: Sequence[int], bounds: np.ndarray) -> Boxes:
+    """From bounds (k, slots, 2)."""
+    lows, highs = (np.full((3, width_for(len(bounds))), end) for end in (-np.inf, np.inf))
+    lows[:, len(bounds) :] = np.inf
+    lows[: len(slots), : len(bounds)], highs[: len(slots), : len(bounds)] = bounds.T
+    return Boxes(padded(np.array(slots, np.int32), 3), lows, highs)
+
+
 class Linear(NamedTuple):
     basis: Basis
     weights: Any  # (k,)
@@ -110,8 +154,8 @@ def cell_keys(multipliers: Any, cells: Any) -> Any:
 
 
 def padded_keys(keys: np.ndarray) -> np.ndarray:
-    """A lookup's ascending keys or values, padded to a power of 8."""
-    length = 8 ** max(-(-len(keys).bit_length() // 3), 3)
+    """A lookup's ascending keys or values, with at least one entry of padding."""
+    length = rounded_up(len(keys) + 1, CELLS, 8)
     fill = np.inf if keys.dtype == float else NO_KEY
     return np.pad(keys, (0, length - len(keys)), constant_values=fill)
 

@@ -6,27 +6,29 @@ and of y with one group label, and its two halves swap.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from jaxbreg.data.copies import merged, originals, places_among_equals, with_origins
-from jaxbreg.data.ranks import quantile, standardised_ranks
+from jaxbreg.data.ranks import ROUNDING, largest_by_chance, quantile, standardised_ranks
 from jaxbreg.data.rows import Data, effective_size
+from jaxbreg.estimators.padded import rounded_up
 
 MOST_OBSERVATIONS = 400_000_000  # NumPy's hypergeometric draws stop at 10⁹.
 CLIPPING_BIAS = 0.5  # Clipped weights may bias a count by this many of its standard errors.
-RELATED = 2.5  # A single correlation of this many standard errors is significant at about 1%.
-# Copies are few if they are at most this share of the rows, or repeat this share of the distinct.
+SIGNIFICANT = 2.5  # A single difference of this many standard errors is significant at about 1%.
+# Copies are few if they are at most this share of the rows, or repeat this share of distinct rows.
 FEW_COPIES, FEW_COPIED = 0.2, 0.1
-# Long samples are dealt into about `UNITS` blocks, which loses almost no power. The smaller
-# sample keeps `FEWEST_BLOCKS`, and the larger then gives as many as fit in `MOST_UNITS`.
-UNITS, FEWEST_BLOCKS, MOST_UNITS = 1024, 48, 4096
-WIDE_COLUMNS, WIDE_UNITS = 32, 256  # In a wide table each unit costs more, so there are fewer.
+# Long samples are dealt into about `UNITS` blocks, which loses almost no power. The smaller sample
+# gives at least `FEWEST_BLOCKS`, even if the two then give four times `UNITS`.
+UNITS, FEWEST_BLOCKS = 1024, 48
+# In a wide table each unit costs more, so there are fewer.
+WIDE_COLUMNS, FEWEST_UNITS = 32, UNITS // 4
 MOST_ENTRIES = 2**21  # This bounds memory, since each block may hold every row of counts.
-# Fewer groups than this leave too few labellings, so the shared ones are split into `SPLIT_PAIRS`.
-FEWEST_GROUPS, SPLIT_PAIRS = 6, 128
-UNLIKE_SIZES = 2.5  # Sizes that differ by this many standard errors tell x's groups from y's.
+# Fewer groups than this leave too few labellings, so the shared ones are split into smaller pairs.
+FEWEST_GROUPS = 6
 SMALL_GROUPS = 0.03  # This share of the rows may sit out, so that the smallest groups set no limit.
 
 
@@ -62,7 +64,7 @@ def varies_with(sizes: np.ndarray, points: np.ndarray) -> bool:
     z = standardised_ranks(points)
     features = np.c_[z, standardised_ranks(np.square(z))]
     scores = np.einsum("n,nk->k", sizes - sizes.mean(), features)
-    limit = np.sqrt(RELATED**2 + 2 * np.log(features.shape[1]))
+    limit = largest_by_chance(features.shape[1], SIGNIFICANT)
     return bool(np.abs(scores).max() > limit * sizes.std() * np.sqrt(len(sizes)))
 
 
@@ -98,62 +100,79 @@ def _clipping_weight(weights: np.ndarray) -> float:
     return float(descending[allowed][-1])
 
 
-class Entries(NamedTuple):
-    """How many of a row's observations are in a unit. The count is negative for y's in a pair."""
+@dataclass(frozen=True)
+class Units:
+    """x's blocks, then y's blocks, then the pairs. Rows are numbered through x and then y.
+
+    Attributes:
+        rows, places, counts: an entry says how many of a row's observations are in the unit at
+            that place. The count is negative for y's in a pair.
+    """
 
     rows: np.ndarray
-    units: np.ndarray
+    places: np.ndarray
     counts: np.ndarray
-
-    @property
-    def totals(self) -> np.ndarray:
-        """Each row's count in all the units."""
-        return np.bincount(self.rows, np.abs(self.counts))
-
-    def thinned(self, most: int, rng: np.random.Generator) -> "Entries":
-        """Up to about `most` entries. Each observation has the same chance, in either sample."""
-        if len(self.rows) <= most:
-            return self
-        sizes = np.abs(self.counts)
-        kept = np.sign(self.counts) * rng.binomial(sizes, most / sizes.sum())
-        return Entries(self.rows[kept != 0], self.units[kept != 0], kept[kept != 0])
-
-
-class Units(NamedTuple):
-    """x's blocks, then y's blocks, then the pairs. Rows are numbered through x and then y."""
-
-    entries: Entries
     of_x: int
     of_y: int
-    pairs: int
+    pairs: int = 0
     splits_groups: bool = False
     has_copies: bool = False
 
     @classmethod
     def of(cls, x: Data, y: Data, counts: list[np.ndarray], rng: np.random.Generator) -> "Units":
         """`counts` has each sample's observations in each row."""
-        wanted = UNITS if x.points.shape[1] <= WIDE_COLUMNS else WIDE_UNITS
+        wanted = UNITS if x.points.shape[1] <= WIDE_COLUMNS else FEWEST_UNITS
         if x.groups is None or y.groups is None:
             return _blocks(counts[0], counts[1], wanted, rng)
         rows = np.flatnonzero(np.concatenate(counts))
         groups, points = np.append(x.groups, y.groups)[rows], np.r_[x.points, y.points][rows]
         units = _of_groups(points, groups, rows >= len(x.groups), wanted, rng)
-        return units._replace(entries=units.entries._replace(rows=rows[units.entries.rows]))
+        return replace(units, rows=rows[units.rows])
 
     @property
     def blocks(self) -> int:
         return self.of_x + self.of_y
 
-    def compact(self) -> tuple[np.ndarray, "Units"]:
-        """The rows that are in some unit, and the units with only those rows numbered."""
-        used = np.bincount(self.entries.rows) > 0
-        entries = self.entries._replace(rows=(used.cumsum() - 1)[self.entries.rows])
-        return np.flatnonzero(used), self._replace(entries=entries)
+    @property
+    def length(self) -> int:
+        """The number of units, with padding."""
+        return rounded_up(self.blocks + self.pairs, FEWEST_UNITS, 4)
 
-    def with_copies(self, copies: np.ndarray) -> "Units":
-        """Each row counts this many times, all in its one unit."""
-        entries = self.entries._replace(counts=self.entries.counts * copies[self.entries.rows])
-        return self._replace(entries=entries, has_copies=bool(copies.max(initial=1) > 1))
+    @cached_property
+    def totals(self) -> np.ndarray:
+        """Each row's count in all the units."""
+        return np.bincount(self.rows, np.abs(self.counts))
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each unit's total count, which is 0 for a pair."""
+        return np.bincount(self.places, self.counts, self.length).astype(np.float32)
+
+    @cached_property
+    def label_variances(self) -> np.ndarray:
+        """The variance, over random labellings, of whether each unit is x's."""
+        variances = np.full(self.length, 1 / 4, np.float32)
+        variances[: self.blocks] = self.of_x * self.of_y / max(self.blocks * (self.blocks - 1), 1)
+        return variances
+
+    def compact(self, copies: np.ndarray) -> tuple[np.ndarray, "Units"]:
+        """The rows that are in some unit, and the units with only those rows numbered.
+
+        Each row then counts as many times as it has `copies`, all in its one unit.
+        """
+        used, copies = np.bincount(self.rows) > 0, copies[self.rows]
+        rows, has_copies = (used.cumsum() - 1)[self.rows], bool(copies.max(initial=1) > 1)
+        units = replace(self, rows=rows, counts=self.counts * copies, has_copies=has_copies)
+        return np.flatnonzero(used), units
+
+    def thinned(self, most: int, rng: np.random.Generator) -> "Units":
+        """Up to about `most` entries. Each observation has the same chance, in either sample."""
+        if len(self.rows) <= most:
+            return self
+        sizes = np.abs(self.counts)
+        counts = np.sign(self.counts) * rng.binomial(sizes, most / sizes.sum())
+        kept = counts != 0
+        return replace(self, rows=self.rows[kept], places=self.places[kept], counts=counts[kept])
 
     def labellings(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Shape (count + 1, units): 1 for x or a pair as it is, else −1. The first is the truth."""
@@ -171,27 +190,24 @@ def _blocks(of_x: np.ndarray, of_y: np.ndarray, wanted: int, rng: np.random.Gene
     if sum(totals) > max(MOST_ENTRIES, FEWEST_BLOCKS * 2 * longest):
         wanted = min(max(MOST_ENTRIES // longest, 2 * FEWEST_BLOCKS), wanted)
     size = max(min(-(-sum(totals) // wanted), min(totals) // FEWEST_BLOCKS), 1)
-    room = MOST_UNITS // UNITS * wanted - min(totals) // size
+    room = 4 * wanted - min(totals) // size
     blocks = [min(total // size, room) for total in totals]
-    first, second = (
-        _dealt(counts, k, size, rng) for counts, k in zip((of_x, of_y), blocks, strict=True)
-    )
-    second = Entries(second.rows + len(of_x), second.units + blocks[0], second.counts)
-    return Units(Entries(*map(np.append, first, second)), blocks[0], blocks[1], 0)
+    first, second = _dealt(of_x, blocks[0], size, rng), _dealt(of_y, blocks[1], size, rng)
+    rows, places, counts = np.hstack([first, second + [[len(of_x)], [blocks[0]], [0]]])
+    return Units(rows, places, counts, blocks[0], blocks[1])
 
 
-def _dealt(counts: np.ndarray, blocks: int, size: int, rng: np.random.Generator) -> Entries:
-    """A random `size` observations for each block."""
+def _dealt(counts: np.ndarray, blocks: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """A random `size` observations for each block, as the rows, places and counts of entries."""
     left = rng.multivariate_hypergeometric(counts, blocks * size)
     if size <= len(counts):
         rows = np.repeat(np.arange(len(counts)), left)
-        return Entries(rows, rng.permutation(len(rows)) // size, np.ones(len(rows), int))
+        return np.stack([rows, rng.permutation(len(rows)) // size, np.ones_like(rows)])
     table = np.zeros((len(counts), blocks), int)
     for block in table.T:
         block += rng.multivariate_hypergeometric(left, size)
         left -= block
-    rows, units = np.nonzero(table)
-    return Entries(rows, units, table[rows, units])
+    return np.stack([*np.nonzero(table), table[table > 0]])
 
 
 def _of_groups(
@@ -211,16 +227,16 @@ def _of_groups(
         lone_sizes = sizes.sum(1)[lone]
         used = _comparable(lone_sizes, totals / lone_sizes[:, None], len(of_x), rng)
         dealt = _blocks(np.sign(used[: len(of_x)]), np.sign(used[len(of_x) :]), room, rng)
-        chosen, blocks = dealt.entries.rows, (dealt.of_x, dealt.of_y)
-        unit[lone[chosen]], taken[lone[chosen]] = dealt.entries.units, used[chosen]
-    splits = SPLIT_PAIRS // max(len(paired), 1) if len(paired) + fewest < FEWEST_GROUPS else 1
+        chosen, blocks = dealt.rows, (dealt.of_x, dealt.of_y)
+        unit[lone[chosen]], taken[lone[chosen]] = dealt.places, used[chosen]
+    splits = FEWEST_UNITS // max(len(paired), 1) if len(paired) + fewest < FEWEST_GROUPS else 1
     unit[paired] = splits * rng.permutation(len(paired))
     pairs = min(splits * len(paired), room)  # If there are more, several swap together.
     place, is_paired = _random_places(2 * groups + in_y, rng), shared[groups] > 0
     pair = sum(blocks) + (unit[groups] + place % splits) % max(pairs, 1)
     rows = np.flatnonzero(place < taken[groups])
     units, counts = np.where(is_paired, pair, unit[groups]), np.where(is_paired & in_y, -1, 1)
-    return Units(Entries(rows, units[rows], counts[rows]), *blocks, pairs, pairs > len(paired))
+    return Units(rows, units[rows], counts[rows], *blocks, pairs, pairs > len(paired))
 
 
 def _random_places(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -242,7 +258,7 @@ def _comparable(
     logs = np.log(sizes) - np.log(sizes).mean()
     error = np.sqrt(1 / of_x + 1 / (len(sizes) - of_x))
     if all(
-        abs(v[:of_x].mean() - v[of_x:].mean()) <= UNLIKE_SIZES * error * v.std() + 1e-9
+        abs(v[:of_x].mean() - v[of_x:].mean()) <= SIGNIFICANT * error * v.std() + ROUNDING
         for v in (sizes, logs, logs**2)
     ):
         return sizes

@@ -12,6 +12,7 @@ from jaxbreg.data.groups import dependence_note
 from jaxbreg.data.inputs import checked_pair, generator, whole_number
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data
+from jaxbreg.estimators.fitted import summary
 from jaxbreg.estimators.permutation.evidence import log_evidence
 from jaxbreg.estimators.permutation.models import models
 from jaxbreg.estimators.permutation.relabelling import (
@@ -19,8 +20,6 @@ from jaxbreg.estimators.permutation.relabelling import (
     observation_counts,
     without_copies,
 )
-from jaxbreg.estimators.permutation.unit_sums import UnitSums
-from jaxbreg.estimators.printing import summary
 
 MOST_PERMUTATIONS = 99_999
 
@@ -92,7 +91,7 @@ def run_test(
     note = dependence_note(x, y)
     x, y, copies = without_copies(x, y)
     counts = [observation_counts(sample, rng) for sample in (x, y)]
-    rows, units = Units.of(x, y, counts, rng).compact()
+    rows, units = Units.of(x, y, counts, rng).compact(copies)
     if units.splits_groups:
         note = (
             "The groups are too few to swap whole, so their rows were swapped. A chance change in "
@@ -101,9 +100,9 @@ def run_test(
     pool, signs = Pool(x, y), units.labellings(permutations, rng)
     points, origins = pool.points[rows], None if pool.origins is None else pool.origins[rows]
     with jax.core.eval_context():
-        summed = UnitSums(units.with_copies(copies[rows]), rng)
-        alternatives = models(points, units.entries.totals, origins, x.categorical, summed, rng)
-        by_column, joint = log_evidence(alternatives, points.shape[1], summed, signs)
+        observations = units.totals / copies[rows]
+        alternatives = models(points, observations, origins, x.categorical, units, rng)
+        by_column, joint = log_evidence(alternatives, points.shape[1], units, signs)
     statistics = np.logaddexp.reduce([*by_column, joint])
     by_field = {
         name: np.logaddexp.reduce(by_column[places]) for name, places in encoding.places.items()

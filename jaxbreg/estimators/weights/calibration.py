@@ -25,8 +25,7 @@ from jaxbreg.data.pool import FITTED_ROWS
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.fitted import LARGEST_LOG, evaluate
-from jaxbreg.estimators.linear_fit import fit_linear
-from jaxbreg.estimators.padded import TILE, in_float64
+from jaxbreg.estimators.padded import fit_linear, in_float64, rounded_up
 
 COMMON_CATEGORIES = 30  # Rarer categories have too few rows for their shares to be matched.
 # Each matched mean adds its sampling variance to that of the weights. Means are matched exactly
@@ -38,8 +37,8 @@ SCARCE_SIZE, SCARCE_ROWS = 80, 400
 CURVATURE = 0.5  # This is the prior norm of the squares' coefficients, and of the products'.
 FEWEST_PRODUCTS = 6  # Fewer coefficients than this get no wider a prior each.
 CURVATURE_NOISE = 0.01  # Squares depend on the tails, so their prior shrinks fast past this noise.
-PRODUCT_COLUMNS = 16  # The products of this many columns fill about half of the most features.
-FEATURE_COUNTS = 8, 32, 64, 128, 256  # The features are padded to one of these, to compile less.
+PRODUCT_COLUMNS = 16  # The products of this many columns fill about half of the most moments.
+MOST_MOMENTS = 255
 LEAST_BOUND = 5.0  # A row is wild beyond this many deviations, and twice the target's farthest.
 FACTOR_BOUND = 2.0  # A product's factors are clipped here against tails. Saved files assume it.
 RIDGE_FLOORS = 1e-4, 1e-2, 0.1, 1.0  # The ridge takes the first of these floors
@@ -184,7 +183,7 @@ def fit_tilt(
     gaps = _feature_means(flat, target) - _feature_means(flat, weighted)
     # If there are too many features, margins go before products, and large gaps before small.
     is_product = np.arange(len(gaps)) >= len(reachable)
-    chosen = np.sort(np.lexsort([-np.abs(gaps), is_product])[: FEATURE_COUNTS[-1] - 1])
+    chosen = np.sort(np.lexsort([-np.abs(gaps), is_product])[:MOST_MOMENTS])
     _, drawn = weighted.thinned(FITTED_ROWS, rng)
     features = evaluate(Partial(Tilt.features, flat), drawn.points)[:, chosen]
     # Once they are centred, the drawn rows have the whole source's gaps.
@@ -199,7 +198,7 @@ def fit_tilt(
         penalty = np.ones(tiles.points.shape[1])
         penalty[0], penalty[slopes] = 0, ridges + floor
         with in_float64():
-            fit = jax.device_get(
+            fit, _ = jax.device_get(
                 fit_linear(KullbackLeibler(), Positive, tiles, penalty, 0 * penalty)
             )
         if fit.status > Status.RIDGE:
@@ -215,8 +214,8 @@ def fit_tilt(
 def _feature_means(tilt: Tilt, sample: Data) -> np.ndarray:
     """The features' means, a few tiles at a time, since a long sample's features may not fit."""
     means, features = np.zeros(len(tilt.theta)), Partial(Tilt.features, tilt)
-    for first in range(0, len(sample.points), 8 * TILE):
-        rows = slice(first, first + 8 * TILE)
+    for first in range(0, len(sample.points), FITTED_ROWS):
+        rows = slice(first, first + FITTED_ROWS)
         means += np.einsum("n,nk->k", sample.weights[rows], evaluate(features, sample.points[rows]))
     return means
 
@@ -238,7 +237,7 @@ def _ridges(tilt: Tilt, size: float, source: Data, target: Data) -> np.ndarray:
 def _as_tiles(target: np.ndarray, source: np.ndarray, shares: np.ndarray) -> Tiles:
     """The target's mean features (k,) as one row, and the source's (n, k), after a constant."""
     n, k = source.shape
-    width, length = min(w for w in FEATURE_COUNTS if w > k), padded_length(n, coarse=True)
+    width, length = rounded_up(k + 1, 8), padded_length(n, coarse=True)
     points, weights = np.zeros((2, width, length)), np.zeros((2, length))
     points[0, : k + 1, 0], weights[0, 0] = np.append(1, target), 1
     points[1, : k + 1, :n], weights[1, :n] = np.c_[np.ones(n), source].T, shares

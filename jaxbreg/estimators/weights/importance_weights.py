@@ -14,9 +14,8 @@ from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score
 from jaxbreg.data.inputs import Inputs, generator
 from jaxbreg.data.rows import Data
-from jaxbreg.estimators.fitted import LARGEST_LOG, STATIC, Fitted, evaluate
-from jaxbreg.estimators.methods import FitOptions
-from jaxbreg.estimators.printing import summary
+from jaxbreg.estimators.fitted import LARGEST_LOG, STATIC, Fitted, evaluate, summary
+from jaxbreg.estimators.ratios import FitOptions
 from jaxbreg.estimators.weights.calibration import Tilt, balance, fit_tilt, reweighted_size
 from jaxbreg.estimators.weights.overlap import (
     NOTED_UNCOVERED,

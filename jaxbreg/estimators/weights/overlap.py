@@ -3,8 +3,9 @@
 import numpy as np
 
 from jaxbreg.core.thinning import random_stream
-from jaxbreg.data.pool import Pool
+from jaxbreg.data.pool import FITTED_ROWS, Pool
 from jaxbreg.data.ranks import Ranking, quantiles
+from jaxbreg.data.rounding import FLOAT32_ERROR
 from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.readout import Evaluation
@@ -12,7 +13,6 @@ from jaxbreg.estimators.readout import Evaluation
 GAP_NEIGHBOURS = 30  # This many source rows on each side of a gap give the ratio to expect in it.
 FALSE_GAPS = 0.01  # This is the chance of finding any gap between samples that overlap.
 ROWS_A_COLUMN = 50  # With fewer, the source's rows would seem nearer to its centre than new ones.
-RADIUS_ROWS = 5000  # This many rows give a correlation to about 0.01.
 NOTED_UNCOVERED = 0.08  # This is under a tenth, so that sampling noise does not hide a tenth.
 # A mean is matched with the target's values up to this many of the source's ranges beyond it: far
 # for the few values of a tail, and hardly at all for an uncovered part.
@@ -37,7 +37,7 @@ def on_source_grid(target: Data, source: Data, rng: np.random.Generator) -> Data
         nearest = place.round().astype(int)
         # A value is near within half of a neighbouring step, as its own may be a hole in the grid.
         gap, steps = np.searchsorted(grid, values), np.pad(np.diff(grid), 2)
-        reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + 1e-6)
+        reach = np.maximum(steps[gap], steps[gap + 2]) / 2 * (1 + FLOAT32_ERROR)
         # Steps that are wide beside the grid's spread separate distinct values, such as two doses.
         reach = np.minimum(reach, np.ptp(np.quantile(grid / 4, [0.25, 0.75])))
         distance = np.abs(values - grid[nearest])
@@ -80,7 +80,7 @@ def uncovered_share(evaluation: Evaluation) -> float:
 
 def _radii(pool: Pool) -> list[np.ndarray]:
     """The rows' Mahalanobis distances under q, if it has enough rows for a covariance."""
-    _, source = pool.y.thinned(RADIUS_ROWS, random_stream())
+    _, source = pool.y.thinned(FITTED_ROWS, random_stream())
     if not 2 <= pool.points.shape[1] <= source.size / ROWS_A_COLUMN:
         return []
     scaling = Scaling.of(source.points, source.weights)

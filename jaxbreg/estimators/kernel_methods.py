@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -21,6 +22,7 @@ from jaxbreg.core.status import Status
 from jaxbreg.core.tiles import pad
 from jaxbreg.core.values import Signed
 from jaxbreg.data.pool import Pool
+from jaxbreg.data.ranks import TINY
 from jaxbreg.data.scaling import Scaling, inverse_volume
 from jaxbreg.estimators.fitted import LARGEST_LOG, FittedModel, evaluate, log_ratio
 from jaxbreg.estimators.padded import in_float64, padded
@@ -86,7 +88,7 @@ def difference_norm(
         with in_float64():
             integral = float(_absolute_power(best.model, best.theta, power))
         # The model's unit of volume is a kernel's integral, and the fit's is that of its square.
-        norm = max(integral * 2 ** (len(best.scaling.kept) / 2), 1e-300) ** exponent
+        norm = max(integral * 2 ** (len(best.scaling.kept) / 2), sys.float_info.min) ** exponent
 
     def bound(on: Pool, values: np.ndarray) -> tuple[float, float]:
         terms = np.sign(values) * np.abs(values) ** (power - 1) / norm
@@ -161,7 +163,7 @@ def _as_difference(kernel_sum: FittedModel, centres: np.ndarray, width: float) -
     """The sum, over the integral of a kernel's square, in which unit the search measured p − q."""
     weights, scaling = kernel_sum.theta["weights"], kernel_sum.scaling
     if not weights.any():  # For equal samples, any small witness shows the noise.
-        weights = 1e-12 * np.linspace(-1, 1, len(weights))
+        weights = TINY * np.linspace(-1, 1, len(weights))
     # With this unit of length a kernel's integral is 1, which cannot overflow in many columns.
     unit = width * (2 * np.pi) ** 0.5
     return dataclasses.replace(
@@ -187,11 +189,16 @@ def _excess(logs: np.ndarray, pool: Pool) -> float:
     The true ratio has that mean. KLIEP and uLSIF instead give r mean 1 under q, which leaves r near
     1 on a sample y that lies apart from x, and so would hide half of a distance.
     """
-    low, high, mixture = -LARGEST_LOG, LARGEST_LOG, pool.mixture
-    for _ in range(24):
+    mixture = pool.mixture
+    return bisected(lambda c: mixture @ np.tanh((logs - c) / 2) <= 0, -LARGEST_LOG, LARGEST_LOG)
+
+
+def bisected(is_past: Callable[[float], bool], low: float, high: float) -> float:
+    """The point between `low` and `high` from which `is_past` holds, to float32's precision."""
+    for _ in range(np.finfo(np.float32).nmant):
         middle = (low + high) / 2
-        low, high = (middle, high) if mixture @ np.tanh((logs - middle) / 2) > 0 else (low, middle)
-    return middle
+        low, high = (low, middle) if is_past(middle) else (middle, high)
+    return (low + high) / 2
 
 
 @partial(jit, static_argnums=4, serial=True)

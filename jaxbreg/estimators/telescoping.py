@@ -2,7 +2,8 @@
 
 Each link is a ratio of normals times a kernel correction. In the product the waymarks' normals
 cancel, which leaves those of x and of y, and the corrections. A chain is fitted to each half of
-the rows, and evaluated on the other half.
+the rows, and evaluated on the other half. Outliers would spoil the normals, so the chains leave
+them out, and they share one ratio wherever neither normal reaches.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
@@ -19,43 +21,43 @@ from jaxbreg.batch.map_batch import map_batch
 from jaxbreg.core.kernels.problem import FOLDS
 from jaxbreg.core.numerics.compiling import jit
 from jaxbreg.core.numerics.pytree import pytree_dataclass
+from jaxbreg.core.standardise import far_distance
 from jaxbreg.core.thinning import random_stream
 from jaxbreg.core.tiles import padded_length
 from jaxbreg.data.pool import Pool
 from jaxbreg.data.rows import Data
-from jaxbreg.data.scaling import Scaling
+from jaxbreg.data.scaling import Scaling, outlying
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.fitted import STATIC, Function, evaluate
-from jaxbreg.estimators.kernels.normal_scores import (
-    NormalScores,
-    dequantised,
-    discrete_columns,
-    heaviest_tie,
-    winsorised,
-)
-from jaxbreg.estimators.kernels.waymarks import (
+from jaxbreg.estimators.learner.learn import learn
+from jaxbreg.estimators.padded import TILE, in_float64, padded
+from jaxbreg.estimators.readout import KL, L1, Estimate, Evaluation
+from jaxbreg.estimators.waymarks import (
     FLAT_VARIANCE,
     LINK_DIVERGENCE,
     MOST_LINKS,
     Correction,
     Normal,
+    NormalScores,
     Pairs,
-    WaymarkPath,
+    dequantised,
+    discrete_columns,
     fit_link,
+    heaviest_tie,
+    jeffreys_between,
+    waymark_angles,
 )
-from jaxbreg.estimators.learner.learn import learn
-from jaxbreg.estimators.padded import in_float64, padded
-from jaxbreg.estimators.phi import KL, L1
-from jaxbreg.estimators.readout import Estimate, Evaluation
 
 #: A chain is needed only if the samples' normals are this Jeffreys divergence apart, beyond noise.
 CHAIN_DIVERGENCE = 3.0
 #: To estimate its normal, each sample needs this many rows, and so many more for each column.
 ROWS_FOR_NORMAL, ROWS_A_COLUMN = 40, 8
-#: Each sample is compared with its normal on at most this many rows.
-CHECKED_ROWS = 4000
-#: Nothing bounds KL if x has over these shares at a value that y lacks, or beyond y's range.
+#: Nothing bounds KL if x has over these shares at a value that y lacks, or beyond y's range. The
+#: second is also the most of a sample that is left out as outliers.
 MOST_TIED, MOST_BEYOND = 0.02, 0.1
+#: A chain with a lower held-out score, in nats a row, tells nearly every row's sample. The samples
+#: are then too far apart for one ratio to do better.
+CLEAR_SCORE = 0.1
 LARGEST_SCORE = 1e30  # The eighth power of a normal score, in the margin's variance, stays finite.
 
 T = TypeVar("T")
@@ -69,6 +71,7 @@ class Telescope:
     Attributes:
         normals: along a leading axis, x's and then y's for each chain.
         corrections: along a leading axis, those of all the chains' links that were significant.
+        far_log: the value far from every normal, or None if no row lay there.
         margin: how far KL may lie above its estimate, besides the error of a mean over x.
         gap: why the links cannot bridge the samples, or "".
     """
@@ -76,6 +79,7 @@ class Telescope:
     scores: NormalScores
     normals: Normal
     corrections: Correction
+    far_log: float | None
     margin: float
     links: int = dataclasses.field(metadata=STATIC)
     gap: str = dataclasses.field(metadata=STATIC)
@@ -87,16 +91,31 @@ class Telescope:
 
     def __call__(self, points: Array) -> Array:
         z = self.scores(points)
-        logs = lax.map(lambda normal: normal.log(z), self.normals)
+        squares = lax.map(lambda normal: normal.squared_distances(z), self.normals)
+        logs = self.normals.level[:, None] - squares / 2
         total = (logs[::2] - logs[1::2]).sum(0)
         total = lax.scan(lambda total, link: (total + link(z), None), total, self.corrections)[0]
-        return total / (len(logs) // 2)
+        total /= len(logs) // 2
+        if self.far_log is None:
+            return total
+        return jnp.where(squares.min(0) > far_distance(z.shape[1]) ** 2, self.far_log, total)
 
 
 def fit_telescope(pool: Pool, rng: np.random.Generator) -> tuple[Function, Evaluation]:
-    """The default model is fitted instead if one link would do, or the rows are too few."""
+    """The default model is fitted instead if one link would do, or the rows are too few.
+
+    It also replaces a chain that cannot bridge the samples, if held-out rows gain beyond noise.
+    """
     with in_float64():
-        return _chained(*pool.in_folds(2 * FOLDS, rng), rng) or learn(pool, rng)
+        chained = _chained(*pool.in_folds(2 * FOLDS, rng), rng)
+    if chained is None:
+        return learn(pool, rng)
+    chain, evaluation = chained
+    if not chain.gap or (loss := evaluation.logistic_score(evaluation.held_out)) < CLEAR_SCORE:
+        return chained
+    learnt = _, rival = learn(pool, rng)
+    gain = loss - rival.logistic_score(rival.held_out)
+    return learnt if gain > sum(pool.sizes) ** -0.5 else chained
 
 
 def kl_of_chain(chain: Telescope, evaluation: Evaluation) -> Estimate:
@@ -113,32 +132,39 @@ def kl_of_chain(chain: Telescope, evaluation: Evaluation) -> Estimate:
 
 
 def _chained(
-    pool: Pool, labels: np.ndarray, rng: np.random.Generator
+    whole: Pool, all_labels: np.ndarray, rng: np.random.Generator
 ) -> tuple[Telescope, Evaluation] | None:
-    """Rows of even `labels` fit one chain and rows of odd ones another, each in `FOLDS` folds."""
-    scaling, sizes = _scaling(pool), pool.sizes / pool.design_effects().max(0)
-    d = len(scaling.kept)
+    """Rows of even labels fit one chain and rows of odd ones another, each in `FOLDS` folds."""
+    scaling = _scaling(whole)
+    if not (d := len(scaling.kept)):
+        return None
+    # The rows are centred before they are jittered, or a column's offset would absorb the jitter.
+    discrete = discrete_columns(whole.y)[scaling.varying]
+    centred = dequantised(scaling(whole.points), discrete, rng)
+    y = whole.y._replace(points=whole.by_sample(centred)[1])
+    # The map is there to draw in a heavy tail, so it ignores only what is far on a log scale.
+    scores = NormalScores.of(y.only(~outlying(y, MOST_BEYOND, np.log1p)), discrete)
+    all_z = evaluate(scores, centred).clip(-LARGEST_SCORE, LARGEST_SCORE)
+    mapped = zip(whole.samples, whole.by_sample(all_z), strict=True)
+    is_outlier = np.concatenate([outlying(s._replace(points=z), MOST_BEYOND) for s, z in mapped])
+    pool, labels, z = whole.only(~is_outlier), all_labels[~is_outlier], all_z[~is_outlier]
+    sizes = pool.sizes / pool.design_effects().max(0)
     has_every_fold = all(len(np.unique(side)) == 2 * FOLDS for side in pool.by_sample(labels))
-    if not d or not has_every_fold or min(sizes) < ROWS_FOR_NORMAL + ROWS_A_COLUMN * d:
+    if not has_every_fold or min(sizes) < ROWS_FOR_NORMAL + ROWS_A_COLUMN * d:
         return None
 
-    # The rows are centred before they are jittered, or a column's offset would absorb the jitter.
-    discrete = discrete_columns(pool.y)[scaling.varying]
-    centred = dequantised(scaling(pool.points), discrete, rng)
-    scores = NormalScores.of(pool.y._replace(points=pool.by_sample(centred)[1]), discrete)
-    z = evaluate(scores, centred).clip(-LARGEST_SCORE, LARGEST_SCORE)
-    z = np.where(discrete, z, np.concatenate([*map(winsorised, pool.by_sample(z), pool.samples)]))
     added = _added_covariance(z, pool.mixture, discrete)
     of_x, of_y = (_normal(z, weights, added) for weights in (pool.p, pool.q))
-    path, noise = WaymarkPath.between(of_x, of_y), d * (d + 3) * (1 / sizes).sum()
-    if path.divergence(0, math.pi / 2) < CHAIN_DIVERGENCE + noise:
+    divergence, noise = jeffreys_between(of_x, of_y), d * (d + 3) * (1 / sizes).sum()
+    if divergence(0, math.pi / 2) < CHAIN_DIVERGENCE + noise:
         return None
 
-    angles, halves = path.angles(), [labels % 2 == 0, labels % 2 == 1]
+    angles, halves = waymark_angles(divergence), [labels % 2 == 0, labels % 2 == 1]
+    masses = whole.p @ ~is_outlier, whole.q @ ~is_outlier
     normals = [
-        _normal(z, weights * half, added).unbiased(size * (weights @ half))
+        _normal(z, weights * half, added).unbiased(size * (weights @ half), mass)
         for half in halves
-        for weights, size in zip((pool.p, pool.q), sizes, strict=True)
+        for weights, size, mass in zip((pool.p, pool.q), sizes, masses, strict=True)
     ]
     pairs = [Pairs.of(pool, z, np.where(half, labels // 2, -1), rng) for half in halves]
     links = len(angles) - 1
@@ -152,32 +178,50 @@ def _chained(
         )
     )
 
+    far_log = _far_log(whole, is_outlier, all_z, [of_x, of_y])
+
     def chain(normals: list[Normal], kept: np.ndarray) -> Telescope:
         chosen = jax.tree.map(lambda part: part[kept], corrections)
-        return Telescope(scores, _stacked(normals), chosen, 0.0, links, "")
+        return Telescope(scores, _stacked(normals), chosen, far_log, 0.0, links, "")
 
     first = evaluate(chain(normals[:2], significant & (half_of_link == 0)), centred)
     second = evaluate(chain(normals[2:], significant & (half_of_link == 1)), centred)
     normals_only = evaluate(chain(normals, np.zeros_like(significant)), centred)
-    values, held_out = (first + second) / 2, np.where(halves[0], second, first)
-    # A few far rows of x could otherwise dominate the mean of their log-ratios.
-    on_x = held_out[: len(pool.x.points)]
-    on_x[:] = np.minimum(on_x, winsorised(on_x[:, None], pool.x)[:, 0])
+    values = (first + second) / 2
+    evaluation = Evaluation(whole, values, np.where(all_labels % 2, first, second))
 
     def kl(logs: np.ndarray) -> float:
-        return pool.p @ np.clip(logs, -math.log(pool.x.size), on_x.max())
+        return whole.p @ np.maximum(logs, -math.log(whole.x.size))
 
     margin, gap = _margin_and_gap(pool, z, of_y, discrete, rng)
     margin += abs(kl(first) - kl(second)) + abs(kl(normals_only) - kl(values)) / 2
-    if not gap and path.divergence(*angles[-2:]) > 2 * LINK_DIVERGENCE:
+    # The links did not see x's outliers, whose log-ratio may be anything within ± log n.
+    margin += 2 * (1 - masses[0]) * math.log(whole.x.size)
+    if not gap and (share := whole.p @ (is_outlier & evaluation.far_outside())):
+        gap = f"{share:.1%} of x lies beyond all of y"
+    if not gap and divergence(*angles[-2:]) > 2 * LINK_DIVERGENCE:
         gap = f"{MOST_LINKS} links are too few"
-    whole = dataclasses.replace(
+    function = dataclasses.replace(
         chain(normals, significant),
         scores=dataclasses.replace(scores, scaling=scaling),
         margin=float(margin),
         gap=gap,
     )
-    return whole, Evaluation(pool, values, held_out)
+    return function, evaluation
+
+
+def _far_log(
+    pool: Pool, is_outlier: np.ndarray, z: np.ndarray, normals: list[Normal]
+) -> float | None:
+    """The log-ratio of the samples' shares that are outliers and far from both normals."""
+    is_far = is_outlier.copy()
+    for normal in normals:
+        white = (z[is_outlier] - normal.mean) @ normal.whitening.T
+        is_far[is_outlier] &= np.linalg.norm(white, axis=1) > far_distance(z.shape[1])
+    if not is_far.any():
+        return None
+    of_x, of_y = np.array([pool.p @ is_far, pool.q @ is_far]) + 1 / sum(pool.sizes)
+    return math.log(of_x / of_y)
 
 
 def _scaling(pool: Pool) -> Scaling:
@@ -251,7 +295,7 @@ def _from_normal(sample: Data, rng: np.random.Generator) -> tuple[float, float]:
     """The default model's L1 and KL between a sample and its normal."""
     if not sample.points.size:
         return 0.0, 0.0
-    _, some = Data(*sample[:3], sample.groups).thinned(CHECKED_ROWS, rng)
+    _, some = Data(*sample[:3], sample.groups).thinned(2 * TILE, rng)
     n, d = some.points.shape
     # Flat directions are filled with noise, as they are in the normal's draws.
     flat = _flat_axes(some.points, some.weights)

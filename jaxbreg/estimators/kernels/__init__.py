@@ -1,1 +1,0 @@
-"""The classic kernel methods and telescoping. It imports the engine, `data` and the learner."""
