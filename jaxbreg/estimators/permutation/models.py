@@ -1,6 +1,6 @@
 """The models that the test averages over. Each function names the differences that its models find.
 
-A model of a broad kind of difference has the prior weight 1, and one of a narrow kind has `NARROW`.
+A model of a broad kind of difference has a prior weight near 1, and a narrow kind near `NARROW`.
 The columns, or their pairs, share the weight of a model that is made for each of them.
 """
 
@@ -9,12 +9,12 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.polynomial.legendre import legvander
 
 from jaxbreg.data.copies import is_original, row_keys
-from jaxbreg.data.ranks import TINY, Ranking, associations, equal_bins
+from jaxbreg.data.ranks import TINY, Ranking, associations, equal_bins, normal_quantiles
 from jaxbreg.data.scaling import Bulk, Scaling
-from jaxbreg.estimators.learner.terms import kernels, products
+from jaxbreg.estimators.learner.terms import SMALLEST_EXPONENT, kernels, products
+from jaxbreg.estimators.learner.view import LAST_PLACE
 from jaxbreg.estimators.padded import TILE, in_parts, padded
 from jaxbreg.estimators.permutation.evidence import (
     WIDTH,
@@ -29,8 +29,9 @@ from jaxbreg.estimators.permutation.relabelling import Units
 
 NARROW = 0.25
 BINS = 64  # A column's histogram has so many bins of equal mass, and finer ones in its tails.
-# A column's smooth tests take the polynomials up to each of these degrees, with these weights.
-DEGREES = {1: NARROW, 2: 1, 4: 0.5, 8: 2, 16: 0.5}
+# A column's kernels have these widths in normal scores. Smooth tests of so many of their first
+# principal components have these weights.
+SMOOTH_TESTS = {0.2: {4: 0.5, 16: NARROW / 2}, 0.48: {2: NARROW, 4: 0.5, 8: NARROW}}
 # The columns share the first number of cells for repeated values, and categories share the second.
 VALUE_CELLS, CATEGORY_CELLS = 1024, 16_384
 LEVELS = 4  # A table of two columns has this many bins of each.
@@ -81,7 +82,7 @@ def models(
 
 
 def _curves(column: Ranking, units: Units) -> Iterator[Alternative]:
-    """Neyman's smooth tests of the ranks, for a shift, a scale or a shape; and any one tail."""
+    """Functions of the ranks, all from one histogram: for a shift, a scale, a shape and a tail."""
     ranks, total = column.ranks, column.counts.sum()
     # The tails are halved from four bins' mass until they hold a few rows.
     tails = 4 / BINS / 2 ** np.arange(max(math.log2(total / BINS), 1))
@@ -90,17 +91,34 @@ def _curves(column: Ranking, units: Units) -> Iterator[Alternative]:
     shares = np.bincount(bins, column.counts) / total
     middles = np.bincount(bins, column.counts * ranks) / total / shares
     histogram = cell_sums(units, bins.astype(np.uint8)[column.of_row], len(shares))
-    # The polynomials are made orthonormal on the bins, since ties leave the ranks uneven.
-    roots = np.sqrt(shares)[:, None]
-    polynomials = np.linalg.qr(roots * legvander(2 * middles - 1, max(DEGREES)))[0][:, 1:] / roots
-    sums = histogram @ polynomials.astype(np.float32)
+    scores = normal_quantiles(middles).astype(np.float32)[:, None]
     if len(shares) <= 2:  # On two values, a line takes any shape.
-        yield Alternative(sums, sum(DEGREES.values()))
+        yield Alternative(histogram @ scores, 3)
         return
-    for degree, weight in DEGREES.items():
-        yield Alternative(sums[:, :degree], weight)
+    yield Alternative(histogram @ scores, 0.5)
+    yield Alternative(histogram @ scores**2 / 2, NARROW / 2)
+    for width, weights in SMOOTH_TESTS.items():
+        centres = np.linspace(-LAST_PLACE, LAST_PLACE, round(2 * LAST_PLACE / width) + 1)
+        exponents = -np.square((LAST_PLACE * np.tanh(scores / 2) - centres) / width) / 2
+        bumps = np.exp(np.maximum(exponents, SMALLEST_EXPONENT), dtype=np.float32)
+        components, equal = _components(histogram @ bumps, units)
+        yield Alternative(components, 0.5)
+        yield from (Alternative(equal[:, :count], weight) for count, weight in weights.items())
     in_tails = np.c_[middles[:, None] < tails, 1 - middles[:, None] < tails]
-    yield Alternative(histogram @ in_tails.astype(np.float32), sparse=NARROW)
+    yield Alternative(histogram @ in_tails.astype(np.float32), sparse=NARROW / 2)
+
+
+def _components(sums: np.ndarray, units: Units) -> tuple[np.ndarray, np.ndarray]:
+    """The features' principal components, largest first, and the same made equally large.
+
+    Neyman's smooth tests take the first few of the latter. A kernel's own spectrum would spend most
+    of the prior on what wider kernels cover.
+    """
+    components = sums @ np.linalg.eigh(sums.T @ sums)[1][:, ::-1]
+    variances = score_variances(components, units)
+    resolved = variances >= FAINTEST * variances.max()
+    scales = np.sqrt(variances[0] / variances[resolved]).astype(np.float32)
+    return components[:, resolved], components[:, resolved] * scales
 
 
 def _ties(
@@ -218,13 +236,9 @@ def _surfaces(
     (narrow, cores), (wide, wholes) = (np.hsplit(sums, [len(centres)]) for sums in by_width)
     weight = 2 / some.shape[1]  # Kernels fill few dimensions well.
     yield Alternative(narrow, sparse=weight)
-    # Smooth tests make the wide kernels' first principal components equally large.
-    components = wide @ np.linalg.eigh(wide.T @ wide)[1][:, ::-1]
-    variances = score_variances(components, units)
-    components *= np.sqrt(variances[0] / variances).astype(np.float32)
-    resolved = components[:, variances >= FAINTEST * variances.max()]
+    _, equal = _components(wide, units)
     for divisor in 4, 2, 1:
-        yield Alternative(resolved[:, : len(variances) // divisor], weight)
+        yield Alternative(equal[:, : len(centres) // divisor], weight)
     # A cluster's spread is a kernel on its core, less one on all of it. The range is about 1.
     slopes = (cores * wholes).sum(0) / (np.square(wholes).sum(0) + TINY)
     yield Alternative(3 * (cores - slopes * wholes), sparse=1)
