@@ -32,6 +32,7 @@ BINS = 64  # A column's histogram has so many bins of equal mass, and finer ones
 # A column's kernels have these widths in normal scores. Smooth tests of so many of their first
 # principal components have these weights.
 SMOOTH_TESTS = {0.2: {4: 0.5, 16: NARROW / 2}, 0.48: {2: NARROW, 4: 0.5, 8: NARROW}}
+SMALLEST_GROUP = 5  # Fewer rows beyond a gap could not be significant.
 # The columns share the first number of cells for repeated values, and categories share the second.
 VALUE_CELLS, CATEGORY_CELLS = 1024, 16_384
 LEVELS = 4  # A table of two columns has this many bins of each.
@@ -86,7 +87,8 @@ def _curves(column: Ranking, units: Units) -> Iterator[Alternative]:
     ranks, total = column.ranks, column.counts.sum()
     # The tails are halved from four bins' mass until they hold a few rows.
     tails = 4 / BINS / 2 ** np.arange(max(math.log2(total / BINS), 1))
-    bins = np.searchsorted(np.unique(np.r_[np.arange(BINS) / BINS, tails, 1 - tails]), ranks)
+    gaps = _widest_gaps(column, tails[0])
+    bins = np.searchsorted(np.unique(np.r_[np.arange(BINS) / BINS, tails, 1 - tails, gaps]), ranks)
     bins = np.cumsum(np.diff(bins, prepend=bins[0]) > 0)  # This drops the empty bins.
     shares = np.bincount(bins, column.counts) / total
     middles = np.bincount(bins, column.counts * ranks) / total / shares
@@ -104,8 +106,16 @@ def _curves(column: Ranking, units: Units) -> Iterator[Alternative]:
         components, equal = _components(histogram @ bumps, units)
         yield Alternative(components, 0.5)
         yield from (Alternative(equal[:, :count], weight) for count, weight in weights.items())
-    in_tails = np.c_[middles[:, None] < tails, 1 - middles[:, None] < tails]
-    yield Alternative(histogram @ in_tails.astype(np.float32), sparse=NARROW / 2)
+    for cuts in np.r_[tails, 1 - tails], gaps:
+        yield Alternative(histogram @ (middles[:, None] < cuts), sparse=NARROW / 2)
+
+
+def _widest_gaps(column: Ranking, share: float) -> np.ndarray:
+    """The rank of the widest gap within a share of each end, where a far group would begin."""
+    below, total = column.counts.cumsum()[:-1], column.counts.sum()
+    widths = np.diff(column.values / 2)
+    ends = ((far >= SMALLEST_GROUP) & (far <= share * total) for far in (below, total - below))
+    return np.array([below[near][widths[near].argmax()] / total for near in ends if near.any()])
 
 
 def _components(sums: np.ndarray, units: Units) -> tuple[np.ndarray, np.ndarray]:
