@@ -26,8 +26,7 @@ from jaxbreg.estimators.fitted import evaluate
 from jaxbreg.estimators.learner.learn import learn
 from jaxbreg.estimators.learner.terms import TermSum
 from jaxbreg.estimators.permutation.two_sample_test import TwoSampleTest, run_test
-from jaxbreg.estimators.readout import L1
-from jaxbreg.estimators.readout import Evaluation
+from jaxbreg.estimators.readout import L1, Evaluation
 from jaxbreg.extras import require
 from jaxbreg.tables.findings.finding import LEVEL, Finding, listed
 from jaxbreg.tables.findings.search import SEPARATING, find
