@@ -5,6 +5,8 @@ import contextvars
 import dataclasses
 import functools
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, Self, TypeVar
@@ -14,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial, PyTreeDef
+from threadpoolctl import ThreadpoolController
 
-from jaxbreg.batch.blas import one_blas_thread
 from jaxbreg.batch.programs import Pipeline
 from jaxbreg.core.numerics.arrays import even_share
 from jaxbreg.core.numerics.compiling import Signature, for_a_batch
@@ -23,6 +25,8 @@ from jaxbreg.core.numerics.pytree import PyTree
 
 T = TypeVar("T")
 Result = TypeVar("Result")
+
+_blas_lock, _blas_limit, _blas_callers = threading.Lock(), contextlib.ExitStack(), 0
 
 
 @jax.tree_util.register_static
@@ -169,3 +173,31 @@ def map_in_threads(fn: Callable[[T], Result], items: Sequence[T], spare: int = 0
 
     with ThreadPoolExecutor(cores() + spare) as pool:
         return list(pool.map(run, items))
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """A context or a decorator. BLAS's idle threads would spin against XLA's.
+
+    The limit is process-wide, so the last caller to leave lifts it.
+    """
+    global _blas_callers
+    with _blas_lock:
+        if not _blas_callers:
+            _blas_limit.enter_context(
+                _blas_libraries("scipy.linalg" in sys.modules).limit(limits=1)
+            )
+        _blas_callers += 1
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_callers -= 1
+            if not _blas_callers:
+                _blas_limit.close()
+
+
+@functools.cache
+def _blas_libraries(with_scipy: bool) -> ThreadpoolController:
+    """The BLAS libraries, which are slow to find. JAX loads SciPy's on first using LAPACK."""
+    return ThreadpoolController().select(user_api="blas")

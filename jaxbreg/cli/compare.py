@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from jaxbreg.atomic import replacing
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.config import InputError
 from jaxbreg.estimators.permutation.two_sample_test import is_least
 from jaxbreg.extras import require

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.batch.uncertainty import uncertainty
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model

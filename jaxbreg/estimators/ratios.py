@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.core.arguments import Penalty, checked_score
 from jaxbreg.core.fit import fit
 from jaxbreg.core.models.base import Model

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.batch.blas import one_blas_thread
-from jaxbreg.batch.cores import map_in_threads
+from jaxbreg.batch.cores import map_in_threads, one_blas_thread
 from jaxbreg.core.sample import Sample
 from jaxbreg.data.copies import merge_copies
 from jaxbreg.data.frames.encoding import Field

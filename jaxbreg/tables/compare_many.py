@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbreg.batch.blas import one_blas_thread
-from jaxbreg.batch.cores import map_in_threads
+from jaxbreg.batch.cores import map_in_threads, one_blas_thread
 from jaxbreg.data.inputs import generator, whole_number
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.learner.learn import learn

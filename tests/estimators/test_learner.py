@@ -10,7 +10,7 @@ from scipy import special, stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxbreg as jb
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.core.numerics.device import WIDE_BATCH
 from scripts.problems import real
 

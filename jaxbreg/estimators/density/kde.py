@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.core.numerics.compiling import is_traced
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.inputs import checked_one, new_points

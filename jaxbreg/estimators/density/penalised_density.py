@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.core.models.ratio import InverseLink
 from jaxbreg.core.numerics.pytree import pytree_dataclass
 from jaxbreg.core.scores import KullbackLeibler, Score

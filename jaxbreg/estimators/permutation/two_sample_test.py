@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.data.frames.encoding import Encoding
 from jaxbreg.data.groups import dependence_note
 from jaxbreg.data.inputs import checked_pair, generator, whole_number

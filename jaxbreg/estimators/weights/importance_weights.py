@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.core.arguments import Penalty
 from jaxbreg.core.models.base import Model
 from jaxbreg.core.scores import Score

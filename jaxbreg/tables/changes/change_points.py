@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbreg.batch.blas import one_blas_thread
+from jaxbreg.batch.cores import one_blas_thread
 from jaxbreg.data.inputs import whole_number
 from jaxbreg.tables.changes.cleaning import filled, rescaled, sharpened, usual, without_outliers
 from jaxbreg.tables.changes.levels import plain_steps
