@@ -172,7 +172,7 @@ def attempt(fn: Callable[..., T], *arguments: object) -> T | None:
         return None
 
 
-def global_generators() -> bytes:
+def _global_generators() -> bytes:
     """The states of NumPy's and Python's own generators of random numbers."""
     return pickle.dumps((np.random.get_state(), random.getstate()))  # noqa: NPY002
 
@@ -180,8 +180,8 @@ def global_generators() -> bytes:
 def without_random_numbers(call: Callable[[], T]) -> T | None:
     """The result of `call`, or None if it moves NumPy's or Python's global generator on."""
     for _ in range(TRIES):
-        before, result = global_generators(), call()
-        if global_generators() == before:
+        before, result = _global_generators(), call()
+        if _global_generators() == before:
             return result
     return None
 

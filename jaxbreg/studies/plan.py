@@ -3,7 +3,9 @@
 A replicate's outcomes depend only on its setting and its index, so any process may run any block.
 """
 
+import copy
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -52,6 +54,22 @@ class Cell(NamedTuple):
     adjust: Callable[[Fields], Fields]
 
 
+class PlainCalls(NamedTuple):
+    """One replicate's calls of the estimators that are not batched, each with its adjustment."""
+
+    estimators: Sequence[tuple[Callable[..., object], Callable[[Fields], Fields]]]
+    arguments: tuple[object, ...]
+
+    def run(self) -> list[Outcome]:
+        """Each has its own copy of the arguments, because it may write to them."""
+        return [called(fn, copy.deepcopy(self.arguments), adjust) for fn, adjust in self.estimators]
+
+
+#: It runs a block's plain calls, and gives their outcomes in order.
+Caller = Callable[[Iterator[PlainCalls]], Iterator[list[Outcome]]]
+_HERE: Caller = partial(map, PlainCalls.run)
+
+
 @dataclasses.dataclass
 class Setting:
     """One point of the grid. All its cells see the same data.
@@ -65,20 +83,19 @@ class Setting:
     replicates: int
     can_batch: dict[int, bool] = dataclasses.field(default_factory=dict)
 
-    def blocks(self, indices: range, size: int | None = None) -> Blocks:
+    def blocks(self, indices: range, size: int | None = None, caller: Caller = _HERE) -> Blocks:
         """These replicates, in blocks that fit this machine. The first has at most `size`."""
         wide, each = is_wide(self.draws.strategy), self.draws.replicate_bytes
         most = replicates_that_fit(each) if wide else cores() * BLOCK_BYTES_A_CORE // each
         most = min(most, MOST_BLOCK_OUTCOMES // len(self.cells))
         most = even_share(self.replicates, max(most, 1))
         usual = most if wide else even_share(self.replicates, FIRST_REPLICATES_A_CORE * cores())
-        # Plain draws may be slow, and the rest of a block is lost if a pool takes over.
-        size = min(most, size or (usual if wide or self.draws.is_batched else CHECKED_REPLICATES))
+        size = min(most, size or usual)
         while indices:
             began, block, indices = time.monotonic(), indices[:size], indices[size:]
             # Devices compile for each new shape, so their last block is as long as the others.
             drawn = range(block.start, block.start + size) if wide else block
-            yield self._run(self.draws.draw(drawn), len(block))
+            yield self._run(self.draws.draw(drawn), len(block), caller)
             if time.monotonic() - began < BLOCK_SECONDS:
                 size = min(most, 4 * size)
 
@@ -92,7 +109,7 @@ class Setting:
         if not self.can_batch:
             list(self._traces(self.draws.draw(range(1))))
 
-    def _run(self, data: DrawnBlock, count: int) -> Iterator[Replicate]:
+    def _run(self, data: DrawnBlock, count: int, caller: Caller) -> Iterator[Replicate]:
         """Batch the estimators that allow it, and call the others as each replicate is wanted."""
         # Each trace is made on this thread, while others compile and run the earlier ones.
         traces, mapped = self._traces(data), partial(attempt, self._map, data)
@@ -102,11 +119,14 @@ class Setting:
         else:
             results = map_in_threads(mapped, traces, max(SIDE_BY_SIDE - cores(), 0))  # type: ignore[arg-type]
         batches = dict(zip(self._estimators(), results, strict=True))
+        plain = [(c.estimator, c.adjust) for c in self.cells if not batches[id(c.estimator)]]
+        calls = (PlainCalls(plain, data.replicate(index)) for index in range(count))
+        outcomes = itertools.chain.from_iterable(caller(calls))
 
         def column(cell: Cell) -> Iterable[Outcome]:
             if fields := batches[id(cell.estimator)]:
                 return outcomes_from(cell.adjust(fields))[:count]
-            return (called(cell.estimator, data.replicate(i), cell.adjust) for i in range(count))
+            return outcomes  # The plain cells take turns at this one iterator.
 
         return map(list, zip(*map(column, self.cells), strict=True))
 
@@ -172,10 +192,6 @@ class Plan(NamedTuple):
             programs.enter(index)
             first = max(done - index * self.replicates, 0)
             yield self.settings[index], range(first, self.replicates)
-
-    def blocks(self, done: int) -> Blocks:
-        for setting, indices in self.left(done):
-            yield from setting.blocks(indices)
 
     def outcome_count(self, done: int | None = None) -> int:
         """How many outcomes the study has, or its first `done` replicates."""

@@ -43,8 +43,9 @@ def study(
     """Run each estimator on the same replicates of each setting, and summarise how they did.
 
     Estimators that JAX can trace run in batches, on all cores or devices. Others are called once a
-    replicate, on NumPy arrays, and in a long study by a process on each core. An exception, a NaN
-    or a failed fit is counted as a failure.
+    replicate, on NumPy arrays. If those are all jaxbreg's own, a long study calls them in a process
+    on each core. Your functions run in this process, unless you give an `executor`. An exception,
+    a NaN or a failed fit is counted as a failure.
 
     Args:
         draw: `draw(key, **setting)` returns `(x, y)`, or whatever else the estimators take. All
@@ -58,7 +59,8 @@ def study(
         out: a folder for the results as they come. The same call resumes from it.
         significance: a test rejects if its p-value is at most this.
         strategy: as for `map_batch`.
-        executor: runs blocks of replicates elsewhere, such as on a Dask cluster.
+        executor: runs blocks of replicates elsewhere, such as on a Dask cluster. For every core of
+            this host, give `loky.get_reusable_executor()`.
 
     >>> def draw(key, n):
     ...     x, y = jax.random.normal(key, (2, n))

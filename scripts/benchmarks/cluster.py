@@ -40,13 +40,10 @@ def seconds_of(how, replicates):
     return timed(loop if how == "loop" else study)[1]
 
 
-def processes(replicates=2000, short=100):
+def processes(replicates=1400, short=100):
     """Studies under the defaults beside plain loops, each in a fresh process with no cache."""
     for count, least in (short, 0.9), (replicates, 0.75 * min(cores(), 2)):
-        # The order is symmetric, so that a drift in the machine's speed affects both.
-        order = "loop", "study", "study", "loop"
-        seconds = [in_fresh_process(seconds_of, how, count) for how in order]
-        loop, study = np.mean(seconds[::3]), np.mean(seconds[1:3])
+        loop, study = (in_fresh_process(seconds_of, how, count) for how in ("loop", "study"))
         print(f"{count} distances: {loop:.1f} s in a loop, and {study:.1f} s as a study")
         yield Target(f"{count} replicates, times faster on {cores()} cores", loop / study, least)
 

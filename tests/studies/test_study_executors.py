@@ -12,6 +12,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import jax
+import loky
 import numpy as np
 import psutil
 import pytest
@@ -73,6 +74,7 @@ def alone(tmp_path_factory):
     "pool",
     [
         ThreadPoolExecutor,
+        pytest.param(loky.get_reusable_executor, marks=pytest.mark.slow),
         pytest.param(
             partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn")),
             marks=pytest.mark.slow,
@@ -159,6 +161,21 @@ def test_the_last_seconds_of_a_study_are_shared_among_the_workers(monkeypatch):
         jb.study(draw, {"gap": gap}, {"shift": 0}, replicates=72, executor=executor)
     assert sum(lengths) == 72
     assert 1 < max(lengths) <= 16
+
+
+def test_a_slow_setting_does_not_get_the_long_blocks_of_a_quick_one(monkeypatch):
+    """A stop loses the blocks that are out, so none may take long."""
+    lengths = [], []
+
+    def quick_and_then_slow(environment, index, setting, block, size):
+        lengths[index].append(len(block))
+        return len(block) * [[Outcome(1.0)]], len(block) * (0.001, 2)[index]
+
+    monkeypatch.setattr(executors, "run_block", quick_and_then_slow)
+    with ThreadPoolExecutor(1) as executor:
+        jb.study(draw, {"gap": gap}, {"shift": [0, 1]}, replicates=300, executor=executor)
+    assert max(lengths[0]) > 100
+    assert 2 * max(lengths[1]) <= 2 * executors.BLOCK_SECONDS
 
 
 def test_a_block_larger_than_a_workers_memory_is_divided(alone, tmp_path, monkeypatch):

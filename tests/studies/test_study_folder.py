@@ -23,7 +23,7 @@ def small_blocks():
     """After its header, the study has 6 blocks of 4 replicates, each replicate of 2 lines."""
     blocks, results = plan.Setting.blocks, {}
 
-    def blocks_once(setting, indices):
+    def blocks_once(setting, indices, **options):
         """Every study that this file runs has one config, so equal blocks share their results."""
         key = setting.draws.key.tobytes(), indices
         if key not in results:
@@ -56,7 +56,7 @@ def fitted(monkeypatch):
     """The number of replicates that are run in each setting."""
     lengths, blocks = [], plan.Setting.blocks
 
-    def counted(setting, indices):
+    def counted(setting, indices, **options):
         lengths.append(len(indices))
         return blocks(setting, indices)
 
