@@ -8,6 +8,7 @@ from scipy import stats
 
 import jaxbreg as jb
 from jaxbreg.data.inputs import checked_pair
+from jaxbreg.estimators.permutation.evidence import cell_sums
 from jaxbreg.estimators.permutation.relabelling import Units, observation_counts
 
 
@@ -174,3 +175,10 @@ def test_new_sizes_do_not_compile(pair):
         for n, permutations in (300, 19), (777, 500):
             jb.two_sample_test(x[:n], y[: n + 5], permutations=permutations)
     assert not seen
+
+
+def test_a_constant_feature_centres_to_zero_beside_thinned_pairs():
+    # Two blocks have two rows each, and thinning has left a pair with two of x's and one of y's.
+    places, counts = np.array([0, 0, 1, 1, 2, 2, 2]), np.array([1, 1, 1, 1, 1, 1, -1])
+    units = Units(np.arange(7), places, counts, of_x=1, of_y=1, pairs=1)
+    assert not cell_sums(units, np.zeros(7, int), 1).any()

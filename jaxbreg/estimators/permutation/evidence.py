@@ -103,7 +103,8 @@ def _add(
 
 
 def _centred(sums: np.ndarray, units: Units) -> np.ndarray:
-    mean = sums[: units.blocks].sum(0, float) / max(units.sizes.sum(dtype=float), 1)
+    blocks = slice(units.blocks)
+    mean = sums[blocks].sum(0, float) / max(units.sizes[blocks].sum(dtype=float), 1)
     sums -= units.sizes[:, None] * mean.astype(np.float32)
     return sums
 

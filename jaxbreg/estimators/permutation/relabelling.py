@@ -145,7 +145,7 @@ class Units:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """Each unit's total count, which is 0 for a pair."""
+        """Each unit's total count. A pair's is x's less y's, which thinning can move from 0."""
         return np.bincount(self.places, self.counts, self.length).astype(np.float32)
 
     @cached_property
