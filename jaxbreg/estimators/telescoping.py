@@ -3,7 +3,7 @@
 Each link is a ratio of normals times a kernel correction. In the product the waymarks' normals
 cancel, which leaves those of x and of y, and the corrections. A chain is fitted to each half of
 the rows, and evaluated on the other half. Outliers would spoil the normals, so the chains leave
-them out, and they share one ratio wherever neither normal reaches.
+them out. They share one ratio, which the function takes only as far out as they lie.
 """
 
 import dataclasses
@@ -30,10 +30,11 @@ from jaxbreg.data.scaling import Scaling, outlying
 from jaxbreg.estimators import readout
 from jaxbreg.estimators.fitted import STATIC, Function, evaluate
 from jaxbreg.estimators.learner.learn import learn
-from jaxbreg.estimators.padded import TILE, in_float64, padded
+from jaxbreg.estimators.padded import in_float64, padded
 from jaxbreg.estimators.readout import KL, L1, Estimate, Evaluation
 from jaxbreg.estimators.waymarks import (
     FLAT_VARIANCE,
+    LARGEST_WHITENED,
     LINK_DIVERGENCE,
     MOST_LINKS,
     Correction,
@@ -58,6 +59,7 @@ MOST_TIED, MOST_BEYOND = 0.02, 0.1
 #: A chain with a lower held-out score, in nats a row, tells nearly every row's sample. The samples
 #: are then too far apart for one ratio to do better.
 CLEAR_SCORE = 0.1
+SHAPE_ROWS = 4096  # So many rows show any departure from a normal that would mislead the links.
 LARGEST_SCORE = 1e30  # The eighth power of a normal score, in the margin's variance, stays finite.
 
 T = TypeVar("T")
@@ -71,7 +73,9 @@ class Telescope:
     Attributes:
         normals: along a leading axis, x's and then y's for each chain.
         corrections: along a leading axis, those of all the chains' links that were significant.
-        far_log: the value far from every normal, or None if no row lay there.
+        far_log: the value among the outliers, or None if they lie in no region of their own.
+        far_radii: (2,) that region lies beyond these whitened distances from x's normal and y's.
+        between_radii: (2,) a point within both of these lies between the samples, and is not in it.
         margin: how far KL may lie above its estimate, besides the error of a mean over x.
         gap: why the links cannot bridge the samples, or "".
     """
@@ -80,6 +84,8 @@ class Telescope:
     normals: Normal
     corrections: Correction
     far_log: float | None
+    far_radii: np.ndarray | None
+    between_radii: np.ndarray | None
     margin: float
     links: int = dataclasses.field(metadata=STATIC)
     gap: str = dataclasses.field(metadata=STATIC)
@@ -96,9 +102,11 @@ class Telescope:
         total = (logs[::2] - logs[1::2]).sum(0)
         total = lax.scan(lambda total, link: (total + link(z), None), total, self.corrections)[0]
         total /= len(logs) // 2
-        if self.far_log is None:
+        if self.far_log is None or self.far_radii is None or self.between_radii is None:
             return total
-        return jnp.where(squares.min(0) > far_distance(z.shape[1]) ** 2, self.far_log, total)
+        is_beyond = (squares[:2] > self.far_radii[:, None] ** 2).all(0)
+        is_between = (squares[:2] < self.between_radii[:, None] ** 2).all(0)
+        return jnp.where(is_beyond & ~is_between, self.far_log, total)
 
 
 def fit_telescope(pool: Pool, rng: np.random.Generator) -> tuple[Function, Evaluation]:
@@ -178,15 +186,16 @@ def _chained(
         )
     )
 
-    far_log = _far_log(whole, is_outlier, all_z, [of_x, of_y])
-
     def chain(normals: list[Normal], kept: np.ndarray) -> Telescope:
         chosen = jax.tree.map(lambda part: part[kept], corrections)
-        return Telescope(scores, _stacked(normals), chosen, far_log, 0.0, links, "")
+        return Telescope(scores, _stacked(normals), chosen, None, None, None, 0.0, links, "")
 
     first = evaluate(chain(normals[:2], significant & (half_of_link == 0)), centred)
     second = evaluate(chain(normals[2:], significant & (half_of_link == 1)), centred)
     normals_only = evaluate(chain(normals, np.zeros_like(significant)), centred)
+    is_far, far_radii, between_radii = _far_rows(all_z, is_outlier, of_x, of_y)
+    far_log = math.log(np.divide(*np.array([whole.p, whole.q]) @ is_far + 1 / sum(whole.sizes)))
+    first, second, normals_only = np.where(is_far, far_log, [first, second, normals_only])
     values = (first + second) / 2
     evaluation = Evaluation(whole, values, np.where(all_labels % 2, first, second))
 
@@ -204,24 +213,31 @@ def _chained(
     function = dataclasses.replace(
         chain(normals, significant),
         scores=dataclasses.replace(scores, scaling=scaling),
+        far_log=None if far_radii is None else far_log,
+        far_radii=far_radii,
+        between_radii=between_radii,
         margin=float(margin),
         gap=gap,
     )
     return function, evaluation
 
 
-def _far_log(
-    pool: Pool, is_outlier: np.ndarray, z: np.ndarray, normals: list[Normal]
-) -> float | None:
-    """The log-ratio of the samples' shares that are outliers and far from both normals."""
-    is_far = is_outlier.copy()
-    for normal in normals:
-        white = (z[is_outlier] - normal.mean) @ normal.whitening.T
-        is_far[is_outlier] &= np.linalg.norm(white, axis=1) > far_distance(z.shape[1])
-    if not is_far.any():
-        return None
-    of_x, of_y = np.array([pool.p @ is_far, pool.q @ is_far]) + 1 / sum(pool.sizes)
-    return math.log(of_x / of_y)
+def _far_rows(
+    z: np.ndarray, is_outlier: np.ndarray, of_x: Normal, of_y: Normal
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+    """A mask of the outliers far from both normals, and `Telescope`'s two pairs of radii."""
+
+    def distances(rows: np.ndarray) -> np.ndarray:
+        white = [(rows - normal.mean) @ normal.whitening.T for normal in (of_x, of_y)]
+        return np.linalg.norm(white, axis=2).T
+
+    is_far, least = is_outlier.copy(), far_distance(z.shape[1])
+    is_far[is_outlier] = (distances(z[is_outlier]) > least).all(1)
+    far, between = distances(z[is_far]), np.diag(distances(np.array([of_y.mean, of_x.mean])))
+    if not len(far := far[(far >= between).any(1)]):
+        return is_far, None, None
+    # The region begins halfway to the nearest of them, so that new rows like it are inside.
+    return is_far, np.maximum(np.minimum(far.min(0), LARGEST_WHITENED) / 2, least), between
 
 
 def _scaling(pool: Pool) -> Scaling:
@@ -295,7 +311,7 @@ def _from_normal(sample: Data, rng: np.random.Generator) -> tuple[float, float]:
     """The default model's L1 and KL between a sample and its normal."""
     if not sample.points.size:
         return 0.0, 0.0
-    _, some = Data(*sample[:3], sample.groups).thinned(2 * TILE, rng)
+    _, some = Data(*sample[:3], sample.groups).thinned(SHAPE_ROWS, rng)
     n, d = some.points.shape
     # Flat directions are filled with noise, as they are in the normal's draws.
     flat = _flat_axes(some.points, some.weights)

@@ -260,10 +260,13 @@ def write_chain(chain: Telescope) -> Record:
     """Each standardised column is mapped linearly between its `knots`, unless it has only one.
 
     The log-ratio is the sum of the normals' logarithms, with alternating signs, and of the kernel
-    sums, over the number of pairs of normals. Far from every normal it is `far_log`, if any.
+    sums, over the number of pairs of normals. If there is a `far` part, it is that part's `log`
+    where the whitened distances from the first two normals both exceed their `radii`, unless both
+    are below their `between_radii`.
     """
     scores, normals, kernels = chain.scores, chain.normals, chain.corrections
     counts = [len(np.unique(knots)) for knots in scores.knots.T]
+    far = {"log": chain.far_log, "radii": chain.far_radii, "between_radii": chain.between_radii}
     return {
         "kind": "chain",
         "links": chain.links,
@@ -274,7 +277,7 @@ def write_chain(chain: Telescope) -> Record:
         "slopes": [scores.slopes[: count + 1, j] for j, count in enumerate(counts)],
         "at_first_knots": scores.first,
         "normals": {"means": normals.mean, "whitenings": normals.whitening, "peaks": normals.level},
-        **({} if chain.far_log is None else {"far_log": chain.far_log}),
+        **({} if chain.far_log is None else {"far": far}),
         "kernel_sums": {
             "means": kernels.frame.mean,
             "whitenings": kernels.frame.whitening,
@@ -299,7 +302,7 @@ def _read_chain(record: Record) -> Telescope:
         side_by_side(record["slopes"], len(KNOT_SCORES) + 1),
         record["at_first_knots"],
     )
-    normals, sums = record["normals"], record["kernel_sums"]
+    normals, sums, far = record["normals"], record["kernel_sums"], record.get("far", {})
     frames = Normal(sums["means"], sums["whitenings"], np.zeros_like(sums["offsets"]))
     return Telescope(
         scores=scores,
@@ -307,7 +310,9 @@ def _read_chain(record: Record) -> Telescope:
         corrections=Correction(
             frames, sums["centres"], sums["widths"], sums["offsets"], sums["weights"]
         ),
-        far_log=record.get("far_log"),
+        far_log=far.get("log"),
+        far_radii=far.get("radii"),
+        between_radii=far.get("between_radii"),
         margin=0.0,
         links=record["links"],
         gap=record["unbridged_because"],

@@ -195,7 +195,7 @@ def _grid(old: SimpleNamespace) -> Record:
 
 
 def _chain(old: Any) -> Record:
-    old.far_log = None
+    old.far_log = old.far_radii = old.between_radii = None
     return write_chain(old)
 
 

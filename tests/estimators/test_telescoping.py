@@ -90,6 +90,19 @@ def test_extreme_rows_count_for_their_own_mass(shift, of_x, of_y, rng):
     assert jb.l1_distance(x, y, **CHAIN).value == approx(truth, abs=0.1)  # 3.5 standard errors
 
 
+@pytest.mark.parametrize("outliers", [[500], [-12], [10], [-500, 500]])
+def test_outliers_change_the_ratio_only_where_they_lie(outliers, rng, tmp_path):
+    x, y = rng.normal(size=(2, 2000)) + [[0], [20]]
+    x[: len(outliers)] = outliers
+    ratio, at = jb.density_ratio(x, y, **CHAIN), np.array([5, 8, 12, 15, 28])
+    # The variances' errors give the log-ratio a standard error of about 3 in the gap.
+    assert ratio.log(at) == approx(np.clip(200 - 20 * at, -50, 50), abs=12)
+    far = np.array([row for row in outliers if not 0 < row < 20])
+    assert (np.abs(ratio.log(np.r_[at, far])[len(at) :]) < np.log(len(x))).all()
+    jb.save(ratio, tmp_path / "ratio.npz")
+    assert jb.load(tmp_path / "ratio.npz").log(np.r_[at, far]) == approx(ratio.log(np.r_[at, far]))
+
+
 def test_a_chain_does_not_extrapolate_past_the_outliers_that_cover_x(rng):
     x, y = spoilt(rng, rng.normal(0, 5, 4000), 0, 100), spoilt(rng, rng.normal(size=4000), 0, 100)
     grid, wide = np.linspace(-40, 40, 8001), stats.norm(0, 100).pdf
