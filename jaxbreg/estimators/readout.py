@@ -29,6 +29,8 @@ from jaxbreg.estimators.padded import TILE, in_float64, in_tiles
 #: A witness sees log-ratios up to this size, beyond which r φ′(r) − φ(r) is lost to rounding.
 WITNESS_LOG = 12
 STEP = 1e-5  # A central difference is most accurate with about this relative step.
+CONVEXITY_SLACK = 1e-5  # Rounding may lower a convex φ's slopes by this much, relative to 1 + |φ′|.
+NO_GROWTH = 1e-5  # An integrand that tends to 0 may still rise by this much, through rounding.
 #: The lower end tries the log-ratio clipped at each of these, which trades bias against variance.
 LOG_LIMITS = np.linspace(2, WITNESS_LOG, 6)
 #: A standard normal has these means in its four quarters.
@@ -44,6 +46,7 @@ GAP_SHARE, ERROR_SHARE = 1 / 3, 0.5
 #: A divergence may be infinite if this share of a sample lies where the other cannot resolve r.
 UNRESOLVED_SHARE = 0.2
 SEVERAL_ROWS = 5  # Any tail may have fewer rows than this beyond the other sample's.
+SPREAD_ROWS = 2048  # So many rows give a column's spread to within a few per cent.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Phi:
             slopes = np.diff(values) / np.diff(ratios)
         except (TypeError, ValueError) as error:
             raise TypeError(f"phi must map an array of ratios to an array: {error}") from None
-        is_convex = (np.diff(slopes) >= -STEP * (1 + np.abs(slopes[1:]))).all()
+        is_convex = (np.diff(slopes) >= -CONVEXITY_SLACK * (1 + np.abs(slopes[1:]))).all()
         if not is_convex or abs(self._values(np.ones(1))[0]) > ROUNDING:
             raise ValueError("phi must be finite and convex on the positive numbers, and 0 at 1.")
 
@@ -106,7 +109,7 @@ class Phi:
     def is_unbounded(self, sign: int) -> bool:
         """Whether mass of p where q has none makes it infinite. With sign −1, the reverse."""
         near, far = self.pooled(sign * np.array([LARGEST_LOG / 2, LARGEST_LOG]))
-        return not far <= 1.01 * near + STEP
+        return not far <= 1.01 * near + NO_GROWTH
 
 
 @partial(jit, serial=True)
@@ -178,7 +181,7 @@ class Evaluation(NamedTuple):
     def far_outside(self, sign: int = 1) -> np.ndarray:
         """The rows of x far outside y's range in a column, if there are more than chance gives."""
         this, other = (weights > 0 for weights in (self.pool.p, self.pool.q)[::sign])
-        _, some = self.fitted.pool.thinned(random_stream(), TILE)
+        _, some = self.fitted.pool.thinned(random_stream(), SPREAD_ROWS)
         margins = 3 * Scaling.of(some.points, some.mixture).spread
         outside = np.zeros_like(this)
         for column, margin in zip(self.pool.points.T, margins, strict=True):

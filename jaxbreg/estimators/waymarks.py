@@ -32,7 +32,7 @@ from jaxbreg.data.rows import Data
 from jaxbreg.data.scaling import Scaling
 from jaxbreg.estimators.fitted import LARGEST_LOG
 from jaxbreg.estimators.kernel_methods import bisected
-from jaxbreg.estimators.padded import TILE, padded
+from jaxbreg.estimators.padded import padded
 
 KNOT_SCORES = np.linspace(-4, 4, 33)
 KNOT_LEVELS = np.array([*map(statistics.NormalDist().cdf, KNOT_SCORES)])
@@ -44,7 +44,11 @@ ROWS_FOR_ALL_KNOTS = 5000
 NOT_NORMAL = 4.5
 #: A column is discrete if one repeated value has this share of its weight.
 DISCRETE_SHARE = 0.05
+#: A column is rounded if its distinct values are fewer than this share of the rows.
+DISTINCT_SHARE = 0.95
 LINK_CENTRES = 64
+#: More pairs would change a link's kernels little. Short samples are padded only to the first.
+FEW_PAIRS, MOST_PAIRS = 1024, 4096
 #: Neighbouring waymarks' normals are this Jeffreys divergence apart, unless the links run out.
 LINK_DIVERGENCE, MOST_LINKS = 2.0, 48
 #: A whitened coordinate is clipped here, so that its square stays finite in float32.
@@ -130,7 +134,7 @@ def dequantised(points: np.ndarray, discrete: np.ndarray, rng: np.random.Generat
     jittered = points.copy()
     for j in np.flatnonzero(~discrete):
         gaps = np.diff(np.unique(points[:, j]))
-        if 0 < len(gaps) < (1 - DISCRETE_SHARE) * len(points):
+        if 0 < len(gaps) < DISTINCT_SHARE * len(points):
             jittered[:, j] += gaps.min() * (rng.random(len(points)) - 0.5)
     return jittered
 
@@ -228,7 +232,7 @@ class Pairs(NamedTuple):
     @classmethod
     def of(cls, pool: Pool, z: np.ndarray, folds: np.ndarray, rng: np.random.Generator) -> Self:
         """Random pairs of the rows z, within each fold. A row of fold −1 is left out."""
-        length = TILE // 2 if max(pool.sizes) <= TILE else 2 * TILE
+        length = FEW_PAIRS if max(pool.sizes) / 2 <= FEW_PAIRS else MOST_PAIRS
         count = int(min(max(pool.sizes) / 2, length)) // FOLDS
 
         def resampled(weights: np.ndarray, fold: int) -> np.ndarray:

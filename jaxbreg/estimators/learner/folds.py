@@ -14,13 +14,14 @@ from jaxbreg.data.ranks import Z
 from jaxbreg.estimators.learner.posterior import STRONG_EVIDENCE, Posterior
 from jaxbreg.estimators.learner.rows import sums_by_cell
 from jaxbreg.estimators.learner.terms import Lookup, RowLookup, cell_keys, padded_keys
-from jaxbreg.estimators.learner.view import MOST_FEATURES, Axis
+from jaxbreg.estimators.learner.view import Axis
 
 FOLDS = 4
 #: A first term decides that the samples differ at all, and many are tried. So held-out rows must
 #: gain this many nats from it, and Z standard errors. A later term need only gain.
 FIRST_GAIN = 8
 FEWEST_VALUES = 16  # Steps can fit fewer repeated values, so those get no lookup.
+FEW_KNOTS = 64  # The terms and trees can tell apart so few values, so their column gets no lookup.
 #: Held-out rows choose among these strengths of shrinkage.
 PRIOR_COUNTS = np.logspace(2, -2, 9)
 
@@ -82,7 +83,7 @@ def effects_of(observed: np.ndarray, excess: np.ndarray, prior: float) -> np.nda
 def add_lookups(folds: Folds) -> Iterator[tuple[tuple[Axis, ...], Lookup | RowLookup]]:
     rows = folds.rows
     for axis, column in zip(rows.columns, rows.scaling.varying, strict=True):
-        if len(axis.knots) > MOST_FEATURES and axis.rows[1::2].max() > 1:
+        if len(axis.knots) > FEW_KNOTS and axis.rows[1::2].max() > 1:
             for lookup in _of_column(folds, axis, rows.pool.points[:, column]):
                 yield (axis,), lookup
     # Whole rows are looked up only if every value is a knot. Otherwise the knots follow the smaller

@@ -22,19 +22,15 @@ from jaxbreg.estimators.learner.screens import (
     triple_gains,
 )
 from jaxbreg.estimators.learner.terms import boxes, bumps, monomials
-from jaxbreg.estimators.learner.view import (
-    CLIPPED,
-    LAST_PLACE,
-    MOST_FEATURES,
-    RANKED,
-    Axis,
-)
+from jaxbreg.estimators.learner.view import CLIPPED, LAST_PLACE, RANKED, Axis
 
 #: Kernels on one axis have these widths, in its places. Those on several take only the wider ones.
 WIDTHS = 0.5 ** np.arange(4)
 #: A screen sums its features' separate gains, which together can be this many times as large.
 OPTIMISM = 2
 RANK_COST = 2  # A polynomial is likelier in the values than in the ranks, by this many nats.
+MOST_MONOMIALS = 256  # A whole quadratic may have this many, since a trial's time is cubic in them.
+MOST_CHOSEN = 64  # A sparse polynomial has at most this many, since one that long ends the search.
 MOST_AXES = 136  # The time for triples grows as the cube of their number.
 
 
@@ -139,10 +135,10 @@ def _polynomials(
         gain = OPTIMISM * gains[chosen].sum() - len(chosen) - cost
         return Candidate(name, axes, monomials(system, *factors), len(chosen), cost, gain)
 
-    if gains.sum() - size / 2 > _noise(size) and (is_linear or size <= 4 * MOST_FEATURES):
+    if gains.sum() - size / 2 > _noise(size) and (is_linear or size <= MOST_MONOMIALS):
         yield proposal(np.arange(size), 0 if is_linear else 1)
     # A subset costs the logarithm of the number like it, and half a nat for each member.
-    order = np.argsort(-gains)[:MOST_FEATURES]
+    order = np.argsort(-gains)[:MOST_CHOSEN]
     counts = np.arange(1, len(order) + 1)
     costs = np.cumsum(np.log((size + 1 - counts) / counts) + 0.5) - 0.5 * is_linear
     net = np.cumsum(gains[order] - 2) - costs

@@ -29,7 +29,6 @@ from jaxbreg.estimators.learner.view import (
     CLIPPED,
     FADED,
     MIXES,
-    MOST_FEATURES,
     RANKED,
     Axis,
     Coordinates,
@@ -39,6 +38,7 @@ from jaxbreg.estimators.learner.view import (
 from jaxbreg.estimators.padded import TILE, in_parts
 
 SCORE = Logistic()
+CENTRES = 64  # Kernels of several axes sit on this many rows. Trees fit finer shapes more cheaply.
 WIDE = 128  # From this many columns, tiles are a quarter as long.
 
 
@@ -96,7 +96,7 @@ class TiledPool:
         is_faded = self.joined(np.asarray(view.lifted)[FADED, 0] for view in self.views) < 1
         self.systems = [CLIPPED, RANKED, FADED] if is_faded.any() else [CLIPPED, RANKED]
         n, weights = len(self.z), pool.mixture
-        self.centres = rng.choice(n, min(MOST_FEATURES, n), False, weights / weights.sum())
+        self.centres = rng.choice(n, min(CENTRES, n), False, weights / weights.sum())
 
     def dependence_in(self, axes: Iterable[Axis]) -> float:
         return max(self.dependence[axis.slot] for axis in axes)

@@ -20,11 +20,16 @@ from jaxbreg.estimators.learner.posterior import ROUNDING, STRONG_EVIDENCE, Cand
 from jaxbreg.estimators.learner.proposals import joint_candidates, simple_candidates
 from jaxbreg.estimators.learner.rows import Residuals, row_scores, single, total
 from jaxbreg.estimators.learner.terms import Basis, width_for
-from jaxbreg.estimators.learner.view import MOST_FEATURES, View
+from jaxbreg.estimators.learner.view import View
 from jaxbreg.estimators.padded import padded
 
 #: A term must add this share to the evidence so far. Trees take up smaller remains more cheaply.
 LEAST_SHARE = 0.015
+#: Past this many coefficients, trees gain more for the time. The last term may double them.
+MOST_COEFFICIENTS = 64
+LEAST_ROOM = (
+    16  # A term may always keep this many combinations, so that a late one is still of use.
+)
 #: A term's prior standard deviation in log r, on the rows where it acts, is the best of these.
 SIZES = 2.0 ** np.arange(-3, 6)
 #: A combination of features with less signal than this over its noise would stay near 0.
@@ -39,8 +44,7 @@ def select_terms(null: Posterior, rng: np.random.Generator) -> tuple[Posterior, 
     It is complete if one term, or none, leaves no sign of more in any axis, pair or triple.
     """
     fit, tried, is_complete = null, null, False
-    # Past this many coefficients, trees gain more for the time.
-    while null.rows.columns and len(fit.theta) <= MOST_FEATURES:
+    while null.rows.columns and len(fit.theta) <= MOST_COEFFICIENTS:
         # With billions of counts, the rounding in the score would pass for evidence.
         so_far = fit.evidence - null.evidence
         threshold = max(STRONG_EVIDENCE, LEAST_SHARE * so_far, ROUNDING * null.score)
@@ -126,8 +130,8 @@ def _trial(fit: Posterior, candidate: Candidate, rival: float) -> Candidate:
         overstated = max(falls.max(), 0) * (1 - min(observed / (variance + TINY), 1) / dependence)
         gain, length = falls.max() - overstated - occam[best], LENGTHS[falls.argmax()]
 
-    room = max(width_for(k), 2 * MOST_FEATURES) - len(fit.theta)
-    count = np.clip(np.sum(signal_to_noise[best] > LEAST_SIGNAL), 1, max(room, MOST_FEATURES // 4))
+    room = max(width_for(k), 2 * MOST_COEFFICIENTS) - len(fit.theta)
+    count = np.clip(np.sum(signal_to_noise[best] > LEAST_SIGNAL), 1, max(room, LEAST_ROOM))
     mixing = padded(axes.T[-count:] * deviation, count, width_for(k))
     theta = np.r_[fit.theta + length * adaptation, length * step[-count:] / deviation]
     cost = candidate.cost + overstated

@@ -23,11 +23,11 @@ from jaxbreg.estimators.padded import rounded_up
 #: The systems of `View.lifted`.
 CLIPPED, FADED, RANKED = range(3)
 MIXES = 8  # The view has room for this many directions besides the columns.
+FEWEST_SLOTS = 8  # Columns are padded to at least this many, so narrow tables share a compilation.
 KNOTS = 256  # An axis has fewer knots than this.
 CELLS = 2 * KNOTS
 LAST_PLACE = 2.35  # Places lie within this distance of 0. Saved files assume it.
-#: A term has at most this many common values, chosen monomials, or kernels of several axes.
-MOST_FEATURES = 64
+MOST_COMMON = 64  # So many common values get knots and steps, which leaves room for the quantiles.
 GAPS = 12  # So many of the widest gaps give an axis knots.
 #: The quantiles' levels are closer towards the ends, where the normal scores change fastest.
 LEVELS = np.sin(np.linspace(0, np.pi / 2, 160)) ** 2
@@ -108,7 +108,7 @@ class View(NamedTuple):
 
 def slots_for(columns: int) -> int:
     """The length of the padded columns, the constant included."""
-    return rounded_up(columns + 1, MIXES)
+    return rounded_up(columns + 1, FEWEST_SLOTS)
 
 
 def in_slots(rows: Sequence[np.ndarray], slots: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -201,7 +201,7 @@ class Axis:
             # The levels avoid round numbers, where rounding would decide between two values.
             quantiles = np.searchsorted(below, LEVELS * (below[-1] - 3 * ROUNDING) + ROUNDING)
             common = np.flatnonzero(is_common(rows, rows.sum()))
-            common = common[np.argsort(-rows[common], kind="stable")[:MOST_FEATURES]]
+            common = common[np.argsort(-rows[common], kind="stable")[:MOST_COMMON]]
             widths = np.diff(distinct / 2)
             widths /= widths.max()
             sizes = widths.round(6) * np.sqrt(np.abs(np.minimum(below, 1 - below)[:-1]))
@@ -219,7 +219,7 @@ class Axis:
         """The knots that many rows share, the commonest first."""
         rows = self.rows[1::2]
         count = np.count_nonzero(is_common(rows, self.rows.sum()))
-        return np.argsort(-rows, kind="stable")[: min(count, MOST_FEATURES)]
+        return np.argsort(-rows, kind="stable")[: min(count, MOST_COMMON)]
 
     def bins(self, most: int) -> np.ndarray:
         """Each cell's bin, ascending. They hold like numbers of rows, as far as ties allow."""

@@ -15,7 +15,7 @@ from jaxbreg.data.ranks import TINY, Ranking, associations, equal_bins, normal_q
 from jaxbreg.data.scaling import Bulk, Scaling
 from jaxbreg.estimators.learner.terms import SMALLEST_EXPONENT, kernels, products
 from jaxbreg.estimators.learner.view import LAST_PLACE
-from jaxbreg.estimators.padded import TILE, in_parts, padded
+from jaxbreg.estimators.padded import in_parts, padded
 from jaxbreg.estimators.permutation.evidence import (
     WIDTH,
     Alternative,
@@ -40,6 +40,8 @@ CLUSTERS = 4, 8, 16  # The rows are divided into so many clusters in turn.
 WIDTHS = 0.75, 1.5  # These are in distances between near centres, or in a cluster's radius.
 NARROWEST = 1e-3  # A narrower kernel is lost in float32's rounding.
 FAINTEST = 1e-5  # Principal components below this share of the first's variance are rounding.
+# So many random observations settle the scales and partners. Fewer suffice to place the kernels.
+DESIGN_ROWS, SURFACE_ROWS = 2048, 1024
 
 # The remaining limits bound the work. Up to the first, every pair of columns gets a table.
 TABLED_COLUMNS, PAIRED_COLUMNS, QUADRATIC_COLUMNS = 12, 512, 128
@@ -157,7 +159,7 @@ def _joint_models(
     """Those of several columns, whose ranks are (d, n). The first `cubic` are taken in threes."""
     # Centres, whitening and partners are chosen from the design, which is some random observations.
     total = int(units.totals.sum())
-    drawn = rng.choice(total, min(total, TILE), replace=False)
+    drawn = rng.choice(total, min(total, DESIGN_ROWS), replace=False)
     design = np.searchsorted(units.totals.cumsum(), drawn, "right")
     equal, local = np.full(len(design), 1 / len(design)), units.thinned(LOCAL_ROWS, rng)
     yield from _pair_tables(equal_bins(ranks[:PAIRED_COLUMNS], LEVELS), design, local)
@@ -172,7 +174,7 @@ def _joint_models(
         (lambda rows: ranks[:, rows].T - 0.5, ()),
         (lambda rows: np.tanh(scaling(points[rows]) / 5), CLUSTERS),
     ):
-        yield from _surfaces(places, places(design[: TILE // 2]), clusters, local, rng)
+        yield from _surfaces(places, places(design[:SURFACE_ROWS]), clusters, local, rng)
 
 
 def _pair_tables(bins: np.ndarray, design: np.ndarray, units: Units) -> Iterator[Alternative]:
