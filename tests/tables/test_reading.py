@@ -125,6 +125,36 @@ def test_values(content, options, expected, cells):
     assert next(iter(cells(content, **options).values())) == expected
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [f"{1700000000 + i},{1700000002 + i},{i * 37 % 9999}" for i in range(1000)],
+        ["150,10,61.2", "200,10,66.3", "150,20,70.1", "200,20,79.4", "175,15,72.8"],
+        ["-1,-1,61.2", "1,-1,66.3", "-1,1,70.1", "1,1,79.4", "0,0,72.8"],
+        ["4.8,5.3,x", "5.1,4.6,y", "5.4,4.8,x", "4.6,5.0,y", "5.0,4.9,x"],
+        ["AML,40,12.5", "CLL,71,8.1", "AML,60,30.2", "ALL,55,20.5"],
+        ["ALL,150.2,US", "AIG,70.1,US", "CB,250.3,CH", "MET,72.9,US"],
+        ["Few,10,3", "Some,25,9", "Most,40,4", "All,18,5"],
+        ["x,1.5,3", "y,2.5,9", "x,4.5,4", "All,2.2,5.5"],
+        ["w,1,u", "x,1,v", "y,1,u", "z,3,v"],
+    ],
+)
+def test_rows_that_only_resemble_totals_are_read(rows, cells):
+    assert len(cells("\n".join(["a,b,c", *rows]))["a"]) == len(rows)
+
+
+@pytest.mark.parametrize("aggfunc", ["mean", "sum", "count", "max", "median"])
+@pytest.mark.parametrize(
+    ("index", "columns"), [("a", None), ("year", None), ("a", "b"), (["a", "b"], None)]
+)
+def test_the_margins_of_pandas_are_refused(index, columns, aggfunc, cells, rng):
+    labels = {"a": list("xyz"), "b": list("uv"), "year": [2021, 2022, 2023]}
+    frame = pd.DataFrame({name: rng.choice(values, 60) for name, values in labels.items()})
+    frame["v"] = rng.normal(50, 9, 60)
+    with pytest.raises(InputError, match="Remove"):
+        cells(frame.pivot_table("v", index, columns, aggfunc, margins=True).to_csv())
+
+
 def test_a_file_of_numbers_needs_no_header(cells):
     assert cells("1.5,2\n3,4\n") == {"column 0": [1.5, 3], "column 1": [2, 4]}
     assert cells("1.5,\n3,4\n") == {"column 0": [1.5, 3], "column 1": [None, 4]}
@@ -149,7 +179,10 @@ def test_a_file_of_numbers_needs_no_header(cells):
         ("a,b\nx,1\ny,2\nz,9\n,12\n", "line 5: its numbers are the sums"),
         ("a\n12\n30\n25\n67\n", "line 5: its numbers are the sums"),
         ("a,b\n7,0.6\n1,0.1\n2,0.2\n4,0.3\n", "line 2: its numbers are the sums"),
-        ("a,b\n1,10\n2,30\n4,35\n2.33,25\n", "line 5: its numbers are the sums or the means"),
+        (
+            "a,b,c\nx,1,10\ny,2,30\nz,4,35\n,2.33,25\n",
+            "line 5: its numbers are the sums or the means",
+        ),
         ("a,b\nx,1\ny,2\nz,4\n,7\n,2.33\n", "line 5: its numbers are the sums"),
         ("a,b\nx,1\nSubtotal,1\ny,2\nSubtotal,2\n", "'Subtotal' looks like"),
         ('a,b\n1,x\n2,"y\n3,z\n', "line 3: a quotation mark"),

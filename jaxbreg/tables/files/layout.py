@@ -1,9 +1,10 @@
 """Which of a file's rows are its header and its data, and which are titles, units and footnotes."""
 
 import itertools
+import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -11,15 +12,17 @@ import numpy as np
 from jaxbreg.config import InputError
 from jaxbreg.data.frames.cells import AMOUNT, MISSING, tidied
 from jaxbreg.data.frames.dates import CLOCK, DATE
-from jaxbreg.data.frames.table import Table
+from jaxbreg.data.frames.table import Column, Table
 from jaxbreg.data.rounding import FLOAT32_ERROR
 from jaxbreg.tables.files.source import Reading, Source
 
 TOTAL = re.compile(
-    r"(\w+ )?(?P<sub>sub-?)?totals?( ?\(.*\))?:?"
-    r"|(sum|summe|gesamt|average|avg|mean|median|all|overall):?",
+    r"(\w+ )?(?P<sub>sub-?)?totals?( ?\(.*\))?:?|(sum|summe|gesamt|average|avg|mean|median):?",
     re.IGNORECASE,
 )
+# These may be a diagnosis, a ticker or an answer, so the row's numbers must agree.
+EVERYTHING = re.compile(r"(all|overall):?", re.IGNORECASE)
+MARGIN_LABELS = "All", "Overall"  # pandas names its margins so, and people their last rows.
 UNIT = re.compile(
     r"[(\[].+[)\]]|[%$€£¥₹]|°[CF]?|USD|EUR|GBP|CHF|(?!n/)[^\W\d]{1,4}/[^\W\d]{1,3}\^?\d?"
     r"|[kcmμn]?(?:[gmslLVWJ]|Hz|Pa|Wh|mol)[23]?|mmHg|bpm|ppm|lbs?|oz|ft|in|mi|mph|[kMG]B"
@@ -27,6 +30,7 @@ UNIT = re.compile(
 )
 LOOKED_AT = 100  # So many rows tell what the columns hold.
 MARGIN = 5  # So many rows may be titles that are as wide as the table, or totals under it.
+ROUNDED_SHARE = 0.05  # A total that may be off by more of its terms' range would fit by chance.
 
 Row = list[str]
 
@@ -102,40 +106,103 @@ def check_sums(source: Source) -> None:
                 f"{source.locate(None, row)}: its numbers are the sums or the means of the other "
                 "rows. Remove it."
             )
+    if label := _margin_label(source.table):
+        raise InputError(
+            f"{source.locate(None, len(source.rows) - 1)}: {label!r} looks like a row of totals. "
+            "Remove it."
+        )
 
 
 def _outer_rows(count: int) -> list[int]:
     return [*range(count)[:1], *range(1, count)[-MARGIN:]]
 
 
-def _sums_up(table: Table, row: int) -> bool:
-    """Whether most of a row's numbers are the sums or means of those above it, or of all others.
+def _others(row: int) -> slice:
+    """The rows that this one may sum up: those above it, or all below the first."""
+    return np.s_[:row] if row else np.s_[1:]
 
-    One may be so by chance, so two signs are needed. Each such number is a sign, and
-    so is a label that only this row lacks, or a sum that is over twice its largest term.
-    """
-    others = np.s_[:row] if row else np.s_[1:]
-    texts = [column.missing for column in table.values() if column.kind != "number"]
-    has_no_label = any(missing[row] and not missing[others].any() for missing in texts)
-    numbers, fitting, signs = 0, 0, int(has_no_label)
+
+def _own_word(column: Column, row: int) -> str:
+    """The cell's word, if no other row has it."""
+    code = column.codes[row]
+    return column.levels[code] if code >= 0 and (column.codes == code).sum() == 1 else ""
+
+
+def _lacks_label(table: Table, row: int) -> bool:
+    gaps = (column.missing for column in table.values() if column.kind != "number")
+    return any(missing[row] and not missing[_others(row)].any() for missing in gaps)
+
+
+def _figures(table: Table, row: int) -> Iterator[tuple[float, np.ndarray]]:
+    """Each of a row's numbers, and the terms that it may sum up."""
     for name, column in table.items():
-        value, terms = float(column.values[row]), column.values[others]
-        terms = terms[np.isfinite(terms)]
-        if not (name and np.isfinite(value) and column.kind == "number"):
+        value, terms = float(column.values[row]), column.values[_others(row)]
+        if name and column.kind == "number" and np.isfinite(value):
+            yield value, terms[np.isfinite(terms)]
+
+
+def _are_whole(value: float, terms: np.ndarray) -> bool:
+    return value.is_integer() and not (terms % 1).any()
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _is_rounded_from(exact: float, value: float, terms: np.ndarray) -> bool:
+    """A figure may be rounded to its last decimal, but whole numbers must fit exactly."""
+    if _are_whole(value, terms):
+        return bool(exact == value)
+    places = -int(Decimal(f"{value:.12g}").as_tuple().exponent)
+    error = max(10.0**-places / 2 if places > 0 else 0, FLOAT32_ERROR * abs(value))
+    return math.isclose(exact, value, abs_tol=min(error, ROUNDED_SHARE * np.ptp(terms)))
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _sums_up(table: Table, row: int) -> bool:
+    """Whether most of a row's numbers are the sums of other rows or, by its label, their means.
+
+    Ordinary rows are often near the mean, and one number may be a sum by chance. So the row needs
+    a label that is missing or like All, or two sums, or a large sum in the first or last row.
+    """
+    words = (_own_word(column, row) for column in table.values())
+    is_named = any(EVERYTHING.fullmatch(word) or TOTAL.fullmatch(word) for word in words)
+    is_marked, figures = is_named or _lacks_label(table, row), list(_figures(table, row))
+    fitting, is_clear = 0, is_marked
+    for value, terms in figures:
+        if not terms.size or (not is_named and (np.count_nonzero(terms) < 3 or value in terms)):
             continue
-        numbers += 1
-        if np.count_nonzero(terms) < 3 or value in terms:
-            continue
-        # A figure may be rounded to its last decimal, but a whole one must fit exactly.
-        places = -int(Decimal(f"{value:.12g}").as_tuple().exponent)
-        error = 10.0**-places / 2 if places > 0 else 0
-        with np.errstate(over="ignore", invalid="ignore"):
-            gaps = np.abs(terms.sum() / np.array([1, len(terms)]) - value)
-        is_sum, is_mean = gaps <= max(error, FLOAT32_ERROR * abs(value))
-        if is_sum or is_mean:
+        is_sum, largest = _is_rounded_from(terms.sum(), value, terms), np.abs(terms).max()
+        if is_marked:
+            fitting += is_sum or _is_rounded_from(terms.mean(), value, terms)
+        elif is_sum and abs(value) > largest:
             fitting += 1
-            signs += is_sum and abs(value) > 2 * np.abs(terms).max()
-    return signs + fitting >= 2 and fitting > numbers / 2
+            is_digit = value.is_integer() and abs(value) < 10
+            is_outermost = row in (0, len(next(iter(table.values())).values) - 1)
+            is_clear |= fitting > 1 or (is_outermost and not is_digit and abs(value) > 2 * largest)
+    return is_clear and fitting > len(figures) / 2
+
+
+def _margin_label(table: Table) -> str | None:
+    """The last row's label, if it is a pivot table's margin, which pools rows that we cannot see.
+
+    A pooled mean lies among those of the groups, and a pooled extreme is one of theirs.
+    """
+    for column in table.values():
+        row = len(column.values) - 1
+        if not row or (label := _own_word(column, row)) not in MARGIN_LABELS:
+            continue
+        if _lacks_label(table, row) or any(name.split()[-1:] == [label] for name in table):
+            return label
+        groups = np.where(column.codes < 0, column.values, column.codes)[:row]
+        fits = [_may_be_pooled(value, terms) for value, terms in _figures(table, row) if terms.size]
+        if len(np.unique(groups)) == row and fits and all(fits):
+            return label
+    return None
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _may_be_pooled(value: float, terms: np.ndarray) -> bool:
+    if value in (terms.min(), terms.max()) or _is_rounded_from(terms.sum(), value, terms):
+        return True
+    return bool(terms.min() < value < terms.max()) and not _are_whole(value, terms)
 
 
 def _first_sum(values: np.ndarray) -> int | None:
