@@ -16,7 +16,7 @@ from jaxbreg.data.frames.encoding import Field
 from jaxbreg.data.frames.table import DAY, Table
 from jaxbreg.data.gaps import Gaps, grid_note
 from jaxbreg.data.inputs import Inputs, generator
-from jaxbreg.data.pool import FITTED_ROWS, Pool
+from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import Ranking, equal_bins
 from jaxbreg.data.rows import Data
 from jaxbreg.estimators import readout
@@ -36,8 +36,9 @@ CLOCK_NAME = re.compile(r"at|clock|((start|end|event|log|local|arrival|departure
 YEAR_NAME = re.compile(r"\b(year|yr|fy|season|wave)\b")
 YEARS = 1800, 2200
 
-MANY_ROWS = 2 * FITTED_ROWS  # Past this, fewer permutations keep the time down.
+MANY_ROWS = 40_000  # Past this, fewer permutations keep the time down.
 PERMUTATIONS, FEW_PERMUTATIONS = 999, 199
+UNBINNED_ROWS = 20_000  # A column with more rows is long, and fitting each of them would be slow.
 # A long column is counted into `CELLS` bins, and `OWN_CELLS` repeated values get a bin each.
 CELLS, OWN_CELLS = 300, 2000
 SHOWN = 10  # findings or columns, in the text of a `Comparison`
@@ -347,7 +348,7 @@ def _overall(
 
 def _binned(pool: Pool) -> Pool:
     """A column, and any flag beside it, as counts in narrow cells. A common value has its own."""
-    if len(pool.points) <= FITTED_ROWS:
+    if len(pool.points) <= UNBINNED_ROWS:
         return pool
     column = Ranking.of(pool.points[:, 0])
     commonest = np.argsort(-column.counts, kind="stable")[: None if pool.categorical else OWN_CELLS]

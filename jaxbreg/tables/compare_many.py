@@ -32,6 +32,7 @@ from jaxbreg.tables.findings.search import find
 MOST_SAMPLES = 500
 # A test may stop after a stage in which over `EXCEEDANCES` labellings do as well as the true one.
 EXCEEDANCES = 10
+STAGE_RATIO = 10  # The last stage is so many times the one before, which thus adds little time.
 PERMUTATIONS_EACH = 100  # With this many for each sample, an adjusted p-value can reach 0.01.
 
 
@@ -163,7 +164,7 @@ def _compared(pair: Pair, permutations: int, seed: int) -> Comparison:
     _, evaluation = fit = learn(pool, generator(seed))
     likely_differ = readout.from_ratio(L1, evaluation).low > 0
     stages = [] if likely_differ or permutations <= FEW_PERMUTATIONS else [FEW_PERMUTATIONS]
-    if (shorter := (permutations + 1) // EXCEEDANCES - 1) >= PERMUTATIONS:
+    if (shorter := (permutations + 1) // STAGE_RATIO - 1) >= PERMUTATIONS:
         stages.append(shorter)
     for count in *stages, permutations:
         test = run_test(x, y, encoding, count, generator(seed))

@@ -135,6 +135,14 @@ def test_a_change_of_units_is_named(x, y, column, rows, factor, offset):
     check_findings([first], x, y)
 
 
+@pytest.mark.parametrize(("factor", "offset"), [(1.609344, 0), (1 / 1.609344, 0), (1.8, 32)])
+def test_a_small_change_of_units_is_named_where_values_overlap(rng, factor, offset):
+    x, y = rng.normal(5, 20, (2, 5000)) if offset else rng.lognormal(2, 0.6, (2, 5000))
+    first = findings(x, y * factor + offset)[0]
+    assert first.kind == "rescaled"
+    assert (first.details["factor"], first.details["offset"]) == approx([factor, offset], 0.05)
+
+
 def test_a_shift_is_not_a_change_of_units(x, y):
     first = findings(x, y.assign(age=y.age + 15))[0]
     assert (first.kind, first.columns) == ("moved", ("age",))
@@ -249,6 +257,15 @@ def test_a_small_shift_in_a_tight_relation(rng):
     assert "minutes is lower in y" in first.text or "miles is higher in y" in first.text
 
 
+def test_correlations_that_differ_only_by_rounding_are_not_told():
+    a, b = np.tile(np.linspace(-1, 1, 1000), 2), np.repeat([-1.0, 1.0], 1000)
+    x, y = (np.c_[a, b * spread + tilt * a] for spread, tilt in ((abs(a), 0), (1 - abs(a), 0.01)))
+    relation = about(findings(x, y), "relation", "column 0")
+    of_x, of_y = relation.details["correlations"]
+    assert round(of_x, 2) != round(of_y, 2) and abs(of_y - of_x) < 0.02
+    assert "correlation" not in relation.text
+
+
 def test_a_relation_is_found_among_many_columns(rng):
     x, y = rng.normal(size=(2, 1000, 150))
     y[:, 7] = np.abs(y[:, 7]) * np.sign(y[:, 90])
@@ -264,6 +281,13 @@ def test_a_segment_comes_before_the_changes_in_its_columns(rng):
     assert rows == approx([0.31 * 0.48, 0], abs=0.03)
     assert first.shares == approx(rows)
     assert about(others, "share", "region").details["categories"] == ["E"]
+
+
+def test_a_segment_may_have_two_categories(rng):
+    x, y = (orders(rng, 6000).assign(shop=rng.choice(list("abcdef"), 6000)) for _ in "xy")
+    first = findings(x, y[~(y.shop.isin(["b", "e"]) & (y.age > 45))])[0]
+    assert first.kind == "segment"
+    assert ["b", "e"] in [sorted(one.get("one_of", ())) for one in first.details["conditions"]]
 
 
 def test_a_segment_does_not_repeat_a_shift(rng):

@@ -4,11 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxbreg.data.gaps import FEWEST_REPEATS
 from jaxbreg.data.pool import Pool
-from jaxbreg.data.ranks import ROUNDING
 from jaxbreg.tables.findings.finding import (
-    NEARLY,
+    TIE_BREAK,
     Change,
     Detection,
     against,
@@ -16,8 +14,12 @@ from jaxbreg.tables.findings.finding import (
     percent,
     quoted,
     shares_of,
+    strongest,
 )
 from jaxbreg.tables.findings.variable import Variable
+
+RARE_ROWS = 1, 3, 8  # Categories with at most so many rows are pooled, since none can show alone.
+TOGETHER = 0.8  # Columns go missing together if the rows that lack all make this much of each move.
 
 
 def of_missing(column: Variable, level: float) -> Iterator[Detection]:
@@ -30,16 +32,13 @@ def of_missing(column: Variable, level: float) -> Iterator[Detection]:
 def missing_together(
     detections: list[Detection], pool: Pool, names: Sequence[str]
 ) -> Iterator[Detection]:
-    """The findings on missing cells, with one for each set of columns that go missing together.
-
-    They do so if the rows that lack them all make up nearly all of each one's change.
-    """
+    """The findings on missing cells, with one for each set of columns that go missing together."""
     moves, left = pool.q - pool.p, sorted(detections, key=lambda other: -other.finding.size)
     while left:
         (first, *others), left = left, []
         members, rows, move = [first.finding], first.rows, moves @ first.rows
         for other in others:
-            if min(moves @ (rows & other.rows) / move, moves @ other.rows / move) > NEARLY:
+            if min(moves @ (rows & other.rows) / move, moves @ other.rows / move) > TOGETHER:
                 members, rows = [*members, other.finding], rows & other.rows
             else:
                 left.append(other)
@@ -60,14 +59,14 @@ def of_words(column: Variable, level: float) -> Iterator[Detection]:
         if change.margin > 0:
             yield _in_one_table(column, column.cells.measure(change.cells).with_test_of(change))
             cells, is_word = cells.only(~change.cells), is_word & ~change.cells
-    # Rare categories are pooled, since none can show alone.
-    rare = cells.test(is_word & (cells.observations < FEWEST_REPEATS - 0.5), level / 3)
+    rows, rare_level = cells.observations, level / 3 / len(RARE_ROWS)
+    rare = strongest(cells.test(is_word & (rows < most + 0.5), rare_level) for most in RARE_ROWS)
     is_up = cells.shares[1] > cells.shares[0]
     tests = [cells.best_subset(is_word & way, level / 3) for way in (is_up, ~is_up)]
     tests += [rare] if min(rare.shares) < 0.5 else []
     if shown := [c for test in tests if test.margin > 0 and (c := column.filled.restated(test))]:
         # Of two categories, one falls as the other rises, and the one that rises is named.
-        change = max(shown, key=lambda change: change.margin + ROUNDING * change.side)
+        change = max(shown, key=lambda change: change.margin + TIE_BREAK * change.side)
         kind = ("vanished", "appeared")[change.side] if change.cells is rare.cells else "share"
         yield _shares(column, change, kind)
 

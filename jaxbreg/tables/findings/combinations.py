@@ -4,6 +4,7 @@ Some rows choose a segment's rule and others test it, so that search needs no co
 sentence gives the shares of all the rows.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import Ranking, associations, middle_ranks
 from jaxbreg.tables.findings.finding import (
     LEVEL,
-    NEARLY,
     TINY,
     Change,
     Detection,
@@ -26,34 +26,35 @@ from jaxbreg.tables.findings.finding import (
     shares_of,
     strongest,
 )
-from jaxbreg.tables.findings.variable import (
-    BINS,
-    RANK_BINS,
-    Bins,
-    Condition,
-    rule_details,
-    searched_rows,
-)
+from jaxbreg.tables.findings.variable import RANK_BINS, Bins, Condition, rule_details
 
-# Testing every pair would be slow. So many of the most dependent are tested, and so many of those
-# that seem to have changed most. Only the tightest are tested by `_conditional_shift` too.
-TESTED_PAIRS, TIGHTEST_PAIRS = 16, 4
+# Testing every pair would be slow. These count the most dependent pairs that are tested, those of
+# them that `_conditional_shift` tests too, and the pairs that seem to have changed most.
+CLOSEST_PAIRS, TIGHTEST_PAIRS, CHANGED_PAIRS = 24, 4, 12
 PAIR_TESTS = 4  # A pair's level is divided among so many kinds of test.
-SCREENED_BINS = 640  # of all the columns together, which bounds the screen's time
-WIDE_BINS = 8  # of one column
+SCREENED_ROWS, SCREENED_BINS = 8000, 640  # Rows a table and bins in all bound the screen's time.
+MOST_SCREENED_BINS = 8  # More in one column would leave too few rows in each cell of a pair.
+UNUSUAL_RANGES = 8, 20  # Wide ranges show a loose relation, and narrow ones a tight one.
+SUBSET_BINS = 4, 7  # A search over any set of cells can afford so many ranges and words a column.
 # Shuffled or miskeyed rows land in unusual combinations, which independent columns would have at
 # least so many times as often.
 UNUSUAL = 4
 # A change in a column also changes its relations, so those count only if so many times as large.
 OVER_COLUMN = 4
+CORRELATION_GAP = 0.02  # Two decimals show a smaller difference only by the luck of rounding.
 MOST_RELATIONS = 5  # More would crowd the other findings out of a report.
 
 MOST_CONDITIONS, BEAM_WIDTH = 3, 10  # A longer rule is hard to read, and a wider beam is slower.
 RULE_FOLDS = 4  # One is held out, since choosing a rule needs more rows than testing it.
+# The search sees so many cells of each table, within these numbers of rows, which bounds its time.
+SEARCHED_CELLS, SEARCHED_ROWS = 1_000_000, (2000, 20_000)
 VARIANCE_FLOOR = 0.005  # This keeps a small, pure segment from beating most of the difference.
-# A condition costs half the log of the number like it, which prunes noise in short tables. In long
-# ones, each after the first must also make up for this discount of the gain.
-CONDITION_DISCOUNT = 0.96
+# A condition costs this times the log of the number like it, and each one after the first
+# discounts the gain. The cost prunes noise in short tables, and the discount in long ones.
+CONDITION_COST, CONDITION_DISCOUNT = 0.35, 0.96
+# A rule locates a finding if it holds for most of its rows, and for at most this multiple of that
+# share among the other rows. It is not in the overall level, so its own is strict.
+LOCATED_SHARE, ELSEWHERE, LOCATED_LEVEL = 0.7, 0.6, 0.001
 
 #: A rule's conditions, as ascending indices into all the candidates.
 Indices = tuple[int, ...]
@@ -99,8 +100,8 @@ def _screened(
     columns: list[Bins], pool: Pool, rng: np.random.Generator
 ) -> dict[tuple[int, int], float]:
     """The closest pairs with their ranks, and those that seem most changed, with a rank of inf."""
-    rows, part = pool.thinned(rng, searched_rows(columns))
-    width = int(np.clip(SCREENED_BINS // len(columns), 2, WIDE_BINS))
+    rows, part = pool.thinned(rng, SCREENED_ROWS)
+    width = int(np.clip(SCREENED_BINS // len(columns), 2, MOST_SCREENED_BINS))
     codes = np.array([c.coarse(width, width - 1)[c.of_row[rows]] for c in columns], np.uint8)
 
     def top(weights: np.ndarray, count: int) -> list[tuple[int, int]]:
@@ -108,8 +109,8 @@ def _screened(
         order = np.argsort(-associations(codes, weights)[i, j], kind="stable")[:count]
         return list(zip(i[order].tolist(), j[order].tolist(), strict=True))
 
-    changed = top(part.p - part.q, TESTED_PAIRS)
-    closest = top(part.counts.sum(0) / sum(part.sizes), TESTED_PAIRS)
+    changed = top(part.p - part.q, CHANGED_PAIRS)
+    closest = top(part.counts.sum(0) / sum(part.sizes), CLOSEST_PAIRS)
     return dict.fromkeys(changed, np.inf) | {pair: rank for rank, pair in enumerate(closest)}
 
 
@@ -130,13 +131,13 @@ def _tests(
 ) -> Iterator[Change]:
     """Tests a pair's unusual combinations, then any set of its cells, and then its correlation."""
     fine = _crossed(first, second, pool)
-    for ranges in WIDE_BINS, BINS:
+    for ranges in UNUSUAL_RANGES:
         of_first, of_second = first.coarse(ranges, 2 * ranges), second.coarse(ranges, 2 * ranges)
         cells = _coarsened(fine, of_first, of_second)
         counts = cells.observations.reshape(of_first.max() + 1, -1)
         lifts = np.ravel(counts * counts.sum() / (np.outer(counts.sum(1), counts.sum(0)) + TINY))
         yield cells.test(lifts < 1 / UNUSUAL, pair_level / 2)
-    cells = _coarsened(fine, first.coarse(4, WIDE_BINS), second.coarse(4, WIDE_BINS))
+    cells = _coarsened(fine, first.coarse(*SUBSET_BINS), second.coarse(*SUBSET_BINS))
     is_up = cells.mass[1] > cells.mass[0]
     yield strongest(cells.best_subset(way, any_level / 2) for way in (is_up, ~is_up))
     products = np.outer(_centred_ranks(first), _centred_ranks(second)).ravel()
@@ -217,7 +218,7 @@ def _say_relation(
     rule, example = _example(first, second, _crossed(first, second, pool))
     text = f"The relation between {first.name} and {second.name} changed."
     correlations = _correlations(first, second, pool)
-    if correlations and len({round(correlation, 2) for correlation in correlations}) > 1:
+    if correlations and abs(correlations[1] - correlations[0]) >= CORRELATION_GAP:
         of_x, of_y = correlations
         text += f" Their rank correlation is {of_y:.2f} in {names[1]} and {of_x:.2f} in {names[0]}."
     text += f"{remark} For example, {rule['rule']} in {against(example.shares, names)}."
@@ -282,15 +283,15 @@ def located(
     side = int(shares[1] > shares[0])
     table = _numbered(pool).samples[side]
     inside = fault.rows[table.points[:, 0]]
-    if inside.all() or shares[1 - side] > shares[side] / 2:
+    if inside.all() or shares[1 - side] > ELSEWHERE * shares[side]:
         return fault
     others = [column for column in columns if column.name not in fault.finding.columns]
     parts = Pool(table.only(~inside), table.only(inside))
     rule = _best_rule(others, parts, rng)
-    if rule is None or rule.significance < -math.log(LEVEL / len(columns)):
+    if rule is None or rule.significance < -math.log(LOCATED_LEVEL):
         return fault
     elsewhere, there = shares_of(rule.rows[parts.points[:, 0]], parts).shares
-    if there < NEARLY or elsewhere > there / 2:
+    if there < LOCATED_SHARE or elsewhere > ELSEWHERE * there:
         return fault
     where = {**rule_details(rule.conditions), "shares": [elsewhere, there]}
     text = (
@@ -313,7 +314,8 @@ def _best_rule(columns: list[Bins], pool: Pool, rng: np.random.Generator) -> Rul
     split, folds = pool.in_folds(RULE_FOLDS, rng)
     if not columns or any(side.all() or not side.any() for side in split.by_sample(folds == 0)):
         return None
-    _, training = split.only(folds > 0).thinned(rng, searched_rows(columns))
+    most = int(np.clip(SEARCHED_CELLS // len(columns), *SEARCHED_ROWS))
+    _, training = split.only(folds > 0).thinned(rng, most)
     used = _beam_search(columns, training)
     holds = np.array([column.masks(condition)[column.of_row] for column, condition, _ in used])
     rows, held_out = np.logical_and.reduce(holds), split.only(folds == 0)
@@ -331,7 +333,7 @@ def _beam_search(columns: list[Bins], pool: Pool) -> list[tuple[Bins, np.ndarray
     lengths = [len(family) for _, family in families]
     conditions = np.vstack([family for _, family in families])
     column_of = np.repeat([j for j, _ in families], lengths)
-    costs = np.repeat(np.log(len(columns) * np.maximum(lengths, 4)) / 2, lengths)
+    costs = np.repeat(CONDITION_COST * np.log(len(columns) * np.maximum(lengths, 4)), lengths)
     first_conditions = np.searchsorted(column_of, np.arange(len(columns) + 1))
     # All columns' bins are laid end to end, so that one cumulative sum serves every condition.
     first_bins = np.cumsum([0, *(len(column.counts) for column in columns)])
@@ -372,6 +374,11 @@ def _beam_search(columns: list[Bins], pool: Pool) -> list[tuple[Bins, np.ndarray
         # The beam keeps one rule for each side and set of columns, so that its rules differ.
         distinct = {(side, *column_of[list(rule)]): rule for _, side, rule in longer}
         beam = sorted(distinct.values(), key=lambda rule: -scores[rule])[:BEAM_WIDTH]
+    # Each condition of the best rule is chosen again, given the others.
+    for _ in range(2):
+        best = max(scores, key=scores.__getitem__)
+        for shorter in itertools.combinations(best, len(best) - 1):
+            scores |= {rule: score for score, _, rule in extensions(shorter)}
     best = max(scores, key=scores.__getitem__)
     return [(columns[column_of[k]], conditions[k], costs[k]) for k in best]
 

@@ -20,9 +20,7 @@ HEAVY_ROWS = 8  # A heavy row's weight is the eighth largest, which no single ou
 
 #: The chance of any finding between samples of one law is at most this.
 LEVEL = 0.05
-#: One fault makes several tests significant, and fits several sentences. The simpler one is
-#: told if it has this share of its rival's significance, or of the rows that it is about.
-NEARLY = 0.8
+TIE_BREAK = 1e-6  # Significances that are closer than this differ only by rounding.
 UNITS_OF_TIME = {86_400: "day", 3600: "hour", 60: "minute", 1: "second"}
 LISTED = 3  # A sentence names this many items of a long list, and counts the others.
 

@@ -12,6 +12,8 @@ from jaxbreg.tables.findings.finding import LEVEL, Detection, Finding, listed
 from jaxbreg.tables.findings.values import of_numbers
 from jaxbreg.tables.findings.variable import Variable
 
+# These parts of the level add up to 1. The segment needs little, since it is only one test.
+COLUMNS_PART, RELATIONS_PART, SEGMENT_PART = 0.6, 0.3, 0.1
 SEPARATING = 0.9  # A column with a finding this large, such as the date, would hide all else.
 MOST_LOCATED = 3  # Only so many findings are located, which takes time.
 LOCATED_KINDS = "missing", "appeared", "point mass", "range", "rescaled"
@@ -20,12 +22,11 @@ LOCATED_KINDS = "missing", "appeared", "point mass", "range", "rescaled"
 def find(
     pool: Pool, encoding: Encoding, rng: np.random.Generator, names: Sequence[str] = ("x", "y")
 ) -> list[Finding]:
-    """The columns have half of the level, their pairs a quarter and the segment a quarter."""
     missing, columns, sizes = [], [], []
     copies: dict[int, tuple[list[Detection], list[str]]] = {}
     for field, places in zip(encoding.fields, encoding.places.values(), strict=True):
         column = Variable(field, places, pool, names)
-        of_column = _of_column(column, LEVEL / 2 / len(encoding.fields))
+        of_column = _of_column(column, COLUMNS_PART * LEVEL / len(encoding.fields))
         size = max((detection.finding.size for detection in of_column), default=0)
         missing += [other for other in of_column if other.finding.kind == "missing"]
         of_column = [other for other in of_column if other.finding.kind != "missing"]
@@ -40,8 +41,8 @@ def find(
             sizes.append(size)
     detections = [_with_copies(one, others) for found, others in copies.values() for one in found]
     detections += missing_together(missing, pool, names)
-    detections += of_relations(columns, sizes, pool, LEVEL / 4, names, rng)
-    detections = with_segment(detections, columns, pool, LEVEL / 4, names, rng)
+    detections += of_relations(columns, sizes, pool, RELATIONS_PART * LEVEL, names, rng)
+    detections = with_segment(detections, columns, pool, SEGMENT_PART * LEVEL, names, rng)
     detections.sort(key=lambda detection: -detection.finding.size)
     for k, detection in enumerate(detections[:MOST_LOCATED]):
         if detection.finding.kind in LOCATED_KINDS and detection.finding.details.get("share") != 1:

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxbreg.data.gaps import FEWEST_REPEATS, Gaps
-from jaxbreg.data.ranks import ROUNDING
 from jaxbreg.tables.findings.conversions import Conversion, conversion
 from jaxbreg.tables.findings.finding import (
-    LEVEL,
-    NEARLY,
+    TIE_BREAK,
     UNITS_OF_TIME,
     Change,
     Detection,
@@ -19,10 +17,17 @@ from jaxbreg.tables.findings.finding import (
     percent,
     strongest,
 )
-from jaxbreg.tables.findings.variable import BINS, Condition, Variable, between, rule_details
+from jaxbreg.tables.findings.variable import Condition, Variable, between, rule_details
 
 NUMBER_TESTS = 8  # A column's level is divided among the tests of this file.
 MOST_SET_ASIDE = 4  # Each costs another round of tests.
+# One fault makes several tests significant. A simpler description is chosen if it has this share
+# of its rival's significance.
+NEARLY = 0.8
+ONE_VALUE = 0.8  # A rescaled part is a point mass instead if one value makes up this much of it.
+FEWER_VALUES = 0.8  # Rounding leaves under this share of the distinct values, and a shift all.
+TAIL_SIGNIFICANCE = 6  # A change of spread needs this in each tail, since one tail is a shift.
+SAME_OFFSET = 0.2  # The deciles moved alike if their moves differ by under this share of one.
 DECILES = np.arange(1, 10) / 10
 FEW_VALUES = 10  # A column with no more values than this is described like categories.
 NUMBER_WORDS = ("low", "high"), ("down", "up")
@@ -49,7 +54,9 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
         linear = conversion(*histograms)
         has_zero = not (column.is_date or column.field.origin)  # A factor needs a true zero.
         # A part that is all one value is a point mass, whatever factor would also make it.
-        is_rescaled = linear and linear.factor != 1 and np.ptp(point.shares) < NEARLY * linear.share
+        is_rescaled = (
+            linear and linear.factor != 1 and np.ptp(point.shares) < ONE_VALUE * linear.share
+        )
         if linear and is_rescaled and has_zero and column.numbers.restated(shift):
             yield _say_rescaled(column, linear, shift.with_test_of(evidence), where)
             return
@@ -59,13 +66,13 @@ def of_numbers(column: Variable, level: float) -> Iterator[Detection]:
         has_moved = strongest([shift, outside]).margin > 0
         rival = max(cells.test(shift.cells, 1).significance, outside.significance)
         # New values are moved ones, unless there are fewer of them, as rounding would leave.
-        may_be_rounded = not are_new or distinct[rounding.side] < NEARLY * distinct.max()
+        may_be_rounded = not are_new or distinct[rounding.side] < FEWER_VALUES * distinct.max()
         # Any other change to some of the values also makes them more or less round.
         is_side_effect = rounding.size <= 0.5 and (set_aside or has_moved or point.margin > 0)
         is_strongest = NEARLY * rounding.significance > max(rival, point.significance)
         if may_be_rounded and is_strongest and not is_side_effect:
             yield from _say_rounded(column, rounding, step)
-            if np.abs(np.diff(column.quantiles(*DECILES[::4]), axis=0)).max() > step:
+            if np.abs(np.diff(column.quantiles(0.1, 0.5, 0.9), axis=0)).max() > step:
                 yield from _say_shifted(column, shift, where)
             return
 
@@ -100,7 +107,7 @@ def _point(cells: Partition, level: float) -> Change:
         shares = cells.shares[:, repeated]
         # A tie goes to a value that one table lacks, and then to one that rose.
         preference = 2 * (shares.min(0) == 0) + (shares[1] > shares[0])
-        chosen[repeated[np.argmax(g_test(shares, cells.sizes) + ROUNDING * preference)]] = True
+        chosen[repeated[np.argmax(g_test(shares, cells.sizes) + TIE_BREAK * preference)]] = True
     if np.count_nonzero(cells.counts) == 2:  # With two values, every other test is this one.
         return cells.test(chosen, NUMBER_TESTS * level)
     return cells.test(chosen, level / max(len(repeated), 1))
@@ -194,9 +201,7 @@ def _shift(column: Variable, cells: Partition, level: float) -> tuple[Change, Co
     # If one table has clearly more in both tails, the range lies between their best cuts.
     signed = np.sign(below[1] - below[0]) * g_test(below, cells.sizes)
     first, stop = (int(np.abs(signed * half).argmax()) for half in (ranks < 0.5, ranks > 0.5))
-    if signed[first] * signed[stop] > 0 or np.abs(signed[[first, stop]]).min() < -np.log(
-        LEVEL / BINS
-    ):
+    if signed[first] * signed[stop] > 0 or np.abs(signed[[first, stop]]).min() < TAIL_SIGNIFICANCE:
         is_simple = best is tests[0] or max(strengths * is_cut) >= NEARLY * strengths.max()
         strengths *= is_cut == is_simple
         # The most significant range is often a thin tail, which would understate the change.
@@ -214,7 +219,7 @@ def _say_shifted(column: Variable, shift: Change, where: Condition) -> Iterator[
     if shift.margin <= 0 or not (change := column.numbers.restated(shift)):
         return
     (x, y), (words, limits) = column.names, where
-    (summary, medians), quantiles = _medians(column), column.quantiles(*DECILES[::4])
+    (summary, medians), quantiles = _medians(column), column.quantiles(0.1, 0.5, 0.9)
     spans, deciles = _spans(column, quantiles[:, ::2])
     details = {"medians": medians, "deciles": deciles, **rule_details({column.name: where})}
     kind, verb, widths = "moved", "changed shape", np.ptp(quantiles / 2, 1)
@@ -233,7 +238,7 @@ def _say_shifted(column: Variable, shift: Change, where: Condition) -> Iterator[
             verb = f"is {('more', 'less')[change.side]} spread out in {y}"
             summary = f"Its middle 80% runs from {spans[1]} in {y}, and from {spans[0]} in {x}."
     (halves,) = np.diff(column.quantiles(*DECILES) / 2, axis=0)
-    if np.ptp(halves) < (1 - NEARLY) * abs(halves[4]):
+    if np.ptp(halves) < SAME_OFFSET * abs(halves[4]):
         offset = 2 * float(halves[4])
         amount, unit = duration(abs(offset)) if column.field.is_time else (abs(offset), "")
         how = f"{'plus' if offset > 0 else 'minus'} about {float(f'{amount:.3g}'):.12g}{unit}"

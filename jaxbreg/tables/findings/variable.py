@@ -14,7 +14,6 @@ from jaxbreg.data.pool import Pool
 from jaxbreg.data.ranks import Ranking, equal_bins, middle_ranks, quantiles
 from jaxbreg.data.rounding import FLOAT32_ERROR
 from jaxbreg.tables.findings.finding import (
-    TINY,
     UNITS_OF_TIME,
     Change,
     Detection,
@@ -27,8 +26,10 @@ from jaxbreg.tables.findings.finding import (
 BINS = 28
 CUT_RANKS = np.sin(np.pi / 2 * np.arange(1, BINS) / BINS) ** 2
 ROUND_STEPS = 0.01, 0.1, 1, 5, 10, 100, 1000  # Each is a multiple of the one before.
+FLOAT64_ERROR = 1e-14  # A few operations may leave a round value off by this share of itself.
 RANK_BINS, MOST_WORDS = 200, 48  # Together these fit in one byte for each row.
-SEARCHED_CELLS, FEWEST_SEARCHED = 200_000, 2000  # cells and rows of each table, to bound the time
+PAIRED_WORDS = 10  # Only the commonest words are tried in pairs, or the pairs would be too many.
+WIDE_SECONDS = 100  # Times that spread over more than this are shown without fractions.
 
 #: A value as `details` gives it, where a date is ISO text, and as a sentence gives it.
 Labelled = tuple[float | str, str]
@@ -74,7 +75,7 @@ class Variable:
             sizes = np.abs(self.values[places])
             gaps = np.minimum(sizes % step, -sizes % step)
             is_near = gaps <= FLOAT32_ERROR * sizes
-            is_on = gaps <= (FLOAT32_ERROR / 2 if is_single else TINY) * sizes
+            is_on = gaps <= (FLOAT32_ERROR / 2 if is_single else FLOAT64_ERROR) * sizes
             unclear = places[is_near & ~is_on]
             if not (may_be_joined and (self.cells.observations[unclear] > (step >= 1)).any()):
                 masks[step] = np.isin(self.places, places[is_on], kind="table")
@@ -117,7 +118,7 @@ class Variable:
         if (value % 1 == 0 and abs(value) < LONG) or not self._spread:
             return self.field.label(value)
         if self.is_date:
-            return self.field.label(round(value) if self._spread > BINS else value)
+            return self.field.label(round(value) if self._spread > WIDE_SECONDS else value)
         digits = 3 + max(0, round(math.log10(abs(value)) - math.log10(self._spread)))
         return self.field.label(float(f"{value:.{digits}g}"))
 
@@ -186,13 +187,14 @@ class Bins(NamedTuple):
     values: np.ndarray  # This is each row's number, where it has one.
 
     def families(self) -> list[np.ndarray]:
-        """The conditions (k, 4) of each form: a cut, a range, and a word or all others."""
+        """The conditions (k, 4) of each form: a cut, a range, a word or all others, two words."""
         k, end = self.ordered, len(self.counts)
         words = [w for w in self.words if self.counts[w]]
         families = [
             [half for cut in range(1, k) for half in ((0, cut, end, end), (cut, k, end, end))],
             [(a, b, end, end) for a, b in itertools.combinations(range(1, k), 2)],
             [part for w in words for part in ((w, w + 1, end, end), (0, w, w + 1, end))],
+            [(v, v + 1, w, w + 1) for v, w in itertools.combinations(words[:PAIRED_WORDS], 2)],
         ]
         return [np.array(family) for family in families if family]
 
@@ -231,11 +233,6 @@ def _rounding(values: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     """How far from each value the cells that it stands for may lie. Quarters are exact."""
     errors = np.minimum(FLOAT32_ERROR * np.abs(values), np.abs(values / 4 - neighbours / 4))
     return np.where(values % 1 * 4 % 1, errors, 0)
-
-
-def searched_rows(columns: Sequence[Bins]) -> int:
-    """How many rows of each table a search over these columns sees."""
-    return max(SEARCHED_CELLS // len(columns), FEWEST_SEARCHED)
 
 
 def between(edges: list[Labelled], first: int, stop: int) -> Condition:
