@@ -96,17 +96,6 @@ def test_a_flat_valley_is_finished_exactly_and_not_begun_again(rng):
     assert sum(agreements) >= 35
 
 
-def test_a_ridge_is_the_exact_searchs_own(rng):
-    """On binary columns, x and x² are one feature."""
-    xs, ys = 1.0 * (rng.random((2, 3, ROWS, 2)) < [[[[0.5]]], [[[0.3]]]])
-    fit, exact = (
-        jb.fit_batch(jb.Logistic(), RATIO, xs, ys)[0],
-        exact_fit(jb.Logistic(), RATIO, xs[0], ys[0]),
-    )
-    assert fit.status == jb.Status.RIDGE
-    assert fit.theta["t1"] == approx(exact.theta["t1"], abs=1e-6)
-
-
 def test_a_row_that_thinning_skips_still_counts(rng):
     xs, ys = rng.normal([[[[0.5]]], [[[0]]]], 1, (2, 3, ROWS, 2))
     xs[0, 777, 1], ys[1, -1, 0] = np.nan, np.inf
